@@ -1,0 +1,22 @@
+# The engines pin much of what they import, so they get an environment of their own.
+ENGINES := .venv-engines
+ENGINES_SETUP := $(ENGINES)/.installed
+# uv can leave out a dependency, which pip cannot. It does not read pip's settings by itself.
+ENGINES_INSTALL := $(ENGINES)/bin/uv pip install --quiet --python $(ENGINES)/bin/python \
+	--compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
+
+.PHONY: test-engines bench-engines
+
+test-engines: $(ENGINES_SETUP)  ## Test the adapters with real engines, on the CPU
+	$(ENGINES)/bin/pytest tests/engines
+
+bench-engines: $(ENGINES_SETUP)  ## Time vLLM with the store, without it, and with LMCache
+	$(ENGINES)/bin/python -m benchmarks.engines
+
+$(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt
+	python3 -m venv $(ENGINES)
+	$(ENGINES)/bin/pip install --quiet uv
+	$(ENGINES_INSTALL) -e . -r make/engines.txt --override make/engines-overrides.txt
+	@# SGLang runs only on a GPU, but its storage interface and host pool import anywhere.
+	$(ENGINES_INSTALL) --no-deps sglang==1.0.1
+	touch $@
