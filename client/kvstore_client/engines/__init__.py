@@ -1,0 +1,1 @@
+"""Adapters for inference engines. Each imports its engine, so this package imports none of them."""
