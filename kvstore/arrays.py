@@ -1,0 +1,52 @@
+"""Batches are NumPy arrays. These are the few operations that many files need."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def round_up(value: Any, unit: int) -> Any:
+    return -(-value // unit) * unit
+
+
+def starts_of(sizes: Array) -> Array:
+    """Where each item starts when all lie back to back."""
+    starts: Array = sizes.cumsum() - sizes
+    return starts
+
+
+def total(sizes: Array) -> int:
+    # NumPy takes a microsecond to start a sum, which a single small get would feel.
+    return sum(sizes.tolist()) if len(sizes) < 32 else int(sizes.sum())
+
+
+def batches(sizes: Array, limit: int) -> Iterator[slice]:
+    """Cuts items into runs of at most `limit` in total. A larger item gets a run to itself."""
+    if total(sizes) <= limit:
+        if len(sizes):
+            yield slice(0, len(sizes))
+        return
+    ends = sizes.cumsum(dtype=np.int64)
+    start = done = 0
+    while start < len(ends):
+        stop = max(int(ends.searchsorted(done + limit, "right")), start + 1)
+        yield slice(start, stop)
+        start, done = stop, int(ends[stop - 1])
+
+
+def run_starts(continues: Array) -> Array:
+    """The first index of each run, given whether each item but the first continues the last."""
+    return np.concatenate(([True], ~continues)).nonzero()[0]
+
+
+def spans(memory: memoryview, offsets: Array, sizes: Array) -> list[memoryview]:
+    """Views of these extents, with neighbours joined."""
+    ends = offsets + sizes
+    if len(offsets) > 1:
+        first = run_starts(offsets[1:] == ends[:-1])
+        offsets, ends = offsets[first], ends[np.concatenate((first[1:], [0])) - 1]
+    return [memory[a:b] for a, b in zip(offsets.tolist(), ends.tolist(), strict=True)]

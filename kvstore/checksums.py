@@ -1,0 +1,20 @@
+"""A checksum is XXH3_64 of a block, which covers its length, XOR its key's fingerprint."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from kvstore.arrays import Array
+from kvstore.keys import fingerprints
+
+
+def hash_each(blocks: Iterable[Any]) -> Array:
+    return np.fromiter(map(xxh3_64_intdigest, blocks), "<u8")
+
+
+def bind(hashes: Array, digests: Array) -> Array:
+    """Ties hashes to keys, so that the right bytes of the wrong block do not pass."""
+    checksums: Array = hashes ^ fingerprints(digests)
+    return checksums

@@ -1,0 +1,81 @@
+"""Finds slots by fingerprint, a batch at a time, with linear probing.
+
+An entry is only a slot number, and counts only while that slot holds the key. So nothing is ever
+deleted here: the index replaces a table once too many of its entries are taken.
+"""
+
+import secrets
+
+import numpy as np
+
+from kvstore.arrays import Array
+
+_FEW = 12  # a Python loop beats NumPy up to about here
+_UINT64 = (1 << 64) - 1
+
+
+class HashTable:
+    def __init__(self, size: int, prints: Array, highs: Array, dead: int) -> None:
+        """`prints` and `highs` are the index's key columns. An empty slot's high is `dead`."""
+        self.size = size | 1
+        self.taken = 0
+        self._entries = np.zeros(self.size, np.int32)
+        self._prints, self._highs, self._dead = prints, highs, dead
+        self._scalars = self._entries.data, prints.data, highs.data
+        # Another client's keys may be mere counters, which would otherwise form one long run.
+        self._scatter = secrets.randbits(64) | 1
+
+    def find(self, prints: Array, highs: Array | None) -> Array:
+        """Each key's slot, or 0. Without `highs`, the fingerprint alone decides."""
+        if len(prints) <= _FEW:
+            halves = [None] * len(prints) if highs is None else highs.tolist()
+            return np.array(list(map(self.find_one, prints.tolist(), halves)), np.intp)
+        homes = self._homes(prints)
+        slots = self._entries.take(homes).astype(np.intp)
+        wrong = ~self._holds(slots, prints, highs)
+        todo = (wrong & (slots != 0)).nonzero()[0]
+        slots[wrong] = 0
+        probed = 1
+        while len(todo) > _FEW:
+            steps = np.arange(probed, probed := min(3 * probed, probed + 64))[:, None]
+            window = self._entries.take(homes[todo] + steps, mode="wrap").astype(np.intp)
+            holds = self._holds(window, prints[todo], None if highs is None else highs[todo])
+            slots[todo] = found = (window * holds).max(axis=0)
+            todo = todo[(found == 0) & window.all(axis=0)]
+        slots[todo] = self.find(prints[todo], None if highs is None else highs[todo])
+        return slots
+
+    def find_one(self, fingerprint: int, high: int | None = None) -> int:
+        entries, prints, highs = self._scalars
+        place = (fingerprint * self._scatter & _UINT64) % self.size
+        while slot := entries[place]:
+            if prints[slot] == fingerprint and (
+                highs[slot] != self._dead if high is None else highs[slot] == high
+            ):
+                break
+            place = (place + 1) % self.size
+        return slot
+
+    def add(self, slots: Array) -> None:
+        self.taken += len(slots)
+        places = self._homes(self._prints[slots])
+        while len(slots) > _FEW:
+            empty = self._entries[places] == 0
+            self._entries[places[empty]] = slots[empty]
+            lost = self._entries[places] != slots
+            slots, places = slots[lost], (places[lost] + 1) % self.size
+        entries = self._scalars[0]
+        for slot, place in zip(slots.tolist(), places.tolist(), strict=True):
+            while entries[place]:
+                place = (place + 1) % self.size
+            entries[place] = slot
+
+    def _homes(self, prints: Array) -> Array:
+        homes: Array = prints * np.uint64(self._scatter) % np.uint64(self.size)
+        return homes.view(np.int64)
+
+    def _holds(self, slots: Array, prints: Array, highs: Array | None) -> Array:
+        held = self._highs.take(slots)
+        same = held != np.uint64(self._dead) if highs is None else held == highs
+        holds: Array = same & (self._prints.take(slots) == prints)
+        return holds

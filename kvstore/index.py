@@ -1,0 +1,165 @@
+"""What a node knows of each block: NumPy columns, with a slot for a block.
+
+Slot 0 is never used. It stands for "not held", so a lookup's result can index any column.
+
+A block that is *held* (by a reader, a pin or a pending write) stays where it is. If it is removed
+meanwhile, lookups miss it at once, but its slot and its space are freed only with the last hold.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore.hashtable import HashTable
+from kvstore.keys import LINEAGE, fingerprints, unfold
+from kvstore.numbers import Numbers
+
+NOWHERE = -1
+BYTES_PER_BLOCK = 96  # 82 in the columns, up to 10 in the table, and 4 for a spare slot
+
+_SCAN_SLOTS = 1 << 18
+_SPARE_ENTRIES = 1 << 18
+_REBUILD_AT, _REBUILT_BY = 0.56, 0.66  # shares of the table's entries
+
+Listener = Callable[[Array], None]
+
+
+class Index:
+    def __init__(self, max_blocks: int) -> None:
+        self.max_blocks = max_blocks
+        self.count = 0
+        self.evicted_blocks = 0
+
+        # Zeroed arrays take no memory until they are written to.
+        slots = max_blocks + 1
+        self.fingerprint = np.zeros(slots, np.uint64)
+        self._high = np.zeros(slots, np.uint64)
+        self.checksum = np.zeros(slots, np.uint64)
+        self.size = np.zeros(slots, np.int32)
+        self.lineage = np.zeros(slots, LINEAGE)
+        self.rank = np.zeros(slots, np.float64)  # the policy's; the lowest leaves first
+        self.holds = np.zeros(slots, np.uint16)
+        self.ram = np.zeros(slots, np.int64)  # offset in the arena, or NOWHERE
+        self.flash = np.zeros(slots, np.int64)  # location on a drive, or a negative state
+        self.record = np.zeros(slots, np.int32)  # number in that drive's index file
+
+        self.on_evict: list[Listener] = []  # about to be removed for lack of room
+        self.on_remove: list[Listener] = []  # about to be removed, for any reason
+        self.on_free: list[Listener] = []  # removed, and no longer held
+        self.on_release: list[Callable[[], None]] = []
+
+        self._dead = np.uint64(secrets.randbits(64))  # as a high half, it matches no key
+        self._high[0] = self._dead
+        self.ram[0] = self.flash[0] = NOWHERE
+        self._slots = Numbers(1, slots)
+        self._lingering = 0  # removed, but still held
+        self._table = self._new_table(0)
+        self._next_table: HashTable | None = None
+        self._moved = 0  # slots below this are in the next table too
+
+    @property
+    def room(self) -> int:
+        return self._slots.free
+
+    def find(self, digests: Array) -> Array:
+        """Each key's slot, or 0."""
+        return self._table.find(fingerprints(digests), digests[:, 1])
+
+    def parents(self, slots: Array | slice) -> Array:
+        return self._table.find(self.lineage["parent"][slots], None)
+
+    def parent(self, slot: int) -> int:
+        fingerprint = self.lineage.item(slot)[0]
+        return self._table.find_one(fingerprint) if fingerprint else 0
+
+    def digests(self, slots: Array) -> Array:
+        return unfold(self.fingerprint[slots], self._high[slots])
+
+    def alive(self, slots: Array | slice) -> Array:
+        alive: Array = self._high[slots] != self._dead
+        return alive
+
+    def stretches(self) -> Iterator[slice]:
+        """All slots ever used, cut up so that a scan needs little memory."""
+        for start in range(1, self._slots.end, _SCAN_SLOTS):
+            yield slice(start, min(start + _SCAN_SLOTS, self._slots.end))
+
+    def where(self, test: Callable[[slice], Array]) -> Array:
+        found = [test(part).nonzero()[0] + part.start for part in self.stretches()]
+        return np.concatenate([np.empty(0, np.intp), *found])
+
+    def add(self, digests: Array, sizes: Array, checksums: Array, lineage: Array) -> Array:
+        """Adds keys that are distinct and new, as blocks that are in no tier yet."""
+        self.expect(len(digests))
+        slots = self._slots.take(len(digests))
+        self.fingerprint[slots] = fingerprints(digests)
+        self._high[slots] = digests[:, 1]
+        self.size[slots] = sizes
+        self.checksum[slots] = checksums
+        self.lineage[slots] = lineage
+        self.ram[slots] = self.flash[slots] = NOWHERE
+        self.count += len(slots)
+        self._table.add(slots)
+        if self._next_table:
+            self._next_table.add(slots[slots < self._moved])
+        return slots
+
+    def evict(self, slots: Array) -> None:
+        self.evicted_blocks += len(slots)
+        _tell(self.on_evict, slots)
+        self.remove(slots)
+
+    def remove(self, slots: Array) -> None:
+        """Removes blocks that are distinct and alive."""
+        _tell(self.on_remove, slots)
+        self._high[slots] = self._dead
+        self.count -= len(slots)
+        self._lingering += len(slots)
+        self._free(slots[self.holds[slots] == 0])
+
+    def hold(self, slots: Array) -> None:
+        """A slot that appears twice counts once, so release exactly what was held."""
+        self.holds[slots] = self.holds.take(slots) + 1
+
+    def release(self, slots: Array) -> None:
+        self.holds[slots] = left = self.holds.take(slots) - 1
+        if self._lingering:
+            self._free(np.unique(slots[(left == 0) & ~self.alive(slots)]))
+        for listener in self.on_release:
+            listener()
+
+    def expect(self, count: int) -> None:
+        """Does the share of rebuilding the table that `count` more blocks call for.
+
+        The old table answers until the new one is whole, so no call pauses for long.
+        """
+        table = self._table
+        if self._next_table is None:
+            if table.taken + count <= _REBUILD_AT * table.size:
+                return
+            self._next_table, self._moved = self._new_table(self.count + count), 1
+        left = self._slots.end - self._moved
+        share = count / max(_REBUILT_BY * table.size - table.taken, count, 1)
+        stop = min(self._moved + int(left * share) + 4096, self._slots.end)
+        self._next_table.add(self.alive(slice(self._moved, stop)).nonzero()[0] + self._moved)
+        self._moved = stop
+        if stop == self._slots.end:
+            self._table, self._next_table = self._next_table, None
+
+    def _new_table(self, blocks: int) -> HashTable:
+        size = int(2.5 * blocks) + _SPARE_ENTRIES
+        return HashTable(size, self.fingerprint, self._high, int(self._dead))
+
+    def _free(self, slots: Array) -> None:
+        _tell(self.on_free, slots)
+        self.ram[slots] = self.flash[slots] = NOWHERE
+        self._lingering -= len(slots)
+        self._slots.give(slots)
+
+
+def _tell(listeners: list[Listener], slots: Array) -> None:
+    if len(slots):
+        for listener in listeners:
+            listener(slots)

@@ -1,0 +1,96 @@
+"""Block keys, with the lineage that travels beside them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, overload
+
+import numpy as np
+
+from kvstore.arrays import Array
+
+KEY_BYTES = 16
+DIGEST = np.dtype(("<u8", 2))
+LINEAGE = np.dtype(
+    [
+        ("parent", "<u8"),  # the fingerprint of the key before; 0 for none
+        ("depth", "<u4"),
+        ("route", "<u4"),
+        ("model", "<u4"),
+        ("salt", "<u4"),
+    ]
+)
+
+_FOLD = np.array([1, 0x9E3779B97F4A7C15], "<u8")
+
+
+def fingerprints(digests: Array) -> Array:
+    """64 bits that depend on the whole key. They bind checksums to keys, and name parents."""
+    folded: Array = digests.dot(_FOLD)
+    return folded
+
+
+def unfold(prints: Array, highs: Array) -> Array:
+    """The keys that have these fingerprints and these high halves."""
+    return np.stack((prints - highs * _FOLD[1], highs), axis=1)
+
+
+def first_of_each(digests: Array) -> Array:
+    """The positions of the distinct keys, each where it first appears."""
+    ordered = np.sort(fingerprints(digests))
+    if not (ordered[1:] == ordered[:-1]).any():
+        return np.arange(len(digests))
+    return np.sort(np.unique(digests, axis=0, return_index=True)[1])
+
+
+class Keys:
+    """Keys in prefix order. Get them from a `Namespace`.
+
+    An integer index gives 16 bytes. A slice, an integer array or a mask gives `Keys`, in which
+    each key keeps its lineage.
+    """
+
+    __slots__ = ("digests", "lineage")
+
+    def __init__(self, digests: Array, lineage: Array) -> None:
+        self.digests = digests
+        self.lineage = lineage
+
+    @classmethod
+    def join(cls, parts: Iterable["Keys"]) -> Self:
+        """One batch out of several, which may come from different namespaces."""
+        parts = list(parts)
+        return cls(
+            np.concatenate([np.empty(0, DIGEST), *(part.digests for part in parts)]),
+            np.concatenate([np.empty(0, LINEAGE), *(part.lineage for part in parts)]),
+        )
+
+    def __add__(self, other: "Keys") -> Self:
+        return self.join((self, other))
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    @overload
+    def __getitem__(self, which: int | np.integer[Any]) -> bytes: ...
+    @overload
+    def __getitem__(self, which: slice | Array | list[int]) -> "Keys": ...
+    def __getitem__(self, which: Any) -> "bytes | Keys":
+        if isinstance(which, slice):
+            return Keys(self.digests[which], self.lineage[which])
+        if np.ndim(which) == 0:
+            return bytes(self.digests[which].tobytes())
+        if np.ndim(which) > 1:
+            raise IndexError("an index array for Keys must have one dimension")
+        which = np.asarray(which) if len(which) else np.empty(0, np.intp)
+        return Keys(self.digests[which], self.lineage[which])
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from np.frombuffer(bytes(self), f"V{KEY_BYTES}").tolist()
+
+    def __bytes__(self) -> bytes:
+        return self.digests.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Keys) and bytes(self) == bytes(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} Keys>"

@@ -1,0 +1,69 @@
+"""Shared memory, on huge pages where the kernel has them to give."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+
+import numpy as np
+
+from kvstore.arrays import round_up
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+_F_SEAL_FUTURE_WRITE = 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def create(name: str, size: int) -> int:
+    """A descriptor of zeroed memory that nobody can resize under another's map."""
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return fd
+
+
+def forbid_new_writers(fd: int) -> None:
+    """Existing maps stay writable. Whoever maps the file later can only read it."""
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
+
+
+def attach_for_writing(fd: int) -> memoryview:
+    """Maps a new file with every page present: a first touch costs more than a copy."""
+    memory = attach(fd, mmap.PROT_READ | mmap.PROT_WRITE)
+    pages = np.asarray(memory)
+    # Collapsing needs a page in each stretch. It is best effort, and needs no system setting.
+    pages[::_HUGE_PAGE] = 0
+    _libc.madvise(pages.ctypes.data, len(pages), _MADV_COLLAPSE)
+    pages[:: mmap.PAGESIZE] = 0
+    return memory
+
+
+def attach(fd: int, protection: int = mmap.PROT_READ) -> memoryview:
+    """Maps a whole file. The map lasts as long as any view of it."""
+    size = os.fstat(fd).st_size
+    # Huge pages need an aligned address, so reserve a little more and map the file inside that.
+    reserved = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    base = np.asarray(reserved).ctypes.data
+    address = round_up(base, _HUGE_PAGE)
+    if _libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Window(reserved, address, size, protection == mmap.PROT_READ)).data
+
+
+class _Window:
+    """Shows NumPy the aligned part of a reservation, and keeps the reservation alive."""
+
+    def __init__(self, reserved: memoryview, address: int, size: int, read_only: bool) -> None:
+        self._reserved = reserved
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, read_only),
+        }

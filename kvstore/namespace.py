@@ -1,0 +1,124 @@
+"""Key derivation. docs/protocol.md specifies it for other languages, with test vectors."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints
+
+Text = str | bytes | None
+
+# This many consecutive blocks of a chain share a route, so a lost node breaks few prefixes.
+ROUTE_RUN = 16
+
+# The first byte of each hashed message, so that no kind can pass for another.
+_NAMESPACE, _BLOCK, _NAME, _TAG = b"\0", b"\1", b"\2", b"\3"
+
+
+def tag(text: Text) -> int:
+    """The 32 bits that stand for a model or a salt in a block's lineage."""
+    return int.from_bytes(sha256(_TAG + _encode(text)).digest()[:4], "little")
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """All that changes a block's bytes besides its tokens."""
+
+    model: str
+    dtype: str
+    block_tokens: int
+    _: KW_ONLY
+    revision: Text = ""
+    layout: Text = ""
+    tp_size: int = 1
+    tp_rank: int = 0
+    part: Text | int = ""
+    lora: Text = ""
+    salt: Text = ""
+
+    def __post_init__(self) -> None:
+        if not self.model or not self.dtype:
+            raise ValueError("a namespace needs a model and a dtype")
+        if operator.index(self.block_tokens) < 1:
+            raise ValueError(f"block_tokens must be 1 or more, not {self.block_tokens}")
+        if not 0 <= operator.index(self.tp_rank) < operator.index(self.tp_size):
+            raise ValueError(f"tp_rank {self.tp_rank} is outside tp_size {self.tp_size}")
+        _ = self._root  # so that a field of the wrong type is refused here
+
+    def keys(self, token_ids: Any, extras: Mapping[int, bytes] | None = None) -> Keys:
+        """One key for each full block. An extra is mixed into its block and all after it."""
+        tokens = _token_array(token_ids)
+        count = len(tokens) // self.block_tokens
+        step = self.block_tokens * tokens.itemsize
+        raw = tokens.tobytes()
+        blocks = [raw[start : start + step] for start in range(0, count * step, step)]
+        for block, extra in (extras or {}).items():
+            if operator.index(block) < 0:
+                raise ValueError(f"extras has the negative block index {block}")
+            if block < count:
+                blocks[block] += _framed(_encode(extra))
+
+        key = self._root
+        keys = self._pack([key := sha256(_BLOCK + key + b).digest()[:KEY_BYTES] for b in blocks])
+        depth = np.arange(count)
+        keys.lineage["parent"][1:] = fingerprints(keys.digests[:-1])
+        keys.lineage["depth"] = depth
+        keys.lineage["route"] = keys.lineage["route"][depth - depth % ROUTE_RUN]
+        return keys
+
+    def named(self, names: Iterable[str | bytes]) -> Keys:
+        """One key for each name, for engines that hash blocks themselves."""
+        if isinstance(names, str | bytes):
+            raise TypeError("named() takes a sequence of names; put a single one in a list")
+        prefix = _NAME + self._root
+        return self._pack([sha256(prefix + _name(name)).digest()[:KEY_BYTES] for name in names])
+
+    @cached_property
+    def _root(self) -> bytes:
+        message = b"".join(
+            _framed(field.name.encode()) + _framed(_encode(getattr(self, field.name)))
+            for field in fields(self)
+        )
+        return sha256(_NAMESPACE + message).digest()[:KEY_BYTES]
+
+    def _pack(self, keys: list[bytes]) -> Keys:
+        digests = np.frombuffer(b"".join(keys), DIGEST)
+        lineage = np.zeros(len(keys), LINEAGE)
+        lineage["route"] = digests[:, 0].astype("<u4")
+        lineage["model"] = tag(self.model)
+        lineage["salt"] = tag(self.salt)
+        return Keys(digests, lineage)
+
+
+def _token_array(token_ids: Any) -> Array:
+    tokens = np.asarray(token_ids)
+    if tokens.ndim != 1:
+        raise ValueError(f"token_ids must be one sequence of integers, not of shape {tokens.shape}")
+    if len(tokens) and (tokens.dtype.kind not in "iu" or int(tokens.max()) >= 1 << 63):
+        raise TypeError(f"token_ids must be integers that fit in int64, not {tokens.dtype}")
+    return tokens.astype("<i8", copy=False)
+
+
+def _name(name: str | bytes) -> bytes:
+    if isinstance(name, str):
+        return name.encode()
+    if isinstance(name, bytes | bytearray | memoryview):
+        return bytes(name)
+    # str() of just anything could hold an address, and differ between processes.
+    raise TypeError(f"expected str or bytes, not {type(name).__name__}")
+
+
+def _encode(value: Text | int) -> bytes:
+    if value is None:
+        return b""
+    return b"%d" % value if isinstance(value, int | np.integer) else _name(value)
+
+
+def _framed(data: bytes) -> bytes:
+    return len(data).to_bytes(4, "little") + data

@@ -1,0 +1,78 @@
+"""The contract's limits and methods, and how its packed arrays are read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore.errors import ProtocolError
+from kvstore.v1 import kvstore_pb2 as pb
+
+VERSION = 1
+DEFAULT_ADDRESS = "127.0.0.1:7400"
+SERVICE = "kvstore.v1.KVStore"
+
+MAX_KEYS = 16_384
+MAX_BLOCK_BYTES = 256 << 20
+MAX_WAIT_S = 60.0
+
+# Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
+SIZE = POSITION = np.dtype("<i4")
+OFFSET = np.dtype("<i8")
+CHECKSUM = np.dtype("<u8")
+MASK = np.dtype(bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    code: int  # its number in a frame
+    name: str
+    request: Any
+    reply: Any
+
+    @property
+    def path(self) -> str:
+        return f"/{SERVICE}/{self.name}"
+
+
+HELLO = Method(1, "Hello", pb.HelloRequest, pb.HelloReply)
+ATTACH = Method(2, "Attach", pb.HelloRequest, pb.HelloReply)
+MATCH = Method(3, "Match", pb.KeysRequest, pb.MatchReply)
+CONTAINS = Method(4, "Contains", pb.KeysRequest, pb.MaskReply)
+OFFER = Method(5, "Offer", pb.KeysRequest, pb.MaskReply)
+PUT = Method(6, "Put", pb.PutRequest, pb.MaskReply)
+GET = Method(7, "Get", pb.GetRequest, pb.GetReply)
+DELETE = Method(8, "Delete", pb.DeleteRequest, pb.MaskReply)
+PREFETCH = Method(9, "Prefetch", pb.KeysRequest, pb.MaskReply)
+PIN = Method(10, "Pin", pb.PinRequest, pb.MaskReply)
+FLUSH = Method(11, "Flush", pb.FlushRequest, pb.FlushReply)
+STATS = Method(12, "Stats", pb.StatsRequest, pb.StatsReply)
+
+METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
+
+
+def unpack(field: str, raw: bytes, dtype: np.dtype[Any], count: int | None = None) -> Array:
+    """A packed field as an array, which must have `count` entries if that is given."""
+    entries, rest = divmod(len(raw), dtype.itemsize)
+    if rest or (count is not None and entries != count):
+        wanted = "a multiple of" if count is None else f"{count} times"
+        raise ProtocolError(f"{field} has {len(raw)} bytes, not {wanted} {dtype.itemsize}")
+    if entries > MAX_KEYS:
+        raise ProtocolError(f"{field} has {entries} entries; the limit is {MAX_KEYS}")
+    return np.frombuffer(raw, dtype)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host, without brackets, and port of HOST:PORT or [IPV6]:PORT."""
+    host, _, port = address.strip().rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    host = host[1:-1] if bracketed else host
+    plain = host and not set(host) & set("/,[] \t\n\0") and (":" in host) == bracketed
+    if not (plain and port.isascii() and port.isdigit() and int(port) < 65536):
+        raise ValueError(f"{address!r} is not HOST:PORT, such as {DEFAULT_ADDRESS}")
+    return host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
