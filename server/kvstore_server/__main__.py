@@ -1,0 +1,3 @@
+from kvstore_server.main import main
+
+main()

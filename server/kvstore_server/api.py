@@ -1,0 +1,132 @@
+"""The contract's messages, checked and turned into calls on the Store. All lanes share this."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from kvstore import Keys, ProtocolError, protocol
+from kvstore.arrays import Array, total
+from kvstore.keys import DIGEST, LINEAGE
+from kvstore.protocol import MAX_BLOCK_BYTES, POSITION, SIZE, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.reading import Part, Reading
+from kvstore_server.store import Store
+
+_DEFAULT_WAIT_MS = 2000
+
+
+@dataclass
+class Put:
+    keys: Keys
+    sizes: Array
+    deadline: float
+
+
+class Api:
+    def __init__(self, store: Store, tcp_port: int, shm_socket: str) -> None:
+        self.store = store
+        self._started = monotonic()
+        self._version = version("llm-kvstore")
+        self._hello = pb.HelloReply(
+            protocol=protocol.VERSION,
+            run_id=secrets.token_bytes(16),
+            tcp_port=tcp_port,
+            shm_socket=shm_socket,
+            put_bytes=store.put_bytes,
+            max_block_bytes=store.max_block_bytes,
+        )
+        # The methods that answer at once, with one message.
+        self.instant: dict[Method, Callable[[Any], Any]] = {
+            protocol.HELLO: self.hello,
+            protocol.MATCH: lambda request: pb.MatchReply(count=store.match(_digests(request))),
+            protocol.CONTAINS: lambda request: mask_reply(store.contains(_digests(request))),
+            protocol.OFFER: lambda request: mask_reply(store.offer(_digests(request))),
+            protocol.PREFETCH: lambda request: mask_reply(store.prefetch(_digests(request))),
+            protocol.DELETE: self._delete,
+            protocol.PIN: self._pin,
+            protocol.STATS: self._stats,
+        }
+
+    def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        if request.protocol != protocol.VERSION:
+            raise ProtocolError(
+                f"this node speaks protocol {protocol.VERSION}, not {request.protocol}"
+            )
+        if request.run_id not in (b"", self._hello.run_id):
+            raise ProtocolError("this is another node, or it has restarted")
+        return self._hello
+
+    def parse_put(self, request: pb.PutRequest) -> Put:
+        digests = _digests(request)
+        sizes = unpack("sizes", request.sizes, SIZE, len(digests))
+        if len(sizes) and (sizes.min() < 1 or total(sizes) > MAX_BLOCK_BYTES):
+            raise ProtocolError(f"a put's blocks must be 1 B or more, and {MAX_BLOCK_BYTES} in all")
+        lineage = np.zeros(len(digests), LINEAGE)
+        if raw := request.lineage:
+            lineage = unpack("lineage", raw, LINEAGE, len(digests))
+        return Put(Keys(digests, lineage), sizes, _deadline(request))
+
+    def read(self, request: pb.GetRequest) -> Reading:
+        digests = _digests(request)
+        sizes = unpack("sizes", raw, SIZE, len(digests)) if (raw := request.sizes) else None
+        return self.store.read(digests, sizes, _deadline(request), request.borrow)
+
+    def describe(self, reading: Reading, part: Part) -> pb.GetReply:
+        return pb.GetReply(
+            positions=part.positions.astype(POSITION).tobytes(),
+            sizes=part.sizes.tobytes(),
+            checksums=self.store.index.checksum.take(part.slots).tobytes(),
+            last=reading.done,
+            wrong_sizes=reading.wrong_sizes,
+        )
+
+    async def flush(self, request: pb.FlushRequest) -> pb.FlushReply:
+        return pb.FlushReply(synced=await self.store.flash.flush(_deadline(request, np.inf)))
+
+    def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
+        return mask_reply(self.store.delete(_digests(request), corrupt=request.corrupt))
+
+    def _pin(self, request: pb.PinRequest) -> pb.MaskReply:
+        if not request.seconds >= 0:
+            raise ProtocolError(f"seconds must be 0 or more, not {request.seconds}")
+        if len(request.client_id) > 32:
+            raise ProtocolError("client_id is longer than 32 bytes")
+        return mask_reply(self.store.pin(request.client_id, _digests(request), request.seconds))
+
+    def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
+        store = self.store
+        drives = [drive.stats() for drive in store.flash.drives]
+        return pb.StatsReply(
+            version=self._version,
+            uptime_s=monotonic() - self._started,
+            blocks=store.index.count,
+            max_blocks=store.index.max_blocks,
+            evicted_blocks=store.index.evicted_blocks,
+            ram_bytes=store.ram.space.size,
+            ram_used_bytes=store.ram.space.used,
+            flash_bytes=sum(drive.size_bytes for drive in drives if not drive.fault),
+            flash_used_bytes=sum(drive.used_bytes for drive in drives),
+            unwritten_bytes=store.flash.unwritten_bytes,
+            pinned_bytes=store.pins.bytes,
+            lent_bytes=store.lent_bytes,
+            drives=drives,
+            **asdict(store.counters),
+        )
+
+
+def mask_reply(mask: Array) -> pb.MaskReply:
+    return pb.MaskReply(mask=mask.tobytes())
+
+
+def _digests(request: Any) -> Array:
+    return unpack("keys", request.keys, DIGEST)
+
+
+def _deadline(request: Any, longest_s: float = protocol.MAX_WAIT_S) -> float:
+    wait_s: float = (request.timeout_ms or _DEFAULT_WAIT_MS) / 1000
+    return monotonic() + min(wait_s, longest_s)

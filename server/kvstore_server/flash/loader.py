@@ -1,0 +1,83 @@
+"""Brings blocks from flash into RAM. Readers of one block share one read."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from time import monotonic
+
+import numpy as np
+
+from kvstore.arrays import Array, batches
+from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.stripe import Stripe
+from kvstore_server.ram import Ram
+from kvstore_server.space import LARGE_BYTES
+from kvstore_server.waiting import Tasks
+
+_JOB_BYTES = 8 << 20
+_SMALL_COST_BYTES = 16 << 10  # so that a batch of small reads is shared between threads
+
+
+@dataclass(eq=False)
+class _Load:
+    deadline: float  # the latest of its readers'
+    task: asyncio.Task[None] = field(init=False)
+
+
+class Loader:
+    def __init__(self, stripe: Stripe, ram: Ram, tasks: Tasks) -> None:
+        self._stripe, self._index, self._ram, self._tasks = stripe, stripe.index, ram, tasks
+        self._job_bytes = min(_JOB_BYTES, ram.space.size // 16)
+        self._loads: dict[int, _Load] = {}  # by slot, while in flight
+
+    def load(self, slots: Array, deadline: float) -> dict[asyncio.Task[None], list[int]]:
+        """Starts to load blocks that are not in RAM. Returns the positions that each task serves.
+
+        When its task ends, a block is in RAM unless it could not be read in time.
+        """
+        listed = slots.tolist()
+        new = np.array([s for s in dict.fromkeys(listed) if s not in self._loads], np.intp)
+        # Leading blocks first, across all the drives.
+        for drive, which in sorted(self._jobs(new), key=lambda job: job[1][0]):
+            load = _Load(deadline)
+            self._index.hold(new[which])
+            load.task = self._tasks.start(self._run(load, drive, new[which]))
+            self._loads.update(dict.fromkeys(new[which].tolist(), load))
+        served = defaultdict(list)
+        for position, slot in enumerate(listed):
+            served[self._loads[slot]].append(position)
+        for load in served:
+            load.deadline = max(load.deadline, deadline)
+        return {load.task: positions for load, positions in served.items()}
+
+    def _jobs(self, slots: Array) -> Iterator[tuple[Drive, Array]]:
+        sizes, locations = self._index.size[slots], self._index.flash[slots]
+        for drive, here in self._stripe.by_drive(slots):
+            small = here[sizes[here] < LARGE_BYTES]
+            for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
+                for part in batches(sizes[which].clip(min=_SMALL_COST_BYTES), self._job_bytes):
+                    yield drive, which[part]
+
+    async def _run(self, load: _Load, drive: Drive, slots: Array) -> None:
+        index, ram = self._index, self._ram
+        sizes = index.size[slots]
+        reservation = None
+        try:
+            while not (reservation or drive.fault) and monotonic() < load.deadline:
+                reservation = await ram.reserve(sizes, load.deadline)
+            if not reservation:
+                return
+            offsets = index.flash[slots] - drive.base
+            good = await drive.read(
+                ram.memory, reservation.offsets, offsets, sizes, lambda: monotonic() < load.deadline
+            )
+            if good is not None:
+                ram.settle(reservation, good.nonzero()[0], slots[good])
+                index.remove(slots[~good & index.alive(slots)])
+        finally:
+            if reservation:
+                ram.cancel(reservation)
+            for slot in slots.tolist():
+                del self._loads[slot]
+            index.release(slots)

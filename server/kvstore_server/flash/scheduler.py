@@ -1,0 +1,130 @@
+"""One drive's I/O queue: reads ahead of writes, within a rate limit, on the drive's own threads."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from enum import Enum
+from time import monotonic
+from typing import Any
+
+from kvstore_server.waiting import Signal
+
+_THREADS = 4
+_WRITERS = 2
+_WRITE_SHARE = 0.25  # bytes written for each one read while both wait, so that writes never starve
+_TIMER_SLACK_S = 0.005
+
+
+class Kind(Enum):
+    READ = 0
+    WRITE = 1
+    SYNC = 2
+
+
+class DriveFailedError(Exception):
+    """The drive has been taken out of the stripe."""
+
+
+@dataclass(eq=False)
+class _Job:
+    kind: Kind
+    bytes: int
+    work: Callable[[], Any]
+    wanted: Callable[[], bool]
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    started: float = 0.0
+
+
+class Scheduler:
+    def __init__(self, bytes_per_s: int | None) -> None:
+        self._bytes_per_s = bytes_per_s
+        self._threads = ThreadPoolExecutor(_THREADS + 1, "drive")  # one more, for syncs
+        self._reads: deque[_Job] = deque()
+        self._writes: deque[_Job] = deque()
+        self._running: list[_Job] = []  # oldest first
+        self._write_credit = 0.0
+        self._paced_until = 0.0
+        self._failed = False
+        self._changed = Signal()
+
+    @property
+    def stuck_s(self) -> float:
+        """How long the oldest call into the kernel has been running."""
+        return monotonic() - self._running[0].started if self._running else 0.0
+
+    async def run(
+        self,
+        kind: Kind,
+        count: int,
+        work: Callable[[], Any],
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> Any:
+        """The work's result, or None if it was no longer wanted when its turn came."""
+        if self._failed:
+            raise DriveFailedError
+        job = _Job(kind, count, work, wanted)
+        if kind is Kind.SYNC:
+            self._start(job)
+        else:
+            (self._reads if kind is Kind.READ else self._writes).append(job)
+            self._changed.notify()
+        return await job.result
+
+    async def dispatch(self) -> None:
+        while True:
+            job = await self._changed.until(self._next)
+            if not job.wanted():
+                _settle(job, None)
+                continue
+            if self._bytes_per_s:
+                self._paced_until = max(self._paced_until, monotonic() - _TIMER_SLACK_S)
+                self._paced_until += job.bytes / self._bytes_per_s
+                await asyncio.sleep(self._paced_until - monotonic())
+            self._start(job)
+
+    def fail(self) -> None:
+        """Ends all waits but those for running reads, which may yet write into the arena."""
+        self._failed = True
+        running = (job for job in self._running if job.kind is not Kind.READ)
+        for job in *self._reads, *self._writes, *running:
+            _settle(job, DriveFailedError())
+        self._reads.clear()
+        self._writes.clear()
+
+    def _next(self) -> _Job | None:
+        kinds = [job.kind for job in self._running]
+        if len(kinds) - kinds.count(Kind.SYNC) >= _THREADS:
+            return None
+        may_write = self._writes and kinds.count(Kind.WRITE) < _WRITERS
+        if may_write and (not self._reads or self._write_credit >= self._writes[0].bytes):
+            self._write_credit = 0.0
+            return self._writes.popleft()
+        if not self._reads:
+            return None
+        self._write_credit += _WRITE_SHARE * self._reads[0].bytes * bool(self._writes)
+        return self._reads.popleft()
+
+    def _start(self, job: _Job) -> None:
+        if self._failed:
+            _settle(job, DriveFailedError())
+            return
+
+        def ended(future: asyncio.Future[Any]) -> None:
+            self._running.remove(job)
+            _settle(job, future.exception() or future.result())
+            self._changed.notify()
+
+        job.started = monotonic()
+        self._running.append(job)
+        asyncio.get_running_loop().run_in_executor(self._threads, job.work).add_done_callback(ended)
+
+
+def _settle(job: _Job, outcome: Any) -> None:
+    if job.result.done():
+        return
+    if isinstance(outcome, BaseException):
+        job.result.set_exception(outcome)
+    else:
+        job.result.set_result(outcome)

@@ -1,0 +1,1 @@
+"""Lanes move bytes between clients and the Store. They hold no rule of their own."""

@@ -1,0 +1,213 @@
+"""The `tcp` and `shm` lanes: the contract's messages in frames, with the payload raw."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from kvstore import ProtocolError, framing, memory, protocol
+from kvstore.arrays import Array, spans, total
+from kvstore.protocol import CHECKSUM, Method
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.api import Api, mask_reply
+from kvstore_server.lanes.pipe import Pipe
+from kvstore_server.lanes.watchdog import Watchdog
+from kvstore_server.reading import Part
+from kvstore_server.waiting import Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+_MAX_AWAITED_BYTES = 32 << 20  # of messages that have been announced, but have not yet arrived
+
+
+class FramedLanes:
+    def __init__(self, api: Api, watchdog: Watchdog) -> None:
+        self.api = api
+        self.awaited_bytes = 0
+        self._watchdog = watchdog
+        # Threads start on demand, and there is one to be had for every connection.
+        self._movers = ThreadPoolExecutor(MAX_CONNECTIONS, "mover")
+        self._listeners = Tasks()
+        self._connections = Tasks()
+        self._pipes: set[Pipe] = set()
+
+    def serve(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._listeners.start(self._accept(listener))
+
+    async def stop(self) -> None:
+        await self._listeners.cancel()
+        for pipe in self._pipes:
+            pipe.abort()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(0.1)
+                continue
+            # An abstract socket has no file permissions, and this lane shows the whole arena.
+            public = isinstance(listener.getsockname(), bytes)
+            stranger = public and framing.peer_user(sock) not in (0, os.geteuid())
+            pipe = Pipe(sock, self._movers)
+            self._pipes.add(pipe)
+            self._connections.start(self._run(pipe, stranger))
+
+    async def _run(self, pipe: Pipe, stranger: bool) -> None:
+        self._watchdog.watches.add(pipe.watch)
+        try:
+            if stranger:
+                raise ProtocolError(
+                    "the shm lane is for the node's own user, unless --socket is set"
+                )
+            if len(self._pipes) > MAX_CONNECTIONS:
+                raise ProtocolError(f"this node has its limit of {MAX_CONNECTIONS} connections")
+            with contextlib.closing(Connection(self, pipe)) as connection:
+                await connection.serve()
+        except ProtocolError as error:
+            log.warning("closing a connection: %s", error)
+            refusal = framing.frame(framing.REFUSAL, pb.Refusal(reason=str(error)))
+            with contextlib.suppress(OSError):
+                pipe.sock.send(refusal, socket.MSG_DONTWAIT)
+        except (EOFError, OSError) as error:
+            log.debug("a client went: %r", error)
+        finally:
+            self._watchdog.watches.remove(pipe.watch)
+            self._pipes.remove(pipe)
+            pipe.close()
+
+
+class Connection:
+    """Serves one call at a time."""
+
+    def __init__(self, lanes: FramedLanes, pipe: Pipe) -> None:
+        self._lanes, self._api, self._store = lanes, lanes.api, lanes.api.store
+        self._pipe, self._watch = pipe, pipe.watch
+        self._ring_fd: int | None = None  # set on the shm lane
+        self._client_id = b""
+        self._loans: list[Part] = []
+
+    async def serve(self) -> None:
+        await self._greet()
+        while True:
+            self._watch.pause()
+            if not self._pipe.buffered:
+                await self._pipe.fill()
+            method, request = await self._request()
+            self._end_loans()
+            if method is protocol.GET:
+                await self._get(request)
+                continue
+            if answer := self._api.instant.get(method):
+                reply = answer(request)
+            elif method is protocol.PUT:
+                reply = await self._put(request)
+            elif method is protocol.FLUSH:
+                reply = await self._api.flush(request)
+            else:
+                raise ProtocolError(f"{method.name} must be a connection's first message")
+            await self._pipe.write([memoryview(framing.frame(method.code, reply))])
+
+    def close(self) -> None:
+        self._end_loans()
+        if self._client_id:
+            self._store.pins.forget(self._client_id)
+        if self._ring_fd is not None:
+            os.close(self._ring_fd)
+
+    async def _greet(self) -> None:
+        method, request = await self._request()
+        if method not in (protocol.HELLO, protocol.ATTACH):
+            raise ProtocolError(f"a connection must start with Hello, not {method.name}")
+        reply = framing.frame(method.code, self._api.hello(request))
+        if method is protocol.ATTACH:
+            self._client_id = request.client_id
+        if self._pipe.sock.family == socket.AF_UNIX:
+            ring_bytes = framing.RING_SLOTS * framing.RING_SLOT_BYTES
+            self._ring_fd = memory.create("kvstore-ring", ring_bytes)
+            socket.send_fds(self._pipe.sock, [reply], [self._store.ram.fd, self._ring_fd])
+        else:
+            await self._pipe.write([memoryview(reply)])
+
+    async def _request(self) -> tuple[Method, Any]:
+        self._watch.expect_client()
+        code, length = framing.parse_header(await self._pipe.read(framing.HEADER.size))
+        if (method := protocol.METHODS.get(code)) is None:
+            raise ProtocolError(f"there is no method {code}")
+        self._lanes.awaited_bytes += length
+        try:
+            if length > 64 << 10 and self._lanes.awaited_bytes > _MAX_AWAITED_BYTES:
+                raise ProtocolError("too many large requests are arriving at once")
+            body = await self._pipe.read(length)
+        finally:
+            self._lanes.awaited_bytes -= length
+        self._watch.pause()
+        return method, framing.parse_message(method.request, body)
+
+    async def _put(self, request: pb.PutRequest) -> pb.MaskReply:
+        put, pipe = self._api.parse_put(request), self._pipe
+        count = total(put.sizes)
+        received = False
+
+        async def receive(offsets: Array) -> Array:
+            nonlocal received
+            views = spans(self._store.ram.memory, offsets, put.sizes)
+            if self._ring_fd is not None and count > framing.INLINE_BYTES:
+                await pipe.read_ring_into(views, self._ring_fd)
+            else:
+                await pipe.read_into(views, count)
+            self._watch.expect_client()
+            checksums = await pipe.read(len(put.sizes) * CHECKSUM.itemsize)
+            self._watch.pause()
+            received = True
+            return np.frombuffer(checksums, CHECKSUM)
+
+        held = await self._store.put(put.keys, put.sizes, put.deadline, receive)
+        if not received:  # closing is quicker than reading a payload only to discard it
+            raise ProtocolError(f"no room for {count} bytes in time")
+        return mask_reply(held)
+
+    async def _get(self, request: pb.GetRequest) -> None:
+        reading = self._api.read(request)
+        try:
+            while True:
+                part = await reading.next()
+                reply = self._api.describe(reading, part)
+                await self._send_part(reply, part, request.borrow)
+                if reading.done:
+                    return
+                self._watch.pause()
+        finally:
+            reading.close()
+
+    async def _send_part(self, reply: pb.GetReply, part: Part, borrow: bool) -> None:
+        offsets = self._store.index.ram.take(part.slots)
+        in_place = self._ring_fd is not None and part.bytes > (
+            0 if borrow else framing.INLINE_BYTES
+        )
+        if in_place:
+            reply.offsets = offsets.tobytes()
+            if borrow and self._store.lend(part):
+                reply.lent = True
+                self._loans.append(part)
+        header = memoryview(framing.frame(protocol.GET.code, reply))
+        if in_place:
+            await self._pipe.write([header])
+            self._watch.expect_client()
+            if await self._pipe.read(1) != framing.DONE:
+                raise ProtocolError("a part that is read in place must be acknowledged")
+        else:
+            payload = spans(self._store.ram.memory, offsets, part.sizes)
+            await self._pipe.write([header, *payload], part.bytes)
+
+    def _end_loans(self) -> None:
+        while self._loans:
+            self._store.take_back(self._loans.pop())

@@ -1,0 +1,196 @@
+"""The gRPC lane: the whole API for any language, with health and reflection."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvstore import ProtocolError, checksums, chunks, framing, protocol
+from kvstore.arrays import Array, spans
+from kvstore.protocol import CHECKSUM, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Cursor, pieces
+from kvstore_server.api import Api, mask_reply
+from kvstore_server.errors import SetupError
+from kvstore_server.lanes.watchdog import Watch, Watchdog
+from kvstore_server.reading import Part
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+Handler = Callable[[Any, Context], Awaitable[bytes | None]]
+
+_OPTIONS = [
+    *chunks.KEEPALIVE,
+    ("grpc.so_reuseport", 0),  # or a second node would silently share the port
+]
+_MAX_CALLS = 4096
+_HASH_ON_LOOP_BYTES = 1 << 20
+
+
+class GrpcLane:
+    """Handlers take and give serialised messages, so that a malformed one gets a clear error."""
+
+    def __init__(self, api: Api, watchdog: Watchdog) -> None:
+        self._server = grpc.aio.server(
+            handlers=[Service(api, watchdog).handlers()],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=_MAX_CALLS,
+        )
+        self._health = health.aio.HealthServicer()
+
+    async def start(self, address: str) -> int:
+        """Returns the port."""
+        try:
+            port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {address}; choose another with --listen") from None
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        await self._health.set(protocol.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        names = (protocol.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._server)
+        await self._server.start()
+        return port
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(None)
+
+
+class Service:
+    def __init__(self, api: Api, watchdog: Watchdog) -> None:
+        self._api, self._store, self._watchdog = api, api.store, watchdog
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        table: dict[str, Any] = {m.name: unary(_guard(self._instant(m))) for m in self._api.instant}
+        table["Flush"] = unary(_guard(self._flush))
+        table["Attach"] = streaming(_guard(self._attach))
+        table["Get"] = streaming(_guard(self._get))
+        table["Put"] = grpc.stream_unary_rpc_method_handler(_guard(self._put))
+        return grpc.method_handlers_generic_handler(protocol.SERVICE, table)
+
+    def _instant(self, method: Method) -> Handler:
+        async def answer(raw: bytes, _: Context) -> bytes:
+            reply = self._api.instant[method](framing.parse_message(method.request, raw))
+            return bytes(reply.SerializeToString())
+
+        return answer
+
+    async def _flush(self, raw: bytes, _: Context) -> bytes:
+        reply = await self._api.flush(framing.parse_message(pb.FlushRequest, raw))
+        return reply.SerializeToString()
+
+    async def _attach(self, raw: bytes, context: Context) -> None:
+        request = framing.parse_message(pb.HelloRequest, raw)
+        reply = self._api.hello(request)
+        try:
+            await context.write(reply.SerializeToString())
+            await asyncio.Event().wait()  # until the call is cancelled
+        finally:
+            if request.client_id:
+                self._store.pins.forget(request.client_id)
+
+    async def _put(self, messages: AsyncIterator[bytes], _: Context) -> bytes:
+        with self._watched() as watch:
+            watch.expect_client()
+            messages = aiter(messages)
+            first = framing.parse_message(pb.PutRequest, await anext(messages, b""))
+            put = self._api.parse_put(first)
+            watch.pause()
+
+            async def receive(offsets: Array) -> Array:
+                targets = spans(self._store.ram.memory, offsets, put.sizes)
+                message, data, claimed = first, memoryview(first.data), b""
+                while True:
+                    source = Cursor([data] if data else [])
+                    targets = source.read_into(targets)
+                    claimed += message.checksums if message else b""
+                    if source or len(claimed) > CHECKSUM.itemsize * len(put.sizes):
+                        raise ProtocolError("there is more data or checksums than sizes calls for")
+                    watch.expect_client()
+                    if (raw := await anext(messages, None)) is None:
+                        break
+                    message, data = chunks.decode(pb.PutRequest, raw)
+                watch.pause()
+                if targets:
+                    raise ProtocolError(f"data is {sum(map(len, targets))} bytes short of sizes")
+                actual = await self._checksums(put.keys.digests, offsets, put.sizes)
+                if (
+                    claimed
+                    and (unpack("checksums", claimed, CHECKSUM, len(actual)) != actual).any()
+                ):
+                    raise ProtocolError("a block does not match its checksum")
+                return actual
+
+            held = await self._store.put(put.keys, put.sizes, put.deadline, receive)
+        return mask_reply(held).SerializeToString()
+
+    async def _get(self, raw: bytes, context: Context) -> None:
+        reading = self._api.read(framing.parse_message(pb.GetRequest, raw))
+        with contextlib.closing(reading), self._watched() as watch:
+            while True:
+                watch.pause()
+                part = await self._verified(await reading.next())
+                reply = self._api.describe(reading, part)
+                offsets = self._store.index.ram[part.slots]
+                payload = pieces(
+                    spans(self._store.ram.memory, offsets, part.sizes), chunks.CHUNK_BYTES
+                )
+                opening = reply.SerializeToString()
+                if 0 < part.bytes <= framing.INLINE_BYTES:
+                    opening += chunks.encode(next(payload))  # protobuf merges joined messages
+                watch.expect_client()
+                await context.write(opening)
+                for piece in payload:
+                    watch.expect_client()
+                    await context.write(chunks.encode(piece))
+                if reading.done:
+                    return
+
+    async def _verified(self, part: Part) -> Part:
+        """Drops damaged blocks. On this lane the reader may be a program that checks nothing."""
+        index = self._store.index
+        digests = index.digests(part.slots)
+        good = index.alive(part.slots)
+        actual = await self._checksums(digests, index.ram[part.slots], part.sizes)
+        damaged = good & (actual != index.checksum[part.slots])
+        if damaged.any():
+            log.warning("dropping %d blocks that fail their checksums", damaged.sum())
+            self._store.delete(digests[damaged & index.alive(part.slots)], corrupt=True)
+        good &= ~damaged
+        sizes = part.sizes[good]
+        return Part(part.positions[good], part.slots[good], sizes, int(sizes.sum()))
+
+    async def _checksums(self, digests: Array, offsets: Array, sizes: Array) -> Array:
+        memory = self._store.ram.memory
+        blocks = (memory[a:b] for a, b in np.stack((offsets, offsets + sizes), 1).tolist())
+        if sizes.sum() <= _HASH_ON_LOOP_BYTES:
+            return checksums.bind(checksums.hash_each(blocks), digests)
+        return checksums.bind(await asyncio.to_thread(checksums.hash_each, blocks), digests)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[Watch]:
+        task = asyncio.current_task()
+        assert task
+        self._watchdog.watches.add(watch := Watch(task.cancel))
+        try:
+            yield watch
+        finally:
+            self._watchdog.watches.remove(watch)
+
+
+def _guard(handler: Handler) -> Handler:
+    async def guarded(request: Any, context: Context) -> bytes | None:
+        try:
+            return await handler(request, context)
+        except ProtocolError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    return guarded

@@ -1,0 +1,120 @@
+"""The `kvstore-server` command."""
+
+import asyncio
+import logging
+import os
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import uvloop
+from typer import Option
+
+from kvstore.commands import run_command
+from kvstore.units import show_size
+from kvstore_server import node
+from kvstore_server import settings as config_module
+from kvstore_server.errors import SetupError
+from kvstore_server.flash.check import check as check_drive
+from kvstore_server.flash.files import Files
+from kvstore_server.settings import Settings
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+def _text(metavar: str, description: str) -> Any:
+    return Option(metavar=metavar, help=description, show_default=False)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    listen: Annotated[
+        str | None, _text("HOST:PORT", "gRPC address. Default 127.0.0.1:7400.")
+    ] = None,
+    ram: Annotated[
+        str | None, _text("SIZE", "RAM for blocks, taken at start. Default 1GiB.")
+    ] = None,
+    drive: Annotated[
+        list[str] | None, _text("FOLDER:SIZE", "A drive to stripe over. Repeat it for each one.")
+    ] = None,
+    max_blocks: Annotated[
+        str | None,
+        _text(
+            "N", "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more."
+        ),
+    ] = None,
+    drive_limit: Annotated[
+        str | None, _text("RATE", "Cap on each drive's bandwidth, such as 200MB/s.")
+    ] = None,
+    drive_write_budget: Annotated[
+        str | None, _text("SIZE", "The most to write to each drive in a day (UTC).")
+    ] = None,
+    tcp_port: Annotated[
+        str | None, _text("PORT", "Port of the tcp lane, for a firewall. Default: any free one.")
+    ] = None,
+    socket: Annotated[
+        str | None, _text("PATH", "Unix socket of the shm lane, to share between containers.")
+    ] = None,
+    log_level: Annotated[str | None, _text("LEVEL", "debug, info, warning or error.")] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", envvar="KVSTORE_CONFIG", help="TOML file with any of these flags."),
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Verify every block on the drives, change nothing, and exit.")
+    ] = False,
+) -> None:
+    """A kvstore node: KV-cache blocks in RAM and on striped flash.
+
+    Each setting is also a KVSTORE_* variable, such as KVSTORE_RAM. Flags come first, then
+    variables, then the file.
+    """
+    flags = {
+        k: v
+        for k, v in context.params.items()
+        if k in Settings.model_fields and v not in (None, ())
+    }
+    try:
+        settings = config_module.load(flags, config)
+        logging.basicConfig(
+            level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
+        )
+        if check:
+            raise typer.Exit(_check(settings))
+        run(settings)
+    except SetupError as error:
+        print(f"kvstore-server: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.run_until_complete(node.run(settings, open_folder))
+    # All is synced. An ordinary exit would wait for every thread, even one on a hung drive.
+    logging.shutdown()
+    os._exit(0)
+
+
+def _check(settings: Settings) -> int:
+    if not settings.drive:
+        raise SetupError("--check needs the drives to check; add --drive FOLDER:SIZE")
+    damaged = False
+    for folder, _ in settings.drive:
+        report = check_drive(folder)
+        damaged |= report.bad_blocks > 0
+        print(
+            f"{folder}: {report.good_blocks} good blocks ({show_size(report.good_bytes)}), "
+            f"{report.bad_blocks} damaged"
+        )
+    return int(damaged)
+
+
+def main() -> None:
+    run_command(app, "kvstore-server")

@@ -1,0 +1,164 @@
+"""The RAM tier: one shared-memory arena, in which each block is one extent."""
+
+import asyncio
+import contextlib
+import os
+from dataclasses import dataclass
+from time import monotonic
+
+import numpy as np
+
+from kvstore import memory, views
+from kvstore.arrays import Array, round_up, spans, total
+from kvstore.eviction.victims import Victims
+from kvstore.index import NOWHERE, Index
+from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
+from kvstore_server.waiting import Signal
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Room for blocks that are on their way in. An offset is NOWHERE until it has been found."""
+
+    offsets: Array
+    lengths: Array
+
+
+class Ram:
+    def __init__(self, size: int, index: Index) -> None:
+        size -= size % PAGE
+        self.fd = memory.create("kvstore-arena", size)
+        self.memory = memory.attach_for_writing(self.fd)
+        memory.forbid_new_writers(self.fd)
+        self.space = Space(size)
+        self.changed = Signal()
+        self._index = index
+        self._victims = Victims(index, lambda slots: index.ram[slots] >= 0)
+        self._reservations: set[Reservation] = set()
+        self._line = asyncio.Lock()
+        index.on_free.append(self._drop)
+        index.on_release.append(self.changed.notify)
+
+    @property
+    def starved(self) -> bool:
+        """Whether someone is waiting for room that holds are keeping from them."""
+        return self._line.locked()
+
+    async def reserve(self, sizes: Array, deadline: float) -> Reservation | None:
+        """Room for all of these blocks, or None at the deadline. Follow it with `settle`."""
+        lengths = footprints(sizes)
+        reservation = self._try_reserve(lengths)
+        if reservation is None:
+            # Only the first in line tries again, or each release would set off a stampede.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(deadline - monotonic()), self._line:
+                    reservation = await self.changed.until(lambda: self._try_reserve(lengths))
+        return reservation
+
+    def settle(self, reservation: Reservation, which: Array, slots: Array) -> None:
+        """Gives some of the reserved extents to blocks, and frees the others."""
+        self._reservations.remove(reservation)
+        self._index.ram[slots] = reservation.offsets[which]
+        self._victims.entered(slots)
+        if len(which) < len(reservation.offsets):
+            reservation.offsets[which] = NOWHERE
+            self._give_back(reservation)
+        self.changed.notify()
+
+    def cancel(self, reservation: Reservation) -> None:
+        """Frees a reservation, unless it has been settled."""
+        if reservation in self._reservations:
+            self.settle(reservation, np.empty(0, np.intp), np.empty(0, np.intp))
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _try_reserve(self, lengths: Array) -> Reservation | None:
+        space, needed = self.space, total(lengths)
+        if space.free < needed:
+            self._evict(needed - space.free)
+            if space.free < needed:
+                return None
+        reservation = Reservation(np.full(len(lengths), NOWHERE), lengths)
+        self._reservations.add(reservation)
+        evicted_more = False
+        while missing := self._place(reservation):
+            # The free bytes are scattered. Evicting a little more is cheaper than moving blocks.
+            if (not evicted_more or space.free < missing + space.size // 16) and self._evict(
+                missing
+            ):
+                evicted_more = True
+                continue
+            largest = int(lengths[reservation.offsets < 0].max())
+            wide = max(largest, min(missing + space.size // 256, space.size // 16))
+            if not (self._clear_window(wide) or self._clear_window(largest)):
+                self._reservations.remove(reservation)
+                self._give_back(reservation)
+                return None
+        return reservation
+
+    def _place(self, reservation: Reservation) -> int:
+        """Finds holes for the extents that have none. Returns how many bytes are still without."""
+        offsets, lengths = reservation.offsets, reservation.lengths
+        large, unplaced = lengths >= LARGE_BYTES, offsets < 0
+        for which, align in (unplaced & large, PAGE), (unplaced & ~large, 1):
+            if len(todo := which.nonzero()[0]):
+                found = self.space.take(lengths[todo], align)
+                offsets[todo[: len(found)]] = found
+        return total(lengths[offsets < 0])
+
+    def _give_back(self, reservation: Reservation) -> None:
+        placed = reservation.offsets >= 0
+        self.space.give(reservation.offsets[placed], reservation.lengths[placed])
+
+    def _evict(self, count_bytes: int) -> bool:
+        count_bytes = max(count_bytes, self.space.size // 1024)
+        victims = self._victims.take(count_bytes, lambda slots: footprints(self._index.size[slots]))
+        self._expel(victims)
+        return len(victims) > 0
+
+    def _expel(self, slots: Array) -> None:
+        on_flash = self._index.flash[slots] >= 0
+        self._drop(slots[on_flash])
+        self._index.evict(slots[~on_flash])
+
+    def _drop(self, slots: Array) -> None:
+        slots = slots[self._index.ram[slots] >= 0]
+        self.space.give(*self._extents(slots))
+        self._index.ram[slots] = NOWHERE
+        self.changed.notify()
+
+    def _extents(self, slots: Array) -> tuple[Array, Array]:
+        return self._index.ram[slots], footprints(self._index.size[slots])
+
+    def _clear_window(self, length: int) -> bool:
+        """Makes one hole of this length, by moving the blocks in it to other holes."""
+        index, length = self._index, round_up(length, PAGE)
+        fixed = [self._extents(index.where(lambda s: (index.holds[s] > 0) & (index.ram[s] >= 0)))]
+        fixed += [
+            (r.offsets[r.offsets >= 0], r.lengths[r.offsets >= 0]) for r in self._reservations
+        ]
+        offsets, lengths = np.hstack(fixed)
+        start = self.space.emptiest_window(length, offsets, offsets + lengths)
+        if start is None:
+            return False
+        end = start + length
+        slots = index.where(
+            lambda s: (
+                (index.ram[s] >= 0) & (index.ram[s] < end) & (index.ram[s] + index.size[s] > start)
+            )
+        )
+        slots = slots[index.size[slots].argsort(kind="stable")]
+        old, lengths = self._extents(slots)
+        seized = self.space.seize(start, end)
+        new = Reservation(np.full(len(slots), NOWHERE), lengths)
+        self._place(new)
+        moved = new.offsets >= 0
+        views.Cursor(spans(self.memory, old[moved], lengths[moved])).read_into(
+            spans(self.memory, new.offsets[moved], lengths[moved])
+        )
+        index.ram[slots[moved]] = new.offsets[moved]
+        self.space.give(old[moved], lengths[moved])
+        self.space.give(*seized)
+        self._expel(slots[~moved])
+        return True

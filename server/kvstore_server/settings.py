@@ -1,0 +1,116 @@
+"""The daemon's settings: flags, then KVSTORE_* variables, then the --config file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from kvstore.index import BYTES_PER_BLOCK
+from kvstore.protocol import DEFAULT_ADDRESS, split_address
+from kvstore.units import Rate, Size, parse_size
+from kvstore_server.errors import SetupError
+
+MIN_TIER_BYTES = 1 << 20
+
+
+class DriveSpec(NamedTuple):
+    folder: Path
+    size: int
+
+
+def _drive(text: Any) -> DriveSpec:
+    folder, _, size = str(text).strip().rpartition(":")
+    if not folder:
+        raise ValueError(f"{text!r} is not FOLDER:SIZE, such as /mnt/nvme0:3TB")
+    if not MIN_TIER_BYTES <= (size_bytes := parse_size(size)) < 1 << 48:
+        raise ValueError(f"{size!r} is outside a drive's range, from 1MiB up to 256TiB")
+    return DriveSpec(Path(folder).expanduser(), size_bytes)
+
+
+def _address(text: str) -> str:
+    split_address(text)
+    return text.strip()
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KVSTORE_", env_ignore_empty=True)
+
+    listen: Annotated[str, AfterValidator(_address)] = DEFAULT_ADDRESS
+    ram: Size = Size(1 << 30)
+    drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = []
+    max_blocks: int | None = Field(None, ge=1, lt=2**31 - 1)
+    drive_limit: Rate | None = None
+    drive_write_budget: Size | None = None
+    tcp_port: int = Field(0, ge=0, lt=65536)
+    socket: Path | None = None
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
+    ] = "info"
+
+    @property
+    def block_limit(self) -> int:
+        return self.max_blocks or min(max(256 << 20, self.ram // 4) // BYTES_PER_BLOCK, 2**31 - 2)
+
+    @field_validator("drive", mode="before")
+    @classmethod
+    def _split_drives(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else value
+
+    @field_validator("ram")
+    @classmethod
+    def _enough_ram(cls, value: int) -> int:
+        if value < MIN_TIER_BYTES:
+            raise ValueError(f"{value} bytes is under the least, 1MiB; is the unit missing?")
+        return value
+
+    @field_validator("drive_limit", "drive_write_budget")
+    @classmethod
+    def _positive(cls, value: int | None) -> int | None:
+        if value is not None and value < 1000:
+            raise ValueError(
+                f"{value} bytes is too little; add a unit, or leave it out for no limit"
+            )
+        return value
+
+
+def load(flags: dict[str, Any], config: Path | None) -> Settings:
+    from_file = _read_config(config) if config else {}
+    from_environment = EnvSettingsSource(Settings)()
+    try:
+        return Settings(**(from_file | from_environment | flags))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        source = (
+            f"--{name.replace('_', '-')}"
+            if name in flags
+            else f"KVSTORE_{name.upper()}"
+            if name in from_environment
+            else f"{name!r} in {str(config)!r}"
+        )
+        raise SetupError(f"bad {source}: {_explain(problem)}") from None
+
+
+def _explain(problem: Any) -> str:
+    if problem["type"] == "extra_forbidden":
+        return f"no such setting; there are {', '.join(Settings.model_fields)}"
+    if problem["type"].startswith("byte_size"):
+        return f"{problem['input']!r} is not a size, such as 512MiB or 3TB"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    return f"{problem['msg'].lower()}, not {problem['input']!r}"
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"cannot read --config {str(path)!r}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(f"--config {str(path)!r} is not TOML in UTF-8: {error}") from None
+    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise SetupError(f"--config {str(path)!r} gives one setting under two spellings; keep one")
+    return settings

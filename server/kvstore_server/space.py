@@ -1,0 +1,148 @@
+"""Free space in an address range: the arena, or one drive. It does no I/O."""
+
+from bisect import bisect_left, bisect_right, insort
+
+import numpy as np
+
+from kvstore.arrays import Array, round_up, run_starts, starts_of
+
+PAGE = 4096  # what O_DIRECT may ask of addresses, offsets and lengths
+LARGE_BYTES = 32 << 10  # blocks from this size are padded to pages; smaller ones are packed
+
+_READY_HOLES = 4096
+
+
+def footprints(sizes: Array) -> Array:
+    sizes = sizes.astype(np.int64)
+    return np.where(sizes >= LARGE_BYTES, round_up(sizes, PAGE), sizes)
+
+
+class Space:
+    """A list of holes. Freed extents join their neighbours only when a request would fail."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.free = size
+        self._ready = [(size, 0)]  # (length, start) of the largest holes, in order
+        self._rest = np.empty((2, 0), np.int64)  # starts and ends of the others
+        self._freed: list[Array] = []
+        self._slivers: list[tuple[int, int]] = []
+
+    @property
+    def used(self) -> int:
+        return self.size - self.free
+
+    def take(self, lengths: Array, align: int = 1, least: int = 0) -> Array:
+        """Offsets for as many of the leading extents as fit, back to back where possible.
+
+        Each run starts at a multiple of `align`, and has room to be padded to one. A hole
+        smaller than `least` is used only if it takes all that remains.
+        """
+        ends = [0, *lengths.cumsum().tolist()]
+        shifts: list[int] = []
+        counts: list[int] = []
+        placed = 0
+        while placed < len(lengths):
+            done = ends[placed]
+            everything = ends[-1] - done
+            something = min(max(ends[placed + 1] - done, least), everything)
+            hole = self._pop(everything, something, align)
+            if hole is None and (self._freed or self._slivers or self._rest.size):
+                self._arrange(self._holes())
+                hole = self._pop(everything, something, align)
+            if hole is None:
+                break
+            start, end = hole
+            first = round_up(start, align)
+            stop = bisect_right(ends, done + end - end % align - first) - 1
+            last = first + ends[stop] - done
+            if first > start:
+                self._slivers.append((start, first))
+            if last < end:
+                insort(self._ready, (end - last, last))
+            shifts.append(first - done)
+            counts.append(stop - placed)
+            placed = stop
+        self.free -= ends[placed]
+        offsets: Array = starts_of(lengths[:placed]) + np.array(shifts, np.int64).repeat(counts)
+        return offsets
+
+    def give(self, offsets: Array, lengths: Array) -> None:
+        if len(offsets):
+            self._freed.append(np.array((offsets, offsets + lengths)))
+            self.free += int(lengths.sum())
+            if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
+                self._arrange(self._holes())
+
+    def occupy(self, offsets: Array, lengths: Array) -> None:
+        """Sets all that is in use, from extents that are in order and do not overlap."""
+        holes = np.array((np.append(0, offsets + lengths), np.append(offsets, self.size)))
+        self._arrange(holes)
+
+    def seize(self, start: int, end: int) -> Array:
+        """Takes the holes inside a window out of use. Returns their offsets and lengths."""
+        holes = self._holes()
+        self._arrange(np.hstack((holes.clip(max=start), holes.clip(min=end))))
+        inside = holes.clip(start, end)
+        inside[1] -= inside[0]
+        return inside[:, inside[1] > 0]
+
+    def shrink(self, size: int) -> bool:
+        """Gives up the end of the range, if all of that is free."""
+        offsets, lengths = self.seize(size, self.size)
+        if lengths.sum() < self.size - size:
+            self.give(offsets, lengths)
+            return False
+        self.size = size
+        return True
+
+    def emptiest_window(self, length: int, fixed: Array, fixed_ends: Array) -> int | None:
+        """The start of the aligned window with the most free bytes and no fixed extent in it."""
+        self._arrange(holes := self._holes())
+        starts, ends = holes
+        options = np.concatenate(([0], starts, ends - length, fixed_ends)).clip(min=0)
+        options = round_up(options, PAGE)
+        options = options[options + length <= self.size]
+        begun = np.sort(fixed).searchsorted(options + length)
+        options = options[begun == np.sort(fixed_ends).searchsorted(options, "right")]
+        if not len(options):
+            return None
+        edges = np.concatenate(([0], holes.T.ravel()))
+        free_up_to = np.concatenate(([0], (ends - starts).cumsum())).repeat(2)[:-1]
+        free = np.interp((options, options + length), edges, free_up_to)
+        return int(options[(free[1] - free[0]).argmax()])
+
+    def _pop(self, everything: int, something: int, align: int) -> tuple[int, int] | None:
+        """The smallest hole that takes everything, or else the largest that takes something."""
+        ready = self._ready
+        snug = range(bisect_left(ready, (everything, 0)), len(ready))
+        roomy = range(len(ready) - 1, bisect_left(ready, (something, 0)) - 1, -1)
+        for places, needed in (snug, everything), (roomy, something):
+            for place in places:
+                length, start = ready[place]
+                if round_up(round_up(start, align) + needed, align) <= start + length:
+                    del ready[place]
+                    return start, start + length
+        return None
+
+    def _holes(self) -> Array:
+        """Starts and ends of all holes, in order, with neighbours joined."""
+        listed = [(start, start + length) for length, start in self._ready] + self._slivers
+        holes = np.hstack((np.array(listed, np.int64).reshape(-1, 2).T, self._rest, *self._freed))
+        if not holes.size:
+            return holes
+        holes.sort()  # holes do not overlap, so starts and ends sort alike
+        first = run_starts(holes[0, 1:] == holes[1, :-1])
+        return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))
+
+    def _arrange(self, holes: Array) -> None:
+        holes = holes[:, holes[1] > holes[0]]
+        lengths = holes[1] - holes[0]
+        order = lengths.argsort()
+        largest = order[-_READY_HOLES:]
+        self._ready = sorted(
+            zip(lengths[largest].tolist(), holes[0, largest].tolist(), strict=True)
+        )
+        self._rest = holes[:, order[:-_READY_HOLES]]
+        self._freed, self._slivers = [], []
+        self.free = int(lengths.sum())

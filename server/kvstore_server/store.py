@@ -1,0 +1,185 @@
+"""The Store: every rule of the node, once. Lanes call it, and only move the bytes."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+
+import numpy as np
+
+from kvstore.arrays import Array, batches, total
+from kvstore.eviction import Policy
+from kvstore.eviction.victims import Victims
+from kvstore.index import Index
+from kvstore.keys import Keys, first_of_each
+from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_server.flash import Flash
+from kvstore_server.pins import Pins
+from kvstore_server.ram import Ram
+from kvstore_server.reading import Part, Reading, Traffic
+from kvstore_server.space import footprints
+
+_PREFETCH_PATIENCE_S = 30.0
+
+# Fills the arena at these offsets with a put's blocks. Returns their checksums.
+Receiver = Callable[[Array], Awaitable[Array]]
+
+
+@dataclass(slots=True)
+class Counters(Traffic):
+    stored_blocks: int = 0
+    stored_bytes: int = 0
+    refused_blocks: int = 0
+    corrupt_blocks: int = 0
+    matched_blocks: int = 0
+    unmatched_blocks: int = 0
+
+
+class Store:
+    def __init__(self, index: Index, policy: Policy, ram: Ram, flash: Flash) -> None:
+        self.index, self.ram, self.flash = index, ram, flash
+        self.counters = Counters()
+        self._policy = policy
+        self._victims = Victims(index, index.alive)
+
+        # Shares of the arena. Pins and views together leave a quarter for other work.
+        size = ram.space.size
+        self.max_block_bytes = min(size, MAX_BLOCK_BYTES)
+        self.put_bytes = min(size // 8, 64 << 20)
+        self.pins = Pins(index, size // 2)
+        self.lent_bytes = 0
+        self._max_lent_bytes = size // 4
+        self._max_unwritten_bytes = size // 2
+        self._window_bytes = min(size // 2, 512 << 20)
+        self._incoming_bytes = 0
+
+    def match(self, digests: Array) -> int:
+        slots = self.index.find(digests)
+        count = len(slots) if slots.all() else int(slots.argmin())
+        self._policy.used(slots[:count])
+        self.counters.matched_blocks += count
+        self.counters.unmatched_blocks += len(slots) - count
+        return count
+
+    def contains(self, digests: Array) -> Array:
+        return self.index.find(digests).astype(bool)
+
+    def offer(self, digests: Array) -> Array:
+        """The first half of a put: blocks that are held count as written again."""
+        slots = self._use(digests)
+        self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
+        return slots.astype(bool)
+
+    async def put(self, keys: Keys, sizes: Array, deadline: float, receive: Receiver) -> Array:
+        """Which blocks are now held. If there is no room in time, `receive` is never called.
+
+        The keys enter the index only when their bytes are whole, so a stalled writer keeps
+        nobody from storing the same blocks.
+        """
+        needed = total(footprints(sizes))
+        if needed > self.ram.space.size - self.pins.bytes or not await self.ram.changed.until(
+            lambda: self._drives_keep_up(needed), deadline
+        ):
+            return self._outcome(keys)
+        self._incoming_bytes += needed
+        reservation = None
+        try:
+            if reservation := await self.ram.reserve(sizes, deadline):
+                checksums = await receive(reservation.offsets)
+                await self.ram.changed.until(lambda: self._make_index_room(keys), deadline)
+                new = self._new(keys)[: self.index.room]
+                slots = self.index.add(
+                    keys.digests[new], sizes[new], checksums[new], keys.lineage[new]
+                )
+                self._policy.added(slots)
+                self._victims.entered(slots)
+                self.ram.settle(reservation, new, slots)
+                self.flash.write_behind(slots)
+                self.counters.stored_blocks += len(new)
+                self.counters.stored_bytes += total(sizes[new])
+        finally:
+            self._incoming_bytes -= needed
+            if reservation:
+                self.ram.cancel(reservation)
+        return self._outcome(keys)
+
+    def read(self, digests: Array, sizes: Array | None, deadline: float, borrow: bool) -> Reading:
+        # Small parts let a view that is over the cap be lent in part.
+        window = self._window_bytes // 4 if borrow else self._window_bytes
+        reading = Reading(
+            self.index, self.flash.loader, self.counters, digests, sizes, window, deadline
+        )
+        self._policy.used(reading.slots)
+        return reading
+
+    def lend(self, part: Part) -> bool:
+        """Holds a part for a client's view, if the cap allows. `take_back` ends that."""
+        if self.lent_bytes + part.bytes > self._max_lent_bytes:
+            return False
+        self.lent_bytes += part.bytes
+        self.index.hold(part.slots)
+        return True
+
+    def take_back(self, part: Part) -> None:
+        self.lent_bytes -= part.bytes
+        self.index.release(part.slots)
+
+    def delete(self, digests: Array, *, corrupt: bool = False) -> Array:
+        slots = self.index.find(digests)
+        held = np.unique(slots[slots != 0])
+        self.index.remove(held)
+        self.pins.drop_removed()
+        self.flash.deleted(digests)
+        if corrupt:
+            self.counters.corrupt_blocks += len(held)
+        return slots.astype(bool)
+
+    def prefetch(self, digests: Array) -> Array:
+        slots = self._use(digests)
+        # Any more would only push the leading blocks out again.
+        leading = slots[next(batches(self.index.size[slots], self.ram.space.size // 2), slice(0))]
+        cold = leading[(leading != 0) & (self.index.ram[leading] < 0)]
+        if len(cold) and not self.ram.starved:
+            self.flash.loader.load(cold, monotonic() + _PREFETCH_PATIENCE_S)
+        return slots.astype(bool)
+
+    def pin(self, client: bytes, digests: Array, seconds: float) -> Array:
+        now = monotonic()
+        self.pins.expire(now)
+        pinned = self.pins.pin(client, self.index.find(digests), now + seconds)
+        self.pins.expire(now)
+        return pinned
+
+    def tick(self) -> None:
+        """Housekeeping, a few times a second."""
+        self.pins.expire(monotonic())
+        self.pins.drop_removed()
+        self.index.expect(4096)  # finishes a rebuild that writers left, which frees the old table
+
+    def _use(self, digests: Array) -> Array:
+        slots = self.index.find(digests)
+        self._policy.used(slots[slots != 0])
+        return slots
+
+    def _drives_keep_up(self, needed: int) -> bool:
+        unwritten = self.flash.unwritten_bytes
+        backlog = unwritten + self._incoming_bytes + needed
+        return not unwritten or backlog <= self._max_unwritten_bytes
+
+    def _new(self, keys: Keys) -> Array:
+        missing = (self.index.find(keys.digests) == 0).nonzero()[0]
+        new: Array = missing[first_of_each(keys.digests[missing])]
+        return new
+
+    def _make_index_room(self, keys: Keys) -> bool:
+        """Evicts from a full index. False if it is worth waiting for writes to release more."""
+        index = self.index
+        if index.room >= len(keys) or index.room >= (needed := len(self._new(keys))):
+            return True
+        count = max(needed - index.room, index.max_blocks // 1024)
+        index.evict(self._victims.take(count, np.ones_like))
+        return index.room >= needed or not self.flash.unwritten_bytes
+
+    def _outcome(self, keys: Keys) -> Array:
+        held = self.contains(keys.digests)
+        self.counters.refused_blocks += len(held) - int(np.count_nonzero(held))
+        return held
