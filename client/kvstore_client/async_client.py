@@ -1,0 +1,100 @@
+"""The client for asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from kvstore import Keys, protocol
+from kvstore.arrays import Array
+from kvstore_client.client import Client, Timeout
+from kvstore_client.deadline import Deadline
+
+T = TypeVar("T")
+
+_THREADS = 64
+
+
+class AsyncClient:
+    """`Client`'s methods, awaited. Each runs on a thread, so no copy or hash holds up the loop.
+
+    A cancelled call ends only once nothing touches its buffers any more.
+    """
+
+    def __init__(self, target: str = protocol.DEFAULT_ADDRESS, **options: Any) -> None:
+        """Takes the options of `Client`."""
+        self._client = Client(target, **options)
+        self._threads = ThreadPoolExecutor(_THREADS, "kvstore")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._client.close()
+        self._threads.shutdown(wait=False)
+
+    async def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
+        return await self._run(self._client.match, timeout, keys)
+
+    async def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.contains, timeout, keys)
+
+    async def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.put, timeout, keys, blocks)
+
+    async def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.get_into, timeout, keys, out)
+
+    async def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
+        return await self._run(self._client.get, timeout, keys)
+
+    @contextlib.asynccontextmanager
+    async def view(
+        self, keys: Keys, *, timeout: Timeout = None
+    ) -> AsyncIterator[list[memoryview | None]]:
+        stack = contextlib.ExitStack()
+
+        def enter(timeout: Deadline) -> list[memoryview | None]:
+            return stack.enter_context(self._client.view(keys, timeout=timeout))
+
+        try:
+            yield await self._run(enter, timeout)
+        finally:
+            await asyncio.shield(asyncio.to_thread(stack.close))
+
+    async def delete(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.delete, timeout, keys)
+
+    async def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.prefetch, timeout, keys)
+
+    async def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Array:
+        return await self._run(self._client.pin, timeout, keys, seconds)
+
+    async def flush(self, timeout: Timeout = 60) -> bool:
+        return await self._run(self._client.flush, timeout)
+
+    async def stats(self, *, timeout: Timeout = None) -> dict[str, dict[str, Any]]:
+        return await self._run(self._client.stats, timeout)
+
+    async def _run(self, method: Callable[..., T], timeout: Timeout, *args: Any) -> T:
+        deadline = self._client.deadline(timeout)
+        job = self._threads.submit(method, *args, timeout=deadline)
+        done = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([done], timeout=deadline.remaining_s)
+            if job.cancel():  # it never got a thread; past the deadline it misses without waiting
+                deadline.cancel()
+                return method(*args, timeout=deadline)
+            return await asyncio.shield(done)
+        except asyncio.CancelledError:
+            deadline.cancel()
+            job.cancel()
+            while not done.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([done])
+            raise

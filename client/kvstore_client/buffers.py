@@ -1,0 +1,168 @@
+"""The caller's blocks, in whatever form they came, as byte views."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64
+
+from kvstore.arrays import Array, spans
+from kvstore.checksums import hash_each
+from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
+from kvstore.views import Views
+
+_LEAST_SEGMENT_BYTES = 1024  # a strided array in finer pieces than this is quicker to copy
+
+
+class Blocks(ABC):
+    """`which` is always an increasing array of positions."""
+
+    sizes: Array
+
+    @abstractmethod
+    def views(self, which: Array) -> Views:
+        """These blocks' bytes, in order."""
+
+    @abstractmethod
+    def hashes(self, which: Array) -> Array: ...
+
+    def finish(self) -> None:  # noqa: B027
+        """Called once all has been read into the views."""
+
+
+class Rows(Blocks):
+    """Blocks of one size, back to back: no Python object is made for a block."""
+
+    def __init__(self, flat: Array, count: int) -> None:
+        self._size = len(flat) // count
+        self._rows = flat.reshape(count, self._size)
+        self._memory = flat.data
+        self.sizes = np.empty(count, SIZE)
+        self.sizes.fill(_checked(self._size))
+
+    def views(self, which: Array) -> Views:
+        if run := _as_slice(which):
+            return [self._memory[run.start * self._size : run.stop * self._size]]
+        return spans(self._memory, which.astype(np.int64) * self._size, self.sizes[which])
+
+    def hashes(self, which: Array) -> Array:
+        if run := _as_slice(which):
+            return hash_each(self._rows[run])
+        return hash_each(map(self._rows.__getitem__, which.tolist()))
+
+
+class Scattered(Blocks):
+    """Each block is a list of segments."""
+
+    def __init__(self, blocks: list[Views], copies: Iterable[tuple[Array, Array]] = ()) -> None:
+        self._blocks = blocks
+        self._copies = copies
+        sizes = [len(block[0]) if len(block) == 1 else sum(map(len, block)) for block in blocks]
+        _checked(min(sizes, default=1))
+        _checked(max(sizes, default=1))
+        self.sizes = np.array(sizes, SIZE)
+
+    def views(self, which: Array) -> Views:
+        return list(chain.from_iterable(map(self._blocks.__getitem__, which.tolist())))
+
+    def hashes(self, which: Array) -> Array:
+        blocks = list(map(self._blocks.__getitem__, which.tolist()))
+        if max(map(len, blocks)) == 1:
+            return hash_each(chain.from_iterable(blocks))
+        return np.fromiter(map(_hash_segments, blocks), "<u8")
+
+    def finish(self) -> None:
+        for original, copy in self._copies:
+            original[...] = copy
+
+
+def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
+    """Checks the `blocks` of a put, or the `out` of a get_into, against the number of keys."""
+    if isinstance(given, str | bytes | bytearray) or not hasattr(given, "__len__"):
+        raise TypeError(
+            f"expected an array, a tensor or a list of buffers, not {type(given).__name__}"
+        )
+    if len(given) != count:
+        raise ValueError(f"there are {count} keys but {len(given)} buffers")
+    if count and not isinstance(given, list | tuple) and (array := _as_array(given)) is not None:
+        if array.flags.c_contiguous:
+            return Rows(_flat(array, writable), count)
+        given = [array[row, ...] for row in range(count)]
+    copies: list[tuple[Array, Array]] = []
+    blocks = [
+        [view for part in block for view in _segments(part, writable, copies)]
+        if isinstance(block, list | tuple)
+        else _segments(block, writable, copies)
+        for block in given
+    ]
+    return Scattered(blocks, copies)
+
+
+def _as_array(buffer: Any) -> Array | None:
+    if isinstance(buffer, np.ndarray):
+        return None if buffer.dtype.hasobject else np.asarray(buffer)
+    if isinstance(buffer, memoryview):
+        return np.asarray(buffer)
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    if torch is None or not isinstance(buffer, torch.Tensor):
+        return None
+    if buffer.device.type != "cpu":
+        raise TypeError(f"tensors on {buffer.device.type} are not supported")
+    # NumPy lacks bfloat16 and the float8 types, and only the width matters here.
+    same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    array: Array = buffer.detach().view(same_width.get(buffer.element_size(), buffer.dtype)).numpy()
+    return array
+
+
+def _segments(buffer: Any, writable: bool, copies: list[tuple[Array, Array]]) -> Views:
+    if isinstance(buffer, bytearray) or (isinstance(buffer, bytes) and not writable):
+        return [memoryview(buffer)] if buffer else []
+    if (array := _as_array(buffer)) is None:
+        try:
+            array = np.asarray(memoryview(buffer))
+        except TypeError:
+            raise TypeError(f"a block must be a buffer, not {type(buffer).__name__}") from None
+    if array.flags.c_contiguous:
+        return [_flat(array, writable).data] if array.size else []
+    _check_writable(array, writable)
+    inner = array
+    while not inner.flags.c_contiguous:
+        inner = inner[0, ...]
+    if inner.nbytes >= _LEAST_SEGMENT_BYTES:
+        outer = array.shape[: array.ndim - inner.ndim]
+        return [_flat(array[*index, ...], writable).data for index in np.ndindex(outer)]
+    copy = array.copy()
+    if writable:
+        copies.append((array, copy))
+    return [_flat(copy, writable).data]
+
+
+def _flat(array: Array, writable: bool) -> Array:
+    _check_writable(array, writable)
+    return array.reshape(-1).view(np.uint8)
+
+
+def _check_writable(array: Array, writable: bool) -> None:
+    if writable and not array.flags.writeable:
+        raise ValueError("an output buffer is read-only; use a bytearray, an array or a tensor")
+
+
+def _checked(size: int) -> int:
+    if not 1 <= size <= MAX_BLOCK_BYTES:
+        raise ValueError(f"a block has {size} bytes; it must have from 1 B to 256 MiB")
+    return size
+
+
+def _as_slice(which: Array) -> slice | None:
+    first, last = which.item(0), which.item(-1)
+    return slice(first, last + 1) if last - first + 1 == len(which) else None
+
+
+def _hash_segments(segments: Views) -> int:
+    hasher = xxh3_64()
+    for segment in segments:
+        hasher.update(segment)
+    return hasher.intdigest()

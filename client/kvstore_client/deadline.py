@@ -1,0 +1,46 @@
+"""A call's deadline. Every wait in the client goes through one."""
+
+from collections.abc import Callable
+from time import monotonic
+
+_TICK_S = 0.05  # the longest that a cancelled call goes on waiting
+_LONGEST_S = 86_400.0
+
+
+class Deadline:
+    __slots__ = ("_ends", "_on_cancel")
+
+    def __init__(self, timeout: float) -> None:
+        if not timeout > 0:
+            raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
+        # Stop a little early: timers are coarse, and the answer has to be on time too.
+        self._ends = monotonic() + min(timeout, _LONGEST_S) - min(timeout / 10, 0.03)
+        self._on_cancel: list[Callable[[], object]] = []
+
+    @property
+    def remaining_s(self) -> float:
+        return self._ends - monotonic()
+
+    def check(self) -> float:
+        """The seconds left, if there are any."""
+        if (remaining := self._ends - monotonic()) <= 0:
+            raise TimeoutError("no answer before the deadline")
+        return remaining
+
+    def next_wait_s(self) -> float:
+        return min(self.check(), _TICK_S)
+
+    def node_ms(self) -> int:
+        """What to tell the node, so that it gives up just before we would."""
+        return max(int(self.check() * 970), 1)
+
+    def on_cancel(self, interrupt: Callable[[], object]) -> None:
+        """For waits that cannot be cut into ticks."""
+        self._on_cancel.append(interrupt)
+        if self.remaining_s <= 0:
+            interrupt()
+
+    def cancel(self) -> None:
+        self._ends = -_LONGEST_S
+        for interrupt in self._on_cancel:
+            interrupt()

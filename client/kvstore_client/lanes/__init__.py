@@ -1,0 +1,43 @@
+"""A lane is a way to reach a node. Each fails with OSError or ProtocolError, and nothing else."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from kvstore.protocol import Method
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.deadline import Deadline
+from kvstore_client.transfer import Move
+
+
+class Connection(Protocol):
+    """Carries one call at a time. After any error it must be closed."""
+
+    replies: int  # how many it has had
+
+    def call(self, method: Method, request: Any, deadline: Deadline) -> Any: ...
+
+    def put(
+        self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
+    ) -> pb.MaskReply:
+        """`send` passes the `count` bytes of payload to its argument, and returns the checksums."""
+
+    def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
+        """Each part, and what fills views with its payload. Take all of one before the next."""
+
+    def close(self) -> None: ...
+
+
+class Lane(Protocol):
+    """Making one attaches the client to a node, until `close` or until that node goes."""
+
+    name: str
+    arena: memoryview | None
+
+    def connect(self, deadline: Deadline) -> Connection: ...
+
+    def wait_until_closed(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def abandon(self) -> None:
+        """In a forked child: lets go without ending the parent's attachment."""

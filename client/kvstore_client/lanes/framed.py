@@ -1,0 +1,222 @@
+"""The `tcp` and `shm` lanes, on blocking sockets."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvstore import ProtocolError, framing, memory, protocol
+from kvstore.arrays import spans
+from kvstore.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
+from kvstore.protocol import OFFSET, SIZE, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Cursor, Views, drain, skip
+from kvstore_client.deadline import Deadline
+from kvstore_client.transfer import Move
+
+_READ_BYTES = 32 << 10
+
+
+class FramedLane:
+    """An idle connection ties this client to the node. Its end shows that either has gone."""
+
+    def __init__(
+        self, name: str, family: int, address: Any, hello: pb.HelloRequest, deadline: Deadline
+    ) -> None:
+        self.name = name
+        self.arena: memoryview | None = None
+        self._family, self._address, self._hello = family, address, hello
+        self._anchor = self._open(protocol.ATTACH, deadline)
+
+    def connect(self, deadline: Deadline) -> "FramedConnection":
+        return self._open(protocol.HELLO, deadline)
+
+    def wait_until_closed(self) -> None:
+        with contextlib.closing(self._anchor), contextlib.suppress(OSError):
+            self._anchor.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
+            self._anchor.sock.recv(1)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._anchor.sock.shutdown(socket.SHUT_RDWR)
+
+    def abandon(self) -> None:
+        self._anchor.close()
+
+    def _open(self, greeting: Method, deadline: Deadline) -> "FramedConnection":
+        local = self.name == "shm"
+        connection = FramedConnection(socket.socket(self._family))
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(connection.close)
+            if not local:
+                framing.tune_tcp(connection.sock, self._address[0])
+            connection.connect(self._address, deadline)
+            connection.send_frame(greeting, self._hello, deadline)
+            if local:
+                self.arena = connection.share_memory(self.arena, deadline)
+            connection.receive_frame(greeting, deadline)
+            on_error.pop_all()
+        return connection
+
+
+class FramedConnection:
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self.replies = 0
+        self._buffer = b""
+        self._patience_s = 0.0
+        self._arena: memoryview | None = None
+        self._ring_fd = -1
+        self._ring: memoryview | None = None
+        sock.setblocking(True)  # whatever socket.setdefaulttimeout says
+
+    def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
+        self.send_frame(method, request, deadline)
+        return self.receive_frame(method, deadline)
+
+    def put(
+        self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
+    ) -> pb.MaskReply:
+        header = [memoryview(framing.frame(protocol.PUT.code, request))]
+        if count <= framing.INLINE_BYTES:
+            checksums = send(header.extend)
+            self._send([*header, memoryview(checksums)], deadline)
+        else:
+            self._send(header, deadline)
+            in_band = self._ring_fd < 0
+            checksums = send(
+                (lambda v: self._send(v, deadline))
+                if in_band
+                else self._ring_writer(count, deadline)
+            )
+            self._send([memoryview(checksums)], deadline)
+        reply: pb.MaskReply = self.receive_frame(protocol.PUT, deadline)
+        return reply
+
+    def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
+        self.send_frame(protocol.GET, request, deadline)
+        while True:
+            reply = self.receive_frame(protocol.GET, deadline)
+            if self._arena is not None and (offsets := reply.offsets):
+                yield reply, self._arena_reader(self._arena, offsets, reply.sizes, deadline)
+                self.sock.send(framing.DONE, socket.MSG_NOSIGNAL)
+            else:
+                yield reply, lambda views: self._receive(views, deadline)
+            if reply.last:
+                return
+
+    def close(self) -> None:
+        self.sock.close()
+        if self._ring_fd >= 0:
+            os.close(self._ring_fd)
+        self._ring_fd, self._ring, self._arena = -1, None, None
+
+    def connect(self, address: Any, deadline: Deadline) -> None:
+        while True:
+            self._allow(deadline)
+            with contextlib.suppress(BlockingIOError):  # still under way; asking again waits on
+                self.sock.connect(address)
+                return
+
+    def share_memory(self, arena: memoryview | None, deadline: Deadline) -> memoryview | None:
+        """Takes the descriptors that come with the node's greeting. Returns the mapped arena."""
+        while True:
+            self._allow(deadline)
+            with contextlib.suppress(BlockingIOError):
+                self._buffer, fds, *_ = socket.recv_fds(self.sock, _READ_BYTES, 2)
+                break
+        if len(fds) == 2:  # else it is a refusal
+            arena_fd, self._ring_fd = fds
+            os.set_inheritable(self._ring_fd, False)
+            try:
+                self._arena = memory.attach(arena_fd) if arena is None else arena
+            finally:
+                os.close(arena_fd)
+        return self._arena or arena
+
+    def send_frame(self, method: Method, request: Any, deadline: Deadline) -> None:
+        self._send([memoryview(framing.frame(method.code, request))], deadline)
+
+    def receive_frame(self, method: Method, deadline: Deadline) -> Any:
+        code, length = framing.parse_header(self._read(HEADER.size, deadline))
+        body = self._read(length, deadline)
+        self.replies += 1
+        if code == method.code:
+            return framing.parse_message(method.reply, body)
+        if code == framing.REFUSAL:
+            raise ProtocolError(framing.parse_message(pb.Refusal, body).reason)
+        raise ProtocolError(f"{method.name} was answered with method {code}")
+
+    def _allow(self, deadline: Deadline) -> None:
+        """Bounds the next blocking call."""
+        if (wait_s := deadline.next_wait_s()) != self._patience_s:
+            framing.set_patience(self.sock, wait_s)
+            self._patience_s = wait_s
+
+    def _read(self, count: int, deadline: Deadline) -> bytes:
+        while len(self._buffer) < count:
+            self._allow(deadline)
+            try:
+                data = self.sock.recv(max(_READ_BYTES, count - len(self._buffer)))
+            except BlockingIOError:
+                continue
+            if not data:
+                raise ConnectionError("the node closed the connection")
+            self._buffer += data
+        data, self._buffer = self._buffer[:count], self._buffer[count:]
+        return data
+
+    def _send(self, views: Views, deadline: Deadline) -> None:
+        while views:
+            self._allow(deadline)
+            try:
+                views = skip(views, self.sock.sendmsg(views[:MAX_VIEWS], (), socket.MSG_NOSIGNAL))
+            except BlockingIOError:
+                continue
+
+    def _receive(self, views: Views, deadline: Deadline) -> None:
+        if self._buffer:
+            views, self._buffer = drain(self._buffer, views)
+        while views:
+            self._allow(deadline)
+            try:
+                count = self.sock.recvmsg_into(views[:MAX_VIEWS], 0, socket.MSG_WAITALL)[0]
+            except BlockingIOError:
+                continue
+            if not count:
+                raise ConnectionError("the node closed the connection in the middle of a block")
+            views = skip(views, count)
+
+    def _arena_reader(
+        self, arena: memoryview, offsets: bytes, sizes: bytes, deadline: Deadline
+    ) -> Move:
+        starts = unpack("offsets", offsets, OFFSET)
+        source = Cursor(spans(arena, starts, unpack("sizes", sizes, SIZE, len(starts))))
+
+        def move(views: Views) -> None:
+            deadline.check()
+            source.read_into(views)
+
+        return move
+
+    def _ring_writer(self, count: int, deadline: Deadline) -> Move:
+        """Fills the ring's slots in turn. The node reads each while we fill the next."""
+        if self._ring is None:
+            self._ring = memory.attach_for_writing(self._ring_fd)
+        ring, turn, left = self._ring, 0, count
+        room: Views = []
+
+        def move(views: Views) -> None:
+            nonlocal turn, left, room
+            source = Cursor(views)
+            while source:
+                if not room:
+                    if turn >= RING_SLOTS and self._read(1, deadline) != framing.DONE:
+                        raise ProtocolError("the node has no room for these blocks")
+                    start, length = turn % RING_SLOTS * RING_SLOT_BYTES, min(left, RING_SLOT_BYTES)
+                    room, turn, left = [ring[start : start + length]], turn + 1, left - length
+                if not (room := source.read_into(room)):
+                    self._send([memoryview(framing.DONE)], deadline)
+
+        return move

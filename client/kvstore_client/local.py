@@ -1,0 +1,54 @@
+"""A throwaway node in a child process, for commands, benchmarks and tests."""
+
+import os
+import subprocess
+import sys
+from typing import IO, Self
+
+_READY = "kvstore-server listening on "
+
+
+class LocalNode:
+    """Takes the flags of `kvstore-server`, and listens on a free loopback port unless they say."""
+
+    command: tuple[str, ...] = (sys.executable, "-m", "kvstore_server")
+
+    def __init__(self, *flags: str, log: IO[bytes] | None = None) -> None:
+        self.flags = flags
+        self.address = "127.0.0.1:0"
+        self._log = log
+        self.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def start(self) -> None:
+        """Returns once the node serves. After a stop, it starts again on the same address."""
+        defaults = "--listen", self.address, "--log-level", "warning"
+        # The operator's KVSTORE_DRIVE must not hand a real drive to a throwaway node.
+        environment = {k: v for k, v in os.environ.items() if not k.upper().startswith("KVSTORE_")}
+        self.process = subprocess.Popen(
+            [*self.command, *defaults, *self.flags],
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
+        assert self.process.stdout
+        with self.process.stdout as output:
+            line = output.readline()
+        if not line.startswith(_READY):
+            raise ChildProcessError(f"the node exited with status {self.process.wait()}")
+        self.address = line.removeprefix(_READY).strip()
+
+    def stop(self) -> int:
+        """Stops the node cleanly. Returns its exit status."""
+        self.process.terminate()
+        return self.process.wait()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()

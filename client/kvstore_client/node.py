@@ -1,0 +1,143 @@
+"""One node as the client sees it. This is the one place that turns its failures into misses."""
+
+import logging
+import os
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+from kvstore import ProtocolError
+from kvstore.protocol import Method
+from kvstore_client.deadline import Deadline
+from kvstore_client.lanes import Connection
+from kvstore_client.session import Session
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STREAMS = min(len(os.sched_getaffinity(0)), 8)  # connections that a large batch is spread over
+_QUIET_S = 10.0  # between two warnings of one kind
+
+_nodes: "weakref.WeakSet[Node]" = weakref.WeakSet()
+
+
+class Node:
+    def __init__(self, address: str, lane: str) -> None:
+        self.address = address
+        self.problems: Counter[str] = Counter()
+        self.last_problem = ""
+        self._lane = lane
+        self._closed = False
+        self._warned: dict[str, float] = {}
+        self._session: Session | None = None
+        self._start_afresh()
+        _nodes.add(self)
+
+    def run(self, work: Callable[[Session, Connection], T], deadline: Deadline) -> T | None:
+        """The work's result, or None."""
+        if (outcome := self.run_and_keep(work, deadline)) is None:
+            return None
+        result, session, connection = outcome
+        session.give(connection)
+        return result
+
+    def run_and_keep(
+        self, work: Callable[[Session, Connection], T], deadline: Deadline
+    ) -> tuple[T, Session, Connection] | None:
+        """Like `run`, but the caller gives the connection back to the session, or closes it."""
+        # A connection that lay idle may be to an earlier run of the node, so try a second one.
+        for second_try in False, True:
+            session, connection, replies = self._live_session(), None, 0
+            try:
+                connection = session.take(deadline)
+                replies = connection.replies
+                outcome = work(session, connection), session, connection
+                connection = None
+                return outcome
+            except (OSError, ProtocolError) as error:
+                timed_out = isinstance(error, TimeoutError)
+                if second_try or timed_out or (connection and connection.replies > replies):
+                    self.note("timeouts" if timed_out else "failures", str(error))
+                    break
+                session.close_idle()
+            finally:
+                if connection:
+                    connection.close()
+        return None
+
+    def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
+        return self.run(lambda _, connection: connection.call(method, request, deadline), deadline)
+
+    def in_parallel(
+        self, work: Callable[[T], object], items: Sequence[T], deadline: Deadline
+    ) -> None:
+        """Works through the items, leading ones first. No thread is still at it on return."""
+        todo = deque(items)
+
+        def take_turns() -> None:
+            while True:
+                try:
+                    item = todo.popleft()
+                except IndexError:
+                    return
+                work(item)
+
+        helpers: list[Future[None]] = []
+        try:
+            with suppress(RuntimeError):  # no new threads at exit; this one does it all
+                helpers += (self._helpers.submit(take_turns) for _ in items[1:STREAMS])
+            take_turns()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+        except BaseException:
+            deadline.cancel()
+            wait([helper for helper in helpers if not helper.cancel()])
+            raise
+
+    def note(self, kind: str, message: str, count: int = 1) -> None:
+        """Counts and logs a cause of misses."""
+        self.problems[kind] += count
+        self.last_problem = message
+        loud = monotonic() >= self._warned.get(kind, -_QUIET_S) + _QUIET_S
+        if loud:
+            self._warned[kind] = monotonic()
+        log.log(logging.WARNING if loud else logging.DEBUG, "kvstore %s: %r", self.address, message)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._session:
+                self._session.end()
+        self._helpers.shutdown(wait=False)
+
+    def _live_session(self) -> Session:
+        if (session := self._session) is None or session.ended:
+            with self._lock:
+                if self._closed:
+                    raise ValueError("the client is closed")
+                if (session := self._session) is None or session.ended:
+                    session = self._session = Session(self.address, self._lane)
+        return session
+
+    def _start_afresh(self) -> None:
+        """Also runs in a forked child, which has its parent's sockets but not its threads."""
+        if self._session:
+            self._session.abandon()
+        self._session = None
+        self._lock = threading.Lock()
+        self._helpers = ThreadPoolExecutor(4 * STREAMS, "kvstore")
+
+
+def _after_fork() -> None:
+    for node in _nodes:
+        node._start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)
