@@ -1,0 +1,176 @@
+"""The stores that are compared, behind one interface. Keys are made outside the timing."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import redis
+
+from kvstore import Namespace
+from kvstore.arrays import Array
+from kvstore_client import Client
+
+_VALKEY_PORT, _MOONCAKE_PORT = 6379, 50051
+_MOONCAKE_TUNING = {
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": "1048576",
+    "GLOG_minloglevel": "2",
+}
+_MOONCAKE_SETUP = """
+from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+assert store.setup("127.0.0.1", "P2PHANDSHAKE", {}, 16 << 20, "tcp", "", "127.0.0.1:50051") == 0
+"""
+
+
+class System(Protocol):
+    name: str
+
+    def keys(self, salt: str, count: int) -> Any: ...
+    def put(self, keys: Any, blocks: Array) -> None: ...
+    def get(self, keys: Any, out: Array) -> Any:
+        """The blocks: `out`, or buffers of the system's own."""
+
+    def get_one(self, keys: Any, out: Array) -> Any: ...
+    def match(self, keys: Any) -> int: ...
+    def delete(self, keys: Any) -> None: ...
+
+
+class Kvstore:
+    def __init__(self, client: Client, name: str) -> None:
+        self.name, self._client = name, client
+        self.match = client.match
+
+    def keys(self, salt: str, count: int) -> Any:
+        return Namespace("benchmark", "uint8", 1, salt=salt).keys(range(count))
+
+    def put(self, keys: Any, blocks: Array) -> None:
+        self._client.put(keys, blocks)
+
+    def get(self, keys: Any, out: Array) -> Any:
+        self._client.get_into(keys, out)
+        return out
+
+    get_one = get
+
+    def delete(self, keys: Any) -> None:
+        self._client.delete(keys)
+
+
+class Valkey:
+    """It returns its own `bytes`, and is not charged for a copy into the caller's buffer."""
+
+    name = "Valkey"
+
+    def __init__(self) -> None:
+        self._client: Any = redis.Redis("127.0.0.1", _VALKEY_PORT)
+
+    def keys(self, salt: str, count: int) -> Any:
+        return [f"{salt}/{n}".encode() for n in range(count)]
+
+    def put(self, keys: Any, blocks: Array) -> None:
+        self._client.mset({key: block.data for key, block in zip(keys, blocks, strict=True)})
+
+    def get(self, keys: Any, out: Array) -> Any:
+        return self._client.mget(keys)
+
+    def get_one(self, keys: Any, out: Array) -> Any:
+        return [self._client.get(keys[0])]
+
+    def match(self, keys: Any) -> int:
+        return int(self._client.exists(*keys))
+
+    def delete(self, keys: Any) -> None:
+        self._client.delete(*keys)
+
+
+class Mooncake:
+    name = "Mooncake"
+
+    def __init__(self, buffers: list[Array]) -> None:
+        from mooncake.store import MooncakeDistributedStore
+
+        self._store = MooncakeDistributedStore()
+        master = f"127.0.0.1:{_MOONCAKE_PORT}"
+        if self._store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", master):
+            raise ConnectionError("cannot reach Mooncake")
+        for buffer in buffers:
+            self._store.register_buffer(buffer.ctypes.data, buffer.nbytes)
+
+    def keys(self, salt: str, count: int) -> Any:
+        return [f"{salt}/{n}" for n in range(count)]
+
+    def put(self, keys: Any, blocks: Array) -> None:
+        self._store.batch_put_from(keys, *_pointers(blocks))
+
+    def get(self, keys: Any, out: Array) -> Any:
+        self._store.batch_get_into(keys, *_pointers(out))
+        return out
+
+    get_one = get
+
+    def match(self, keys: Any) -> int:
+        return int(sum(self._store.batch_is_exist(keys)))
+
+    def delete(self, keys: Any) -> None:
+        self._store.batch_remove(keys, True)
+
+    def close(self) -> None:
+        self._store.close()
+
+
+def _pointers(blocks: Array) -> tuple[list[int], list[int]]:
+    start, size = blocks.ctypes.data, blocks.shape[1]
+    return list(range(start, start + blocks.nbytes, size)), [size] * len(blocks)
+
+
+@contextlib.contextmanager
+def running(*command: str, **options: Any) -> Iterator["subprocess.Popen[Any]"]:
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def valkey() -> Iterator[Valkey]:
+    with running("valkey-server", "--bind", "127.0.0.1", "--save", ""):
+        _await_port(_VALKEY_PORT)
+        yield Valkey()
+
+
+@contextlib.contextmanager
+def mooncake(segment_bytes: int, buffers: list[Array]) -> Iterator[Mooncake]:
+    """A master, a second process that holds the memory, and our client."""
+    os.environ.update(_MOONCAKE_TUNING)
+    spec = find_spec("mooncake")
+    assert spec and spec.origin
+    master = Path(spec.origin).with_name("mooncake_master")
+    master.chmod(0o755)  # the wheel leaves out its run bit
+    holder = _MOONCAKE_SETUP.format(segment_bytes) + "print('ready', flush=True); input()"
+    with running(str(master), "--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"):
+        _await_port(_MOONCAKE_PORT)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with running(sys.executable, "-c", holder, **pipes) as process:
+            assert process.stdout and b"ready\n" in process.stdout
+            with contextlib.closing(Mooncake(buffers)) as system:
+                yield system
+
+
+def _await_port(port: int) -> None:
+    for _ in range(200):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.05)
+    raise TimeoutError(f"nothing listens on port {port}")
