@@ -1,0 +1,134 @@
+"""vLLM's connector interface, passed on to the half that this process has."""
+
+import traceback
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.request import Request
+
+from kvstore_client.engines.vllm import refusals
+from kvstore_client.engines.vllm.messages import Report, Step
+from kvstore_client.engines.vllm.metrics import Metrics, Stats
+from kvstore_client.engines.vllm.scheduler import Scheduler
+from kvstore_client.engines.vllm.settings import Settings
+from kvstore_client.engines.vllm.worker import Worker
+
+
+class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
+    # A save that is lost costs a later miss, and nothing else.
+    requires_kv_delivery = False
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._half: Scheduler | Worker
+        if role == KVConnectorRole.SCHEDULER:
+            refusals.check(vllm_config, kv_cache_config)
+            _recompute_failed_loads()
+            self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, settings)
+        else:
+            self._half = self._worker = Worker(vllm_config, kv_cache_config, settings)
+
+    def shutdown(self) -> None:
+        self._half.close()
+
+    # In the scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        self._scheduler.bind(kv_cache_manager)
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        self._scheduler.admit(request, blocks.blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.receive(report)
+
+    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.remove(request)
+        return False, None  # saves hold their own blocks
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.holds)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.holds.will_free_blocks()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.forget()
+        return True
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is not run until all of its load has arrived."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Blocks are saved whole, after the step, which lets vLLM keep its full CUDA graphs."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.finish_step(self._get_connector_metadata())
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_invalid_blocks()
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
+
+    # Metrics
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._half.stats.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> Metrics:
+        return Metrics(*args)
+
+
+def _recompute_failed_loads() -> None:
+    """vLLM's default is to fail the user's request. It reads this once its connector is made.
+
+    MultiConnector hands its children a copy of the config, so the one that counts is a caller's.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        config = frame.f_locals.get("vllm_config")
+        if isinstance(config, VllmConfig) and config.kv_transfer_config:
+            config.kv_transfer_config.kv_load_failure_policy = "recompute"

@@ -1,0 +1,78 @@
+"""Notices when a worker's weights or adapters change, of which vLLM tells no connector.
+
+It wraps the methods that make those changes. It does not alter what they do.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import wraps
+from typing import Any
+
+from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from kvstore_client.engines.vllm.messages import Transfer
+from kvstore_client.engines.vllm.naming import adapter_fingerprint
+
+
+class Watch:
+    def __init__(self, config: Any) -> None:
+        self.epoch = ""  # the scheduler's, as of the last step
+        self._ended_epochs: set[str] = set()
+        self._adapters: dict[int, str] = {}  # fingerprints by id, as they were when loaded
+        self._versions: dict[str, set[str]] = defaultdict(set)  # all that each name has meant
+        self._wrappers = ExitStack()
+
+        worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+        self._before(worker, "reload_weights", self._end_epoch)
+        self._before(worker, "update_weights", self._end_epoch)
+        # Trainers' worker extensions go straight to the model. Its first load is over by now.
+        self._before(get_model_cls(config.model_config), "load_weights", self._end_epoch)
+        self._before(WorkerLoRAManager, "_load_adapter", self._note_adapter)
+
+    @property
+    def epoch_has_ended(self) -> bool:
+        return self.epoch in self._ended_epochs
+
+    def allows_load(self, transfer: Transfer) -> bool:
+        """Whether the transfer's keys name the weights that this worker computes with."""
+        adapter = transfer.adapter
+        return transfer.epoch not in self._ended_epochs and (
+            adapter is None
+            or self._adapters.get(adapter.id, adapter.fingerprint) == adapter.fingerprint
+        )
+
+    def allows_save(self, transfer: Transfer) -> bool:
+        # vLLM's own prefix cache goes by an adapter's name, and outlives a change of its content.
+        may_be_stale = (
+            transfer.adapter is not None
+            and transfer.on_cached_prefix
+            and bool(self._versions[transfer.adapter.name] - {transfer.adapter.fingerprint})
+        )
+        return self.allows_load(transfer) and not may_be_stale
+
+    def close(self) -> None:
+        self._wrappers.close()
+
+    def _end_epoch(self, *_args: Any, **_kwargs: Any) -> None:
+        self._ended_epochs.add(self.epoch)
+
+    def _note_adapter(self, lora_request: Any) -> None:
+        fingerprint = "unreadable"
+        with suppress(OSError, ValueError):  # vLLM is about to report it
+            fingerprint = adapter_fingerprint(lora_request)
+        self._adapters[lora_request.lora_int_id] = fingerprint
+        self._versions[lora_request.lora_name].add(fingerprint)
+
+    def _before(self, owner: type, name: str, notify: Callable[..., None]) -> None:
+        method = getattr(owner, name)
+
+        @wraps(method)
+        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            notify(*args, **kwargs)
+            return method(instance, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+        self._wrappers.callback(setattr, owner, name, method)

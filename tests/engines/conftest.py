@@ -1,0 +1,43 @@
+import contextlib
+import itertools
+
+import pytest
+
+from tests.engines.vllm_engine import Engine
+from tests.engines.vllm_store import Store
+
+
+def pytest_collection_modifyitems(items):
+    # A test may start several engines, and download a model first.
+    for item in items:
+        if "engines" in item.path.parts and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(600))
+
+
+@contextlib.contextmanager
+def _engines(folder):
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+        yield lambda model, **options: stack.enter_context(
+            Engine(model, folder / f"engine{next(numbers)}.log", **options)
+        )
+
+
+@pytest.fixture
+def start_engine(tmp_path):
+    """Starts vLLM engines. Several start at once, since only the first call to each waits."""
+    with _engines(tmp_path) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def start_shared_engine(tmp_path_factory):
+    with _engines(tmp_path_factory.mktemp("engines")) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def store():
+    """A node for all of a module's engines."""
+    with Store("--ram", "64MiB") as node:
+        yield node

@@ -1,0 +1,131 @@
+"""Each kind of attention, and of parallelism: a new engine gives the logits of the one that saved."""
+
+import numpy as np
+import pytest
+
+from tests.engines.vllm_engine import EngineError, connector
+from tests.engines.vllm_models import (
+    FAMILIES,
+    LLAMA_BLOCK_BYTES,
+    OPTIONS,
+    assert_same_logits,
+    new_prompt,
+    save_model,
+)
+
+# The CPU's Mamba-2 kernel fails if a step passes the end of a block, so prefill in small chunks.
+CHUNKED = {"enable_prefix_caching": True, "max_num_batched_tokens": 128, "max_num_seqs": 8}
+
+
+@pytest.fixture
+def start(start_engine, store, tmp_path):
+    def start(family, count=2, **options):
+        model = save_model(tmp_path / family, family)
+        options = OPTIONS | ({} if family == "deepseek_v3" else CHUNKED) | options
+        options.setdefault("kv_transfer_config", connector(store.address, timeout=20))
+        return [start_engine(model, **options) for _ in range(count)]
+
+    return start
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_new_engine_gives_the_same_logits(family, start, store):
+    first, second = start(family)
+    prompt = new_prompt(900)
+    computed = store.serve(first, prompt, logits=True)
+    loaded = store.serve(second, prompt, logits=True)
+
+    assert computed.read == 0
+    assert second.metrics()["vllm:kvstore_hit_tokens"] >= 768
+    assert 0 < loaded.read <= computed.stored
+    assert loaded.stored == 0
+    assert_same_logits(loaded, computed)
+    # The comparison would notice a wrong cache.
+    other = store.serve(first, new_prompt(896) + prompt[896:], logits=True)
+    assert np.abs(other.logits[0] - computed.logits[0]).max() > 1
+
+    # The blocks vanish between the lookup and the load.
+    request = second.submit(prompt, logits=True)
+    second.look_up()
+    store.restart()
+    assert_same_logits(second.answer(request), computed)
+    assert second.metrics()["vllm:kvstore_failed_loads"] == 1
+
+
+def test_a_window_loads_only_the_blocks_that_it_covers(start, store):
+    first, second = start("gemma3_text")
+    prompt = new_prompt(1200)
+    store.serve(first, prompt)
+    branch = prompt[:700] + new_prompt(30)
+    loaded = store.serve(second, branch, logits=True)
+
+    # Half of the layers need all five blocks, and the other half the last two.
+    assert loaded.read == (5 + 2) * LLAMA_BLOCK_BYTES // 2
+    store.restart()
+    assert_same_logits(loaded, store.serve(first, branch, logits=True))
+
+
+def test_a_recurrent_model_resumes_only_where_a_state_was_kept(start, store):
+    (engine,) = start("lfm2", 1)
+    prompt = new_prompt(900)
+    store.serve(engine, prompt)
+    assert store.serve(engine, prompt[:700] + new_prompt(30)).read == 0
+
+
+def test_a_recurrent_model_resumes_from_generated_tokens(start, store):
+    first, second = start("lfm2", prefix_cache_retention_interval=128)
+    prompt = new_prompt(200)
+    turn = prompt + store.serve(first, prompt, 200).tokens + new_prompt(20)
+    loaded = store.serve(second, turn, logits=True)
+
+    assert second.metrics()["vllm:kvstore_hit_tokens"] == 384
+    store.restart()
+    assert_same_logits(loaded, store.serve(first, turn, logits=True))
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "copies_read"),
+    [
+        ("llama", "tensor_parallel_size", 1),
+        ("gemma3_text", "pipeline_parallel_size", None),
+        ("deepseek_v3", "tensor_parallel_size", 2),  # MLA's ranks hold the same bytes
+    ],
+)
+def test_ranks(family, parallel, copies_read, start, store):
+    (whole,) = start(family, 1)
+    first, second = start(family, **{parallel: 2})
+    prompt = new_prompt(900)
+    alone = store.serve(whole, prompt)
+    computed = store.serve(first, prompt, logits=True)
+    loaded = store.serve(second, prompt, logits=True)
+
+    assert computed.read == 0, "another width must miss"
+    assert computed.stored == alone.stored, "no rank may overwrite or repeat another"
+    assert second.metrics()["vllm:kvstore_hit_tokens"] == 896
+    if copies_read:
+        assert loaded.read == copies_read * computed.stored
+    assert_same_logits(loaded, computed)
+
+    request = second.submit(prompt, logits=True)
+    second.look_up()
+    store.restart()
+    assert_same_logits(second.answer(request), computed)
+    assert second.metrics()["vllm:kvstore_failed_loads"] == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("lfm2", {"enable_prefix_caching": False}, "only with --enable-prefix-caching"),
+        ("llama", {"runner": "pooling"}, "only models that generate"),
+        (
+            "llama",
+            {"kv_transfer_config": connector("127.0.0.1:1", lame="tcp")},
+            "no setting 'lame'",
+        ),
+    ],
+)
+def test_refusals(family, options, reason, start):
+    (engine,) = start(family, 1, **options)
+    with pytest.raises(EngineError, match=reason):
+        engine.wait()

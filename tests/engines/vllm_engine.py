@@ -1,0 +1,225 @@
+"""A real vLLM engine in a process of its own, driven through a socket."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import uuid
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_TOKEN_BYTES = 23_040
+SMOL_OPTIONS = {"dtype": "bfloat16", "max_model_len": 4352, "kv_cache_memory_bytes": 256 << 20}
+BLOCK_TOKENS = 128  # vLLM's default on a CPU
+
+# So that nothing calls out or listens beyond this machine.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+# Quick to start, and not slowed by other processes as spinning threads are.
+_QUICK = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+
+def connector(target, role="kv_both", **settings):
+    """The `kv_transfer_config` that docs/vllm.md gives."""
+    return {
+        "kv_connector": "KVStoreConnector",
+        "kv_connector_module_path": "kvstore_client.engines.vllm",
+        "kv_role": role,
+        "kv_connector_extra_config": {"target": target, **settings},
+    }
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    logits: np.ndarray | None  # a row for each generated token
+    first_token_s: float
+    total_s: float
+
+
+class EngineError(Exception):
+    pass
+
+
+class Engine:
+    """Calls to this go to a `Driver` in the other process. It starts in the background."""
+
+    def __init__(self, model, log, *, env=None, **options):
+        self.log = Path(log)
+        ours, theirs = socket.socketpair()
+        env = {**os.environ, **ENVIRONMENT, **_QUICK, **(env or {})}
+        with theirs, self.log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                cwd=Path(__file__).parents[2],
+                env=env,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        self._pipe = Connection(ours.detach())
+        self._pipe.send({"model": str(model), **options})
+        self._started = False
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            self.wait()
+            self._pipe.send((name, args, kwargs))
+            return self._reply()
+
+        return call
+
+    def wait(self):
+        if not self._started:
+            self._reply()
+            self._started = True
+        return self
+
+    def close(self):
+        self._pipe.close()
+        try:
+            self._process.wait(30)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _reply(self):
+        try:
+            error, result = self._pipe.recv()
+        except EOFError:
+            error = "the engine died"
+        if error:
+            raise EngineError(f"{error}\n{self.log.read_text()[-6000:]}")
+        return result
+
+
+class Driver:
+    def __init__(self, **options):
+        from vllm import LLM
+
+        self.llm = LLM(**{"enforce_eager": True, "disable_log_stats": False} | options)
+        self._engine = self.llm.llm_engine
+        self._started = {}
+        self._first_token_s = {}
+        self._lengths = {}
+        self._answers = {}
+
+    def generate(self, prompt, max_tokens=8, **options):
+        return self.answer(self.submit(prompt, max_tokens, **options))
+
+    def submit(self, prompt, max_tokens=8, *, logits=False, lora=None, params=None, **extra):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        sampling = SamplingParams(
+            temperature=0,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=-1 if logits else None,
+            **(params or {}),
+        )
+        name = uuid.uuid4().hex
+        self._started[name] = time.perf_counter()
+        self._engine.add_request(
+            name,
+            {"prompt_token_ids": list(prompt), **extra},
+            sampling,
+            lora_request=lora and LoRARequest(**lora),
+        )
+        return name
+
+    def step(self, count=1):
+        """Returns how many tokens each request has so far."""
+        for _ in range(count):
+            for output in self._engine.step():
+                name, result = output.request_id, output.outputs[0]
+                elapsed = time.perf_counter() - self._started[name]
+                first = self._first_token_s.setdefault(name, elapsed)
+                self._lengths[name] = len(result.token_ids)
+                if output.finished:
+                    assert result.finish_reason == "length", result.finish_reason
+                    logits = result.logprobs and np.array(
+                        [[row[token].logprob for token in sorted(row)] for row in result.logprobs]
+                    )
+                    self._answers[name] = (list(result.token_ids), logits, first, elapsed)
+        return dict(self._lengths)
+
+    def answer(self, name):
+        while name not in self._answers:
+            self.step()
+        return Answer(*self._answers.pop(name))
+
+    def look_up(self):
+        """Steps until new requests have been looked up, but not so far that they start to load."""
+        self.step()
+        connector = self._engine.engine_core.engine_core.scheduler.connector
+        for tracked in connector._scheduler._tracked.values():
+            if tracked.lookup:
+                tracked.lookup.result()
+
+    def abort(self, name):
+        self._engine.abort_request([name])
+
+    def forget(self, **options):
+        """Empties the engine's own prefix cache, which it does only once all blocks are free."""
+        deadline = time.monotonic() + 30
+        while not self.llm.reset_prefix_cache(**options):
+            assert time.monotonic() < deadline, "some blocks were never freed"
+            if self._in_process():
+                self.step()
+            time.sleep(0.01)
+
+    def metrics(self):
+        return {m.name: m.value for m in self.llm.get_metrics() if hasattr(m, "value")}
+
+    def call(self, method, *args, **kwargs):
+        return getattr(self.llm, method)(*args, **kwargs)
+
+    def _in_process(self):
+        return os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+
+
+def serve(pipe):
+    def reply(function, *args, **kwargs):
+        try:
+            pipe.send((None, function(*args, **kwargs)))
+        except Exception:  # noqa: BLE001 - the test raises it
+            pipe.send((traceback.format_exc(), None))
+
+    drivers = []
+    reply(lambda options: drivers.append(Driver(**options)), pipe.recv())
+    while drivers:
+        try:
+            name, args, kwargs = pipe.recv()
+        except EOFError:
+            drivers.pop().llm.llm_engine.engine_core.shutdown()
+        else:
+            reply(getattr(drivers[0], name), *args, **kwargs)
+
+
+if __name__ == "__main__":
+    # By its full name, so that answers unpickle at the other end.
+    from tests.engines import vllm_engine
+
+    vllm_engine.serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # tearing the interpreter down takes seconds
