@@ -1,0 +1,46 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore.units import parse_size, show_size
+
+# Not /tmp, which is often memory and may refuse O_DIRECT.
+DEFAULT_SCRATCH = Path("/var/tmp")
+
+
+def target_option(description: str) -> Any:
+    return Option("--target", "-t", metavar="HOST:PORT", envvar="KVSTORE_TARGET", help=description)
+
+
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Target = Annotated[str | None, target_option("The store. Default: a throwaway local node.")]
+Scratch = Annotated[
+    Path,
+    Option(
+        metavar="FOLDER",
+        envvar="KVSTORE_SCRATCH",
+        help="Where to put the throwaway drives. Its file system needs O_DIRECT.",
+    ),
+]
+
+
+def tier_bytes(text: str) -> int:
+    return _size(text, 1 << 20, 1 << 47)
+
+
+def block_bytes(text: str) -> int:
+    return _size(text, 1, MAX_BLOCK_BYTES)
+
+
+def _size(text: str, least: int, most: int) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+    if not least <= size <= most:
+        raise BadParameter(f"{text!r} is not between {show_size(least)} and {show_size(most)}")
+    return size

@@ -1,0 +1,47 @@
+"""Lets a command clean up after itself, whenever it is told to stop."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+def unwind_on_signals() -> None:
+    for stop in _STOPS:
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+
+
+@contextlib.contextmanager
+def guarded(resource: contextlib.AbstractContextManager[T]) -> Iterator[T]:
+    """A signal waits while the resource is set up or taken down, so no half of it is left."""
+    stack = contextlib.ExitStack()
+    try:
+        with _deferred():
+            value = stack.enter_context(resource)
+        yield value
+    finally:
+        with _deferred():
+            stack.close()
+
+
+@contextlib.contextmanager
+def _deferred() -> Iterator[None]:
+    caught: list[int] = []
+    before = {
+        stop: signal.signal(stop, lambda number, _: caught.append(number))
+        for stop in _STOPS
+        if signal.getsignal(stop) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
+        if caught:
+            signal.raise_signal(caught[0])

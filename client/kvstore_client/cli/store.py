@@ -1,0 +1,106 @@
+"""The store that a command works on: the user's, or a throwaway node."""
+
+import contextlib
+import secrets
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from typer import BadParameter
+
+from kvstore import Keys, Namespace
+from kvstore_client.cli.errors import CommandError
+from kvstore_client.cli.options import DEFAULT_SCRATCH
+from kvstore_client.cli.output import Report
+from kvstore_client.cli.signals import guarded
+from kvstore_client.client import Client
+from kvstore_client.local import LocalNode
+
+# Long enough that a slow call is measured, instead of being counted as a miss.
+PATIENCE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Throwaway:
+    ram_bytes: int
+    drives: int = 0
+    drive_bytes: int = 0
+    scratch: Path = DEFAULT_SCRATCH
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[str]:
+        with contextlib.ExitStack() as stack:
+            flags = [f"--ram={self.ram_bytes}"]
+            if self.drives:
+                folder = stack.enter_context(self._folder())
+                flags += (
+                    f"--drive={folder}/drive{number}:{self.drive_bytes}"
+                    for number in range(self.drives)
+                )
+            log = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                node = stack.enter_context(LocalNode(*flags, log=log))
+            except ChildProcessError as error:
+                log.seek(0)
+                *_, cause = str(error), *log.read().decode(errors="replace").splitlines()
+                cause = cause.removeprefix("kvstore-server: ")
+                raise CommandError(f"the throwaway node did not start: {cause}") from None
+            yield node.address
+
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        try:
+            return tempfile.TemporaryDirectory(prefix="kvstore-", dir=self.scratch.absolute())
+        except OSError as error:
+            raise CommandError(
+                f"cannot make drives in {str(self.scratch)!r}: {error.strerror}; "
+                "choose another folder with --scratch"
+            ) from None
+
+
+def open_store(target: str | None, otherwise: Throwaway) -> contextlib.AbstractContextManager[str]:
+    """Gives the address to connect to."""
+    return guarded(otherwise.running()) if target is None else contextlib.nullcontext(target)
+
+
+def connect(target: str, lane: str = "auto") -> Client:
+    try:
+        return Client(target, lane=lane, timeout=PATIENCE_S)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+
+
+def live_stats(client: Client, timeout_s: float | None = None) -> dict[str, Report]:
+    """The figures of each node, of which at least one must be up."""
+    nodes = client.stats(timeout=timeout_s)
+    if not any(node["up"] for node in nodes.values()):
+        causes = "; ".join(f"{address} ({node['error']})" for address, node in nodes.items())
+        raise CommandError(
+            f"no node answers at {causes}; start kvstore-server there, or change --target"
+        )
+    return nodes
+
+
+def summed(nodes: dict[str, Report], field: str) -> int:
+    return sum(node[field] for node in nodes.values() if node["up"])
+
+
+def lanes_in_use(nodes: dict[str, Report]) -> str:
+    return ", ".join(sorted({node["lane"] for node in nodes.values() if node["up"]}))
+
+
+def client_problems(nodes: dict[str, Report]) -> Counter[str]:
+    return sum((Counter(node["client"]) for node in nodes.values()), Counter())
+
+
+def fresh_namespace(command: str, block_tokens: int = 1) -> Namespace:
+    """No other run has its keys, so none can add hits to this one or lose blocks to its deletes."""
+    return Namespace(f"kvstore-{command}", "uint8", block_tokens, salt=secrets.token_hex(16))
+
+
+def deleting(client: Client, keys: list[Keys]) -> contextlib.AbstractContextManager[object]:
+    """Deletes, on the way out, whatever is in the list by then."""
+    cleanup = contextlib.ExitStack()
+    cleanup.callback(lambda: client.delete(Keys.join(keys)))
+    return guarded(cleanup)
