@@ -7,11 +7,15 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from kvstore.arrays import Array
-from kvstore.keys import fingerprints
+from kvstore.keys import fingerprints, fold_one
 
 
 def hash_each(blocks: Iterable[Any]) -> Array:
     return np.fromiter(map(xxh3_64_intdigest, blocks), "<u8")
+
+
+def checksum_one(key: bytes, block: bytes) -> int:
+    return xxh3_64_intdigest(block) ^ fold_one(key)[0]
 
 
 def bind(hashes: Array, digests: Array) -> Array:

@@ -15,12 +15,16 @@ _UINT64 = (1 << 64) - 1
 
 
 class HashTable:
-    def __init__(self, size: int, prints: Array, highs: Array, dead: int) -> None:
-        """`prints` and `highs` are the index's key columns. An empty slot's high is `dead`."""
-        self.size = size | 1
+    def __init__(self, blocks: int, prints: Array, highs: Array) -> None:
+        """`prints` and `highs` are the index's key columns."""
+        # Probes are quickest in a sparse table, so spend a few megabytes on that.
+        spare = min(6 * blocks, 2 << 20) + (512 << 10)
+        self.size = int(2.5 * blocks + spare) | 1
         self.taken = 0
+        self.crowded = 1.4 * blocks + spare / 10  # time to start on the next table
+        self.full = self.crowded + self.size / 10  # time to have finished it
         self._entries = np.zeros(self.size, np.int32)
-        self._prints, self._highs, self._dead = prints, highs, dead
+        self._prints, self._highs = prints, highs
         self._scalars = self._entries.data, prints.data, highs.data
         # Another client's keys may be mere counters, which would otherwise form one long run.
         self._scatter = secrets.randbits(64) | 1
@@ -30,28 +34,17 @@ class HashTable:
         if len(prints) <= _FEW:
             halves = [None] * len(prints) if highs is None else highs.tolist()
             return np.array(list(map(self.find_one, prints.tolist(), halves)), np.intp)
-        homes = self._homes(prints)
-        slots = self._entries.take(homes).astype(np.intp)
-        wrong = ~self._holds(slots, prints, highs)
-        todo = (wrong & (slots != 0)).nonzero()[0]
-        slots[wrong] = 0
-        probed = 1
-        while len(todo) > _FEW:
-            steps = np.arange(probed, probed := min(3 * probed, probed + 64))[:, None]
-            window = self._entries.take(homes[todo] + steps, mode="wrap").astype(np.intp)
-            holds = self._holds(window, prints[todo], None if highs is None else highs[todo])
-            slots[todo] = found = (window * holds).max(axis=0)
-            todo = todo[(found == 0) & window.all(axis=0)]
-        slots[todo] = self.find(prints[todo], None if highs is None else highs[todo])
+        slots = self._find_prints(prints)
+        if highs is not None:
+            for twin in np.logical_and(self._highs.take(slots) != highs, slots).nonzero()[0]:
+                slots[twin] = self.find_one(prints.item(twin), highs.item(twin))
         return slots
 
     def find_one(self, fingerprint: int, high: int | None = None) -> int:
         entries, prints, highs = self._scalars
         place = (fingerprint * self._scatter & _UINT64) % self.size
         while slot := entries[place]:
-            if prints[slot] == fingerprint and (
-                highs[slot] != self._dead if high is None else highs[slot] == high
-            ):
+            if prints[slot] == fingerprint and (high is None or highs[slot] == high):
                 break
             place = (place + 1) % self.size
         return slot
@@ -74,8 +67,16 @@ class HashTable:
         homes: Array = prints * np.uint64(self._scatter) % np.uint64(self.size)
         return homes.view(np.int64)
 
-    def _holds(self, slots: Array, prints: Array, highs: Array | None) -> Array:
-        held = self._highs.take(slots)
-        same = held != np.uint64(self._dead) if highs is None else held == highs
-        holds: Array = same & (self._prints.take(slots) == prints)
-        return holds
+    def _find_prints(self, prints: Array) -> Array:
+        homes = self._homes(prints)
+        slots = self._entries.take(homes).astype(np.intp)
+        todo = np.logical_and(self._prints.take(slots) != prints, slots).nonzero()[0]
+        probed = 1
+        while len(todo) > _FEW:  # look further ahead each time, for the fewer keys that are left
+            steps = np.arange(probed, probed := min(4 * probed, probed + 64))[:, None]
+            window = self._entries.take(homes[todo] + steps, mode="wrap").astype(np.intp)
+            found = (window * (self._prints.take(window) == prints[todo])).max(axis=0)
+            slots[todo] = found
+            todo = todo[(found == 0) & window.all(axis=0)]
+        slots[todo] = list(map(self.find_one, prints[todo].tolist()))
+        return slots

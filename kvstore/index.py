@@ -13,15 +13,13 @@ import numpy as np
 
 from kvstore.arrays import Array
 from kvstore.hashtable import HashTable
-from kvstore.keys import LINEAGE, fingerprints, unfold
+from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.numbers import Numbers
 
 NOWHERE = -1
 BYTES_PER_BLOCK = 96  # 82 in the columns, up to 10 in the table, and 4 for a spare slot
 
 _SCAN_SLOTS = 1 << 18
-_SPARE_ENTRIES = 1 << 18
-_REBUILD_AT, _REBUILT_BY = 0.56, 0.66  # shares of the table's entries
 
 Listener = Callable[[Array], None]
 
@@ -50,8 +48,8 @@ class Index:
         self.on_free: list[Listener] = []  # removed, and no longer held
         self.on_release: list[Callable[[], None]] = []
 
-        self._dead = np.uint64(secrets.randbits(64))  # as a high half, it matches no key
-        self._high[0] = self._dead
+        self._dead = np.uint64(secrets.randbits(64))  # both halves of an empty slot's key
+        self.fingerprint[0] = self._high[0] = self._dead
         self.ram[0] = self.flash[0] = NOWHERE
         self._slots = Numbers(1, slots)
         self._lingering = 0  # removed, but still held
@@ -66,6 +64,9 @@ class Index:
     def find(self, digests: Array) -> Array:
         """Each key's slot, or 0."""
         return self._table.find(fingerprints(digests), digests[:, 1])
+
+    def find_one(self, key: bytes) -> int:
+        return self._table.find_one(*fold_one(key))
 
     def parents(self, slots: Array | slice) -> Array:
         return self._table.find(self.lineage["parent"][slots], None)
@@ -114,7 +115,7 @@ class Index:
     def remove(self, slots: Array) -> None:
         """Removes blocks that are distinct and alive."""
         _tell(self.on_remove, slots)
-        self._high[slots] = self._dead
+        self.fingerprint[slots] = self._high[slots] = self._dead
         self.count -= len(slots)
         self._lingering += len(slots)
         self._free(slots[self.holds[slots] == 0])
@@ -137,11 +138,11 @@ class Index:
         """
         table = self._table
         if self._next_table is None:
-            if table.taken + count <= _REBUILD_AT * table.size:
+            if table.taken + count <= table.crowded:
                 return
             self._next_table, self._moved = self._new_table(self.count + count), 1
         left = self._slots.end - self._moved
-        share = count / max(_REBUILT_BY * table.size - table.taken, count, 1)
+        share = count / max(table.full - table.taken, count, 1)
         stop = min(self._moved + int(left * share) + 4096, self._slots.end)
         self._next_table.add(self.alive(slice(self._moved, stop)).nonzero()[0] + self._moved)
         self._moved = stop
@@ -149,8 +150,7 @@ class Index:
             self._table, self._next_table = self._next_table, None
 
     def _new_table(self, blocks: int) -> HashTable:
-        size = int(2.5 * blocks) + _SPARE_ENTRIES
-        return HashTable(size, self.fingerprint, self._high, int(self._dead))
+        return HashTable(blocks, self.fingerprint, self._high)
 
     def _free(self, slots: Array) -> None:
         _tell(self.on_free, slots)

@@ -1,5 +1,6 @@
 """Block keys, with the lineage that travels beside them."""
 
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
@@ -19,13 +20,21 @@ LINEAGE = np.dtype(
     ]
 )
 
-_FOLD = np.array([1, 0x9E3779B97F4A7C15], "<u8")
+_FACTOR = 0x9E3779B97F4A7C15
+_FOLD = np.array([1, _FACTOR], "<u8")
+_HALVES = struct.Struct("<QQ")
 
 
 def fingerprints(digests: Array) -> Array:
     """64 bits that depend on the whole key. They bind checksums to keys, and name parents."""
     folded: Array = digests.dot(_FOLD)
     return folded
+
+
+def fold_one(key: bytes) -> tuple[int, int]:
+    """One key's fingerprint and high half, without NumPy's cost for each call."""
+    low, high = _HALVES.unpack(key)
+    return (low + high * _FACTOR) % 2**64, high
 
 
 def unfold(prints: Array, highs: Array) -> Array:

@@ -15,6 +15,7 @@ SERVICE = "kvstore.v1.KVStore"
 
 MAX_KEYS = 16_384
 MAX_BLOCK_BYTES = 256 << 20
+SMALL_BYTES = 32 << 10
 MAX_WAIT_S = 60.0
 
 # Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
@@ -48,6 +49,7 @@ PREFETCH = Method(9, "Prefetch", pb.KeysRequest, pb.MaskReply)
 PIN = Method(10, "Pin", pb.PinRequest, pb.MaskReply)
 FLUSH = Method(11, "Flush", pb.FlushRequest, pb.FlushReply)
 STATS = Method(12, "Stats", pb.StatsRequest, pb.StatsReply)
+GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
 

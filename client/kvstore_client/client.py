@@ -9,18 +9,20 @@ import numpy as np
 
 from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Array, batches, total
-from kvstore.protocol import MASK, MAX_KEYS, Method, unpack
+from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import drain
 from kvstore_client.buffers import Blocks, as_blocks
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import STREAMS, Node
-from kvstore_client.reads import Read
+from kvstore_client.reads import Read, read_small
 from kvstore_client.session import LANES, Session
 from kvstore_client.transfer import Move, hash_all
 
 Timeout = float | Deadline | None
 
+_FIRST = np.zeros(1, np.intp)
 _LEAST_SHARE_BYTES = 2 << 20  # a smaller share is not worth another thread
 
 
@@ -106,7 +108,13 @@ class Client:
             Read(self._node, keys.digests[part], part.start, deadline).into(target, hit)
 
         if len(keys) == 1:
-            read(parts[0])
+            size = target.sizes.item(0)
+            small = size <= SMALL_BYTES and read_small(self._node, bytes(keys), size, deadline)
+            if small:
+                drain(small, target.views(_FIRST))
+                hit[0] = True
+            elif small is not None:
+                read(parts[0])
         else:
             shares = [
                 slice(part.start + share.start, part.start + share.stop)
@@ -119,6 +127,8 @@ class Client:
 
     def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
         deadline, parts = self.deadline(timeout), _requests(keys)
+        if len(keys) == 1 and (small := read_small(self._node, bytes(keys), 0, deadline)) != b"":
+            return [small]
         found: list[bytes | None] = [None] * len(keys)
         for part in parts:
             Read(self._node, keys.digests[part], part.start, deadline).copies(found)

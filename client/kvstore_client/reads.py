@@ -133,6 +133,16 @@ class Read:
             self._node.call(protocol.DELETE, request, self._deadline)
 
 
+def read_small(node: Node, key: bytes, size: int, deadline: Deadline) -> bytes | None:
+    """One block by the short cut: None for a miss, or no bytes if it takes a full `Read`."""
+    reply = node.call(protocol.GET_SMALL, pb.GetSmallRequest(key=key, size=size), deadline)
+    if reply is None or reply.absent:
+        return None
+    block: bytes = reply.data
+    right = size in (0, len(block)) and checksums.checksum_one(key, block) == reply.checksum
+    return block if right else b""
+
+
 def _increasing_below(positions: Array, limit: int) -> bool:
     inside = positions.item(0) >= 0 and positions.item(-1) < limit
     return inside and (len(positions) == 1 or bool((positions[1:] > positions[:-1]).all()))

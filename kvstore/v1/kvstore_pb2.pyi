@@ -98,6 +98,24 @@ class GetReply(_message.Message):
     data: bytes
     def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class GetSmallRequest(_message.Message):
+    __slots__ = ("key", "size")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    size: int
+    def __init__(self, key: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
+
+class GetSmallReply(_message.Message):
+    __slots__ = ("data", "checksum", "absent")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    checksum: int
+    absent: bool
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., absent: bool = ...) -> None: ...
+
 class DeleteRequest(_message.Message):
     __slots__ = ("keys", "corrupt")
     KEYS_FIELD_NUMBER: _ClassVar[int]

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
-from kvstore.keys import DIGEST, LINEAGE
+from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.protocol import MAX_BLOCK_BYTES, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.reading import Part, Reading
@@ -47,6 +47,7 @@ class Api:
             protocol.CONTAINS: lambda request: mask_reply(store.contains(_digests(request))),
             protocol.OFFER: lambda request: mask_reply(store.offer(_digests(request))),
             protocol.PREFETCH: lambda request: mask_reply(store.prefetch(_digests(request))),
+            protocol.GET_SMALL: self._get_small,
             protocol.DELETE: self._delete,
             protocol.PIN: self._pin,
             protocol.STATS: self._stats,
@@ -87,6 +88,13 @@ class Api:
 
     async def flush(self, request: pb.FlushRequest) -> pb.FlushReply:
         return pb.FlushReply(synced=await self.store.flash.flush(_deadline(request, np.inf)))
+
+    def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
+        if len(key := request.key) != KEY_BYTES:
+            raise ProtocolError(f"key has {len(key)} bytes, not {KEY_BYTES}")
+        if (found := self.store.read_small(key, request.size)) is None:
+            return pb.GetSmallReply(absent=True)
+        return pb.GetSmallReply(data=found[0], checksum=found[1])
 
     def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
         return mask_reply(self.store.delete(_digests(request), corrupt=request.corrupt))

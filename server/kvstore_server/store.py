@@ -7,11 +7,12 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, batches, total
+from kvstore.checksums import checksum_one
 from kvstore.eviction import Policy
 from kvstore.eviction.victims import Victims
 from kvstore.index import Index
 from kvstore.keys import Keys, first_of_each
-from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore.protocol import MAX_BLOCK_BYTES, SMALL_BYTES
 from kvstore_server.flash import Flash
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
@@ -110,6 +111,23 @@ class Store:
         )
         self._policy.used(reading.slots)
         return reading
+
+    def read_small(self, key: bytes, size: int) -> tuple[bytes, int] | None:
+        """The block and its checksum, None for a miss, or no bytes if it takes a full `read`."""
+        index = self.index
+        if not (slot := index.find_one(key)):
+            self.counters.misses += 1
+            return None
+        offset, held_size = index.ram.item(slot), index.size.item(slot)
+        if offset < 0 or held_size > SMALL_BYTES or size not in (0, held_size):
+            return b"", 0
+        block = bytes(self.ram.memory[offset : offset + held_size])
+        if (checksum := checksum_one(key, block)) != index.checksum.item(slot):
+            return b"", 0
+        self._policy.used(np.array([slot]))
+        self.counters.ram_hits += 1
+        self.counters.read_bytes += held_size
+        return block, checksum
 
     def lend(self, part: Part) -> bool:
         """Holds a part for a client's view, if the cap allows. `take_back` ends that."""

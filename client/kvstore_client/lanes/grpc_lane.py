@@ -33,8 +33,9 @@ class GrpcLane:
     arena: memoryview | None = None
 
     def __init__(self, address: str, hello: pb.HelloRequest) -> None:
-        self._channel: Any = _channel(address)
-        self._anchor = self._channel.unary_stream(protocol.ATTACH.path)(hello.SerializeToString())
+        self._channel = _channel(address)
+        attach: Any = self._channel.unary_stream(protocol.ATTACH.path)
+        self._anchor = attach(hello.SerializeToString())
 
     def connect(self, deadline: Deadline) -> "GrpcConnection":
         return GrpcConnection(self._channel)
