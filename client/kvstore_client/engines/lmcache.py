@@ -1,0 +1,144 @@
+"""A `native_plugin` adapter for LMCache's server. See docs/lmcache.md.
+
+LMCache submits batches, which may not block, and polls a descriptor for their outcomes. It keeps
+a batch's buffers until it has drained that outcome, so every batch must get one.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvstore import Keys, Namespace
+from kvstore.arrays import Array
+from kvstore_client.engines import common, identity
+
+log = logging.getLogger(__name__)
+
+# LMCache's keys cover the model's name, the tokens, images, salt and rank, and nothing else.
+_REQUIRED = {
+    "revision": "a commit or fingerprint of the weights, which LMCache's keys leave out",
+    "dtype": "the type of the KV cache, such as bfloat16 or fp8_e4m3",
+    "engine": "the engine's version, and its quantisation, RoPE and parallelism flags",
+    "lora": "'none' if no request uses one, or 'salted' if its cache_salt names its adapter",
+}
+_READ_THREADS = 4
+
+
+class Completion(NamedTuple):
+    batch: int
+    ok: bool
+    error: str
+    per_key: list[bool]
+
+
+class KVStorePlugin:
+    def __init__(self, **settings: Any) -> None:
+        known = [*_REQUIRED, *common.CLIENT_OPTIONS]
+        if unknown := sorted(settings.keys() - known):
+            raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")
+        told = common.required_text(settings, _REQUIRED)
+        if told["lora"] not in ("none", "salted"):
+            raise ValueError(f"kvstore's 'lora' must be {_REQUIRED['lora']}")
+        self._needs_salt = told["lora"] == "salted"
+        self._namespace = partial(
+            Namespace,
+            dtype=told["dtype"],
+            block_tokens=1,  # unknown, but a chunk's hash covers its length
+            revision=told["revision"],
+            layout=identity.digest({"lmcache": version("lmcache"), "engine": told["engine"]}),
+        )
+        self._client = common.connect(settings)
+        # Apart, so that a lookup never waits behind bytes, nor a load behind a save.
+        self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
+        self._loads = ThreadPoolExecutor(_READ_THREADS, "kvstore-load")
+        self._writes = ThreadPoolExecutor(1, "kvstore-write")  # one, so that they stay in order
+        self._batches = itertools.count()
+        self._completions: SimpleQueue[Completion] = SimpleQueue()
+        self._signal = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(os.close, self._signal)
+        self._closing.enter_context(self._client)
+        for threads in self._lookups, self._loads, self._writes:
+            self._closing.enter_context(threads)
+
+    def event_fd(self) -> int:
+        return self._signal
+
+    def submit_batch_exists(self, names: list[str]) -> int:
+        return self._submit(self._lookups, names, self._client.contains)
+
+    def submit_batch_get(self, names: list[str], buffers: list[memoryview]) -> int:
+        return self._submit(self._loads, names, _mover(self._client.get_into, buffers))
+
+    def submit_batch_set(self, names: list[str], buffers: list[memoryview]) -> int:
+        return self._submit(self._writes, names, _mover(self._client.put, buffers), needs_all=True)
+
+    def submit_batch_delete(self, names: list[str]) -> int:
+        return self._submit(self._writes, names, self._client.delete)
+
+    def drain_completions(self) -> list[Completion]:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._signal)  # first, so that no later completion loses its signal
+        return [self._completions.get() for _ in range(self._completions.qsize())]
+
+    def close(self) -> None:
+        """Returns once nothing touches LMCache's buffers."""
+        self._closing.close()
+
+    def _submit(
+        self,
+        threads: ThreadPoolExecutor,
+        names: list[str],
+        work: Callable[[Keys], Array],
+        needs_all: bool = False,
+    ) -> int:
+        batch = next(self._batches)
+        # A batch holds LMCache's memory, so it may not queue behind a frozen node for ever.
+        patience = self._client.deadline()
+
+        def run() -> Array:
+            # A chunk without a salt could come from any adapter.
+            unnamed = self._needs_salt and not all(_model_and_salt(name)[1] for name in names)
+            if unnamed or patience.remaining_s <= 0:
+                return np.zeros(len(names), bool)
+            return work(self._keys(names))
+
+        def complete(job: Future[Array]) -> None:
+            if error := job.exception():
+                log.warning("kvstore: a batch from LMCache failed: %r", error)
+                outcome = Completion(batch, False, repr(error), [False] * len(names))
+            else:
+                ok = not needs_all or bool(job.result().all())
+                outcome = Completion(batch, ok, "" if ok else "not stored", job.result().tolist())
+            self._completions.put(outcome)
+            os.eventfd_write(self._signal, 1)
+
+        threads.submit(run).add_done_callback(complete)
+        return batch
+
+    def _keys(self, names: list[str]) -> Keys:
+        return Keys.join(
+            self._namespace(model, salt=salt).named(run)
+            for (model, salt), run in itertools.groupby(names, _model_and_salt)
+        )
+
+
+def _model_and_salt(name: str) -> tuple[str, str]:
+    """A name reads `model@rank@group@hash[@salt]`. The node can delete by model or by salt."""
+    model, _rank, _group, _hash, *salt = name.split("@", 4)
+    return model, "".join(salt)
+
+
+def _mover(
+    move: Callable[[Keys, Any], Array], buffers: list[memoryview]
+) -> Callable[[Keys], Array]:
+    return lambda keys: common.in_calls(move, keys, buffers, [view.nbytes for view in buffers])

@@ -1,0 +1,164 @@
+"""The plugin under LMCache's own L2 adapter, against a real node."""
+
+import select
+import signal
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from lmcache.v1.distributed.api import ObjectKey
+from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.native_plugin_l2_adapter import NativePluginL2AdapterConfig
+
+from kvstore_client.engines import common
+from kvstore_client.engines.lmcache import KVStorePlugin
+
+SETTINGS = {"revision": "r1", "dtype": "bfloat16", "engine": "vllm 1", "lora": "none"}
+CHUNK_BYTES = 100_000
+
+
+class Tier:
+    """Submits to LMCache's adapter and waits, as its controllers do."""
+
+    def __init__(self, node, **settings):
+        config = NativePluginL2AdapterConfig(
+            "kvstore_client.engines.lmcache",
+            "KVStorePlugin",
+            {"target": node.address, "timeout": 20, **SETTINGS, **settings},
+        )
+        self.l2 = create_l2_adapter(config)
+
+    def store(self, keys, chunks):
+        task = self.l2.submit_store_task(keys, objects(chunks))
+        wait_for(self.l2.get_store_event_fd())
+        return self.l2.pop_completed_store_tasks()[task].is_successful()
+
+    def lookup(self, keys):
+        task = self.l2.submit_lookup_and_lock_task(keys, {})
+        wait_for(self.l2.get_lookup_and_lock_event_fd())
+        return bits(self.l2.query_lookup_and_lock_result(task), keys)
+
+    def load(self, keys, chunks):
+        task = self.l2.submit_load_task(keys, objects(chunks))
+        wait_for(self.l2.get_load_event_fd())
+        return bits(self.l2.query_load_result(task), keys)
+
+
+def wait_for(descriptor):
+    assert select.select([descriptor], [], [], 30)[0]
+    with open(descriptor, "rb", buffering=0, closefd=False) as counter:
+        counter.read(8)
+
+
+def bits(bitmap, keys):
+    return [bitmap.test(place) for place in range(len(keys))]
+
+
+def objects(chunks):
+    """With the format of LMCache's own buffers, which come from ctypes."""
+    return [SimpleNamespace(byte_array=memoryview(np.ctypeslib.as_ctypes(c))) for c in chunks]
+
+
+def chunk_keys(count, **fields):
+    fields = {"model_name": "org/model", "kv_rank": 1 << 24} | fields
+    return [ObjectKey(chunk_hash=bytes([n]) * 32, **fields) for n in range(count)]
+
+
+def chunks(count):
+    return np.random.default_rng(count).integers(0, 256, (count, CHUNK_BYTES), np.uint8)
+
+
+@pytest.fixture
+def tier():
+    made = []
+    yield lambda node, **settings: made.append(Tier(node, **settings)) or made[-1]
+    for each in made:
+        each.l2.close()
+
+
+def test_another_server_finds_loads_and_deletes_chunks(start_node, tier, monkeypatch):
+    monkeypatch.setattr(common, "CALL_BYTES", 2 * CHUNK_BYTES)
+    node, data = start_node(), chunks(6)
+    keys = chunk_keys(3) + chunk_keys(3, cache_salt="alice")
+    assert tier(node).store(keys[:5], data[:5])
+
+    reader, out = tier(node), np.zeros_like(data)
+    assert reader.lookup(keys) == reader.load(keys, out) == [True] * 5 + [False]
+    assert (out[:5] == data[:5]).all()
+    reader.l2.delete(keys[1:2])
+    assert reader.lookup(keys[:3]) == [True, False, True]
+
+
+def test_chunks_of_another_identity_miss(start_node, tier):
+    node = start_node()
+    writer = tier(node)
+    assert writer.store(chunk_keys(1), chunks(1))
+    for change in {"revision": "r2"}, {"dtype": "float16"}, {"engine": "vllm 1 --quantization fp8"}:
+        assert tier(node, **change).lookup(chunk_keys(1)) == [False], change
+    for change in (
+        {"model_name": "org/other"},
+        {"kv_rank": 2 << 24},
+        {"object_group_id": 1},
+        {"cache_salt": "alice"},
+    ):
+        assert writer.lookup(chunk_keys(1, **change)) == [False], change
+    assert writer.lookup(chunk_keys(1)) == [True]
+
+
+def test_with_lora_only_salted_chunks_are_shared(start_node, tier):
+    node, plain, salted = start_node(), chunk_keys(2), chunk_keys(1, cache_salt="adapter-1f3a")
+    assert tier(node).store(plain[:1], chunks(1))
+    with_lora = tier(node, lora="salted")
+    assert with_lora.lookup(plain[:1]) == [False]
+    assert not with_lora.store(plain[1:], chunks(1))
+    assert with_lora.store(salted, chunks(1))
+    assert with_lora.lookup(salted) == [True]
+
+
+def test_a_dead_node_misses_and_hits_resume(start_node, tier):
+    node, keys, data = start_node(), chunk_keys(2), chunks(2)
+    node.kill()
+    l2 = tier(node)
+    assert not l2.store(keys, data)
+    assert l2.lookup(keys) == l2.load(keys, data.copy()) == [False, False]
+    node.start()
+    assert l2.store(keys, data)
+    assert l2.load(keys, data.copy()) == [True, True]
+
+
+def test_batches_do_not_queue_behind_a_frozen_node(start_node):
+    node, names, data = start_node(), ["model@0@0@00"], chunks(1)
+    plugin = KVStorePlugin(target=node.address, timeout=0.5, **SETTINGS)
+    node.process.send_signal(signal.SIGSTOP)
+    started, outcomes = time.monotonic(), []
+    batches = [plugin.submit_batch_set(names, [data[0].data]) for _ in range(100)]
+    while len(outcomes) < len(batches):
+        assert select.select([plugin.event_fd()], [], [], 30)[0]
+        outcomes += plugin.drain_completions()
+    assert time.monotonic() - started < 25  # one after another, they would take 50 s
+    assert sorted(outcomes) == [(batch, False, "not stored", [False]) for batch in batches]
+    plugin.close()
+
+
+def test_a_batch_that_raises_still_completes(start_node):
+    plugin = KVStorePlugin(target=start_node().address, **SETTINGS)
+    batch = plugin.submit_batch_get(["model@0@0@00"], [memoryview(b"read-only")])
+    assert select.select([plugin.event_fd()], [], [], 30)[0]
+    [outcome] = plugin.drain_completions()
+    plugin.close()
+    assert outcome[:2] == (batch, False)
+    assert "read-only" in outcome.error
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        *(({name: ""}, f"needs the text setting '{name}'") for name in SETTINGS),
+        ({"lora": "yes"}, "'lora' must be 'none'"),
+        ({"host": "x"}, "no setting 'host'"),
+    ],
+)
+def test_bad_settings_are_refused(change, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        KVStorePlugin(**SETTINGS | change)
