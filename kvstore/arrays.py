@@ -43,10 +43,15 @@ def run_starts(continues: Array) -> Array:
     return np.concatenate(([True], ~continues)).nonzero()[0]
 
 
-def spans(memory: memoryview, offsets: Array, sizes: Array) -> list[memoryview]:
-    """Views of these extents, with neighbours joined."""
+def joined(offsets: Array, sizes: Array) -> list[tuple[int, int]]:
+    """The start and end of each extent, with neighbours joined."""
     ends = offsets + sizes
-    if len(offsets) > 1:
-        first = run_starts(offsets[1:] == ends[:-1])
-        offsets, ends = offsets[first], ends[np.concatenate((first[1:], [0])) - 1]
-    return [memory[a:b] for a, b in zip(offsets.tolist(), ends.tolist(), strict=True)]
+    breaks = (offsets[1:] != ends[:-1]).nonzero()[0]
+    if not len(breaks):
+        return [(offsets.item(0), ends.item(-1))] if len(offsets) else []
+    starts = [offsets.item(0), *offsets[breaks + 1].tolist()]
+    return list(zip(starts, [*ends[breaks].tolist(), ends.item(-1)], strict=True))
+
+
+def spans(memory: memoryview, offsets: Array, sizes: Array) -> list[memoryview]:
+    return [memory[start:end] for start, end in joined(offsets, sizes)]

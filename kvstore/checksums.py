@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from kvstore.arrays import Array
 from kvstore.keys import fingerprints, fold_one
 
 
 def hash_each(blocks: Iterable[Any]) -> Array:
-    return np.fromiter(map(xxh3_64_intdigest, blocks), "<u8")
+    return np.frombuffer(b"".join(map(xxh3_64_digest, blocks)), ">u8").astype("<u8")
 
 
 def checksum_one(key: bytes, block: bytes) -> int:

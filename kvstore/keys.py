@@ -21,13 +21,13 @@ LINEAGE = np.dtype(
 )
 
 _FACTOR = 0x9E3779B97F4A7C15
-_FOLD = np.array([1, _FACTOR], "<u8")
+_FOLD = np.uint64(_FACTOR)
 _HALVES = struct.Struct("<QQ")
 
 
 def fingerprints(digests: Array) -> Array:
     """64 bits that depend on the whole key. They bind checksums to keys, and name parents."""
-    folded: Array = digests.dot(_FOLD)
+    folded: Array = digests[:, 1] * _FOLD + digests[:, 0]
     return folded
 
 
@@ -39,7 +39,7 @@ def fold_one(key: bytes) -> tuple[int, int]:
 
 def unfold(prints: Array, highs: Array) -> Array:
     """The keys that have these fingerprints and these high halves."""
-    return np.stack((prints - highs * _FOLD[1], highs), axis=1)
+    return np.stack((prints - highs * _FOLD, highs), axis=1)
 
 
 def first_of_each(digests: Array) -> Array:

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from kvstore import Keys, checksums, protocol
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Array, total
 from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
 from kvstore_client.buffers import Blocks, as_blocks
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
-from kvstore_client.node import STREAMS, Node
+from kvstore_client.node import Node, shares
 from kvstore_client.reads import Read, read_small
 from kvstore_client.session import LANES, Session
 from kvstore_client.transfer import Move, hash_all
@@ -23,7 +23,6 @@ from kvstore_client.transfer import Move, hash_all
 Timeout = float | Deadline | None
 
 _FIRST = np.zeros(1, np.intp)
-_LEAST_SHARE_BYTES = 2 << 20  # a smaller share is not worth another thread
 
 
 class Client:
@@ -116,12 +115,13 @@ class Client:
             elif small is not None:
                 read(parts[0])
         else:
-            shares = [
-                slice(part.start + share.start, part.start + share.stop)
-                for part in parts
-                for share in _shares(target.sizes[part])
-            ]
-            self._node.in_parallel(read, shares, deadline)
+            if not self._node.shares_memory:  # a socket moves only so much
+                parts = [
+                    slice(part.start + share.start, part.start + share.stop)
+                    for part in parts
+                    for share in shares(target.sizes[part])
+                ]
+            self._node.in_parallel(read, parts, deadline)
         target.finish()
         return hit
 
@@ -224,6 +224,8 @@ class Client:
             self._node.note("too_large", message, int((~fits).sum()))
             missing = missing[fits]
 
+        overtaken = []
+
         def store(which: Array) -> None:
             digests, sizes = keys.digests[which], source.sizes[which]
 
@@ -239,12 +241,14 @@ class Client:
                 )
                 reply = connection.put(request, total(sizes), send, deadline)
                 stored[which] = unpack("mask", reply.mask, MASK, len(which))
+                if reply.before_parent and which[0] > missing[0]:
+                    overtaken.append(which)
 
             self._node.run(work, deadline)
 
-        shares = [missing[share] for share in _shares(source.sizes[missing], limits.put_bytes)]
-        self._node.in_parallel(store, shares, deadline)
-        if len(shares) > 1:  # they arrived in any order, so show the node which are the heads
+        puts = [missing[share] for share in shares(source.sizes[missing], limits.put_bytes)]
+        self._node.in_parallel(store, puts, deadline)
+        if overtaken:
             self._mask(protocol.OFFER, keys.digests[part], deadline)
 
 
@@ -255,12 +259,6 @@ def _requests(keys: Keys) -> list[slice]:
         )
     count = len(keys)
     return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
-
-
-def _shares(sizes: Array, most_bytes: int = 1 << 62) -> list[slice]:
-    """Cuts a batch into about one share for each stream."""
-    even = total(sizes) // STREAMS + int(sizes.max(initial=1)) - 1
-    return list(batches(sizes, min(max(even, _LEAST_SHARE_BYTES), most_bytes)))
 
 
 def _fields(message: Any) -> dict[str, Any]:

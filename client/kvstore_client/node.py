@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from kvstore import ProtocolError
+from kvstore.arrays import Array, batches, total
 from kvstore.protocol import Method
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-STREAMS = min(len(os.sched_getaffinity(0)), 8)  # connections that a large batch is spread over
+STREAMS = min(len(os.sched_getaffinity(0)), 8)  # threads that a large batch is spread over
+_LEAST_SHARE_BYTES = 2 << 20  # a smaller share is not worth another thread
 _QUIET_S = 10.0  # between two warnings of one kind
 
 _nodes: "weakref.WeakSet[Node]" = weakref.WeakSet()
@@ -38,6 +40,10 @@ class Node:
         self._session: Session | None = None
         self._start_afresh()
         _nodes.add(self)
+
+    @property
+    def shares_memory(self) -> bool:
+        return bool((session := self._session) and (lane := session.lane) and lane.arena)
 
     def run(self, work: Callable[[Session, Connection], T], deadline: Deadline) -> T | None:
         """The work's result, or None."""
@@ -78,6 +84,9 @@ class Node:
         self, work: Callable[[T], object], items: Sequence[T], deadline: Deadline
     ) -> None:
         """Works through the items, leading ones first. No thread is still at it on return."""
+        if len(items) == 1:
+            work(items[0])
+            return
         todo = deque(items)
 
         def take_turns() -> None:
@@ -133,6 +142,14 @@ class Node:
         self._session = None
         self._lock = threading.Lock()
         self._helpers = ThreadPoolExecutor(4 * STREAMS, "kvstore")
+
+
+def shares(sizes: Array, most_bytes: int = 1 << 62) -> list[slice]:
+    """Cuts a batch into about one share for each stream."""
+    if (count := total(sizes)) <= min(_LEAST_SHARE_BYTES, most_bytes):
+        return [slice(0, len(sizes))] if count else []
+    even = count // STREAMS + int(sizes.max()) - 1
+    return list(batches(sizes, min(max(even, _LEAST_SHARE_BYTES), most_bytes)))
 
 
 def _after_fork() -> None:

@@ -1,24 +1,39 @@
-"""The three ways to read from a node. A block counts only once its checksum has been verified."""
+"""The ways to read from a node. A block counts only once its checksum has been verified."""
 
 import contextlib
 import io
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kvstore import ProtocolError, checksums, protocol
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Cursor, Views
 from kvstore_client.buffers import Blocks, Scattered
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
-from kvstore_client.node import Node
+from kvstore_client.node import Node, shares
 from kvstore_client.session import Session
 from kvstore_client.transfer import PIECE_BYTES, Move, hash_all, move_and_hash
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
+
+
+@dataclass(slots=True)
+class _Part:
+    """Some of a request's blocks: in the arena if there is one, or else on the wire."""
+
+    positions: Array
+    sizes: Array
+    checksums: Array
+    offsets: Array
+    arena: memoryview | None
+    lent: bool
+    receive: Move
 
 
 class Read:
@@ -31,39 +46,40 @@ class Read:
     def into(self, out: Blocks, hit: Array) -> None:
         expected = out.sizes[self._first : self._first + len(self._digests)]
 
-        def take(_: Session, reply: pb.GetReply, positions: Array, move: Move) -> None:
-            if reply.sizes != expected.take(positions).tobytes():
+        def take(part: _Part) -> None:
+            if part.sizes.tobytes() != expected.take(part.positions).tobytes():
                 raise ProtocolError("the node sent blocks of other sizes than were asked for")
-            which = positions + self._first if self._first else positions
-            hashes = np.zeros(len(which), CHECKSUM)
-            done = 0
+            which = part.positions + self._first if self._first else part.positions
+            hashes = np.empty(len(which), CHECKSUM)
+            moved = np.zeros(len(which), bool)
+
+            def fill(share: slice) -> None:
+                for run, some in move_and_hash(out, which[share], self._source(part, share)):
+                    hashes[share][run], moved[share][run] = some, True
+
             try:
-                for run, hashes[run] in move_and_hash(out, which, move):
-                    done = run.stop
+                self._node.in_parallel(fill, self._shares(part), self._deadline)
             finally:  # what arrived before a deadline or a failure still counts
-                hit[which[:done]] = self._verify(reply, positions, hashes, done)
+                hit[which] = self._verify(part, hashes, moved)
 
         self._node.run(self._request(take, sizes=expected.tobytes()), self._deadline)
         self._report_damage()
 
     def copies(self, found: list[Any]) -> None:
-        self._node.run(self._request(self._copier(found)), self._deadline)
+        self._node.run(self._request(lambda part: self._copy(part, found)), self._deadline)
         self._report_damage()
 
     @contextlib.contextmanager
     def borrowed(self, found: list[Any]) -> Iterator[None]:
         """Like `copies`, but on the `shm` lane the blocks stay in the arena, held until exit."""
-        copy = self._copier(found)
 
-        def take(session: Session, reply: pb.GetReply, positions: Array, move: Move) -> None:
-            arena = session.ready(self._deadline).arena
-            if arena is None or not reply.lent:
-                return copy(session, reply, positions, move)
-            offsets = unpack("offsets", reply.offsets, OFFSET, len(positions))
-            ends = offsets + _sizes(reply, positions)
-            views = [arena[a:b] for a, b in zip(offsets.tolist(), ends.tolist(), strict=True)]
+        def take(part: _Part) -> None:
+            if part.arena is None or not part.lent:
+                return self._copy(part, found)
+            extents = zip(part.offsets.tolist(), part.sizes.tolist(), strict=True)
+            views = [part.arena[start : start + size] for start, size in extents]
             hashes = checksums.hash_each(view for view in views if self._deadline.check())
-            return self._keep(found, reply, positions, hashes, views)
+            return self._keep(part, hashes, views, found)
 
         outcome = self._node.run_and_keep(self._request(take, borrow=True), self._deadline)
         mine = slice(self._first, self._first + len(self._digests))
@@ -77,58 +93,68 @@ class Read:
                 outcome[1].give_after_loans(outcome[2])
 
     def _request(
-        self, take: Callable[[Session, pb.GetReply, Array, Move], None], **fields: Any
+        self, take: Callable[[_Part], None], **fields: Any
     ) -> Callable[[Session, Connection], None]:
-        def work(session: Session, connection: Connection) -> None:
+        def work(_: Session, connection: Connection) -> None:
             keys, deadline = self._digests.tobytes(), self._deadline
             request = pb.GetRequest(keys=keys, timeout_ms=deadline.node_ms(), **fields)
-            for reply, move in connection.get(request, deadline):
-                if len(positions := unpack("positions", reply.positions, POSITION)):
-                    if not _increasing_below(positions, len(self._digests)):
-                        raise ProtocolError("the node sent blocks that were not asked for")
-                    take(session, reply, positions, move)
+            for reply, receive in connection.get(request, deadline):
+                if part := _parse(reply, len(self._digests), connection.arena, receive):
+                    take(part)
                 if reply.wrong_sizes and reply.last:
                     message = f"{reply.wrong_sizes} blocks differ in size from their buffers"
                     self._node.note("wrong_sizes", message, reply.wrong_sizes)
 
         return work
 
-    def _copier(self, found: list[Any]) -> Callable[[Session, pb.GetReply, Array, Move], None]:
-        def take(_: Session, reply: pb.GetReply, positions: Array, move: Move) -> None:
-            blocks, hashes = _receive_bytes(_sizes(reply, positions), move)
-            self._keep(found, reply, positions, hashes, blocks)
+    def _shares(self, part: _Part) -> list[slice]:
+        """Several threads can copy out of the arena, but only one can read a socket."""
+        return [slice(None)] if part.arena is None else shares(part.sizes)
 
-        return take
+    def _source(self, part: _Part, share: slice) -> Move:
+        if part.arena is None:
+            return part.receive
+        source = Cursor(spans(part.arena, part.offsets[share], part.sizes[share]))
 
-    def _keep(
-        self,
-        found: list[Any],
-        reply: pb.GetReply,
-        positions: Array,
-        hashes: Array,
-        blocks: list[Any],
-    ) -> None:
-        good = self._verify(reply, positions, hashes, len(hashes))
-        for position, block, ok in zip(positions.tolist(), blocks, good.tolist(), strict=True):
+        def copy(views: Views) -> None:
+            self._deadline.check()
+            source.read_into(views)
+
+        return copy
+
+    def _copy(self, part: _Part, found: list[Any]) -> None:
+        if not 1 <= part.sizes.min() <= part.sizes.max() <= MAX_BLOCK_BYTES:
+            raise ProtocolError("the node sent a block of an impossible size")
+        blocks: list[Any] = [None] * len(part.sizes)
+        hashes = np.empty(len(blocks), CHECKSUM)
+
+        def fill(share: slice) -> None:
+            blocks[share], hashes[share] = _as_bytes(part.sizes[share], self._source(part, share))
+
+        self._node.in_parallel(fill, self._shares(part), self._deadline)
+        self._keep(part, hashes, blocks, found)
+
+    def _keep(self, part: _Part, hashes: Array, blocks: list[Any], found: list[Any]) -> None:
+        good = self._verify(part, hashes, np.ones(len(blocks), bool))
+        for position, block, ok in zip(part.positions.tolist(), blocks, good.tolist(), strict=True):
             if ok:
                 found[self._first + position] = block
 
-    def _verify(self, reply: pb.GetReply, positions: Array, hashes: Array, count: int) -> Array:
-        """Which of a part's first `count` blocks are right."""
-        stored = unpack("checksums", reply.checksums, CHECKSUM, len(positions))
-        digests = self._digests.take(positions, axis=0)
-        good: Array = (checksums.bind(hashes, digests) == stored)[:count]
-        if np.count_nonzero(good) < count:
-            self._damaged.append(digests[:count][~good])
+    def _verify(self, part: _Part, hashes: Array, moved: Array) -> Array:
+        digests = self._digests
+        if len(part.positions) < len(digests):
+            digests = digests[part.positions]
+        good: Array = (checksums.bind(hashes, digests) == part.checksums) & moved
+        if good.tobytes() != moved.tobytes():
+            self._damaged.append(digests[moved & ~good])
         return good
 
     def _report_damage(self) -> None:
         """Has the node drop its bad copies, so that it accepts those blocks again."""
         if self._damaged:
             digests = np.concatenate(self._damaged)
-            self._node.note(
-                "corrupt", f"{len(digests)} blocks failed their checksums", len(digests)
-            )
+            message = f"{len(digests)} blocks failed their checksums"
+            self._node.note("corrupt", message, len(digests))
             request = pb.DeleteRequest(keys=digests.tobytes(), corrupt=True)
             self._node.call(protocol.DELETE, request, self._deadline)
 
@@ -143,22 +169,28 @@ def read_small(node: Node, key: bytes, size: int, deadline: Deadline) -> bytes |
     return block if right else b""
 
 
-def _increasing_below(positions: Array, limit: int) -> bool:
-    inside = positions.item(0) >= 0 and positions.item(-1) < limit
-    return inside and (len(positions) == 1 or bool((positions[1:] > positions[:-1]).all()))
+def _parse(reply: pb.GetReply, asked: int, arena: memoryview | None, receive: Move) -> _Part | None:
+    positions = unpack("positions", reply.positions, POSITION)
+    if not (count := len(positions)):
+        return None
+    inside = positions.item(0) >= 0 and positions.item(-1) < asked
+    if not inside or np.count_nonzero(positions[1:] <= positions[:-1]):
+        raise ProtocolError("the node sent blocks that were not asked for")
+    offsets = reply.offsets
+    return _Part(
+        positions,
+        unpack("sizes", reply.sizes, SIZE, count),
+        unpack("checksums", reply.checksums, CHECKSUM, count),
+        unpack("offsets", offsets, OFFSET, count if offsets else 0),
+        arena if offsets else None,
+        reply.lent,
+        receive,
+    )
 
 
-def _sizes(reply: pb.GetReply, positions: Array) -> Array:
-    sizes = unpack("sizes", reply.sizes, SIZE, len(positions))
-    listed = sizes.tolist()
-    if not 1 <= min(listed) <= max(listed) <= MAX_BLOCK_BYTES:
-        raise ProtocolError("the node sent a block of an impossible size")
-    return sizes
-
-
-def _receive_bytes(sizes: Array, move: Move) -> tuple[list[bytes], Array]:
-    count = total(sizes)
-    if count < _OWN_BUFFER_BYTES * len(sizes):
+def _as_bytes(sizes: Array, move: Move) -> tuple[list[bytes], Array]:
+    """The next blocks as `bytes`, and their hashes."""
+    if total(sizes) < _OWN_BUFFER_BYTES * len(sizes):
         blocks: list[bytes] = []
         for run in batches(sizes, PIECE_BYTES):
             listed = sizes[run].tolist()

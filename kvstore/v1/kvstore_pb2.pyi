@@ -66,6 +66,14 @@ class PutRequest(_message.Message):
     data: bytes
     def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class PutReply(_message.Message):
+    __slots__ = ("mask", "before_parent")
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_PARENT_FIELD_NUMBER: _ClassVar[int]
+    mask: bytes
+    before_parent: bool
+    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ...) -> None: ...
+
 class GetRequest(_message.Message):
     __slots__ = ("keys", "sizes", "timeout_ms", "borrow")
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -79,7 +87,7 @@ class GetRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ...) -> None: ...
 
 class GetReply(_message.Message):
-    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "data")
+    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "data")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +95,7 @@ class GetReply(_message.Message):
     WRONG_SIZES_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     LENT_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     sizes: bytes
@@ -95,8 +104,9 @@ class GetReply(_message.Message):
     wrong_sizes: int
     offsets: bytes
     lent: bool
+    acknowledge: bool
     data: bytes
-    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class GetSmallRequest(_message.Message):
     __slots__ = ("key", "size")

@@ -15,7 +15,7 @@ from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.protocol import MAX_BLOCK_BYTES, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.reading import Part, Reading
-from kvstore_server.store import Store
+from kvstore_server.store import Receiver, Store
 
 _DEFAULT_WAIT_MS = 2000
 
@@ -44,9 +44,9 @@ class Api:
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
             protocol.MATCH: lambda request: pb.MatchReply(count=store.match(_digests(request))),
-            protocol.CONTAINS: lambda request: mask_reply(store.contains(_digests(request))),
-            protocol.OFFER: lambda request: mask_reply(store.offer(_digests(request))),
-            protocol.PREFETCH: lambda request: mask_reply(store.prefetch(_digests(request))),
+            protocol.CONTAINS: lambda request: _mask(store.contains(_digests(request))),
+            protocol.OFFER: lambda request: _mask(store.offer(_digests(request))),
+            protocol.PREFETCH: lambda request: _mask(store.prefetch(_digests(request))),
             protocol.GET_SMALL: self._get_small,
             protocol.DELETE: self._delete,
             protocol.PIN: self._pin,
@@ -71,6 +71,13 @@ class Api:
         if raw := request.lineage:
             lineage = unpack("lineage", raw, LINEAGE, len(digests))
         return Put(Keys(digests, lineage), sizes, _deadline(request))
+
+    async def put(self, put: Put, receive: Receiver) -> pb.PutReply:
+        held = await self.store.put(put.keys, put.sizes, put.deadline, receive)
+        index = self.store.index
+        first = index.find_one(put.keys[0]) if len(held) else 0
+        before_parent = bool(index.lineage["parent"][first]) and not index.parent(first)
+        return pb.PutReply(mask=held.tobytes(), before_parent=before_parent)
 
     def read(self, request: pb.GetRequest) -> Reading:
         digests = _digests(request)
@@ -97,14 +104,14 @@ class Api:
         return pb.GetSmallReply(data=found[0], checksum=found[1])
 
     def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
-        return mask_reply(self.store.delete(_digests(request), corrupt=request.corrupt))
+        return _mask(self.store.delete(_digests(request), corrupt=request.corrupt))
 
     def _pin(self, request: pb.PinRequest) -> pb.MaskReply:
         if not request.seconds >= 0:
             raise ProtocolError(f"seconds must be 0 or more, not {request.seconds}")
         if len(request.client_id) > 32:
             raise ProtocolError("client_id is longer than 32 bytes")
-        return mask_reply(self.store.pin(request.client_id, _digests(request), request.seconds))
+        return _mask(self.store.pin(request.client_id, _digests(request), request.seconds))
 
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
         store = self.store
@@ -127,7 +134,7 @@ class Api:
         )
 
 
-def mask_reply(mask: Array) -> pb.MaskReply:
+def _mask(mask: Array) -> pb.MaskReply:
     return pb.MaskReply(mask=mask.tobytes())
 
 

@@ -13,16 +13,17 @@ class Connection(Protocol):
     """Carries one call at a time. After any error it must be closed."""
 
     replies: int  # how many it has had
+    arena: memoryview | None  # the node's RAM, on the `shm` lane
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any: ...
 
     def put(
         self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
-    ) -> pb.MaskReply:
+    ) -> pb.PutReply:
         """`send` passes the `count` bytes of payload to its argument, and returns the checksums."""
 
     def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
-        """Each part, and what fills views with its payload. Take all of one before the next."""
+        """Each part, and what receives its payload if it has one. Take all of that first."""
 
     def close(self) -> None: ...
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvstore import ProtocolError, framing, memory, protocol
-from kvstore.arrays import spans
 from kvstore.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
-from kvstore.protocol import OFFSET, SIZE, Method, unpack
+from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, drain, skip
 from kvstore_client.deadline import Deadline
@@ -66,7 +65,7 @@ class FramedConnection:
         self.replies = 0
         self._buffer = b""
         self._patience_s = 0.0
-        self._arena: memoryview | None = None
+        self.arena: memoryview | None = None
         self._ring_fd = -1
         self._ring: memoryview | None = None
         sock.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -77,7 +76,7 @@ class FramedConnection:
 
     def put(
         self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
-    ) -> pb.MaskReply:
+    ) -> pb.PutReply:
         header = [memoryview(framing.frame(protocol.PUT.code, request))]
         if count <= framing.INLINE_BYTES:
             checksums = send(header.extend)
@@ -91,18 +90,16 @@ class FramedConnection:
                 else self._ring_writer(count, deadline)
             )
             self._send([memoryview(checksums)], deadline)
-        reply: pb.MaskReply = self.receive_frame(protocol.PUT, deadline)
+        reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
         return reply
 
     def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
         self.send_frame(protocol.GET, request, deadline)
         while True:
             reply = self.receive_frame(protocol.GET, deadline)
-            if self._arena is not None and (offsets := reply.offsets):
-                yield reply, self._arena_reader(self._arena, offsets, reply.sizes, deadline)
+            yield reply, lambda views: self._receive(views, deadline)
+            if reply.acknowledge:
                 self.sock.send(framing.DONE, socket.MSG_NOSIGNAL)
-            else:
-                yield reply, lambda views: self._receive(views, deadline)
             if reply.last:
                 return
 
@@ -110,7 +107,7 @@ class FramedConnection:
         self.sock.close()
         if self._ring_fd >= 0:
             os.close(self._ring_fd)
-        self._ring_fd, self._ring, self._arena = -1, None, None
+        self._ring_fd, self._ring, self.arena = -1, None, None
 
     def connect(self, address: Any, deadline: Deadline) -> None:
         while True:
@@ -130,10 +127,10 @@ class FramedConnection:
             arena_fd, self._ring_fd = fds
             os.set_inheritable(self._ring_fd, False)
             try:
-                self._arena = memory.attach(arena_fd) if arena is None else arena
+                self.arena = memory.attach(arena_fd) if arena is None else arena
             finally:
                 os.close(arena_fd)
-        return self._arena or arena
+        return self.arena or arena
 
     def send_frame(self, method: Method, request: Any, deadline: Deadline) -> None:
         self._send([memoryview(framing.frame(method.code, request))], deadline)
@@ -187,18 +184,6 @@ class FramedConnection:
             if not count:
                 raise ConnectionError("the node closed the connection in the middle of a block")
             views = skip(views, count)
-
-    def _arena_reader(
-        self, arena: memoryview, offsets: bytes, sizes: bytes, deadline: Deadline
-    ) -> Move:
-        starts = unpack("offsets", offsets, OFFSET)
-        source = Cursor(spans(arena, starts, unpack("sizes", sizes, SIZE, len(starts))))
-
-        def move(views: Views) -> None:
-            deadline.check()
-            source.read_into(views)
-
-        return move
 
     def _ring_writer(self, count: int, deadline: Deadline) -> Move:
         """Fills the ring's slots in turn. The node reads each while we fill the next."""

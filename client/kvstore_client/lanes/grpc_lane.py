@@ -53,6 +53,8 @@ class GrpcLane:
 
 
 class GrpcConnection:
+    arena: memoryview | None = None
+
     def __init__(self, channel: grpc.Channel) -> None:
         self.replies = 0
         self._channel: Any = channel
@@ -67,7 +69,7 @@ class GrpcConnection:
 
     def put(
         self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
-    ) -> pb.MaskReply:
+    ) -> pb.PutReply:
         # gRPC sends from its own thread, which gets copies and never sees the caller's buffers.
         outbox: queue.Queue[bytes | None] = queue.Queue(2)
 
@@ -87,7 +89,7 @@ class GrpcConnection:
                 checksums = send(lambda views: post(chunks.encode(views)))
                 post(pb.PutRequest(checksums=checksums).SerializeToString())
                 post(None)
-                reply: pb.MaskReply = self._parse(protocol.PUT, call.result())
+                reply: pb.PutReply = self._parse(protocol.PUT, call.result())
                 return reply
             finally:
                 call.cancel()

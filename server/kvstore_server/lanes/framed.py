@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from kvstore import ProtocolError, framing, memory, protocol
-from kvstore.arrays import Array, spans, total
+from kvstore.arrays import Array, joined, spans, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.api import Api, mask_reply
+from kvstore_server.api import Api
 from kvstore_server.lanes.pipe import Pipe
 from kvstore_server.lanes.watchdog import Watchdog
 from kvstore_server.reading import Part
@@ -23,6 +23,8 @@ from kvstore_server.waiting import Tasks
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
+_COPY_BYTES = 1 << 20  # a larger part is sent without a copy,
+_LEAST_SPLICE_BYTES = 128 << 10  # unless its extents average less than this
 _MAX_AWAITED_BYTES = 32 << 20  # of messages that have been announced, but have not yet arrived
 
 
@@ -152,7 +154,7 @@ class Connection:
         self._watch.pause()
         return method, framing.parse_message(method.request, body)
 
-    async def _put(self, request: pb.PutRequest) -> pb.MaskReply:
+    async def _put(self, request: pb.PutRequest) -> pb.PutReply:
         put, pipe = self._api.parse_put(request), self._pipe
         count = total(put.sizes)
         received = False
@@ -170,10 +172,10 @@ class Connection:
             received = True
             return np.frombuffer(checksums, CHECKSUM)
 
-        held = await self._store.put(put.keys, put.sizes, put.deadline, receive)
+        reply = await self._api.put(put, receive)
         if not received:  # closing is quicker than reading a payload only to discard it
             raise ProtocolError(f"no room for {count} bytes in time")
-        return mask_reply(held)
+        return reply
 
     async def _get(self, request: pb.GetRequest) -> None:
         reading = self._api.read(request)
@@ -189,25 +191,34 @@ class Connection:
             reading.close()
 
     async def _send_part(self, reply: pb.GetReply, part: Part, borrow: bool) -> None:
+        pipe, ram = self._pipe, self._store.ram
         offsets = self._store.index.ram.take(part.slots)
-        in_place = self._ring_fd is not None and part.bytes > (
-            0 if borrow else framing.INLINE_BYTES
-        )
-        if in_place:
-            reply.offsets = offsets.tobytes()
+        if self._ring_fd is not None and part.bytes > (0 if borrow else framing.INLINE_BYTES):
+            reply.offsets, reply.acknowledge = offsets.tobytes(), True
             if borrow and self._store.lend(part):
                 reply.lent = True
                 self._loans.append(part)
-        header = memoryview(framing.frame(protocol.GET.code, reply))
-        if in_place:
-            await self._pipe.write([header])
-            self._watch.expect_client()
-            if await self._pipe.read(1) != framing.DONE:
-                raise ProtocolError("a part that is read in place must be acknowledged")
+            await pipe.write([_get_frame(reply)])
+        elif part.bytes > _COPY_BYTES and part.bytes >= _LEAST_SPLICE_BYTES * len(
+            extents := joined(offsets, part.sizes)
+        ):
+            # The kernel reads these pages only as it delivers them, so they must stay held.
+            reply.acknowledge = True
+            await pipe.write([_get_frame(reply)])
+            await pipe.write_file(ram.fd, extents)
         else:
-            payload = spans(self._store.ram.memory, offsets, part.sizes)
-            await self._pipe.write([header, *payload], part.bytes)
+            await pipe.write(
+                [_get_frame(reply), *spans(ram.memory, offsets, part.sizes)], part.bytes
+            )
+        if reply.acknowledge:
+            self._watch.expect_client()
+            if await pipe.read(1) != framing.DONE:
+                raise ProtocolError("this part must be acknowledged")
 
     def _end_loans(self) -> None:
         while self._loans:
             self._store.take_back(self._loans.pop())
+
+
+def _get_frame(reply: pb.GetReply) -> memoryview:
+    return memoryview(framing.frame(protocol.GET.code, reply))

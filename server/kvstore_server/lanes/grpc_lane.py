@@ -16,7 +16,7 @@ from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
-from kvstore_server.api import Api, mask_reply
+from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.lanes.watchdog import Watch, Watchdog
 from kvstore_server.reading import Part
@@ -129,8 +129,8 @@ class Service:
                     raise ProtocolError("a block does not match its checksum")
                 return actual
 
-            held = await self._store.put(put.keys, put.sizes, put.deadline, receive)
-        return mask_reply(held).SerializeToString()
+            reply = await self._api.put(put, receive)
+        return reply.SerializeToString()
 
     async def _get(self, raw: bytes, context: Context) -> None:
         reading = self._api.read(framing.parse_message(pb.GetRequest, raw))

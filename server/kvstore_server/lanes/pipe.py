@@ -67,7 +67,7 @@ class Pipe:
             await self._in_thread(self._receive, views)
 
     async def read_ring_into(self, views: Views, ring_fd: int) -> None:
-        await self._in_thread(lambda views: self._receive_ring(views, ring_fd), views)
+        await self._in_thread(self._receive_ring, views, ring_fd)
 
     async def write(self, views: Views, count: int = 0) -> None:
         if count <= _LOOP_BYTES:
@@ -78,6 +78,9 @@ class Pipe:
             views = skip(views, sent)
         if views:
             await self._in_thread(self._send, views)
+
+    async def write_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
+        await self._in_thread(self._send_file, fd, extents)
 
     def abort(self) -> None:
         """Makes whatever waits on the socket fail, on the loop or in a thread."""
@@ -99,16 +102,22 @@ class Pipe:
             self._listening = False
             self._loop.remove_reader(self.sock.fileno())
 
-    async def _in_thread(self, move: Callable[[Views], None], views: Views) -> None:
+    async def _in_thread(self, move: Callable[..., None], *args: object) -> None:
         # Never cancel this wait: the thread would go on using extents that we had released.
         self.watch.expect_client()
-        await self._loop.run_in_executor(self._movers, move, views)
+        await self._loop.run_in_executor(self._movers, move, *args)
 
     def _send(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
             while piece:
                 piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
             self.watch.expect_client()
+
+    def _send_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
+        for start, end in extents:
+            while start < end:
+                start += os.sendfile(self.sock.fileno(), fd, start, min(end - start, _CALL_BYTES))
+                self.watch.expect_client()
 
     def _receive(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
