@@ -84,12 +84,9 @@ async def open_store(
     with contextlib.ExitStack() as stack:
         drives = []
         for number, (folder, size) in enumerate(settings.drive):
-            with contextlib.suppress(OSError):  # opening it will say what is wrong
-                folder.mkdir(0o700, parents=True)
-            files = stack.enter_context(contextlib.closing(open_folder(folder)))
-            drives.append(
-                Drive(number, files, size, settings.drive_limit, settings.drive_write_budget)
-            )
+            limits = settings.drive_limit, settings.drive_write_budget
+            drive = Drive(number, open_folder(folder), size, *limits)
+            drives.append(stack.enter_context(contextlib.closing(drive)))
         index = Index(settings.block_limit)
         ram = stack.enter_context(contextlib.closing(Ram(settings.ram, index)))
         flash = Flash(index, ram, drives)

@@ -62,8 +62,8 @@ class Space:
                 insort(self._ready, (end - last, last))
             shifts.append(first - done)
             counts.append(stop - placed)
+            self.free -= last - first
             placed = stop
-        self.free -= ends[placed]
         offsets: Array = starts_of(lengths[:placed]) + np.array(shifts, np.int64).repeat(counts)
         return offsets
 
@@ -74,9 +74,8 @@ class Space:
             if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
                 self._arrange(self._holes())
 
-    def occupy(self, offsets: Array, lengths: Array) -> None:
-        """Sets all that is in use, from extents that are in order and do not overlap."""
-        holes = np.array((np.append(0, offsets + lengths), np.append(offsets, self.size)))
+    def set_holes(self, holes: Array) -> None:
+        """Sets all that is free, from the starts and ends of holes that do not overlap."""
         self._arrange(holes)
 
     def seize(self, start: int, end: int) -> Array:

@@ -3,11 +3,12 @@
 Docker's default profile blocks io_uring, and the AIO packages cannot read into our own buffers.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
 import platform
-import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,27 +34,26 @@ _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_long] * 6
 
 
-class _Queue(threading.local):
-    """A kernel queue for each thread, made on first use."""
-
-    context = 0
+_idle_queues: list[int] = []  # kept, since the kernel is slow to destroy one
 
 
-_queue = _Queue()
-
-
-def prepare() -> None:
-    if not _queue.context:
+@contextlib.contextmanager
+def queue() -> Iterator[int]:
+    """A kernel queue that no other thread is using."""
+    try:
+        context = ctypes.c_long(_idle_queues.pop())
+    except IndexError:
         setup, context = SYSTEM_CALLS[platform.machine()][0], ctypes.c_long()
         if _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
-            raise OSError(ctypes.get_errno(), f"io_setup: {os.strerror(ctypes.get_errno())}")
-        _queue.context = context.value
+            code = ctypes.get_errno()
+            raise OSError(code, f"io_setup: {os.strerror(code)}") from None
+    yield context.value
+    _idle_queues.append(context.value)
 
 
 def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
     """Runs all the requests to their end. Each result is a count of bytes, or minus an errno."""
     _, submit, get_events = SYSTEM_CALLS[platform.machine()]
-    prepare()
     count = len(offsets)
     requests = np.zeros(count, _REQUEST)
     requests["number"] = numbers = np.arange(count)
@@ -65,17 +65,18 @@ def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets:
     results = np.zeros(count, np.int64)
 
     sent = running = ended = 0
-    while sent < count or running:
-        if room := min(count - sent, _DEPTH - running):
-            taken = _syscall(submit, _queue.context, room, pointers_at + 8 * sent, 0, 0)
-            if taken > 0:
-                sent, running = sent + taken, running + taken
-            elif ctypes.get_errno() != errno.EAGAIN or not running:
-                results[sent] = -ctypes.get_errno()
-                sent += 1
-        if running:
-            least = running if sent == count else min(running, _DEPTH // 4)
-            got = _syscall(get_events, _queue.context, least, running, events_at + 32 * ended, 0)
-            running, ended = running - max(got, 0), ended + max(got, 0)  # -1 is a signal
+    with queue() as context:
+        while sent < count or running:
+            if room := min(count - sent, _DEPTH - running):
+                taken = _syscall(submit, context, room, pointers_at + 8 * sent, 0, 0)
+                if taken > 0:
+                    sent, running = sent + taken, running + taken
+                elif ctypes.get_errno() != errno.EAGAIN or not running:
+                    results[sent] = -ctypes.get_errno()
+                    sent += 1
+            if running:
+                least = running if sent == count else min(running, _DEPTH // 4)
+                got = _syscall(get_events, context, least, running, events_at + 32 * ended, 0)
+                running, ended = running - max(got, 0), ended + max(got, 0)  # -1 is a signal
     results[events[:ended, 0]] = events[:ended, 2]
     return results

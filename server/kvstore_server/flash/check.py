@@ -26,21 +26,33 @@ class Report:
 
 
 def check(folder: Path) -> Report:
+    with contextlib.closing(Files(folder)) as files:
+        try:
+            if not folder.is_dir():
+                raise files.refusal("there is no such folder; name one that a node has used")
+            files.claim()
+            if not files.id:
+                raise files.refusal("it has no kvstore label; name a folder that a node has used")
+            files.open(writable=False)
+            return _check(files)
+        except OSError as error:
+            raise files.explain(error) from None
+
+
+def _check(files: Files) -> Report:
     report = Report()
     buffer = memoryview(mmap.mmap(-1, MAX_BLOCK_BYTES))
-    with contextlib.closing(Files(folder)) as files, files.explaining():
-        files.open(writable=False)
-        for _, records, intact in files.read_records():
-            usable = records[intact & readable(records, files.data_bytes)]
-            report.bad_blocks += len(records) - len(usable)
-            usable = usable[usable["offset"].argsort()]
-            large = usable["size"] >= LARGE_BYTES
-            for alike in usable[large], usable[~large]:
-                for part in batches(footprints(alike["size"]), _BATCH_BYTES):
-                    good = _verify(files, buffer, alike[part])
-                    report.good_blocks += int(good.sum())
-                    report.good_bytes += int(alike["size"][part][good].sum())
-                    report.bad_blocks += int((~good).sum())
+    for _, records, intact in files.read_records():
+        usable = records[intact & readable(records, files.data_bytes)]
+        report.bad_blocks += len(records) - len(usable)
+        usable = usable[usable["offset"].argsort()]
+        large = usable["size"] >= LARGE_BYTES
+        for alike in usable[large], usable[~large]:
+            for part in batches(footprints(alike["size"]), _BATCH_BYTES):
+                good = _verify(files, buffer, alike[part])
+                report.good_blocks += int(good.sum())
+                report.good_bytes += int(alike["size"][part][good].sum())
+                report.bad_blocks += int((~good).sum())
     return report
 
 

@@ -1,16 +1,18 @@
 """One drive: its free space, its records, and its health.
 
 Two orders make a crash harmless, and `commit` keeps both. A block's bytes are synced before its
-record is written, and a record's erasure is synced before its space is used again. So each
-record on the drive describes bytes that are there.
+record points at them, and no space is used again until the record that pointed at it has been
+changed and synced. So each record on the drive describes bytes that are there.
 """
 
 import asyncio
+import errno
 import logging
 import os
-import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -23,15 +25,16 @@ from kvstore_server.flash import transfers
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import HEADER_BYTES, RECORD
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
-from kvstore_server.space import PAGE, Space
+from kvstore_server.flash.wear import Wear
+from kvstore_server.space import PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
 
 OFFSET_BITS = 48  # a location is a drive's number above an offset of this many bits
 STALLED_S = 1.0  # a call this old makes new writes go to other drives
-HUNG_S = 10.0  # and one this old takes the drive out
+_FULL_S = 1.0  # how long writes stay away after the file system had no room for one
 _ERRORS_IN_A_ROW = 8
-_DAY_S = 86_400
+_OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
 
 
 @dataclass
@@ -50,67 +53,85 @@ class Drive:
         self.number, self.files, self.size = number, files, size
         self.base = number << OFFSET_BITS
         self.roster_bytes = round_up(min(size // 256, 4 << 20), 2 * PAGE)
+        self.least_records = min(size // 1024, 64 << 20) // RECORD.itemsize
+        self.most_records = min(size // 2 // RECORD.itemsize, 2**31 - 1)
         self.space = Space(0)
         self.records = Numbers(0, 0)
         self.scheduler = Scheduler(bytes_per_s)
+        self.wear = Wear(daily_bytes)
         self.fault = ""
         self.on_fail: Callable[[Drive], None] = lambda _: None
         self.writes = 0  # queued or running
+        self.clearing = False  # the reclaimer has the drive's free space to itself
         self.freeing_bytes = 0
-        self._daily_bytes = daily_bytes
-        self._day, self._day_bytes = 0, 0
+        # Room that only moved blocks may use, since they are moved when there is no other.
+        self.spare_bytes = round_up(min(size // 256, 4 << 20), PAGE)
+        self.spare = np.empty((2, 0), np.int64)  # offsets and lengths
         self._changes = _Changes()
         self._committing = asyncio.Lock()
-        self._errors_in_a_row = 0
+        self._full_until = 0.0
+        self._errors_in_a_row: Counter[Kind] = Counter()
         self._stats = pb.DriveStats(path=str(files.folder), size_bytes=size)
 
     def data_bytes(self, record_limit: int) -> int:
         """What is left for blocks, beside an index file of this many records."""
         index_bytes = round_up(record_limit * RECORD.itemsize, PAGE)
         file_system_bytes = 4 * PAGE + self.size // 8192  # the folder and the extent trees
-        rest = self.size - 2 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
+        rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
         return int(rest - rest % PAGE)
-
-    @property
-    def most_records(self) -> int:
-        return min(self.size // 2 // RECORD.itemsize, 2**31 - 1)
 
     @property
     def responsive(self) -> bool:
         return not self.fault and self.scheduler.stuck_s < STALLED_S
 
     @property
+    def writable(self) -> bool:
+        return self.responsive and not self.clearing
+
+    @property
     def uncommitted(self) -> bool:
         return bool(self._changes.records or self._changes.extents or self._committing.locked())
 
-    @property
-    def allowance_bytes(self) -> float:
-        """What may still be written today."""
-        if self._day != (today := int(time.time()) // _DAY_S):
-            self._day, self._day_bytes = today, 0
-        return np.inf if self._daily_bytes is None else self._daily_bytes - self._day_bytes
+    def could_take(self, length: int) -> bool:
+        """Whether a block this long can go here, once room has been made."""
+        return (
+            not self.fault
+            and monotonic() >= self._full_until
+            and length + PAGE + self.spare_bytes <= self.space.size
+            and length + RECORD.itemsize + _OVERHEAD_BYTES <= self.wear.left_bytes
+        )
 
-    def restore_wear(self) -> None:
-        self._day, self._day_bytes = self.files.read_wear()
-
-    def allocate(self, lengths: Array) -> tuple[Array, Array]:
-        """Offsets and record numbers for as many of the leading blocks as there is room for."""
-        costs = (lengths + RECORD.itemsize).cumsum() + PAGE
-        count = min(int(costs.searchsorted(self.allowance_bytes, "right")), self.records.free)
+    def allocate(self, lengths: Array, *, small_holes: bool = False) -> Array:
+        """Offsets for as many of the leading blocks as there is room and budget for."""
+        costs = (lengths + RECORD.itemsize).cumsum() + _OVERHEAD_BYTES
+        count = int(costs.searchsorted(self.wear.left_bytes, "right"))
         # Leaving small holes alone keeps writes large.
-        offsets = self.space.take(lengths[:count], PAGE, least=min(self.size // 1024, 256 << 10))
+        least = 0 if small_holes else min(self.size // 1024, 256 << 10)
+        offsets = self.space.take(lengths[:count], PAGE, least)
         if len(offsets):
-            self._day_bytes += int(costs[len(offsets) - 1])
-        return offsets, self.records.take(len(offsets))
+            self.wear.charge(int(costs[len(offsets) - 1]))
+        return offsets
+
+    def keep_spare(self) -> None:
+        if not self.spare.size:
+            offsets = self.space.take(lengths := np.array([self.spare_bytes]), PAGE)
+            self.spare = np.array((offsets, lengths[: len(offsets)]))
+
+    def release_spare(self) -> None:
+        self.space.give(*self.spare)
+        self.spare = self.spare[:, :0]
 
     async def write(self, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> bool:
+        """Writes to allocated space. If that fails, the space is freed."""
         written = await self._io(
             Kind.WRITE, sizes, lambda: transfers.write(self.files, arena, ram, offsets, sizes)
         )
-        if written:
-            self._stats.written_bytes += written
-            self._errors_in_a_row = 0
-        return bool(written) and not self.fault
+        if self.fault or not written:
+            self.free(offsets, footprints(sizes))
+            return False
+        self._stats.written_bytes += written
+        self._errors_in_a_row[Kind.WRITE] = 0
+        return True
 
     async def read(
         self,
@@ -128,11 +149,12 @@ class Drive:
             return None
         self._stats.read_bytes += outcome.read_bytes
         if outcome.good.any():
-            self._errors_in_a_row = 0
+            self._errors_in_a_row[Kind.READ] = 0
         if lost := np.count_nonzero(~outcome.good):
             # Reads past the end of a truncated file say nothing about the rest of the drive.
             cause = os.strerror(outcome.error) if outcome.error else "the file is truncated"
-            self._note_error(f"{lost} blocks could not be read: {cause}", bool(outcome.error))
+            kind = Kind.READ if outcome.error else None
+            self._note_error(f"{lost} blocks could not be read: {cause}", kind)
         return outcome.good
 
     def record(self, numbers: Array, records: Array) -> None:
@@ -151,28 +173,38 @@ class Drive:
         """Makes all changes so far durable, or else takes the drive out."""
         async with self._committing:
             changes, self._changes = self._changes, _Changes()
-            wear = disk.sealed(disk.WEAR.pack(self._day, self._day_bytes))
-            if not await self._must(lambda: self._commit(changes, wear)):
+            wear = self.wear.day, self.wear.day_bytes
+            index_bytes = await self._must(lambda: self._commit(changes, wear))
+            if self.fault:
                 return
-            for numbers in changes.erased:
-                self.records.give(numbers)
-            for offsets, lengths in changes.extents:
+            self._stats.written_bytes += index_bytes
+            if changes.erased:  # new records were paid for in advance
+                self.records.give(erased := np.concatenate(changes.erased))
+                self.wear.charge(_index_bytes(erased))
+            if changes.extents:
+                offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
                 self.space.give(offsets, lengths)
                 self.freeing_bytes -= total(lengths)
 
-    async def resize(self, record_limit: int) -> None:
-        """Moves the border between the two files, once `space` has shrunk to make room."""
+    async def save_roster(self, roster: bytes) -> None:
+        await self._must(lambda: self.files.write_roster(roster, self.roster_bytes))
+        self._stats.written_bytes += 2 * round_up(len(roster), PAGE)
+        self.wear.charge(2 * round_up(len(roster), PAGE))
+
+    async def resize(self, data_bytes: int, record_limit: int) -> bool:
+        """Moves the border between the two files. What one of them gives up must be unused."""
         async with self._committing:
             try:
                 await self.scheduler.run(
-                    Kind.SYNC, 0, lambda: self.files.resize(self.space.size, record_limit)
+                    Kind.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
                 )
             except OSError as error:
-                self._note_error(f"cannot grow the index: {error.strerror}", counts=False)
+                self._note_error(f"cannot resize its files: {error.strerror}", None)
             except DriveFailedError:
                 pass
             else:
-                self.records.limit = record_limit
+                return True
+        return False
 
     def fail(self, reason: str) -> None:
         if not self.fault:
@@ -181,33 +213,44 @@ class Drive:
             self.scheduler.fail()
             self.on_fail(self)
 
-    def stats(self) -> pb.DriveStats:
-        self._stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
-        self._stats.fault = self.fault
-        self._stats.used_bytes = 0 if self.fault else self.space.used - self.freeing_bytes
-        return self._stats
+    def close(self) -> None:
+        # A call that is stuck may yet write, so the folder stays locked until the process ends.
+        if self.scheduler.close():
+            self.files.close()
 
-    def _commit(self, changes: _Changes, wear: bytes) -> None:
+    def stats(self) -> pb.DriveStats:
+        stats = self._stats
+        stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
+        stats.fault = self.fault
+        used_bytes = self.space.used - self.freeing_bytes - total(self.spare[1])
+        stats.used_bytes = 0 if self.fault else used_bytes
+        return stats
+
+    def _commit(self, changes: _Changes, wear: tuple[int, int]) -> int:
+        """Runs in a thread. Returns the bytes written."""
+        written = 0
         if changes.records:
             numbers, records = map(np.concatenate, zip(*changes.records, strict=True))
             if len(new := records["size"].nonzero()[0]):
-                records["check"][new] = disk.record_checks(records[new])
-                self.files.sync_data()
+                records["check"][new] = disk.record_checks(records.take(new))
+                self.files.sync(disk.DATA)
             self.files.write_records(numbers, records)
-            self.files.write_index(wear, disk.WEAR_OFFSET)
-            self.files.sync_index()
+            self.files.write_wear(*wear)
+            self.files.sync(disk.INDEX)
+            written = _index_bytes(numbers)
         self.files.check_present()
+        return written
 
-    async def _must(self, work: Callable[[], None]) -> bool:
+    async def _must(self, work: Callable[[], Any]) -> Any:
         # After a failed sync nothing says what is on the drive, so it cannot be tried again.
         try:
-            await self.scheduler.run(Kind.SYNC, 0, work)
+            return await self.scheduler.run(Kind.SYNC, 0, work)
         except OSError as error:
             self._stats.errors += 1
             self.fail(str(error.strerror))
         except DriveFailedError:
             pass
-        return not self.fault
+        return None
 
     async def _io(
         self,
@@ -219,14 +262,27 @@ class Drive:
         try:
             return await self.scheduler.run(kind, total(sizes), work, wanted)
         except OSError as error:
-            self._note_error(f"a {kind.name.lower()} failed: {error.strerror}", counts=True)
+            if full := error.errno in (errno.ENOSPC, errno.EDQUOT):  # its blocks are still good
+                self._full_until = monotonic() + _FULL_S
+            self._note_error(
+                f"a {kind.name.lower()} failed: {error.strerror}", None if full else kind
+            )
         except DriveFailedError:
             pass
         return None
 
-    def _note_error(self, message: str, counts: bool) -> None:
+    def _note_error(self, message: str, kind: Kind | None) -> None:
+        """Errors of one kind, with no success between them, take the drive out."""
         log.warning("drive %r: %s", self._stats.path, message)
         self._stats.errors += 1
-        self._errors_in_a_row += counts
-        if self._errors_in_a_row >= _ERRORS_IN_A_ROW:
-            self.fail(f"{self._errors_in_a_row} errors in a row, the last: {message}")
+        if kind:
+            self._errors_in_a_row[kind] += 1
+            if self._errors_in_a_row[kind] >= _ERRORS_IN_A_ROW:
+                self.fail(f"{_ERRORS_IN_A_ROW} errors in a row, the last: {message}")
+
+
+def _index_bytes(numbers: Array) -> int:
+    """What writing these records costs: the pages that they lie in, and the header."""
+    starts = disk.record_position(numbers.astype(np.int64))
+    pages = np.sort(np.concatenate((starts, starts + RECORD.itemsize - 1)) // PAGE)
+    return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE

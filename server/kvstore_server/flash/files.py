@@ -1,4 +1,4 @@
-"""One drive's folder: its lock, label and sizes, and the system calls on its two files."""
+"""One drive's folder: its lock, label and sizes, and the system calls on its three files."""
 
 import contextlib
 import errno
@@ -16,164 +16,231 @@ from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import aio
 from kvstore_server.flash import format as disk
-from kvstore_server.flash.format import HEADER_BYTES, RECORD
+from kvstore_server.flash.format import DATA, HEADER_BYTES, INDEX, RECORD, ROSTER
 from kvstore_server.space import PAGE
 
 _RECORDS_A_READ = 16_384
+_CURES = {
+    errno.ENOSPC: "free some space, or give the drive a smaller size",
+    errno.EDQUOT: "raise the quota, or give the drive a smaller size",
+    errno.EFBIG: "give the drive a smaller size",
+    errno.EINVAL: "it needs a file system with O_DIRECT, such as ext4 or XFS",
+    errno.EAGAIN: "raise the system's fs.aio-max-nr",
+    errno.ENOSYS: "it needs a kernel with AIO",
+    errno.EIO: "replace the device",
+    errno.ELOOP: "its files must not be symbolic links",
+}
 
 
 class Files:
-    """Making one locks the folder and checks that it is ours. Only `open` changes anything."""
+    """Call `claim`, which changes nothing, and then `open`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.id = b""  # stays empty until `open` if no label is intact
         self.sector_bytes = PAGE
-        self._data = self._index = -1
-        with self.explaining():
-            self.folder_fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                fcntl.flock(self.folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self.refusal(
-                    "it is in use by another node, or listed twice; give each its own folder"
-                ) from None
-            self.id = self._read_id()
-            self.data_bytes = max(self._length(disk.DATA_FILE) - HEADER_BYTES, 0)
-            self.record_limit = (
-                max(self._length(disk.INDEX_FILE) - HEADER_BYTES, 0) // RECORD.itemsize
-            )
+        self._fds: dict[str, int] = {}
+
+    @property
+    def data_bytes(self) -> int:
+        return self._body_bytes(DATA)
+
+    @property
+    def record_limit(self) -> int:
+        return self._body_bytes(INDEX) // RECORD.itemsize
 
     def refusal(self, reason: str) -> SetupError:
         return SetupError(f"cannot use drive {str(self.folder)!r}: {reason}")
 
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explain(self, error: OSError) -> SetupError:
+        cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
+        return self.refusal(f"{error.strerror}; {cure}")
+
+    def claim(self) -> None:
+        """Locks the folder, and checks that it is empty or in our format."""
+        self._fds["."] = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            yield
-        except OSError as error:
-            cure = {
-                errno.ENOSPC: "free some space, or give the drive a smaller size",
-                errno.EFBIG: "give the drive a smaller size",
-                errno.EINVAL: "it needs a file system with O_DIRECT, such as ext4 or XFS",
-                errno.EAGAIN: "raise the system's fs.aio-max-nr",
-            }.get(error.errno or 0, "name a folder that this user can write to")
-            raise self.refusal(f"{error.strerror}; {cure}") from None
+            fcntl.flock(self._fds["."], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self.refusal(
+                "it is in use by another node, or listed twice; give each its own folder"
+            ) from None
+        self.id = self._identify({name: self._head(name) for name in disk.FILES})
 
     def open(self, *, writable: bool = True) -> None:
-        """Opens the files. If writable, it also makes them, and mends a damaged label."""
-        flags = (os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY) | os.O_CLOEXEC
-        self._data = os.open(disk.DATA_FILE, flags | os.O_DIRECT, 0o600, dir_fd=self.folder_fd)
-        self._index = os.open(disk.INDEX_FILE, flags, 0o600, dir_fd=self.folder_fd)
-        page = mmap.mmap(-1, PAGE)
+        """Opens the files. If writable, it also makes them, and mends damaged labels."""
+        for name in disk.FILES:
+            if writable or (self.folder / name).exists():
+                flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
+                self._fds[name] = self._open(name, flags | (os.O_DIRECT if name == DATA else 0))
         if writable:
-            page.write(label := disk.sealed(disk.LABEL.pack(disk.MAGIC, disk.VERSION, self.id)))
-            # One at a time, so that a crash leaves at least one of them whole.
-            for fd, name, data in (
-                (self._index, disk.INDEX_FILE, label),
-                (self._data, disk.DATA_FILE, page),
-            ):
-                if not self._head(name).startswith(label):
-                    os.pwrite(fd, data, 0)
-                os.fsync(fd)  # also settles what a killed node left in the page cache
-            os.fsync(self.folder_fd)
-        with contextlib.suppress(OSError):  # a drive with larger sectors refuses this
-            os.preadv(self._data, [memoryview(page)[:512]], 512)
-            self.sector_bytes = 512
+            self._label()
+        # A drive with larger sectors refuses this.
+        with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
+            if DATA in self._fds and os.preadv(self._fds[DATA], [sector], 512):
+                self.sector_bytes = 512
 
     def close(self) -> None:
-        for fd in self._data, self._index, self.folder_fd:
-            if fd >= 0:
-                os.close(fd)
+        while self._fds:
+            os.close(self._fds.popitem()[1])
 
-    def resize(self, data_bytes: int, record_limit: int) -> None:
-        """Shrinks before it grows, so that the two files never exceed the drive's size."""
-        data = (self._data, HEADER_BYTES + data_bytes)
-        index = (self._index, HEADER_BYTES + record_limit * RECORD.itemsize)
-        before = {fd: min(os.fstat(fd).st_size, length) for fd, length in (data, index)}
-        for fd, length in before.items():
-            os.ftruncate(fd, length)
-        try:
-            for fd, length in index, data:
-                os.posix_fallocate(fd, 0, length)  # from now on a full file system is harmless
-                os.fsync(fd)
-        except OSError as error:
-            for fd, length in before.items():
-                os.ftruncate(fd, length)
-            error.strerror = f"{error.strerror} for {show_size(data_bytes)}"
-            raise
-        self.data_bytes, self.record_limit = data_bytes, record_limit
+    def read(self, name: str, length: int, offset: int) -> bytes:
+        return os.pread(self._fds[name], length, offset)
 
-    def transfer(self, operation: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
-        return aio.transfer(operation, self._data, addresses, lengths, offsets + HEADER_BYTES)
-
-    def sync_data(self) -> None:
-        os.fdatasync(self._data)
-
-    def write_index(self, data: bytes, offset: int) -> None:
-        if os.pwrite(self._index, data, offset) < len(data):
+    def write(self, name: str, data: bytes | mmap.mmap, offset: int) -> None:
+        if os.pwrite(self._fds[name], data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def sync_index(self) -> None:
-        os.fdatasync(self._index)
+    def transfer(self, operation: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
+        return aio.transfer(operation, self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES)
+
+    def sync(self, name: str) -> None:
+        os.fdatasync(self._fds[name])
+
+    def check_present(self) -> None:
+        """I/O on a deleted file still succeeds, but nothing would be there after a restart."""
+        for name in disk.FILES:
+            if not os.fstat(self._fds[name]).st_nlink:
+                raise OSError(errno.ENOENT, f"{name} has been removed")
+
+    def resize(self, data_bytes: int, record_limit: int) -> None:
+        self._resize({INDEX: record_limit * RECORD.itemsize, DATA: data_bytes})
+
+    def read_records(self, *, mend: bool = False) -> Iterator[tuple[Array, Array, Array]]:
+        """Numbers, records and whether each is intact, for all that are not blank."""
+        limit = self.record_limit
+        for first in range(0, limit, _RECORDS_A_READ):
+            length = min(_RECORDS_A_READ, limit - first) * RECORD.itemsize
+            raw = self._salvage(INDEX, length, disk.record_position(first), mend)
+            records = np.frombuffer(raw, RECORD, len(raw) // RECORD.itemsize)
+            used = ((records["check"] != 0) | (records["size"] != 0)).nonzero()[0]
+            records = records.take(used)
+            yield used + first, records, disk.record_checks(records) == records["check"]
 
     def write_records(self, numbers: Array, records: Array) -> None:
         """Of several records with one number, the last is written."""
         if not len(numbers):
             return
-        numbers, last = np.unique(numbers[::-1], return_index=True)
+        numbers, last = np.unique(numbers[::-1].astype(np.int64), return_index=True)
+        raw = records.take(len(records) - 1 - last).tobytes()
         first = run_starts(numbers[1:] == numbers[:-1] + 1)
-        runs = np.split(records[::-1][last], first[1:])
-        for number, run in zip(numbers[first].tolist(), runs, strict=True):
-            self.write_index(run.tobytes(), HEADER_BYTES + number * RECORD.itemsize)
-
-    def read_records(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Numbers, records and whether each is intact, for all that are not blank."""
-        for first in range(0, self.record_limit, _RECORDS_A_READ):
-            length = min(_RECORDS_A_READ, self.record_limit - first) * RECORD.itemsize
-            raw = os.pread(self._index, length, HEADER_BYTES + first * RECORD.itemsize)
-            records = np.frombuffer(raw, RECORD, len(raw) // RECORD.itemsize)
-            used = ((records["check"] != 0) | (records["size"] != 0)).nonzero()[0]
-            records = records[used]
-            yield used + first, records, disk.record_checks(records) == records["check"]
+        edges = (np.append(first, len(numbers)) * RECORD.itemsize).tolist()
+        for run, position in enumerate(disk.record_position(numbers[first]).tolist()):
+            self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
 
     def read_wear(self) -> tuple[int, int]:
-        raw = os.pread(self._index, 512, disk.WEAR_OFFSET)
-        day, written_bytes = disk.unpack_sealed(disk.WEAR, raw) or (0, 0)
+        header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)
+        day, written_bytes = disk.unpack_sealed(disk.WEAR, header[disk.WEAR_OFFSET :]) or (0, 0)
         return day, written_bytes
 
-    def check_present(self) -> None:
-        """I/O on a deleted file still succeeds, but nothing would be there after a restart."""
-        for fd, name in (self._data, disk.DATA_FILE), (self._index, disk.INDEX_FILE):
-            if not os.fstat(fd).st_nlink:
-                raise OSError(errno.ENOENT, f"{name} has been removed")
+    def write_wear(self, day: int, written_bytes: int) -> None:
+        self.write(INDEX, disk.sealed(disk.WEAR.pack(day, written_bytes)), disk.WEAR_OFFSET)
 
-    def _length(self, name: str) -> int:
-        path = self.folder / name
-        return path.stat().st_size if path.exists() else 0
+    def read_rosters(self) -> list[bytes]:
+        """The two halves of the roster file, each of which starts with a copy."""
+        body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=True)
+        return [body, body[len(body) // 2 :]]
+
+    def write_roster(self, roster: bytes, room_bytes: int) -> None:
+        """One copy at a time, so that a crash leaves the other whole."""
+        self.write(ROSTER, roster, HEADER_BYTES)
+        self.sync(ROSTER)
+        if self._body_bytes(ROSTER) != room_bytes:
+            self._resize({ROSTER: room_bytes})
+        self.write(ROSTER, roster, HEADER_BYTES + room_bytes // 2)
+        self.sync(ROSTER)
+
+    def _open(self, name: str, flags: int) -> int:
+        # Without O_NONBLOCK, a pipe under one of our names would hang the start.
+        fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self._fds["."])
+        os.set_blocking(fd, True)
+        return fd
+
+    def _body_bytes(self, name: str) -> int:
+        length = os.fstat(self._fds[name]).st_size if name in self._fds else 0
+        return max(length - HEADER_BYTES, 0)
 
     def _head(self, name: str) -> bytes:
-        if not self._length(name):
+        try:
+            fd = self._open(name, os.O_RDONLY)
+        except FileNotFoundError:
             return b""
-        with open(self.folder / name, "rb", buffering=0) as file:
-            return file.read(disk.LABEL.size + disk.CHECK_BYTES)
+        try:
+            return os.pread(fd, disk.LABEL.size + disk.CHECK_BYTES, 0)
+        finally:
+            os.close(fd)
 
-    def _read_id(self) -> bytes:
-        names = disk.INDEX_FILE, disk.DATA_FILE
-        heads = [self._head(name) for name in names]
-        labels = [label for head in heads if (label := disk.unpack_sealed(disk.LABEL, head))]
-        for head in heads:
-            version = int.from_bytes(head[8:12], "little")
-            # A label that is ours but for its version may be a later one, and is not mended.
-            if head.startswith(disk.MAGIC) and len(head) >= 12 and version != disk.VERSION:
+    def _identify(self, heads: dict[str, bytes]) -> bytes:
+        labels = [label for h in heads.values() if (label := disk.unpack_sealed(disk.LABEL, h))]
+        versions = [
+            int.from_bytes(head[8:12], "little")
+            for head in heads.values()
+            if head.startswith(disk.MAGIC) and len(head) >= 12
+        ]
+        for version in set(versions) - {disk.VERSION}:
+            # A flipped bit spoils one label's check, and leaves the others as they were.
+            if {label[1] for label in labels} != {disk.VERSION} or versions.count(version) > 1:
                 raise self.refusal(
                     f"it has format {version}, and this kvstore reads {disk.VERSION}; "
                     "upgrade kvstore, or use another folder"
                 )
         if labels:
             return bytes(labels[0][2])
-        for name, head in zip(names, heads, strict=True):
-            if head and not head.startswith(disk.MAGIC[: len(head)]):
+        for name, head in heads.items():
+            if not head.startswith(disk.MAGIC[: len(head)]):
                 raise self.refusal(
                     f"{name} is not in a format we know; move it, or use another folder"
                 )
-        return secrets.token_bytes(16)
+        return b""
+
+    def _label(self) -> None:
+        if not self.id:  # nothing says which deletes such a drive has missed, so it starts empty
+            os.ftruncate(self._fds[INDEX], 0)
+            self.id = secrets.token_bytes(16)
+        label = disk.sealed(disk.LABEL.pack(disk.MAGIC, disk.VERSION, self.id))
+        with mmap.mmap(-1, HEADER_BYTES) as header:  # aligned, for O_DIRECT
+            header.write(label)
+            for name in disk.FILES:
+                if self._head(name) != label:
+                    self.write(name, header, 0)
+                self.sync(name)  # also settles what a killed node left in the page cache
+        os.fsync(self._fds["."])
+
+    def _salvage(self, name: str, length: int, offset: int, mend: bool) -> bytes:
+        """Reads, giving junk for unreadable pages. Writing over one makes a drive replace it."""
+        try:
+            return self.read(name, length, offset)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            if length <= PAGE:
+                if mend:
+                    self.write(name, b"\xff" * PAGE, offset)
+                return b"\xff" * length
+        starts = range(offset, offset + length, PAGE)
+        return b"".join(self._salvage(name, min(PAGE, starts.stop - s), s, mend) for s in starts)
+
+    def _resize(self, bodies: dict[str, int]) -> None:
+        """Takes all the space now, so that a file system that fills up later is harmless."""
+        lengths = {self._fds[name]: HEADER_BYTES + body for name, body in bodies.items()}
+        before = {fd: os.fstat(fd) for fd in lengths}
+        growth = sum(lengths[fd] - 512 * stat.st_blocks for fd, stat in before.items())
+        system = os.fstatvfs(self._fds["."])
+        if growth > (free := system.f_bavail * system.f_frsize) + PAGE:
+            message = f"it needs {show_size(growth)} more, and only {show_size(free)} is free"
+            raise OSError(errno.ENOSPC, message)
+
+        # Shrinking comes first, so that the files never exceed the drive's size.
+        kept = {fd: min(stat.st_size, lengths[fd]) for fd, stat in before.items()}
+        for fd, length in kept.items():
+            os.ftruncate(fd, length)
+        try:
+            for fd, length in lengths.items():
+                sparse = 512 * before[fd].st_blocks < before[fd].st_size
+                if (start := 0 if sparse else kept[fd]) < length:
+                    os.posix_fallocate(fd, start, length - start)
+                os.fsync(fd)
+        except OSError:
+            for fd, length in kept.items():
+                os.ftruncate(fd, length)
+            raise

@@ -14,43 +14,53 @@ from kvstore.arrays import Array
 from kvstore.keys import DIGEST, LINEAGE
 
 VERSION = 1
-DATA_FILE, INDEX_FILE, ROSTER_FILE = "kvstore.data", "kvstore.index", "kvstore.roster"
-HEADER_BYTES = 4096  # at the start of the data file and of the index file
+INDEX, DATA, ROSTER = FILES = "kvstore.index", "kvstore.data", "kvstore.roster"
+HEADER_BYTES = 4096  # at the start of each file
 
 MAGIC = b"KVSTORE\0"
-LABEL = struct.Struct("<8sI4x16s")  # magic, version, drive id; the two files hold the same one
+LABEL = struct.Struct("<8sI4x16s")  # magic, version, drive id; each file starts with the same one
 WEAR = struct.Struct("<QQ")  # day since 1970 (UTC), bytes written on that day
 WEAR_OFFSET = 512  # in the index file; a sector of its own, since it is rewritten
+ROSTER_LENGTH = struct.Struct("<Q")
+ROSTER_ENTRY = struct.Struct("<16sq")  # drive id, count of keys that follow or -1 for "too many"
 CHECK_BYTES = 8
 
+# Moving a block changes only `written_ns`, which is not checked, and the last 16 bytes, which lie
+# in one sector. So a torn update leaves a record whole, with either offset.
 RECORD = np.dtype(
     [
+        ("written_ns", "<i8"),
         ("key", DIGEST),
         ("checksum", "<u8"),
         ("lineage", LINEAGE),
-        ("offset", "<i8"),  # in the data file, after its header
         ("size", "<i4"),
         ("zero", "<u4"),
-        ("written_ns", "<i8"),
+        ("offset", "<i8"),  # in the data file, after its header
         ("check", "<u8"),
     ]
 )
+_CHECKED = slice(8, RECORD.itemsize - CHECK_BYTES)
 
 
 def sealed(data: bytes) -> bytes:
     return data + xxh3_64_intdigest(data).to_bytes(CHECK_BYTES, "little")
 
 
-def unsealed(data: bytes) -> bytes | None:
-    body = data[:-CHECK_BYTES]
-    return body if sealed(body) == data else None
+def unsealed(data: bytes, length: int) -> bytes | None:
+    """The first `length` bytes, if the check that follows them is right."""
+    body = data[:length]
+    return body if len(body) == length and data.startswith(sealed(body)) else None
 
 
 def unpack_sealed(layout: struct.Struct, data: bytes) -> tuple[Any, ...] | None:
-    body = unsealed(data[: layout.size + CHECK_BYTES])
-    return layout.unpack(body) if body and len(body) == layout.size else None
+    body = unsealed(data, layout.size)
+    return layout.unpack(body) if body else None
 
 
 def record_checks(records: Array) -> Array:
-    rows = records.view(np.uint8).reshape(-1, RECORD.itemsize)
-    return checksums.hash_each(rows[:, :-CHECK_BYTES])
+    rows = records.view(np.uint8).reshape(-1, RECORD.itemsize)[:, _CHECKED]
+    return checksums.hash_each(rows.copy().view(f"V{rows.shape[1]}").ravel().tolist())
+
+
+def record_position(numbers: Any) -> Any:
+    return HEADER_BYTES + numbers * RECORD.itemsize

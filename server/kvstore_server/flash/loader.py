@@ -10,6 +10,7 @@ import numpy as np
 
 from kvstore.arrays import Array, batches
 from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.scheduler import THREADS
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.ram import Ram
 from kvstore_server.space import LARGE_BYTES
@@ -24,12 +25,17 @@ class _Load:
     deadline: float  # the latest of its readers'
     task: asyncio.Task[None] = field(init=False)
 
+    def wanted(self) -> bool:
+        return monotonic() < self.deadline
+
 
 class Loader:
     def __init__(self, stripe: Stripe, ram: Ram, tasks: Tasks) -> None:
         self._stripe, self._index, self._ram, self._tasks = stripe, stripe.index, ram, tasks
         self._job_bytes = min(_JOB_BYTES, ram.space.size // 16)
         self._loads: dict[int, _Load] = {}  # by slot, while in flight
+        # Only loads near the head of a drive's queue take RAM, so a slow drive cannot take it all.
+        self._turns = {drive: asyncio.Semaphore(THREADS + 2) for drive in stripe.drives}
 
     def load(self, slots: Array, deadline: float) -> dict[asyncio.Task[None], list[int]]:
         """Starts to load blocks that are not in RAM. Returns the positions that each task serves.
@@ -60,24 +66,29 @@ class Loader:
                     yield drive, which[part]
 
     async def _run(self, load: _Load, drive: Drive, slots: Array) -> None:
-        index, ram = self._index, self._ram
-        sizes = index.size[slots]
-        reservation = None
         try:
-            while not (reservation or drive.fault) and monotonic() < load.deadline:
-                reservation = await ram.reserve(sizes, load.deadline)
-            if not reservation:
-                return
-            offsets = index.flash[slots] - drive.base
-            good = await drive.read(
-                ram.memory, reservation.offsets, offsets, sizes, lambda: monotonic() < load.deadline
-            )
-            if good is not None:
-                ram.settle(reservation, good.nonzero()[0], slots[good])
-                index.remove(slots[~good & index.alive(slots)])
+            async with self._turns[drive]:
+                # A reader with a later deadline may join just as a try is given up.
+                while load.wanted() and not drive.fault and not await self._try(load, drive, slots):
+                    pass
         finally:
-            if reservation:
-                ram.cancel(reservation)
             for slot in slots.tolist():
                 del self._loads[slot]
-            index.release(slots)
+            self._index.release(slots)
+
+    async def _try(self, load: _Load, drive: Drive, slots: Array) -> bool:
+        index, ram = self._index, self._ram
+        sizes = index.size[slots]
+        if not (reservation := await ram.reserve(sizes, load.deadline)):
+            return False
+        try:
+            offsets = index.flash[slots] - drive.base
+            good = await drive.read(ram.memory, reservation.offsets, offsets, sizes, load.wanted)
+            if good is None:
+                return False
+            ram.settle(reservation, good.nonzero()[0], slots[good])
+            if not good.all():
+                index.remove(slots[~good & index.alive(slots)])
+            return True
+        finally:
+            ram.cancel(reservation)

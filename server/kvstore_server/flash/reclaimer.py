@@ -1,12 +1,13 @@
 """Makes room on the drives.
 
 The policy's victims leave holes, which new writes fill, so live data normally stays where it is.
-Only when the holes are too small is a window cleared. Its blocks are written again elsewhere, as
-far as an allowance goes, and evicted beyond that.
+Only when the holes are too small is a window cleared. Its best blocks are moved, as far as an
+allowance goes, and the others are evicted.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -16,33 +17,35 @@ from kvstore_server.flash.drive import OFFSET_BITS, STALLED_S, Drive
 from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
-from kvstore_server.space import PAGE
-from kvstore_server.waiting import Tasks
+from kvstore_server.flash.transfers import in_writing_order
+from kvstore_server.ram import Ram
+from kvstore_server.space import PAGE, footprints
+from kvstore_server.waiting import Signal, Tasks
 
-_REWRITES_A_BYTE = 0.15
+_MOVES_A_BYTE = 0.12
 _RESERVE = 1 / 64  # of the drives is evicted ahead of need, so that writes seldom wait for a sync
 _MOST_RESERVE_BYTES = 256 << 20  # for each drive
 _SCATTERED = 1 / 12  # with this much free, more eviction is not the cure
+_EVICTING_ATTEMPTS = 12
+_MOST_WINDOW_BYTES = 16 << 20  # unless a block needs more
+_MOST_GROWTH_BYTES = 64 << 20
+_LOAD_PATIENCE_S = 2.0
 
 
 class Reclaimer:
     def __init__(
-        self,
-        stripe: Stripe,
-        loader: Loader,
-        tasks: Tasks,
-        rewrite: Callable[[Array], None],
-        ram_bytes: int,
+        self, stripe: Stripe, loader: Loader, ram: Ram, tasks: Tasks, writes_changed: Signal
     ) -> None:
         self._stripe, self._index, self._loader = stripe, stripe.index, loader
-        self._tasks, self._rewrite = tasks, rewrite
-        self._most_rewrite_bytes = min(ram_bytes // 4, 256 << 20)
-        self._allowance_bytes = 0.0
+        self._ram, self._tasks, self._writes_changed = ram, tasks, writes_changed
+        self._most_move_bytes = min(ram.space.size // 4, 256 << 20)
+        self._most_allowance_bytes = sum(drive.size for drive in stripe.drives) / 16
+        self._allowance_bytes = self._most_allowance_bytes / 4
 
     def prepare(self, drives: list[Drive], count_bytes: int) -> None:
         """Call before writing this many new bytes."""
-        earned = self._allowance_bytes + _REWRITES_A_BYTE * count_bytes
-        self._allowance_bytes = min(earned, 4 * self._most_rewrite_bytes)
+        earned = _MOVES_A_BYTE * round_up(count_bytes, PAGE)
+        self._allowance_bytes = min(self._allowance_bytes + earned, self._most_allowance_bytes)
         reserve = sum(min(int(d.space.size * _RESERVE), _MOST_RESERVE_BYTES) for d in drives)
         if (short := count_bytes + reserve - _free_soon(drives)) > 0:
             self._stripe.evict(short)
@@ -54,52 +57,100 @@ class Reclaimer:
         """One step towards a hole of this length, gentlest first. False if none is left."""
         if not attempt and any(drive.uncommitted for drive in drives):
             return await self._commit(drives)
-        size = sum(drive.space.size for drive in drives)
-        free = _free_soon(drives)
-        worth_evicting = attempt <= 1 or free < length + size * _SCATTERED
-        if worth_evicting and self._stripe.evict(max(length, (size - free) // 128)):
+        size, free = sum(drive.space.size for drive in drives), _free_soon(drives)
+        with_records = [drive for drive in drives if drive.records.free]
+        crowded = free < length + size * _SCATTERED and attempt <= _EVICTING_ATTEMPTS
+        step = max(length, min((size - free) // 128, _MOST_RESERVE_BYTES))
+        if (crowded or not with_records) and self._stripe.evict(step):
             return await self._commit(drives)
-        held = self._index.where(lambda slots: self._index.holds[slots] > 0)
-        for drive in sorted(drives, key=lambda drive: -drive.space.free):
-            here = held[self._index.flash[held] >> OFFSET_BITS == drive.number]
-            offsets, lengths = self._stripe.extents(drive, here)
-            wide = round_up(max(length, min(drive.space.size // 64, 16 << 20)), PAGE)
-            start = drive.space.emptiest_window(wide, offsets, offsets + lengths)
-            if start is not None:
-                await self._clear(drive, start, start + wide)
-                return await self._commit([drive])
+        for drive in sorted(with_records, key=lambda drive: -drive.space.free):
+            if await self._alone(drive, partial(self._open_window, drive, length)):
+                return True
         return False
 
     async def grow_index(self, drive: Drive) -> None:
         """Gives the index file the end of the data file, as small blocks need more records."""
-        step = max(min(drive.records.limit, drive.size // 128 // RECORD.itemsize), 64)
-        limit = min(drive.records.limit + step, drive.most_records)
+        step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_GROWTH_BYTES)
+        limit = min(drive.records.limit + step_bytes // RECORD.itemsize, drive.most_records)
         data_bytes = min(drive.data_bytes(limit), drive.space.size)
-        if limit <= drive.records.limit or drive.space.free < drive.space.size - data_bytes:
-            return
-        if not drive.space.shrink(data_bytes):
-            await self._clear(drive, data_bytes, drive.space.size)
-            await drive.commit()
+
+        async def grow() -> bool:
             if not drive.space.shrink(data_bytes):
-                return
-        await drive.resize(limit)
+                await self._clear(drive, data_bytes, drive.space.size)
+            if drive.space.shrink(data_bytes) and await drive.resize(data_bytes, limit):
+                drive.records.limit = limit
+            return True
+
+        if limit > drive.records.limit and drive.space.free >= drive.space.size - data_bytes:
+            await self._alone(drive, grow)
+
+    async def _alone(self, drive: Drive, work: Callable[[], Awaitable[bool]]) -> bool:
+        """Runs work while no new block goes to the drive. It does not wait for one that stalls."""
+
+        async def run() -> bool:
+            try:
+                await self._writes_changed.until(lambda: not drive.writes)
+                return not drive.fault and await work()
+            finally:
+                drive.keep_spare()
+                drive.clearing = False
+                self._writes_changed.notify()
+
+        drive.clearing = True
+        task = self._tasks.start(run())
+        while drive.responsive and not task.done():
+            await asyncio.wait([task], timeout=STALLED_S / 4)
+        return not task.done() or task.result()
+
+    async def _open_window(self, drive: Drive, length: int) -> bool:
+        index = self._index
+        held = index.where(lambda slots: index.holds[slots] > 0)
+        held = held[index.flash[held] >> OFFSET_BITS == drive.number]
+        offsets, lengths = np.hstack((self._stripe.extents(drive, held), drive.spare))
+        usual = min(drive.space.size // 64, _MOST_WINDOW_BYTES)
+        for wide in max(length, usual) + drive.spare_bytes, length:
+            wide = round_up(wide, PAGE)
+            if (start := drive.space.emptiest_window(wide, offsets, offsets + lengths)) is not None:
+                await self._clear(drive, start, start + wide)
+                return True
+        return False
 
     async def _clear(self, drive: Drive, start: int, end: int) -> None:
         index = self._index
         slots = self._stripe.within(drive, start, end)
-        slots = slots[index.holds[slots] == 0]
-        best_first = slots[(-index.rank[slots]).argsort()]
-        affordable = min(self._allowance_bytes, self._most_rewrite_bytes)
-        saved = best_first[index.size[best_first].cumsum() <= affordable]
-        self._allowance_bytes -= total(index.size[saved])
-        index.hold(slots)
-        if loads := self._loader.load(saved[index.ram[saved] < 0], monotonic() + STALLED_S):
-            await asyncio.wait(loads, timeout=STALLED_S)
-        index.release(slots)
-        slots = slots[(index.holds[slots] == 0) & (index.flash[slots] >= 0)]
-        saved = slots[np.isin(slots, saved) & (index.ram[slots] >= 0)]
-        self._stripe.expel(slots)
-        self._rewrite(saved)
+        slots = slots[index.alive(slots)]
+        # Pinned blocks first, as they cannot be evicted instead.
+        slots = slots[np.lexsort((-index.rank[slots], index.holds[slots] == 0))]
+        affordable = min(self._allowance_bytes, self._most_move_bytes)
+        best = slots[index.size[slots].cumsum() <= affordable]
+        index.hold(best)
+        if loads := self._loader.load(best[index.ram[best] < 0], monotonic() + _LOAD_PATIENCE_S):
+            await asyncio.wait(loads, timeout=_LOAD_PATIENCE_S)
+        await self._move_out(drive, best[(index.ram[best] >= 0) & index.alive(best)], start, end)
+        index.release(best)
+
+        offsets, lengths = self._stripe.extents(drive, slots)
+        left = slots[(offsets >= 0) & (offsets < end) & (offsets + lengths > start)]
+        index.evict(left[(index.holds[left] == 0) & index.alive(left)])
+        await drive.commit()
+
+    async def _move_out(self, drive: Drive, slots: Array, start: int, end: int) -> None:
+        """Each block keeps its old place until its record points at the new one."""
+        index = self._index
+        drive.release_spare()
+        window = drive.space.seize(start, end)
+        moves = []
+        for which in in_writing_order(index.size[slots]):
+            offsets = drive.allocate(footprints(index.size[slots[which]]), small_holes=True)
+            moves.append((slots[which[: len(offsets)]], offsets))
+        drive.space.give(*window)
+        for moving, offsets in moves:
+            sizes = index.size[moving]
+            self._allowance_bytes -= total(sizes)
+            if len(moving) and await drive.write(
+                self._ram.memory, index.ram[moving], offsets, sizes
+            ):
+                self._stripe.moved(drive, moving, offsets)
 
     async def _commit(self, drives: list[Drive]) -> bool:
         await asyncio.wait([self._tasks.start(d.commit()) for d in drives], timeout=STALLED_S)

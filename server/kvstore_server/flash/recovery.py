@@ -1,20 +1,25 @@
-"""Rebuilds the index from the drives' records. It reads no payload."""
+"""Rebuilds the index from the drives' records. It reads no payload, and needs little memory."""
 
 import logging
+from itertools import pairwise
 
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.index import Index
+from kvstore.index import NOWHERE
 from kvstore.keys import fingerprints, first_of_each
 from kvstore.numbers import Numbers
 from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_server.flash import format as disk
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
+
+_BLOCKS_A_PASS = 1 << 19
+_SAMPLE_STEP = 256
 
 
 def readable(records: Array, data_bytes: int) -> Array:
@@ -26,59 +31,103 @@ def readable(records: Array, data_bytes: int) -> Array:
     return fine
 
 
-def recover(stripe: Stripe, drive: Drive, deleted: Array | None) -> None:
-    """Loads one drive, without the keys that were deleted while it was away (None: all).
+class Recovery:
+    """Loads one drive. Each block's rank is left as the time when it was written."""
 
-    Each block's rank is left as the time when it was written.
-    """
-    index, files = stripe.index, drive.files
-    files.open()
-    drive.restore_wear()
-    gone = None if deleted is None else fingerprints(deleted)
-    dropped: list[Array] = [np.empty(0, np.intp)]
-    for numbers, records, intact in files.read_records():
-        keep = intact & readable(records, files.data_bytes) & (numbers < drive.most_records)
-        keep &= False if gone is None else ~np.isin(fingerprints(records["key"]), gone)
-        which = keep.nonzero()[0]
-        # A key is on two drives if it was stored again while the first was away.
-        which = which[index.find(records["key"][which]) == 0]
-        which = which[first_of_each(records["key"][which])][: index.room]
-        dropped.append(np.delete(numbers, which))
-        _add(index, drive, numbers[which], records[which])
+    def __init__(self, stripe: Stripe, drive: Drive) -> None:
+        self._stripe, self._index = stripe, stripe.index
+        self._drive, self._files = drive, drive.files
+        self._dropped = 0
 
-    slots = stripe.within(drive, 0, files.data_bytes)
-    end = int(index.record[slots].max(initial=-1)) + 1
-    least = min(drive.size // 1024, 64 << 20) // RECORD.itemsize
-    # An index file that is mostly blank gives its room back to the data.
-    limit = max(files.record_limit if end > files.record_limit // 2 else end, least)
-    limit = min(limit, drive.most_records)
-    drive.space = Space(drive.data_bytes(limit))
+    def run(self, deleted: Array | None) -> None:
+        """`deleted` has the keys that were deleted while the drive was away. None means all."""
+        drive, files = self._drive, self._files
+        drive.wear.day, drive.wear.day_bytes = files.read_wear()
+        before = self._index.count
+        sample = self._load(deleted)
+        limit = self._record_limit(self._index.count - before)
+        drive.records = self._number(limit)
+        drive.space = self._map(drive.data_bytes(limit), sample)
+        files.sync(disk.INDEX)
+        files.resize(drive.space.size, limit)
+        drive.keep_spare()
+        if self._dropped:
+            log.warning("drive %r: dropped %d blocks", str(files.folder), self._dropped)
 
-    slots = slots[index.flash[slots].argsort(kind="stable")]
-    offsets, lengths = stripe.extents(drive, slots)
-    ends = offsets + lengths
-    fits = ends <= drive.space.size  # the drive may have been given a smaller size
-    fits[1:] &= offsets[1:] >= np.maximum.accumulate(ends)[:-1]
-    drive.space.occupy(offsets[fits], lengths[fits])
-    dropped.append(index.record[slots[~fits]])
-    index.flash[slots[~fits]] = -1
-    index.remove(slots[~fits])
+    def _load(self, deleted: Array | None) -> Array:
+        """Returns a sample of the blocks' offsets."""
+        index, data_bytes = self._index, self._files.data_bytes
+        gone = None if deleted is None else fingerprints(deleted)
+        sample = [np.empty(0, np.int64)]
+        for numbers, records, intact in self._files.read_records(mend=True):
+            keep = intact & readable(records, data_bytes)
+            keep &= False if gone is None else ~np.isin(fingerprints(records["key"]), gone)
+            which = keep.nonzero()[0]
+            # A key is on two drives if it was stored again while the first was away.
+            which = which[index.find(records["key"][which]) == 0]
+            which = which[first_of_each(records["key"][which])][: index.room]
+            self._erase(np.delete(numbers, which))
+            kept = records.take(which)
+            slots = index.add(kept["key"], kept["size"], kept["checksum"], kept["lineage"])
+            index.flash[slots] = self._drive.base + kept["offset"]
+            index.record[slots] = numbers[which]
+            index.rank[slots] = kept["written_ns"]
+            sample.append(kept["offset"][::_SAMPLE_STEP].copy())
+        return np.concatenate(sample)
 
-    blank = np.ones(end, bool)
-    blank[index.record[slots[fits]]] = False
-    drive.records = Numbers(end, limit)
-    drive.records.give(blank.nonzero()[0][::-1])
+    def _record_limit(self, count: int) -> int:
+        drive, limit = self._drive, self._files.record_limit
+        # The index keeps its share of a drive that has shrunk, and gives up what is mostly blank.
+        old_size = self._files.data_bytes + limit * RECORD.itemsize
+        limit = min(limit, limit * drive.size // max(old_size, 1), drive.most_records)
+        return max(2 * count if count < limit // 4 else limit, drive.least_records)
 
-    if len(erased := np.concatenate(dropped)):
-        log.warning("drive %r: dropped %d blocks", str(files.folder), len(erased))
-        for part in np.array_split(erased, len(erased) // 65_536 + 1):
-            files.write_records(part, np.zeros(len(part), RECORD))
-        files.sync_index()
-    files.resize(drive.space.size, limit)
+    def _number(self, limit: int) -> Numbers:
+        """Moves records from beyond the limit to blanks. A crash meanwhile leaves duplicates."""
+        index, drive = self._index, self._drive
+        blank, end = np.ones(limit, bool), 0
+        for slots in self._stripe.each_on(drive):
+            numbers = index.record[slots]
+            blank[numbers[numbers < limit]] = False
+            end = max(end, min(int(numbers.max(initial=-1)) + 1, limit))
+        free = Numbers(end, limit)
+        free.give(blank[:end].nonzero()[0][::-1])
+        for slots in self._stripe.each_on(drive):
+            moving, homeless = np.split(slots[index.record[slots] >= limit], [free.free])
+            self._drop(homeless)
+            index.record[moving] = free.take(len(moving))
+            records = self._stripe.records(drive, moving, index.rank[moving].clip(0, 2.0**62))
+            records["check"] = disk.record_checks(records)
+            self._files.write_records(index.record[moving], records)
+        return free
 
+    def _map(self, size: int, sample: Array) -> Space:
+        """Finds the holes. It drops blocks that overlap, or lie beyond a drive that has shrunk."""
+        index, drive = self._index, self._drive
+        step = _BLOCKS_A_PASS // _SAMPLE_STEP
+        holes, reached = [], 0
+        for start, end in pairwise([0, *np.sort(sample)[step::step], self._files.data_bytes]):
+            slots = self._stripe.starting(drive, start, end)
+            slots = slots[index.flash[slots].argsort(kind="stable")]
+            offsets, lengths = self._stripe.extents(drive, slots)
+            ends = offsets + lengths
+            fits = (ends <= size) & (
+                offsets >= np.maximum.accumulate(np.append(reached, ends))[:-1]
+            )
+            drive.records.give(index.record[slots[~fits]])
+            self._drop(slots[~fits])
+            gaps = np.array((np.append(reached, ends[fits]), np.append(offsets[fits], 0)))
+            holes.append(gaps[:, gaps[1] > gaps[0]])
+            reached = int(gaps[0, -1])
+        space = Space(size)
+        space.set_holes(np.hstack((*holes, [[reached], [size]])))
+        return space
 
-def _add(index: Index, drive: Drive, numbers: Array, records: Array) -> None:
-    slots = index.add(records["key"], records["size"], records["checksum"], records["lineage"])
-    index.flash[slots] = drive.base + records["offset"]
-    index.record[slots] = numbers
-    index.rank[slots] = records["written_ns"]
+    def _drop(self, slots: Array) -> None:
+        self._erase(self._index.record[slots])
+        self._index.flash[slots] = NOWHERE
+        self._index.remove(slots)
+
+    def _erase(self, numbers: Array) -> None:
+        self._dropped += len(numbers)
+        self._files.write_records(numbers, np.zeros(len(numbers), RECORD))

@@ -5,83 +5,69 @@ missing or failed, the keys deleted since. A drive that returns drops those keys
 too many to list, it is emptied.
 """
 
-import contextlib
-import json
-import os
 from collections.abc import Iterable
 
-import aiofiles
-import aiofiles.os
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.keys import DIGEST, first_of_each
+from kvstore.keys import DIGEST, KEY_BYTES, first_of_each
 from kvstore_server.flash import format as disk
-from kvstore_server.flash.files import Files
-
-_fsync = aiofiles.os.wrap(os.fsync)
+from kvstore_server.flash.format import ROSTER_ENTRY, ROSTER_LENGTH
 
 
 class Roster:
     def __init__(self, limit_bytes: int) -> None:
-        """`limit_bytes` is for the file and the copy that replaces it, together."""
-        self._limit_bytes = limit_bytes // 2
+        self._limit_bytes = limit_bytes
         self._missed: dict[bytes, bytes | None] = {}  # by drive id; None is "too many"
-        self._saved: dict[bytes, bytes] = {}
 
-    async def load(self, files: Files) -> None:
-        self._missed.setdefault(files.id, b"")
-        with contextlib.suppress(FileNotFoundError):
-            async with aiofiles.open(files.folder / disk.ROSTER_FILE, "rb") as file:
-                self._saved[files.id] = raw = await file.read()
-            for name, keys in json.loads(disk.unsealed(raw) or b"{}").items():
-                self._add(bytes.fromhex(name), None if keys is None else bytes.fromhex(keys))
+    def merge(self, raw: bytes) -> None:
+        """Adds what one copy on a drive says, if it is intact."""
+        length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
+        body, start = disk.unsealed(raw, length) or b"", ROSTER_LENGTH.size
+        while start < len(body):
+            drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
+            keys_at = start + ROSTER_ENTRY.size
+            start = keys_at + max(count, 0) * KEY_BYTES
+            self._add(drive_id, None if count < 0 else body[keys_at:start])
 
     def missed(self, drive_id: bytes) -> Array | None:
         """The keys that a returning drive must drop, or None for all that it has."""
-        keys = self._missed[drive_id]
+        keys = self._missed.get(drive_id, b"")
         return None if keys is None else np.frombuffer(keys, DIGEST)
 
     def caught_up(self, drive_id: bytes) -> None:
+        self._missed.pop(drive_id, None)  # so that the drives seen last are listed last
         self._missed[drive_id] = b""
 
-    def note(self, keys: bytes | None, present: Iterable[bytes]) -> None:
-        """Notes deletes, or too many of them, against all drives but those that have them."""
-        if keys == b"":
-            return
+    def note(self, keys: bytes | None, present: Iterable[bytes]) -> bool:
+        """Notes deletes, or too many of them, against the other drives. False if no news."""
+        before = dict(self._missed)
         for drive_id in self._missed.keys() - set(present):
             self._add(drive_id, keys)
-        while len(self._encode()) > self._limit_bytes and any(self._missed.values()):
-            self._missed[max(self._missed, key=lambda id_: len(self._missed[id_] or b""))] = None
+        return self._missed != before
 
-    async def save(self, files: Files) -> None:
-        content = self._encode()
-        if self._saved.get(files.id) == content:
-            return
-        path = files.folder / disk.ROSTER_FILE
-        draft = path.with_name(path.name + ".new")
-        async with aiofiles.open(draft, "wb", opener=_private) as file:
-            await file.write(content)
-            await file.flush()
-            await _fsync(file.fileno())
-        await aiofiles.os.replace(draft, path)
-        await _fsync(files.folder_fd)
-        self._saved[files.id] = content
+    def encode(self) -> bytes:
+        """Gives up the longest lists, and at last the oldest drives, until the rest fits."""
+        missed = self._missed
+        while len(raw := self._encode()) > self._limit_bytes:
+            if any(missed.values()):
+                missed[max(missed, key=lambda drive_id: len(missed[drive_id] or b""))] = None
+            else:
+                del missed[next(iter(missed))]
+        return raw
 
     def _add(self, drive_id: bytes, keys: bytes | None) -> None:
         known = self._missed.setdefault(drive_id, b"")
         if known is None or keys is None:
             self._missed[drive_id] = None
-        else:
+        elif keys:
             digests = np.frombuffer(known + keys, DIGEST)
             self._missed[drive_id] = digests[first_of_each(digests)].tobytes()
 
     def _encode(self) -> bytes:
-        listing = {
-            id_.hex(): keys if keys is None else keys.hex() for id_, keys in self._missed.items()
-        }
-        return disk.sealed(json.dumps(listing, sort_keys=True).encode())
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+        body = b"".join(
+            ROSTER_ENTRY.pack(drive_id, -1 if keys is None else len(keys) // KEY_BYTES)
+            + (keys or b"")
+            for drive_id, keys in self._missed.items()
+        )
+        return disk.sealed(ROSTER_LENGTH.pack(len(body)) + body)

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvstore_server.waiting import Signal
 
-_THREADS = 4
+THREADS = 4
 _WRITERS = 2
 _WRITE_SHARE = 0.25  # bytes written for each one read while both wait, so that writes never starve
 _TIMER_SLACK_S = 0.005
@@ -40,7 +40,7 @@ class _Job:
 class Scheduler:
     def __init__(self, bytes_per_s: int | None) -> None:
         self._bytes_per_s = bytes_per_s
-        self._threads = ThreadPoolExecutor(_THREADS + 1, "drive")  # one more, for syncs
+        self._threads = ThreadPoolExecutor(THREADS + 2, "drive")  # for a commit and a roster too
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
         self._running: list[_Job] = []  # oldest first
@@ -93,9 +93,17 @@ class Scheduler:
         self._reads.clear()
         self._writes.clear()
 
+    async def until_idle(self, deadline: float) -> None:
+        await self._changed.until(lambda: not self._running, deadline)
+
+    def close(self) -> bool:
+        """False if a call is still running."""
+        self._threads.shutdown(wait=False)
+        return not self._running
+
     def _next(self) -> _Job | None:
         kinds = [job.kind for job in self._running]
-        if len(kinds) - kinds.count(Kind.SYNC) >= _THREADS:
+        if len(kinds) - kinds.count(Kind.SYNC) >= THREADS:
             return None
         may_write = self._writes and kinds.count(Kind.WRITE) < _WRITERS
         if may_write and (not self._reads or self._write_credit >= self._writes[0].bytes):

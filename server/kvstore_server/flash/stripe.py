@@ -8,6 +8,7 @@ import numpy as np
 from kvstore.arrays import Array
 from kvstore.eviction.victims import Victims
 from kvstore.index import NOWHERE, Index
+from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
 from kvstore_server.flash.drive import OFFSET_BITS, Drive
 from kvstore_server.flash.format import RECORD
 from kvstore_server.space import footprints
@@ -15,6 +16,8 @@ from kvstore_server.space import footprints
 # States of a block that has no location, besides NOWHERE (evicted from flash, or no drives).
 QUEUED = -2  # on its way
 SKIPPED = -3  # no drive could take it; a flush tries again
+
+_MOST_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for long
 
 
 class Stripe:
@@ -38,51 +41,71 @@ class Stripe:
     def extents(self, drive: Drive, slots: Array) -> tuple[Array, Array]:
         return self.index.flash[slots] - drive.base, footprints(self.index.size[slots])
 
+    def each_on(self, drive: Drive) -> Iterator[Array]:
+        """A drive's blocks, some at a time, so that little memory is needed."""
+        for part in self.index.stretches():
+            yield (self.index.flash[part] >> OFFSET_BITS == drive.number).nonzero()[0] + part.start
+
+    def starting(self, drive: Drive, start: int, end: int) -> Array:
+        """The blocks that start in a stretch of a drive."""
+        flash, low, high = self.index.flash, drive.base + start, drive.base + end
+        return self.index.where(lambda slots: (flash[slots] >= low) & (flash[slots] < high))
+
     def within(self, drive: Drive, start: int, end: int) -> Array:
         """The blocks that overlap a stretch of a drive."""
-        flash, size = self.index.flash, self.index.size
-        low, high = drive.base + start, drive.base + end
-        return self.index.where(
-            lambda s: (flash[s] >= drive.base) & (flash[s] < high) & (flash[s] + size[s] > low)
-        )
+        slots = self.starting(drive, max(start - MAX_BLOCK_BYTES, 0), end)
+        offsets, lengths = self.extents(drive, slots)
+        overlapping: Array = slots[offsets + lengths > start]
+        return overlapping
 
-    def written(self, drive: Drive, slots: Array, offsets: Array, numbers: Array) -> None:
+    def records(self, drive: Drive, slots: Array, written_ns: int | Array) -> Array:
+        """What describes these blocks in a drive's index file, but for the checks."""
         index = self.index
-        index.flash[slots] = drive.base + offsets
-        index.record[slots] = numbers
         records = np.zeros(len(slots), RECORD)
+        records["written_ns"] = written_ns
         records["key"] = index.digests(slots)
         records["checksum"] = index.checksum[slots]
-        records["lineage"] = index.lineage[slots]
-        records["offset"] = offsets
+        records["lineage"] = index.lineage.take(slots)
         records["size"] = index.size[slots]
-        records["written_ns"] = time.time_ns()
-        drive.record(numbers, records)
-        self._erase(slots[~index.alive(slots)])  # deleted while they were being written
+        records["offset"] = index.flash[slots] - drive.base
+        return records
+
+    def written(self, drive: Drive, slots: Array, offsets: Array, numbers: Array) -> None:
+        self.index.record[slots] = numbers
+        self._point(drive, slots, offsets)
+        self._erase(slots[~self.index.alive(slots)])  # deleted while they were being written
         self._victims.entered(slots)
 
-    def evict(self, count_bytes: int) -> bool:
-        victims = self._victims.take(count_bytes, lambda slots: footprints(self.index.size[slots]))
-        self.expel(victims)
-        return len(victims) > 0
+    def moved(self, drive: Drive, slots: Array, offsets: Array) -> None:
+        drive.free(*self.extents(drive, slots))
+        self._point(drive, slots, offsets)
 
-    def expel(self, slots: Array) -> None:
-        """Takes blocks that nobody holds off flash. Those that are in RAM stay there."""
-        in_ram = self.index.ram[slots] >= 0
-        self.index.evict(slots[~in_ram])
-        self._erase(kept := slots[in_ram])
-        self._free(kept)
+    def evict(self, count_bytes: int) -> bool:
+        """Takes the policy's victims off flash. Those that are in RAM stay there."""
+        index, least = self.index, count_bytes // _MOST_VICTIMS
+        victims = self._victims.take(count_bytes, lambda s: footprints(index.size[s]).clip(least))
+        in_ram = index.ram[victims] >= 0
+        index.evict(victims[~in_ram])
+        self._erase(victims[in_ram])
+        self._free(victims[in_ram])
+        return len(victims) > 0
 
     def lose(self, drive: Drive) -> Array:
         """Forgets a failed drive's blocks. Returns those that live on in RAM."""
-        index = self.index
-        slots = self.within(drive, 0, drive.space.size)
-        index.flash[slots] = NOWHERE
-        slots = slots[index.alive(slots)]
-        in_ram = index.ram[slots] >= 0
-        index.remove(slots[~in_ram])
-        survivors: Array = slots[in_ram]
-        return survivors
+        index, survivors = self.index, [np.empty(0, np.intp)]
+        for slots in self.each_on(drive):
+            index.flash[slots] = NOWHERE
+            slots = slots[index.alive(slots)]
+            in_ram = index.ram[slots] >= 0
+            index.remove(slots[~in_ram])
+            survivors.append(slots[in_ram])
+        return np.concatenate(survivors)
+
+    def _point(self, drive: Drive, slots: Array, offsets: Array) -> None:
+        self.index.flash[slots] = drive.base + offsets
+        alive = slots[self.index.alive(slots)]
+        if len(alive):
+            drive.record(self.index.record[alive], self.records(drive, alive, time.time_ns()))
 
     def _erase(self, slots: Array) -> None:
         for drive, which in self.by_drive(slots):

@@ -1,24 +1,28 @@
 """The flash tier as the Store sees it."""
 
 import asyncio
-from collections.abc import Coroutine
+import contextlib
+import errno
+from collections.abc import Coroutine, Iterator
 from time import monotonic
 from typing import Any
 
 from kvstore.arrays import Array
 from kvstore.index import NOWHERE, Index
 from kvstore_server.flash import aio
-from kvstore_server.flash.drive import HUNG_S, Drive
+from kvstore_server.flash.drive import STALLED_S, Drive
 from kvstore_server.flash.loader import Loader
-from kvstore_server.flash.recovery import recover
+from kvstore_server.flash.recovery import Recovery
 from kvstore_server.flash.roster import Roster
 from kvstore_server.flash.stripe import SKIPPED, Stripe
 from kvstore_server.flash.writer import Writer
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks
 
+HUNG_S = 10.0  # a call this old takes its drive out
 _COMMIT_EVERY_S = 0.5
 _MOST_UNSYNCED_KEY_BYTES = 4 << 20
+_DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
 
 
 class Flash:
@@ -29,9 +33,11 @@ class Flash:
         self._stripe = Stripe(index, drives)
         self.loader = Loader(self._stripe, ram, self._tasks)
         self._writer = Writer(self._stripe, self.loader, ram, self._tasks)
-        self._roster = Roster(min((drive.roster_bytes for drive in drives), default=0))
+        self._roster = Roster(min((drive.roster_bytes // 2 for drive in drives), default=0))
         self._deletes: bytearray | None = bytearray()  # keys not yet synced; None is "too many"
         self._syncing = asyncio.Lock()
+        for drive in drives:
+            drive.on_fail = self._lose
 
     @property
     def unwritten_bytes(self) -> int:
@@ -39,25 +45,34 @@ class Flash:
 
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind."""
-        for drive in self.drives:
-            with drive.files.explaining():
-                await self._roster.load(drive.files)
-        for drive in self.drives:
-            with drive.files.explaining():
-                aio.prepare()  # so that a system without kernel AIO is found now
-                recover(self._stripe, drive, self._roster.missed(drive.files.id))
-            self._roster.caught_up(drive.files.id)
-        for drive in self.drives:
-            with drive.files.explaining():
-                await self._roster.save(drive.files)
-            drive.on_fail = self._lose
-            self._tasks.start(drive.scheduler.dispatch())
-        if self.drives:
-            for work in self._writer.run(), self._commit_regularly(), self._watch_for_hangs():
+        for drive in self.drives:  # all of them, before any is changed
+            with _starting(drive):
+                with contextlib.suppress(FileExistsError):
+                    drive.files.folder.mkdir(0o700, parents=True)
+                drive.files.claim()
+        for drive in self._stripe.healthy:
+            with _starting(drive), aio.queue():  # so that a system without AIO is found now
+                drive.files.open()
+                for copy in drive.files.read_rosters():
+                    self._roster.merge(copy)
+        for drive in self._stripe.healthy:
+            with _starting(drive):
+                Recovery(self._stripe, drive).run(self._roster.missed(drive.files.id))
+                self._roster.caught_up(drive.files.id)
+        for drive in self._stripe.healthy:
+            with _starting(drive):
+                drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
+        for drive in self._stripe.healthy:
+            for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
                 self._tasks.start(work)
+        if self.drives:
+            self._tasks.start(self._writer.run())
+            self._tasks.start(self._sync_deletes_regularly())
 
     async def stop(self) -> None:
         await self._tasks.cancel()
+        for drive in self.drives:
+            await drive.scheduler.until_idle(monotonic() + STALLED_S)
 
     def write_behind(self, slots: Array) -> None:
         """Queues those of these distinct blocks that are in RAM alone."""
@@ -89,7 +104,8 @@ class Flash:
         index = self._index
         if not self._writer.has_skipped:
             return index.flash[:0]
-        skipped = index.where(lambda slots: (index.flash[slots] == SKIPPED) & index.alive(slots))
+        skipped = index.where(lambda slots: index.flash[slots] == SKIPPED)
+        skipped = skipped[index.alive(skipped)]
         self._writer.has_skipped = len(skipped) > 0
         return skipped
 
@@ -97,37 +113,48 @@ class Flash:
         async with self._syncing:
             deletes, self._deletes = self._deletes, bytearray()
             await asyncio.gather(*(drive.commit() for drive in self._stripe.healthy))
-            present = [drive.files.id for drive in self._stripe.healthy]
-            self._roster.note(None if deletes is None else bytes(deletes), present)
-            await asyncio.gather(*map(self._save_roster, self._stripe.healthy))
-
-    async def _save_roster(self, drive: Drive) -> None:
-        try:
-            async with asyncio.timeout(HUNG_S):
-                await self._roster.save(drive.files)
-        except OSError as error:
-            drive.fail(f"cannot write its roster: {error.strerror or 'no answer'}")
+            present = self._stripe.healthy
+            keys = None if deletes is None else bytes(deletes)
+            if self._roster.note(keys, (drive.files.id for drive in present)):
+                roster = self._roster.encode()
+                await asyncio.gather(*(drive.save_roster(roster) for drive in present))
 
     async def _in_time(self, work: Coroutine[Any, Any, None], deadline: float) -> bool:
         """The work goes on past the deadline: a commit must not be cut short."""
         done, _ = await asyncio.wait([self._tasks.start(work)], timeout=deadline - monotonic())
         return bool(done)
 
-    async def _commit_regularly(self) -> None:
-        while True:
+    async def _commit_regularly(self, drive: Drive) -> None:
+        while not drive.fault:
             await asyncio.sleep(_COMMIT_EVERY_S)
-            await self._sync()
+            await drive.commit()
 
-    async def _watch_for_hangs(self) -> None:
-        # Counting checks, not seconds, keeps a node that was itself frozen from blaming a drive.
-        strikes = dict.fromkeys(self.drives, 0)
+    async def _sync_deletes_regularly(self) -> None:
         while True:
             await asyncio.sleep(_COMMIT_EVERY_S)
-            for drive in self._stripe.healthy:
-                strikes[drive] = strikes[drive] + 1 if drive.scheduler.stuck_s > HUNG_S else 0
-                if strikes[drive] > 1:
-                    drive.fail(f"it has not answered for {HUNG_S:.0f} s")
+            if self._deletes != bytearray():
+                await self._sync()
 
     def _lose(self, drive: Drive) -> None:
         self._writer.rewrite(self._stripe.lose(drive))
         self._writer.changed.notify()
+
+
+@contextlib.contextmanager
+def _starting(drive: Drive) -> Iterator[None]:
+    """A broken device is left out, as it would be later. A mistake stops the start."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DEVICE_ERRORS:
+            raise drive.files.explain(error) from None
+        drive.fail(str(error.strerror))
+
+
+async def _watch(drive: Drive) -> None:
+    # Checking twice keeps a node that was itself frozen from blaming a drive.
+    strikes = 0
+    while strikes < 2:
+        await asyncio.sleep(_COMMIT_EVERY_S)
+        strikes = strikes + 1 if drive.scheduler.stuck_s > HUNG_S else 0
+    drive.fail(f"it has not answered for {HUNG_S:.0f} s")

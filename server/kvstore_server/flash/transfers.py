@@ -1,21 +1,22 @@
 """Moves blocks between the arena and a drive. These run in the drive's threads.
 
-Large blocks are page-aligned on both sides and move directly. Small ones are packed, so they pass
-through an aligned buffer.
+Blocks that are aligned on both sides, as large ones always are, move directly. Small ones are
+packed, so they may have to pass through an aligned buffer.
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, round_up, run_starts, spans, starts_of
-from kvstore.views import Cursor
+from kvstore.arrays import Array, batches, round_up, run_starts, starts_of
 from kvstore_server.flash import aio
 from kvstore_server.flash.files import Files
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
 
 _BOUNCE_BYTES = 1 << 20
+_SMALL_WRITE_BYTES = 2 << 20
 
 
 @dataclass
@@ -25,18 +26,28 @@ class ReadOutcome:
     error: int = 0  # an errno
 
 
+def in_writing_order(sizes: Array) -> Iterator[Array]:
+    """The positions of the blocks for each call of `write`."""
+    large, small = (sizes >= LARGE_BYTES).nonzero()[0], (sizes < LARGE_BYTES).nonzero()[0]
+    if len(large):
+        yield large
+    # Whole sectors first, so that odd sizes do not push them across sector borders.
+    small = small[(sizes[small] % 512 > 0).argsort(kind="stable")]
+    for part in batches(sizes[small], _SMALL_WRITE_BYTES):
+        yield small[part]
+
+
 def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> int:
     """Writes blocks that are all large or all small. Returns the bytes written."""
+    lengths = footprints(sizes)
     if sizes[0] >= LARGE_BYTES:
-        addresses, lengths = _address(arena) + ram, footprints(sizes)
-        first = run_starts((ram[1:] == (ram + lengths)[:-1]) & _adjacent(offsets, lengths))
-        addresses, lengths = addresses[first], np.add.reduceat(lengths, first)
+        first, lengths = _runs(lengths, ram, offsets)
+        addresses = _address(arena) + ram[first]
     else:
-        first = run_starts(_adjacent(offsets, sizes))
-        lengths = round_up(np.add.reduceat(sizes.astype(np.int64), first), PAGE)
+        first, lengths = _runs(lengths, offsets)
+        lengths = round_up(lengths, PAGE)
         bounce = _aligned_buffer(int(lengths.sum()))
-        places = _places(offsets, offsets[first], first, lengths)
-        Cursor(spans(arena, ram, sizes)).read_into(spans(bounce, places, sizes))
+        _copy(bounce, _places(offsets, offsets[first], first, lengths), arena, ram, sizes)
         addresses = _address(bounce) + starts_of(lengths)
     results = files.transfer(aio.WRITE, addresses, lengths, offsets[first])
     if (results != lengths).any():
@@ -48,40 +59,48 @@ def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Ar
 def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> ReadOutcome:
     """Reads blocks that are all large, or all small and in the drive's order."""
     outcome = ReadOutcome(np.zeros(len(sizes), bool))
+    lengths, sector = footprints(sizes), files.sector_bytes
 
-    def transfer(addresses: Array, lengths: Array, offsets: Array) -> Array:
-        results = files.transfer(aio.READ, addresses, lengths, offsets)
+    def transfer(
+        addresses: Array, run_lengths: Array, starts: Array, first: Array, part: slice
+    ) -> None:
+        results = files.transfer(aio.READ, addresses, run_lengths, starts)
         outcome.read_bytes += int(results.clip(min=0).sum())
         outcome.error = max(outcome.error, -int(results.min()))
-        return results
+        ends = offsets[part] + sizes[part]
+        outcome.good[part] = ends <= (starts + results).repeat(np.diff(first, append=len(ends)))
 
-    def read_small(part: slice) -> None:
-        starts = offsets[part] - offsets[part] % files.sector_bytes
-        ends = round_up(offsets[part] + sizes[part], files.sector_bytes)
+    def directly(part: slice) -> None:
+        first, run_lengths = _runs(lengths[part], ram[part], offsets[part])
+        transfer(_address(arena) + ram[part][first], run_lengths, offsets[part][first], first, part)
+
+    def bouncing(part: slice) -> None:
+        starts = offsets[part] - offsets[part] % sector
+        ends = round_up(offsets[part] + sizes[part], sector)
         first = run_starts(starts[1:] <= ends[:-1])
-        lengths = np.maximum.reduceat(ends, first) - starts[first]
-        bounce = _aligned_buffer(int(lengths.sum()))
-        results = transfer(_address(bounce) + starts_of(lengths), lengths, starts[first])
-        places = _places(offsets[part], starts[first], first, lengths)
-        filled = (starts_of(lengths) + results).repeat(np.diff(first, append=len(places)))
-        outcome.good[part] = places + sizes[part] <= filled
-        Cursor(spans(bounce, places, sizes[part])).read_into(spans(arena, ram[part], sizes[part]))
+        run_lengths = np.maximum.reduceat(ends, first) - starts[first]
+        bounce = _aligned_buffer(int(run_lengths.sum()))
+        transfer(_address(bounce) + starts_of(run_lengths), run_lengths, starts[first], first, part)
+        places = _places(offsets[part], starts[first], first, run_lengths)
+        _copy(arena, ram[part], bounce, places, sizes[part])
 
-    if sizes[0] >= LARGE_BYTES:
-        outcome.good = transfer(_address(arena) + ram, footprints(sizes), offsets) >= sizes
-        return outcome
-    padded = round_up(offsets % files.sector_bytes + sizes, files.sector_bytes)
-    for part in batches(padded, _BOUNCE_BYTES):
-        read_small(part)
+    if np.bitwise_or.reduce(ram | offsets | lengths) % sector:
+        fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
+    else:
+        fetch, parts = directly, iter([slice(None)])
+    for part in parts:
+        fetch(part)
     if outcome.error:  # one bad sector fails a whole merged read
         for one in (~outcome.good).nonzero()[0].tolist():
-            read_small(slice(one, one + 1))
+            fetch(slice(one, one + 1))
     return outcome
 
 
-def _adjacent(offsets: Array, lengths: Array) -> Array:
-    adjacent: Array = offsets[1:] == (offsets + lengths)[:-1]
-    return adjacent
+def _runs(lengths: Array, *sides: Array) -> tuple[Array, Array]:
+    """The first extent and the length of each run that lies back to back on all these sides."""
+    adjacent = [offsets[1:] == (offsets + lengths)[:-1] for offsets in sides]
+    first = run_starts(np.logical_and.reduce(adjacent))
+    return first, np.add.reduceat(lengths, first)
 
 
 def _places(offsets: Array, run_offsets: Array, first: Array, lengths: Array) -> Array:
@@ -89,6 +108,14 @@ def _places(offsets: Array, run_offsets: Array, first: Array, lengths: Array) ->
     shifts = starts_of(lengths) - run_offsets
     places: Array = offsets + shifts.repeat(np.diff(first, append=len(offsets)))
     return places
+
+
+def _copy(target: memoryview, to: Array, source: memoryview, starts: Array, sizes: Array) -> None:
+    first, lengths = _runs(sizes.astype(np.int64), to, starts)
+    for a, b, length in zip(
+        to[first].tolist(), starts[first].tolist(), lengths.tolist(), strict=True
+    ):
+        target[a : a + length] = source[b : b + length]
 
 
 def _aligned_buffer(length: int) -> memoryview:

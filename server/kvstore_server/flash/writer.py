@@ -1,5 +1,6 @@
 """Writes blocks behind the puts that brought them, dealing them over the drives in turn."""
 
+import asyncio
 from array import array
 from collections import Counter
 from time import monotonic
@@ -9,17 +10,17 @@ import numpy as np
 from kvstore.arrays import Array, batches, total
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash.drive import STALLED_S, Drive
-from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.reclaimer import Reclaimer
 from kvstore_server.flash.stripe import QUEUED, SKIPPED, Stripe
+from kvstore_server.flash.transfers import in_writing_order
 from kvstore_server.ram import Ram
-from kvstore_server.space import LARGE_BYTES, PAGE, footprints
+from kvstore_server.space import LARGE_BYTES, footprints
 from kvstore_server.waiting import Signal, Tasks
 
 _LINGER_S = 0.05  # how long a trickle waits to become one large write
 _ROUND_BYTES = 8 << 20  # for each drive
-_SMALL_WRITE_BYTES = 2 << 20
+_PLENTY_BYTES = 2 << 20  # for each drive
 _PACK_BYTES = 64 << 10  # the stripe unit of small blocks
 _WRITES_A_DRIVE = 3
 _MOST_ATTEMPTS = 64
@@ -33,7 +34,7 @@ class Writer:
         self.has_skipped = False
         self.changed = Signal()
         self._stripe, self._index, self._ram, self._tasks = stripe, stripe.index, ram, tasks
-        self._reclaimer = Reclaimer(stripe, loader, tasks, self.rewrite, ram.space.size)
+        self._reclaimer = Reclaimer(stripe, loader, ram, tasks, self.changed)
         self._queue = array("i")
         self._rewrites = array("i")  # these go first, as any flush may be waiting for them
         self._taken = 0  # blocks ever taken from the queue
@@ -45,6 +46,7 @@ class Writer:
         self._enqueue(self._queue, slots)
 
     def rewrite(self, slots: Array) -> None:
+        """Queues blocks whose write or drive has failed."""
         self._enqueue(self._rewrites, slots)
 
     async def drain(self, deadline: float) -> bool:
@@ -58,7 +60,7 @@ class Writer:
             self._flushes -= 1
 
     async def run(self) -> None:
-        plenty = min(_SMALL_WRITE_BYTES * len(self._stripe.drives), self._ram.space.size // 8)
+        plenty = min(_PLENTY_BYTES * len(self._stripe.drives), self._ram.space.size // 8)
         while True:
             await self.changed.until(lambda: self._queue or self._rewrites)
             await self.changed.until(
@@ -87,7 +89,7 @@ class Writer:
     async def _write_round(self) -> None:
         index, again = self._index, bool(self._rewrites)
         queue, ticket = (self._rewrites, -1) if again else (self._queue, self._taken)
-        slots = np.array(queue[: 4 * MAX_KEYS], np.intp)
+        slots = np.array(queue[:MAX_KEYS], np.intp)
         # A small drive must not have to evict much of itself at once.
         limit = sum(min(_ROUND_BYTES, drive.size // 64) for drive in self._stripe.drives)
         slots = slots[next(batches(index.size[slots], limit))]
@@ -99,8 +101,7 @@ class Writer:
         slots = slots[index.alive(slots)]
         sizes = index.size[slots]
         if len(slots) and (drives := self._candidates(int(sizes.min()))):
-            if not again:
-                self._reclaimer.prepare(drives, total(footprints(sizes)))
+            self._reclaimer.prepare(drives, total(footprints(sizes)))
             await self._deal(slots, drives, ticket)
         else:
             self._skip(slots)
@@ -108,74 +109,61 @@ class Writer:
 
     async def _deal(self, slots: Array, drives: list[Drive], ticket: int) -> None:
         sizes = self._index.size[slots]
-        large = sizes >= LARGE_BYTES
-        units = np.where(large, _PACK_BYTES, sizes).cumsum(dtype=np.int64) - 1
-        turns = units // _PACK_BYTES
+        turns = (np.where(sizes >= LARGE_BYTES, _PACK_BYTES, sizes).cumsum() - 1) // _PACK_BYTES
         first, self._turn = self._turn, self._turn + int(turns[-1]) + 1
         for step in range(min(len(drives), int(turns[-1]) + 1)):
-            drive, mine = drives[(first + step) % len(drives)], turns % len(drives) == step
-            await self._place(slots[mine & large], drive, ticket)
-            # Whole sectors first, so that odd sizes do not push them across sector borders.
-            small = slots[mine & ~large][(sizes[mine & ~large] % 512 > 0).argsort(kind="stable")]
-            for part in batches(self._index.size[small], _SMALL_WRITE_BYTES):
-                await self._place(small[part], drive, ticket)
+            drive, mine = drives[(first + step) % len(drives)], slots[turns % len(drives) == step]
+            for which in in_writing_order(self._index.size[mine]):
+                await self._place(mine[which], drive, ticket)
 
     async def _place(self, slots: Array, preferred: Drive, ticket: int) -> None:
         attempt = 0
         while len(slots):
             lengths = footprints(self._index.size[slots])
-            drives = self._candidates(int(lengths[0]))
+            drives = self._candidates(length := int(lengths[0]))
             drives.sort(key=lambda drive: (drive is not preferred, -drive.space.free))
-            for drive in drives:
-                if count := await self._start_write(drive, slots, lengths, ticket):
-                    slots, attempt = slots[count:], 0
-                    break
+            if count := await self._start_write(drives, slots, lengths, ticket):
+                slots, attempt = slots[count:], 0
+                continue
+            ready = [drive for drive in drives if drive.writable and drive.could_take(length)]
+            if drives and not ready:
+                await asyncio.sleep(_LINGER_S)
+            elif (
+                ready
+                and attempt < _MOST_ATTEMPTS
+                and await self._reclaimer.make_room(ready, length, attempt)
+            ):
+                attempt += 1
             else:
-                if drives and not any(drive.responsive for drive in drives):
-                    await self.changed.until(lambda: False, monotonic() + STALLED_S / 4)
-                    continue
-                if attempt:  # writes in flight are in no index yet, and would spoil a window
-                    await self._until_writes(drives, 0)
-                drives = [drive for drive in drives if drive.responsive]
-                if (
-                    drives
-                    and attempt < _MOST_ATTEMPTS
-                    and await self._reclaimer.make_room(drives, int(lengths[0]), attempt)
-                ):
-                    attempt += 1
-                else:
-                    hopeless = lengths >= lengths[0]
-                    self._skip(slots[hopeless])
-                    slots, attempt = slots[~hopeless], 0
+                self._skip(slots[lengths >= length])
+                slots, attempt = slots[lengths < length], 0
 
     def _candidates(self, length: int) -> list[Drive]:
-        return [
-            drive
-            for drive in self._stripe.healthy
-            if length + PAGE <= drive.space.size
-            and length + PAGE + RECORD.itemsize <= drive.allowance_bytes
-        ]
+        return [drive for drive in self._stripe.drives if drive.could_take(length)]
 
-    async def _until_writes(self, drives: list[Drive], most: int) -> None:
-        def few() -> bool:
-            return all(drive.writes <= most or not drive.responsive for drive in drives)
+    async def _start_write(
+        self, drives: list[Drive], slots: Array, lengths: Array, ticket: int
+    ) -> int:
+        """Starts to write some leading blocks to the first drive with room. Returns how many."""
+        for drive in drives:
+            await self._until_not_busy(drive)
+            if drive.writable and drive.records.free < len(slots):
+                await self._reclaimer.grow_index(drive)
+            if drive.writable and len(offsets := drive.allocate(lengths[: drive.records.free])):
+                numbers = drive.records.take(len(offsets))
+                drive.writes += 1
+                self._unfinished[ticket] += 1
+                self._tasks.start(
+                    self._write(drive, slots[: len(offsets)], offsets, numbers, ticket)
+                )
+                return len(offsets)
+        return 0
 
-        while not await self.changed.until(few, monotonic() + STALLED_S / 4):
-            pass
-
-    async def _start_write(self, drive: Drive, slots: Array, lengths: Array, ticket: int) -> int:
-        """Starts to write as many of the leading blocks as the drive has room for."""
-        await self._until_writes([drive], _WRITES_A_DRIVE - 1)
-        if not drive.responsive:
-            return 0
-        if drive.records.free < len(slots):
-            await self._reclaimer.grow_index(drive)
-        offsets, numbers = drive.allocate(lengths)
-        if count := len(offsets):
-            drive.writes += 1
-            self._unfinished[ticket] += 1
-            self._tasks.start(self._write(drive, slots[:count], offsets, numbers, ticket))
-        return count
+    async def _until_not_busy(self, drive: Drive) -> None:
+        while drive.writes >= _WRITES_A_DRIVE and drive.responsive:
+            await self.changed.until(
+                lambda: drive.writes < _WRITES_A_DRIVE, monotonic() + STALLED_S / 4
+            )
 
     async def _write(
         self, drive: Drive, slots: Array, offsets: Array, numbers: Array, ticket: int
@@ -185,7 +173,7 @@ class Writer:
         if await drive.write(self._ram.memory, index.ram[slots], offsets, sizes):
             self._stripe.written(drive, slots, offsets, numbers)
         else:
-            drive.records.give(numbers)  # the space stays out of use, as it may be what is bad
+            drive.records.give(numbers)
             self.rewrite(slots[index.alive(slots)])
         self._finish(slots)
         drive.writes -= 1

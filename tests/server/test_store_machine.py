@@ -1,0 +1,150 @@
+"""The Store against a plain dict, through restarts, power cuts and drives that come and go."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from kvstore_server.space import footprints
+from tests.server.flash.blocks import KIB, block, named
+from tests.server.flash.direct import Direct
+
+KEYS = named("machine", 48)
+LARGEST = 120 * KIB
+
+some_keys = st.lists(st.integers(0, len(KEYS) - 1), min_size=1, max_size=24)
+stretch = st.builds(lambda a, b: list(range(len(KEYS)))[a : a + b], *[st.integers(1, 40)] * 2)
+batches = some_keys | stretch
+sizes = st.sampled_from([1, 511, 512, 4097, 32 * KIB - 1, 32 * KIB, 50_000, LARGEST])
+
+
+class StoreMachine(RuleBasedStateMachine):
+    """`held` is the dict. With `roomy` drives, the Store has no excuse to differ from it."""
+
+    @initialize(roomy=st.booleans())
+    def start(self, roomy):
+        self.root = Path(tempfile.mkdtemp())
+        self.drives = [f"{self.root}/drive{n}:{'16MiB' if roomy else '1MiB'}" for n in range(2)]
+        self.node = Direct(ram="1MiB", drive=self.drives).start()
+        self.roomy, self.version = roomy, 0
+        self.held = {}
+        self.since_flush = {n: {None} for n in range(len(KEYS))}  # what a crash may leave
+
+    def teardown(self):
+        if hasattr(self, "node"):
+            self.node.close()
+            shutil.rmtree(self.root)
+
+    @rule(which=batches, sizes=st.lists(sizes, min_size=1, max_size=3))
+    def put(self, which, sizes):
+        self.version += 1
+        blocks = [block(KEYS[n], sizes[n % len(sizes)], self.version) for n in which]
+        there = self.node.contains(KEYS[which])
+        stored = self.node.put(KEYS[which], blocks)
+        assert stored.all()
+        for n, data, old in zip(which, blocks, there, strict=True):
+            if not old:  # the first write wins
+                self.held[n] = data
+                self.since_flush[n].add(data)
+
+    @rule(which=batches)
+    def get(self, which):
+        for n, got in zip(which, self.node.get(KEYS[which]), strict=True):
+            assert got == self.held.get(n) or (got is None and not self.roomy)
+
+    @rule(which=batches)
+    def delete(self, which):
+        there = self.node.contains(KEYS[which])
+        assert (self.node.delete(KEYS[which]) == there).all()
+        for n in which:
+            self.held.pop(n, None)
+            self.since_flush[n].add(None)
+
+    @rule(which=batches)
+    def match(self, which):
+        leading = np.append(self.node.contains(KEYS[which]), False).argmin()
+        assert self.node.store.match(KEYS[which].digests) == leading
+
+    @rule(which=batches)
+    def prefetch(self, which):
+        async def call():
+            return self.node.store.prefetch(KEYS[which].digests)
+
+        there = self.node.contains(KEYS[which])
+        assert (self.node.run(call()) == there).all()
+
+    @rule(n=st.integers(0, len(KEYS) - 1))
+    def pin_one(self, n):
+        self.node.store.pins.forget(b"client")
+        self.node.store.pin(b"client", KEYS[[n]].digests, 600)
+
+    @rule()
+    def flush(self):
+        assert self.node.flush()
+        self.since_flush = {n: {self.held.get(n)} for n in self.since_flush}
+
+    @rule(swap=st.booleans())
+    def restart(self, swap):
+        self.flush()
+        self.node.restart(drive=self.drives[:: -1 if swap else 1])
+        self.adopt_what_is_there()
+
+    @rule(calls=st.integers(0, 12))
+    def lose_power_in_a_flush(self, calls):
+        self.node.power.calls_left = calls
+        if self.node.flush() and not self.node.power.off:
+            self.since_flush = {n: {self.held.get(n)} for n in self.since_flush}
+        self.node.crash()
+        self.adopt_what_is_there()
+
+    @precondition(lambda self: self.held)
+    @rule(away=st.integers(0, 1), which=batches)
+    def delete_while_a_drive_is_away(self, away, which):
+        self.flush()
+        self.node.restart(drive=[self.drives[1 - away]])
+        self.delete(which)
+        self.flush()
+        self.node.crash(drive=self.drives)
+        self.adopt_what_is_there()
+
+    def adopt_what_is_there(self):
+        found = dict(enumerate(self.node.get(KEYS)))
+        for n, got in found.items():
+            assert got in self.since_flush[n] or (got is None and not self.roomy)
+        self.held = {n: got for n, got in found.items() if got}
+        self.since_flush = {n: {got} for n, got in found.items()}
+
+    @invariant()
+    def it_holds_what_the_dict_does(self):
+        there = set(self.node.contains(KEYS).nonzero()[0].tolist())
+        assert there == self.held.keys() if self.roomy else there <= self.held.keys()
+
+    @rule()
+    def no_space_has_leaked(self):
+        node, index = self.node, self.node.store.index
+        node.store.pins.forget(b"client")
+        self.flush()
+        while index.holds.any():  # a prefetch
+            node.wait(0.001)
+        slots = index.find(KEYS.digests)
+        lengths = footprints(index.size[slots])
+        assert node.store.ram.space.used == lengths[index.ram[slots] >= 0].sum()
+        used = sum(drive.stats().used_bytes for drive in node.drives)
+        assert used == lengths[index.flash[slots] >= 0].sum()
+        records = sum(drive.records.limit - drive.records.free for drive in node.drives)
+        assert records == (index.flash[slots] >= 0).sum()
+
+
+TestStore = StoreMachine.TestCase
+TestStore.settings = settings(
+    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 25)),
+    stateful_step_count=30,
+    deadline=None,
+    derandomize=True,
+    database=None,
+)
