@@ -17,8 +17,9 @@ _UINT64 = (1 << 64) - 1
 class HashTable:
     def __init__(self, blocks: int, prints: Array, highs: Array) -> None:
         """`prints` and `highs` are the index's key columns."""
-        # Probes are quickest in a sparse table, so spend a few megabytes on that.
-        spare = min(6 * blocks, 2 << 20) + (512 << 10)
+        # Probes are quickest in a sparse table, so spend a few megabytes on that. From 4 MiB,
+        # NumPy also asks for huge pages.
+        spare = min(6 * blocks, 2 << 20) + (1 << 20)
         self.size = int(2.5 * blocks + spare) | 1
         self.taken = 0
         self.crowded = 1.4 * blocks + spare / 10  # time to start on the next table

@@ -67,7 +67,8 @@ class Store:
     def offer(self, digests: Array) -> Array:
         """The first half of a put: blocks that are held count as written again."""
         slots = self._use(digests)
-        self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
+        if self.flash.drives:
+            self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
         return slots.astype(bool)
 
     async def put(self, keys: Keys, sizes: Array, deadline: float, receive: Receiver) -> Array:
@@ -88,8 +89,9 @@ class Store:
                 checksums = await receive(reservation.offsets)
                 await self.ram.changed.until(lambda: self._make_index_room(keys), deadline)
                 new = self._new(keys)[: self.index.room]
+                which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
                 slots = self.index.add(
-                    keys.digests[new], sizes[new], checksums[new], keys.lineage[new]
+                    keys.digests[which], sizes[which], checksums[which], keys.lineage[which]
                 )
                 self._policy.added(slots)
                 self._victims.entered(slots)
@@ -97,6 +99,8 @@ class Store:
                 self.flash.write_behind(slots)
                 self.counters.stored_blocks += len(new)
                 self.counters.stored_bytes += total(sizes[new])
+                if len(new) == len(keys):
+                    return np.ones(len(keys), bool)
         finally:
             self._incoming_bytes -= needed
             if reservation:
@@ -185,7 +189,7 @@ class Store:
 
     def _new(self, keys: Keys) -> Array:
         missing = (self.index.find(keys.digests) == 0).nonzero()[0]
-        new: Array = missing[first_of_each(keys.digests[missing])]
+        new: Array = missing[first_of_each(keys.digests.take(missing, axis=0))]
         return new
 
     def _make_index_room(self, keys: Keys) -> bool:
