@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,11 @@ import numpy as np
 from kvstore import framing, memory
 from kvstore.arrays import Array
 from kvstore.checksums import hash_each
+from kvstore.framing import RING_SLOTS
 from kvstore_client.node import STREAMS
 
 PIECE_BYTES = 1 << 20
+_ARENA_BYTES = 1 << 30  # the node's default
 GRPC_MESSAGE_BYTES = 2 << 20  # the size at which grpcio is fastest
 
 
@@ -26,6 +29,7 @@ class Bare:
     def __init__(self, name: str) -> None:
         self.name = name
         self._threads = ThreadPoolExecutor(STREAMS)
+        self._start = 0
 
     def keys(self, salt: str, count: int) -> Any:
         return None
@@ -34,6 +38,8 @@ class Bare:
         pass
 
     def put(self, keys: Any, blocks: Array) -> None:
+        # Like a store, write to new memory each time, not to what the CPU's cache still holds.
+        self._start = (self._start + blocks.nbytes) % _ARENA_BYTES
         self._in_shares(blocks, self._put_share)
 
     def get(self, keys: Any, out: Array) -> Array:
@@ -48,9 +54,9 @@ class Bare:
 
     def _in_shares(self, blocks: Array, work: Any) -> None:
         shares = np.array_split(blocks, STREAMS)
-        starts = [share.ctypes.data - blocks.ctypes.data for share in shares]
+        starts = [self._start + share.ctypes.data - blocks.ctypes.data for share in shares]
         others = self._threads.map(work, range(1, STREAMS), starts[1:], shares[1:])
-        work(0, 0, shares[0])
+        work(0, starts[0], shares[0])
         list(others)
 
 
@@ -60,16 +66,30 @@ def _pieces(blocks: Array) -> Iterator[Array]:
 
 
 class BareShm(Bare):
-    """One copy to or from shared memory. A real put cannot be allowed to write there."""
+    """A get is one copy out of the server's memory. A put is two, through a ring, as it must be
+    when clients may not write there."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, address: str) -> None:
         super().__init__("bare shm")
-        self._arena = np.asarray(memory.attach_for_writing(memory.create("bare", size)))
+        self._sockets = [socket.socket(socket.AF_UNIX) for _ in range(STREAMS)]
+        self._rings = []
+        for sock in self._sockets:
+            sock.connect(address)
+            arena_fd, ring_fd = socket.recv_fds(sock, 1, 2)[1]
+            ring = np.asarray(memory.attach_for_writing(ring_fd))
+            self._rings.append(ring.reshape(RING_SLOTS, PIECE_BYTES))
+        self._arena = np.asarray(memory.attach(arena_fd))
 
     def _put_share(self, stream: int, start: int, blocks: Array) -> None:
-        for piece in _pieces(blocks):
-            self._arena[start : (start := start + piece.nbytes)] = piece.reshape(-1)
+        sock, ring = self._sockets[stream], self._rings[stream]
+        sock.sendall(np.array([1, start, blocks.nbytes]).tobytes())
+        for turn, piece in enumerate(_pieces(blocks)):
+            if turn >= RING_SLOTS:
+                sock.recv(1)
+            ring[turn % RING_SLOTS] = piece.reshape(-1)
+            sock.send(b".")
             hash_each(piece)
+        sock.recv(RING_SLOTS, socket.MSG_WAITALL)
 
     def _get_share(self, stream: int, start: int, blocks: Array) -> None:
         for piece in _pieces(blocks):
@@ -129,32 +149,47 @@ def _fill(flat: Array, messages: Iterator[bytes]) -> bytes:
 
 
 @contextlib.contextmanager
-def bare_server(size: int) -> Iterator[tuple[BareTcp, BareGrpc]]:
+def bare_server() -> Iterator[tuple[BareTcp, BareShm, BareGrpc]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(size, theirs))
+    process = context.Process(target=_serve, args=(theirs,))
     process.start()
     try:
-        tcp_port, grpc_port = ours.recv()
-        yield BareTcp(tcp_port), BareGrpc(grpc_port)
+        tcp_port, shm_address, grpc_port = ours.recv()
+        yield BareTcp(tcp_port), BareShm(shm_address), BareGrpc(grpc_port)
     finally:
         process.kill()
 
 
-def _serve(size: int, parent: Connection) -> None:
-    arena = memory.attach_for_writing(memory.create("bare", size))
+def _serve(parent: Connection) -> None:
+    arena_fd = memory.create("bare", _ARENA_BYTES)
+    arena = memory.attach_for_writing(arena_fd)
     flat = np.asarray(arena)
 
-    def serve_tcp(sock: socket.socket) -> None:
+    def requests(sock: socket.socket) -> Iterator[list[int]]:
         while request := sock.recv(24, socket.MSG_WAITALL):
-            is_put, start, length = np.frombuffer(request, np.int64).tolist()
+            yield np.frombuffer(request, np.int64).tolist()
+
+    def serve_tcp() -> None:
+        sock = tcp.accept()[0]
+        for is_put, start, length in requests(sock):
             if is_put:
                 sock.recv_into(arena[start : start + length], length, socket.MSG_WAITALL)
                 sock.send(b".")
             else:
                 sock.sendall(arena[start : start + length])
 
-    threads = ThreadPoolExecutor(STREAMS + 2)
+    def serve_shm() -> None:
+        sock, ring_fd = shm.accept()[0], memory.create("ring", RING_SLOTS * PIECE_BYTES)
+        socket.send_fds(sock, [b"."], [arena_fd, ring_fd])
+        for _, start, length in requests(sock):
+            for turn, place in enumerate(range(start, start + length, PIECE_BYTES)):
+                sock.recv(1)
+                slot = turn % RING_SLOTS * PIECE_BYTES
+                os.preadv(ring_fd, [arena[place : place + PIECE_BYTES]], slot)
+                sock.send(b".")
+
+    threads = ThreadPoolExecutor(2 * STREAMS + 2)
     handlers: dict[str, Any] = {
         "Put": grpc.stream_unary_rpc_method_handler(lambda messages, _: _fill(flat, messages)),
         "Get": grpc.unary_stream_rpc_method_handler(lambda n, _: _messages(flat[: int(n)])),
@@ -162,8 +197,12 @@ def _serve(size: int, parent: Connection) -> None:
     server = grpc.server(threads, [grpc.method_handlers_generic_handler("bare", handlers)])
     grpc_port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    listener = socket.create_server(("127.0.0.1", 0))
-    framing.tune_tcp(listener, "127.0.0.1")
-    parent.send((listener.getsockname()[1], grpc_port))
-    while True:
-        threads.submit(serve_tcp, listener.accept()[0])
+    tcp = socket.create_server(("127.0.0.1", 0))
+    framing.tune_tcp(tcp, "127.0.0.1")
+    shm = socket.socket(socket.AF_UNIX)
+    shm.bind("")
+    shm.listen()
+    for serve in [serve_tcp, serve_shm] * STREAMS:
+        threads.submit(serve)
+    parent.send((tcp.getsockname()[1], shm.getsockname(), grpc_port))
+    server.wait_for_termination()

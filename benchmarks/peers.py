@@ -38,8 +38,7 @@ def main() -> None:
             stack.enter_context(systems.mooncake(1 << 30, [source, out])),
             stack.enter_context(systems.valkey()),
         ]
-        bare_tcp, bare_grpc = stack.enter_context(bare.bare_server(_BATCH_BYTES))
-        bare_shm = bare.BareShm(_BATCH_BYTES)
+        bare_tcp, bare_shm, bare_grpc = stack.enter_context(bare.bare_server())
 
         rates = {}
         for size, count in SHAPES:
@@ -115,7 +114,9 @@ def _report(
         [
             [f"{show_size(size)} x {count}"]
             + [
-                f"{rate[name, 'get']:.2f} / {rate[name, 'put']:.2f}" if (name, "get") in rate else ""
+                f"{rate[name, 'get']:.2f} / {rate[name, 'put']:.2f}"
+                if (name, "get") in rate
+                else ""
                 for name in names
             ]
             for (size, count), rate in zip(SHAPES, rates.values(), strict=True)
