@@ -6,16 +6,13 @@ import sys
 import typer
 
 from kvstore.commands import run_command
-from kvstore_client.cli.bench import bench
-from kvstore_client.cli.demo import demo
+from kvstore_client.cli import bench, demo, replay, status
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import printable
-from kvstore_client.cli.replay import replay
 from kvstore_client.cli.signals import unwind_on_signals
-from kvstore_client.cli.status import status
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in demo, status, bench, replay:
+for command in demo.demo, status.status, bench.bench, replay.replay:
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ another's timed calls, and throughput is what was moved from the first start to 
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from time import monotonic
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -45,6 +45,11 @@ class Case(NamedTuple):
     def least_ram_bytes(self) -> int:
         """With less, a round's blocks could leave RAM before they are read."""
         return 2 * self.clients * self.batch * self.block_bytes
+
+    def fitted(self, ram_bytes: int) -> "Case":
+        """With a smaller batch, if the store is too small for this one."""
+        fitting = self.batch * ram_bytes // self.least_ram_bytes
+        return self._replace(batch=max(min(self.batch, fitting), 1))
 
     def calls(self, ram_bytes: int) -> int:
         """For each client, in a round."""
@@ -99,33 +104,38 @@ def bench(
         for clients in client_counts
     ]
     cases += (Case(("match",), _MATCH_BLOCK_BYTES, batch or _MATCH_KEYS, n) for n in client_counts)
-    ram_bytes = max(2 * _ROUND_BYTES, *(case.least_ram_bytes for case in cases))
+    enough_bytes = max(2 * _ROUND_BYTES, *(case.least_ram_bytes for case in cases))
     with (
-        store.open_store(target, store.Throwaway(ram_bytes + (1 << 20))) as address,
+        store.open_store(target, store.Throwaway(enough_bytes + (1 << 20))) as address,
         store.connect(address) as client,
     ):
-        report = _run(address, client, cases, wanted_lanes, seconds)
+        ram_bytes = store.summed(store.live_stats(client), "ram_bytes")
+        cases = [case if batch else case.fitted(ram_bytes) for case in cases]
+        _require_room(cases, ram_bytes)
+        steps = list(product(_usable_lanes(address, wanted_lanes), cases))
+        report = _run(address, client, steps, ram_bytes, seconds)
     output.emit({"target": target} | report, _render, as_json)
     require_right_bytes(report["wrong_blocks"])
 
 
-def _run(
-    address: str, client: Client, cases: list[Case], lanes: list[str] | None, seconds: float
-) -> Report:
-    ram_bytes = store.summed(store.live_stats(client), "ram_bytes")
+def _require_room(cases: list[Case], ram_bytes: int) -> None:
     if (largest := max(cases, key=lambda case: case.least_ram_bytes)).least_ram_bytes > ram_bytes:
         raise CommandError(
             f"{largest.clients} x {largest.batch} blocks of {show_size(largest.block_bytes)} would "
             f"fill over half of the store's {show_size(ram_bytes)} of RAM; "
             "lower --concurrency, --batch or --sizes"
         )
-    steps = [(lane, case) for lane in _usable_lanes(address, lanes) for case in cases]
+
+
+def _run(
+    address: str, client: Client, steps: list[tuple[str, Case]], ram_bytes: int, seconds: float
+) -> Report:
     results: list[Report] = []
     in_use: list[Keys] = []
     wrong = 0
     with (
         store.deleting(client, in_use),
-        start_workers(max(case.clients for case in cases), BenchClient, address) as workers,
+        start_workers(max(case.clients for _, case in steps), BenchClient, address) as workers,
     ):
         for lane, case in output.track(steps, "Measuring"):
             calls = case.calls(ram_bytes)

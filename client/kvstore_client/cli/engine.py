@@ -11,7 +11,7 @@ import numpy as np
 from kvstore import Keys
 from kvstore_client.cli.content import Content
 from kvstore_client.cli.output import Report, percentiles, ratio
-from kvstore_client.cli.store import client_problems, connect, summed
+from kvstore_client.cli.store import client_problems, connect, live_stats, summed
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Engine:
         self._content = Content(block_bytes)
         self._window = max(_WINDOW_BYTES // block_bytes, 1)
         self._buffers = np.empty((self._window, block_bytes), np.uint8)
-        self.client.stats()  # so that no prompt is charged for connecting
+        live_stats(self.client)  # so that no prompt is charged for connecting
 
     def serve(self, keys: Keys) -> Outcome:
         outcome = Outcome(len(keys))

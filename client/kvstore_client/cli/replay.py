@@ -116,7 +116,8 @@ def _capacity(node: Report, block_bytes: int) -> int:
 
 
 def _render(r: Report) -> Iterator[RenderableType]:
-    flash = f"{show_size(r['flash_bytes'])} on {r['drives']} drives" if r["drives"] else "no drives"
+    drives = f"{r['drives']} drives" if r["drives"] > 1 else "one drive"
+    flash = f"{show_size(r['flash_bytes'])} on {drives}" if r["drives"] else "no drives"
     yield output.facts(
         {
             "Trace": f"{output.printable(r['trace'])}\n{r['requests']:,} requests, "
@@ -124,7 +125,7 @@ def _render(r: Report) -> Iterator[RenderableType]:
             f"{r['distinct_blocks']:,} distinct",
             "Store": f"{r['target'] or 'a throwaway node'}, over {r['lane']}\n"
             f"{show_size(r['ram_bytes'])} of RAM, {flash}",
-            "Capacity": f"{r['capacity_blocks']:,} blocks, "
+            "Capacity": f"at most {r['capacity_blocks']:,} blocks, "
             f"{r['capacity_share']:.1%} of the trace's distinct blocks\n"
             f"it held {r['blocks_before']:,} at the start and {r['blocks_after']:,} at the end",
         }

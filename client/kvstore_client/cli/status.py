@@ -16,7 +16,6 @@ from kvstore_client.cli import options, output, store
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report, printable, ratio
 
-_TIMEOUT_S = 5.0
 _STATE_STYLES = {"ok": "green", "stalled": "yellow"}
 
 
@@ -26,7 +25,7 @@ def status(
 ) -> None:
     """Show a store's tiers, hits and drives."""
     with store.connect(target) as client:
-        nodes = _plain(store.live_stats(client, _TIMEOUT_S))
+        nodes = _plain(store.live_stats(client))
     output.emit(nodes, render, as_json)
     if down := [address for address, node in nodes.items() if not node["up"]]:
         raise CommandError(f"no node answers at {', '.join(down)}")
@@ -82,19 +81,20 @@ def _tiers(node: Report) -> RenderableType:
 
 def _drives(drives: list[Report]) -> Iterator[RenderableType]:
     columns = "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors"
-    rows, notes = [], {}
+    rows: list[list[str | Text]] = []
+    notes = []
     for drive in map(dict, drives):
         path, state = printable(drive.pop("path")), printable(drive.pop("state"))
         figures = [_show(name, drive.pop(name)) for name in columns]
         rows.append([path, Text(state, _STATE_STYLES.get(state, "red")), *figures])
         if rest := {name: value for name, value in drive.items() if value}:  # such as its fault
-            notes[path] = _show("", rest)
+            notes.append(f"{path}\n  {_show('', rest)}")
     table = output.table(["drive", "state", *map(_label, columns)], rows, labels=2)
     for column in table.columns[1:]:
         column.no_wrap = True  # so that a long path folds instead
     yield table
     if notes:
-        yield "\n".join(f"{path}: {note}" for path, note in notes.items())
+        yield "\n".join(notes)
 
 
 def _listing(figures: Report) -> RenderableType:
@@ -114,7 +114,7 @@ def _label(name: str) -> str:
 def _show(name: str, value: Any) -> str:
     match value:
         case dict():
-            return ", ".join(f"{_label(key)} {_show(key, item)}" for key, item in value.items())
+            return ", ".join(f"{_label(key)}: {_show(key, item)}" for key, item in value.items())
         case list():
             return "\n".join(_show(name, item) for item in value)
         case bool():

@@ -19,7 +19,8 @@ from kvstore_client.client import Client
 from kvstore_client.local import LocalNode
 
 # Long enough that a slow call is measured, instead of being counted as a miss.
-PATIENCE_S = 10.0
+_PATIENCE_S = 10.0
+_STATS_PATIENCE_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,14 @@ def open_store(target: str | None, otherwise: Throwaway) -> contextlib.AbstractC
 
 def connect(target: str, lane: str = "auto") -> Client:
     try:
-        return Client(target, lane=lane, timeout=PATIENCE_S)
+        return Client(target, lane=lane, timeout=_PATIENCE_S)
     except ValueError as error:
         raise BadParameter(str(error)) from None
 
 
-def live_stats(client: Client, timeout_s: float | None = None) -> dict[str, Report]:
+def live_stats(client: Client) -> dict[str, Report]:
     """The figures of each node, of which at least one must be up."""
-    nodes = client.stats(timeout=timeout_s)
+    nodes = client.stats(timeout=_STATS_PATIENCE_S)
     if not any(node["up"] for node in nodes.values()):
         causes = "; ".join(f"{address} ({node['error']})" for address, node in nodes.items())
         raise CommandError(
