@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any
 
 from kvstore import ProtocolError, framing, memory, protocol
@@ -15,6 +16,8 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.transfer import Move
 
 _READ_BYTES = 32 << 10
+_POLL_S = 250e-6
+_POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
 
 class FramedLane:
@@ -65,6 +68,7 @@ class FramedConnection:
         self.replies = 0
         self._buffer = b""
         self._patience_s = 0.0
+        self._quick_replies = 0  # while this is above 0, replies are polled for
         self.arena: memoryview | None = None
         self._ring_fd = -1
         self._ring: memoryview | None = None
@@ -136,7 +140,12 @@ class FramedConnection:
         self._send([memoryview(framing.frame(method.code, request))], deadline)
 
     def receive_frame(self, method: Method, deadline: Deadline) -> Any:
+        began = monotonic()
+        if self._quick_replies:
+            self._poll(began + _POLL_S)
         code, length = framing.parse_header(self._read(HEADER.size, deadline))
+        quick = monotonic() - began < _POLL_S
+        self._quick_replies = _POLL_TRIES if quick else max(self._quick_replies - 1, 0)
         body = self._read(length, deadline)
         self.replies += 1
         if code == method.code:
@@ -150,6 +159,15 @@ class FramedConnection:
         if (wait_s := deadline.next_wait_s()) != self._patience_s:
             framing.set_patience(self.sock, wait_s)
             self._patience_s = wait_s
+
+    def _poll(self, until: float) -> None:
+        """Waking a sleeping CPU takes as long as a near node takes to answer."""
+        while not self._buffer and monotonic() < until:
+            try:
+                self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+                return
+            except BlockingIOError:
+                os.sched_yield()
 
     def _read(self, count: int, deadline: Deadline) -> bytes:
         while len(self._buffer) < count:
