@@ -13,11 +13,12 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, round_up, total
-from kvstore_server.flash.drive import OFFSET_BITS, STALLED_S, Drive
+from kvstore_server.flash.drive import STALLED_S, Drive
 from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.transfers import in_writing_order
+from kvstore_server.flash.windows import choose_window
 from kvstore_server.ram import Ram
 from kvstore_server.space import PAGE, footprints
 from kvstore_server.waiting import Signal, Tasks
@@ -103,14 +104,9 @@ class Reclaimer:
         return not task.done() or task.result()
 
     async def _open_window(self, drive: Drive, length: int) -> bool:
-        index = self._index
-        held = index.where(lambda slots: index.holds[slots] > 0)
-        held = held[index.flash[held] >> OFFSET_BITS == drive.number]
-        offsets, lengths = np.hstack((self._stripe.extents(drive, held), drive.spare))
-        usual = min(drive.space.size // 64, _MOST_WINDOW_BYTES)
-        for wide in max(length, usual) + drive.spare_bytes, length:
-            wide = round_up(wide, PAGE)
-            if (start := drive.space.emptiest_window(wide, offsets, offsets + lengths)) is not None:
+        usual = max(length, min(drive.space.size // 64, _MOST_WINDOW_BYTES)) + drive.spare_bytes
+        for wide in round_up(usual, PAGE), round_up(length, PAGE):
+            if (start := choose_window(self._stripe, drive, wide)) is not None:
                 await self._clear(drive, start, start + wide)
                 return True
         return False
@@ -118,7 +114,6 @@ class Reclaimer:
     async def _clear(self, drive: Drive, start: int, end: int) -> None:
         index = self._index
         slots = self._stripe.within(drive, start, end)
-        slots = slots[index.alive(slots)]
         # Pinned blocks first, as they cannot be evicted instead.
         slots = slots[np.lexsort((-index.rank[slots], index.holds[slots] == 0))]
         affordable = min(self._allowance_bytes, self._most_move_bytes)
@@ -126,31 +121,27 @@ class Reclaimer:
         index.hold(best)
         if loads := self._loader.load(best[index.ram[best] < 0], monotonic() + _LOAD_PATIENCE_S):
             await asyncio.wait(loads, timeout=_LOAD_PATIENCE_S)
-        await self._move_out(drive, best[(index.ram[best] >= 0) & index.alive(best)], start, end)
+        for moving, offsets in self._new_places(drive, best[index.ram[best] >= 0], start, end):
+            self._allowance_bytes -= total(sizes := index.size[moving])
+            # Each block keeps its old place until its record points at the new one.
+            if await drive.write(self._ram.memory, index.ram[moving], offsets, sizes):
+                self._stripe.moved(drive, moving, offsets)
         index.release(best)
-
-        offsets, lengths = self._stripe.extents(drive, slots)
-        left = slots[(offsets >= 0) & (offsets < end) & (offsets + lengths > start)]
-        index.evict(left[(index.holds[left] == 0) & index.alive(left)])
+        left = self._stripe.within(drive, start, end, among=slots)
+        index.evict(left[index.holds[left] == 0])
         await drive.commit()
 
-    async def _move_out(self, drive: Drive, slots: Array, start: int, end: int) -> None:
-        """Each block keeps its old place until its record points at the new one."""
-        index = self._index
+    def _new_places(
+        self, drive: Drive, slots: Array, start: int, end: int
+    ) -> list[tuple[Array, Array]]:
+        sizes, places = self._index.size[slots], []
         drive.release_spare()
         window = drive.space.seize(start, end)
-        moves = []
-        for which in in_writing_order(index.size[slots]):
-            offsets = drive.allocate(footprints(index.size[slots[which]]), small_holes=True)
-            moves.append((slots[which[: len(offsets)]], offsets))
+        for which in in_writing_order(sizes):
+            if len(offsets := drive.allocate(footprints(sizes[which]), small_holes=True)):
+                places.append((slots[which[: len(offsets)]], offsets))
         drive.space.give(*window)
-        for moving, offsets in moves:
-            sizes = index.size[moving]
-            self._allowance_bytes -= total(sizes)
-            if len(moving) and await drive.write(
-                self._ram.memory, index.ram[moving], offsets, sizes
-            ):
-                self._stripe.moved(drive, moving, offsets)
+        return places
 
     async def _commit(self, drives: list[Drive]) -> bool:
         await asyncio.wait([self._tasks.start(d.commit()) for d in drives], timeout=STALLED_S)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Array, total
 from kvstore.index import NOWHERE
 from kvstore.keys import fingerprints, first_of_each
 from kvstore.numbers import Numbers
@@ -37,17 +37,16 @@ class Recovery:
     def __init__(self, stripe: Stripe, drive: Drive) -> None:
         self._stripe, self._index = stripe, stripe.index
         self._drive, self._files = drive, drive.files
-        self._dropped = 0
+        self._loaded = self._loaded_bytes = self._dropped = 0
 
     def run(self, deleted: Array | None) -> None:
         """`deleted` has the keys that were deleted while the drive was away. None means all."""
         drive, files = self._drive, self._files
         drive.wear.day, drive.wear.day_bytes = files.read_wear()
-        before = self._index.count
         sample = self._load(deleted)
-        limit = self._record_limit(self._index.count - before)
-        drive.records = self._number(limit)
+        limit = self._record_limit()
         drive.space = self._map(drive.data_bytes(limit), sample)
+        drive.records = self._number(limit)
         files.sync(disk.INDEX)
         files.resize(drive.space.size, limit)
         drive.keep_spare()
@@ -72,14 +71,16 @@ class Recovery:
             index.flash[slots] = self._drive.base + kept["offset"]
             index.record[slots] = numbers[which]
             index.rank[slots] = kept["written_ns"]
+            self._loaded += len(kept)
+            self._loaded_bytes += total(kept["size"])
             sample.append(kept["offset"][::_SAMPLE_STEP].copy())
         return np.concatenate(sample)
 
-    def _record_limit(self, count: int) -> int:
-        drive, limit = self._drive, self._files.record_limit
-        # The index keeps its share of a drive that has shrunk, and gives up what is mostly blank.
-        old_size = self._files.data_bytes + limit * RECORD.itemsize
-        limit = min(limit, limit * drive.size // max(old_size, 1), drive.most_records)
+    def _record_limit(self) -> int:
+        """As before, unless the drive has shrunk or the index file is mostly blank."""
+        drive, count = self._drive, self._loaded
+        fitting = drive.size // (self._loaded_bytes // max(count, 1) + RECORD.itemsize)
+        limit = min(self._files.record_limit, fitting, drive.most_records)
         return max(2 * count if count < limit // 4 else limit, drive.least_records)
 
     def _number(self, limit: int) -> Numbers:
@@ -94,6 +95,7 @@ class Recovery:
         free.give(blank[:end].nonzero()[0][::-1])
         for slots in self._stripe.each_on(drive):
             moving, homeless = np.split(slots[index.record[slots] >= limit], [free.free])
+            drive.space.give(*self._stripe.extents(drive, homeless))
             self._drop(homeless)
             index.record[moving] = free.take(len(moving))
             records = self._stripe.records(drive, moving, index.rank[moving].clip(0, 2.0**62))
@@ -114,7 +116,6 @@ class Recovery:
             fits = (ends <= size) & (
                 offsets >= np.maximum.accumulate(np.append(reached, ends))[:-1]
             )
-            drive.records.give(index.record[slots[~fits]])
             self._drop(slots[~fits])
             gaps = np.array((np.append(reached, ends[fits]), np.append(offsets[fits], 0)))
             holes.append(gaps[:, gaps[1] > gaps[0]])

@@ -41,6 +41,10 @@ class Stripe:
     def extents(self, drive: Drive, slots: Array) -> tuple[Array, Array]:
         return self.index.flash[slots] - drive.base, footprints(self.index.size[slots])
 
+    def on(self, drive: Drive, slots: Array) -> Array:
+        here: Array = slots[self.index.flash[slots] >> OFFSET_BITS == drive.number]
+        return here
+
     def each_on(self, drive: Drive) -> Iterator[Array]:
         """A drive's blocks, some at a time, so that little memory is needed."""
         for part in self.index.stretches():
@@ -51,12 +55,13 @@ class Stripe:
         flash, low, high = self.index.flash, drive.base + start, drive.base + end
         return self.index.where(lambda slots: (flash[slots] >= low) & (flash[slots] < high))
 
-    def within(self, drive: Drive, start: int, end: int) -> Array:
-        """The blocks that overlap a stretch of a drive."""
-        slots = self.starting(drive, max(start - MAX_BLOCK_BYTES, 0), end)
-        offsets, lengths = self.extents(drive, slots)
-        overlapping: Array = slots[offsets + lengths > start]
-        return overlapping
+    def within(self, drive: Drive, start: int, end: int, among: Array | None = None) -> Array:
+        """The blocks that overlap a stretch of a drive, with those that are removed but held."""
+        if among is None:
+            among = self.starting(drive, max(start - MAX_BLOCK_BYTES, 0), end)
+        offsets, lengths = self.extents(drive, among)
+        slots: Array = among[(offsets >= 0) & (offsets < end) & (offsets + lengths > start)]
+        return slots
 
     def records(self, drive: Drive, slots: Array, written_ns: int | Array) -> Array:
         """What describes these blocks in a drive's index file, but for the checks."""
@@ -79,6 +84,9 @@ class Stripe:
     def moved(self, drive: Drive, slots: Array, offsets: Array) -> None:
         drive.free(*self.extents(drive, slots))
         self._point(drive, slots, offsets)
+
+    def next_victims(self) -> Array:
+        return self._victims.take(1024, np.ones_like)
 
     def evict(self, count_bytes: int) -> bool:
         """Takes the policy's victims off flash. Those that are in RAM stay there."""

@@ -1,0 +1,198 @@
+"""A drive's size, the write-behind bound and the write budget hold, whatever is written."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from kvstore_server.flash import format as disk
+from kvstore_server.flash import wear
+from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
+from tests.server.flash.faulty import set_fault
+
+
+def bytes_on_disk(folder):
+    """What the files take or seem to take, whichever is more."""
+    # Index before data: the data file shrinks before the index grows.
+    stats = [path.stat() for path in [folder, *(folder / name for name in disk.FILES)]]
+    return sum(max(stat.st_size, 512 * stat.st_blocks) for stat in stats)
+
+
+def written_bytes(node):
+    return sum(drive.stats().written_bytes for drive in node.drives)
+
+
+def test_sizes_hold_when_several_clients_write_ten_times_over(start_node, connect, drives, folders):
+    node = start_node("--ram=4MiB", *drives(2, "4MiB"))
+    peaks, done = [0, 0], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            peaks[:] = map(max, peaks, map(bytes_on_disk, folders[:2]))
+
+    def write(name):
+        client, chance = connect(node), np.random.default_rng(name)
+        for batch in range(14):
+            size = chance.choice([512, 3000, 40_000, 250_000])
+            keys = named(f"{name}-{batch}", MIB // size)
+            assert client.put(keys, blocks(keys, int(size))).all()
+            hits(client, keys[::7], int(size))
+
+    with ThreadPoolExecutor() as threads:
+        watching = threads.submit(watch)
+        try:
+            list(threads.map(write, range(3)))
+            node.kill()
+            node.start()
+            list(threads.map(write, range(3, 6)))
+        finally:
+            done.set()
+    watching.result()
+    assert 3.9 * MIB < min(peaks) <= max(peaks) <= 4 * MIB
+    client = connect(node)
+    assert client.flush()
+    assert client.stats()[node.address]["flash_used_bytes"] > 4 * MIB
+
+
+def test_the_mix_of_sizes_may_shift(direct, folders):
+    node = direct(2, "8MiB", max_blocks=30_000)
+    for turn, size in enumerate([MIB, 1, 512, 300_000, 17, 2 * MIB, 4097, 32 * KIB, 512, MIB]):
+        count = min(max(2 * MIB // size, 1), 5000)
+        for batch in range(10):
+            keys = store(node, f"{turn}-{batch}", count, size)
+        held = hits(node, keys, size)
+        assert sum(held) > 0.5 * count
+        assert max(map(bytes_on_disk, folders[:2])) <= 8 * MIB
+    node.crash()
+    assert hits(node, keys, size) == held
+
+
+@pytest.mark.parametrize(("size", "share", "cost"), [(256 * KIB, 0.9, 1.05), (512, 0.8, 1.45)])
+def test_a_full_drive_is_well_used_and_little_is_rewritten(direct, size, share, cost):
+    node, count = direct(1, "16MiB", ram="2MiB"), 2 * MIB // size
+    for batch in range(24):
+        store(node, batch, count, size)
+    assert node.drives[0].stats().used_bytes > share * 16 * MIB
+    assert written_bytes(node) < cost * 48 * MIB
+
+
+def test_a_drive_full_of_records_evicts_for_more(direct, folders):
+    node = direct(1, "1MiB", ram="1MiB")
+    for batch in range(10):
+        keys = store(node, batch, 2000, 1)
+    node.crash()
+    assert 5000 < node.store.index.count < 7000
+    assert sum(hits(node, keys, 1)) > 1000
+    assert bytes_on_disk(folders[0]) <= MIB
+
+
+def test_random_sizes_and_reads_keep_rewriting_bounded(direct):
+    node, chance = direct(1, "16MiB"), np.random.default_rng(0)
+    stored = []
+    for batch in range(80):
+        sizes = chance.integers(32 * KIB, 400 * KIB, 5)
+        stored.append((store(node, batch, len(sizes), sizes), sizes))
+        hits(node, *stored[chance.integers(max(batch - 15, 0), batch + 1)])
+    assert written_bytes(node) < 1.2 * sum(sizes.sum() for _, sizes in stored)
+    assert node.drives[0].stats().used_bytes > 0.8 * 16 * MIB
+
+
+def scatter(node):
+    """Leaves a drive with one block in 16, and no hole as large as 8 KiB."""
+    keys = store(node, "small", 6000, 512)
+    kept = np.arange(len(keys)) % 16 == 0
+    node.delete(keys[~kept])
+    assert node.flush()
+    return keys[kept]
+
+
+def test_blocks_that_are_in_the_way_are_moved(direct):
+    node = direct(1, "4MiB", ram="1MiB")
+    kept = scatter(node)
+    node.restart()
+    large = store(node, "large", 60, 40_000)
+    assert node.store.index.evicted_blocks == 0
+    node.crash()
+    assert all(hits(node, kept, 512))
+    assert all(hits(node, large, 40_000))
+
+
+@pytest.mark.parametrize("calls", range(14))
+def test_a_power_cut_while_blocks_move_loses_none(direct, monkeypatch, calls):
+    node = direct(1, "4MiB", ram="1MiB")
+    kept = scatter(node)
+    release = node.drives[0].release_spare
+
+    def moving():
+        node.power.calls_left = node.power.calls_left or calls
+        release()
+
+    monkeypatch.setattr(node.drives[0], "release_spare", moving)
+    large = named("large", 60)
+    node.put(large, blocks(large, 40_000))
+    assert not node.flush()
+    node.crash()
+    assert all(hits(node, kept, 512))
+    hits(node, large, 40_000)
+
+
+def test_scattered_old_blocks_leave_before_new_large_ones(direct):
+    node = direct(1, "4MiB", ram="1MiB")
+    old = store(node, "small", 6000, 512)
+    node.delete(old[::4])
+    large = [store(node, n, 1, 200_000) for n in range(12)]
+    node.crash()
+    assert sum(hits(node, keys, 200_000)[0] for keys in large) >= 10
+
+
+def test_the_index_grows_past_pinned_blocks(direct):
+    node = direct(1, "4MiB")
+    large = store(node, "large", 120, 32 * KIB)
+    assert node.store.pin(b"client", large[-20:].digests, 600).all()
+    node.delete(large[:-20])
+    small = store(node, "small", 4000, 100)
+    node.crash()
+    assert all(hits(node, small, 100))
+    assert all(hits(node, large[-20:], 32 * KIB))
+
+
+def test_puts_wait_for_a_slow_drive_and_are_refused_at_their_deadline(direct, folders):
+    node = direct()
+    set_fault(folders[0], write="hang")
+    keys = named("block", 16)
+    stored = [node.put(keys[[n]], blocks(keys[[n]], 256 * KIB), 0.02)[0] for n in range(16)]
+    assert stored == [True] * 8 + [False] * 8
+    assert node.store.flash.unwritten_bytes == 2 * MIB  # half the RAM
+    assert not node.flush(timeout=0.05)
+    set_fault(folders[0])
+    assert node.put(keys, blocks(keys, 256 * KIB)).all()
+    assert node.flush()
+
+
+def test_a_block_too_large_for_any_drive_stays_in_ram(direct):
+    node = direct(1, "1MiB")
+    small, large = store(node, "small", 4, 64 * KIB), named("large", 1)
+    assert node.put(large, blocks(large, MIB)).all()
+    assert not node.flush()
+    assert all(hits(node, large, MIB))
+    node.crash()
+    assert all(hits(node, small, 64 * KIB))
+
+
+@pytest.mark.parametrize("size", [512, 64 * KIB])
+def test_the_write_budget_holds_across_restarts_until_the_next_day(direct, monkeypatch, size):
+    monkeypatch.setattr(wear.time, "time", lambda: 1e9)
+    node, written = direct(drive_write_budget="2MiB"), 0
+    for batch in range(8):
+        node.restart()
+        keys = named(batch, 512 * KIB // size)
+        assert node.put(keys, blocks(keys, size)).all()
+        assert node.flush() == (batch < 3)
+        assert all(hits(node, keys, size))
+        written += written_bytes(node)
+    assert 1.7 * MIB < written <= 2 * MIB
+    monkeypatch.setattr(wear.time, "time", lambda: 1e9 + 86_400)
+    assert node.flush()
+    node.crash()
+    assert all(hits(node, keys, size))

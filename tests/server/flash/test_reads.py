@@ -1,0 +1,145 @@
+"""Striping, promotion, prefetch, and what a read costs the drives."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
+
+
+def read_bytes(node):
+    return sum(drive.stats().read_bytes for drive in node.drives)
+
+
+@pytest.mark.parametrize(("count", "size"), [(16, 256 * KIB), (4096, 512)])
+def test_a_prompt_is_spread_evenly(direct, count, size):
+    node = direct(4)
+    store(node, "block", count, size)
+    assert [drive.stats().used_bytes for drive in node.drives] == [count * size // 4] * 4
+
+
+def test_single_puts_rotate_too(direct):
+    node = direct(4)
+    for n in range(8):
+        store(node, n, 1, 64 * KIB)
+    assert [drive.stats().used_bytes for drive in node.drives] == [2 * 64 * KIB] * 4
+
+
+def test_a_get_may_be_larger_than_ram(start_node, connect, drives, lane):
+    node = start_node("--ram=8MiB", *drives(2))
+    client, sizes = connect(node, lane=lane), [MIB, 512, 100_000, 3] * 30
+    keys = store(client, "block", len(sizes), sizes)
+    out = [bytearray(size) for size in sizes]
+    assert client.get_into(keys, out).all()
+    assert out == blocks(keys, sizes)
+    assert client.stats()[node.address]["flash_hits"] > len(keys) // 2
+
+
+def test_a_flash_hit_is_promoted(direct):
+    node = direct(2)
+    keys = store(node, "block", 8, 64 * KIB)
+    node.restart()
+    for _ in range(3):
+        assert all(hits(node, keys, 64 * KIB))
+    assert (node.store.counters.flash_hits, node.store.counters.ram_hits) == (8, 16)
+    assert read_bytes(node) == 8 * 64 * KIB
+
+
+def test_a_prefetch_brings_blocks_into_ram(direct):
+    node = direct(2)
+    keys = store(node, "block", 8, 64 * KIB)
+    node.restart()
+
+    async def prefetch():
+        return node.store.prefetch((keys + named("absent", 1)).digests)
+
+    assert node.run(prefetch()).tolist() == [True] * 8 + [False]
+    while node.store.index.holds.any():
+        node.wait(0.01)
+    assert all(hits(node, keys, 64 * KIB))
+    assert (node.store.counters.flash_hits, node.store.counters.ram_hits) == (0, 8)
+
+
+@pytest.mark.parametrize("size", [4096, 64 * KIB])
+def test_concurrent_readers_share_one_read(direct, size):
+    node = direct(2)
+    keys = store(node, "block", 16, size)
+    node.restart()
+
+    async def together():
+        return await asyncio.gather(*(node.read(keys[n:] + keys) for n in range(8)))
+
+    assert node.run(together()) == [blocks(keys[n:] + keys, size) for n in range(8)]
+    assert read_bytes(node) == 16 * size
+
+
+def test_a_reader_that_gives_up_does_not_fail_one_that_shares_its_read(direct):
+    node = direct()
+    keys = store(node, "block", 16, 64 * KIB)
+    node.restart(drive_limit="5MB/s")
+
+    async def together():
+        return await asyncio.gather(node.read(keys, timeout=0.01), node.read(keys))
+
+    hasty, patient = node.run(together())
+    assert None in hasty
+    assert patient == blocks(keys, 64 * KIB)
+
+
+def test_a_block_deleted_during_its_read_keeps_its_place_until_then(direct):
+    node = direct(1, "1MiB")
+    keys = store(node, "old", 8, 64 * KIB)
+    node.restart(drive_limit="2MB/s")
+
+    async def begin():
+        task = asyncio.create_task(node.read(keys))
+        await asyncio.sleep(0)
+        return [task]
+
+    [reading] = node.run(begin())
+    node.delete(keys)
+    store(node, "new", 8, 64 * KIB)
+    assert node.run(asyncio.wait_for(reading, 20)) == blocks(keys, 64 * KIB)
+    assert not node.contains(keys).any()
+
+
+def test_small_blocks_are_packed_and_read_by_the_sector(direct):
+    node = direct()
+    keys = store(node, "block", 4096, 512)
+    assert node.drives[0].stats().written_bytes < 1.25 * 4096 * 512
+    node.restart()
+    assert all(hits(node, keys[np.random.default_rng(0).permutation(256) * 16], 512))
+    assert read_bytes(node) == 256 * node.drives[0].files.sector_bytes
+
+
+@pytest.mark.parametrize("sector_bytes", [None, 4096])
+@pytest.mark.parametrize("size", [100, 512])
+def test_neighbours_are_read_in_one_request(direct, monkeypatch, size, sector_bytes):
+    node = direct()
+    keys = store(node, "block", 200, size)
+    node.restart(ram="64MiB")
+    files, requests = node.drives[0].files, []
+    files.sector_bytes, transfer = sector_bytes or files.sector_bytes, files.transfer
+
+    def counted(operation, addresses, lengths, offsets):
+        assert not ((addresses | lengths | offsets) % files.sector_bytes).any()
+        requests.extend(offsets)
+        return transfer(operation, addresses, lengths, offsets)
+
+    monkeypatch.setattr(files, "transfer", counted)
+    assert all(hits(node, keys[::-1], size))
+    assert len(requests) == 1
+
+
+def test_reads_go_ahead_of_waiting_writes(direct):
+    node = direct(ram="16MiB")
+    old = store(node, "old", 1, 64 * KIB)
+    node.restart(drive_limit="2MB/s")
+    new = named("new", 12)
+    node.put(new, blocks(new, 128 * KIB))
+    while node.drives[0].writes < 3:
+        node.wait(0.001)
+    written = node.drives[0].stats().written_bytes
+    assert all(hits(node, old, 64 * KIB))
+    assert node.drives[0].stats().written_bytes - written < 3 * 256 * KIB
