@@ -82,7 +82,7 @@ def _explain(error: ValidationError) -> str:
         case ("hash_ids",) if problem["type"] == "missing":
             return 'there is no "hash_ids", the list of the prompt\'s blocks'
         case ("hash_ids", *_):
-            return f'"hash_ids" must be a list of whole numbers, but has {found}'
+            return f'"hash_ids" must be a list of integers, but has {found}'
         case ("timestamp",):
             return f'"timestamp" must be a number of milliseconds, not {found}'
     return f'expected one JSON object in UTF-8, such as {{"hash_ids": [0, 1]}}, not {found}'

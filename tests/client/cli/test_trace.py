@@ -61,9 +61,9 @@ def test_a_limit_counts_requests_and_stops_reading(read):
         (b"[1, 2]", "one JSON object"),
         (b"\xff\xfe{\0", "UTF-8"),
         (b'{"ids": [1]}', 'no "hash_ids"'),
-        (b'{"hash_ids": 4}', "whole numbers, but has 4"),
-        (b'{"hash_ids": [1, 2.5]}', "whole numbers, but has 2.5"),
-        (b'{"hash_ids": [true]}', "whole numbers, but has True"),
+        (b'{"hash_ids": 4}', "integers, but has 4"),
+        (b'{"hash_ids": [1, 2.5]}', "integers, but has 2.5"),
+        (b'{"hash_ids": [true]}', "integers, but has True"),
         (b'{"hash_ids": [1], "timestamp": "noon"}', "milliseconds, not 'noon'"),
     ],
 )
