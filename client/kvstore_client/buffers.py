@@ -30,7 +30,7 @@ class Blocks(ABC):
     def hashes(self, which: Array) -> Array: ...
 
     def finish(self) -> None:  # noqa: B027
-        """Called once all has been read into the views."""
+        """Called once all has been moved."""
 
 
 class Rows(Blocks):
@@ -60,10 +60,9 @@ class Scattered(Blocks):
     def __init__(self, blocks: list[Views], copies: Iterable[tuple[Array, Array]] = ()) -> None:
         self._blocks = blocks
         self._copies = copies
-        sizes = [len(block[0]) if len(block) == 1 else sum(map(len, block)) for block in blocks]
-        _checked(min(sizes, default=1))
-        _checked(max(sizes, default=1))
-        self.sizes = np.array(sizes, SIZE)
+        self.sizes = checked_sizes(
+            [len(block[0]) if len(block) == 1 else sum(map(len, block)) for block in blocks]
+        )
 
     def views(self, which: Array) -> Views:
         return list(chain.from_iterable(map(self._blocks.__getitem__, which.tolist())))
@@ -85,8 +84,7 @@ def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
         raise TypeError(
             f"expected an array, a tensor or a list of buffers, not {type(given).__name__}"
         )
-    if len(given) != count:
-        raise ValueError(f"there are {count} keys but {len(given)} buffers")
+    check_count(given, count)
     if count and not isinstance(given, list | tuple) and (array := _as_array(given)) is not None:
         if array.flags.c_contiguous:
             return Rows(_flat(array, writable), count)
@@ -101,6 +99,17 @@ def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
     return Scattered(blocks, copies)
 
 
+def check_count(given: Any, count: int) -> None:
+    if len(given) != count:
+        raise ValueError(f"there are {count} keys but {len(given)} buffers")
+
+
+def checked_sizes(sizes: list[int]) -> Array:
+    _checked(min(sizes, default=1))
+    _checked(max(sizes, default=1))
+    return np.array(sizes, SIZE)
+
+
 def _as_array(buffer: Any) -> Array | None:
     if isinstance(buffer, np.ndarray):
         return None if buffer.dtype.hasobject else np.asarray(buffer)
@@ -109,8 +118,10 @@ def _as_array(buffer: Any) -> Array | None:
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     if torch is None or not isinstance(buffer, torch.Tensor):
         return None
-    if buffer.device.type != "cpu":
-        raise TypeError(f"tensors on {buffer.device.type} are not supported")
+    if not buffer.is_cpu:
+        raise TypeError(
+            f"a tensor is on {buffer.device}; all must be on the CPU, or all on one CUDA device"
+        )
     # NumPy lacks bfloat16 and the float8 types, and only the width matters here.
     same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     array: Array = buffer.detach().view(same_width.get(buffer.element_size(), buffer.dtype)).numpy()

@@ -12,12 +12,12 @@ from kvstore.arrays import Array, total
 from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
-from kvstore_client.buffers import Blocks, as_blocks
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.reads import Read, read_small
 from kvstore_client.session import LANES, Session
+from kvstore_client.staging import Batch, DeviceBlocks, as_batch
 from kvstore_client.transfer import Move, hash_all
 
 Timeout = float | Deadline | None
@@ -91,22 +91,25 @@ class Client:
     def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
         """Which blocks are stored, or were there already. The first write of a key wins."""
         deadline, parts = self.deadline(timeout), _requests(keys)
-        source = as_blocks(blocks, len(keys), writable=False)
+        source = as_batch(blocks, len(keys), deadline, writable=False)
         stored = np.zeros(len(keys), bool)
-        for part in parts:
-            self._put(keys, source, part, stored, deadline)
+        try:
+            for part in parts:
+                self._put(keys, source, part, stored, deadline)
+        finally:
+            source.finish()
         return stored
 
     def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
         """Which buffers now hold their blocks. The others may hold anything."""
         deadline, parts = self.deadline(timeout), _requests(keys)
-        target = as_blocks(out, len(keys), writable=True)
+        target = as_batch(out, len(keys), deadline, writable=True)
         hit = np.zeros(len(keys), bool)
 
         def read(part: slice) -> None:
             Read(self._node, keys.digests[part], part.start, deadline).into(target, hit)
 
-        if len(keys) == 1:
+        if len(keys) == 1 and not isinstance(target, DeviceBlocks):
             size = target.sizes.item(0)
             small = size <= SMALL_BYTES and read_small(self._node, bytes(keys), size, deadline)
             if small:
@@ -114,6 +117,7 @@ class Client:
                 hit[0] = True
             elif small is not None:
                 read(parts[0])
+            target.finish()
         else:
             if not self._node.shares_memory:  # a socket moves only so much
                 parts = [
@@ -121,8 +125,10 @@ class Client:
                     for part in parts
                     for share in shares(target.sizes[part])
                 ]
-            self._node.in_parallel(read, parts, deadline)
-        target.finish()
+            try:
+                self._node.in_parallel(read, parts, deadline)
+            finally:
+                target.finish()
         return hit
 
     def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
@@ -212,7 +218,7 @@ class Client:
         return self._node.run(work, deadline)
 
     def _put(
-        self, keys: Keys, source: Blocks, part: slice, stored: Array, deadline: Deadline
+        self, keys: Keys, source: Batch, part: slice, stored: Array, deadline: Deadline
     ) -> None:
         if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline)):
             return

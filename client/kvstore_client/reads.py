@@ -13,11 +13,12 @@ from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views
-from kvstore_client.buffers import Blocks, Scattered
+from kvstore_client.buffers import Scattered
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.session import Session
+from kvstore_client.staging import Batch
 from kvstore_client.transfer import PIECE_BYTES, Move, hash_all, move_and_hash
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
@@ -43,7 +44,7 @@ class Read:
         self._node, self._digests, self._first, self._deadline = node, digests, first, deadline
         self._damaged: list[Array] = []
 
-    def into(self, out: Blocks, hit: Array) -> None:
+    def into(self, out: Batch, hit: Array) -> None:
         expected = out.sizes[self._first : self._first + len(self._digests)]
 
         def take(part: _Part) -> None:

@@ -7,7 +7,7 @@ from xxhash import xxh3_64
 
 from kvstore.arrays import Array, batches
 from kvstore.views import Views, pieces
-from kvstore_client.buffers import Blocks
+from kvstore_client.staging import Batch, DeviceBlocks
 
 # Each piece is hashed right after its move, while it is still in the CPU's cache.
 PIECE_BYTES = 1 << 20
@@ -15,8 +15,14 @@ PIECE_BYTES = 1 << 20
 Move = Callable[[Views], object]  # sends the views, or fills them
 
 
-def move_and_hash(blocks: Blocks, which: Array, move: Move) -> Iterator[tuple[slice, Array]]:
+def move_and_hash(blocks: Batch, which: Array, move: Move) -> Iterator[tuple[slice, Array]]:
     """Yields each run of `which` that has been moved, with its hashes."""
+    if isinstance(blocks, DeviceBlocks):
+        for run in blocks.runs(which):
+            with blocks.staged(which[run]) as host:
+                hashes = hash_all(host, np.arange(len(host.sizes)), move)
+            yield run, hashes
+        return
     sizes = blocks.sizes.take(which)
     for run in batches(sizes, PIECE_BYTES):
         views = blocks.views(which[run])
@@ -32,5 +38,5 @@ def move_and_hash(blocks: Blocks, which: Array, move: Move) -> Iterator[tuple[sl
         yield run, np.array([hasher.intdigest()], "<u8")
 
 
-def hash_all(blocks: Blocks, which: Array, move: Move) -> Array:
+def hash_all(blocks: Batch, which: Array, move: Move) -> Array:
     return np.concatenate([hashes for _, hashes in move_and_hash(blocks, which, move)])
