@@ -1,7 +1,7 @@
 """What several adapters need: their settings, and transfers too long for one deadline."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,15 @@ from kvstore_client import Client
 # cannot move this much in that time is given up on.
 CALL_BYTES = 256 << 20
 
-CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
+_CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
 
 
-def required_text(settings: Mapping[str, Any], meanings: Mapping[str, str]) -> dict[str, str]:
-    """The settings that stand in for what an engine does not tell its adapter."""
-    for name, meaning in meanings.items():
-        if not isinstance(settings.get(name), str) or not settings[name]:
-            raise ValueError(f"kvstore needs the text setting {name!r}: {meaning}")
-    return {name: settings[name] for name in meanings}
-
-
-def connect(settings: Mapping[str, Any]) -> Client:
-    return Client(**{name: settings[name] for name in CLIENT_OPTIONS if name in settings})
+def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
+    """Each setting is one of the adapter's `own`, or an option of `Client`."""
+    known = [*own, *_CLIENT_OPTIONS]
+    if unknown := sorted(settings.keys() - known):
+        raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")
+    return Client(**{name: settings[name] for name in _CLIENT_OPTIONS if name in settings})
 
 
 def in_calls(move: Callable[[Keys, Any], Array], keys: Keys, blocks: Any, sizes: Any) -> Array:

@@ -42,21 +42,20 @@ class Completion(NamedTuple):
 
 class KVStorePlugin:
     def __init__(self, **settings: Any) -> None:
-        known = [*_REQUIRED, *common.CLIENT_OPTIONS]
-        if unknown := sorted(settings.keys() - known):
-            raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")
-        told = common.required_text(settings, _REQUIRED)
-        if told["lora"] not in ("none", "salted"):
+        for name, meaning in _REQUIRED.items():
+            if not isinstance(settings.get(name), str) or not settings[name]:
+                raise ValueError(f"kvstore needs the text setting {name!r}: {meaning}")
+        if settings["lora"] not in ("none", "salted"):
             raise ValueError(f"kvstore's 'lora' must be {_REQUIRED['lora']}")
-        self._needs_salt = told["lora"] == "salted"
+        self._needs_salt = settings["lora"] == "salted"
         self._namespace = partial(
             Namespace,
-            dtype=told["dtype"],
+            dtype=settings["dtype"],
             block_tokens=1,  # unknown, but a chunk's hash covers its length
-            revision=told["revision"],
-            layout=identity.digest({"lmcache": version("lmcache"), "engine": told["engine"]}),
+            revision=settings["revision"],
+            layout=identity.digest({"lmcache": version("lmcache"), "engine": settings["engine"]}),
         )
-        self._client = common.connect(settings)
+        self._client = common.connect(settings, _REQUIRED)
         # Apart, so that a lookup never waits behind bytes, nor a load behind a save.
         self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
         self._loads = ThreadPoolExecutor(_READ_THREADS, "kvstore-load")

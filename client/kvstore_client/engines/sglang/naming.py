@@ -1,0 +1,101 @@
+"""The engine's namespace. SGLang's keys cover only the tokens, images, salt and an adapter's id."""
+
+from importlib.metadata import version
+from typing import Any
+
+from sglang.srt import runtime_context as context
+
+from kvstore import Namespace
+from kvstore_client.engines import identity
+
+# Loaders that read the weights from the model's path.
+_FILE_FORMATS = (
+    "auto",
+    "bitsandbytes",
+    "fastsafetensors",
+    "gguf",
+    "layered",
+    "mistral",
+    "npcache",
+    "pt",
+    "safetensors",
+    "sharded_state",
+)
+_MODEL = (
+    "context_length",
+    "dtype",
+    "indexer_kv_cache_dtype",
+    "json_model_override_args",
+    "kv_cache_dtype",
+    "model_impl",
+    "modelopt_quant",
+    "quantization",
+)
+_MODEL_FILES = (
+    "decrypted_config_file",
+    "modelopt_checkpoint_restore_path",
+    "quantization_param_path",
+)
+_KERNELS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_DRAFT = (
+    "speculative_algorithm",
+    "speculative_draft_kv_cache_dtype",
+    "speculative_draft_model_quantization",
+)
+
+
+def namespace(config: Any, revision: str | None) -> Namespace:
+    """What all of a rank's pools share. `config` is a HiCacheStorageConfig."""
+    model = context.get_model()
+    # Those loaded later get a random id, and these an id from their name and path alone.
+    adapters = {
+        adapter.lora_id: _weights(adapter.lora_path)
+        for adapter in context.get_lora().lora_paths or ()
+    }
+    return Namespace(
+        model.model_path,
+        model.kv_cache_dtype if model.kv_cache_dtype != "auto" else model.dtype,
+        block_tokens=1,  # each pool has its own
+        revision=revision or _model_weights(model),
+        layout=identity.digest(_settings(config, model)),
+        tp_size=config.tp_size,
+        tp_rank=config.tp_rank,
+        lora=identity.digest(adapters),
+    )
+
+
+def weights_were_updated() -> bool:
+    changes = context.get_context().overrides_log()
+    return any("model_path" in fields or "weight_version" in fields for _, fields in changes)
+
+
+def _model_weights(model: Any) -> str:
+    if model.load_format not in _FILE_FORMATS or model.custom_weight_loader:
+        raise ValueError(
+            'kvstore cannot see which weights were loaded; name them with the setting "revision"'
+        )
+    return _weights(model.model_path, model.revision)
+
+
+def _weights(path: str, revision: str | None = None) -> str:
+    return identity.weights(path, revision, context.get_model().download_dir)
+
+
+def _settings(config: Any, model: Any) -> dict[str, Any]:
+    drafting = context.get_spec()
+    draft = drafting.speculative_draft_model_path
+    files = {name: getattr(model, name) for name in _MODEL_FILES}
+    return {
+        "sglang": version("sglang"),
+        "format": config.model_name,  # which ends in the page format and the resolved KV dtype
+        "zero copy": bool(config.extra_config.get("interface_v1")),  # orders the bytes differently
+        "pipeline": (config.pp_rank, config.pp_size),
+        "context": (config.attn_cp_rank, config.attn_cp_size),
+        "media": context.get_mm().mm_process_config,
+        "weight_version": context.get_serving().weight_version,
+        "draft": draft and _weights(draft, drafting.speculative_draft_model_revision),
+        **{name: path and identity.fingerprint(path) for name, path in files.items()},
+        **{name: getattr(model, name) for name in _MODEL},
+        **{name: getattr(context.get_exec().kernel, name) for name in _KERNELS},
+        **{name: getattr(drafting, name) for name in _DRAFT},
+    }

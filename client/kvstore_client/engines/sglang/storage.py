@@ -1,0 +1,172 @@
+"""The calls of SGLang's storage threads. A page is one block, however many buffers it spans."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransferResult,
+)
+
+from kvstore import Keys
+from kvstore.arrays import Array
+from kvstore_client.engines import common
+from kvstore_client.engines.sglang import naming
+from kvstore_client.engines.sglang.pages import Pages
+
+log = logging.getLogger(__name__)
+
+Move = Callable[[Keys, Any], Array]
+
+_KV = PoolName.KV.value
+_SETTINGS = ("revision", "backend_name", "module_path", "class_name", "interface_v1", "allocator")
+
+
+class KVStoreStorage(HiCacheStorage):
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, config: Any, _: Any = None) -> None:
+        if config.dcp_size > 1 or config.unified_suffixes or config.unified_pool_plans:
+            raise ValueError(
+                "kvstore supports neither decode context parallelism nor the unified key scheme"
+            )
+        self._client = common.connect(config.extra_config, _SETTINGS)
+        self._engine = naming.namespace(config, config.extra_config.get("revision"))
+        self._replicated = config.is_rank_replicated
+        self._pools: dict[str, Pages] = {}
+        self._epoch = ""
+        self._stale = False
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self.register_mem_host_pool_v2(mem_pool_host, _KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        name = str(host_pool_name)
+        self._pools[name] = Pages(name, host_pool, self._engine, self._replicated)
+
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        return 0 if self._is_stale() else self._client.match(self._keys(_KV, keys))
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        return self._move_pages(self._client.get_into, _KV, keys, host_indices)
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        return self._move_pages(self._client.put, _KV, keys, host_indices)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
+    ) -> Any:
+        """The prefixes for which every pool has what it needs."""
+        held = self.batch_exists(keys)
+        usable = np.ones(held, bool)  # by length, from 1
+        hits = {_KV: held}
+        for transfer in pool_transfers or ():
+            if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:
+                continue  # which is a miss for that pool alone
+            trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+            window = max(len(transfer.keys or ()), 1) if trailing else held
+            whole = _whole_windows(
+                self._client.contains(self._keys(transfer.name, keys[:held])), window
+            )
+            hits[transfer.name] = _longest(whole)
+            usable &= whole
+        hits = {name: count for name, count in hits.items() if count}
+        return PoolTransferResult(_longest(usable), hits, (np.flatnonzero(usable) + 1).tolist())
+
+    def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_pools(self._client.get_into, transfers)
+
+    def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_pools(self._client.put, transfers)
+
+    # Without `interface_v1`, SGLang copies each page to or from a tensor, and calls these.
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
+        return self.batch_get([key], None if target_location is None else [target_location])[0]
+
+    def batch_get(
+        self, keys: list[str], target_locations: Any = None, target_sizes: Any = None
+    ) -> list[Any]:
+        pages = target_locations
+        if pages is None:
+            pages = [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
+        hit = self._move(self._client.get_into, _KV, keys, pages)
+        return [page if found else None for page, found in zip(pages, hit, strict=True)]
+
+    def set(
+        self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None
+    ) -> bool:
+        return self.batch_set([key], [value])
+
+    def batch_set(
+        self,
+        keys: list[str],
+        values: Any = None,
+        target_locations: Any = None,
+        target_sizes: Any = None,
+    ) -> bool:
+        return all(self._move(self._client.put, _KV, keys, values))
+
+    def clear(self) -> None:
+        """Other engines may be using the pages, so this one moves to keys of its own instead."""
+        self._epoch = secrets.token_hex(16)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _move_pools(self, move: Move, transfers: Any) -> dict[str, list[bool]]:
+        moved: dict[str, list[bool]] = {}
+        for each in transfers:
+            pages = self._move_pages(move, each.name, each.keys or [], each.host_indices)
+            moved.setdefault(each.name, []).extend(pages)
+        return moved
+
+    def _move_pages(self, move: Move, pool: str, names: list[str], indices: Any) -> list[bool]:
+        pages = self._pools[pool]
+        if indices is None or len(indices) != len(names) * pages.span:
+            return [False] * len(names)  # as SGLang's own back ends answer
+        return self._move(move, pool, names, pages.buffers(indices))
+
+    def _move(self, move: Move, pool: str, names: list[str], buffers: Any) -> list[bool]:
+        if self._is_stale():
+            return [False] * len(names)
+        moved = common.in_calls(
+            move, self._keys(pool, names), buffers, self._pools[pool].page_bytes
+        )
+        return list(moved.tolist())
+
+    def _keys(self, pool: str, names: list[str]) -> Keys:
+        space = self._pools[pool].space
+        return (replace(space, salt=self._epoch) if self._epoch else space).named(names)
+
+    def _is_stale(self) -> bool:
+        """After an update, pages in SGLang's own tiers may come from either set of weights."""
+        if not self._stale and naming.weights_were_updated():
+            log.warning("kvstore: the weights were updated, so the store is off until a restart")
+            self._stale = True
+        return self._stale
+
+
+def _whole_windows(held: Array, window: int) -> Array:
+    """For each page, whether the `window` pages that end with it are held, or all there are."""
+    missing = np.concatenate(([0], np.cumsum(~held)))
+    whole: Array = missing[1:] == missing[np.maximum(np.arange(1, len(missing)) - window, 0)]
+    return whole
+
+
+def _longest(usable: Array) -> int:
+    return int(np.flatnonzero(usable).max(initial=-1)) + 1

@@ -1,0 +1,322 @@
+"""The back end under SGLang's own factory, settings and host pools. Its scheduler needs a GPU."""
+
+import contextlib
+import itertools
+import signal
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+import transformers
+from sglang.srt import runtime_context
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.mem_cache import device_pool_info as info
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
+from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+
+PAGE, LAYERS, TOKENS = 16, 3, 128
+KEYS = [f"{n:064x}" for n in range(4)]
+CPU = torch.device("cpu")
+SIZES = {"host_to_device_ratio": 2, "host_size": 0, "pin_memory": False}
+PAGED = SIZES | {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
+
+
+def addresses(tensors):
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], dtype=torch.uint64)
+
+
+def mha(layout="page_first", heads=2, dtype=torch.bfloat16):
+    k, v = (tuple(torch.zeros(LAYERS, TOKENS, heads, 64 // heads, dtype=dtype)) for _ in "kv")
+    buffers = info.KVBuffers(
+        k=k, v=v, k_data_ptrs=addresses(k), v_data_ptrs=addresses(v), layout=info.KVBufferLayout.NHD
+    )
+    device = info.MHABufferInfo(
+        buffers=buffers,
+        page_size=PAGE,
+        head_num=heads,
+        head_dim=64 // heads,
+        v_head_dim=64 // heads,
+        dtype=dtype,
+        device=CPU,
+    )
+    return MHATokenToKVPoolHost(device, page_size=PAGE, layout=layout, **PAGED)
+
+
+def mla(layout="page_first"):
+    buffers = tuple(torch.zeros(LAYERS, TOKENS, 1, 48, dtype=torch.bfloat16))
+    device = info.MLABufferInfo(
+        buffers=buffers,
+        data_ptrs=addresses(buffers),
+        layer_indices=tuple(range(LAYERS)),
+        device_layer_num=LAYERS,
+        page_size=PAGE,
+        kv_lora_rank=32,
+        qk_rope_head_dim=16,
+        kv_cache_dim=48,
+        dtype=torch.bfloat16,
+        device=CPU,
+    )
+    return MLATokenToKVPoolHost(
+        device, page_size=PAGE, layout=layout, target_layer_num=LAYERS, **PAGED
+    )
+
+
+def mamba(layout="page_first", **more):
+    conv = torch.zeros(LAYERS, 8, 24, 4, dtype=torch.bfloat16)
+    device = info.MambaStateBufferInfo(
+        temporal=torch.zeros(LAYERS, 8, 2, 8, 8), conv=(conv,), **more
+    )
+    return MambaPoolHost(device, device_capacity=8, layout=layout, **SIZES)
+
+
+def slots(pool, *pages):
+    return torch.cat([torch.arange(pool.page_size) + page * pool.page_size for page in pages])
+
+
+def read(pool, *pages):
+    """Through the pool's own copying, so that it checks the pointers that the back end uses."""
+    return [pool.get_data_page(n * pool.page_size).view(torch.uint8).tolist() for n in pages]
+
+
+def filled(pool):
+    for page in range(pool.page_num):
+        data = pool.get_dummy_flat_data_page()
+        data.view(torch.uint8).random_(1, 100)
+        pool.set_from_flat_data_page(page * pool.page_size, data)
+    return pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server_args_without_torchvision():
+    """SGLang's settings import its image processors, which these tests never call."""
+    torch.manual_seed(0)
+    transformers.utils.is_torchvision_available()  # so that it remembers the true answer
+    names = ["torchvision", "torchvision.io", "torchvision.transforms"]
+    names += ["torchvision.transforms.functional", "torchvision.transforms.v2"]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names:
+            patch.setitem(sys.modules, name, MagicMock())
+        with runtime_context.get_context().override_server_args():
+            pass
+
+
+@pytest.fixture
+def node(start_node):
+    return start_node()
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/weights").write_text("1")
+    with runtime_context.get_context().override_server_args(model_path=str(tmp_path / "model")):
+        yield tmp_path / "model"
+
+
+@pytest.fixture
+def attach(node, model):
+    """Makes a back end as SGLang's cache controller does."""
+
+    def make(pool, *, flags=None, settings=None, others=None, **config):
+        extra = {
+            "backend_name": "kvstore",
+            "module_path": "kvstore_client.engines.sglang",
+            "class_name": "KVStoreStorage",
+            "interface_v1": 1,
+            "target": node.address,
+            "timeout": 20,
+        }
+        config = {
+            **dict.fromkeys(["tp_rank", "pp_rank", "attn_cp_rank"], 0),
+            **dict.fromkeys(["tp_size", "pp_size", "attn_cp_size"], 1),
+            "is_mla_model": isinstance(pool, MLATokenToKVPoolHost),
+            "enable_storage_metrics": False,
+            "is_page_first_layout": pool.layout == "page_first",
+            "model_name": "model-dtype_bfloat16",
+            "extra_config": extra | (settings or {}),
+        } | config
+        flags = {"model_path": str(model)} | (flags or {})
+        with runtime_context.get_context().override_server_args(**flags):
+            backend = StorageBackendFactory.create_backend(
+                "dynamic", HiCacheStorageConfig(**config), pool
+            )
+        stack.callback(backend.close)
+        backend.register_mem_pool_host(pool)
+        for name, each in ({"kv": pool} | others if others else {}).items():
+            backend.register_mem_host_pool_v2(each, name)
+        backend.on_host_pools_registered()
+        return backend
+
+    with contextlib.ExitStack() as stack:
+        yield make
+
+
+def store_all(backend):
+    return backend.batch_set_v1(KEYS, slots(backend.mem_pool_host, 0, 1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("make_pool", "layout"),
+    [
+        *itertools.product([mha, mla], ["layer_first", "page_first", "page_first_direct"]),
+        (mha, "page_head"),
+    ],
+)
+def test_pages_move_between_pools_without_a_copy(attach, connect, node, make_pool, layout):
+    source, target = filled(make_pool(layout)), filled(make_pool(layout))
+    untouched = read(target, 0, 1, 3, 5, 8)
+    assert attach(source).batch_set_v1(KEYS[:3], slots(source, 5, 1, 2)) == [True] * 3
+
+    reader = attach(target)
+    assert reader.batch_exists(KEYS) == 3
+    assert reader.batch_exists(KEYS[::-1]) == 0
+    assert reader.batch_get_v1(KEYS, slots(target, 2, 7, 4, 9)) == [True] * 3 + [False]
+    assert read(target, 2, 7, 4) == read(source, 5, 1, 2)
+    assert read(target, 0, 1, 3, 5, 8) == untouched
+    assert connect(node).stats()[node.address]["read_bytes"] == 3 * PAGE * source.size_per_token
+
+
+@pytest.mark.parametrize("make_pool", [mha, mla])
+def test_the_copying_calls(attach, make_pool):
+    pool = filled(make_pool("layer_first"))
+    backend = attach(pool, settings={"interface_v1": 0})
+    pages = [pool.get_data_page(n * PAGE) for n in range(3)]
+    assert backend.batch_set(KEYS[:2], pages[:2])
+    assert backend.set(KEYS[2], pages[2])
+    *found, missing = backend.batch_get(KEYS, [pool.get_dummy_flat_data_page() for _ in KEYS])
+    assert missing is None
+    assert all(map(torch.equal, found, pages))
+    assert torch.equal(backend.get(KEYS[1]), pages[1])
+    assert [backend.exists(key) for key in KEYS] == [True, True, True, False]
+
+
+def test_engines_that_differ_share_nothing(attach, model, tmp_path):
+    (tmp_path / "file").write_text("x")
+    wide = {"tp_size": 2, "pp_size": 2, "attn_cp_size": 2}
+    assert all(store_all(attach(mha(), **wide)))
+    assert attach(mha(), **wide).batch_exists(KEYS) == 4
+
+    for pool in mha("page_first_direct"), mha(heads=4), mha(dtype=torch.float16):
+        assert attach(pool, **wide).batch_exists(KEYS) == 0
+    for change in (
+        *({rank: 1} for rank in ("tp_rank", "pp_rank", "attn_cp_rank")),
+        *({width: 4} for width in wide),
+        {"model_name": "model-dtype_float8_e5m2"},
+        {"settings": {"interface_v1": 0}},
+        {"settings": {"revision": "other"}},
+        {"flags": {"quantization": "fp8"}},
+        {"flags": {"quantization_param_path": str(tmp_path / "file")}},
+        {"flags": {"json_model_override_args": '{"rope_theta": 5}'}},
+        {"flags": {"speculative_draft_model_path": str(tmp_path / "file")}},
+    ):
+        assert attach(mha(), **wide | change).batch_exists(KEYS) == 0, change
+    (model / "weights").write_text("2")
+    assert attach(mha(), **wide).batch_exists(KEYS) == 0
+
+
+def test_a_lora_is_known_by_its_content(attach, tmp_path):
+    path = tmp_path / "adapter"
+    path.write_text("1")
+    adapter = LoRARef(LoRARef.deterministic_id("a", str(path)), "a", str(path))
+    flags = {"lora_paths": [adapter]}
+    assert all(store_all(attach(mha(), flags=flags)))
+    assert attach(mha(), flags=flags).batch_exists(KEYS) == 4
+    path.write_text("2")
+    assert attach(mha(), flags=flags).batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize("change", [{"weight_version": "2"}, {"model_path": "the same or not"}])
+def test_a_weight_update_turns_the_store_off(attach, change):
+    backend = attach(mha())
+    assert all(store_all(backend))
+    runtime_context.get_context().override("test", **change)
+    assert backend.batch_exists(KEYS) == 0
+    assert backend.batch_get_v1(KEYS[:1], slots(mha(), 0)) == [False]
+    assert not any(store_all(backend))
+
+
+def test_clear_hides_the_pages_from_that_engine_alone(attach):
+    backend = attach(mha())
+    assert all(store_all(backend))
+    backend.clear()
+    assert (backend.batch_exists(KEYS), attach(mha()).batch_exists(KEYS)) == (0, 4)
+    assert all(store_all(backend))
+    assert backend.batch_exists(KEYS) == 4
+
+
+def test_mla_ranks_share_their_pages_but_not_their_recurrent_states(attach):
+    def rank(number):
+        return attach(mla(), others={"mamba": mamba()}, tp_size=2, tp_rank=number)
+
+    first, second = rank(0), rank(1)
+    state = PoolTransfer("mamba", torch.tensor([1]), keys=KEYS[3:])
+    assert all(store_all(first))
+    assert first.batch_set_v2([state]) == {"mamba": [True]}
+    assert second.batch_exists(KEYS) == 4
+    assert second.batch_get_v2([state]) == {"mamba": [False]}
+
+
+@pytest.mark.parametrize("layout", ["page_first", "page_first_direct"])
+def test_a_hybrid_prefix_needs_every_pool(attach, layout):
+    sources = {"mamba": filled(mamba(layout)), "swa": filled(mha(layout))}
+    targets = {"mamba": mamba(layout), "swa": mha(layout)}
+    writer, reader = attach(mha(layout), others=sources), attach(mha(layout), others=targets)
+
+    def transfer(name, *pages, policy=PoolHitPolicy.TRAILING_PAGES):
+        keys = [KEYS[page] for page in pages]
+        return PoolTransfer(name, slots(sources[name], *pages), keys=keys, hit_policy=policy)
+
+    def lengths(*transfers):
+        result = reader.batch_exists_v2(KEYS, list(transfers))
+        assert result.kv_hit_pages == max(result.restorable_prefix_pages, default=0)
+        return result.restorable_prefix_pages
+
+    state, window = transfer("mamba", 3), transfer("swa", 2, 3)
+    assert lengths(state) == []
+    assert all(store_all(writer))
+    assert (lengths(), lengths(state)) == ([1, 2, 3, 4], [])
+
+    stored = [transfer("mamba", 0, 2), transfer("swa", 0, 2, 3)]
+    assert writer.batch_set_v2(stored) == {"mamba": [True] * 2, "swa": [True] * 3}
+    assert (lengths(state), lengths(window), lengths(state, window)) == ([1, 3], [1, 4], [1])
+    assert lengths(transfer("swa", 0, policy=PoolHitPolicy.ALL_PAGES)) == [1]
+    assert reader.batch_exists_v2(KEYS, [state]).extra_pool_hit_pages == {"kv": 4, "mamba": 3}
+
+    assert reader.batch_get_v2(stored) == {"mamba": [True] * 2, "swa": [True] * 3}
+    for name in sources:
+        assert read(targets[name], 0, 2) == read(sources[name], 0, 2)
+    assert reader.batch_get_v2([PoolTransfer("mamba", keys=KEYS[:1])]) == {"mamba": [False]}
+
+
+def test_a_frozen_or_dead_node_misses_and_hits_resume(attach, node):
+    pool = mha()
+    impatient, patient = attach(pool, settings={"timeout": 0.2}), attach(pool)
+    assert all(store_all(patient))
+    for backend, fault in (impatient, signal.SIGSTOP), (patient, signal.SIGKILL):
+        node.process.send_signal(fault)
+        assert backend.batch_exists(KEYS) == 0
+        assert backend.batch_get_v1(KEYS[:1], slots(pool, 0)) == [False]
+        assert not any(store_all(backend))
+    node.kill()
+    node.start()
+    assert all(store_all(patient))
+    assert patient.batch_exists(KEYS) == 4
+
+
+def test_what_it_cannot_store_is_refused_at_start_up(attach):
+    with_side_state = mamba(extra_checkpoint_buffers=(torch.zeros(8, 4),))
+    for complaint, pool, options in (
+        ("side states", mha(), {"others": {"mamba": with_side_state}}),
+        ("no memory of its own", LogicalHostPool(TOKENS, PAGE), {}),
+        ("unified key scheme", mha(), {"unified_suffixes": ["a"]}),
+        ("context parallelism", mla(), {"tp_size": 2, "dcp_size": 2, "logical_page_size": 32}),
+        ('setting "revision"', mha(), {"flags": {"load_format": "remote_instance"}}),
+        ("no setting 'taget'", mha(), {"settings": {"taget": "x"}}),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            attach(pool, **options)
