@@ -10,6 +10,7 @@ PAGE = 4096  # what O_DIRECT may ask of addresses, offsets and lengths
 LARGE_BYTES = 32 << 10  # blocks from this size are padded to pages; smaller ones are packed
 
 _READY_HOLES = 4096
+_MANY = 32
 
 
 def footprints(sizes: Array) -> Array:
@@ -38,6 +39,8 @@ class Space:
         Each run starts at a multiple of `align`, and has room to be padded to one. A hole
         smaller than `least` is used only if it takes all that remains.
         """
+        if align == 1 and not least and self._crumbled(lengths):
+            return self._take_alike(lengths.item(0), len(lengths))
         ends = [0, *lengths.cumsum().tolist()]
         shifts: list[int] = []
         counts: list[int] = []
@@ -110,6 +113,24 @@ class Space:
         free_up_to = np.concatenate(([0], (ends - starts).cumsum())).repeat(2)[:-1]
         free = np.interp((options, options + length), edges, free_up_to)
         return int(options[(free[1] - free[0]).argmax()])
+
+    def _crumbled(self, lengths: Array) -> bool:
+        """Whether many equal extents must go into many holes, which NumPy does faster at once."""
+        count = len(lengths)
+        if count < _MANY or (self._ready and self._ready[-1][0] >= lengths.item(0) * _MANY):
+            return False
+        holes = len(self._ready) + self._rest.shape[1] + sum(part.shape[1] for part in self._freed)
+        return holes < count * _MANY and bool(lengths.min() == lengths.max())
+
+    def _take_alike(self, length: int, count: int) -> Array:
+        starts, ends = holes = self._holes()
+        room = (ends - starts) // length
+        counts = np.minimum(room, (count - starts_of(room)).clip(min=0))
+        offsets: Array = (starts - starts_of(counts) * length).repeat(counts)
+        offsets += np.arange(len(offsets)) * length
+        starts += counts * length
+        self._arrange(holes)
+        return offsets
 
     def _pop(self, everything: int, something: int, align: int) -> tuple[int, int] | None:
         """The smallest hole that takes everything, or else the largest that takes something."""

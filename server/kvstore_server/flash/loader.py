@@ -17,7 +17,7 @@ from kvstore_server.space import LARGE_BYTES
 from kvstore_server.waiting import Tasks
 
 _JOB_BYTES = 8 << 20
-_SMALL_COST_BYTES = 16 << 10  # so that a batch of small reads is shared between threads
+_JOB_BLOCKS = 512  # so that a batch of small reads is shared between threads
 
 
 @dataclass(eq=False)
@@ -62,7 +62,8 @@ class Loader:
         for drive, here in self._stripe.by_drive(slots):
             small = here[sizes[here] < LARGE_BYTES]
             for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
-                for part in batches(sizes[which].clip(min=_SMALL_COST_BYTES), self._job_bytes):
+                costs = sizes[which].clip(min=self._job_bytes // _JOB_BLOCKS)
+                for part in batches(costs, self._job_bytes):
                     yield drive, which[part]
 
     async def _run(self, load: _Load, drive: Drive, slots: Array) -> None:

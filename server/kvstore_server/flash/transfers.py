@@ -84,10 +84,14 @@ def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Arr
         places = _places(offsets[part], starts[first], first, run_lengths)
         _copy(arena, ram[part], bounce, places, sizes[part])
 
-    if np.bitwise_or.reduce(ram | offsets | lengths) % sector:
-        fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
-    else:
+    aligned = not np.bitwise_or.reduce(ram | offsets | lengths) % sector
+    # Neighbours on the drive are worth a copy, if the arena's holes would split their read.
+    if sizes[0] >= LARGE_BYTES or (
+        aligned and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
+    ):
         fetch, parts = directly, iter([slice(None)])
+    else:
+        fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
     for part in parts:
         fetch(part)
     if outcome.error:  # one bad sector fails a whole merged read
