@@ -1,4 +1,6 @@
-"""Each kind of attention, and of parallelism: a new engine gives the logits of the one that saved."""
+"""Each kind of attention and of parallelism: loaded blocks give the logits of computed ones."""
+
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,13 +10,19 @@ from tests.engines.vllm_models import (
     FAMILIES,
     LLAMA_BLOCK_BYTES,
     OPTIONS,
+    TOLERANCE,
     assert_same_logits,
     new_prompt,
     save_model,
 )
 
 # The CPU's Mamba-2 kernel fails if a step passes the end of a block, so prefill in small chunks.
-CHUNKED = {"enable_prefix_caching": True, "max_num_batched_tokens": 128, "max_num_seqs": 8}
+CHUNKED = {
+    "enable_prefix_caching": True,
+    "max_num_batched_tokens": 128,
+    "max_num_seqs": 8,
+    "block_size": 128,
+}
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def test_a_new_engine_gives_the_same_logits(family, start, store):
     assert_same_logits(loaded, computed)
     # The comparison would notice a wrong cache.
     other = store.serve(first, new_prompt(896) + prompt[896:], logits=True)
-    assert np.abs(other.logits[0] - computed.logits[0]).max() > 1
+    assert np.abs(other.logits[0] - computed.logits[0]).max() > 4 * TOLERANCE
 
     # The blocks vanish between the lookup and the load.
     request = second.submit(prompt, logits=True)
@@ -75,42 +83,45 @@ def test_a_recurrent_model_resumes_only_where_a_state_was_kept(start, store):
 def test_a_recurrent_model_resumes_from_generated_tokens(start, store):
     first, second = start("lfm2", prefix_cache_retention_interval=128)
     prompt = new_prompt(200)
-    turn = prompt + store.serve(first, prompt, 200).tokens + new_prompt(20)
+    turn = prompt + first.generate(prompt, 186).tokens
+    private = {"extra_args": {"kv_transfer_params": {"kvstore_save": False}}}
+    from_own_cache = first.generate(turn, logits=True, params=private)
     loaded = store.serve(second, turn, logits=True)
 
     assert second.metrics()["vllm:kvstore_hit_tokens"] == 384
-    store.restart()
-    assert_same_logits(loaded, store.serve(first, turn, logits=True))
+    assert_same_logits(loaded, from_own_cache)
 
 
 @pytest.mark.parametrize(
-    ("family", "parallel", "copies_read"),
+    ("family", "parallel", "blocks", "share_read"),
     [
-        ("llama", "tensor_parallel_size", 1),
-        ("gemma3_text", "pipeline_parallel_size", None),
-        ("deepseek_v3", "tensor_parallel_size", 2),  # MLA's ranks hold the same bytes
+        ("llama", "tensor_parallel_size", 40, 1),
+        ("gemma3_text", "pipeline_parallel_size", 40, Fraction(7 + 2, 7 + 7)),
+        ("deepseek_v3", "tensor_parallel_size", 300, 2),  # MLA's ranks hold the same bytes
     ],
 )
-def test_ranks(family, parallel, copies_read, start, store):
+def test_ranks(family, parallel, blocks, share_read, start, store):
     (whole,) = start(family, 1)
-    first, second = start(family, **{parallel: 2})
+    (engine,) = start(family, 1, num_gpu_blocks_override=blocks, **{parallel: 2})
+    engine.call("collective_rpc", "execute_dummy_batch")  # a CPU pipeline fails without one
     prompt = new_prompt(900)
     alone = store.serve(whole, prompt)
-    computed = store.serve(first, prompt, logits=True)
-    loaded = store.serve(second, prompt, logits=True)
-
+    computed = store.serve(engine, prompt, logits=True)
     assert computed.read == 0, "another width must miss"
     assert computed.stored == alone.stored, "no rank may overwrite or repeat another"
-    assert second.metrics()["vllm:kvstore_hit_tokens"] == 896
-    if copies_read:
-        assert loaded.read == copies_read * computed.stored
+
+    for _ in range(3):  # so that the engine's memory has nothing of the prompt
+        engine.generate(new_prompt(2000))
+    loaded = store.serve(engine, prompt, logits=True)
+    assert engine.metrics()["vllm:kvstore_hit_tokens"] == 896
+    assert loaded.read == share_read * computed.stored
     assert_same_logits(loaded, computed)
 
-    request = second.submit(prompt, logits=True)
-    second.look_up()
+    request = engine.submit(prompt, logits=True)
+    engine.look_up()
     store.restart()
-    assert_same_logits(second.answer(request), computed)
-    assert second.metrics()["vllm:kvstore_failed_loads"] == 2
+    assert_same_logits(engine.answer(request), computed)
+    assert engine.metrics()["vllm:kvstore_failed_loads"] == 2
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,7 @@ class Driver:
         """Steps until new requests have been looked up, but not so far that they start to load."""
         self.step()
         connector = self._engine.engine_core.engine_core.scheduler.connector
+        connector = getattr(connector, "sub_connectors", [connector])[0]
         for tracked in connector._scheduler._tracked.values():
             if tracked.lookup:
                 tracked.lookup.result()

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 VOCABULARY = 256
 WINDOW = 160  # not a whole number of blocks
-IMAGE, IMAGE_TOKENS = 3, 144
+TOLERANCE = 0.1  # for logits, since prefills of different lengths round differently
+IMAGE = 3  # the token that stands for one
 LLAMA_BLOCK_BYTES = 128 * 4 * 2 * 2 * 32 * 2  # tokens, layers, K and V, heads, width, bfloat16
 
 _random = np.random.default_rng(0)
@@ -133,34 +134,36 @@ def save_adapter(folder, seed):
 
 
 def save_vision_model(folder):
-    """A LLaVA, in which each image takes the place of IMAGE_TOKENS tokens."""
+    """An Idefics 3, as SmolVLM is. Each image takes the place of 144 tokens."""
     torch.manual_seed(0)
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        image_size=48,
-        patch_size=4,
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        vision_config=vision | {"num_hidden_layers": 2, "image_size": 48, "patch_size": 4},
+        text_config=_COMMON | {"model_type": "llama"},
+        image_token_id=IMAGE,
+        scale_factor=1,
+        pad_token_id=0,
     )
-    config = transformers.LlavaConfig(
-        vision_config=vision,
-        text_config=transformers.LlamaConfig(**_COMMON),
-        image_token_index=IMAGE,
-        image_seq_length=IMAGE_TOKENS,
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    words = [f"t{token}" for token in range(VOCABULARY)]
+    words[: IMAGE + 1] = (
+        "<global-img>",
+        "<fake_token_around_image>",
+        "<end_of_utterance>",
+        "<image>",
     )
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    words = {"<image>" if token == IMAGE else f"t{token}": token for token in range(VOCABULARY)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "t0"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: token for token, word in enumerate(words)}, "t4")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.LlavaProcessor(
-        transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48),
-        transformers.TokenizersBackend(
-            tokenizer_object=tokenizer, extra_special_tokens={"image_token": "<image>"}
+    tokenizer.add_special_tokens(words[: IMAGE + 1])
+    size = {"longest_edge": 48}
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil(
+            size=size, max_image_size=size, do_image_splitting=False
         ),
-        patch_size=4,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
+        transformers.TokenizersBackend(tokenizer_object=tokenizer),
+        image_seq_len=144,
     ).save_pretrained(folder)
     return folder
 
@@ -171,5 +174,4 @@ def new_prompt(length):
 
 
 def assert_same_logits(answer, expected):
-    # Prefills of different lengths round differently. A wrong cache is out by 1 or more.
-    np.testing.assert_allclose(answer.logits[0], expected.logits[0], atol=0.15)
+    np.testing.assert_allclose(answer.logits[0], expected.logits[0], atol=TOLERANCE)

@@ -13,11 +13,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.request import Request
 
+from kvstore_client.engines.common import connect
 from kvstore_client.engines.vllm import refusals
+from kvstore_client.engines.vllm.lookup import Finder
 from kvstore_client.engines.vllm.messages import Report, Step
 from kvstore_client.engines.vllm.metrics import Metrics, Stats
 from kvstore_client.engines.vllm.scheduler import Scheduler
-from kvstore_client.engines.vllm.settings import Settings
 from kvstore_client.engines.vllm.worker import Worker
 
 
@@ -29,17 +30,20 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        settings = vllm_config.kv_transfer_config.kv_connector_extra_config
+        client = self._client = connect(settings, ["revision"])
         self._half: Scheduler | Worker
         if role == KVConnectorRole.SCHEDULER:
             refusals.check(vllm_config, kv_cache_config)
             _recompute_failed_loads()
-            self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, settings)
+            finder = Finder(vllm_config, client, settings.get("revision"))
+            self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, finder)
         else:
-            self._half = self._worker = Worker(vllm_config, kv_cache_config, settings)
+            self._half = self._worker = Worker(vllm_config, kv_cache_config, client)
 
     def shutdown(self) -> None:
         self._half.close()
+        self._client.close()
 
     # In the scheduler
 

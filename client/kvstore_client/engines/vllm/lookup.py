@@ -11,6 +11,7 @@ import numpy as np
 from vllm.v1.request import Request
 
 from kvstore import Keys
+from kvstore_client import Client
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm import naming
@@ -18,7 +19,6 @@ from kvstore_client.engines.vllm.chain import Chain, part_keys
 from kvstore_client.engines.vllm.groups import Group
 from kvstore_client.engines.vllm.messages import Adapter, Layout, Shard
 from kvstore_client.engines.vllm.metrics import logger
-from kvstore_client.engines.vllm.settings import Settings
 
 _THREADS = 4
 # For a while after the store has let a lookup time out, requests wait only briefly for it.
@@ -36,11 +36,11 @@ class Found(NamedTuple):
 
 
 class Finder:
-    def __init__(self, config: Any, settings: Settings) -> None:
+    def __init__(self, config: Any, client: Client, revision: str | None) -> None:
         self._config = config
-        self._space = naming.namespace(config, settings.revision)
-        self._timeout_s = settings.timeout_s
-        self._client = settings.connect()
+        self._space = naming.namespace(config, revision)
+        self._timeout_s = client.deadline().remaining_s
+        self._client = client
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-lookup")
         self._wary_until = 0.0
         self._layouts: list[Layout] = []
@@ -67,7 +67,6 @@ class Finder:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._client.close()
 
     def _find(self, request: Request, epoch: str, excuse: str | None, started: float) -> Found:
         space, adapter = replace(self._space, part=epoch, salt=request.cache_salt), None

@@ -8,14 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from kvstore_client import Client
+from kvstore_client.engines.common import CALL_BYTES
 from kvstore_client.engines.vllm.chain import part_keys
 from kvstore_client.engines.vllm.messages import Blocks, Shard, Transfer
 from kvstore_client.engines.vllm.pages import Pages
-from kvstore_client.engines.vllm.settings import Settings
 
-# Each batch has the whole timeout. So a long prompt may take long, but a store that cannot move
-# this much in that time is given up on.
-_BATCH_BYTES = 256 << 20
 _LOAD_THREADS = 4
 
 
@@ -33,12 +31,12 @@ class Job:
 
 
 class Mover:
-    def __init__(self, settings: Settings, pages: Pages, shard: Shard) -> None:
+    def __init__(self, client: Client, pages: Pages, shard: Shard) -> None:
         self._pages = pages
         self._shard = shard
         self._device = torch.get_device_module(pages.device)
-        self._timeout_s = settings.timeout_s
-        self._client = settings.connect()
+        self._timeout_s = client.deadline().remaining_s
+        self._client = client
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvstore-load")
         self._saver = ThreadPoolExecutor(1, "kvstore-save")  # one, so that heads arrive first
         self._last_load_failed = False
@@ -59,7 +57,6 @@ class Mover:
     def close(self) -> None:
         self._loaders.shutdown(cancel_futures=True)
         self._saver.shutdown()
-        self._client.close()
 
     def _job(self, transfer: Transfer) -> Job:
         return Job(transfer, [b for b in transfer.blocks if b.group in self._pages.block_bytes])
@@ -119,6 +116,6 @@ class Mover:
     def _batches(self, job: Job) -> Iterator[Blocks]:
         for group, keys, ids in job.blocks:
             own_keys = part_keys(keys, self._shard, group)
-            count = max(1, _BATCH_BYTES // self._pages.block_bytes[group])
+            count = max(1, CALL_BYTES // self._pages.block_bytes[group])
             for start in range(0, len(ids), count):
                 yield Blocks(group, own_keys[start : start + count], ids[start : start + count])

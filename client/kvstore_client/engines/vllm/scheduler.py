@@ -15,7 +15,6 @@ from kvstore_client.engines.vllm.holds import Holds
 from kvstore_client.engines.vllm.lookup import Finder, Found
 from kvstore_client.engines.vllm.messages import IDLE_WAIT_S, Blocks, Report, Step, Transfer
 from kvstore_client.engines.vllm.metrics import Stats, logger
-from kvstore_client.engines.vllm.settings import Settings
 
 # A second load gets what came before a bad block. More could go on for ever.
 _LOAD_ATTEMPTS = 2
@@ -33,11 +32,11 @@ class _Tracked:
 
 
 class Scheduler:
-    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+    def __init__(self, config: Any, cache_config: Any, finder: Finder) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
-        self._finder = Finder(config, settings)
+        self._finder = finder
         self._epoch = ""
         self._tracked: dict[str, _Tracked] = {}
         self._loads: list[Transfer] = []  # for the next step

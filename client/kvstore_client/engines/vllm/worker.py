@@ -7,20 +7,20 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
+from kvstore_client import Client
 from kvstore_client.engines.vllm.messages import IDLE_WAIT_S, Layout, Report, Shard, Step
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.mover import Job, Mover
 from kvstore_client.engines.vllm.pages import Pages
-from kvstore_client.engines.vllm.settings import Settings
 from kvstore_client.engines.vllm.watch import Watch
 
 
 class Worker:
-    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+    def __init__(self, config: Any, cache_config: Any, client: Client) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
-        self._settings = settings
+        self._client = client
         self._watch = Watch(config)
         self._mover: Mover | None = None
         self._loads: list[Job] = []
@@ -36,7 +36,7 @@ class Worker:
         shard = Shard(get_pp_group().rank_in_group, rank)
         pages = Pages(self._config, self._cache_config, caches)
         self._writes = replica == 0
-        self._mover = Mover(self._settings, pages, shard)
+        self._mover = Mover(self._client, pages, shard)
         self._report.layouts = [Layout(shard, tuple(pages.block_bytes), pages.digest)]
 
     def start_loads(self, step: Step) -> None:

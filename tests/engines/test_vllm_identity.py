@@ -1,0 +1,138 @@
+"""Engines and requests that would compute different bytes never share a block."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.engines import vllm_models as models
+from tests.engines.vllm_engine import EngineError, connector
+from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
+from tests.engines.vllm_models import assert_same_logits, new_prompt
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.save_model(tmp_path / "llama")
+
+
+@pytest.fixture
+def start(start_engine, store):
+    defaults = models.OPTIONS | {"kv_transfer_config": connector(store.address, timeout=20)}
+    return lambda model, **options: start_engine(model, **defaults | options)
+
+
+def differ(one, other):
+    return np.abs(one.logits[0] - other.logits[0]).max() > 4 * models.TOLERANCE
+
+
+def test_settings_that_change_the_bytes_miss(start, model, store):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+    changes = [
+        {},
+        {"dtype": "float16"},  # as wide as bfloat16, so only the key can tell
+        {"kv_cache_dtype": "fp8"},
+        {"block_size": 64},
+        {"hf_overrides": rope},
+        {"load_format": "dummy"},
+    ]
+    prompt = new_prompt(300)
+    for change, engine in [(change, start(model, **change)) for change in changes]:
+        served = store.serve(engine, prompt)
+        assert (served.read, bool(served.stored)) == (0, True), change
+        assert engine.metrics()["vllm:kvstore_hit_tokens"] == 0, change
+
+
+def test_a_copy_of_the_weights_hits_and_new_weights_at_the_same_path_miss(
+    start, model, store, tmp_path
+):
+    first = start(model, served_model_name="tiny")
+    copy = shutil.copytree(model, tmp_path / "elsewhere")
+    smaller = {"max_model_len": 1024, "kv_cache_memory_bytes": 8 << 20}
+    second = start(copy, served_model_name="tiny", env={"PYTHONHASHSEED": "7"}, **smaller)
+    prompt = new_prompt(300)
+    store.serve(first, prompt)
+    assert store.serve(second, prompt).read == 2 * BLOCK
+
+    models.save_model(model, seed=1)
+    assert store.serve(start(model, served_model_name="tiny"), prompt).read == 0
+
+
+def test_weights_updated_in_place_miss(start, model, store, tmp_path):
+    updated, unchanged = start(model), start(model)
+    prompt, later = new_prompt(300), new_prompt(300)
+    before = store.serve(updated, prompt, logits=True)
+
+    path = str(models.save_model(tmp_path / "trained", seed=1))
+    updated.call("collective_rpc", "reload_weights", kwargs={"weights_path": path})
+    after = store.serve(updated, prompt, logits=True)
+    assert after.read == 0
+    assert differ(before, after)
+    # It goes on caching for itself, and others get nothing of that.
+    store.serve(updated, later)
+    assert store.serve(updated, later).read == 2 * BLOCK
+    assert store.serve(unchanged, later).read == 0
+
+    unchanged.forget(reset_connector=True)
+    assert store.serve(unchanged, prompt).read == 0
+
+
+def test_an_adapter_counts_by_its_content(start, model, store, tmp_path):
+    first, second = start(model, enable_lora=True), start(model, enable_lora=True)
+    prompt = new_prompt(300)
+
+    def lora(name, number, folder, **options):
+        path = str(tmp_path / folder)
+        return {"lora_name": name, "lora_int_id": number, "lora_path": path, **options}
+
+    def serve(engine, adapter, tokens=prompt):
+        return store.serve(engine, tokens, logits=True, lora=adapter)
+
+    for folder, seed in ("a", 1), ("copy of a", 1), ("b", 2):
+        models.save_adapter(tmp_path / folder, seed)
+    base, tuned = serve(first, None), serve(first, lora("x", 1, "a"))
+    assert tuned.read == 0
+    assert differ(base, tuned)
+    assert serve(second, lora("x", 1, "b")).read == 0
+    renamed = serve(second, lora("y", 2, "copy of a"))
+    assert renamed.read == 2 * BLOCK
+    assert_same_logits(renamed, tuned)
+
+    # The files change, but the engine goes on with the adapter that it has loaded.
+    models.save_adapter(tmp_path / "a", seed=3)
+    assert serve(first, lora("x", 1, "a"), new_prompt(300)).stored == 0
+    reloaded = serve(first, lora("x", 1, "a", load_inplace=True))
+    assert (reloaded.read, reloaded.stored) == (0, 2 * BLOCK)
+    assert differ(reloaded, tuned)
+
+    # vLLM's own prefix cache does not notice a reload, and its stale blocks must stay there.
+    other = new_prompt(300)
+    first.generate(other, lora=lora("x", 1, "a"))
+    models.save_adapter(tmp_path / "a", seed=4)
+    with store.traffic() as traffic:
+        first.generate(other, lora=lora("x", 1, "a", load_inplace=True))
+    assert traffic.stored == 0
+
+
+def test_another_image_misses_from_its_block_on(start, store, tmp_path):
+    model = models.save_vision_model(tmp_path / "vision")
+    first, second = (start(model, skip_tokenizer_init=False) for _ in range(2))
+    prompt = [*new_prompt(300), models.IMAGE, *new_prompt(100)]
+
+    def serve(engine, colour):
+        picture = {"image": Image.new("RGB", (48, 48), colour)}
+        return store.serve(engine, prompt, logits=True, multi_modal_data=picture)
+
+    red = serve(first, "red")
+    same, blue = serve(second, "red"), serve(second, "blue")
+    assert (same.read, blue.read) == (4 * BLOCK, 2 * BLOCK)
+    assert_same_logits(same, red)
+    assert differ(blue, red)
+
+
+def test_images_that_vllm_does_not_hash_are_refused(start, tmp_path):
+    model = models.save_vision_model(tmp_path / "vision")
+    uncached = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+    with pytest.raises(EngineError, match="numbers images instead of hashing"):
+        start(model, skip_tokenizer_init=False, **uncached).wait()
