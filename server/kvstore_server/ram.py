@@ -8,10 +8,11 @@ from time import monotonic
 
 import numpy as np
 
-from kvstore import memory, views
+from kvstore import memory
 from kvstore.arrays import Array, round_up, spans, total
 from kvstore.eviction.victims import Victims
 from kvstore.index import NOWHERE, Index
+from kvstore.views import Cursor
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 from kvstore_server.waiting import Signal
 
@@ -33,7 +34,7 @@ class Ram:
         self.space = Space(size)
         self.changed = Signal()
         self._index = index
-        self._victims = Victims(index, lambda slots: index.ram[slots] >= 0)
+        self._victims = Victims(index, lambda slots: index.ram[slots] >= 0, index.ram_rank)
         self._reservations: set[Reservation] = set()
         self._line = asyncio.Lock()
         index.on_free.append(self._drop)
@@ -81,21 +82,25 @@ class Ram:
                 return None
         reservation = Reservation(np.full(len(lengths), NOWHERE), lengths)
         self._reservations.add(reservation)
-        evicted_more = False
         while missing := self._place(reservation):
-            # The free bytes are scattered. Evicting a little more is cheaper than moving blocks.
-            if (not evicted_more or space.free < missing + space.size // 16) and self._evict(
-                missing
-            ):
-                evicted_more = True
-                continue
-            largest = int(lengths[reservation.offsets < 0].max())
-            wide = max(largest, min(missing + space.size // 256, space.size // 16))
-            if not (self._clear_window(wide) or self._clear_window(largest)):
+            if not self._defragment(missing, int(lengths[reservation.offsets < 0].max())):
                 self._reservations.remove(reservation)
                 self._give_back(reservation)
                 return None
         return reservation
+
+    def _defragment(self, missing: int, largest: int) -> bool:
+        """One step towards holes for `missing` bytes. False if holds leave no way to them."""
+        space = self.space
+        spare = space.size // 16
+        if space.free < missing + spare and self._evict(min(missing, spare)):
+            return True  # a little more eviction is cheaper than moving blocks
+        for length in max(largest, min(missing + space.size // 256, spare)), largest:
+            if window := self._emptiest_window(round_up(length, PAGE)):
+                if len(stuck := self._move_out(*window)) and not self._evict(spare // 4):
+                    self._expel(stuck)
+                return True
+        return False
 
     def _place(self, reservation: Reservation) -> int:
         """Finds holes for the extents that have none. Returns how many bytes are still without."""
@@ -114,6 +119,7 @@ class Ram:
     def _evict(self, count_bytes: int) -> bool:
         count_bytes = max(count_bytes, self.space.size // 1024)
         victims = self._victims.take(count_bytes, lambda slots: footprints(self._index.size[slots]))
+        self._index.leave_ram(victims)
         self._expel(victims)
         return len(victims) > 0
 
@@ -131,34 +137,31 @@ class Ram:
     def _extents(self, slots: Array) -> tuple[Array, Array]:
         return self._index.ram[slots], footprints(self._index.size[slots])
 
-    def _clear_window(self, length: int) -> bool:
-        """Makes one hole of this length, by moving the blocks in it to other holes."""
-        index, length = self._index, round_up(length, PAGE)
+    def _emptiest_window(self, length: int) -> tuple[int, int] | None:
+        index = self._index
         fixed = [self._extents(index.where(lambda s: (index.holds[s] > 0) & (index.ram[s] >= 0)))]
         fixed += [
             (r.offsets[r.offsets >= 0], r.lengths[r.offsets >= 0]) for r in self._reservations
         ]
         offsets, lengths = np.hstack(fixed)
         start = self.space.emptiest_window(length, offsets, offsets + lengths)
-        if start is None:
-            return False
-        end = start + length
-        slots = index.where(
-            lambda s: (
-                (index.ram[s] >= 0) & (index.ram[s] < end) & (index.ram[s] + index.size[s] > start)
-            )
+        return None if start is None else (start, start + length)
+
+    def _move_out(self, start: int, end: int) -> Array:
+        """Moves a window's blocks to holes elsewhere. Returns those for which there is none."""
+        ram, size = self._index.ram, self._index.size
+        slots = self._index.where(
+            lambda s: (ram[s] >= 0) & (ram[s] < end) & (ram[s] + size[s] > start)
         )
-        slots = slots[index.size[slots].argsort(kind="stable")]
+        slots = slots[size[slots].argsort(kind="stable")]
         old, lengths = self._extents(slots)
         seized = self.space.seize(start, end)
-        new = Reservation(np.full(len(slots), NOWHERE), lengths)
-        self._place(new)
+        self._place(new := Reservation(np.full(len(slots), NOWHERE), lengths))
         moved = new.offsets >= 0
-        views.Cursor(spans(self.memory, old[moved], lengths[moved])).read_into(
-            spans(self.memory, new.offsets[moved], lengths[moved])
-        )
-        index.ram[slots[moved]] = new.offsets[moved]
+        source = Cursor(spans(self.memory, old[moved], lengths[moved]))
+        source.read_into(spans(self.memory, new.offsets[moved], lengths[moved]))
+        ram[slots[moved]] = new.offsets[moved]
         self.space.give(old[moved], lengths[moved])
         self.space.give(*seized)
-        self._expel(slots[~moved])
-        return True
+        stuck: Array = slots[~moved]
+        return stuck

@@ -29,8 +29,13 @@ Handler = Callable[[Any, Context], Awaitable[bytes | None]]
 _OPTIONS = [
     *chunks.KEEPALIVE,
     ("grpc.so_reuseport", 0),  # or a second node would silently share the port
+    # Left to grow, each stream's window would let megabytes pile up here unread.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
 ]
 _MAX_CALLS = 4096
+_CHUNKS_IN_FLIGHT = 12
+_TURN_S = 0.1
 _HASH_ON_LOOP_BYTES = 1 << 20
 
 
@@ -66,6 +71,7 @@ class GrpcLane:
 class Service:
     def __init__(self, api: Api, watchdog: Watchdog) -> None:
         self._api, self._store, self._watchdog = api, api.store, watchdog
+        self._turns = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
 
     def handlers(self) -> grpc.GenericRpcHandler:
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
@@ -99,26 +105,25 @@ class Service:
 
     async def _put(self, messages: AsyncIterator[bytes], _: Context) -> bytes:
         with self._watched() as watch:
-            watch.expect_client()
             messages = aiter(messages)
-            first = framing.parse_message(pb.PutRequest, await anext(messages, b""))
+            async with self._turn(watch):
+                first = framing.parse_message(pb.PutRequest, await anext(messages, b""))
             put = self._api.parse_put(first)
-            watch.pause()
 
             async def receive(offsets: Array) -> Array:
                 targets = spans(self._store.ram.memory, offsets, put.sizes)
-                message, data, claimed = first, memoryview(first.data), b""
+                message, data, raw, claimed = first, memoryview(first.data), None, b""
                 while True:
                     source = Cursor([data] if data else [])
                     targets = source.read_into(targets)
                     claimed += message.checksums if message else b""
                     if source or len(claimed) > CHECKSUM.itemsize * len(put.sizes):
                         raise ProtocolError("there is more data or checksums than sizes calls for")
-                    watch.expect_client()
-                    if (raw := await anext(messages, None)) is None:
-                        break
+                    del raw, data  # or each waiting stream would keep a chunk
+                    async with self._turn(watch):
+                        if (raw := await anext(messages, None)) is None:
+                            break
                     message, data = chunks.decode(pb.PutRequest, raw)
-                watch.pause()
                 if targets:
                     raise ProtocolError(f"data is {sum(map(len, targets))} bytes short of sizes")
                 actual = await self._checksums(put.keys.digests, offsets, put.sizes)
@@ -136,7 +141,6 @@ class Service:
         reading = self._api.read(framing.parse_message(pb.GetRequest, raw))
         with contextlib.closing(reading), self._watched() as watch:
             while True:
-                watch.pause()
                 part = await self._verified(await reading.next())
                 reply = self._api.describe(reading, part)
                 offsets = self._store.index.ram[part.slots]
@@ -149,8 +153,9 @@ class Service:
                 watch.expect_client()
                 await context.write(opening)
                 for piece in payload:
-                    watch.expect_client()
-                    await context.write(chunks.encode(piece))
+                    async with self._turn(watch):
+                        await context.write(chunks.encode(piece))
+                watch.pause()
                 if reading.done:
                     return
 
@@ -174,6 +179,18 @@ class Service:
         if sizes.sum() <= _HASH_ON_LOOP_BYTES:
             return checksums.bind(checksums.hash_each(blocks), digests)
         return checksums.bind(await asyncio.to_thread(checksums.hash_each, blocks), digests)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, watch: Watch) -> AsyncIterator[None]:
+        """Bounds the memory in chunks. A turn lapses, so that a stalled client blocks nobody."""
+        watch.pause()
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_S, turn.close).cancel)
+            watch.expect_client()
+            yield
+        watch.pause()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[Watch]:
