@@ -1,10 +1,14 @@
 import contextlib
 
 import pytest
+from hypothesis import settings
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
 from kvstore_client.session import LANES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture

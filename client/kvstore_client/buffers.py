@@ -136,6 +136,8 @@ def _segments(buffer: Any, writable: bool, copies: list[tuple[Array, Array]]) ->
             array = np.asarray(memoryview(buffer))
         except TypeError:
             raise TypeError(f"a block must be a buffer, not {type(buffer).__name__}") from None
+        if array.dtype.hasobject:
+            raise TypeError("a block must hold numbers, not Python objects")
     if array.flags.c_contiguous:
         return [_flat(array, writable).data] if array.size else []
     _check_writable(array, writable)

@@ -1,5 +1,6 @@
 """A throwaway node in a child process, for commands, benchmarks and tests."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -38,8 +39,10 @@ class LocalNode:
             text=True,
         )
         assert self.process.stdout
-        with self.process.stdout as output:
+        with self.process.stdout as output, contextlib.ExitStack() as if_interrupted:
+            if_interrupted.callback(self.kill)
             line = output.readline()
+            if_interrupted.pop_all()
         if not line.startswith(_READY):
             raise ChildProcessError(f"the node exited with status {self.process.wait()}")
         self.address = line.removeprefix(_READY).strip()

@@ -1,0 +1,38 @@
+"""Keys and contents for tests."""
+
+import time
+
+import numpy as np
+
+from kvstore import Namespace
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def chain(count, salt=""):
+    return Namespace("test", "uint8", 1, salt=str(salt)).keys(range(count))
+
+
+def contents(count, size, seed=0):
+    data = np.random.default_rng(seed).bytes(count * size)
+    return np.frombuffer(data, np.uint8).reshape(count, size).copy()
+
+
+def figures(client):
+    (node,) = client.stats().values()
+    return node
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.02)
+    return value
+
+
+def holds(client, keys, blocks):
+    """Which blocks hit. Those that do must be right."""
+    hit = client.get_into(keys, out := np.zeros_like(blocks))
+    assert np.array_equal(out[hit], blocks[hit])
+    return hit

@@ -1,0 +1,164 @@
+"""A node that is dead, frozen or wrong gives misses, on time, and no late bytes."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from kvstore_client import AsyncClient
+from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+
+# A call that ignored its deadline would take far longer than this. A loaded machine may take some.
+SLACK_S = 1.5
+
+
+@contextlib.contextmanager
+def frozen(node):
+    node.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: psutil.Process(node.process.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+
+
+def assert_all_miss(client, timeout=0.1):
+    keys, blocks = chain(4), contents(4, 2 * MIB)
+
+    def view(**options):
+        with client.view(keys, **options) as views:
+            return any(views)
+
+    for call in (
+        lambda **o: client.match(keys, **o),
+        lambda **o: client.put(keys, blocks, **o).any(),
+        lambda **o: client.get_into(keys, blocks, **o).any(),
+        lambda **o: any(client.get(keys[:1], **o)),
+        lambda **o: client.delete(keys[3:], **o).any(),
+        lambda **o: client.pin(keys, 1, **o).any(),
+        lambda **o: any(node["up"] for node in client.stats(**o).values()),
+        client.flush,
+        view,
+    ):
+        start = time.monotonic()
+        assert not call(timeout=timeout)
+        assert time.monotonic() - start < timeout + SLACK_S
+
+
+def test_a_dead_node_misses_and_hits_resume_unaided(start_node, connect, lane, caplog):
+    node = start_node()
+    client, keys, blocks = connect(node, lane=lane), chain(4), contents(4, 2 * MIB)
+    assert client.put(keys, blocks).all()
+    node.kill()
+    assert_all_miss(client, timeout=10)
+    assert_all_miss(connect(node, lane=lane), timeout=10)
+    assert node.address in caplog.text
+    node.start()
+    assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
+    assert figures(client)["client"]["failures"] > 0
+
+
+def test_a_frozen_node_misses_and_its_late_reply_touches_nothing(start_node, connect, lane):
+    node = start_node()
+    client, keys, blocks = connect(node, lane=lane), chain(3, "kept"), contents(3, 2 * MIB)
+    client.put(keys, blocks)
+    holds(client, keys, blocks)
+    with frozen(node):
+        assert not client.get_into(keys, out := np.zeros_like(blocks), timeout=0.1).any()
+        out[:] = 7
+        assert_all_miss(client)
+        assert_all_miss(newcomer := connect(node, lane=lane))
+    assert holds(client, keys, blocks).all() and holds(newcomer, keys, blocks).all()
+    assert (out == 7).all()
+
+
+def test_a_node_killed_in_the_middle_of_reads_gives_no_wrong_byte(start_node, connect, lane):
+    node = start_node()
+    client, keys, blocks = connect(node, lane=lane), chain(8), contents(8, 3 * MIB)
+    assert client.put(keys, blocks).all()
+    threading.Timer(0.1, node.kill).start()
+    eventually(lambda: not all(holds(client, keys, blocks).all() for _ in range(20)))
+
+
+def test_an_idle_client_lets_go_of_a_dead_nodes_memory(start_node, connect):
+    def maps():
+        return sum("kvstore-arena" in m.path for m in psutil.Process().memory_maps(grouped=False))
+
+    before, node = maps(), start_node()
+    client = connect(node, lane="shm")
+    client.put(keys := chain(2), blocks := contents(2, MIB))
+    assert holds(client, keys, blocks).all() and maps() > before
+    node.kill()
+    eventually(lambda: maps() <= before)
+
+
+@pytest.mark.parametrize("read", ["get_into", "get", "view"])
+@pytest.mark.parametrize(("count", "size"), [(1, 100), (3, 100 * KIB)])
+def test_a_corrupt_block_is_a_miss_and_can_be_stored_again(
+    start_node, connect, drives, tmp_path, lane, read, count, size
+):
+    node = start_node("--ram=4M", *drives(1, "4MiB"))
+    client, keys, blocks = connect(node, lane=lane), chain(count), contents(count, size)
+    client.put(keys, blocks)
+    assert node.stop() == 0
+    data = tmp_path / "drive0" / "kvstore.data"
+    with open(data, "r+b") as file:
+        file.seek(data.read_bytes().index(blocks[-1].tobytes()) + 50)
+        file.write(bytes([blocks[-1, 50] ^ 1]))
+    node.start()
+
+    if read == "get_into":
+        hit = holds(client, keys, blocks).tolist()
+    else:
+        with (
+            client.view(keys)
+            if read == "view"
+            else contextlib.nullcontext(client.get(keys)) as found
+        ):
+            hit = [block is not None for block in found]
+    assert hit == client.contains(keys).tolist() == [True] * (count - 1) + [False]
+    assert figures(client)["corrupt_blocks"] == 1
+    assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
+
+
+def test_the_async_client_has_every_method(start_node, lane):
+    async def main():
+        keys, blocks = chain(4), contents(4, MIB)
+        async with AsyncClient(node.address, lane=lane, timeout=20) as client:
+            assert (await client.put(keys, blocks)).all() and await client.flush()
+            assert await asyncio.gather(*(client.match(keys) for _ in range(100))) == [4] * 100
+            assert (await client.get_into(keys, out := np.zeros_like(blocks))).all()
+            assert np.array_equal(out, blocks)
+            async with client.view(keys) as views:
+                assert list(map(bytes, views)) == await client.get(keys)
+            assert (await client.pin(keys, 9)).all() and (await client.prefetch(keys)).all()
+            assert (await client.stats())[node.address]["pinned_bytes"] == 4 * MIB
+            assert (await client.delete(keys)).all() and not (await client.contains(keys)).any()
+
+    node = start_node()
+    asyncio.run(main())
+
+
+def test_a_cancelled_read_ends_promptly_and_touches_nothing_later(start_node, lane):
+    async def main():
+        keys, blocks = chain(4), contents(4, 2 * MIB)
+        async with AsyncClient(node.address, lane=lane, timeout=30) as client:
+            await client.put(keys, blocks)
+            with frozen(node):
+                start = time.monotonic()
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(client.get_into(keys, out := np.zeros_like(blocks)), 0.1)
+                # More calls than there are threads: those that wait for one keep their deadlines.
+                calls = (client.match(keys, timeout=0.3) for _ in range(200))
+                assert not any(await asyncio.gather(*calls))
+                assert time.monotonic() - start < 10
+            assert (await client.get_into(keys, blocks.copy())).all()
+            assert not out.any()
+
+    node = start_node()
+    asyncio.run(main())
