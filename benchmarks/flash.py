@@ -202,7 +202,7 @@ def usable(name: str, node: Node, size: int, target: float) -> Row:
 
 
 def large_reads(folder: Path) -> Iterator[Row]:
-    size, keys, blocks = 8 * GIB, new_keys(6 * GIB // LARGE), noise(2, LARGE)
+    size, keys, blocks = 8 * GIB, new_keys(5 * GIB // LARGE), noise(2, LARGE)
     fio = Fio(folder, size)
     with Node(folder, 512 * MIB, [size]) as node:
         filler = new_keys(size // LARGE - len(keys) - 8)

@@ -25,10 +25,18 @@ class HashTable:
         self.crowded = 1.4 * blocks + spare / 10  # time to start on the next table
         self.full = self.crowded + self.size / 10  # time to have finished it
         self._entries = np.zeros(self.size, np.int32)
+        self._touched = 0
         self._prints, self._highs = prints, highs
         self._scalars = self._entries.data, prints.data, highs.data
         # Another client's keys may be mere counters, which would otherwise form one long run.
         self._scatter = secrets.randbits(64) | 1
+
+    def touch(self, share: float) -> bool:
+        """Gets a share of an empty table's pages, or its first add would fault them all in."""
+        start = self._touched
+        self._touched += int(share * self.size) + (1 << 19)
+        self._entries[start : self._touched : 1024] = 0
+        return self._touched >= self.size
 
     def find(self, prints: Array, highs: Array | None) -> Array:
         """Each key's slot, or 0. Without `highs`, the fingerprint alone decides."""

@@ -34,6 +34,8 @@ OFFSET_BITS = 48  # a location is a drive's number above an offset of this many 
 STALLED_S = 1.0  # a call this old makes new writes go to other drives
 _FULL_S = 1.0  # how long writes stay away after the file system had no room for one
 _ERRORS_IN_A_ROW = 8
+_CRUMBLED = 1 / 48
+_MOST_RECORDS_WAITING = 16_384
 _OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
 
 
@@ -42,6 +44,7 @@ class _Changes:
     """What the next commit will make durable, and what it will then set free."""
 
     records: list[tuple[Array, Array]] = field(default_factory=list)
+    record_count: int = 0
     erased: list[Array] = field(default_factory=list)
     extents: list[tuple[Array, Array]] = field(default_factory=list)
 
@@ -92,6 +95,11 @@ class Drive:
     def uncommitted(self) -> bool:
         return bool(self._changes.records or self._changes.extents or self._committing.locked())
 
+    @property
+    def commit_is_due(self) -> bool:
+        """Whether waiting for the regular commit would let records take too much memory."""
+        return self._changes.record_count >= _MOST_RECORDS_WAITING
+
     def could_take(self, length: int) -> bool:
         """Whether a block this long can go here, once room has been made."""
         return (
@@ -105,8 +113,9 @@ class Drive:
         """Offsets for as many of the leading blocks as there is room and budget for."""
         costs = (lengths + RECORD.itemsize).cumsum() + _OVERHEAD_BYTES
         count = int(costs.searchsorted(self.wear.left_bytes, "right"))
-        # Leaving small holes alone keeps writes large.
-        least = 0 if small_holes else min(self.size // 1024, 256 << 10)
+        # Leaving small holes to grow keeps writes large, until they add up to too much.
+        crumbled = self.space.free > self.space.size * _CRUMBLED
+        least = 0 if small_holes else min(self.size // 1024, 16 << 10 if crumbled else 256 << 10)
         offsets = self.space.take(lengths[:count], PAGE, least)
         if len(offsets):
             self.wear.charge(int(costs[len(offsets) - 1]))
@@ -159,6 +168,7 @@ class Drive:
 
     def record(self, numbers: Array, records: Array) -> None:
         self._changes.records.append((numbers, records))
+        self._changes.record_count += len(numbers)
 
     def erase(self, numbers: Array) -> None:
         self.record(numbers, np.zeros(len(numbers), RECORD))
@@ -230,7 +240,9 @@ class Drive:
         """Runs in a thread. Returns the bytes written."""
         written = 0
         if changes.records:
-            numbers, records = map(np.concatenate, zip(*changes.records, strict=True))
+            numbers = np.concatenate([numbers for numbers, _ in changes.records])
+            # NumPy is slow to join arrays that have fields.
+            records = np.frombuffer(bytearray().join(r.data for _, r in changes.records), RECORD)
             if len(new := records["size"].nonzero()[0]):
                 records["check"][new] = disk.record_checks(records.take(new))
                 self.files.sync(disk.DATA)

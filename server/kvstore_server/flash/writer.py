@@ -176,8 +176,11 @@ class Writer:
             drive.records.give(numbers)
             self.rewrite(slots[index.alive(slots)])
         self._finish(slots)
-        drive.writes -= 1
         self._end(ticket)
+        if drive.commit_is_due:
+            await drive.commit()
+        drive.writes -= 1
+        self.changed.notify()
 
     def _skip(self, slots: Array) -> None:
         self._index.flash[slots] = SKIPPED
