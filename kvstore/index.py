@@ -17,7 +17,7 @@ from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.numbers import Numbers
 
 NOWHERE = -1
-BYTES_PER_BLOCK = 96  # 82 in the columns, up to 10 in the table, and 4 for a spare slot
+BYTES_PER_BLOCK = 96  # 84 in the columns, up to 10 in the table, and the rest for spare slots
 
 _SCAN_SLOTS = 1 << 18
 
@@ -38,12 +38,14 @@ class Index:
         self.size = np.zeros(slots, np.int32)
         self.lineage = np.zeros(slots, LINEAGE)
         self.rank = np.zeros(slots, np.float64)  # the policy's; the lowest leaves first
+        self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks in RAM above flash
         self.holds = np.zeros(slots, np.uint16)
         self.ram = np.zeros(slots, np.int64)  # offset in the arena, or NOWHERE
         self.flash = np.zeros(slots, np.int64)  # location on a drive, or a negative state
         self.record = np.zeros(slots, np.int32)  # number in that drive's index file
 
         self.on_evict: list[Listener] = []  # about to be removed for lack of room
+        self.on_leave_ram: list[Listener] = []  # picked to make room there
         self.on_remove: list[Listener] = []  # about to be removed, for any reason
         self.on_free: list[Listener] = []  # removed, and no longer held
         self.on_release: list[Callable[[], None]] = []
@@ -82,6 +84,16 @@ class Index:
         alive: Array = self._high[slots] != self._dead
         return alive
 
+    def ram_rank(self, slots: Array | slice) -> Array:
+        rank: Array = self.rank[slots] - self.ram_lag[slots]
+        return rank
+
+    def sample(self, count: int) -> Array:
+        """About this many blocks, evenly spread, or all if there are no more."""
+        slots = np.arange(1, self._slots.end, max(self.count / count, 1)).astype(np.intp)
+        alive: Array = slots[self.alive(slots)]
+        return alive
+
     def stretches(self) -> Iterator[slice]:
         """All slots ever used, cut up so that a scan needs little memory."""
         for start in range(1, self._slots.end, _SCAN_SLOTS):
@@ -111,6 +123,9 @@ class Index:
         self.evicted_blocks += len(slots)
         _tell(self.on_evict, slots)
         self.remove(slots)
+
+    def leave_ram(self, slots: Array) -> None:
+        _tell(self.on_leave_ram, slots)
 
     def remove(self, slots: Array) -> None:
         """Removes blocks that are distinct and alive."""
@@ -143,6 +158,8 @@ class Index:
             self._next_table, self._moved = self._new_table(self.count + count), 1
         left = self._slots.end - self._moved
         share = count / max(table.full - table.taken, count, 1)
+        if not self._next_table.touch(4 * share):
+            return
         stop = min(self._moved + int(left * share) + 4096, self._slots.end)
         self._next_table.add(self.alive(slice(self._moved, stop)).nonzero()[0] + self._moved)
         self._moved = stop

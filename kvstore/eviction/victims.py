@@ -7,12 +7,15 @@ import numpy as np
 from kvstore.arrays import Array
 from kvstore.index import Index
 
+Column = Callable[[Array | slice], Array]
+
 
 class Victims:
     """A shortlist of all the tier's blocks up to some rank, refilled by a scan when it runs out."""
 
-    def __init__(self, index: Index, member: Callable[[Array | slice], Array]) -> None:
+    def __init__(self, index: Index, member: Column, rank: Column | None = None) -> None:
         self._index = index
+        self._rank: Column = rank or index.rank.__getitem__
         self._member = member
         self._listed = np.empty(0, np.intp)
         self._arrivals: list[Array] = []
@@ -20,7 +23,7 @@ class Victims:
 
     def entered(self, slots: Array) -> None:
         """Call once these blocks are in the tier, and ranked."""
-        low = slots[self._index.rank[slots] <= self._horizon]
+        low = slots[self._rank(slots) <= self._horizon]
         if len(low):
             self._arrivals.append(low)
             if len(self._arrivals) > 256:
@@ -48,7 +51,7 @@ class Victims:
             listed = np.unique(np.concatenate((listed, *self._arrivals)))
             self._arrivals = []
         self._listed = self._lowest(listed[self._eligible(listed)], length)
-        self._listed = self._listed[self._index.rank[self._listed].argsort(kind="stable")]
+        self._listed = self._listed[self._rank(self._listed).argsort(kind="stable")]
 
     def _refill(self, length: int) -> None:
         self._horizon = np.inf
@@ -56,15 +59,15 @@ class Victims:
         for part in self._index.stretches():
             found = self._eligible(part).nonzero()[0] + part.start
             listed = self._lowest(np.concatenate((listed, found)), length)
-        self._listed = listed[self._index.rank[listed].argsort()]
+        self._listed = listed[self._rank(listed).argsort()]
 
     def _eligible(self, slots: Array | slice) -> Array:
-        low = self._index.rank[slots] <= self._horizon
+        low = self._rank(slots) <= self._horizon
         eligible: Array = low & self._member(slots) & self._index.alive(slots)
         return eligible
 
     def _lowest(self, slots: Array, length: int) -> Array:
         if len(slots) > length:
-            slots = slots[self._index.rank[slots].argpartition(length - 1)[:length]]
-            self._horizon = self._index.rank[slots[-1]]
+            slots = slots[self._rank(slots).argpartition(length - 1)[:length]]
+            self._horizon = self._rank(slots[-1:]).item()
         return slots

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
+from kvstore.eviction.tree import orphaned_share
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.protocol import MAX_BLOCK_BYTES, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
@@ -130,6 +131,7 @@ class Api:
             pinned_bytes=store.pins.bytes,
             lent_bytes=store.lent_bytes,
             drives=drives,
+            orphaned_share=orphaned_share(store.index),
             **asdict(store.counters),
         )
 

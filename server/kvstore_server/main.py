@@ -47,6 +47,9 @@ def serve(
             "N", "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more."
         ),
     ] = None,
+    eviction: Annotated[
+        str | None, _text("POLICY", "adaptive, the default, or lru to compare it with.")
+    ] = None,
     drive_limit: Annotated[
         str | None, _text("RATE", "Cap on each drive's bandwidth, such as 200MB/s.")
     ] = None,

@@ -16,6 +16,7 @@ from time import monotonic
 import psutil
 
 from kvstore import framing
+from kvstore.eviction.adaptive import Adaptive
 from kvstore.eviction.lru import Lru
 from kvstore.index import Index
 from kvstore.protocol import join_address, split_address
@@ -91,7 +92,8 @@ async def open_store(
         ram = stack.enter_context(contextlib.closing(Ram(settings.ram, index)))
         flash = Flash(index, ram, drives)
         await flash.start()
-        policy = Lru(index)
+        above_flash = settings.ram if drives else 0
+        policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, above_flash)
         policy.recovered()
         log.info(
             "%s of RAM, %s on %d drives, %d blocks recovered",

@@ -41,6 +41,7 @@ class Settings(BaseSettings):
     ram: Size = Size(1 << 30)
     drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = []
     max_blocks: int | None = Field(None, ge=1, lt=2**31 - 1)
+    eviction: Literal["adaptive", "lru"] = "adaptive"
     drive_limit: Rate | None = None
     drive_write_budget: Size | None = None
     tcp_port: int = Field(0, ge=0, lt=65536)

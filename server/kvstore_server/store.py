@@ -56,7 +56,7 @@ class Store:
     def match(self, digests: Array) -> int:
         slots = self.index.find(digests)
         count = len(slots) if slots.all() else int(slots.argmin())
-        self._policy.used(slots[:count])
+        self._policy.matched(digests, slots)
         self.counters.matched_blocks += count
         self.counters.unmatched_blocks += len(slots) - count
         return count
@@ -66,7 +66,8 @@ class Store:
 
     def offer(self, digests: Array) -> Array:
         """The first half of a put: blocks that are held count as written again."""
-        slots = self._use(digests)
+        slots = self.index.find(digests)
+        self._policy.offered(digests, slots)
         if self.flash.drives:
             self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
         return slots.astype(bool)
@@ -83,11 +84,13 @@ class Store:
         ):
             return self._outcome(keys)
         self._incoming_bytes += needed
+        self._policy.settle()
         reservation = None
         try:
             if reservation := await self.ram.reserve(sizes, deadline):
                 checksums = await receive(reservation.offsets)
                 await self.ram.changed.until(lambda: self._make_index_room(keys), deadline)
+                self._policy.settle()
                 new = self._new(keys)[: self.index.room]
                 which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
                 slots = self.index.add(
@@ -113,7 +116,7 @@ class Store:
         reading = Reading(
             self.index, self.flash.loader, self.counters, digests, sizes, window, deadline
         )
-        self._policy.used(reading.slots)
+        self._policy.read(reading.slots)
         return reading
 
     def read_small(self, key: bytes, size: int) -> tuple[bytes, int] | None:
@@ -128,7 +131,7 @@ class Store:
         block = bytes(self.ram.memory[offset : offset + held_size])
         if (checksum := checksum_one(key, block)) != index.checksum.item(slot):
             return b"", 0
-        self._policy.used(np.array([slot]))
+        self._policy.read(np.array([slot]))
         self.counters.ram_hits += 1
         self.counters.read_bytes += held_size
         return block, checksum
@@ -156,7 +159,8 @@ class Store:
         return slots.astype(bool)
 
     def prefetch(self, digests: Array) -> Array:
-        slots = self._use(digests)
+        slots = self.index.find(digests)
+        self._policy.prefetched(slots[slots != 0])
         # Any more would only push the leading blocks out again.
         leading = slots[next(batches(self.index.size[slots], self.ram.space.size // 2), slice(0))]
         cold = leading[(leading != 0) & (self.index.ram[leading] < 0)]
@@ -175,12 +179,8 @@ class Store:
         """Housekeeping, a few times a second."""
         self.pins.expire(monotonic())
         self.pins.drop_removed()
+        self._policy.settle()
         self.index.expect(4096)  # finishes a rebuild that writers left, which frees the old table
-
-    def _use(self, digests: Array) -> Array:
-        slots = self.index.find(digests)
-        self._policy.used(slots[slots != 0])
-        return slots
 
     def _drives_keep_up(self, needed: int) -> bool:
         unwritten = self.flash.unwritten_bytes
