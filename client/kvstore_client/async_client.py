@@ -10,6 +10,7 @@ from kvstore import Keys, protocol
 from kvstore.arrays import Array
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
+from kvstore_client.staging import capture
 
 T = TypeVar("T")
 
@@ -44,10 +45,10 @@ class AsyncClient:
         return await self._run(self._client.contains, timeout, keys)
 
     async def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
-        return await self._run(self._client.put, timeout, keys, blocks)
+        return await self._run(self._client.put, timeout, keys, capture(blocks))
 
     async def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
-        return await self._run(self._client.get_into, timeout, keys, out)
+        return await self._run(self._client.get_into, timeout, keys, capture(out))
 
     async def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
         return await self._run(self._client.get, timeout, keys)

@@ -1,0 +1,174 @@
+"""Each of the client's calls, as it goes to one node."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from kvstore import Keys, checksums, protocol
+from kvstore.arrays import Array, total
+from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import drain
+from kvstore_client.buffers import Blocks
+from kvstore_client.deadline import Deadline
+from kvstore_client.lanes import Connection
+from kvstore_client.node import Node, shares
+from kvstore_client.reads import Read, read_small
+from kvstore_client.session import Session
+from kvstore_client.staging import Batch
+from kvstore_client.transfer import Move, hash_all
+
+_FIRST = np.zeros(1, np.intp)
+
+
+class NodeClient:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def close(self) -> None:
+        self.node.close()
+
+    def match(self, keys: Keys, deadline: Deadline) -> int:
+        count = 0
+        for part in _requests(keys):
+            request = pb.KeysRequest(keys=keys.digests[part].tobytes())
+            if reply := self.node.call(protocol.MATCH, request, deadline):
+                count = min(count + reply.count, part.stop)
+            if count < part.stop:
+                break
+        return count
+
+    def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
+        """For the methods that answer with a mask."""
+        answers = np.zeros(len(keys), bool)
+        for part in _requests(keys):
+            if outcome := self._mask(method, keys.digests[part], deadline, **fields):
+                answers[part] = outcome[0]
+        return answers
+
+    def put(self, keys: Keys, source: Batch, deadline: Deadline) -> Array:
+        stored = np.zeros(len(keys), bool)
+        for part in _requests(keys):
+            self._put(keys, source, part, stored, deadline)
+        return stored
+
+    def get_into(self, keys: Keys, target: Batch, deadline: Deadline) -> Array:
+        hit = np.zeros(len(keys), bool)
+        if len(keys) == 1 and isinstance(target, Blocks):
+            size = target.sizes.item(0)
+            small = size <= SMALL_BYTES and read_small(self.node, bytes(keys), size, deadline)
+            if small:
+                drain(small, target.views(_FIRST))
+                hit[0] = True
+            if small or small is None:
+                return hit
+
+        def read(part: slice) -> None:
+            Read(self.node, keys.digests[part], part.start, deadline).into(target, hit)
+
+        parts = _requests(keys)
+        if not self.node.shares_memory:  # a socket moves only so much
+            parts = [
+                slice(part.start + share.start, part.start + share.stop)
+                for part in parts
+                for share in shares(target.sizes[part])
+            ]
+        self.node.in_parallel(read, parts, deadline)
+        return hit
+
+    def get(self, keys: Keys, deadline: Deadline) -> list[Any]:
+        if len(keys) == 1 and (small := read_small(self.node, bytes(keys), 0, deadline)) != b"":
+            return [small]
+        found: list[Any] = [None] * len(keys)
+        for part in _requests(keys):
+            Read(self.node, keys.digests[part], part.start, deadline).copies(found)
+        return found
+
+    def borrow(self, keys: Keys, loans: contextlib.ExitStack, deadline: Deadline) -> list[Any]:
+        """Like `get`, but some blocks may be the node's own memory, until `loans` closes."""
+        found: list[Any] = [None] * len(keys)
+        for part in _requests(keys):
+            read = Read(self.node, keys.digests[part], part.start, deadline)
+            loans.enter_context(read.borrowed(found))
+        return found
+
+    def flush(self, deadline: Deadline) -> bool:
+        def work(_: Session, connection: Connection) -> bool:
+            request = pb.FlushRequest(timeout_ms=deadline.node_ms())
+            return bool(connection.call(protocol.FLUSH, request, deadline).synced)
+
+        return bool(self.node.run(work, deadline))
+
+    def stats(self, deadline: Deadline) -> dict[str, dict[str, Any]]:
+        node = self.node
+
+        def work(session: Session, connection: Connection) -> dict[str, Any]:
+            reply = connection.call(protocol.STATS, pb.StatsRequest(), deadline)
+            drives = [_fields(drive) for drive in reply.drives]
+            lane = session.ready(deadline).name
+            return {"up": True, "lane": lane, **_fields(reply), "drives": drives}
+
+        figures = node.run(work, deadline) or {"up": False, "error": node.last_problem}
+        return {node.address: figures | {"client": dict(node.problems)}}
+
+    def _mask(
+        self, method: Method, digests: Array, deadline: Deadline, **fields: Any
+    ) -> tuple[Array, pb.HelloReply] | None:
+        def work(session: Session, connection: Connection) -> tuple[Array, pb.HelloReply]:
+            request = method.request(keys=digests.tobytes(), **fields)
+            if method is protocol.PIN:
+                request.client_id = session.client_id
+            reply = connection.call(method, request, deadline)
+            return unpack("mask", reply.mask, MASK, len(digests)), session.hello
+
+        return self.node.run(work, deadline)
+
+    def _put(
+        self, keys: Keys, source: Batch, part: slice, stored: Array, deadline: Deadline
+    ) -> None:
+        if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline)):
+            return
+        stored[part], limits = offer
+        missing = (~stored[part]).nonzero()[0] + part.start
+        fits = source.sizes[missing] <= limits.max_block_bytes
+        if not fits.all():
+            message = f"the node's RAM is too small for blocks over {limits.max_block_bytes} bytes"
+            self.node.note("too_large", message, int((~fits).sum()))
+            missing = missing[fits]
+
+        overtaken = []
+
+        def store(which: Array) -> None:
+            digests, sizes = keys.digests[which], source.sizes[which]
+
+            def send(move: Move) -> bytes:
+                return checksums.bind(hash_all(source, which, move), digests).tobytes()
+
+            def work(_: Session, connection: Connection) -> None:
+                request = pb.PutRequest(
+                    keys=digests.tobytes(),
+                    sizes=sizes.tobytes(),
+                    lineage=keys.lineage.take(which).tobytes(),
+                    timeout_ms=deadline.node_ms(),
+                )
+                reply = connection.put(request, total(sizes), send, deadline)
+                stored[which] = unpack("mask", reply.mask, MASK, len(which))
+                if reply.before_parent and which[0] > missing[0]:
+                    overtaken.append(which)
+
+            self.node.run(work, deadline)
+
+        puts = [missing[share] for share in shares(source.sizes[missing], limits.put_bytes)]
+        self.node.in_parallel(store, puts, deadline)
+        if overtaken:
+            self._mask(protocol.OFFER, keys.digests[part], deadline)
+
+
+def _requests(keys: Keys) -> list[slice]:
+    count = len(keys)
+    return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
