@@ -1,0 +1,92 @@
+"""A Transformers cache as blocks.
+
+A block holds the keys and values of its tokens for every attention layer, windowed or not, so any
+prefix can be restored. A recurrent layer has only a state, which is right for one length alone.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+
+def cache_argument(model: Any) -> str | None:
+    """What this model, in this version of Transformers, calls its cache."""
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
+
+
+class PrefillCache(DynamicCache):
+    """Lets a prefill's keys and values be saved, though a windowed layer keeps only the last."""
+
+    attended: dict[int, tuple[Any, Any]] | None = None  # by layer, while recording
+
+    def update(self, keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        result = super().update(keys, values, layer_idx, *args, **kwargs)
+        if self.attended is not None and keys is not None:
+            self.attended[layer_idx] = result
+        return result
+
+    def states(self) -> Iterator[tuple["StatePlace", Any]]:
+        for index, layer in enumerate(self.layers):
+            for kind in "conv", "recurrent":
+                for number, state in getattr(layer, f"{kind}_states", {}).items():
+                    if state is not None:
+                        yield StatePlace(index, kind, number), state
+
+    def set_states(self, states: dict["StatePlace", Any], tokens: int) -> None:
+        for place, state in states.items():
+            getattr(self, f"update_{place.kind}_state")(state, place.layer, place.number)
+            # Later versions count a recurrent layer's tokens.
+            if hasattr(layer := self.layers[place.layer], "cumulative_length_linear"):
+                layer.cumulative_length_linear.fill_(tokens)
+
+
+class StatePlace(NamedTuple):
+    layer: int
+    kind: str
+    number: int
+
+
+class Layout:
+    """The shapes, types and devices of a model's cache, as a short prefill showed them."""
+
+    def __init__(self, probed: PrefillCache, block_tokens: int) -> None:
+        assert probed.attended
+        self.states = dict(probed.states())
+        self._block_tokens = block_tokens
+        self._layers = sorted(probed.attended)
+        self._samples = self._in_order(probed.attended)  # each [1, heads, tokens, width]
+        self._widths = [sample[0, :, 0].nbytes * block_tokens for sample in self._samples]
+        self.block_bytes = sum(self._widths)
+        # A model may span devices of any kind. A call to the client takes one: CUDA, or the CPU.
+        self.device = self._samples[0].device if self._samples[0].is_cuda else "cpu"
+
+    def empty_blocks(self, count: int) -> Any:
+        return torch.empty(count, self.block_bytes, dtype=torch.uint8, device=self.device)
+
+    def pack(self, attended: dict[int, tuple[Any, Any]], count: int) -> Any:
+        """The last `count` blocks of a prefill."""
+        blocks = self.empty_blocks(count)
+        for column, tensor in zip(self._columns(blocks), self._in_order(attended), strict=True):
+            column.copy_(tensor[0, :, -count * self._block_tokens :].unflatten(1, (count, -1)))
+        return blocks
+
+    def unpack(self, blocks: Any, cache: PrefillCache) -> None:
+        tensors = (
+            column.flatten(1, 2).unsqueeze(0).to(sample.device)
+            for column, sample in zip(self._columns(blocks), self._samples, strict=True)
+        )
+        for layer in self._layers:
+            cache.update(next(tensors), next(tensors), layer)
+
+    def _in_order(self, attended: dict[int, tuple[Any, Any]]) -> list[Any]:
+        return [tensor for layer in self._layers for tensor in attended[layer]]
+
+    def _columns(self, blocks: Any) -> Iterator[Any]:
+        """A view for each layer's keys and for its values: [heads, blocks, block_tokens, width]."""
+        for column, sample in zip(blocks.split(self._widths, dim=1), self._samples, strict=True):
+            shape = sample.shape[1], self._block_tokens, sample.shape[3]
+            yield column.view(sample.dtype).unflatten(1, shape).transpose(0, 1)

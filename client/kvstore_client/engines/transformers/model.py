@@ -1,0 +1,133 @@
+"""Restores a prompt's blocks, computes and saves the rest, and leaves its tail to `generate`."""
+
+import inspect
+import logging
+from typing import Any, NamedTuple
+
+import torch
+
+from kvstore import Namespace
+from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_client import Client
+from kvstore_client.engines.transformers import limits
+from kvstore_client.engines.transformers.caches import Layout, PrefillCache, cache_argument
+from kvstore_client.engines.transformers.naming import Naming
+from kvstore_client.engines.transformers.prefix import StoredPrefix
+from kvstore_client.engines.transformers.prompt import Prompt
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 3
+
+
+class Usage(NamedTuple):
+    """What the store did for one call."""
+
+    restored_tokens: int = 0
+    saved_tokens: int = 0
+    bypassed: str | None = None  # why the call ran without the store
+
+
+class StoredModel:
+    """A model, or a PEFT model, whose `generate` shares its prefills through the store."""
+
+    def __init__(self, model: Any, store: Client, *, block_tokens: int = 64) -> None:
+        self.last = Usage()
+        self._model = model
+        self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._cache_argument = cache_argument(self._base) or ""
+        self._store = store
+        self._naming = Naming(self._base, block_tokens)
+        self._probed: tuple[Namespace, Layout] | None = None
+        self._warned: set[str] = set()
+        if self._base is not model and model.active_peft_config.is_prompt_learning:
+            raise limits.refusal(model, "its adapter adds tokens of its own")
+        self._identify()
+
+    def generate(
+        self, inputs: Any = None, *, salt: str = "", save: bool = True, **arguments: Any
+    ) -> Any:
+        """Takes and returns what the model's own `generate` does.
+
+        Calls share blocks only if they have the same `salt`. With `save=False`, none is written.
+        """
+        ids = arguments.pop("input_ids", None) if inputs is None else inputs
+        others = dict(arguments)
+        settings, others = self._base._prepare_generation_config(
+            others.pop("generation_config", None), **others
+        )
+        if reason := limits.call_obstacle(self._base, ids, settings, others):
+            self._bypass(reason)
+            return self._model.generate(inputs=ids, **arguments)
+
+        space, layout = self._identify()
+        prompt = Prompt(ids, others, self._base.config, space.block_tokens)
+        with torch.no_grad():
+            cache = self._prefill(
+                prompt, StoredPrefix(self._store, space, salt, layout, prompt), save
+            )
+        if prompt.storable:
+            if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
+                cache.reorder_cache(torch.zeros(copies, dtype=torch.long))
+            arguments |= {self._cache_argument: cache, "attention_mask": torch.ones_like(ids)}
+            for name in prompt.spent_inputs():
+                del arguments[name]
+        return self._model.generate(inputs=ids, **arguments)
+
+    def _prefill(self, prompt: Prompt, prefix: StoredPrefix, save: bool) -> PrefillCache:
+        cache = PrefillCache(config=self._base.config)
+        held = prompt.cut_at_most(prefix.match())
+        done = restored = prefix.restore(held, cache)
+        saved = 0
+        # Where a prompt leaves the stored ones, others are likely to. If a recurrent state was
+        # lacking there, stopping to save it lets them start from it.
+        for stop in held, prompt.storable:
+            if stop > done:
+                self._forward(prompt.prefill_inputs(done, stop), cache)
+                saved += prefix.save(done, stop, cache) if save else 0
+                done, cache.attended = stop, None
+        self.last = Usage(restored * prefix.block_tokens, saved * prefix.block_tokens)
+        log.debug("kvstore: a prompt of %d tokens: %s", prompt.ids.shape[1], self.last)
+        return cache
+
+    def _identify(self) -> tuple[Namespace, Layout]:
+        if reason := limits.model_obstacle(self._base):
+            raise limits.refusal(self._base, reason)
+        space, probed = self._naming.namespace(), self._probed
+        if probed is None or probed[0] != space:
+            probed = self._probed = space, self._probe(space.block_tokens)
+        return probed
+
+    def _probe(self, block_tokens: int) -> Layout:
+        """Only a prefill shows what a model puts in its cache."""
+        cache = PrefillCache(config=self._base.config)
+        ids = torch.arange(_PROBE_TOKENS).unsqueeze(0)
+        with torch.no_grad():
+            self._forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, cache)
+        if reason := limits.probe_obstacle(self._base.config, cache, _PROBE_TOKENS):
+            raise limits.refusal(self._base, reason)
+        layout = Layout(cache, block_tokens)
+        if layout.block_bytes > MAX_BLOCK_BYTES:
+            raise ValueError(
+                f"a block of {block_tokens} tokens is over 256 MiB; lower block_tokens"
+            )
+        return layout
+
+    def _forward(self, inputs: dict[str, Any], cache: PrefillCache) -> None:
+        device = self._base.device
+        inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+        accepted = inspect.signature(self._base.forward).parameters
+        if "logits_to_keep" in accepted:
+            inputs["logits_to_keep"] = 1
+        if "position_ids" in accepted:  # as `generate` does; some models' own start elsewhere
+            stop = inputs["attention_mask"].shape[1]
+            start = stop - inputs["input_ids"].shape[1]
+            inputs["position_ids"] = torch.arange(start, stop, device=device).unsqueeze(0)
+        cache.attended = {}
+        self._model(**inputs, **{self._cache_argument: cache}, use_cache=True)
+
+    def _bypass(self, reason: str) -> None:
+        self.last = Usage(bypassed=reason)
+        if reason not in self._warned:
+            self._warned.add(reason)
+            log.warning("kvstore: a call to generate runs without the store, since %s", reason)

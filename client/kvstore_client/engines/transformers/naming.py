@@ -1,0 +1,92 @@
+"""A model's namespace, from what is in memory: it may have been trained or merged since loading."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+
+from kvstore import Namespace
+from kvstore_client.engines import identity
+
+# What a PEFT layer's output depends on, besides its tensors.
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+_ADAPTER_PROVENANCE = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "revision")
+_HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
+
+
+class Naming:
+    def __init__(self, model: Any, block_tokens: int) -> None:
+        self._model = model
+        self._block_tokens = block_tokens
+        self._hashes: dict[tuple[Any, ...], str] = {}
+
+    def namespace(self) -> Namespace:
+        model, device = self._model, self._model.device.type
+        settings = {
+            "transformers": transformers.__version__,
+            "class": type(model).__name__,
+            "config": identity.config_digest(model.config),
+            "attention": model.config.get_text_config()._attn_implementation,
+            "device": device,
+            "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        }
+        return Namespace(
+            model.name_or_path or model.config.model_type,
+            str(model.dtype).removeprefix("torch."),
+            self._block_tokens,
+            revision=self._weights(),
+            layout=identity.digest(settings),
+            lora=identity.digest(self._adapters()),
+        )
+
+    def _weights(self) -> str:
+        """Hashes each tensor once, and again whenever it has changed."""
+        tensors = tensors_of(self._model)
+        stamps = {name: _stamp(tensor) for name, tensor in tensors.items()}
+        hashes = {stamp: self._hashes.get(stamp, "") for stamp in stamps.values()}
+        changed = {stamp: tensors[name] for name, stamp in stamps.items() if not hashes[stamp]}
+        with ThreadPoolExecutor(_HASH_THREADS) as threads:
+            hashes.update(zip(changed, threads.map(tensor_hash, changed.values()), strict=True))
+        self._hashes = hashes
+        return identity.digest({name: hashes[stamp] for name, stamp in stamps.items()})
+
+    def _adapters(self) -> dict[str, Any]:
+        configs = {
+            name: {k: v for k, v in config.to_dict().items() if k not in _ADAPTER_PROVENANCE}
+            for name, config in getattr(self._model, "peft_config", {}).items()
+        }
+        layers = {
+            name: [getattr(module, field, None) for field in _ADAPTER_STATE]
+            for name, module in self._model.named_modules()
+            if hasattr(type(module), "adapter_layer_names")
+        }
+        return {"configs": configs, "layers": layers}
+
+
+def tensors_of(model: Any) -> dict[str, Any]:
+    """With RoPE's frequencies, which are not saved, and quantisers' scales, which only are."""
+    saved = {name: item for name, item in model.state_dict().items() if torch.is_tensor(item)}
+    return saved | dict(model.named_buffers())
+
+
+def tensor_hash(tensor: Any) -> str:
+    content = hashlib.sha256(_bytes(tensor).cpu().numpy()).hexdigest()
+    return f"{tensor.dtype} {list(tensor.shape)} {content}"
+
+
+def _stamp(tensor: Any) -> tuple[Any, ...]:
+    """Changes with a tensor's content, at the cost of reading it once where it lies.
+
+    Torch's count of writes misses those through `.data`, which is how PEFT merges an adapter.
+    """
+    raw = _bytes(tensor)
+    aligned = len(raw) % 8 == raw.storage_offset() % 8 == 0
+    checksum = (raw.view(torch.int64) if aligned else raw).sum().item()
+    writes = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), writes, checksum
+
+
+def _bytes(tensor: Any) -> Any:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
