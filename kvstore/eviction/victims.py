@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Array, run_starts
 from kvstore.index import Index
 
 Column = Callable[[Array | slice], Array]
@@ -48,7 +48,8 @@ class Victims:
         """Drops what left the tier or rose above the horizon, and sorts the rest."""
         listed = self._listed
         if self._arrivals:
-            listed = np.unique(np.concatenate((listed, *self._arrivals)))
+            listed = np.sort(np.concatenate((listed, *self._arrivals)))
+            listed = listed[run_starts(listed[1:] == listed[:-1])]  # quicker than np.unique
             self._arrivals = []
         self._listed = self._lowest(listed[self._eligible(listed)], length)
         self._listed = self._listed[self._rank(self._listed).argsort(kind="stable")]

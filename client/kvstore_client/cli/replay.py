@@ -1,6 +1,6 @@
 """`kvstore replay`: runs a trace through a store, with real bytes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Context, Option
 
 from kvstore import Keys
 from kvstore.units import show_size
-from kvstore_client.cli import options, output, store
+from kvstore_client.cli import options, output, simulate, store
 from kvstore_client.cli.content import require_right_bytes
 from kvstore_client.cli.engine import Engine, Outcome, summarize, tier_hits
 from kvstore_client.cli.errors import CommandError
@@ -18,6 +18,7 @@ from kvstore_client.cli.output import PERCENTILES, Report, show_rate, show_time
 from kvstore_client.cli.trace import Trace, read_trace
 
 _THROWAWAY_OPTIONS = "ram", "drives", "drive_size"
+_STORE_OPTIONS = "target", "lane", "scratch", *_THROWAWAY_OPTIONS
 
 
 def replay(
@@ -43,6 +44,12 @@ def replay(
         int, Option(parser=options.tier_bytes, metavar="SIZE", help="The size of each drive.")
     ] = "256MiB",  # type: ignore[assignment]
     scratch: options.Scratch = options.DEFAULT_SCRATCH,
+    simulated: Annotated[
+        bool, Option("--simulate", help="Use no store: compare the policy with LRU and Belady.")
+    ] = False,
+    capacities: Annotated[
+        str, Option(metavar="LIST", help="What to simulate: sizes, or shares of the trace.")
+    ] = simulate.DEFAULT_CAPACITIES,
     as_json: options.Json = False,
 ) -> None:
     """Run a request trace through a store, checking every byte.
@@ -51,15 +58,25 @@ def replay(
     Requests run in order, one at a time, without pauses. A replay has keys of its own, and deletes
     its blocks afterwards; until then they compete for room with the store's other blocks.
     """
-    for name in _THROWAWAY_OPTIONS if target else ():
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
-            flag = name.replace("_", "-")
-            raise BadParameter(f"--{flag} is for a throwaway node, but the target is {target}")
+    if simulated:
+        _refuse(context, _STORE_OPTIONS, "is for a store, but --simulate uses none")
+        report = simulate.sweep(read_trace(path, limit), capacities, block_size)
+        output.emit({"trace": str(path)} | report, simulate.render, as_json)
+        return
+    _refuse(context, ["capacities"], "is for --simulate")
+    if target:
+        _refuse(context, _THROWAWAY_OPTIONS, f"is for a throwaway node, but the target is {target}")
     trace = read_trace(path, limit)
     with store.open_store(target, store.Throwaway(ram, drives, drive_size, scratch)) as address:
         report = _replay(trace, Engine(address, block_size, lane), block_size, bool(target))
     output.emit({"trace": str(path), "target": target} | report, _render, as_json)
     require_right_bytes(report["wrong_blocks"])
+
+
+def _refuse(context: Context, names: Iterable[str], reason: str) -> None:
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise BadParameter(f"--{name.replace('_', '-')} {reason}")
 
 
 def play(trace: Trace, serve: Callable[[Keys], Outcome]) -> list[Outcome]:
