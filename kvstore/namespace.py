@@ -15,7 +15,7 @@ from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints
 Text = str | bytes | None
 
 # This many consecutive blocks of a chain share a route, so a lost node breaks few prefixes.
-ROUTE_RUN = 16
+ROUTE_RUN = 32
 
 # The first byte of each hashed message, so that no kind can pass for another.
 _NAMESPACE, _BLOCK, _NAME, _TAG = b"\0", b"\1", b"\2", b"\3"
@@ -24,6 +24,15 @@ _NAMESPACE, _BLOCK, _NAME, _TAG = b"\0", b"\1", b"\2", b"\3"
 def tag(text: Text) -> int:
     """The 32 bits that stand for a model or a salt in a block's lineage."""
     return int.from_bytes(sha256(_TAG + _encode(text)).digest()[:4], "little")
+
+
+def run_start(depth: Array) -> Array:
+    """The depth of the block whose key gives this one its route: 0, 1, 32, 64 and so on.
+
+    The first block stands alone. Most prompts share it, so its run would put them on one node.
+    """
+    start: Array = np.maximum(depth - depth % ROUTE_RUN, depth > 0)
+    return start
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class Namespace:
         depth = np.arange(count)
         keys.lineage["parent"][1:] = fingerprints(keys.digests[:-1])
         keys.lineage["depth"] = depth
-        keys.lineage["route"] = keys.lineage["route"][depth - depth % ROUTE_RUN]
+        keys.lineage["route"] = keys.lineage["route"][run_start(depth)]
         return keys
 
     def named(self, names: Iterable[str | bytes]) -> Keys:

@@ -17,6 +17,7 @@ MAX_KEYS = 16_384
 MAX_BLOCK_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10
 MAX_WAIT_S = 60.0
+COPY_S = 5.0  # the most from reading a block on one node to storing its copy on another
 
 # Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
 SIZE = POSITION = np.dtype("<i4")
@@ -50,6 +51,9 @@ PIN = Method(10, "Pin", pb.PinRequest, pb.MaskReply)
 FLUSH = Method(11, "Flush", pb.FlushRequest, pb.FlushReply)
 STATS = Method(12, "Stats", pb.StatsRequest, pb.StatsReply)
 GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
+LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
+SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply)
+DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvstore.index import Index
-from kvstore.namespace import ROUTE_RUN
+from kvstore.namespace import run_start
 
 STEP = 2**-10  # how far a block ranks below its parent
 _LONGEST_WALK = 1024
@@ -74,7 +74,8 @@ def orphaned_share(index: Index, samples: int = 256, reach: int = 128) -> float:
         if not len(slots):
             break
         parents = index.parents(slots)
-        lost = (parents == 0) & (index.lineage["depth"][slots] % ROUTE_RUN != 0)
+        depth = index.lineage["depth"][slots]
+        lost = (parents == 0) & (depth != run_start(depth))
         orphaned += int(sizes[lost].sum())
         slots, sizes = parents[parents != 0], sizes[parents != 0]
     return orphaned / whole if whole else 0.0

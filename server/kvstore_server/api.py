@@ -13,7 +13,7 @@ from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
 from kvstore.eviction.tree import orphaned_share
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
-from kvstore.protocol import MAX_BLOCK_BYTES, POSITION, SIZE, Method, unpack
+from kvstore.protocol import MASK, MAX_BLOCK_BYTES, MAX_KEYS, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.reading import Part, Reading
 from kvstore_server.store import Receiver, Store
@@ -26,6 +26,7 @@ class Put:
     keys: Keys
     sizes: Array
     deadline: float
+    copy: bool
 
 
 class Api:
@@ -52,7 +53,16 @@ class Api:
             protocol.DELETE: self._delete,
             protocol.PIN: self._pin,
             protocol.STATS: self._stats,
+            protocol.LOCATE: self._locate,
+            protocol.SCAN: self._scan,
+            protocol.DRAIN: self._drain,
         }
+
+    def introduce(self, node_id: str, data_host: str) -> None:
+        """Says what a cluster's clients need to know of this node."""
+        flash_bytes = sum(drive.size for drive in self.store.flash.drives)
+        self._hello.node_id, self._hello.data_host = node_id, data_host
+        self._hello.weight = max(self.store.ram.space.size, flash_bytes)
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         if request.protocol != protocol.VERSION:
@@ -71,10 +81,10 @@ class Api:
         lineage = np.zeros(len(digests), LINEAGE)
         if raw := request.lineage:
             lineage = unpack("lineage", raw, LINEAGE, len(digests))
-        return Put(Keys(digests, lineage), sizes, _deadline(request))
+        return Put(Keys(digests, lineage), sizes, _deadline(request), request.copy)
 
     async def put(self, put: Put, receive: Receiver) -> pb.PutReply:
-        held = await self.store.put(put.keys, put.sizes, put.deadline, receive)
+        held = await self.store.put(put.keys, put.sizes, put.deadline, receive, copy=put.copy)
         index = self.store.index
         first = index.find_one(put.keys[0]) if len(held) else 0
         before_parent = bool(index.lineage["parent"][first]) and not index.parent(first)
@@ -114,6 +124,33 @@ class Api:
             raise ProtocolError("client_id is longer than 32 bytes")
         return _mask(self.store.pin(request.client_id, _digests(request), request.seconds))
 
+    def _locate(self, request: pb.LocateRequest) -> pb.LocateReply:
+        digests, index = _digests(request), self.store.index
+        slots = index.find(digests)
+        held = slots.astype(bool)
+        if request.owned:
+            # The policy learns from misses too, so it must not see those of other nodes.
+            shown = np.logical_or(held, unpack("owned", request.owned, MASK, len(held)))
+            if shown.any():
+                self.store.match(digests[shown])
+        return pb.LocateReply(mask=held.tobytes(), checksums=index.checksum.take(slots).tobytes())
+
+    def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
+        index = self.store.index
+        end = max((part.stop for part in index.stretches()), default=0)
+        stop = min(request.cursor + MAX_KEYS, end)
+        slots = index.alive(slice(request.cursor, stop)).nonzero()[0] + request.cursor
+        return pb.ScanReply(
+            keys=index.digests(slots).tobytes(),
+            sizes=index.size[slots].tobytes(),
+            lineage=index.lineage[slots].tobytes(),
+            cursor=stop if stop < end else 0,
+        )
+
+    def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
+        self._hello.draining = request.draining
+        return self._hello
+
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
         store = self.store
         drives = [drive.stats() for drive in store.flash.drives]
@@ -131,6 +168,8 @@ class Api:
             pinned_bytes=store.pins.bytes,
             lent_bytes=store.lent_bytes,
             drives=drives,
+            node_id=self._hello.node_id,
+            draining=self._hello.draining,
             orphaned_share=orphaned_share(store.index),
             **asdict(store.counters),
         )

@@ -62,6 +62,22 @@ def serve(
     socket: Annotated[
         str | None, _text("PATH", "Unix socket of the shm lane, to share between containers.")
     ] = None,
+    node_id: Annotated[
+        str | None, _text("NAME", "Places blocks in a cluster. Default: the one on the drives.")
+    ] = None,
+    advertise: Annotated[
+        str | None, _text("HOST[:PORT]", "Where clients should reach this node, if not --listen.")
+    ] = None,
+    etcd: Annotated[
+        str | None, _text("HOST:PORT,...", "Register in this etcd, for etcd:// clients.")
+    ] = None,
+    cluster: Annotated[str | None, _text("NAME", "The cluster in etcd. Default: default.")] = None,
+    etcd_ca: Annotated[str | None, _text("FILE", "Use TLS to etcd, and trust this CA.")] = None,
+    etcd_cert: Annotated[str | None, _text("FILE", "A client certificate for etcd.")] = None,
+    etcd_key: Annotated[str | None, _text("FILE", "That certificate's key.")] = None,
+    etcd_user: Annotated[
+        str | None, _text("NAME", "A user of etcd. Its password is KVSTORE_ETCD_PASSWORD.")
+    ] = None,
     log_level: Annotated[str | None, _text("LEVEL", "debug, info, warning or error.")] = None,
     config: Annotated[
         Path | None,

@@ -21,6 +21,7 @@ from kvstore.eviction.lru import Lru
 from kvstore.index import Index
 from kvstore.protocol import join_address, split_address
 from kvstore.units import show_size
+from kvstore_server import membership
 from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import Flash
@@ -47,9 +48,13 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
 
     async with contextlib.AsyncExitStack() as stack:
         host, port = split_address(settings.listen)
+        etcd = membership.open_etcd(settings)
         # Try the port before any drive is touched, but open it only when we can answer.
         _listen(host, port, "--listen").close()
         tcp = stack.enter_context(_listen(host, settings.tcp_port, "--tcp-port"))
+        bound = ipaddress.ip_address(tcp.getsockname()[0])
+        if etcd and bound.is_unspecified and not settings.advertise:
+            raise SetupError(f"clients cannot reach {host}; give an address with --advertise")
         shm_name = str(settings.socket.absolute()) if settings.socket else _abstract_name()
         shm = stack.enter_context(_listen_locally(shm_name))
         store = await stack.enter_async_context(open_store(settings, open_folder))
@@ -60,10 +65,18 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
         lanes.serve(shm)
         stack.push_async_callback(lanes.stop)
         grpc_lane = GrpcLane(api, watchdog)
+        folders = [drive.files.folder for drive in store.flash.drives if not drive.fault]
+        # A port that the system picks is not known yet, and would not be the same next time.
+        place = membership.public_address(settings, port) if port else secrets.token_hex()
+        node_id = membership.identify(settings.node_id, folders, place)
+        api.introduce(node_id, split_address(settings.advertise)[0] if settings.advertise else "")
         port = await grpc_lane.start(join_address(host, port))
         stack.push_async_callback(grpc_lane.stop)
+        if etcd:
+            address = membership.public_address(settings, port)
+            await stack.enter_async_context(membership.registered(etcd, address, node_id))
 
-        if not ipaddress.ip_address(tcp.getsockname()[0]).is_loopback:
+        if not bound.is_loopback:
             log.warning("there is no authentication: whoever reaches %s can read and write", host)
         # Programs that start a node wait for this line.
         print(f"kvstore-server listening on {join_address(host, port)}", flush=True)

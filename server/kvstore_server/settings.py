@@ -4,7 +4,14 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvstore.index import BYTES_PER_BLOCK
@@ -13,6 +20,7 @@ from kvstore.units import Rate, Size, parse_size
 from kvstore_server.errors import SetupError
 
 MIN_TIER_BYTES = 1 << 20
+NODE_ID = r"[A-Za-z0-9._-]{1,128}"
 
 
 class DriveSpec(NamedTuple):
@@ -34,6 +42,12 @@ def _address(text: str) -> str:
     return text.strip()
 
 
+def _host_or_address(text: str) -> str:
+    """Port 0 stands for the one that the node listens on."""
+    text = text.strip()
+    return _address(text if ":" in text and not text.endswith("]") else f"{text}:0")
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVSTORE_", env_ignore_empty=True)
 
@@ -46,6 +60,15 @@ class Settings(BaseSettings):
     drive_write_budget: Size | None = None
     tcp_port: int = Field(0, ge=0, lt=65536)
     socket: Path | None = None
+    node_id: str | None = Field(None, pattern=f"^{NODE_ID}$")
+    advertise: Annotated[str, AfterValidator(_host_or_address)] | None = None
+    etcd: str | None = None
+    cluster: str = "default"
+    etcd_ca: Path | None = None
+    etcd_cert: Path | None = None
+    etcd_key: Path | None = None
+    etcd_user: str | None = None
+    etcd_password: SecretStr | None = None  # no flag, which every user of the host could read
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
     ] = "info"

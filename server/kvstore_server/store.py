@@ -18,6 +18,7 @@ from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
 from kvstore_server.reading import Part, Reading, Traffic
 from kvstore_server.space import footprints
+from kvstore_server.tombstones import Tombstones
 
 _PREFETCH_PATIENCE_S = 30.0
 
@@ -40,6 +41,7 @@ class Store:
         self.index, self.ram, self.flash = index, ram, flash
         self.counters = Counters()
         self._policy = policy
+        self._tombstones = Tombstones()
         self._victims = Victims(index, index.alive)
 
         # Shares of the arena. Pins and views together leave a quarter for other work.
@@ -72,7 +74,9 @@ class Store:
             self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
         return slots.astype(bool)
 
-    async def put(self, keys: Keys, sizes: Array, deadline: float, receive: Receiver) -> Array:
+    async def put(
+        self, keys: Keys, sizes: Array, deadline: float, receive: Receiver, *, copy: bool = False
+    ) -> Array:
         """Which blocks are now held. If there is no room in time, `receive` is never called.
 
         The keys enter the index only when their bytes are whole, so a stalled writer keeps
@@ -92,6 +96,8 @@ class Store:
                 await self.ram.changed.until(lambda: self._make_index_room(keys), deadline)
                 self._policy.settle()
                 new = self._new(keys)[: self.index.room]
+                if copy:
+                    new = new[~self._tombstones.cover(keys.digests[new], monotonic())]
                 which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
                 slots = self.index.add(
                     keys.digests[which], sizes[which], checksums[which], keys.lineage[which]
@@ -156,6 +162,8 @@ class Store:
         self.flash.deleted(digests)
         if corrupt:
             self.counters.corrupt_blocks += len(held)
+        else:
+            self._tombstones.add(digests, monotonic())
         return slots.astype(bool)
 
     def prefetch(self, digests: Array) -> Array:

@@ -38,7 +38,7 @@ def test_the_vectors_in_the_docs():
     assert LLAMA.keys(range(1, 10), {1: b"image"})[1].hex() == "5e47ea6c45df4cd95f346febdf3fd1e7"
     assert LLAMA.named(["page-0"])[0].hex() == "6297bd9920f6d1e5e79255ad0138acbe"
     assert FULL.keys([7, -1])[0].hex() == "5f92f7bd3e95300f9263f4a6de2593f1"
-    assert keys.lineage[1].tolist() == (0xBF2A3BD9835DB2CF, 1, 0x28465CCB, 0xFC24377F, 0x08ED4F08)
+    assert keys.lineage[1].tolist() == (0xBF2A3BD9835DB2CF, 1, 0xC7BAA4A4, 0xFC24377F, 0x08ED4F08)
     assert checksum_one(keys[0], b"hello") == 0x2A7FD38CDF3F6E32
     assert bind(hash_each([b"hello"]), keys[:1].digests)[0] == 0x2A7FD38CDF3F6E32
 
@@ -122,7 +122,7 @@ def test_keys_keep_their_lineage_through_indexing():
     assert list(picked) == [keys[35], keys[10], keys[16]]
     assert picked.lineage["depth"].tolist() == [35, 10, 16]
     assert picked.lineage["parent"].tolist() == fingerprints(keys[[34, 9, 15]].digests).tolist()
-    assert picked.lineage["route"].tolist() == keys[[32, 0, 16]].lineage["route"].tolist()
+    assert picked.lineage["route"].tolist() == keys[[32, 1, 1]].lineage["route"].tolist()
     assert Keys.join([keys[:3], keys[[]], keys[3:]]).lineage.tolist() == keys.lineage.tolist()
     assert keys[np.arange(40) >= 38] == keys[-2:]
 

@@ -20,6 +20,7 @@ from tests.server.flash.blocks import KIB, SPACE, blocks, hits, store
 # went while drive0 was away.
 FIXTURE = Path(__file__).with_name("format-1.tar.xz")
 CHAIN = SPACE.keys(range(4 * 8))
+CHAIN.lineage["route"] = CHAIN.lineage["route"][0]  # as the archived drives have it
 CHAIN_SIZES = [40_000, 40_000, 1, 512, 3000, 32 * KIB, 40_000, 40_000]
 DELETED = slice(6, 8)
 

@@ -22,7 +22,7 @@ from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm.messages import Shard
 
 # A chain is hashed in segments, so that adding a block to a long one takes little time.
-_SEGMENT_BLOCKS = 4 * ROUTE_RUN
+_SEGMENT_BLOCKS = 2 * ROUTE_RUN
 
 
 class Chain:
@@ -75,6 +75,7 @@ class _Hasher:
         keys.lineage["depth"] += start
         if self._segments:
             keys.lineage["parent"][:1] = fingerprints(self._segments[-1].digests[-1:])
+            keys.lineage["route"][:ROUTE_RUN] = keys.lineage["route"][:1]  # it is no chain's first
         return keys
 
 
