@@ -98,6 +98,10 @@ class Space:
         self.size = size
         return True
 
+    def grow(self, size: int) -> None:
+        self.give(np.array([self.size]), np.array([size - self.size]))
+        self.size = size
+
     def emptiest_window(self, length: int, fixed: Array, fixed_ends: Array) -> int | None:
         """The start of the aligned window with the most free bytes and no fixed extent in it."""
         self._arrange(holes := self._holes())

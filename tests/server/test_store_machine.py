@@ -142,7 +142,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestStore = StoreMachine.TestCase
 TestStore.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 25)),
+    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 40)),
     stateful_step_count=30,
     deadline=None,
     derandomize=True,

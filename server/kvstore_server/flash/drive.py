@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Array, round_up, total
-from kvstore.numbers import Numbers
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash import format as disk
 from kvstore_server.flash import transfers
+from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import HEADER_BYTES, RECORD
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
@@ -46,6 +46,7 @@ class _Changes:
     records: list[tuple[Array, Array]] = field(default_factory=list)
     record_count: int = 0
     erased: list[Array] = field(default_factory=list)
+    superseded: list[Array] = field(default_factory=list)  # erased once their copies are synced
     extents: list[tuple[Array, Array]] = field(default_factory=list)
 
 
@@ -59,7 +60,7 @@ class Drive:
         self.least_records = min(size // 1024, 64 << 20) // RECORD.itemsize
         self.most_records = min(size // 2 // RECORD.itemsize, 2**31 - 1)
         self.space = Space(0)
-        self.records = Numbers(0, 0)
+        self.records = Blanks(np.ones(0, bool))
         self.scheduler = Scheduler(bytes_per_s)
         self.wear = Wear(daily_bytes)
         self.fault = ""
@@ -82,6 +83,10 @@ class Drive:
         file_system_bytes = 4 * PAGE + self.size // 8192  # the folder and the extent trees
         rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
         return int(rest - rest % PAGE)
+
+    @property
+    def block_count(self) -> int:
+        return self.records.limit - self.records.free
 
     @property
     def responsive(self) -> bool:
@@ -174,6 +179,10 @@ class Drive:
         self.record(numbers, np.zeros(len(numbers), RECORD))
         self._changes.erased.append(numbers)
 
+    def supersede(self, numbers: Array) -> None:
+        """Erases records beyond the limit, whose blocks have just been given new ones."""
+        self._changes.superseded.append(numbers)
+
     def free(self, offsets: Array, lengths: Array) -> None:
         """The space comes back after the next commit."""
         self._changes.extents.append((offsets, lengths))
@@ -250,6 +259,9 @@ class Drive:
             self.files.write_wear(*wear)
             self.files.sync(disk.INDEX)
             written = _index_bytes(numbers)
+        for numbers in changes.superseded:
+            self.files.erase_records(numbers)
+            self.files.sync(disk.INDEX)
         self.files.check_present()
         return written
 

@@ -128,6 +128,9 @@ class Files:
         for run, position in enumerate(disk.record_position(numbers[first]).tolist()):
             self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
 
+    def erase_records(self, numbers: Array) -> None:
+        self.write_records(numbers, np.zeros(len(numbers), RECORD))
+
     def read_wear(self) -> tuple[int, int]:
         header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)
         day, written_bytes = disk.unpack_sealed(disk.WEAR, header[disk.WEAR_OFFSET :]) or (0, 0)

@@ -80,6 +80,9 @@ class Loader:
     async def _try(self, load: _Load, drive: Drive, slots: Array) -> bool:
         index, ram = self._index, self._ram
         sizes = index.size[slots]
+        if sizes[0] > ram.space.size:  # stored when the node had more RAM
+            index.remove(slots[index.alive(slots)])
+            return True
         if not (reservation := await ram.reserve(sizes, load.deadline)):
             return False
         try:

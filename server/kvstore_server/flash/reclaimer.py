@@ -29,7 +29,7 @@ _MOST_RESERVE_BYTES = 256 << 20  # for each drive
 _SCATTERED = 1 / 12  # with this much free, more eviction is not the cure
 _EVICTING_ATTEMPTS = 12
 _MOST_WINDOW_BYTES = 16 << 20  # unless a block needs more
-_MOST_GROWTH_BYTES = 64 << 20
+_MOST_STEP_BYTES = 64 << 20
 _LOAD_PATIENCE_S = 2.0
 
 
@@ -69,21 +69,35 @@ class Reclaimer:
                 return True
         return False
 
-    async def grow_index(self, drive: Drive) -> None:
-        """Gives the index file the end of the data file, as small blocks need more records."""
-        step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_GROWTH_BYTES)
-        limit = min(drive.records.limit + step_bytes // RECORD.itemsize, drive.most_records)
+    async def fit_index(self, drive: Drive, count: int) -> None:
+        """Moves the border between the two files a step, if this many more blocks call for it."""
+        records, space = drive.records, drive.space
+        step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_STEP_BYTES)
+        step = step_bytes // RECORD.itemsize
+        if records.free < count:
+            limit = min(records.limit + step, drive.most_records)
+            if limit > records.limit and space.used <= drive.data_bytes(limit):
+                await self._alone(drive, partial(self._grow_index, drive, limit))
+        elif space.free < space.size // 8:
+            limit = records.limit - step
+            if limit >= max(2 * (drive.block_count + count), drive.least_records):
+                await self._alone(drive, partial(self._shrink_index, drive, limit))
+
+    async def _grow_index(self, drive: Drive, limit: int) -> bool:
         data_bytes = min(drive.data_bytes(limit), drive.space.size)
+        if not drive.space.shrink(data_bytes):
+            await self._clear(drive, data_bytes, drive.space.size)
+        if done := drive.space.shrink(data_bytes) and await drive.resize(data_bytes, limit):
+            drive.records.resize(limit)
+        return done
 
-        async def grow() -> bool:
-            if not drive.space.shrink(data_bytes):
-                await self._clear(drive, data_bytes, drive.space.size)
-            if drive.space.shrink(data_bytes) and await drive.resize(data_bytes, limit):
-                drive.records.limit = limit
-            return True
-
-        if limit > drive.records.limit and drive.space.free >= drive.space.size - data_bytes:
-            await self._alone(drive, grow)
+    async def _shrink_index(self, drive: Drive, limit: int) -> bool:
+        drive.records.resize(limit)
+        self._stripe.renumber(drive)
+        await drive.commit()
+        if done := await drive.resize(data_bytes := drive.data_bytes(limit), limit):
+            drive.space.grow(data_bytes)
+        return done
 
     async def _alone(self, drive: Drive, work: Callable[[], Awaitable[bool]]) -> bool:
         """Runs work while no new block goes to the drive. It does not wait for one that stalls."""

@@ -8,9 +8,9 @@ import numpy as np
 from kvstore.arrays import Array, total
 from kvstore.index import NOWHERE
 from kvstore.keys import fingerprints, first_of_each
-from kvstore.numbers import Numbers
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_server.flash import format as disk
+from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.stripe import Stripe
@@ -83,16 +83,14 @@ class Recovery:
         limit = min(self._files.record_limit, fitting, drive.most_records)
         return max(2 * count if count < limit // 4 else limit, drive.least_records)
 
-    def _number(self, limit: int) -> Numbers:
+    def _number(self, limit: int) -> Blanks:
         """Moves records from beyond the limit to blanks. A crash meanwhile leaves duplicates."""
         index, drive = self._index, self._drive
-        blank, end = np.ones(limit, bool), 0
+        blank = np.ones(limit, bool)
         for slots in self._stripe.each_on(drive):
             numbers = index.record[slots]
             blank[numbers[numbers < limit]] = False
-            end = max(end, min(int(numbers.max(initial=-1)) + 1, limit))
-        free = Numbers(end, limit)
-        free.give(blank[:end].nonzero()[0][::-1])
+        free = Blanks(blank)
         for slots in self._stripe.each_on(drive):
             moving, homeless = np.split(slots[index.record[slots] >= limit], [free.free])
             drive.space.give(*self._stripe.extents(drive, homeless))
@@ -131,4 +129,4 @@ class Recovery:
 
     def _erase(self, numbers: Array) -> None:
         self._dropped += len(numbers)
-        self._files.write_records(numbers, np.zeros(len(numbers), RECORD))
+        self._files.erase_records(numbers)

@@ -85,6 +85,17 @@ class Stripe:
         drive.free(*self.extents(drive, slots))
         self._point(drive, slots, offsets)
 
+    def renumber(self, drive: Drive) -> None:
+        """Gives new records to the blocks whose records lie beyond the drive's limit."""
+        index = self.index
+        slots = self.on(
+            drive, index.where(lambda slots: index.record[slots] >= drive.records.limit)
+        )
+        if len(slots := slots[index.alive(slots)]):
+            drive.supersede(index.record[slots])
+            index.record[slots] = drive.records.take(len(slots))
+            self._point(drive, slots, index.flash[slots] - drive.base)
+
     def next_victims(self) -> Array:
         return self._victims.take(1024, np.ones_like)
 

@@ -17,8 +17,8 @@ def choose_window(stripe: Stripe, drive: Drive, wide: int) -> int | None:
     Emptiness alone would pick the new blocks beside the last window, again and again. A drive
     with many blocks is only searched around the policy's next victims.
     """
-    size, count = drive.space.size, drive.records.limit - drive.records.free
-    reach = max(size * _BLOCKS_WEIGHED // max(count, 1), 2 * wide)
+    size = drive.space.size
+    reach = max(size * _BLOCKS_WEIGHED // max(drive.block_count, 1), 2 * wide)
     victims, _ = stripe.extents(drive, stripe.on(drive, stripe.next_victims()))
     for middle in [0] if reach >= size else [*victims[::256].tolist(), size // 2]:
         low, high = max(middle - reach, 0), min(middle + reach, size)

@@ -147,8 +147,8 @@ class Writer:
         """Starts to write some leading blocks to the first drive with room. Returns how many."""
         for drive in drives:
             await self._until_not_busy(drive)
-            if drive.writable and drive.records.free < len(slots):
-                await self._reclaimer.grow_index(drive)
+            if drive.writable:
+                await self._reclaimer.fit_index(drive, len(slots))
             if drive.writable and len(offsets := drive.allocate(lengths[: drive.records.free])):
                 numbers = drive.records.take(len(offsets))
                 drive.writes += 1

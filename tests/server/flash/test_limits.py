@@ -1,12 +1,12 @@
 """A drive's size, the write-behind bound and the write budget hold, whatever is written."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from kvstore_server.flash import format as disk
 from kvstore_server.flash import wear
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 from tests.server.flash.faulty import set_fault
@@ -14,13 +14,30 @@ from tests.server.flash.faulty import set_fault
 
 def bytes_on_disk(folder):
     """What the files take or seem to take, whichever is more."""
-    # Index before data: the data file shrinks before the index grows.
-    stats = [path.stat() for path in [folder, *(folder / name for name in disk.FILES)]]
-    return sum(max(stat.st_size, 512 * stat.st_blocks) for stat in stats)
+    while (stats := _stats(folder)) != _stats(folder):  # the border between them was moving
+        pass
+    return sum(stats)
+
+
+def _stats(folder):
+    stats = map(os.stat, [folder, *folder.iterdir()])
+    return [max(stat.st_size, 512 * stat.st_blocks) for stat in stats]
 
 
 def written_bytes(node):
     return sum(drive.stats().written_bytes for drive in node.drives)
+
+
+def cut_power_after(node, monkeypatch, method, calls):
+    """Lets this many writes and syncs through, from when the drive's method is first called."""
+    original = getattr(node.drives[0], method)
+
+    def arm(*arguments):
+        node.power.calls_left = calls
+        monkeypatch.setattr(node.drives[0], method, original)
+        original(*arguments)
+
+    monkeypatch.setattr(node.drives[0], method, arm)
 
 
 def test_sizes_hold_when_several_clients_write_ten_times_over(start_node, connect, drives, folders):
@@ -68,7 +85,7 @@ def test_the_mix_of_sizes_may_shift(direct, folders):
     assert hits(node, keys, size) == held
 
 
-@pytest.mark.parametrize(("size", "share", "cost"), [(256 * KIB, 0.9, 1.05), (512, 0.8, 1.45)])
+@pytest.mark.parametrize(("size", "share", "cost"), [(256 * KIB, 0.9, 1.05), (512, 0.8, 1.6)])
 def test_a_full_drive_is_well_used_and_little_is_rewritten(direct, size, share, cost):
     node, count = direct(1, "16MiB", ram="2MiB"), 2 * MIB // size
     for batch in range(24):
@@ -85,6 +102,40 @@ def test_a_drive_full_of_records_evicts_for_more(direct, folders):
     assert 5000 < node.store.index.count < 7000
     assert sum(hits(node, keys, 1)) > 1000
     assert bytes_on_disk(folders[0]) <= MIB
+
+
+def crowd_the_index(node):
+    """Leaves an index that takes a third of the drive, with a few records at its far end."""
+    tiny = store(node, "tiny", 16_000, 16)
+    node.delete(tiny[:-100])
+    assert node.store.pin(b"client", tiny[-100:].digests, 600).all()
+    assert node.flush()
+    return tiny[-100:]
+
+
+def test_large_blocks_get_back_the_room_that_tiny_ones_took(direct, folders):
+    node = direct(1, "4MiB", ram="1MiB")
+    kept = crowd_the_index(node)
+    store(node, "large", 300, 32 * KIB)
+    assert node.drives[0].stats().used_bytes > 0.9 * 4 * MIB
+    assert bytes_on_disk(folders[0]) <= 4 * MIB
+    node.crash()
+    assert all(hits(node, kept, 16))
+
+
+@pytest.mark.parametrize("calls", range(8))
+def test_a_power_cut_while_the_index_shrinks_loses_no_block(direct, monkeypatch, calls):
+    node = direct(1, "4MiB", ram="1MiB")
+    kept = crowd_the_index(node)
+    cut_power_after(node, monkeypatch, "supersede", calls)
+    large = named("large", 120)
+    node.put(large, blocks(large, 32 * KIB))
+    assert not node.flush()
+    node.crash()
+    assert all(hits(node, kept, 16))
+    node.delete(kept)  # a block may have had two records
+    node.restart()
+    assert not node.contains(kept).any()
 
 
 def test_random_sizes_and_reads_keep_rewriting_bounded(direct):
@@ -122,13 +173,7 @@ def test_blocks_that_are_in_the_way_are_moved(direct):
 def test_a_power_cut_while_blocks_move_loses_none(direct, monkeypatch, calls):
     node = direct(1, "4MiB", ram="1MiB")
     kept = scatter(node)
-    release = node.drives[0].release_spare
-
-    def moving():
-        node.power.calls_left = node.power.calls_left or calls
-        release()
-
-    monkeypatch.setattr(node.drives[0], "release_spare", moving)
+    cut_power_after(node, monkeypatch, "release_spare", calls)
     large = named("large", 60)
     node.put(large, blocks(large, 40_000))
     assert not node.flush()

@@ -131,3 +131,11 @@ def test_recovery_in_several_passes_finds_the_same_holes(direct, monkeypatch):
     store(node, "filler", 40, 100_000)
     node.restart()
     assert hits(node, keys, sizes) == [n % 3 > 0 for n in range(len(keys))]
+
+
+def test_a_block_too_large_for_a_smaller_ram_is_a_prompt_miss(direct):
+    node, sizes = direct(), [2 * MIB, 64 * KIB]
+    keys = store(node, "block", 2, sizes)
+    node.restart(ram="1MiB")
+    assert hits(node, keys, sizes) == [False, True]
+    assert node.contains(keys).tolist() == [False, True]
