@@ -74,7 +74,9 @@ class Index:
         return self._table.find(self.lineage["parent"][slots], None)
 
     def parent(self, slot: int) -> int:
-        fingerprint = self.lineage.item(slot)[0]
+        return self.find_fingerprint(self.lineage.item(slot)[0])
+
+    def find_fingerprint(self, fingerprint: int) -> int:
         return self._table.find_one(fingerprint) if fingerprint else 0
 
     def digests(self, slots: Array) -> Array:

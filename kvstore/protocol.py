@@ -42,7 +42,7 @@ HELLO = Method(1, "Hello", pb.HelloRequest, pb.HelloReply)
 ATTACH = Method(2, "Attach", pb.HelloRequest, pb.HelloReply)
 MATCH = Method(3, "Match", pb.KeysRequest, pb.MatchReply)
 CONTAINS = Method(4, "Contains", pb.KeysRequest, pb.MaskReply)
-OFFER = Method(5, "Offer", pb.KeysRequest, pb.MaskReply)
+OFFER = Method(5, "Offer", pb.OfferRequest, pb.OfferReply)
 PUT = Method(6, "Put", pb.PutRequest, pb.PutReply)
 GET = Method(7, "Get", pb.GetRequest, pb.GetReply)
 DELETE = Method(8, "Delete", pb.DeleteRequest, pb.MaskReply)
@@ -54,6 +54,7 @@ GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
 LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
 SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply)
 DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply)
+ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
 

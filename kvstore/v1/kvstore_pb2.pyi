@@ -47,10 +47,40 @@ class KeysRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
 
 class MatchReply(_message.Message):
-    __slots__ = ("count",)
+    __slots__ = ("count", "tip")
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    TIP_FIELD_NUMBER: _ClassVar[int]
     count: int
-    def __init__(self, count: _Optional[int] = ...) -> None: ...
+    tip: bool
+    def __init__(self, count: _Optional[int] = ..., tip: bool = ...) -> None: ...
+
+class EstimateReply(_message.Message):
+    __slots__ = ("count", "bytes", "seconds")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    bytes: int
+    seconds: float
+    def __init__(self, count: _Optional[int] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class OfferRequest(_message.Message):
+    __slots__ = ("keys", "first_lineage", "continuing")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUING_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    first_lineage: bytes
+    continuing: bool
+    def __init__(self, keys: _Optional[bytes] = ..., first_lineage: _Optional[bytes] = ..., continuing: bool = ...) -> None: ...
+
+class OfferReply(_message.Message):
+    __slots__ = ("mask", "retry_ms")
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    RETRY_MS_FIELD_NUMBER: _ClassVar[int]
+    mask: bytes
+    retry_ms: int
+    def __init__(self, mask: _Optional[bytes] = ..., retry_ms: _Optional[int] = ...) -> None: ...
 
 class MaskReply(_message.Message):
     __slots__ = ("mask",)
@@ -59,13 +89,14 @@ class MaskReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "data")
+    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "data")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
@@ -73,28 +104,33 @@ class PutRequest(_message.Message):
     checksums: bytes
     timeout_ms: int
     copy: bool
+    admitted: bool
     data: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
-    __slots__ = ("mask", "before_parent")
+    __slots__ = ("mask", "before_parent", "retry_ms")
     MASK_FIELD_NUMBER: _ClassVar[int]
     BEFORE_PARENT_FIELD_NUMBER: _ClassVar[int]
+    RETRY_MS_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     before_parent: bool
-    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ...) -> None: ...
+    retry_ms: int
+    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "timeout_ms", "borrow")
+    __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     BORROW_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
     timeout_ms: int
     borrow: bool
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ...) -> None: ...
+    earlier_keys: bytes
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ...) -> None: ...
 
 class GetReply(_message.Message):
     __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "data")
@@ -217,7 +253,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "orphaned_share")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "orphaned_share", "admission")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +280,7 @@ class StatsReply(_message.Message):
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     ORPHANED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    ADMISSION_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_s: float
     blocks: int
@@ -270,10 +307,46 @@ class StatsReply(_message.Message):
     node_id: str
     draining: bool
     orphaned_share: float
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., orphaned_share: _Optional[float] = ...) -> None: ...
+    admission: AdmissionStats
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ...) -> None: ...
+
+class AdmissionStats(_message.Message):
+    __slots__ = ("state", "headroom", "budget_left", "queued_reads", "refused_blocks", "resources")
+    class RefusedBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HEADROOM_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_LEFT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_READS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    headroom: float
+    budget_left: float
+    queued_reads: int
+    refused_blocks: _containers.ScalarMap[str, int]
+    resources: _containers.RepeatedCompositeFieldContainer[ResourceStats]
+    def __init__(self, state: _Optional[str] = ..., headroom: _Optional[float] = ..., budget_left: _Optional[float] = ..., queued_reads: _Optional[int] = ..., refused_blocks: _Optional[_Mapping[str, int]] = ..., resources: _Optional[_Iterable[_Union[ResourceStats, _Mapping]]] = ...) -> None: ...
+
+class ResourceStats(_message.Message):
+    __slots__ = ("name", "capacity_bytes_per_s", "average_bytes_per_s", "peak_bytes_per_s")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    AVERAGE_BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    capacity_bytes_per_s: float
+    average_bytes_per_s: float
+    peak_bytes_per_s: float
+    def __init__(self, name: _Optional[str] = ..., capacity_bytes_per_s: _Optional[float] = ..., average_bytes_per_s: _Optional[float] = ..., peak_bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class DriveStats(_message.Message):
-    __slots__ = ("path", "state", "fault", "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors")
+    __slots__ = ("path", "state", "fault", "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors", "bytes_per_s")
     PATH_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +355,7 @@ class DriveStats(_message.Message):
     READ_BYTES_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
     path: str
     state: str
     fault: str
@@ -290,4 +364,5 @@ class DriveStats(_message.Message):
     read_bytes: int
     written_bytes: int
     errors: int
-    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., fault: _Optional[str] = ..., size_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., errors: _Optional[int] = ...) -> None: ...
+    bytes_per_s: float
+    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., fault: _Optional[str] = ..., size_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., errors: _Optional[int] = ..., bytes_per_s: _Optional[float] = ...) -> None: ...

@@ -1,5 +1,6 @@
 """The contract's messages, checked and turned into calls on the Store. All lanes share this."""
 
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from kvstore.eviction.tree import orphaned_share
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.protocol import MASK, MAX_BLOCK_BYTES, MAX_KEYS, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.control import Caller
 from kvstore_server.reading import Part, Reading
 from kvstore_server.store import Receiver, Store
 
@@ -27,6 +29,7 @@ class Put:
     sizes: Array
     deadline: float
     copy: bool
+    admitted: bool
 
 
 class Api:
@@ -45,9 +48,9 @@ class Api:
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
-            protocol.MATCH: lambda request: pb.MatchReply(count=store.match(_digests(request))),
+            protocol.MATCH: self._match,
             protocol.CONTAINS: lambda request: _mask(store.contains(_digests(request))),
-            protocol.OFFER: lambda request: _mask(store.offer(_digests(request))),
+            protocol.OFFER: self._offer,
             protocol.PREFETCH: lambda request: _mask(store.prefetch(_digests(request))),
             protocol.GET_SMALL: self._get_small,
             protocol.DELETE: self._delete,
@@ -73,6 +76,10 @@ class Api:
             raise ProtocolError("this is another node, or it has restarted")
         return self._hello
 
+    def caller(self, client_id: bytes, host: str | None) -> Caller:
+        """`host` is None on the shm lane."""
+        return Caller(client_id[:32], host is not None and self.store.admission.link.carries(host))
+
     def parse_put(self, request: pb.PutRequest) -> Put:
         digests = _digests(request)
         sizes = unpack("sizes", request.sizes, SIZE, len(digests))
@@ -81,19 +88,33 @@ class Api:
         lineage = np.zeros(len(digests), LINEAGE)
         if raw := request.lineage:
             lineage = unpack("lineage", raw, LINEAGE, len(digests))
-        return Put(Keys(digests, lineage), sizes, _deadline(request), request.copy)
+        return Put(
+            Keys(digests, lineage), sizes, _deadline(request), request.copy, request.admitted
+        )
 
-    async def put(self, put: Put, receive: Receiver) -> pb.PutReply:
-        held = await self.store.put(put.keys, put.sizes, put.deadline, receive, copy=put.copy)
+    async def put(self, put: Put, receive: Receiver, caller: Caller) -> pb.PutReply:
+        if not put.admitted:
+            digests, lineage = put.keys.digests, put.keys.lineage
+            held = self.store.contains(digests)
+            if retry_s := self.store.admit(digests, held, lineage, continuing=False):
+                return pb.PutReply(mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000))
+        held = await self.store.put(
+            put.keys, put.sizes, put.deadline, receive, caller, copy=put.copy
+        )
         index = self.store.index
         first = index.find_one(put.keys[0]) if len(held) else 0
         before_parent = bool(index.lineage["parent"][first]) and not index.parent(first)
         return pb.PutReply(mask=held.tobytes(), before_parent=before_parent)
 
-    def read(self, request: pb.GetRequest) -> Reading:
+    def read(self, request: pb.GetRequest, caller: Caller) -> Reading:
         digests = _digests(request)
         sizes = unpack("sizes", raw, SIZE, len(digests)) if (raw := request.sizes) else None
-        return self.store.read(digests, sizes, _deadline(request), request.borrow)
+        earlier = unpack("earlier_keys", request.earlier_keys, DIGEST)
+        return self.store.read(digests, sizes, _deadline(request), request.borrow, caller, earlier)
+
+    def estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
+        count, count_bytes, seconds = self.store.estimate(_digests(request), caller)
+        return pb.EstimateReply(count=count, bytes=count_bytes, seconds=seconds)
 
     def describe(self, reading: Reading, part: Part) -> pb.GetReply:
         return pb.GetReply(
@@ -106,6 +127,19 @@ class Api:
 
     async def flush(self, request: pb.FlushRequest) -> pb.FlushReply:
         return pb.FlushReply(synced=await self.store.flash.flush(_deadline(request, np.inf)))
+
+    def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
+        count = self.store.match(digests := _digests(request))
+        last = count and self.store.index.find_one(digests[count - 1].tobytes())
+        return pb.MatchReply(count=count, tip=self.store.admission.tips.is_tip(last))
+
+    def _offer(self, request: pb.OfferRequest) -> pb.OfferReply:
+        lineage = unpack(
+            "first_lineage", request.first_lineage or bytes(LINEAGE.itemsize), LINEAGE, 1
+        )
+        held = self.store.offer(digests := _digests(request))
+        retry_s = self.store.admit(digests, held, lineage, continuing=request.continuing)
+        return pb.OfferReply(mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000))
 
     def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
         if len(key := request.key) != KEY_BYTES:
@@ -170,6 +204,7 @@ class Api:
             drives=drives,
             node_id=self._hello.node_id,
             draining=self._hello.draining,
+            admission=store.admission.stats(),
             orphaned_share=orphaned_share(store.index),
             **asdict(store.counters),
         )

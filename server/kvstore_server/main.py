@@ -56,6 +56,15 @@ def serve(
     drive_write_budget: Annotated[
         str | None, _text("SIZE", "The most to write to each drive in a day (UTC).")
     ] = None,
+    headroom: Annotated[
+        str | None,
+        _text(
+            "X", "Bandwidth kept for bursts, as a multiple of average demand. Default 2; 1 is off."
+        ),
+    ] = None,
+    link_speed: Annotated[
+        str | None, _text("RATE", "Such as 25Gbit/s. Default: what the system reports.")
+    ] = None,
     tcp_port: Annotated[
         str | None, _text("PORT", "Port of the tcp lane, for a firewall. Default: any free one.")
     ] = None,

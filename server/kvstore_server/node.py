@@ -22,6 +22,8 @@ from kvstore.index import Index
 from kvstore.protocol import join_address, split_address
 from kvstore.units import show_size
 from kvstore_server import membership
+from kvstore_server.admission.control import Admission
+from kvstore_server.admission.link import Link, find_link
 from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import Flash
@@ -36,6 +38,7 @@ from kvstore_server.store import Store
 
 log = logging.getLogger(__name__)
 
+_NO_LINK = Link()
 _TICK_S = 0.1
 _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
 
@@ -57,7 +60,9 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
             raise SetupError(f"clients cannot reach {host}; give an address with --advertise")
         shm_name = str(settings.socket.absolute()) if settings.socket else _abstract_name()
         shm = stack.enter_context(_listen_locally(shm_name))
-        store = await stack.enter_async_context(open_store(settings, open_folder))
+        speed = settings.link_speed
+        link = Link(speed, includes_loopback=True) if speed else find_link(tcp.getsockname()[0])
+        store = await stack.enter_async_context(open_store(settings, open_folder, link))
 
         api, watchdog = Api(store, tcp.getsockname()[1], shm_name), Watchdog()
         lanes = FramedLanes(api, watchdog)
@@ -88,7 +93,7 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
 
 @contextlib.asynccontextmanager
 async def open_store(
-    settings: Settings, open_folder: Callable[[Path], Files] = Files
+    settings: Settings, open_folder: Callable[[Path], Files] = Files, link: Link = _NO_LINK
 ) -> AsyncIterator[Store]:
     available = psutil.virtual_memory().available
     if settings.ram > available:
@@ -116,7 +121,7 @@ async def open_store(
             index.count,
         )
         try:
-            yield Store(index, policy, ram, flash)
+            yield Store(index, policy, ram, flash, Admission(index, flash, settings.headroom, link))
         finally:
             if not await flash.flush(monotonic() + _LAST_FLUSH_S):
                 log.warning("stopping with blocks that are not on flash")

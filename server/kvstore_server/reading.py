@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
@@ -63,6 +64,13 @@ class Reading:
             self._todo = self._todo[(sizes == self._sizes)[self._todo]]
             self.wrong_sizes = held - len(self._todo)
         self.slots = slots if len(self._todo) == len(slots) else slots[self._todo]
+        self.on_close: Callable[[], object] | None = None
+        self._due, self._client = 0.0, b""
+
+    def begin(self, count: int, due: float, client: bytes) -> None:
+        """Goes ahead with the first `count` of `slots`, and misses the rest."""
+        self._todo, self.slots = self._todo[:count], self.slots[:count]
+        self._due, self._client = due, client
         self._start(self.slots)
 
     @property
@@ -94,6 +102,8 @@ class Reading:
         while self._ready:
             self._release(self._ready.pop())
         self._traffic.misses += self._missed
+        if self.on_close:
+            self.on_close()
 
     def _start(self, slots: Array | None = None) -> bool:
         """Holds the next blocks that fit the window, and starts to load those not in RAM."""
@@ -111,7 +121,8 @@ class Reading:
         slots = slots[:count]
         cold = (self._index.ram.take(slots) < 0).nonzero()[0]
         if len(cold):
-            for task, which in self._loader.load(slots[cold], self._deadline).items():
+            loads = self._loader.load(slots[cold], self._deadline, self._due, self._client)
+            for task, which in loads.items():
                 part = self._hold(positions[cold[which]], slots[cold[which]], from_flash=True)
                 self._loading.setdefault(task, []).append(part)
             positions, slots = np.delete(positions, cold), np.delete(slots, cold)

@@ -58,6 +58,8 @@ class Settings(BaseSettings):
     eviction: Literal["adaptive", "lru"] = "adaptive"
     drive_limit: Rate | None = None
     drive_write_budget: Size | None = None
+    headroom: float = Field(2, ge=1, le=100)
+    link_speed: Rate | None = None
     tcp_port: int = Field(0, ge=0, lt=65536)
     socket: Path | None = None
     node_id: str | None = Field(None, pattern=f"^{NODE_ID}$")
@@ -89,7 +91,7 @@ class Settings(BaseSettings):
             raise ValueError(f"{value} bytes is under the least, 1MiB; is the unit missing?")
         return value
 
-    @field_validator("drive_limit", "drive_write_budget")
+    @field_validator("drive_limit", "drive_write_budget", "link_speed")
     @classmethod
     def _positive(cls, value: int | None) -> int | None:
         if value is not None and value < 1000:

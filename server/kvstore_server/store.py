@@ -6,13 +6,14 @@ from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Array, total
 from kvstore.checksums import checksum_one
 from kvstore.eviction import Policy
 from kvstore.eviction.victims import Victims
 from kvstore.index import Index
-from kvstore.keys import Keys, first_of_each
+from kvstore.keys import DIGEST, Keys, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES, SMALL_BYTES
+from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.flash import Flash
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
@@ -21,6 +22,8 @@ from kvstore_server.space import footprints
 from kvstore_server.tombstones import Tombstones
 
 _PREFETCH_PATIENCE_S = 30.0
+_MATCH_PATIENCE_S = 5.0
+_NO_KEYS = np.empty(0, DIGEST)
 
 # Fills the arena at these offsets with a put's blocks. Returns their checksums.
 Receiver = Callable[[Array], Awaitable[Array]]
@@ -37,8 +40,10 @@ class Counters(Traffic):
 
 
 class Store:
-    def __init__(self, index: Index, policy: Policy, ram: Ram, flash: Flash) -> None:
-        self.index, self.ram, self.flash = index, ram, flash
+    def __init__(
+        self, index: Index, policy: Policy, ram: Ram, flash: Flash, admission: Admission
+    ) -> None:
+        self.index, self.ram, self.flash, self.admission = index, ram, flash, admission
         self.counters = Counters()
         self._policy = policy
         self._tombstones = Tombstones()
@@ -57,11 +62,20 @@ class Store:
 
     def match(self, digests: Array) -> int:
         slots = self.index.find(digests)
-        count = len(slots) if slots.all() else int(slots.argmin())
+        count = _leading(slots)
         self._policy.matched(digests, slots)
+        if self.flash.drives:  # a read usually follows, and the drives can work in between
+            self.flash.loader.prefetch(slots[:count], monotonic() + _MATCH_PATIENCE_S)
         self.counters.matched_blocks += count
         self.counters.unmatched_blocks += len(slots) - count
         return count
+
+    def estimate(self, digests: Array, caller: Caller) -> tuple[int, int, float]:
+        """The leading blocks that are held: their count, bytes, and seconds to read."""
+        slots = self.index.find(digests)
+        slots = slots[: _leading(slots)]
+        seconds, _ = self.admission.arrivals(caller, slots, np.inf)
+        return len(slots), total(self.index.size[slots]), seconds.max(initial=0)
 
     def contains(self, digests: Array) -> Array:
         return self.index.find(digests).astype(bool)
@@ -74,8 +88,32 @@ class Store:
             self.flash.write_behind(np.unique(slots[(slots != 0) & (self.index.flash[slots] < 0)]))
         return slots.astype(bool)
 
+    def admit(self, digests: Array, held: Array, lineage: Array, *, continuing: bool) -> float:
+        """0 if the blocks that are not held may be put, or else when to ask again.
+
+        `lineage` starts with that of the first key.
+        """
+        if not (missing := len(held) - int(np.count_nonzero(held))):
+            return 0.0
+        fingerprint, _, _, model, _ = lineage.item(0)
+        if first := int(held.argmin()):
+            parent = self.index.find_one(digests[first - 1].tobytes())
+        else:
+            parent = self.index.find_fingerprint(fingerprint)
+        retry_s = self.admission.admit(parent, model, continuing=continuing)
+        if retry_s:
+            self._refuse("no_headroom", missing)
+        return retry_s
+
     async def put(
-        self, keys: Keys, sizes: Array, deadline: float, receive: Receiver, *, copy: bool = False
+        self,
+        keys: Keys,
+        sizes: Array,
+        deadline: float,
+        receive: Receiver,
+        caller: Caller = LOCAL,
+        *,
+        copy: bool = False,
     ) -> Array:
         """Which blocks are now held. If there is no room in time, `receive` is never called.
 
@@ -107,7 +145,8 @@ class Store:
                 self.ram.settle(reservation, new, slots)
                 self.flash.write_behind(slots)
                 self.counters.stored_blocks += len(new)
-                self.counters.stored_bytes += total(sizes[new])
+                self.counters.stored_bytes += (new_bytes := total(sizes[new]))
+                self.admission.stored(slots, new_bytes, caller)
                 if len(new) == len(keys):
                     return np.ones(len(keys), bool)
         finally:
@@ -116,13 +155,23 @@ class Store:
                 self.ram.cancel(reservation)
         return self._outcome(keys)
 
-    def read(self, digests: Array, sizes: Array | None, deadline: float, borrow: bool) -> Reading:
+    def read(
+        self,
+        digests: Array,
+        sizes: Array | None,
+        deadline: float,
+        borrow: bool,
+        caller: Caller = LOCAL,
+        earlier: Array = _NO_KEYS,
+    ) -> Reading:
+        """`earlier` are keys that another connection reads for the same call."""
         # Small parts let a view that is over the cap be lent in part.
         window = self._window_bytes // 4 if borrow else self._window_bytes
         reading = Reading(
             self.index, self.flash.loader, self.counters, digests, sizes, window, deadline
         )
         self._policy.read(reading.slots)
+        self.admission.begin_read(reading, earlier, caller, deadline)
         return reading
 
     def read_small(self, key: bytes, size: int) -> tuple[bytes, int] | None:
@@ -168,12 +217,8 @@ class Store:
 
     def prefetch(self, digests: Array) -> Array:
         slots = self.index.find(digests)
-        self._policy.prefetched(slots[slots != 0])
-        # Any more would only push the leading blocks out again.
-        leading = slots[next(batches(self.index.size[slots], self.ram.space.size // 2), slice(0))]
-        cold = leading[(leading != 0) & (self.index.ram[leading] < 0)]
-        if len(cold) and not self.ram.starved:
-            self.flash.loader.load(cold, monotonic() + _PREFETCH_PATIENCE_S)
+        self._policy.prefetched(held := slots[slots != 0])
+        self.flash.loader.prefetch(held, monotonic() + _PREFETCH_PATIENCE_S)
         return slots.astype(bool)
 
     def pin(self, client: bytes, digests: Array, seconds: float) -> Array:
@@ -188,6 +233,7 @@ class Store:
         self.pins.expire(monotonic())
         self.pins.drop_removed()
         self._policy.settle()
+        self.admission.tick()
         self.index.expect(4096)  # finishes a rebuild that writers left, which frees the old table
 
     def _drives_keep_up(self, needed: int) -> bool:
@@ -211,5 +257,14 @@ class Store:
 
     def _outcome(self, keys: Keys) -> Array:
         held = self.contains(keys.digests)
-        self.counters.refused_blocks += len(held) - int(np.count_nonzero(held))
+        if refused := len(held) - int(np.count_nonzero(held)):
+            self._refuse("no_room", refused)
         return held
+
+    def _refuse(self, reason: str, blocks: int) -> None:
+        self.counters.refused_blocks += blocks
+        self.admission.refusals[reason] += blocks
+
+
+def _leading(slots: Array) -> int:
+    return len(slots) if slots.all() else int(slots.argmin())

@@ -19,6 +19,7 @@ import numpy as np
 
 from kvstore.arrays import Array, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.meter import LEAST_BYTES
 from kvstore_server.flash import format as disk
 from kvstore_server.flash import transfers
 from kvstore_server.flash.blanks import Blanks
@@ -26,7 +27,7 @@ from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import HEADER_BYTES, RECORD
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
 from kvstore_server.flash.wear import Wear
-from kvstore_server.space import PAGE, Space, footprints
+from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,14 @@ class Drive:
     @property
     def block_count(self) -> int:
         return self.records.limit - self.records.free
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.scheduler.meter.bytes_per_s
+
+    @property
+    def read_bytes_per_s(self) -> float:
+        return self.scheduler.read_meter.bytes_per_s
 
     @property
     def responsive(self) -> bool:
@@ -240,7 +249,7 @@ class Drive:
     def stats(self) -> pb.DriveStats:
         stats = self._stats
         stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
-        stats.fault = self.fault
+        stats.fault, stats.bytes_per_s = self.fault, self.bytes_per_s
         used_bytes = self.space.used - self.freeing_bytes - total(self.spare[1])
         stats.used_bytes = 0 if self.fault else used_bytes
         return stats
@@ -284,7 +293,9 @@ class Drive:
         wanted: Callable[[], bool] = lambda: True,
     ) -> Any:
         try:
-            return await self.scheduler.run(kind, total(sizes), work, wanted)
+            count = total(sizes)
+            metered = count >= LEAST_BYTES and sizes.item(0) >= LARGE_BYTES
+            return await self.scheduler.run(kind, count, work, wanted, metered=metered)
         except OSError as error:
             if full := error.errno in (errno.ENOSPC, errno.EDQUOT):  # its blocks are still good
                 self._full_until = monotonic() + _FULL_S

@@ -9,6 +9,7 @@ from enum import Enum
 from time import monotonic
 from typing import Any
 
+from kvstore_server.admission.meter import Meter
 from kvstore_server.waiting import Signal
 
 THREADS = 4
@@ -33,13 +34,24 @@ class _Job:
     bytes: int
     work: Callable[[], Any]
     wanted: Callable[[], bool]
+    metered: bool
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     started: float = 0.0
+    span: tuple[float, float] = (0.0, 0.0)
+
+    def run(self) -> Any:
+        """Timed in its thread, so that a busy loop is not taken for a slow drive."""
+        start = monotonic()
+        outcome = self.work()
+        self.span = start, monotonic()
+        return outcome
 
 
 class Scheduler:
     def __init__(self, bytes_per_s: int | None) -> None:
         self._bytes_per_s = bytes_per_s
+        self.meter = Meter(bytes_per_s)  # of the present mix of reads and writes
+        self.read_meter = Meter(bytes_per_s)
         self._threads = ThreadPoolExecutor(THREADS + 2, "drive")  # for a commit and a roster too
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
@@ -60,11 +72,13 @@ class Scheduler:
         count: int,
         work: Callable[[], Any],
         wanted: Callable[[], bool] = lambda: True,
+        *,
+        metered: bool = False,
     ) -> Any:
         """The work's result, or None if it was no longer wanted when its turn came."""
         if self._failed:
             raise DriveFailedError
-        job = _Job(kind, count, work, wanted)
+        job = _Job(kind, count, work, wanted, metered)
         if kind is Kind.SYNC:
             self._start(job)
         else:
@@ -83,6 +97,12 @@ class Scheduler:
                 self._paced_until += job.bytes / self._bytes_per_s
                 await asyncio.sleep(self._paced_until - monotonic())
             self._start(job)
+
+    def measured(self, kind: Kind, count: int, start: float, end: float) -> None:
+        others = [job.kind for job in self._running if job.metered]
+        self.meter.record(count, start, end, alone=not others)
+        if kind is Kind.READ:
+            self.read_meter.record(count, start, end, alone=Kind.READ not in others)
 
     def fail(self) -> None:
         """Ends all waits but those for running reads, which may yet write into the arena."""
@@ -121,12 +141,14 @@ class Scheduler:
 
         def ended(future: asyncio.Future[Any]) -> None:
             self._running.remove(job)
+            if job.metered and not future.exception():
+                self.measured(job.kind, job.bytes, *job.span)
             _settle(job, future.exception() or future.result())
             self._changed.notify()
 
         job.started = monotonic()
         self._running.append(job)
-        asyncio.get_running_loop().run_in_executor(self._threads, job.work).add_done_callback(ended)
+        asyncio.get_running_loop().run_in_executor(self._threads, job.run).add_done_callback(ended)
 
 
 def _settle(job: _Job, outcome: Any) -> None:

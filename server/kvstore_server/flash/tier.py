@@ -12,6 +12,7 @@ from kvstore.index import NOWHERE, Index
 from kvstore_server.flash import aio
 from kvstore_server.flash.drive import STALLED_S, Drive
 from kvstore_server.flash.loader import Loader
+from kvstore_server.flash.probe import probe
 from kvstore_server.flash.recovery import Recovery
 from kvstore_server.flash.roster import Roster
 from kvstore_server.flash.stripe import SKIPPED, Stripe
@@ -28,7 +29,7 @@ _DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
 class Flash:
     def __init__(self, index: Index, ram: Ram, drives: list[Drive]) -> None:
         self.drives = drives
-        self._index = index
+        self._index, self._ram = index, ram
         self._tasks = Tasks()
         self._stripe = Stripe(index, drives)
         self.loader = Loader(self._stripe, ram, self._tasks)
@@ -63,6 +64,7 @@ class Flash:
             with _starting(drive):
                 drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
         for drive in self._stripe.healthy:
+            probe(drive, self._ram.memory)
             for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
                 self._tasks.start(work)
         if self.drives:

@@ -14,6 +14,7 @@ from kvstore import ProtocolError, framing, memory, protocol
 from kvstore.arrays import Array, joined, spans, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.control import LOCAL
 from kvstore_server.api import Api
 from kvstore_server.lanes.pipe import Pipe
 from kvstore_server.lanes.watchdog import Watchdog
@@ -95,6 +96,7 @@ class Connection:
         self._pipe, self._watch = pipe, pipe.watch
         self._ring_fd: int | None = None  # set on the shm lane
         self._client_id = b""
+        self._caller = LOCAL
         self._loans: list[Part] = []
 
     async def serve(self) -> None:
@@ -112,6 +114,8 @@ class Connection:
                 reply = answer(request)
             elif method is protocol.PUT:
                 reply = await self._put(request)
+            elif method is protocol.ESTIMATE:
+                reply = self._api.estimate(request, self._caller)
             elif method is protocol.FLUSH:
                 reply = await self._api.flush(request)
             else:
@@ -132,7 +136,10 @@ class Connection:
         reply = framing.frame(method.code, self._api.hello(request))
         if method is protocol.ATTACH:
             self._client_id = request.client_id
-        if self._pipe.sock.family == socket.AF_UNIX:
+        local = self._pipe.sock.family == socket.AF_UNIX
+        host = None if local else self._pipe.sock.getpeername()[0]
+        self._caller = self._api.caller(request.client_id, host)
+        if local:
             ring_bytes = framing.RING_SLOTS * framing.RING_SLOT_BYTES
             self._ring_fd = memory.create("kvstore-ring", ring_bytes)
             socket.send_fds(self._pipe.sock, [reply], [self._store.ram.fd, self._ring_fd])
@@ -172,13 +179,14 @@ class Connection:
             received = True
             return np.frombuffer(checksums, CHECKSUM)
 
-        reply = await self._api.put(put, receive)
+        reply = await self._api.put(put, receive, self._caller)
         if not received:  # closing is quicker than reading a payload only to discard it
-            raise ProtocolError(f"no room for {count} bytes in time")
+            reason = f"no headroom; retry in {reply.retry_ms} ms" if reply.retry_ms else ""
+            raise ProtocolError(reason or f"no room for {count} bytes in time")
         return reply
 
     async def _get(self, request: pb.GetRequest) -> None:
-        reading = self._api.read(request)
+        reading = self._api.read(request, self._caller)
         try:
             while True:
                 part = await reading.next()

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 import numpy as np
@@ -16,6 +17,7 @@ from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
+from kvstore_server.admission.control import Caller
 from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.lanes.watchdog import Watch, Watchdog
@@ -77,6 +79,7 @@ class Service:
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         table: dict[str, Any] = {m.name: unary(_guard(self._instant(m))) for m in self._api.instant}
         table["Flush"] = unary(_guard(self._flush))
+        table["Estimate"] = unary(_guard(self._estimate))
         table["Attach"] = streaming(_guard(self._attach))
         table["Get"] = streaming(_guard(self._get))
         table["Put"] = grpc.stream_unary_rpc_method_handler(_guard(self._put))
@@ -93,6 +96,10 @@ class Service:
         reply = await self._api.flush(framing.parse_message(pb.FlushRequest, raw))
         return reply.SerializeToString()
 
+    async def _estimate(self, raw: bytes, context: Context) -> bytes:
+        request = framing.parse_message(pb.KeysRequest, raw)
+        return self._api.estimate(request, self._caller(context)).SerializeToString()
+
     async def _attach(self, raw: bytes, context: Context) -> None:
         request = framing.parse_message(pb.HelloRequest, raw)
         reply = self._api.hello(request)
@@ -103,7 +110,7 @@ class Service:
             if request.client_id:
                 self._store.pins.forget(request.client_id)
 
-    async def _put(self, messages: AsyncIterator[bytes], _: Context) -> bytes:
+    async def _put(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
         with self._watched() as watch:
             messages = aiter(messages)
             async with self._turn(watch):
@@ -134,11 +141,11 @@ class Service:
                     raise ProtocolError("a block does not match its checksum")
                 return actual
 
-            reply = await self._api.put(put, receive)
+            reply = await self._api.put(put, receive, self._caller(context))
         return reply.SerializeToString()
 
     async def _get(self, raw: bytes, context: Context) -> None:
-        reading = self._api.read(framing.parse_message(pb.GetRequest, raw))
+        reading = self._api.read(framing.parse_message(pb.GetRequest, raw), self._caller(context))
         with contextlib.closing(reading), self._watched() as watch:
             while True:
                 part = await self._verified(await reading.next())
@@ -179,6 +186,10 @@ class Service:
         if sizes.sum() <= _HASH_ON_LOOP_BYTES:
             return checksums.bind(checksums.hash_each(blocks), digests)
         return checksums.bind(await asyncio.to_thread(checksums.hash_each, blocks), digests)
+
+    def _caller(self, context: Context) -> Caller:
+        peer = unquote(context.peer()).partition(":")[2]  # as in ipv6:%5B::1%5D:50000
+        return self._api.caller(peer.encode()[-32:], protocol.split_address(peer)[0])
 
     @contextlib.asynccontextmanager
     async def _turn(self, watch: Watch) -> AsyncIterator[None]:

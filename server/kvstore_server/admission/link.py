@@ -1,0 +1,37 @@
+"""The network link, as a resource."""
+
+import ipaddress
+import math
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Link:
+    bytes_per_s: float = math.inf
+    # A speed that the operator gave holds for loopback too, as a proxy may be in between.
+    includes_loopback: bool = False
+
+    def carries(self, host: str) -> bool:
+        if self.bytes_per_s == math.inf:
+            return False
+        peer = ipaddress.ip_address(host.removeprefix("::ffff:"))
+        return self.includes_loopback or not peer.is_loopback
+
+
+def find_link(host: str) -> Link:
+    """The interface that has this address; for a wildcard, all of them. Many report no speed."""
+    stats = psutil.net_if_stats()
+    everywhere = ipaddress.ip_address(host).is_unspecified
+    megabits = sum(
+        stats[name].speed
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in stats
+        and stats[name].isup
+        and any(
+            entry.address == host or (everywhere and entry.family != psutil.AF_LINK)
+            for entry in addresses
+        )
+    )
+    return Link(megabits * 1e6 / 8 or math.inf)
