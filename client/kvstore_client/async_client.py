@@ -41,6 +41,9 @@ class AsyncClient:
     async def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
         return await self._run(self._client.match, timeout, keys)
 
+    async def estimate(self, keys: Keys, *, timeout: Timeout = None) -> float:
+        return await self._run(self._client.estimate, timeout, keys)
+
     async def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         return await self._run(self._client.contains, timeout, keys)
 

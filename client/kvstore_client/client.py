@@ -68,6 +68,13 @@ class Client:
         """How many leading blocks are held. Like a read, it counts as a use."""
         return self._store.match(_checked(keys), self.deadline(timeout))
 
+    def estimate(self, keys: Keys, *, timeout: Timeout = None) -> float:
+        """The seconds that the leading held blocks would take to read now. It is not a use.
+
+        Infinite if the store does not answer.
+        """
+        return self._store.estimate(_checked(keys), self.deadline(timeout))
+
     def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks are held. It does not count as a use."""
         return self._store.ask(protocol.CONTAINS, _checked(keys), self.deadline(timeout))

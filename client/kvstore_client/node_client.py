@@ -1,9 +1,13 @@
 """Each of the client's calls, as it goes to one node."""
 
 import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Array, total
@@ -11,6 +15,7 @@ from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
 from kvstore_client.buffers import Blocks
+from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
@@ -20,11 +25,16 @@ from kvstore_client.staging import Batch
 from kvstore_client.transfer import Move, hash_all
 
 _FIRST = np.zeros(1, np.intp)
+_FIRST_GUESS_BYTES_PER_S = 2e9
+_LEAST_SAMPLE_S = 0.001  # a quicker read shows latency, not bandwidth
 
 
 class NodeClient:
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.conversations = Conversations()
+        self._retry_at = 0.0
+        self._read_bytes_per_s = _FIRST_GUESS_BYTES_PER_S
 
     def close(self) -> None:
         self.node.close()
@@ -36,8 +46,23 @@ class NodeClient:
             if reply := self.node.call(protocol.MATCH, request, deadline):
                 count = min(count + reply.count, part.stop)
             if count < part.stop:
+                if reply and reply.tip:
+                    self.conversations.matched(keys, count)
                 break
         return count
+
+    def estimate(self, keys: Keys, deadline: Deadline) -> float:
+        node_s = count_bytes = 0.0
+        began = monotonic()
+        for part in _requests(keys):
+            request = pb.KeysRequest(keys=keys.digests[part].tobytes())
+            if (reply := self.node.call(protocol.ESTIMATE, request, deadline)) is None:
+                return math.inf
+            node_s, count_bytes = node_s + reply.seconds, count_bytes + reply.bytes
+            if part.start + reply.count < part.stop:
+                break
+        # Copying overlaps the node's work.
+        return monotonic() - began + max(node_s, count_bytes / self._read_bytes_per_s)
 
     def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
         """For the methods that answer with a mask."""
@@ -65,9 +90,10 @@ class NodeClient:
                 return hit
 
         def read(part: slice) -> None:
-            Read(self.node, keys.digests[part], part.start, deadline).into(target, hit)
+            earlier = keys.digests[part.start - part.start % MAX_KEYS : part.start].tobytes()
+            Read(self.node, keys.digests[part], part.start, deadline).into(target, hit, earlier)
 
-        parts = _requests(keys)
+        began, parts = monotonic(), _requests(keys)
         if not self.node.shares_memory:  # a socket moves only so much
             parts = [
                 slice(part.start + share.start, part.start + share.stop)
@@ -75,6 +101,10 @@ class NodeClient:
                 for share in shares(target.sizes[part])
             ]
         self.node.in_parallel(read, parts, deadline)
+        if (took_s := monotonic() - began) > _LEAST_SAMPLE_S and hit.all():
+            # A slow read may have waited for flash, which the node's estimate covers.
+            sample, before = total(target.sizes) / took_s, self._read_bytes_per_s
+            self._read_bytes_per_s = max(sample, 0.9 * before + 0.1 * sample)
         return hit
 
     def get(self, keys: Keys, deadline: Deadline) -> list[Any]:
@@ -105,32 +135,42 @@ class NodeClient:
 
         def work(session: Session, connection: Connection) -> dict[str, Any]:
             reply = connection.call(protocol.STATS, pb.StatsRequest(), deadline)
-            drives = [_fields(drive) for drive in reply.drives]
-            lane = session.ready(deadline).name
-            return {"up": True, "lane": lane, **_fields(reply), "drives": drives}
+            return {"up": True, "lane": session.ready(deadline).name, **_plain(reply)}
 
         figures = node.run(work, deadline) or {"up": False, "error": node.last_problem}
-        return {node.address: figures | {"client": dict(node.problems)}}
+        client: dict[str, float] = dict(node.problems)
+        if (retry_s := self._retry_at - monotonic()) > 0:
+            client["retry_after_s"] = retry_s
+        return {node.address: figures | {"client": client}}
 
     def _mask(
         self, method: Method, digests: Array, deadline: Deadline, **fields: Any
-    ) -> tuple[Array, pb.HelloReply] | None:
-        def work(session: Session, connection: Connection) -> tuple[Array, pb.HelloReply]:
+    ) -> tuple[Array, Any, pb.HelloReply] | None:
+        def work(session: Session, connection: Connection) -> tuple[Array, Any, pb.HelloReply]:
             request = method.request(keys=digests.tobytes(), **fields)
             if method is protocol.PIN:
                 request.client_id = session.client_id
             reply = connection.call(method, request, deadline)
-            return unpack("mask", reply.mask, MASK, len(digests)), session.hello
+            return unpack("mask", reply.mask, MASK, len(digests)), reply, session.hello
 
         return self.node.run(work, deadline)
 
     def _put(
         self, keys: Keys, source: Batch, part: slice, stored: Array, deadline: Deadline
     ) -> None:
-        if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline)):
+        hints = {
+            "first_lineage": keys.lineage[part][:1].tobytes(),
+            "continuing": self.conversations.continues(keys),
+        }
+        if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline, **hints)):
             return
-        stored[part], limits = offer
+        stored[part], answer, limits = offer
         missing = (~stored[part]).nonzero()[0] + part.start
+        if answer.retry_ms:
+            self._retry_at = monotonic() + answer.retry_ms / 1000
+            message = f"no headroom for a new conversation; retry in {answer.retry_ms} ms"
+            self.node.note("refused", message, len(missing))
+            return
         fits = source.sizes[missing] <= limits.max_block_bytes
         if not fits.all():
             message = f"the node's RAM is too small for blocks over {limits.max_block_bytes} bytes"
@@ -151,6 +191,7 @@ class NodeClient:
                     sizes=sizes.tobytes(),
                     lineage=keys.lineage.take(which).tobytes(),
                     timeout_ms=deadline.node_ms(),
+                    admitted=True,
                 )
                 reply = connection.put(request, total(sizes), send, deadline)
                 stored[which] = unpack("mask", reply.mask, MASK, len(which))
@@ -162,7 +203,7 @@ class NodeClient:
         puts = [missing[share] for share in shares(source.sizes[missing], limits.put_bytes)]
         self.node.in_parallel(store, puts, deadline)
         if overtaken:
-            self._mask(protocol.OFFER, keys.digests[part], deadline)
+            self._mask(protocol.OFFER, keys.digests[part], deadline, continuing=True)
 
 
 def _requests(keys: Keys) -> list[slice]:
@@ -170,5 +211,15 @@ def _requests(keys: Keys) -> list[slice]:
     return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
 
 
-def _fields(message: Any) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+def _plain(value: Any) -> Any:
+    """Nested messages and repeated fields, as JSON's types."""
+    match value:
+        case Message():
+            return {f.name: _plain(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
+        case Mapping():
+            return {str(key): _plain(item) for key, item in value.items()}
+        case bytes():
+            return value.hex()
+        case Sequence() if not isinstance(value, str):
+            return list(map(_plain, value))
+    return value

@@ -44,7 +44,8 @@ class Read:
         self._node, self._digests, self._first, self._deadline = node, digests, first, deadline
         self._damaged: list[Array] = []
 
-    def into(self, out: Batch, hit: Array) -> None:
+    def into(self, out: Batch, hit: Array, earlier: bytes = b"") -> None:
+        """`earlier` are the keys before these that other connections are reading."""
         expected = out.sizes[self._first : self._first + len(self._digests)]
 
         def take(part: _Part) -> None:
@@ -63,7 +64,8 @@ class Read:
             finally:  # what arrived before a deadline or a failure still counts
                 hit[which] = self._verify(part, hashes, moved)
 
-        self._node.run(self._request(take, sizes=expected.tobytes()), self._deadline)
+        request = self._request(take, sizes=expected.tobytes(), earlier_keys=earlier)
+        self._node.run(request, self._deadline)
         self._report_damage()
 
     def copies(self, found: list[Any]) -> None:
@@ -105,6 +107,8 @@ class Read:
                 if reply.wrong_sizes and reply.last:
                     message = f"{reply.wrong_sizes} blocks differ in size from their buffers"
                     self._node.note("wrong_sizes", message, reply.wrong_sizes)
+                if reply.cut and reply.last:
+                    self._node.note("cut", f"{reply.cut} blocks would have been late", reply.cut)
 
         return work
 

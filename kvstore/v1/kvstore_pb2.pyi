@@ -133,7 +133,7 @@ class GetRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ...) -> None: ...
 
 class GetReply(_message.Message):
-    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "data")
+    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "cut", "data")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +142,7 @@ class GetReply(_message.Message):
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     LENT_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGE_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     sizes: bytes
@@ -151,8 +152,9 @@ class GetReply(_message.Message):
     offsets: bytes
     lent: bool
     acknowledge: bool
+    cut: int
     data: bytes
-    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., cut: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class GetSmallRequest(_message.Message):
     __slots__ = ("key", "size")

@@ -123,6 +123,7 @@ class Api:
             checksums=self.store.index.checksum.take(part.slots).tobytes(),
             last=reading.done,
             wrong_sizes=reading.wrong_sizes,
+            cut=reading.cut,
         )
 
     async def flush(self, request: pb.FlushRequest) -> pb.FlushReply:

@@ -58,7 +58,7 @@ class Reading:
         slots = index.find(digests)
         self._sizes = index.size.take(slots)  # 0 for a miss
         self._todo = self._sizes.nonzero()[0]
-        self.wrong_sizes = 0
+        self.wrong_sizes = self.cut = 0
         if sizes is not None and sizes.tobytes() != self._sizes.tobytes():
             held = len(self._todo)
             self._todo = self._todo[(sizes == self._sizes)[self._todo]]
@@ -69,6 +69,7 @@ class Reading:
 
     def begin(self, count: int, due: float, client: bytes) -> None:
         """Goes ahead with the first `count` of `slots`, and misses the rest."""
+        self.cut = len(self.slots) - count
         self._todo, self.slots = self._todo[:count], self.slots[:count]
         self._due, self._client = due, client
         self._start(self.slots)

@@ -1,11 +1,10 @@
 """`kvstore status`: what each node holds, and which tier its reads come from."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Any
 
-from google.protobuf.message import Message
 from rich.columns import Columns
 from rich.console import RenderableType
 from rich.text import Text
@@ -16,7 +15,7 @@ from kvstore_client.cli import options, output, store
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report, printable, ratio
 
-_STATE_STYLES = {"ok": "green", "stalled": "yellow"}
+_STATE_STYLES = {"ok": "green", "open": "green", "off": "", "stalled": "yellow", "paced": "yellow"}
 
 
 def status(
@@ -25,7 +24,7 @@ def status(
 ) -> None:
     """Show a store's tiers, hits and drives."""
     with store.connect(target) as client:
-        nodes = _plain(store.live_stats(client))
+        nodes = store.live_stats(client)
     output.emit(nodes, render, as_json)
     if down := [address for address, node in nodes.items() if not node["up"]]:
         raise CommandError(f"no node answers at {', '.join(down)}")
@@ -53,6 +52,7 @@ def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     yield _tiers(node)
     if drives := node.pop("drives"):
         yield from _drives(drives)
+    yield from _admission(dict(node.pop("admission")))
     nested = {name: node.pop(name) for name in list(node) if isinstance(node[name], dict | list)}
     yield _listing(node)
     for name, value in nested.items():
@@ -87,6 +87,7 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
         path, state = printable(drive.pop("path")), printable(drive.pop("state"))
         figures = [_show(name, drive.pop(name)) for name in columns]
         rows.append([path, Text(state, _STATE_STYLES.get(state, "red")), *figures])
+        del drive["bytes_per_s"]  # the bandwidth table has their sum
         if rest := {name: value for name, value in drive.items() if value}:  # such as its fault
             notes.append(f"{path}\n  {_show('', rest)}")
     table = output.table(["drive", "state", *map(_label, columns)], rows, labels=2)
@@ -95,6 +96,25 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
     yield table
     if notes:
         yield "\n".join(notes)
+
+
+def _admission(admission: Report) -> Iterator[RenderableType]:
+    state = printable(admission["state"])
+    refused = _show("", admission["refused_blocks"]) or "none"
+    budget = f", {max(admission['budget_left'], 0):.0%} of the budget left" * (state != "off")
+    yield Text.assemble(
+        ("admission ", "bold"),
+        (state, _STATE_STYLES.get(state, "red")),
+        f", headroom {admission['headroom']:g}x{budget}, {admission['queued_reads']:,} reads queued",
+        f"\nblocks refused: {refused}",
+    )
+    columns = "capacity_bytes_per_s", "average_bytes_per_s", "peak_bytes_per_s"
+    rows = [
+        [_label(resource["name"]), *(_show(name, resource[name]) for name in columns)]
+        for resource in admission["resources"]
+    ]
+    if rows:
+        yield output.table(["bandwidth", *map(_label, columns)], rows)
 
 
 def _listing(figures: Report) -> RenderableType:
@@ -130,17 +150,3 @@ def _show(name: str, value: Any) -> str:
         case float():
             return f"{value:,.3f}"
     return printable(str(value))
-
-
-def _plain(value: Any) -> Any:
-    """Nested messages and repeated fields, as JSON's types."""
-    match value:
-        case Message():
-            return {f.name: _plain(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
-        case Mapping():
-            return {str(key): _plain(item) for key, item in value.items()}
-        case bytes():
-            return value.hex()
-        case Sequence() if not isinstance(value, str):
-            return list(map(_plain, value))
-    return value

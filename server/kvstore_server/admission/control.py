@@ -62,8 +62,9 @@ class Admission:
             seconds, due = self.arrivals(caller, np.concatenate((ahead, slots)), deadline)
             if len(late := (seconds > max(deadline - monotonic(), 0)).nonzero()[0]):
                 count = max(late.item(0) - len(ahead), 0)
-                self.refusals["deadline"] += len(slots) - count
         reading.begin(count, due, caller.id)
+        if reading.cut:
+            self.refusals["deadline"] += reading.cut
         if caller.over_link:
             count_bytes = total(self._index.size[reading.slots])
             self.charge(slots, Resource.LINK_OUT, count_bytes)

@@ -25,7 +25,7 @@ def due_time(now: float, transfer_s: float, client_backlog_s: float, deadline: f
 
 @dataclass(eq=False)
 class Entry:
-    bytes: int
+    size: int
     client: bytes
     due: float
     deadline: float
@@ -42,22 +42,22 @@ class ReadQueue(Generic[E]):
         self.running: list[E] = []
 
     def bytes_before(self, due: float) -> int:
-        waiting = sum(entry.bytes for entry in self.waiting if entry.due <= due)
-        return waiting + sum(entry.bytes for entry in self.running) // 2
+        waiting = sum(entry.size for entry in self.waiting if entry.due <= due)
+        return waiting + sum(entry.size for entry in self.running) // 2
 
     def bytes_for(self, client: bytes) -> int:
-        return sum(e.bytes for e in self.waiting if e.client == client and e.due < BACKGROUND)
+        return sum(e.size for e in self.waiting if e.client == client and e.due < BACKGROUND)
 
     def drop_late(self, now: float, bytes_per_s: float) -> list[E]:
         """Takes out the reads that would be late even if they began now."""
-        late = [e for e in self.waiting if now + e.bytes / bytes_per_s / 2 > e.deadline]
+        late = [e for e in self.waiting if now + e.size / bytes_per_s / 2 > e.deadline]
         if late:
             gone = set(late)
             self.waiting = [entry for entry in self.waiting if entry not in gone]
         return late
 
     def begin_next(self, bytes_per_s: float, *, background: bool) -> E | None:
-        running_s = sum(entry.bytes for entry in self.running) / bytes_per_s
+        running_s = sum(entry.size for entry in self.running) / bytes_per_s
         if not self.waiting or len(self.running) >= (
             2 if running_s > _RUNNING_S else _MOST_RUNNING
         ):

@@ -136,7 +136,7 @@ class Loader:
     async def _run(self, load: _Load, drive: Drive, slots: Array) -> None:
         try:
             if await load.turn:
-                self.on_read(slots, load.bytes)
+                self.on_read(slots, load.size)
                 # A reader with a later deadline may join just as a try is given up.
                 while load.wanted() and not drive.fault and not await self._try(load, drive, slots):
                     pass
