@@ -1,6 +1,7 @@
 """Times a drive at start, so that admission has a figure before any traffic."""
 
 import contextlib
+import math
 from time import monotonic
 
 import numpy as np
@@ -9,6 +10,7 @@ from kvstore.arrays import round_up
 from kvstore_server.admission.meter import LEAST_BYTES
 from kvstore_server.flash import transfers
 from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.format import DATA
 from kvstore_server.flash.scheduler import Kind
 from kvstore_server.space import PAGE
 
@@ -24,12 +26,15 @@ def probe(drive: Drive, arena: memoryview) -> None:
     place, sizes = np.zeros(1, np.int64), np.array([round_up(length, PAGE)])
     # Space that was never written reads as zeros without the drive being asked.
     written = drive.space.used > drive.space.size // 2
-    offsets = place if written else drive.allocate(sizes)
+    if not written and drive.wear.left_bytes < math.inf:
+        return  # a write budget is for blocks
+    offsets = place if written else drive.space.take(sizes, PAGE)
     if not len(offsets):
         return
     with contextlib.suppress(OSError):
         if not written:
             transfers.write(drive.files, arena, place, offsets, sizes)
+            drive.files.sync(DATA)
         for _ in range(3):
             start = monotonic()
             count = transfers.read(drive.files, arena, place, offsets, sizes).read_bytes
