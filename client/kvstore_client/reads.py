@@ -101,16 +101,21 @@ class Read:
         def work(_: Session, connection: Connection) -> None:
             keys, deadline = self._digests.tobytes(), self._deadline
             request = pb.GetRequest(keys=keys, timeout_ms=deadline.node_ms(), **fields)
-            for reply, receive in connection.get(request, deadline):
+            for number, (reply, receive) in enumerate(connection.get(request, deadline)):
+                if not number and (reply.wrong_sizes or reply.cut):
+                    self._note_misses(reply)
                 if part := _parse(reply, len(self._digests), connection.arena, receive):
                     take(part)
-                if reply.wrong_sizes and reply.last:
-                    message = f"{reply.wrong_sizes} blocks differ in size from their buffers"
-                    self._node.note("wrong_sizes", message, reply.wrong_sizes)
-                if reply.cut and reply.last:
-                    self._node.note("cut", f"{reply.cut} blocks would have been late", reply.cut)
 
         return work
+
+    def _note_misses(self, reply: pb.GetReply) -> None:
+        if count := reply.wrong_sizes:
+            self._node.note(
+                "wrong_sizes", f"{count} blocks differ in size from their buffers", count
+            )
+        if count := reply.cut:
+            self._node.note("cut", f"{count} blocks would have been late", count)
 
     def _shares(self, part: _Part) -> list[slice]:
         """Several threads can copy out of the arena, but only one can read a socket."""

@@ -16,9 +16,11 @@ from kvstore.arrays import Array
 
 AVERAGE_S = 10.0
 
+_HISTORY_S = 120.0  # long enough to see whole conversations
+_CALM_S = 10.0  # without a refusal, and the pace is lifted
 _REOPEN_AT = 0.9  # of the budget, as are the next two
 _PACE_FOR = 0.8
-_UNPACED_BELOW = 0.4
+_UNPACED_BELOW = 0.25
 _MOST_MODELS = 64
 _PEAK_WINDOW_S = 60
 
@@ -35,11 +37,10 @@ def _each_resource() -> Array:
 
 @dataclass
 class _Model:
-    """Averages are for each second, and decay over AVERAGE_S."""
-
-    demand: Array = field(default_factory=_each_resource)
-    admitted: float = 0.0
-    asked: float = 0.0
+    demand: Array = field(default_factory=_each_resource)  # bytes a second, over AVERAGE_S
+    admitted: float = 0.0  # conversations a second, over _HISTORY_S
+    used: float = 0.0  # of its budget, over _HISTORY_S
+    calm_s: float = 0.0  # since the last refusal
     closed_for_s: float = 0.0
     pace: float = math.inf  # admissions a second
     credit: float = 0.0
@@ -85,14 +86,12 @@ class Gate:
     def admit(self, model: int) -> float:
         """0 if a new conversation may start, or else the seconds after which to ask again."""
         state = self._model(model)
-        state.asked += 1 / AVERAGE_S
-        if state.closed_for_s:
-            return state.closed_for_s
         if state.pace < math.inf:
-            if state.credit < 1:
-                return min((1 - state.credit) / state.pace, AVERAGE_S)
+            if state.closed_for_s or state.credit < 1:
+                state.calm_s = 0.0
+                return state.closed_for_s or min((1 - state.credit) / state.pace, AVERAGE_S)
             state.credit -= 1
-        state.admitted += 1 / AVERAGE_S
+        state.admitted += 1 / _HISTORY_S
         return 0.0
 
     def update(self, now: float, capacity: list[float]) -> None:
@@ -106,19 +105,14 @@ class Gate:
 
         for tag, model in list(self._models.items()):
             model.demand *= decay
-            model.admitted *= decay
-            model.asked *= decay
-            if model.asked < 1e-3 and model.demand.max() < 1e3:
+            if model.admitted < 1e-3 and model.demand.max() < 1e3:
                 del self._models[tag]
         self.demand = sum((model.demand for model in self._models.values()), _each_resource())
-        if self.headroom > 1:
-            budget = self.capacity / self.headroom
-            for model in self._models.values():
-                # What the others leave, but never nothing, or a new model could not warm up.
-                mine = np.maximum(
-                    budget - (self.demand - model.demand), budget / (2 * len(self._models))
-                )
-                _steer(model, float((model.demand / mine).max()), elapsed)
+        budget = self.capacity / self.headroom if self.headroom > 1 else np.inf
+        for model in self._models.values():
+            # What the others leave, but never nothing, or a new model could not warm up.
+            left, least = budget - (self.demand - model.demand), budget / (2 * len(self._models))
+            _steer(model, float((model.demand / np.maximum(left, least)).max()), elapsed)
 
     def _model(self, tag: int) -> _Model:
         if tag not in self._models and len(self._models) >= _MOST_MODELS:
@@ -129,12 +123,16 @@ class Gate:
 
 
 def _steer(model: _Model, used: float, elapsed: float) -> None:
+    decay = math.exp(-elapsed / _HISTORY_S)
+    model.admitted *= decay
+    model.used += (used - model.used) * (1 - decay)
+    model.calm_s += elapsed
     if used > (_REOPEN_AT if model.closed_for_s else 1):
         model.closed_for_s = max(AVERAGE_S * math.log(used / _REOPEN_AT), 0.1)
-        model.pace, model.credit = 0.0, 1.0
+        model.pace, model.credit, model.calm_s = 0.0, 1.0, 0.0
+    elif used < _UNPACED_BELOW or model.calm_s > _CALM_S:
+        model.closed_for_s, model.pace = 0.0, math.inf
     elif model.pace < math.inf:
         model.closed_for_s = 0.0
-        model.pace = max(model.admitted, 1 / AVERAGE_S) * _PACE_FOR / max(used, 1e-9)
-        model.credit = min(model.credit + model.pace * elapsed, max(model.pace / 2, 2))
-        if used < _UNPACED_BELOW or model.asked < model.pace * _PACE_FOR:
-            model.pace = math.inf
+        model.pace = max(model.admitted * _PACE_FOR / model.used, 1 / AVERAGE_S)
+        model.credit = min(model.credit + model.pace * elapsed, max(2 * model.pace, 2))
