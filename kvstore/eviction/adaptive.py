@@ -22,7 +22,7 @@ from kvstore.keys import fingerprints
 
 _SMALL_READ, _MOST_DEFERRED = 8, 256  # blocks
 _MOST_AWAITED = 256  # requests
-_HOT_USES = 4  # more of them in quick succession change nothing
+_HOT_USES = 8  # more of them in quick succession change nothing
 _LEAST_EVIDENCE = 32
 _OFTEN, _SELDOM = 48, 384  # stretches between updates: at the start, and later
 _MOST_UNREAD_RUNS = 1 << 17

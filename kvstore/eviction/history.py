@@ -49,6 +49,12 @@ class Part(NamedTuple):
     uses: int
     turn: int
     age: int = 0  # of a thread
+    whole: bool = False  # the request has nothing fresh
+
+    @property
+    def hot(self) -> bool:
+        """Whether it has come back too often for that to be chance."""
+        return self.uses >= (3 if self.whole else 8)
 
 
 class Marks(NamedTuple):
@@ -117,7 +123,7 @@ class History:
                     parts.append(Part(stop, SHARED, kind, head.uses + 1, turn))
                     break
             kind = kind_of(THREAD, turn, uses, gap, count - seen)
-            parts.append(Part(seen, THREAD, kind, uses, turn, gap))
+            parts.append(Part(seen, THREAD, kind, uses, turn, gap, seen == count))
         if count - seen > 1:
             kind = kind_of(FRESH, turn, uses, gap, count - seen)
             parts.append(Part(count - 1, FRESH, kind, 0, turn))
@@ -130,12 +136,12 @@ class History:
     ) -> None:
         entries = np.empty_like(marks.keys)
         start = 0
-        for (stop, role, kind, uses, turn, _), (life, ram_life) in zip(parts, lives, strict=True):
+        for (stop, role, kind, uses, turn, _, _), life in zip(parts, lives, strict=True):
             count = stop - start
             # A stretch's marks mostly return together, so they make far fewer observations.
             weight = 0.25 * count**-0.5
             self.ring[self.end % RING] = (
-                *(self.clock, marks.tip, count, count, weight, life, ram_life),
+                *(self.clock, marks.tip, count, count, weight, *life),
                 *(kind, min(uses, 255), min(turn, 255), role, matched),
             )
             entries[start:stop] = self.end

@@ -7,7 +7,7 @@ from kvstore.eviction.history import History, Part
 from kvstore.eviction.lifetimes import Lifetimes
 
 SHORTEST, LONGEST = 1 / 32, 64
-_MOST_UNLEARNED = 8
+_HOT_LIFETIME = 8
 _CLEAR_GAIN = 0.1  # over LRU; a smaller one is not worth the whole risk of being wrong
 _RAISES, _RAISE = 8, 2**0.25  # of the rent, in a tier that is overfull
 
@@ -29,8 +29,8 @@ class Tier:
 
     def lifetime(self, part: Part, overfull: float) -> float:
         """`overfull` is how much life the blocks being evicted still had."""
-        # With nothing learned this is LRU, except that what keeps returning outlasts a scan.
-        unlearned = min(1 << part.uses, _MOST_UNLEARNED) if part.uses > 1 else 1
+        # With nothing learned this is LRU, except that what is hot outlasts a scan.
+        unlearned = _HOT_LIFETIME if part.hot else 1
         if not (lifetimes := self._lifetimes):
             return unlearned
         learned = lifetimes.best(part.kind, self._rent)
