@@ -39,7 +39,9 @@ class Victims:
             if count <= len(free) or self._horizon == np.inf:
                 victims: Array = free[:count]
                 return victims
-            self._refill(max(length, 4 * len(self._listed)))
+            # Aim to need one scan, however small the blocks are.
+            likely = amount * len(free) // max(int(weight(free).sum()), 1)
+            self._refill(max(length, 2 * len(self._listed) + 2 * likely))
 
     def _usual_length(self) -> int:
         return 2048 + self._index.count // 256
