@@ -1,5 +1,7 @@
 """What a restart finds, as drives are reordered, added, resized or left out."""
 
+import errno
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,20 @@ def test_lineage_is_restored_without_reading_a_payload(direct):
     assert (index.lineage[slots] == keys.lineage).all()
     assert index.parents(slots).tolist() == [0, *slots[:-1]]
     assert [drive.stats().read_bytes for drive in node.drives] == [0, 0]
+
+
+def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EIO, "no record is written")
+
+    node = direct(1, "1MiB")
+    old, new = store(node, "old", 14, 64 * KIB), named("new", 4)
+    monkeypatch.setattr(node.drives[0].files, "write", refuse)  # payloads still get through
+    node.delete(old)
+    node.put(new, blocks(new, 64 * KIB))
+    assert not node.flush()
+    node.restart()
+    assert all(hits(node, old, 64 * KIB))
 
 
 def test_drives_may_be_reordered_and_added(direct, folders):
