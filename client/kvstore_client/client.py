@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Array
+from kvstore_client.cluster import Cluster
+from kvstore_client.cluster.targets import node_address
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
@@ -31,21 +33,22 @@ class Client:
         replicas: int = 1,
         token: str | None = None,
         tls: object = None,
+        near: str | None = None,
     ) -> None:
+        """`near` is a node on this host, to keep copies of what is read from the target."""
         if lane not in ("auto", *LANES):
             raise ValueError(f"lane must be auto, shm, tcp or grpc, not {lane!r}")
-        if "," in target or "://" in target or replicas != 1:
-            raise ValueError(
-                "this version reaches a single node: give one HOST:PORT and replicas=1"
-            )
+        if not isinstance(replicas, int) or replicas < 1:
+            raise ValueError(f"replicas must be a whole number, 1 or more, not {replicas!r}")
         if token or tls:
             raise ValueError("this version has no tokens or TLS; leave them out")
-        host, port = protocol.split_address(target)
-        if not port:
-            raise ValueError(f"{target!r} needs the port that the node listens on, not 0")
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
-        self._store = NodeClient(Node(protocol.join_address(host, port), lane))
+        self._store: NodeClient | Cluster = (
+            Cluster(target, lane, replicas, near)
+            if near or "," in target or "://" in target
+            else NodeClient(Node(node_address(target), lane))
+        )
         self._finalizer = weakref.finalize(self, self._store.close)
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ _LONGEST_S = 86_400.0
 
 
 class Deadline:
-    __slots__ = ("_ends", "_on_cancel")
+    __slots__ = ("_ends", "_on_cancel", "withdrawn")
 
     def __init__(self, timeout: float) -> None:
         if not timeout > 0:
@@ -16,6 +16,7 @@ class Deadline:
         # Stop a little early: timers are coarse, and the answer has to be on time too.
         self._ends = monotonic() + min(timeout, _LONGEST_S) - min(timeout / 10, 0.03)
         self._on_cancel: list[Callable[[], object]] = []
+        self.withdrawn = False
 
     @property
     def remaining_s(self) -> float:
@@ -39,6 +40,18 @@ class Deadline:
         self._on_cancel.append(interrupt)
         if self.remaining_s <= 0:
             interrupt()
+
+    def branch(self, most_s: float = _LONGEST_S) -> "Deadline":
+        """One that ends with this one at the latest, and can be cancelled alone."""
+        branch = Deadline(_LONGEST_S)
+        branch._ends = min(self._ends, monotonic() + most_s)
+        self.on_cancel(branch.cancel)
+        return branch
+
+    def withdraw(self) -> None:
+        """Cancels work that is no longer needed, so its end counts as no failure."""
+        self.withdrawn = True
+        self.cancel()
 
     def cancel(self) -> None:
         self._ends = -_LONGEST_S

@@ -45,6 +45,11 @@ class Node:
     def shares_memory(self) -> bool:
         return bool((session := self._session) and (lane := session.lane) and lane.arena)
 
+    @property
+    def lost(self) -> bool:
+        """Whether the node has gone, or could not be reached, since it was last called."""
+        return bool((session := self._session) and session.ended)
+
     def run(self, work: Callable[[Session, Connection], T], deadline: Deadline) -> T | None:
         """The work's result, or None."""
         if (outcome := self.run_and_keep(work, deadline)) is None:
@@ -67,6 +72,8 @@ class Node:
                 connection = None
                 return outcome
             except (OSError, ProtocolError) as error:
+                if deadline.withdrawn:
+                    break
                 timed_out = isinstance(error, TimeoutError)
                 if second_try or timed_out or (connection and connection.replies > replies):
                     self.note("timeouts" if timed_out else "failures", str(error))
@@ -109,6 +116,11 @@ class Node:
             deadline.cancel()
             wait([helper for helper in helpers if not helper.cancel()])
             raise
+
+    def stats(self, figures: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
+        """Adds what this client has seen to the node's own figures, if it gave any."""
+        figures = figures or {"up": False, "error": self.last_problem or "it has not answered yet"}
+        return {self.address: figures | {"client": dict(self.problems)}}
 
     def note(self, kind: str, message: str, count: int = 1) -> None:
         """Counts and logs a cause of misses."""

@@ -4,14 +4,15 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
 
 from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Array, total
-from kvstore.protocol import MASK, MAX_KEYS, SMALL_BYTES, Method, unpack
+from kvstore.keys import DIGEST, LINEAGE
+from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, SIZE, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
 from kvstore_client.buffers import Blocks
@@ -27,6 +28,14 @@ from kvstore_client.transfer import Move, hash_all
 _FIRST = np.zeros(1, np.intp)
 _FIRST_GUESS_BYTES_PER_S = 2e9
 _LEAST_SAMPLE_S = 0.001  # a quicker read shows latency, not bandwidth
+
+
+class Located(NamedTuple):
+    """A LocateReply."""
+
+    mask: Array
+    checksums: Array
+    tips: Array
 
 
 class NodeClient:
@@ -66,16 +75,61 @@ class NodeClient:
 
     def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
         """For the methods that answer with a mask."""
-        answers = np.zeros(len(keys), bool)
+        return self.try_to_ask(method, keys, deadline, **fields)[0]
+
+    def try_to_ask(
+        self, method: Method, keys: Keys, deadline: Deadline, **fields: Any
+    ) -> tuple[Array, bool]:
+        """Also says whether the node answered for every key."""
+        answers, whole = np.zeros(len(keys), bool), True
         for part in _requests(keys):
             if outcome := self._mask(method, keys.digests[part], deadline, **fields):
                 answers[part] = outcome[0]
-        return answers
+            else:
+                whole = False
+        return answers, whole
 
-    def put(self, keys: Keys, source: Batch, deadline: Deadline) -> Array:
+    def locate(self, digests: Array, deadline: Deadline, **masks: Array) -> Located | None:
+        """Takes the masks of a LocateRequest, which make it count as a match."""
+        count = len(digests)
+        found = Located(np.empty(count, MASK), np.empty(count, CHECKSUM), np.empty(count, MASK))
+
+        def work(_: Session, connection: Connection) -> Located:
+            for part in _requests(digests):
+                fields = {name: mask[part].tobytes() for name, mask in masks.items()}
+                request = pb.LocateRequest(keys=digests[part].tobytes(), **fields)
+                reply = connection.call(protocol.LOCATE, request, deadline)
+                for name, array in zip(found._fields, found, strict=True):
+                    array[part] = unpack(name, getattr(reply, name), array.dtype, len(array[part]))
+            return found
+
+        return self.node.run(work, deadline)
+
+    def scan(self, cursor: int, deadline: Deadline) -> tuple[Keys, Array, int] | None:
+        """A page of the blocks held, their sizes, and the next cursor, which is 0 at the end."""
+
+        def work(_: Session, connection: Connection) -> tuple[Keys, Array, int]:
+            reply = connection.call(protocol.SCAN, pb.ScanRequest(cursor=cursor), deadline)
+            digests = unpack("keys", reply.keys, DIGEST)
+            keys = Keys(digests, unpack("lineage", reply.lineage, LINEAGE, len(digests)))
+            return keys, unpack("sizes", reply.sizes, SIZE, len(keys)), reply.cursor
+
+        return self.node.run(work, deadline)
+
+    def put(
+        self,
+        keys: Keys,
+        source: Batch,
+        deadline: Deadline,
+        *,
+        copy: bool = False,
+        continuing: bool = False,
+    ) -> Array:
+        """With `copy`, the blocks have just been read from another node."""
+        continuing = continuing or self.conversations.continues(keys)
         stored = np.zeros(len(keys), bool)
         for part in _requests(keys):
-            self._put(keys, source, part, stored, deadline)
+            self._put(keys, source, part, stored, deadline, copy, continuing)
         return stored
 
     def get_into(self, keys: Keys, target: Batch, deadline: Deadline) -> Array:
@@ -137,11 +191,10 @@ class NodeClient:
             reply = connection.call(protocol.STATS, pb.StatsRequest(), deadline)
             return {"up": True, "lane": session.ready(deadline).name, **_plain(reply)}
 
-        figures = node.run(work, deadline) or {"up": False, "error": node.last_problem}
-        client: dict[str, float] = dict(node.problems)
+        stats = node.stats(node.run(work, deadline))
         if (retry_s := self._retry_at - monotonic()) > 0:
-            client["retry_after_s"] = retry_s
-        return {node.address: figures | {"client": client}}
+            stats[node.address]["client"]["retry_after_s"] = retry_s
+        return stats
 
     def _mask(
         self, method: Method, digests: Array, deadline: Deadline, **fields: Any
@@ -156,12 +209,16 @@ class NodeClient:
         return self.node.run(work, deadline)
 
     def _put(
-        self, keys: Keys, source: Batch, part: slice, stored: Array, deadline: Deadline
+        self,
+        keys: Keys,
+        source: Batch,
+        part: slice,
+        stored: Array,
+        deadline: Deadline,
+        copy: bool,
+        continuing: bool,
     ) -> None:
-        hints = {
-            "first_lineage": keys.lineage[part][:1].tobytes(),
-            "continuing": self.conversations.continues(keys),
-        }
+        hints = {"first_lineage": keys.lineage[part][:1].tobytes(), "continuing": continuing}
         if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline, **hints)):
             return
         stored[part], answer, limits = offer
@@ -190,6 +247,7 @@ class NodeClient:
                     keys=digests.tobytes(),
                     sizes=sizes.tobytes(),
                     lineage=keys.lineage.take(which).tobytes(),
+                    copy=copy,
                     timeout_ms=deadline.node_ms(),
                     admitted=True,
                 )
@@ -206,7 +264,7 @@ class NodeClient:
             self._mask(protocol.OFFER, keys.digests[part], deadline, continuing=True)
 
 
-def _requests(keys: Keys) -> list[slice]:
+def _requests(keys: Keys | Array) -> list[slice]:
     count = len(keys)
     return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
 

@@ -12,14 +12,13 @@ from kvstore import ProtocolError, checksums, protocol
 from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import Cursor, Views
 from kvstore_client.buffers import Scattered
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.session import Session
 from kvstore_client.staging import Batch
-from kvstore_client.transfer import PIECE_BYTES, Move, hash_all, move_and_hash
+from kvstore_client.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
 
@@ -124,13 +123,7 @@ class Read:
     def _source(self, part: _Part, share: slice) -> Move:
         if part.arena is None:
             return part.receive
-        source = Cursor(spans(part.arena, part.offsets[share], part.sizes[share]))
-
-        def copy(views: Views) -> None:
-            self._deadline.check()
-            source.read_into(views)
-
-        return copy
+        return copy_from(spans(part.arena, part.offsets[share], part.sizes[share]), self._deadline)
 
     def _copy(self, part: _Part, found: list[Any]) -> None:
         if not 1 <= part.sizes.min() <= part.sizes.max() <= MAX_BLOCK_BYTES:

@@ -124,9 +124,17 @@ class Session:
         if name == "shm":
             path = framing.unix_address(self.hello.shm_socket)
             return FramedLane(name, socket.AF_UNIX, path, request, Deadline(_ATTACH_S))
-        host, port = protocol.split_address(address)[0], self.hello.tcp_port
-        *others, last = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        host = protocol.split_address(address)[0]
+        if (data_host := self.hello.data_host) not in ("", host):
+            try:
+                return self._attach_tcp(data_host, request)
+            except (OSError, ProtocolError, UnicodeError) as error:
+                log.warning("%s: cannot reach its advertised %r: %s", address, data_host, error)
+        return self._attach_tcp(host, request)
+
+    def _attach_tcp(self, host: str, request: pb.HelloRequest) -> Lane:
+        *others, last = socket.getaddrinfo(host, self.hello.tcp_port, type=socket.SOCK_STREAM)
         for family, *_, place in others:
             with contextlib.suppress(OSError, ProtocolError):
-                return FramedLane(name, family, place, request, Deadline(_ATTACH_S))
-        return FramedLane(name, last[0], last[4], request, Deadline(_ATTACH_S))
+                return FramedLane("tcp", family, place, request, Deadline(_ATTACH_S))
+        return FramedLane("tcp", last[0], last[4], request, Deadline(_ATTACH_S))

@@ -109,10 +109,20 @@ class DeviceBlocks:
         return [_as_bytes(self._whole[run.item(0) : run.item(-1) + 1]) for run in runs]
 
 
-Batch = Blocks | DeviceBlocks
+class Subset:
+    """Some of a batch's blocks, at increasing positions."""
+
+    def __init__(self, whole: "Batch", positions: Array) -> None:
+        self.whole, self.positions = whole, positions
+        self.sizes: Array = whole.sizes.take(positions)
 
 
-def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> Batch:
+Batch = Blocks | DeviceBlocks | Subset
+
+
+def as_batch(
+    given: Any, count: int, deadline: Deadline, *, writable: bool
+) -> Blocks | DeviceBlocks:
     if isinstance(given := capture(given), DeviceTensors):
         return DeviceBlocks(given, count, writable, deadline)
     return as_blocks(given, count, writable=writable)

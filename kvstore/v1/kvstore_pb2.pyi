@@ -205,20 +205,24 @@ class FlushReply(_message.Message):
     def __init__(self, synced: bool = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("keys", "owned")
+    __slots__ = ("keys", "owned", "spare")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     OWNED_FIELD_NUMBER: _ClassVar[int]
+    SPARE_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     owned: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ...) -> None: ...
+    spare: bytes
+    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums")
+    __slots__ = ("mask", "checksums", "tips")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    TIPS_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+    tips: bytes
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor",)

@@ -166,9 +166,14 @@ class Api:
         if request.owned:
             # The policy learns from misses too, so it must not see those of other nodes.
             shown = np.logical_or(held, unpack("owned", request.owned, MASK, len(held)))
+            spare = unpack("spare", request.spare or bytes(len(held)), MASK, len(held))
             if shown.any():
-                self.store.match(digests[shown])
-        return pb.LocateReply(mask=held.tobytes(), checksums=index.checksum.take(slots).tobytes())
+                self.store.match(digests[shown], spare[shown])
+        return pb.LocateReply(
+            mask=held.tobytes(),
+            checksums=index.checksum.take(slots).tobytes(),
+            tips=self.store.admission.tips.are_tips(slots).tobytes(),
+        )
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
         index = self.store.index

@@ -74,7 +74,8 @@ async def _stay(etcd: Etcd, address: str, node_id: str, leaving: asyncio.Event) 
     lease, failing = "", False
     while not leaving.is_set():
         try:
-            if not (lease and await asyncio.to_thread(etcd.renew, lease)):
+            renewed = await asyncio.to_thread(etcd.renew, lease) if lease else False
+            if not renewed:
                 lease = await asyncio.to_thread(etcd.register, address, node_id, _LEASE_S)
                 log.info("registered in etcd as %s", address)
             failing = False

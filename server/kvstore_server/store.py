@@ -60,12 +60,14 @@ class Store:
         self._window_bytes = min(size // 2, 512 << 20)
         self._incoming_bytes = 0
 
-    def match(self, digests: Array) -> int:
+    def match(self, digests: Array, spare: Array | None = None) -> int:
+        """`spare` masks the blocks that will be read from another node."""
         slots = self.index.find(digests)
         count = _leading(slots)
         self._policy.matched(digests, slots)
         if self.flash.drives:  # a read usually follows, and the drives can work in between
-            self.flash.loader.prefetch(slots[:count], monotonic() + _MATCH_PATIENCE_S)
+            wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
+            self.flash.loader.prefetch(wanted, monotonic() + _MATCH_PATIENCE_S)
         self.counters.matched_blocks += count
         self.counters.unmatched_blocks += len(slots) - count
         return count

@@ -6,13 +6,13 @@ import sys
 import typer
 
 from kvstore.commands import run_command
-from kvstore_client.cli import bench, demo, replay, status
+from kvstore_client.cli import bench, demo, drain, replay, status
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import printable
 from kvstore_client.cli.signals import unwind_on_signals
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in demo.demo, status.status, bench.bench, replay.replay:
+for command in demo.demo, status.status, drain.drain, bench.bench, replay.replay:
     app.command()(command)
 
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from rich.console import RenderableType
+from typer import Option
 
 from kvstore import Keys
 from kvstore.units import show_size
@@ -21,13 +22,17 @@ _BLOCK_TOKENS, _BLOCK_BYTES = 256, 256 << 10
 _RAM_BYTES, _DRIVE_BYTES = 128 << 20, 256 << 20  # the chats outgrow the RAM, but not the drives
 
 
-def demo(scratch: options.Scratch = options.DEFAULT_SCRATCH, as_json: options.Json = False) -> None:
-    """Watch two workers share chats through a throwaway node.
+def demo(
+    nodes: Annotated[int, Option(min=1, max=8, help="Run a cluster of this many nodes.")] = 1,
+    scratch: options.Scratch = options.DEFAULT_SCRATCH,
+    as_json: options.Json = False,
+) -> None:
+    """Watch two workers share chats through a throwaway node, or several.
 
-    The node has RAM and two drives. Each turn of a generated chat goes to the worker that did not
+    A node has RAM and two drives. Each turn of a generated chat goes to the worker that did not
     serve the turn before. No model runs: the blocks are stand-in bytes, and every one is checked.
     """
-    node = store.Throwaway(_RAM_BYTES, 2, _DRIVE_BYTES, scratch)
+    node = store.Throwaway(_RAM_BYTES // nodes, 2, _DRIVE_BYTES, scratch, nodes)
     with (
         store.open_store(None, node) as address,
         store.connect(address) as client,
@@ -48,7 +53,12 @@ def demo(scratch: options.Scratch = options.DEFAULT_SCRATCH, as_json: options.Js
         "tiers": tier_hits(before, after, report["blocks"]),
         "drives": [
             {name: drive[name] for name in ("size_bytes", "written_bytes", "read_bytes")}
-            for drive in after[address]["drives"]
+            for node in after.values()
+            for drive in node.get("drives", ())
+        ],
+        "nodes": [
+            {name: node.get(name, 0) for name in ("blocks", "read_bytes")}
+            for node in after.values()
         ],
         "problems": problems,
     }
@@ -93,9 +103,11 @@ def _converse(workers: list[Worker]) -> tuple[list[Outcome], int]:
 
 def _render(r: Report) -> Iterator[RenderableType]:
     get, put, tiers = r["operations"]["get"], r["operations"]["put"], r["tiers"]
+    nodes = r["nodes"] if len(r["nodes"]) > 1 else []
+    shared = f"{len(nodes)} throwaway nodes" if nodes else "a throwaway node"
     yield (
         f"{r['workers']} worker processes served {r['requests']} turns of {r['chats']} generated "
-        f"chats, which changed worker at every turn. They shared a throwaway node with "
+        f"chats, which changed worker at every turn. They shared {shared} with "
         f"{show_size(r['ram_bytes'])} of RAM and {len(r['drives'])} drives, over {r['lane']}. "
         f"No model ran: each block is {show_size(r['block_bytes'])} of stand-in bytes."
     )
@@ -110,6 +122,11 @@ def _render(r: Report) -> Iterator[RenderableType]:
             f"a turn's history took {show_time(get['p50_s'])} at the median, "
             f"{show_time(get['p99_s'])} at p99",
             "Stored": f"{show_size(put['bytes'])} at {show_rate(put['bytes_per_s'])} a worker",
+            **{
+                f"Node {number}": f"{node['blocks']:,} blocks held, "
+                f"{show_size(node['read_bytes'])} served"
+                for number, node in enumerate(nodes, 1)
+            },
             **{
                 f"Drive {number}": f"{show_size(drive['written_bytes'])} written, "
                 f"{show_size(drive['read_bytes'])} read"

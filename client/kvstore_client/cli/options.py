@@ -13,7 +13,7 @@ DEFAULT_SCRATCH = Path("/var/tmp")
 
 
 def target_option(description: str) -> Any:
-    return Option("--target", "-t", metavar="HOST:PORT", envvar="KVSTORE_TARGET", help=description)
+    return Option("--target", "-t", metavar="TARGET", envvar="KVSTORE_TARGET", help=description)
 
 
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]

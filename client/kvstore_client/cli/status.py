@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from rich.columns import Columns
 from rich.console import RenderableType
 from rich.text import Text
+from typer import Option
 
 from kvstore.protocol import DEFAULT_ADDRESS
 from kvstore.units import show_size
@@ -20,12 +21,13 @@ _STATE_STYLES = {"ok": "green", "open": "green", "off": "", "stalled": "yellow",
 
 def status(
     target: Annotated[str, options.target_option("The store.")] = DEFAULT_ADDRESS,
+    full: Annotated[bool, Option("--full", help="For a cluster, each node in detail.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show a store's tiers, hits and drives."""
+    """Show a store's tiers, hits and drives, or a cluster's nodes."""
     with store.connect(target) as client:
         nodes = store.live_stats(client)
-    output.emit(nodes, render, as_json)
+    output.emit(nodes, render if full or len(nodes) == 1 else _render_cluster, as_json)
     if down := [address for address, node in nodes.items() if not node["up"]]:
         raise CommandError(f"no node answers at {', '.join(down)}")
 
@@ -35,9 +37,41 @@ def render(nodes: Report) -> Iterator[RenderableType]:
         if node["up"]:
             yield from _render_node(address, dict(node))
         else:
-            yield Text.assemble(
-                (address, "bold"), ("  down", "red"), f": {_show('', node['error'])}"
-            )
+            yield _down(address, node)
+
+
+def _down(address: str, node: Report) -> Text:
+    return Text.assemble((address, "bold"), ("  down", "red"), f": {_show('', node['error'])}")
+
+
+def _render_cluster(nodes: Report) -> Iterator[RenderableType]:
+    up = {address: node for address, node in nodes.items() if node["up"]}
+    distinct = list({node["node_id"]: node for node in up.values()}.values())
+    rows: list[list[str | Text]] = [
+        [address, _state(node), node["lane"], *_summary([node])] for address, node in up.items()
+    ]
+    rows.append([f"{len(up)} of {len(nodes)} up", "", "", *_summary(distinct)])
+    headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
+    yield output.table(headers, rows, labels=3)
+    yield from (_down(address, node) for address, node in nodes.items() if address not in up)
+
+
+def _state(node: Report) -> Text:
+    if any(drive["state"] != "ok" for drive in node["drives"]):
+        return Text("bad drive", "red")
+    return Text("draining", "yellow") if node["draining"] else Text("up", "green")
+
+
+def _summary(nodes: list[Report]) -> list[str]:
+    def summed(name: str) -> int:
+        return sum(node[name] for node in nodes)
+
+    cells = [f"{summed('blocks'):,}"]
+    for tier in "ram", "flash":
+        size, used = summed(f"{tier}_bytes"), summed(f"{tier}_used_bytes")
+        cells += [show_size(size), f"{ratio(used, size):.0%}"] if size else ["none", "-"]
+    matched = summed("matched_blocks")
+    return [*cells, f"{ratio(matched, matched + summed('unmatched_blocks')):.0%}"]
 
 
 def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
@@ -105,7 +139,8 @@ def _admission(admission: Report) -> Iterator[RenderableType]:
     yield Text.assemble(
         ("admission ", "bold"),
         (state, _STATE_STYLES.get(state, "red")),
-        f", headroom {admission['headroom']:g}x{budget}, {admission['queued_reads']:,} reads queued",
+        f", headroom {admission['headroom']:g}x{budget}",
+        f", {admission['queued_reads']:,} reads queued",
         f"\nblocks refused: {refused}",
     )
     columns = "capacity_bytes_per_s", "average_bytes_per_s", "peak_bytes_per_s"

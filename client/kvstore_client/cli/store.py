@@ -29,9 +29,15 @@ class Throwaway:
     drives: int = 0
     drive_bytes: int = 0
     scratch: Path = DEFAULT_SCRATCH
+    nodes: int = 1
 
     @contextlib.contextmanager
     def running(self) -> Iterator[str]:
+        with contextlib.ExitStack() as stack:
+            yield ",".join([stack.enter_context(self._node()) for _ in range(self.nodes)])
+
+    @contextlib.contextmanager
+    def _node(self) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
             flags = [f"--ram={self.ram_bytes}"]
             if self.drives:

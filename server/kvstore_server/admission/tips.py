@@ -21,6 +21,10 @@ class Tips:
     def is_tip(self, slot: int) -> bool:
         return slot != 0 and self._below.item(slot) < _MANY
 
+    def are_tips(self, slots: Array) -> Array:
+        tips: Array = (slots != 0) & (self._below.take(slots) < _MANY)
+        return tips
+
     def added(self, slots: Array) -> None:
         """These new blocks came in one put, in prefix order."""
         if not len(slots):

@@ -1,0 +1,68 @@
+"""Copies of blocks from one node to another, which pass through this client's own memory."""
+
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+import numpy as np
+
+from kvstore import Keys
+from kvstore.arrays import Array
+from kvstore.protocol import COPY_S
+from kvstore_client.buffers import as_blocks
+from kvstore_client.cluster.peer import Peer
+from kvstore_client.cluster.writing import write
+from kvstore_client.deadline import Deadline
+from kvstore_client.node_client import NodeClient
+from kvstore_client.staging import Batch
+
+_BLOCKS_AT_ONCE = 4  # their sizes are not known, and may be 256 MiB
+_LONGEST_S = 30.0
+_PAUSE_S = 1.0
+
+Store = Callable[[Keys, Batch, Deadline], Array]
+
+
+def copy(keys: Keys, node: NodeClient, store: Store) -> tuple[Array, Array]:
+    """Which blocks were read from the node, and which of those `store` then took.
+
+    Each is verified as it is read, so it arrives with the checksum that its writer gave it.
+    """
+    deadline = Deadline(COPY_S)
+    blocks = node.get(keys, deadline.branch(COPY_S / 2))
+    read = np.array([block is not None for block in blocks])
+    stored = np.zeros(len(keys), bool)
+    if present := list(filter(None, blocks)):
+        stored[read] = store(keys[read], as_blocks(present, len(present), writable=False), deadline)
+    return read, stored
+
+
+class Copier:
+    """Makes one copy at a time, behind the calls. It drops what is asked for meanwhile."""
+
+    def __init__(self) -> None:
+        self._busy_until = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return monotonic() >= self._busy_until
+
+    def start(self, keys: Keys, source: Peer, target: Peer) -> None:
+        if self.idle:
+            self._busy_until = monotonic() + _LONGEST_S
+            job = source.start(partial(self._run, keys, target), Deadline(_LONGEST_S))
+            job.future.add_done_callback(
+                lambda done: self._end(not done.exception() and job.result)
+            )
+
+    def _run(self, keys: Keys, target: Peer, node: NodeClient, deadline: Deadline) -> bool:
+        def store(some: Keys, blocks: Batch, deadline: Deadline) -> Array:
+            return write([(target, np.arange(len(some)))], some, blocks, deadline, copy=True)
+
+        return all(
+            deadline.remaining_s > 0 and copy(keys[at : at + _BLOCKS_AT_ONCE], node, store)[1].all()
+            for at in range(0, len(keys), _BLOCKS_AT_ONCE)
+        )
+
+    def _end(self, copied: bool) -> None:
+        self._busy_until = monotonic() + (0 if copied else _PAUSE_S)

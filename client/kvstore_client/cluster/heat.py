@@ -1,0 +1,66 @@
+"""Finds the prefixes that would pin load to one node, from this client's own calls. No I/O.
+
+Threads share these without a lock. A lost update only makes a count a little low.
+"""
+
+import numpy as np
+
+from kvstore import Keys
+from kvstore.arrays import Array
+from kvstore.keys import fingerprints
+from kvstore.namespace import ROUTE_RUN
+
+_ENTRIES = 1 << 14
+_HALF_LIFE_S = 10.0
+_HOT_READS = 8
+_HOT_SHARE = 1 / 16  # of this client's reads
+_OVERLOAD = 1.25  # times a node's share by weight
+_CROWD = 4 * ROUTE_RUN  # blocks; one chain brings a route a quarter of that
+
+
+class _Counts:
+    """Counts by key in fixed memory. A key that takes over an entry starts again from zero."""
+
+    def __init__(self) -> None:
+        self._keys = np.zeros(_ENTRIES, np.uint64)
+        self.counts = np.zeros(_ENTRIES, np.float32)
+
+    def add(self, keys: Array, amounts: Array | int) -> Array:
+        entries = (keys % np.uint64(_ENTRIES)).astype(np.intp)
+        counts: Array = self.counts[entries] * (self._keys[entries] == keys) + amounts
+        self._keys[entries], self.counts[entries] = keys, counts
+        return counts
+
+
+class Heat:
+    def __init__(self) -> None:
+        self._reads, self._writes = _Counts(), _Counts()
+        self._calls = 0.0
+        self._load = np.zeros(0)
+        self._cools_at = 0.0
+
+    def read(self, keys: Keys, owners: Array, weights: Array, now: float) -> Array:
+        """Notes a read. Says which keys are hot: in many reads, and on a node that has too many."""
+        if now >= self._cools_at:
+            share = 0.5 ** (1 + (now - self._cools_at) / _HALF_LIFE_S)
+            self._cools_at = now + _HALF_LIFE_S
+            self._reads.counts *= share
+            self._load *= share
+            self._calls *= share
+        self._calls += 1
+        load = self._load if len(self._load) == len(weights) else np.zeros(len(weights))
+        self._load = load = load + np.bincount(owners, minlength=len(weights))
+        overloaded = load > _OVERLOAD * load.sum() * weights / weights.sum()
+        reads = self._reads.add(fingerprints(keys.digests), 1)
+        hot: Array = (reads >= max(_HOT_READS, self._calls * _HOT_SHARE)) & overloaded[owners]
+        return hot
+
+    def put(self, keys: Keys, new: Array) -> Array:
+        """Notes a put. Says which keys are on a crowded route: one that many chains fork from."""
+        crowded = np.zeros(len(keys), bool)
+        chained = new & (keys.lineage["depth"] > 0)
+        routes, places, counts = np.unique(
+            keys.lineage["route"][chained], return_inverse=True, return_counts=True
+        )
+        crowded[chained] = self._writes.add(routes.astype(np.uint64), counts)[places] > _CROWD
+        return crowded

@@ -1,0 +1,84 @@
+"""Clusters of real nodes, and a real etcd."""
+
+import shutil
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from kvstore import Namespace
+from kvstore_client import Client
+from kvstore_client.local import LocalNode
+from tests.blocks import eventually
+
+
+def start_nodes(stack, flags_of_each):
+    def start(flags):
+        return stack.enter_context(LocalNode("--ram=32MiB", *map(str, flags)))
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(start, flags_of_each))
+
+
+def target(nodes):
+    return ",".join(node.address for node in nodes)
+
+
+def scattered(count, salt):
+    """Keys that route one by one, so that every node gets some."""
+    return Namespace("test", "uint8", 1, salt=str(salt)).named(map(str, range(count)))
+
+
+def holders(nodes, keys):
+    """A row for each node, asked alone, and a column for each key."""
+
+    def ask(node):
+        with Client(node.address, timeout=20) as client:
+            return client.contains(keys)
+
+    return np.array([ask(node) for node in nodes])
+
+
+def up(client):
+    return {address for address, node in client.stats().items() if node["up"]}
+
+
+def sees(client, nodes, seconds=20):
+    eventually(lambda: up(client) == {node.address for node in nodes}, seconds)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class EtcdServer:
+    def __init__(self, folder, *flags, host="127.0.0.1", scheme="http"):
+        if not shutil.which("etcd"):
+            pytest.skip("etcd is not installed; Debian has it in etcd-server")
+        self.folder, self.address = folder, f"{host}:{free_port()}"
+        clients, peers = f"{scheme}://{self.address}", f"http://127.0.0.1:{free_port()}"
+        self._command = [
+            *("etcd", f"--data-dir={folder}", "--heartbeat-interval=20", "--election-timeout=200"),
+            *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
+            *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
+            *(f"--initial-cluster=default={peers}", *flags),
+        ]
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stderr=subprocess.DEVNULL)
+
+    def kill(self, *, forget=False):
+        self.process.kill()
+        self.process.wait()
+        if forget:
+            shutil.rmtree(self.folder)

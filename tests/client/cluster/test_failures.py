@@ -1,0 +1,200 @@
+"""Nodes that die, freeze, return and leave. long_faults.py does the like under load."""
+
+import json
+import threading
+import time
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from kvstore import Keys, protocol
+from kvstore_client import Client
+from kvstore_client.cli import app
+from kvstore_client.cluster import Cluster, copying, draining, missed
+from kvstore_client.deadline import Deadline
+from kvstore_client.lanes.framed import FramedConnection
+from kvstore_client.node import Node
+from kvstore_client.node_client import NodeClient
+from tests.blocks import KIB, chain, contents, eventually, holds
+from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
+from tests.client.test_faults import assert_all_miss, frozen
+
+
+@pytest.fixture
+def alone(stack):
+    def alone(node):
+        stack.callback((client := NodeClient(Node(node.address, "auto"))).close)
+        return client
+
+    return alone
+
+
+def test_a_node_dies_and_returns_at_another_address(four, join, stack, drives):
+    (node,) = start_nodes(stack, [drives(1, "32MiB")])
+    nodes, address = [*four[:2], node], node.address
+    moved = address.replace("127.0.0.1", "127.0.0.2")
+    double = stack.enter_context(Client(f"{target(nodes)},{moved}", replicas=2, timeout=20))
+    single, keys, blocks = join(nodes), scattered(120, "dies"), contents(120, KIB)
+    sees(double, nodes)
+    assert double.put(keys[:90], blocks[:90]).all() and single.put(keys[90:], blocks[90:]).all()
+    assert double.flush()
+    (its,) = holders([node], keys)
+    node_id = double.stats()[address]["node_id"]
+
+    node.kill()
+    assert holds(double, keys[:90], blocks[:90]).all() and double.match(keys[:90]) == 90
+    assert (holds(single, keys[90:], blocks[90:]) == ~its[90:]).all()
+    assert single.put(scattered(30, "meanwhile"), blocks[:30]).all()
+    assert double.delete(keys[:30]).all() and not double.flush()
+
+    node.address = moved
+    node.start()
+    sees(double, nodes)
+    assert double.stats()[moved]["node_id"] == node_id
+    assert holds(double, keys, blocks).tolist() == [False] * 30 + [True] * 90
+    assert holds(double, scattered(30, "meanwhile"), blocks[:30]).all()
+    assert not holders(nodes, keys[:30]).any() and double.flush()
+
+
+def test_a_frozen_node_costs_nothing_once_it_is_known(four, join, monkeypatch):
+    client, keys, blocks = join(four, replicas=2), scattered(60, "frozen"), contents(60, KIB)
+    client.put(keys, blocks)
+    with frozen(four[0]):
+        assert holds(client, keys, blocks).all() and client.match(keys) == 60
+        sees(client, four[1:])
+
+        called, run = [], Node.run_and_keep
+
+        def watched(node, work, deadline):
+            if deadline.remaining_s > 5:  # not a probe
+                called.append(node.address)
+            return run(node, work, deadline)
+
+        monkeypatch.setattr(Node, "run_and_keep", watched)
+        assert holds(client, keys, blocks).all() and client.delete(keys[:20]).all()
+        assert client.put(scattered(60, "thawed"), blocks).all()
+        assert set(called) == {node.address for node in four[1:]}
+    sees(client, four)
+    assert not holders(four, keys[:20]).any()
+
+
+def test_when_all_nodes_are_frozen_every_call_misses_on_time(four, join, stack):
+    client = join(four[:2], replicas=2)
+    with frozen(four[0]), frozen(four[1]):
+        assert_all_miss(client)
+        assert_all_miss(stack.enter_context(Client(target(four[:2]))))
+    sees(client, four[:2])
+
+
+@pytest.mark.parametrize("fault", ["stalls", "breaks"])
+def test_a_read_that_stops_halfway_is_replaced_whole(four, join, connect, monkeypatch, fault):
+    """The two copies differ, as two engines' work may, so a mixture would show."""
+    keys, copies = chain(1, fault), contents(2, 256 * KIB)
+    for node, copy in zip(four[:2], copies, strict=True):
+        connect(node).put(keys, [copy])
+    client, receive = join(four[:2], replicas=2, lane="tcp"), FramedConnection._receive
+    first, begun, ended = threading.Lock(), np.zeros(128 * KIB, np.uint8), []
+
+    def faulty(connection, views, deadline):
+        if not first.acquire(blocking=False):
+            return receive(connection, views, deadline)
+        receive(connection, [views[0][: len(begun)]], deadline)
+        begun[:] = views[0][: len(begun)]
+        while fault == "stalls" and deadline.remaining_s > 0:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        views[0][:8] = bytes(8)  # the last bytes that were on their way
+        ended.append(True)
+        raise ConnectionError
+
+    monkeypatch.setattr(FramedConnection, "_receive", faulty)
+    assert client.get_into(keys, out := np.zeros_like(copies[:1])).all() and ended
+    (other,) = (copy for copy in copies if not np.array_equal(copy[: len(begun)], begun))
+    assert np.array_equal(out[0], other)
+    hedged = sum(node["client"].get("hedged", 0) for node in client.stats().values())
+    assert hedged >= (fault == "stalls")
+
+
+def test_a_copy_that_crosses_a_delete_is_refused(four, join, alone):
+    client, keys, source, other = join(four), chain(4, "crossed"), alone(four[0]), alone(four[1])
+    with Client(four[0].address) as writer:
+        writer.put(keys, contents(4, KIB))
+
+    def store(some, blocks, deadline):
+        client.delete(keys[:2])
+        return other.put(some, blocks, deadline, copy=True)
+
+    read, stored = copying.copy(keys, source, store)
+    assert read.all() and stored.tolist() == client.contains(keys).tolist() == [0, 0, 1, 1]
+    assert client.put(keys, contents(4, KIB)).all()
+
+
+def described(node):
+    """Each block's lineage, size and checksum."""
+    blocks, cursor = {}, 0
+    while True:
+        keys, sizes, cursor = node.scan(cursor, Deadline(20))
+        checksums = node.locate(keys.digests, Deadline(20)).checksums
+        figures = zip(keys.lineage.tolist(), sizes, checksums, strict=True)
+        blocks |= zip(keys, figures, strict=True)
+        if not cursor:
+            return blocks
+
+
+def test_a_drained_node_can_go_without_a_miss(stack, four, join, alone):
+    (node,) = start_nodes(stack, [[]])
+    nodes = [*four[:2], node]
+    client = join(nodes, replicas=2)
+    keys = Keys.join([chain(200, "drained"), scattered(100, "drained")])
+    client.put(keys, blocks := contents(300, KIB))
+    before = described(alone(node))
+
+    command = ["drain", node.address, f"--target={target(nodes)}", "--replicas=2", "--json"]
+    report = json.loads(CliRunner().invoke(app, command).stdout)
+    assert report["blocks"] == report["copied_blocks"] == len(before) > 0
+    assert client.put(later := scattered(50, "later"), blocks[:50]).all()
+    assert not holders([node], later).any() and client.stats()[node.address]["draining"]
+    assert all(before.items() <= described(alone(other)).items() for other in four[:2])
+
+    assert CliRunner().invoke(app, ["drain", node.address, "--undo"]).exit_code == 0
+    assert not client.stats()[node.address]["draining"]
+    node.kill()
+    assert holds(client, keys, blocks).all()
+    assert "no node answers" in str(CliRunner().invoke(app, command).exception)
+
+
+def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, monkeypatch):
+    nodes = leaving, full = start_nodes(stack, [[], ["--max-blocks=8"]])
+    keys, blocks, pinned = chain(8, "waits"), contents(8, KIB), chain(8, "pinned")
+    connect(leaving).put(keys, blocks)
+    (pinner := connect(full)).put(pinned, blocks)
+    pinner.pin(pinned, 60)
+    stack.callback((cluster := Cluster(target(nodes), "auto", 1)).close)
+    monkeypatch.setattr(draining, "_NOTICE_S", 0)
+    draining.set_draining(alone(leaving), True)
+    eventually(lambda: cluster.members.view(Deadline(20)).active == 1)
+
+    with pytest.raises(TimeoutError, match="no other node has taken a block"):
+        draining.Drain(cluster, alone(leaving), 0).run()
+    assert holds(join(nodes), keys, blocks).all()
+
+    def unpin():
+        eventually(lambda: drain.progress.retries)
+        cluster.ask(protocol.DELETE, keys[:1], Deadline(20))
+        pinner.pin(pinned, 0)
+
+    drain = draining.Drain(cluster, alone(leaving), 20)
+    threading.Thread(target=unpin).start()
+    assert drain.run().copied_blocks == 7
+    assert holds(connect(full), keys, blocks).tolist() == [False] + [True] * 7
+
+
+def test_missed_deletes_are_bounded_and_the_newest_stay(caplog):
+    log, keys = missed.MissedDeletes(), chain(1)
+    for _ in range(5000):
+        log.end(newest := log.begin(keys), complete=False)
+    log.end(log.begin(keys), complete=True)
+    newest.done_by.add("b")
+    assert len(log.of("a")) == len(log.of("b")) + 1 == 4096 and log.of("a")[-1] is newest
+    assert len(caplog.records) == 1
