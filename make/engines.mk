@@ -11,6 +11,7 @@ test-engines: $(ENGINES_SETUP)  ## Test the adapters with real engines, on the C
 	$(ENGINES)/bin/pytest tests/engines
 
 bench-engines: $(ENGINES_SETUP)  ## Time vLLM with the store, without it, and with LMCache
+	benchmarks/install-peers
 	$(ENGINES)/bin/python -m benchmarks.engines
 
 $(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt

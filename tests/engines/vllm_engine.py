@@ -170,8 +170,7 @@ class Driver:
         return Answer(*self._answers.pop(name))
 
     def look_up(self):
-        """Steps until new requests have been looked up, but not so far that they start to load."""
-        self.step()
+        """Waits until new requests have been looked up. They start to load at the next step."""
         connector = self._engine.engine_core.engine_core.scheduler.connector
         connector = getattr(connector, "sub_connectors", [connector])[0]
         for tracked in connector._scheduler._tracked.values():

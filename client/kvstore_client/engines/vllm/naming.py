@@ -1,9 +1,9 @@
 """The engine's namespace: all of its settings that change a block's bytes."""
 
+import os
 from typing import Any
 
 import vllm
-from vllm.lora.utils import get_adapter_absolute_path
 
 from kvstore import Namespace
 from kvstore_client.engines import identity
@@ -51,7 +51,7 @@ def namespace(config: Any, revision: str | None) -> Namespace:
 
 
 def adapter_fingerprint(lora_request: Any) -> str:
-    return identity.fingerprint(get_adapter_absolute_path(lora_request.lora_path))
+    return identity.weights(os.path.expanduser(lora_request.lora_path))
 
 
 def adapter_settings(config: Any) -> dict[str, Any]:

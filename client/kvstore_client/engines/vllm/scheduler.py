@@ -38,7 +38,8 @@ class Scheduler:
         self._cache_config = cache_config
         self._finder = finder
         self._epoch = ""
-        self._tracked: dict[str, _Tracked] = {}
+        self._requests: dict[str, Request] = {}
+        self._tracked: dict[str, _Tracked] = {}  # those of them that use the store
         self._loads: list[Transfer] = []  # for the next step
         self._arriving: dict[str, set[bytes]] = {}  # the keys that each request is loading
         self._numbers = itertools.count()
@@ -50,11 +51,13 @@ class Scheduler:
         self.holds = Holds(cache_manager.block_pool, self._config.parallel_config.world_size)
 
     def add(self, request: Request) -> None:
+        self._requests[request.request_id] = request
         if request.prompt_embeds is None and not request.resumable:
-            self._tracked[request.request_id] = _Tracked(request)
+            tracked = self._tracked[request.request_id] = _Tracked(request)
+            self._found(tracked)
         else:
             logger.debug(
-                "kvstore: %s has embeddings or streamed input: skipped", request.request_id
+                "kvstore: %r has embeddings or streamed input: skipped", request.request_id
             )
 
     def loadable_tokens(self, request: Request, cached_tokens: int) -> int | None:
@@ -63,6 +66,9 @@ class Scheduler:
             return 0
         self._arriving.pop(request.request_id, None)
         tracked.cached_tokens = cached_tokens
+        if tracked.lookup and len(self._requests) == 1:
+            # There is nothing else to schedule, and this saves an empty step.
+            wait([tracked.lookup], IDLE_WAIT_S)
         found = self._found(tracked)
         if tracked.admitted or (found and found.epoch != self._epoch):
             # It was preempted, or its load failed, or the weights have changed.
@@ -83,7 +89,7 @@ class Scheduler:
         tracked.admitted = True
         start, end = tracked.cached_tokens, tracked.cached_tokens + tokens
         logger.debug(
-            "kvstore: %s has %d tokens, the engine %d and the store %d (%s): loading %d",
+            "kvstore: %r has %d tokens, the engine %d and the store %d (%s): loading %d",
             *(request.request_id, request.num_tokens, start, found.tokens, found.reason, tokens),
         )
         if tokens:
@@ -96,7 +102,7 @@ class Scheduler:
     def plan(self, output: Any) -> Step:
         """The transfers that go with this step of the engine."""
         idle = not output.num_scheduled_tokens and not any(
-            tracked.request.status == RequestStatus.RUNNING for tracked in self._tracked.values()
+            request.status == RequestStatus.RUNNING for request in self._requests.values()
         )
         loads, self._loads = self._loads, []
         if idle and not loads:
@@ -111,17 +117,18 @@ class Scheduler:
         for number in report.saved:
             self.holds.release(number)
         for request_id in report.failed & self._tracked.keys():
-            logger.debug("kvstore: %s failed to load some blocks: computing them", request_id)
+            logger.debug("kvstore: %r failed to load some blocks: computing them", request_id)
             self._tracked[request_id].failed_loads += 1
         if self._epoch in report.ended_epochs:
             self.forget()
 
     def remove(self, request: Request) -> None:
         self._arriving.pop(request.request_id, None)
+        self._requests.pop(request.request_id, None)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked and tracked.lookup:
             tracked.lookup.cancel()
-        if not self._tracked and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+        if not self._requests and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
             # An engine in its caller's process takes no more steps now, so no report would come.
             self.holds.release_local()
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any
 
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -60,6 +61,7 @@ class Watch:
         self._ended_epochs.add(self.epoch)
 
     def _note_adapter(self, lora_request: Any) -> None:
+        get_adapter_absolute_path(lora_request.lora_path)  # downloads it, if it is on the hub
         fingerprint = "unreadable"
         with suppress(OSError, ValueError):  # vLLM is about to report it
             fingerprint = adapter_fingerprint(lora_request)
