@@ -15,7 +15,7 @@ from typer import Option
 
 from kvstore.commands import run_command
 from kvstore.units import show_size
-from kvstore_server import node
+from kvstore_server import heap, node
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check as check_drive
@@ -122,6 +122,7 @@ def serve(
 def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    heap.share_between_threads()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(node.run(settings, open_folder))

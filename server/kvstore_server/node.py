@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
+import itertools
 import logging
 import os
 import secrets
@@ -21,7 +22,7 @@ from kvstore.eviction.lru import Lru
 from kvstore.index import Index
 from kvstore.protocol import join_address, split_address
 from kvstore.units import show_size
-from kvstore_server import membership
+from kvstore_server import heap, membership
 from kvstore_server.admission.control import Admission
 from kvstore_server.admission.link import Link, find_link
 from kvstore_server.api import Api
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _NO_LINK = Link()
 _TICK_S = 0.1
+_TICKS_A_TRIM = 5
 _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
 
 
@@ -85,8 +87,10 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
             log.warning("there is no authentication: whoever reaches %s can read and write", host)
         # Programs that start a node wait for this line.
         print(f"kvstore-server listening on {join_address(host, port)}", flush=True)
-        while not stopping.is_set():
+        for tick in itertools.takewhile(lambda _: not stopping.is_set(), itertools.count()):
             store.tick()
+            if not tick % _TICKS_A_TRIM:
+                heap.trim()
             watchdog.check(starved=store.ram.starved)
             await asyncio.sleep(_TICK_S)
 

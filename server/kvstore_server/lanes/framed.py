@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.api import Api
+from kvstore_server.lanes.movers import Movers
 from kvstore_server.lanes.pipe import Pipe
 from kvstore_server.lanes.watchdog import Watchdog
 from kvstore_server.reading import Part
@@ -34,8 +34,7 @@ class FramedLanes:
         self.api = api
         self.awaited_bytes = 0
         self._watchdog = watchdog
-        # Threads start on demand, and there is one to be had for every connection.
-        self._movers = ThreadPoolExecutor(MAX_CONNECTIONS, "mover")
+        self._movers = Movers()
         self._listeners = Tasks()
         self._connections = Tasks()
         self._pipes: set[Pipe] = set()

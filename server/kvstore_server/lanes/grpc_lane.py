@@ -33,7 +33,7 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second node would silently share the port
     # Left to grow, each stream's window would let megabytes pile up here unread.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 256 << 10),
+    ("grpc.http2.lookahead_bytes", 128 << 10),
 ]
 _MAX_CALLS = 4096
 _CHUNKS_IN_FLIGHT = 12
@@ -110,27 +110,33 @@ class Service:
             if request.client_id:
                 self._store.pins.forget(request.client_id)
 
-    async def _put(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
+    async def _put(self, _: object, context: Context) -> bytes:
         with self._watched() as watch:
-            messages = aiter(messages)
-            async with self._turn(watch):
-                first = framing.parse_message(pb.PutRequest, await anext(messages, b""))
+
+            async def read() -> bytes | None:
+                # gRPC's own iterator would keep each waiting stream's last chunk alive.
+                async with self._turn(watch):
+                    raw = await context.read()
+                return raw if isinstance(raw, bytes) else None
+
+            first = framing.parse_message(pb.PutRequest, await read() or b"")
             put = self._api.parse_put(first)
 
             async def receive(offsets: Array) -> Array:
-                targets = spans(self._store.ram.memory, offsets, put.sizes)
-                message, data, raw, claimed = first, memoryview(first.data), None, b""
-                while True:
+                targets, claimed = spans(self._store.ram.memory, offsets, put.sizes), b""
+
+                def take(message: pb.PutRequest | None, data: memoryview) -> None:
+                    nonlocal targets, claimed
                     source = Cursor([data] if data else [])
                     targets = source.read_into(targets)
                     claimed += message.checksums if message else b""
                     if source or len(claimed) > CHECKSUM.itemsize * len(put.sizes):
                         raise ProtocolError("there is more data or checksums than sizes calls for")
-                    del raw, data  # or each waiting stream would keep a chunk
-                    async with self._turn(watch):
-                        if (raw := await anext(messages, None)) is None:
-                            break
-                    message, data = chunks.decode(pb.PutRequest, raw)
+
+                take(first, memoryview(first.data))
+                while (raw := await read()) is not None:
+                    take(*chunks.decode(pb.PutRequest, raw))
+                    del raw
                 if targets:
                     raise ProtocolError(f"data is {sum(map(len, targets))} bytes short of sizes")
                 actual = await self._checksums(put.keys.digests, offsets, put.sizes)

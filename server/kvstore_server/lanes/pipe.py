@@ -5,12 +5,13 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
-from concurrent.futures import Executor
+from functools import partial
 from socket import MSG_DONTWAIT, MSG_WAITALL
 
 from kvstore import framing
 from kvstore.framing import MAX_VIEWS
 from kvstore.views import Views, drain, pieces, skip
+from kvstore_server.lanes.movers import Movers
 from kvstore_server.lanes.watchdog import Watch
 
 _READ_BYTES = 64 << 10
@@ -21,7 +22,7 @@ _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees 
 class Pipe:
     """The socket blocks, for the threads' sake. The loop always passes MSG_DONTWAIT."""
 
-    def __init__(self, sock: socket.socket, movers: Executor) -> None:
+    def __init__(self, sock: socket.socket, movers: Movers) -> None:
         self.sock = sock
         self.watch = Watch(self.abort)
         self._movers = movers
@@ -105,7 +106,7 @@ class Pipe:
     async def _in_thread(self, move: Callable[..., None], *args: object) -> None:
         # Never cancel this wait: the thread would go on using extents that we had released.
         self.watch.expect_client()
-        await self._loop.run_in_executor(self._movers, move, *args)
+        await self._movers.run(partial(move, *args))
 
     def _send(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
