@@ -18,6 +18,8 @@ from kvstore_server.reading import Reading
 
 # Prefetches stop short of the budget, so that guesses never close the gate on real work.
 _BACKGROUND_SHARE = 0.9
+# In overload every read is planned up to its deadline, where any slip would waste its bytes.
+_IN_TIME = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,7 @@ class Admission:
             ahead = self._index.find(earlier) if len(earlier) else slots[:0]
             ahead = ahead[ahead != 0]
             seconds, due = self.arrivals(caller, np.concatenate((ahead, slots)), deadline)
-            if len(late := (seconds > max(deadline - monotonic(), 0)).nonzero()[0]):
+            if len(late := (seconds > _IN_TIME * max(deadline - monotonic(), 0)).nonzero()[0]):
                 count = max(late.item(0) - len(ahead), 0)
         reading.begin(count, due, caller.id)
         if reading.cut:

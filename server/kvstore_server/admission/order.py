@@ -43,21 +43,22 @@ class ReadQueue(Generic[E]):
 
     def bytes_before(self, due: float) -> int:
         waiting = sum(entry.size for entry in self.waiting if entry.due <= due)
-        return waiting + sum(entry.size for entry in self.running) // 2
+        return waiting + self._running_bytes() // 2  # on average, half is still to come
 
     def bytes_for(self, client: bytes) -> int:
         return sum(e.size for e in self.waiting if e.client == client and e.due < BACKGROUND)
 
     def drop_late(self, now: float, bytes_per_s: float) -> list[E]:
-        """Takes out the reads that would be late even if they began now."""
-        late = [e for e in self.waiting if now + e.size / bytes_per_s / 2 > e.deadline]
+        """Takes out the reads that would be late even if they came next."""
+        start = now + self._running_bytes() / 2 / bytes_per_s
+        late = [e for e in self.waiting if start + e.size / bytes_per_s > e.deadline]
         if late:
             gone = set(late)
             self.waiting = [entry for entry in self.waiting if entry not in gone]
         return late
 
     def begin_next(self, bytes_per_s: float, *, background: bool) -> E | None:
-        running_s = sum(entry.size for entry in self.running) / bytes_per_s
+        running_s = self._running_bytes() / bytes_per_s
         if not self.waiting or len(self.running) >= (
             2 if running_s > _RUNNING_S else _MOST_RUNNING
         ):
@@ -72,3 +73,6 @@ class ReadQueue(Generic[E]):
     def end(self, entry: E) -> None:
         if entry in self.running:
             self.running.remove(entry)
+
+    def _running_bytes(self) -> int:
+        return sum(entry.size for entry in self.running)
