@@ -67,7 +67,8 @@ def main(
             rates = (f"{hits.sum() / asked:.3f}" for hits in (lru, default))
             gains = (f"{default[part].sum() / max(lru[part].sum(), 1):.3f}" for part in parts)
             rows.append([f"{percent}%", *rates, *gains])
-        print_table([name, "LRU", "default", "over LRU", "first half", "second half"], rows)
+        title = Path(name).name
+        print_table([title, "LRU", "default", "over LRU", "first half", "second half"], rows)
 
 
 if __name__ == "__main__":

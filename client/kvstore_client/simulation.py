@@ -52,10 +52,12 @@ class SimulatedNode:
         self.policy.read(slots[slots != 0])
 
     def put(self, keys: Keys) -> None:
-        index = self.index
-        slots = index.find(keys.digests)
+        slots = self.index.find(keys.digests)
         self.policy.offered(keys.digests, slots)
-        new = keys[slots == 0]
+        self.store(keys[slots == 0])
+
+    def store(self, new: Keys) -> None:
+        index = self.index
         self.policy.settle()
         if len(new) > index.room:
             index.evict(self._victims.take(len(new) - index.room, np.ones_like))
@@ -76,7 +78,7 @@ def simulate(
 ) -> Outcome:
     node = SimulatedNode(make_policy, capacity)
     hits = np.array([node.serve(keys) for keys in requests])
-    return Outcome(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS))
+    return Outcome(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS, alone=True))
 
 
 def belady(requests: Sequence[Array], capacity: int) -> Array:

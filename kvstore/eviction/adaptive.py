@@ -25,6 +25,7 @@ _MOST_AWAITED = 256  # requests
 _HOT_USES = 8  # more of them in quick succession change nothing
 _LEAST_EVIDENCE = 32
 _OFTEN, _SELDOM = 48, 384  # stretches between updates: at the start, and later
+_SCANS = 128  # an update scans the ring, and may do so this often in a lap of it
 _MOST_UNREAD_RUNS = 1 << 17
 
 
@@ -156,8 +157,8 @@ class Adaptive:
 
     def _update_is_due(self) -> bool:
         history, returns = self._history, self._returns
-        stretches = history.end - returns.end
-        if stretches < min(max((history.end - RING) // 8, _OFTEN), _SELDOM):
+        stretches, ever = history.end - returns.end, history.end - RING
+        if stretches < max(min(ever // 8, _SELDOM), _OFTEN, min(ever, RING) // _SCANS):
             return False
         shortest = SHORTEST * self._turnover() * self._ranks.ram_scale
         return (

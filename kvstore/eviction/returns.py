@@ -109,13 +109,12 @@ class Returns:
         old, width = row_of[self.kinds[alive]], self._waited.shape[1]
         self.kinds = present.nonzero()[0]
         bands = min(max(width, int(_band(4 * age)) + 1), _BANDS)
-        tallies, arrived = np.zeros((2, len(self.kinds), bands)), np.zeros(len(self.kinds))
-        tallies[0, old, :width], tallies[1, old, :width] = (
-            self._returned[alive],
-            self._waited[alive],
-        )
+        returned, waited = np.zeros((2, len(self.kinds), bands))
+        arrived = np.zeros(len(self.kinds))
+        returned[old, :width] = self._returned[alive]
+        waited[old, :width] = self._waited[alive]
         arrived[old] = self._arrived[alive]
-        self._returned, self._waited, self._arrived = tallies[0], tallies[1], arrived
+        self._returned, self._waited, self._arrived = returned, waited, arrived
         return row_of
 
     def _tally(self, rows: Array, bands: Array, weights: Array) -> Array:

@@ -62,10 +62,12 @@ def rank_by_age(index: Index) -> float:
     return float(rank[1:].max())
 
 
-def orphaned_share(index: Index, samples: int = 256, reach: int = 128) -> float:
+def orphaned_share(
+    index: Index, samples: int = 256, reach: int = 128, alone: bool = False
+) -> float:
     """The share of bytes that have lost one of their `reach` nearest ancestors, from a sample.
 
-    A parent on another route may be on another node, so it does not count as lost.
+    A parent on another route may be on another node, so it counts as lost only if `alone`.
     """
     slots = index.sample(samples)
     sizes = index.size[slots].astype(np.int64)
@@ -75,7 +77,7 @@ def orphaned_share(index: Index, samples: int = 256, reach: int = 128) -> float:
             break
         parents = index.parents(slots)
         depth = index.lineage["depth"][slots]
-        lost = (parents == 0) & (depth != run_start(depth))
+        lost = (parents == 0) & (depth != (0 if alone else run_start(depth)))
         orphaned += int(sizes[lost].sum())
         slots, sizes = parents[parents != 0], sizes[parents != 0]
     return orphaned / whole if whole else 0.0

@@ -17,7 +17,11 @@ from kvstore_client.cli.output import Report
 from kvstore_client.cli.trace import Trace
 
 DEFAULT_CAPACITIES = "1%,2%,5%,10%,20%,50%"
-_POLICIES = {"lru": ("LRU", "yellow"), "default": ("default", "green"), "belady": ("Belady", "blue")}
+_POLICIES = {
+    "lru": ("LRU", "yellow"),
+    "default": ("default", "green"),
+    "belady": ("Belady", "blue"),
+}
 
 
 def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
