@@ -19,7 +19,13 @@ class Size(ByteSize):
     byte_string_re = re.compile(byte_string_pattern)
 
 
-Rate = Annotated[Size, BeforeValidator(lambda text: re.sub(r"(?i)\s*/\s*s\s*$", "", str(text)))]
+def _one_second(rate: object) -> str:
+    """`25Gb/s` and `25Gbps` are bits, as links are sold."""
+    size = re.sub(r"(?i)\s*(/\s*|(?<=b)p)s\s*$", "", str(rate))
+    return re.sub(r"(?<=[KMGT])b$", "bit", size)
+
+
+Rate = Annotated[Size, BeforeValidator(_one_second)]
 
 
 def parse_size(text: str) -> int:

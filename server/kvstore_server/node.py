@@ -55,8 +55,8 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
         host, port = split_address(settings.listen)
         etcd = membership.open_etcd(settings)
         # Try the port before any drive is touched, but open it only when we can answer.
-        _listen(host, port, "--listen").close()
-        tcp = stack.enter_context(_listen(host, settings.tcp_port, "--tcp-port"))
+        with _listen(host, port, "--listen"):
+            tcp = stack.enter_context(_listen(host, settings.tcp_port, "--tcp-port"))
         bound = ipaddress.ip_address(tcp.getsockname()[0])
         if etcd and bound.is_unspecified and not settings.advertise:
             raise SetupError(f"clients cannot reach {host}; give an address with --advertise")
@@ -110,7 +110,10 @@ async def open_store(
             limits = settings.drive_limit, settings.drive_write_budget
             drive = Drive(number, open_folder(folder), size, *limits)
             drives.append(stack.enter_context(contextlib.closing(drive)))
-        index = Index(settings.block_limit)
+        try:
+            index = Index(settings.block_limit)
+        except MemoryError:
+            raise SetupError("this host has no memory for that index; lower --max-blocks") from None
         ram = stack.enter_context(contextlib.closing(Ram(settings.ram, index)))
         flash = Flash(index, ram, drives)
         await flash.start()

@@ -34,7 +34,10 @@ def _drive(text: Any) -> DriveSpec:
         raise ValueError(f"{text!r} is not FOLDER:SIZE, such as /mnt/nvme0:3TB")
     if not MIN_TIER_BYTES <= (size_bytes := parse_size(size)) < 1 << 48:
         raise ValueError(f"{size!r} is outside a drive's range, from 1MiB up to 256TiB")
-    return DriveSpec(Path(folder).expanduser(), size_bytes)
+    try:
+        return DriveSpec(Path(folder).expanduser(), size_bytes)
+    except RuntimeError:
+        raise ValueError(f"{folder!r} is in an unknown home folder; give its full path") from None
 
 
 def _address(text: str) -> str:

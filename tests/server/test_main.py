@@ -31,6 +31,12 @@ def test_a_bad_flag_gets_one_line(flags, cause):
     assert cause in refusal(*flags)
 
 
+def test_one_port_for_two_lanes_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    assert "with --tcp-port" in refusal(f"--listen=127.0.0.1:{port}", f"--tcp-port={port}")
+
+
 def test_a_port_in_use_gets_one_line_and_no_drive_is_made(start_node, tmp_path):
     line = refusal("--listen", start_node().address, "--drive", f"{tmp_path}/new:8MiB")
     assert "already in use; choose another with --listen" in line
@@ -44,6 +50,7 @@ def test_a_port_in_use_gets_one_line_and_no_drive_is_made(start_node, tmp_path):
         ({"listen": "7400"}, "bad --listen: '7400' is not HOST:PORT"),
         ({"drive": ["/mnt/a"]}, "is not FOLDER:SIZE"),
         ({"drive": ["/mnt/a:3"]}, "outside a drive's range"),
+        ({"drive": ["~no-such-user/a:1G"]}, "unknown home folder"),
         ({"drive_limit": "fast"}, "bad --drive-limit"),
         ({"drive_limit": "0"}, "leave it out"),
         ({"max_blocks": "0"}, "bad --max-blocks"),
@@ -52,6 +59,11 @@ def test_a_port_in_use_gets_one_line_and_no_drive_is_made(start_node, tmp_path):
 def test_a_bad_setting_names_its_cause(flags, cause):
     with pytest.raises(SetupError, match=cause):
         settings.load(flags, None)
+
+
+@pytest.mark.parametrize("rate", ["8Gbit/s", "8Gb/s", "8 Gbps", "1GB/s", "1000mb/s", 10**9])
+def test_a_rate_may_be_in_bits(rate):
+    assert settings.load({"link_speed": rate}, None).link_speed == 10**9
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
