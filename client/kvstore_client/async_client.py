@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -26,7 +28,10 @@ class AsyncClient:
     def __init__(self, target: str = protocol.DEFAULT_ADDRESS, **options: Any) -> None:
         """Takes the options of `Client`."""
         self._client = Client(target, **options)
-        self._threads = ThreadPoolExecutor(_THREADS, "kvstore")
+        # By process, since threads do not survive a fork.
+        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(_THREADS, "kvstore")
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -36,7 +41,11 @@ class AsyncClient:
 
     async def close(self) -> None:
         self._client.close()
-        self._threads.shutdown(wait=False)
+        if threads := self._threads.pop(os.getpid(), None):
+            threads.shutdown(wait=False)
+
+    def deadline(self, timeout: Timeout = None) -> Deadline:
+        return self._client.deadline(timeout)
 
     async def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
         return await self._run(self._client.match, timeout, keys)
@@ -86,8 +95,8 @@ class AsyncClient:
         return await self._run(self._client.stats, timeout)
 
     async def _run(self, method: Callable[..., T], timeout: Timeout, *args: Any) -> T:
-        deadline = self._client.deadline(timeout)
-        job = self._threads.submit(method, *args, timeout=deadline)
+        deadline = self.deadline(timeout).branch()  # other calls may share it
+        job = self._threads[os.getpid()].submit(method, *args, timeout=deadline)
         done = asyncio.wrap_future(job)
         try:
             await asyncio.wait([done], timeout=deadline.remaining_s)

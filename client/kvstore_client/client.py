@@ -50,6 +50,7 @@ class Client:
             else NodeClient(Node(node_address(target), lane))
         )
         self._finalizer = weakref.finalize(self, self._store.close)
+        self._finalizer.atexit = False  # the program's own exit handlers may still call
 
     def __enter__(self) -> Self:
         return self

@@ -42,6 +42,7 @@ class Read:
     def __init__(self, node: Node, digests: Array, first: int, deadline: Deadline) -> None:
         self._node, self._digests, self._first, self._deadline = node, digests, first, deadline
         self._damaged: list[Array] = []
+        self._finished = False
 
     def into(self, out: Batch, hit: Array, earlier: bytes = b"") -> None:
         """`earlier` are the keys before these that other connections are reading."""
@@ -105,6 +106,10 @@ class Read:
                     self._note_misses(reply)
                 if part := _parse(reply, len(self._digests), connection.arena, receive):
                     take(part)
+            # A node that drops a slow reader reuses its blocks' memory, which looks like damage.
+            if self._damaged and connection.arena is None:  # on `shm`, acknowledging has failed
+                connection.call(protocol.CONTAINS, pb.KeysRequest(), deadline)
+            self._finished = True
 
         return work
 
@@ -154,7 +159,7 @@ class Read:
 
     def _report_damage(self) -> None:
         """Has the node drop its bad copies, so that it accepts those blocks again."""
-        if self._damaged:
+        if self._damaged and self._finished:
             digests = np.concatenate(self._damaged)
             message = f"{len(digests)} blocks failed their checksums"
             self._node.note("corrupt", message, len(digests))

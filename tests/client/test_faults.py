@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import signal
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
 import pytest
 
-from kvstore_client import AsyncClient
+from kvstore import checksums
+from kvstore_client import AsyncClient, reads
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 
 # A call that ignored its deadline would take far longer than this. A loaded machine may take some.
@@ -162,3 +167,97 @@ def test_a_cancelled_read_ends_promptly_and_touches_nothing_later(start_node, la
 
     node = start_node()
     asyncio.run(main())
+
+
+def wait_for_room(pool, client, size):
+    """Starts a put, and gives it time to reach the node."""
+    block = contents(1, size, 1)
+    figures(client)
+    put = pool.submit(client.put, chain(1, "waiting"), block)
+    time.sleep(0.3)
+    return put
+
+
+def test_a_view_that_the_node_dropped_unseen_has_no_wrong_byte(start_node, connect, monkeypatch):
+    node = start_node("--ram=8M")
+    client, keys, blocks = connect(node, lane="shm"), chain(2), contents(2, 64 * KIB)
+    client.put(keys, blocks)
+    puts = []
+
+    def hash_as_the_node_freezes(views):
+        monkeypatch.undo()
+        hashes = checksums.hash_each(views)
+        puts.append(wait_for_room(pool, connect(node), 8 * MIB))
+        node.process.send_signal(signal.SIGSTOP)
+        threading.Timer(1, node.process.send_signal, [signal.SIGCONT]).start()
+        time.sleep(0.1)
+        return hashes
+
+    monkeypatch.setattr(checksums, "hash_each", hash_as_the_node_freezes)
+    with ThreadPoolExecutor() as pool, client.view(keys) as views:
+        wait(puts, 2)
+        assert all(v is None or v == block.data for v, block in zip(views, blocks, strict=True))
+
+
+def test_a_view_outlives_a_node_that_stops(start_node, connect, drives):
+    node = start_node("--ram=8M", *drives(1))
+    client, keys, blocks = connect(node, lane="shm"), chain(2), contents(2, 64 * KIB)
+    assert client.put(keys, blocks).all() and client.flush()
+    with ThreadPoolExecutor() as pool, client.view(keys) as views:
+        wait_for_room(pool, connect(node), 8 * MIB)
+        assert node.stop() == 0
+        assert b"".join(views) == blocks.tobytes()
+
+
+@pytest.mark.parametrize("lane", ["shm", "tcp"])
+def test_a_dropped_reader_condemns_no_good_block(start_node, connect, drives, monkeypatch, lane):
+    node = start_node("--ram=8M", "--headroom=1", *drives(1))
+    client, keys, blocks = connect(node, lane=lane), chain(1), contents(1, MIB + 4 * KIB)
+    assert client.put(keys, blocks).all() and client.flush()
+
+    def stall_then_move(*args):
+        monkeypatch.undo()
+        assert connect(node).put(chain(1, "other"), contents(1, 8 * MIB, 1)).all()
+        return reads.move_and_hash(*args)
+
+    monkeypatch.setattr(reads, "move_and_hash", stall_then_move)
+    holds(client, keys, blocks)
+    assert figures(client)["corrupt_blocks"] == 0
+    assert holds(client, keys, blocks).all()
+
+
+def test_a_client_works_in_an_exit_handler(start_node, lane):
+    script = f"""if True:
+        import atexit
+        atexit.register(lambda: print(client.flush()))
+        from kvstore_client import Client
+        client = Client({start_node().address!r}, lane={lane!r})
+        client.flush()
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"True\n", b"")
+
+
+def test_the_async_client_across_a_fork_a_cancel_and_a_close(start_node):
+    client, keys = AsyncClient(start_node().address, timeout=20), chain(1)
+    assert asyncio.run(client.put(keys, [b"x"])).all()
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(asyncio.run(client.match(keys)) != 1)
+    )
+    process.start()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0
+
+    async def cancel_one_of_two():
+        deadline = client.deadline()
+        first = asyncio.create_task(client.match(keys, timeout=deadline))
+        await asyncio.sleep(0)
+        first.cancel()
+        await asyncio.wait([first])
+        return await client.match(keys, timeout=deadline)
+
+    assert asyncio.run(cancel_one_of_two()) == 1
+    asyncio.run(client.close())
+    with pytest.raises(ValueError, match="closed"):
+        asyncio.run(client.match(keys))

@@ -33,6 +33,7 @@ class FramedLanes:
     def __init__(self, api: Api, watchdog: Watchdog) -> None:
         self.api = api
         self.awaited_bytes = 0
+        self.stopping = False
         self._watchdog = watchdog
         self._movers = Movers()
         self._listeners = Tasks()
@@ -44,6 +45,7 @@ class FramedLanes:
         self._listeners.start(self._accept(listener))
 
     async def stop(self) -> None:
+        self.stopping = True
         await self._listeners.cancel()
         for pipe in self._pipes:
             pipe.abort()
@@ -122,7 +124,8 @@ class Connection:
             await self._pipe.write([memoryview(framing.frame(method.code, reply))])
 
     def close(self) -> None:
-        self._end_loans()
+        if not self._lanes.stopping:  # open views outlive the node
+            self._end_loans()
         if self._client_id:
             self._store.pins.forget(self._client_id)
         if self._ring_fd is not None:
@@ -185,13 +188,18 @@ class Connection:
         return reply
 
     async def _get(self, request: pb.GetRequest) -> None:
+        lending = request.borrow and self._ring_fd is not None
         reading = self._api.read(request, self._caller)
         try:
             while True:
                 part = await reading.next()
                 reply = self._api.describe(reading, part)
+                # Until a part is acknowledged, the watchdog may end this connection and its loans
+                # unseen. So an empty part comes last, to tell the client that they stand.
+                if lending and part.bytes:
+                    reply.last = False
                 await self._send_part(reply, part, request.borrow)
-                if reading.done:
+                if reply.last:
                     return
                 self._watch.pause()
         finally:
