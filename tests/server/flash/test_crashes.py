@@ -14,7 +14,7 @@ import pytest
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
-from tests.server.flash.blocks import KIB, block, hits, named, store
+from tests.server.flash.blocks import KIB, block, blocks, hits, named, store
 from tests.server.flash.faulty import FaultyNode
 
 ROUNDS = int(os.environ.get("CRASH_ROUNDS", 4))
@@ -107,8 +107,11 @@ def test_what_was_flushed_survives(kind, seed, drives, monkeypatch):
     with kind("--ram", "4MiB", *drives(2, "5MiB" if evicting else "32MiB")) as node:
         for turn in range(ROUNDS_A_SERIES):
             with Client(node.address, timeout=20) as client:
-                pinned = store(client, f"pinned{turn}", len(SIZES), SIZES)
-                assert client.pin(pinned, 600).all()
+                pinned = named(f"pinned{turn}", len(SIZES))
+                while not client.pin(pinned, 600).all():
+                    client.put(pinned, blocks(pinned, SIZES))
+                # A put brings back to flash any that were evicted from it before the pin.
+                store(client, f"pinned{turn}", len(SIZES), SIZES)
                 crash_under_load(node, workers, moments.uniform(0, 0.7))
             monkeypatch.setenv("POWER_SEED", str(moments.getrandbits(32)))
             node.start()
