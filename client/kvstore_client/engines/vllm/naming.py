@@ -83,10 +83,9 @@ def _settings(config: Any) -> dict[str, Any]:
     if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):
         # This kind of RoPE picks its factors by the length that the engine was started with.
         settings["max_model_len"] = model.max_model_len
-    if drafting and (drafting.use_eagle() or drafting.uses_draft_model()):
-        # The draft model's layers are in the cache too.
-        draft = drafting.draft_model_config
-        settings["draft"] = (drafting.method, identity.weights(draft.model, draft.revision))
+    if (draft := drafting and drafting.draft_model_config) and draft.model != model.model:
+        # A draft model's layers are in the cache too.
+        settings["draft"] = identity.weights(draft.model, draft.revision)
     return settings
 
 

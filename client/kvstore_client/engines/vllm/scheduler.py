@@ -160,7 +160,7 @@ class Scheduler:
         """Why the store should not be asked."""
         if not self._config.kv_transfer_config.is_kv_consumer:
             return "not asked, as kv_role is kv_producer"
-        if tracked.request.skip_reading_prefix_cache:
+        if tracked.request.sampling_params.skip_reading_prefix_cache:
             return "not asked, as the request reads no cache"
         if tracked.failed_loads >= _LOAD_ATTEMPTS:
             return "not asked, as its loads failed"
