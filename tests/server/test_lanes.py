@@ -4,6 +4,7 @@ import mmap
 import os
 import socket
 import struct
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -17,6 +18,8 @@ from kvstore import framing, protocol
 from kvstore.checksums import checksum_one
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.local import LocalNode
+from kvstore_server.admission.control import LOCAL
+from kvstore_server.lanes.grpc_lane import Service
 from tests.blocks import MIB, chain, contents, eventually, figures, holds
 
 HELLO = framing.frame(protocol.HELLO.code, pb.HelloRequest(protocol=protocol.VERSION))
@@ -216,3 +219,8 @@ def test_another_user_is_not_shown_the_arena(node):
             os.seteuid(0)
         message, fds, *_ = socket.recv_fds(sock, 1024, 2)
     assert b"own user" in message and not fds
+
+
+def test_a_grpc_call_that_was_given_up_has_no_peer():
+    service = Service(SimpleNamespace(store=None), None)
+    assert service._caller(SimpleNamespace(peer=lambda: "unknown")) == LOCAL

@@ -17,7 +17,7 @@ from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
-from kvstore_server.admission.control import Caller
+from kvstore_server.admission.control import LOCAL, Caller
 from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.lanes.watchdog import Watch, Watchdog
@@ -195,6 +195,8 @@ class Service:
 
     def _caller(self, context: Context) -> Caller:
         peer = unquote(context.peer()).partition(":")[2]  # as in ipv6:%5B::1%5D:50000
+        if not peer:  # the call has already been cancelled
+            return LOCAL
         return self._api.caller(peer.encode()[-32:], protocol.split_address(peer)[0])
 
     @contextlib.asynccontextmanager
