@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from kvstore_server.space import footprints
 from tests.server.flash.blocks import KIB, block, named
@@ -68,15 +68,12 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(which=batches)
     def match(self, which):
         leading = np.append(self.node.contains(KEYS[which]), False).argmin()
-        assert self.node.store.match(KEYS[which].digests) == leading
+        assert self.node.call(self.node.store.match, KEYS[which].digests) == leading
 
     @rule(which=batches)
     def prefetch(self, which):
-        async def call():
-            return self.node.store.prefetch(KEYS[which].digests)
-
         there = self.node.contains(KEYS[which])
-        assert (self.node.run(call()) == there).all()
+        assert (self.node.call(self.node.store.prefetch, KEYS[which].digests) == there).all()
 
     @rule(n=st.integers(0, len(KEYS) - 1))
     def pin_one(self, n):
@@ -102,7 +99,6 @@ class StoreMachine(RuleBasedStateMachine):
         self.node.crash()
         self.adopt_what_is_there()
 
-    @precondition(lambda self: self.held)
     @rule(away=st.integers(0, 1), which=batches)
     def delete_while_a_drive_is_away(self, away, which):
         self.flush()

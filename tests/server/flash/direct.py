@@ -47,6 +47,14 @@ class Direct:
         self.stop()
         self._runner.close()
 
+    def call(self, function, *arguments):
+        """Calls a function that starts tasks, and so needs the loop to be running."""
+
+        async def call():
+            return function(*arguments)
+
+        return self.run(call())
+
     def wait(self, seconds):
         self.run(asyncio.sleep(seconds))
 

@@ -50,11 +50,8 @@ def test_a_prefetch_brings_blocks_into_ram(direct):
     node = direct(2)
     keys = store(node, "block", 8, 64 * KIB)
     node.restart()
-
-    async def prefetch():
-        return node.store.prefetch((keys + named("absent", 1)).digests)
-
-    assert node.run(prefetch()).tolist() == [True] * 8 + [False]
+    held = node.call(node.store.prefetch, (keys + named("absent", 1)).digests)
+    assert held.tolist() == [True] * 8 + [False]
     while node.store.index.holds.any():
         node.wait(0.01)
     assert all(hits(node, keys, 64 * KIB))
