@@ -3,6 +3,6 @@
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["peers", "node", "flash"]:
+for name in sys.argv[1:] or ["peers", "node", "flash", "admission"]:
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

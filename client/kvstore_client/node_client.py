@@ -27,7 +27,8 @@ from kvstore_client.transfer import Move, hash_all
 
 _FIRST = np.zeros(1, np.intp)
 _FIRST_GUESS_BYTES_PER_S = 2e9
-_LEAST_SAMPLE_S = 0.001  # a quicker read shows latency, not bandwidth
+_LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
+_STALE_S = 30.0
 
 
 class Located(NamedTuple):
@@ -43,7 +44,7 @@ class NodeClient:
         self.node = node
         self.conversations = Conversations()
         self._retry_at = 0.0
-        self._read_bytes_per_s = _FIRST_GUESS_BYTES_PER_S
+        self._last_read = _FIRST_GUESS_BYTES_PER_S, 0.0  # a rate, and when it was seen
 
     def close(self) -> None:
         self.node.close()
@@ -71,7 +72,7 @@ class NodeClient:
             if part.start + reply.count < part.stop:
                 break
         # Copying overlaps the node's work.
-        return monotonic() - began + max(node_s, count_bytes / self._read_bytes_per_s)
+        return monotonic() - began + max(node_s, count_bytes / self._read_bytes_per_s())
 
     def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
         """For the methods that answer with a mask."""
@@ -155,10 +156,10 @@ class NodeClient:
                 for share in shares(target.sizes[part])
             ]
         self.node.in_parallel(read, parts, deadline)
-        if (took_s := monotonic() - began) > _LEAST_SAMPLE_S and hit.all():
+        if (count_bytes := total(target.sizes)) >= _LEAST_SAMPLE_BYTES and hit.all():
             # A slow read may have waited for flash, which the node's estimate covers.
-            sample, before = total(target.sizes) / took_s, self._read_bytes_per_s
-            self._read_bytes_per_s = max(sample, 0.9 * before + 0.1 * sample)
+            sample, before = count_bytes / (monotonic() - began), self._read_bytes_per_s()
+            self._last_read = max(sample, 0.9 * before + 0.1 * sample), monotonic()
         return hit
 
     def get(self, keys: Keys, deadline: Deadline) -> list[Any]:
@@ -195,6 +196,11 @@ class NodeClient:
         if (retry_s := self._retry_at - monotonic()) > 0:
             stats[node.address]["client"]["retry_after_s"] = retry_s
         return stats
+
+    def _read_bytes_per_s(self) -> float:
+        """A low figure lapses, or a caller that it keeps from reading would never update it."""
+        rate, seen = self._last_read
+        return rate if monotonic() - seen < _STALE_S else max(rate, _FIRST_GUESS_BYTES_PER_S)
 
     def _mask(
         self, method: Method, digests: Array, deadline: Deadline, **fields: Any

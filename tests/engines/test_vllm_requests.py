@@ -9,7 +9,7 @@ from kvstore import Namespace
 from tests.engines.vllm_engine import connector
 from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
 from tests.engines.vllm_models import OPTIONS, assert_same_logits, new_prompt, save_model
-from tests.engines.vllm_store import eventually
+from tests.engines.vllm_store import Store, eventually
 
 CACHE_BLOCKS = 24
 
@@ -281,3 +281,19 @@ def test_beside_another_connector(start_engine, model, options, plain, store, tm
     store.restart()
     assert_same_logits(engine.answer(request), expected)
     assert engine.metrics()["vllm:kvstore_failed_loads"] == 1
+
+
+def test_it_computes_when_that_is_quicker_than_a_slow_drive(start_engine, model, plain, tmp_path):
+    with Store("--ram", "64MiB", "--drive", f"{tmp_path}/drive:64MiB") as slow:
+        config = connector(slow.address, timeout=60)
+        engine = start_engine(
+            model, env={"VLLM_LOGGING_LEVEL": "DEBUG"}, **OPTIONS | {"kv_transfer_config": config}
+        )
+        prompt = stored_prompt(slow, engine, 400)
+        assert slow.serve(engine, prompt).read == 3 * BLOCK
+        slow.stop()
+        slow.flags += ("--drive-limit", str(BLOCK // 10))  # half a minute for the three
+        slow.start()
+        computed = slow.serve(engine, prompt)
+    assert (computed.read, computed.tokens) == (0, plain.generate(prompt, 4).tokens)
+    assert "computing is quicker" in engine.log.read_text()

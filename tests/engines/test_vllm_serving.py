@@ -57,7 +57,7 @@ def engines(start_shared_engine, store):
     engine = start_shared_engine(
         SMOL,
         env={"PYTHONHASHSEED": "1"},
-        kv_transfer_config=connector(store.address, timeout=TIMEOUT_S),
+        kv_transfer_config=connector(store.address, timeout=TIMEOUT_S, always_load=True),
         **SMOL_OPTIONS,
     )
     plain = start_shared_engine(SMOL, **SMOL_OPTIONS)

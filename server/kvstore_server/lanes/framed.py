@@ -29,6 +29,10 @@ _LEAST_SPLICE_BYTES = 128 << 10  # unless its extents average less than this
 _MAX_AWAITED_BYTES = 32 << 20  # of messages that have been announced, but have not yet arrived
 
 
+class _BusyError(ProtocolError):
+    """A put is refused. That is counted, and no fault of the client's."""
+
+
 class FramedLanes:
     def __init__(self, api: Api, watchdog: Watchdog) -> None:
         self.api = api
@@ -77,7 +81,8 @@ class FramedLanes:
             with contextlib.closing(Connection(self, pipe)) as connection:
                 await connection.serve()
         except ProtocolError as error:
-            log.warning("closing a connection: %s", error)
+            level = logging.DEBUG if isinstance(error, _BusyError) else logging.WARNING
+            log.log(level, "closing a connection: %s", error)
             refusal = framing.frame(framing.REFUSAL, pb.Refusal(reason=str(error)))
             with contextlib.suppress(OSError):
                 pipe.sock.send(refusal, socket.MSG_DONTWAIT)
@@ -184,7 +189,7 @@ class Connection:
         reply = await self._api.put(put, receive, self._caller)
         if not received:  # closing is quicker than reading a payload only to discard it
             reason = f"no headroom; retry in {reply.retry_ms} ms" if reply.retry_ms else ""
-            raise ProtocolError(reason or f"no room for {count} bytes in time")
+            raise _BusyError(reason or f"no room for {count} bytes in time")
         return reply
 
     async def _get(self, request: pb.GetRequest) -> None:

@@ -31,12 +31,17 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings = vllm_config.kv_transfer_config.kv_connector_extra_config
-        client = self._client = connect(settings, ["revision"])
+        client = self._client = connect(settings, ["revision", "always_load"])
         self._half: Scheduler | Worker
         if role == KVConnectorRole.SCHEDULER:
             refusals.check(vllm_config, kv_cache_config)
             _recompute_failed_loads()
-            finder = Finder(vllm_config, client, settings.get("revision"))
+            finder = Finder(
+                vllm_config,
+                client,
+                settings.get("revision"),
+                always_load=settings.get("always_load") is True,
+            )
             self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, finder)
         else:
             self._half = self._worker = Worker(vllm_config, kv_cache_config, client)

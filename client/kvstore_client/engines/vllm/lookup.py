@@ -19,6 +19,7 @@ from kvstore_client.engines.vllm.chain import Chain, part_keys
 from kvstore_client.engines.vllm.groups import Group
 from kvstore_client.engines.vllm.messages import Adapter, Layout, Shard
 from kvstore_client.engines.vllm.metrics import logger
+from kvstore_client.engines.vllm.prefill import Prefill
 
 _THREADS = 4
 # For a while after the store has let a lookup time out, requests wait only briefly for it.
@@ -36,7 +37,11 @@ class Found(NamedTuple):
 
 
 class Finder:
-    def __init__(self, config: Any, client: Client, revision: str | None) -> None:
+    def __init__(
+        self, config: Any, client: Client, revision: str | None, *, always_load: bool
+    ) -> None:
+        self.prefill = Prefill()
+        self._always_load = always_load
         self._config = config
         self._space = naming.namespace(config, revision)
         self._timeout_s = client.deadline().remaining_s
@@ -101,6 +106,10 @@ class Finder:
             return tokens, "the store did not answer in time"
         if possible:
             self._wary_until = 0.0
+        if tokens and not self._always_load:
+            load_s = self._load_s(parts, tokens, deadline)
+            if self.prefill.is_quicker(tokens, load_s):
+                return 0, f"computing is quicker than a load of {load_s:.2f} s"
         if tokens == possible:
             return tokens, "the rest is less than a block"
         if logger.isEnabledFor(logging.DEBUG) and (error := self._outage(deadline)):
@@ -108,6 +117,16 @@ class Finder:
         if tokens < end:
             return tokens, "no window or recurrent state is stored beyond that"
         return tokens, "the next block is not stored"
+
+    def _load_s(self, parts: dict[Group, Keys], tokens: int, deadline: Deadline) -> float:
+        """Windows and recurrent states are left out, as they do not grow with the prompt."""
+        return sum(
+            self._client.estimate(
+                keys[: tokens // group.block_tokens * len(self._shards[group])], timeout=deadline
+            )
+            for group, keys in parts.items()
+            if group.needs_all
+        )
 
     def _last_resumable(
         self, parts: dict[Group, Keys], end: int, step: int, deadline: Deadline

@@ -1,6 +1,7 @@
 """The scheduler's half: it decides which blocks each request loads and saves."""
 
 import itertools
+import time
 import uuid
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -104,6 +105,7 @@ class Scheduler:
         idle = not output.num_scheduled_tokens and not any(
             request.status == RequestStatus.RUNNING for request in self._requests.values()
         )
+        self._time_prefills(output)
         loads, self._loads = self._loads, []
         if idle and not loads:
             lookups = [tracked.lookup for tracked in self._tracked.values() if tracked.lookup]
@@ -125,6 +127,8 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self._arriving.pop(request.request_id, None)
         self._requests.pop(request.request_id, None)
+        completed = request.num_output_tokens > 0
+        self._finder.prefill.ended(request.request_id, time.monotonic(), completed=completed)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked and tracked.lookup:
             tracked.lookup.cancel()
@@ -155,6 +159,15 @@ class Scheduler:
                 tracked.found = lookup.result()
                 self.stats.add(lookups=1, lookup_seconds=tracked.found.seconds)
         return tracked.found
+
+    def _time_prefills(self, output: Any) -> None:
+        prefill, now = self._finder.prefill, time.monotonic()
+        for name in prefill.running:
+            if self._requests[name].num_output_tokens:
+                prefill.ended(name, now, completed=True)
+        for new in output.scheduled_new_reqs:
+            if request := self._requests.get(new.req_id):
+                prefill.began(new.req_id, request.num_tokens - new.num_computed_tokens, now)
 
     def _excuse(self, tracked: _Tracked) -> str | None:
         """Why the store should not be asked."""
