@@ -15,6 +15,7 @@ _DESCENT = np.arange(MAX_KEYS) * _STEP
 _MOST_REGRET = 16  # requests; chance seldom runs up so many more losses to LRU than wins
 
 Lives = tuple[float, float]  # in the node, and in RAM above flash
+_MOST_LAG = float(np.finfo(np.float16).max)
 
 
 class Ranks:
@@ -79,7 +80,7 @@ class Ranks:
         if self._tiered:
             base = self._base(self.ram)
             ranks -= _spread([base + life for _, life in lives], stops, len(slots))
-            index.ram_lag[slots] = ranks + descent
+            index.ram_lag[slots] = _as_lag(ranks + descent)
 
     def straighten(self, slots: Array) -> None:
         """Puts each block of a chain below the one before, whatever order they arrived in."""
@@ -90,7 +91,7 @@ class Ranks:
         """Above all else there, until their next use ranks them again."""
         if self._tiered:
             rank = self._base(self.ram) + LONGEST * self.ram_scale
-            self._index.ram_lag[slots] = self._index.rank[slots] - rank
+            self._index.ram_lag[slots] = _as_lag(self._index.rank[slots] - rank)
 
     def _base(self, tier: Tier) -> float:
         """Where lifetimes start. If old ones overfill the tier, new blocks must not pay for it."""
@@ -113,3 +114,8 @@ def _spread(values: list[float], stops: list[int], count: int) -> Array:
         spread[start:stop] = value
         start = stop
     return spread
+
+
+def _as_lag(lags: Array) -> Array:
+    """Within what the float16 column holds."""
+    return np.minimum(np.maximum(lags, -_MOST_LAG), _MOST_LAG)
