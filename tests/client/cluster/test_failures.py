@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from kvstore import Keys, protocol
+from kvstore import Keys, Namespace, protocol
 from kvstore_client import Client
 from kvstore_client.cli import app
 from kvstore_client.cluster import Cluster, copying, draining, missed
@@ -198,3 +198,21 @@ def test_missed_deletes_are_bounded_and_the_newest_stay(caplog):
     newest.done_by.add("b")
     assert len(log.of("a")) == len(log.of("b")) + 1 == 4096 and log.of("a")[-1] is newest
     assert len(caplog.records) == 1
+
+
+def test_without_headroom_a_conversation_still_grows_onto_another_node(stack, join):
+    def talk(user, blocks):
+        keys = space.keys([0, *[user] * (blocks - 1)])
+        held = client.match(keys)
+        return client.put(keys[held:], contents(blocks - held, 8)).all()
+
+    def states():
+        return {node["admission"]["state"] for node in client.stats().values()}
+
+    nodes = start_nodes(stack, [["--link-speed=50kB/s", f"--node-id={name}"] for name in "ab"])
+    client, space = join(nodes, lane="tcp"), Namespace("test", "uint8", 1)
+    assert all(talk(user, 32) for user in range(1, 9))
+    assert client.put(scattered(64, "flood"), contents(64, 256 * KIB)).all()
+    eventually(lambda: states() == {"closed"})
+    assert not any(talk(user, 32) for user in range(9, 13))
+    assert all(talk(user, 40) for user in range(1, 9))
