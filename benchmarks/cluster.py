@@ -5,6 +5,7 @@ the method.
 """
 
 import contextlib
+import logging
 import signal
 import tempfile
 import time
@@ -276,6 +277,7 @@ def main(
 ) -> None:
     if not set(parts or ()) <= set(PARTS):
         raise typer.BadParameter(f"the parts are {', '.join(PARTS)}")
+    logging.disable(logging.WARNING)  # of the nodes that it stops
     blocks = [r.blocks for r in read_trace(trace).requests] if trace else generate("recent")
     requests = keys_of(blocks)
     rows = [row for name in parts or PARTS for row in PARTS[name](requests)]

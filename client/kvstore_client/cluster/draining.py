@@ -13,6 +13,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.cluster.calls import Cluster
 from kvstore_client.cluster.copying import copy
 from kvstore_client.cluster.lookup import Lookup
+from kvstore_client.cluster.members import View
 from kvstore_client.cluster.peer import PROBE_EVERY_S
 from kvstore_client.cluster.writing import homes, write
 from kvstore_client.deadline import Deadline
@@ -54,6 +55,9 @@ class Drain:
         """Raises ConnectionError if the node goes, and TimeoutError if no other takes a batch."""
         self._node_id = set_draining(self._node, True).node_id
         time.sleep(_NOTICE_S)
+        deadline = Deadline(_CALL_S)
+        while self._takes_puts(self._cluster.members.view(deadline)) and deadline.remaining_s > 0:
+            time.sleep(_FIRST_PAUSE_S)
         cursor = 0
         while True:
             if (page := self._node.scan(cursor, Deadline(_CALL_S))) is None:
@@ -101,10 +105,13 @@ class Drain:
     def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Array]:
         """A copy on a node that drains does not count."""
         lookup = self._cluster.look_up(keys, deadline)
-        if any(p.hello.node_id == self._node_id for p in lookup.view.peers[: lookup.view.active]):
+        if self._takes_puts(lookup.view):
             raise ConnectionError(f"{self._node.node.address} has restarted, or no longer drains")
         lookup.wait(lookup.width)
         return lookup, lookup.held & lookup.writable
+
+    def _takes_puts(self, view: View) -> bool:
+        return any(peer.hello.node_id == self._node_id for peer in view.peers[: view.active])
 
 
 def _copies_wanted(lookup: Lookup) -> int:

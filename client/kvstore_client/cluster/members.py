@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 FALLBACKS = 3
 # A node that etcd or DNS stops listing is kept for this long if it answers: they may be at fault.
 _UNLISTED_S = 30.0
+_ROLL_CALL_S = 1.5  # how long a new client's calls wait for the last nodes to answer
 
 
 class View:
@@ -63,7 +64,7 @@ class Members:
     def start(self) -> None:
         with self._lock:
             if not self._started:
-                self._started = True
+                self._started, self._roll_call_ends = True, monotonic() + _ROLL_CALL_S
                 if self._near_address:
                     self.near = Peer(self._near_address, "auto", MissedDeletes(), self._refresh)
                 threading.Thread(target=self._follow, name="kvstore", daemon=True).start()
@@ -72,7 +73,7 @@ class Members:
         """A new client's calls wait to hear of every node, but not for all of their time."""
         if not self._settled:
             self.start()
-            patient_until = monotonic() + deadline.remaining_s / 2
+            patient_until = min(monotonic() + deadline.remaining_s / 2, self._roll_call_ends)
             with self._lock:
                 while not self._settled and (left_s := deadline.remaining_s) > 0:
                     if self._view.peers and monotonic() >= patient_until:

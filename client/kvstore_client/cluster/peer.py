@@ -16,6 +16,7 @@ from kvstore_client.node_client import NodeClient
 
 PROBE_EVERY_S = 0.5
 PROBE_S = 1.0  # a node that takes longer to say hello is down
+_FIRST_PROBE_S = 4.0  # it may have to try several lanes
 _CATCH_UP_S = 10.0
 _THREADS = 32  # each node has its own, so that a frozen one cannot use up another's
 
@@ -149,7 +150,8 @@ class Peer:
     def _probe(self) -> None:
         before = self.down, self.hello
         request = pb.HelloRequest(protocol=protocol.VERSION)
-        hello = self.node.call(protocol.HELLO, request, Deadline(PROBE_S))
+        deadline = Deadline(PROBE_S if self.up or self.down else _FIRST_PROBE_S)
+        hello = self.node.call(protocol.HELLO, request, deadline)
         if hello and self.up and hello.run_id == self.hello.run_id:
             self.hello = hello
         elif not (hello and self._admit(hello)):

@@ -28,9 +28,11 @@ class Pace:
     """How long reads take. When all nodes slow down, so does hedging, which would add load."""
 
     def __init__(self) -> None:
+        self.block_bytes = 0  # lately; a `get` is not told the size of its blocks
         self._s_per_byte = 2e-9
 
-    def note(self, seconds: float, size_bytes: int) -> None:
+    def note(self, seconds: float, size_bytes: int, blocks: int) -> None:
+        self.block_bytes = size_bytes // blocks
         self._s_per_byte += (seconds / (size_bytes + _FIXED_BYTES) - self._s_per_byte) / 8
 
     def slow_s(self, size_bytes: int) -> float:
@@ -108,7 +110,7 @@ class Reading:
         return chosen
 
     def _start(self, peer: Peer, rows: Array) -> None:
-        slow_s = min(self._pace.slow_s(self._sink.bytes_of(rows)), self._deadline.remaining_s / 2)
+        slow_s = min(self._pace.slow_s(self._bytes_of(rows)), self._deadline.remaining_s / 2)
         job = peer.start(partial(self._read, rows), self._deadline)
         self._shares.append(_Share(peer, rows, job, monotonic() + slow_s))
 
@@ -116,16 +118,16 @@ class Reading:
         began = monotonic()
         self._sink.read(rows, node, deadline)
         if self._sink.hit[rows].all():
-            self._pace.note(monotonic() - began, self._sink.bytes_of(rows))
+            self._pace.note(monotonic() - began, self._sink.bytes_of(rows), len(rows))
+
+    def _bytes_of(self, rows: Array) -> int:
+        return self._sink.bytes_of(rows) or len(rows) * self._pace.block_bytes
 
     def _hedge(self, share: _Share) -> None:
         """Only if the other nodes have it all, since the slow read has to be given up whole."""
         share.hedge_at = np.inf
         chosen = self._next_holders(share.rows)
-        if (
-            chosen.sum() == len(share.rows)
-            and self._sink.bytes_of(share.rows) <= _MOST_HEDGED_BYTES
-        ):
+        if chosen.sum() == len(share.rows) and self._bytes_of(share.rows) <= _MOST_HEDGED_BYTES:
             for peer, rows in self._lookup.shares(chosen):
                 job = peer.start(partial(_get, self._lookup.keys[rows]), self._deadline)
                 share.hedges.append((rows, job))

@@ -172,8 +172,6 @@ def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, 
     pinner.pin(pinned, 60)
     stack.callback((cluster := Cluster(target(nodes), "auto", 1)).close)
     monkeypatch.setattr(draining, "_NOTICE_S", 0)
-    draining.set_draining(alone(leaving), True)
-    eventually(lambda: cluster.members.view(Deadline(20)).active == 1)
 
     with pytest.raises(TimeoutError, match="no other node has taken a block"):
         draining.Drain(cluster, alone(leaving), 0).run()
