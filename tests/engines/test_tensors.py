@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore import Namespace
-from kvstore_client import AsyncClient, staging
+from kvstore_client import AsyncClient, Client, staging
+from tests.blocks import eventually
 
 STAGE_BYTES = 40_000  # so that small batches take several stages, and reuse them
 DTYPES = [torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int64, torch.complex128]
@@ -269,3 +270,19 @@ def test_no_copy_outlives_a_failed_call(start_node, connect, stream, monkeypatch
         assert raw(target[hit]) == raw(source[hit])
     assert not stream.pending
     assert staging._channel(target.device, True)._stages.qsize() == staging.STAGES
+
+
+def test_a_cluster_fills_tensors_and_its_near_cache(device, start_node):
+    *nodes, near = (start_node().address for _ in range(3))
+    keys = Namespace("cluster", "float32", 1).named(map(str, range(24)))
+    blocks = torch.randn(24, 2000, device=device)
+
+    def read():
+        out = torch.zeros_like(blocks)
+        assert client.get_into(keys, out).all() and torch.equal(out, blocks)
+        return client.stats()[near]["blocks"] == len(keys)
+
+    with Client(",".join(nodes), near=near, timeout=20) as client:
+        assert client.put(keys, blocks).all()
+        eventually(read)
+        assert read()
