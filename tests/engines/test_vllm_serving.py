@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from kvstore.protocol import split_address
 from tests.engines.vllm_engine import (
     BLOCK_TOKENS,
     ENVIRONMENT,
@@ -54,15 +55,18 @@ def store(tmp_path_factory):
 def engines(start_shared_engine, store):
     """One that started while the store was down, and one that has no store."""
     store.stop()
-    engine = start_shared_engine(
-        SMOL,
-        env={"PYTHONHASHSEED": "1"},
-        kv_transfer_config=connector(store.address, timeout=TIMEOUT_S, always_load=True),
-        **SMOL_OPTIONS,
-    )
-    plain = start_shared_engine(SMOL, **SMOL_OPTIONS)
-    prompt = register(200, 500)
-    assert engine.generate(prompt).tokens == plain.generate(prompt).tokens
+    with socket.socket() as placeholder:  # refuses connections, and keeps others off the port
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(split_address(store.address))
+        engine = start_shared_engine(
+            SMOL,
+            env={"PYTHONHASHSEED": "1"},
+            kv_transfer_config=connector(store.address, timeout=TIMEOUT_S, always_load=True),
+            **SMOL_OPTIONS,
+        )
+        plain = start_shared_engine(SMOL, **SMOL_OPTIONS)
+        prompt = register(200, 500)
+        assert engine.generate(prompt).tokens == plain.generate(prompt).tokens
     store.start()
     return engine, plain
 
