@@ -1,4 +1,4 @@
-"""Runs the named benchmarks, or all that need no engine and no GPU. Each has a process to itself."""
+"""Runs the named benchmarks, or those that need no engine, GPU or trace, a process for each."""
 
 import subprocess
 import sys

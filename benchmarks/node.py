@@ -82,7 +82,9 @@ def _many_clients() -> Iterator[list[str]]:
         keys = Namespace("benchmark", "uint8", 1).named(map(str, range(256)))
         assert client.put(keys, np.ones((256, 2 * _MIB), np.uint8)).all()
         for lane in "tcp", "shm":
-            rates = {n: _run_clients(n, partial(_read, n), node.address, lane) for n in (1, 2, 4, 16, 64)}
+            rates = {
+                n: _run_clients(n, partial(_read, n), node.address, lane) for n in (1, 2, 4, 16, 64)
+            }
             ratio = rates[64] / max(rates.values())
             listed = ", ".join(f"{n}: {rate / 1e9:.1f}" for n, rate in rates.items())
             measured = f"{ratio:.2f} (GB/s by clients, {listed})"

@@ -12,10 +12,10 @@ from kvstore.protocol import MAX_KEYS
 
 _STEP = 2**-26
 _DESCENT = np.arange(MAX_KEYS) * _STEP
+_MOST_LAG = float(np.finfo(np.float16).max)
 _MOST_REGRET = 16  # requests; chance seldom runs up so many more losses to LRU than wins
 
 Lives = tuple[float, float]  # in the node, and in RAM above flash
-_MOST_LAG = float(np.finfo(np.float16).max)
 
 
 class Ranks:
