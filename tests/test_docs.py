@@ -26,5 +26,7 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [
-        name for name in Settings.model_fields if f"--{name.replace('_', '-')}" not in text
+        name
+        for name in Settings.model_fields
+        if f"--{name.replace('_', '-')}" not in text and f"KVSTORE_{name.upper()}" not in text
     ] == []

@@ -105,7 +105,7 @@ def test_a_slow_link_cuts_reads_over_it_alone(overloaded, connect):
 
 def test_a_refused_prompt_is_stored_when_it_comes_again(start_node, connect):
     client = connect(start_node("--link-speed=1MB/s"), lane="tcp")
-    assert client.put(SPACE.named(["load"]), [bytes(5_500_000)]).all()
+    assert client.put(SPACE.named(["load"]), [bytes(6_600_000)]).all()
     eventually(lambda: figures(client)["admission"]["state"] == "closed")
     assert not talk(client, 1, 4)
     eventually(lambda: talk(client, 1, 4))

@@ -18,7 +18,9 @@ AVERAGE_S = 10.0
 
 _HISTORY_S = 120.0  # long enough to see whole conversations
 _CALM_S = 10.0  # without a refusal, and the pace is lifted
-_REOPEN_AT = 0.9  # of the budget, as are the next two
+_RIPPLE_S = 4.0
+_RIPPLE = 1.25  # of the budget, as are the next three
+_REOPEN_AT = 0.9
 _PACE_FOR = 0.8
 _UNPACED_BELOW = 0.25
 _MOST_MODELS = 64
@@ -41,6 +43,7 @@ class _Model:
     admitted: float = 0.0  # conversations a second, over _HISTORY_S
     used: float = 0.0  # of its budget, over _HISTORY_S
     calm_s: float = 0.0  # since the last refusal
+    over_s: float = 0.0  # since it was last within its budget
     closed_for_s: float = 0.0
     pace: float = math.inf  # admissions a second
     credit: float = 0.0
@@ -127,7 +130,10 @@ def _steer(model: _Model, used: float, elapsed: float) -> None:
     model.admitted *= decay
     model.used += (used - model.used) * (1 - decay)
     model.calm_s += elapsed
-    if used > (_REOPEN_AT if model.closed_for_s else 1):
+    model.over_s = model.over_s + elapsed if used > 1 else 0.0
+    # The average ripples with each burst, and a ripple must not close an open gate.
+    ripple = model.pace == math.inf and used < _RIPPLE and model.over_s < _RIPPLE_S
+    if used > (_REOPEN_AT if model.closed_for_s else 1) and not ripple:
         model.closed_for_s = max(AVERAGE_S * math.log(used / _REOPEN_AT), 0.1)
         model.pace, model.credit, model.calm_s = 0.0, 1.0, 0.0
     elif used < _UNPACED_BELOW or model.calm_s > _CALM_S:
