@@ -157,7 +157,7 @@ def _conversations() -> Iterator[Row]:
     ratio = ours.p99_ms / calm.p99_ms
     measured = f"{ratio:.2f}x ({ours.p99_ms:.0f} against {calm.p99_ms:.0f} ms)"
     measured += f"; demand {min(ours.demand) / CAPACITY:.2f} to {max(ours.demand) / CAPACITY:.2f}"
-    failed = f"{np.mean(np.array(baseline.turns_s) >= TIMEOUT_S):.0%} of turns failed"
+    failed = f"{baseline.p99_ms:.0f} ms; {len(baseline.refusals_s)} first puts timed out"
     yield ["3x capacity: p99 of a turn", "2x that at 0.45", measured, failed, verdict(ratio <= 2)]
     slowest = np.percentile(ours.refusals_s, 99) * 1000
     yield [

@@ -15,10 +15,10 @@ import numpy as np
 from kvstore import framing, memory
 from kvstore.arrays import Array
 from kvstore.checksums import hash_each
-from kvstore.framing import RING_SLOTS
 from kvstore_client.node import STREAMS
 
 PIECE_BYTES = 1 << 20
+RING_SLOTS = 4  # of a piece each, so as large in all as the node's ring
 _ARENA_BYTES = 1 << 30  # the node's default
 GRPC_MESSAGE_BYTES = 2 << 20  # the size at which grpcio is fastest
 

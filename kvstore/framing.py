@@ -24,8 +24,8 @@ MAX_VIEWS = 1024  # IOV_MAX: the most buffers that one system call takes
 # `shm` lane. Payloads up to this size go through the socket, which saves a round trip.
 INLINE_BYTES = 32 << 10
 # A put's bytes pass through a ring of slots in the client's memory: small, so it stays in cache.
-RING_SLOTS = 4
-RING_SLOT_BYTES = 1 << 20
+RING_SLOTS = 2
+RING_SLOT_BYTES = 2 << 20
 DONE = b"."  # a slot is full, a slot is free again, or a part has been copied
 
 

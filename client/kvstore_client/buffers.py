@@ -14,6 +14,7 @@ from kvstore.checksums import hash_each
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
 from kvstore.views import Views
 
+_TINY_BYTES, _MOST_PREPARED = 1024, 1024  # so that they arrive as one piece
 _LEAST_SEGMENT_BYTES = 1024  # a strided array in finer pieces than this is quicker to copy
 
 
@@ -29,17 +30,21 @@ class Blocks(ABC):
     @abstractmethod
     def hashes(self, which: Array) -> Array: ...
 
+    def prepare(self, run: slice) -> None:  # noqa: B027
+        """These blocks have been asked for, so there is idle time until they come."""
+
     def finish(self) -> None:  # noqa: B027
         """Called once all has been moved."""
 
 
 class Rows(Blocks):
-    """Blocks of one size, back to back: no Python object is made for a block."""
+    """Blocks of one size, back to back."""
 
     def __init__(self, flat: Array, count: int) -> None:
         self._size = len(flat) // count
         self._rows = flat.reshape(count, self._size)
         self._memory = flat.data
+        self._prepared: tuple[slice, Views] = slice(0), []
         self.sizes = np.empty(count, SIZE)
         self.sizes.fill(_checked(self._size))
 
@@ -50,8 +55,16 @@ class Rows(Blocks):
 
     def hashes(self, which: Array) -> Array:
         if run := _as_slice(which):
-            return hash_each(self._rows[run])
+            prepared, views = self._prepared
+            return hash_each(views if run == prepared else self._rows[run])
         return hash_each(map(self._rows.__getitem__, which.tolist()))
+
+    def prepare(self, run: slice) -> None:
+        # For a small block, making its view takes as long as hashing it.
+        size, memory = self._size, self._memory
+        if size <= _TINY_BYTES and run.stop - run.start <= _MOST_PREPARED:
+            starts = range(run.start * size, run.stop * size, size)
+            self._prepared = run, [memory[start : start + size] for start in starts]
 
 
 class Scattered(Blocks):

@@ -12,7 +12,7 @@ from kvstore import ProtocolError, checksums, protocol
 from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.buffers import Scattered
+from kvstore_client.buffers import Blocks, Scattered
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
@@ -46,7 +46,12 @@ class Read:
 
     def into(self, out: Batch, hit: Array, earlier: bytes = b"") -> None:
         """`earlier` are the keys before these that other connections are reading."""
-        expected = out.sizes[self._first : self._first + len(self._digests)]
+        mine = slice(self._first, self._first + len(self._digests))
+        expected = out.sizes[mine]
+
+        def meanwhile() -> None:
+            if isinstance(out, Blocks):
+                out.prepare(mine)
 
         def take(part: _Part) -> None:
             if part.sizes.tobytes() != expected.take(part.positions).tobytes():
@@ -64,7 +69,7 @@ class Read:
             finally:  # what arrived before a deadline or a failure still counts
                 hit[which] = self._verify(part, hashes, moved)
 
-        request = self._request(take, sizes=expected.tobytes(), earlier_keys=earlier)
+        request = self._request(take, meanwhile, sizes=expected.tobytes(), earlier_keys=earlier)
         self._node.run(request, self._deadline)
         self._report_damage()
 
@@ -96,12 +101,15 @@ class Read:
                 outcome[1].give_after_loans(outcome[2])
 
     def _request(
-        self, take: Callable[[_Part], None], **fields: Any
+        self,
+        take: Callable[[_Part], None],
+        meanwhile: Callable[[], None] = lambda: None,
+        **fields: Any,
     ) -> Callable[[Session, Connection], None]:
         def work(_: Session, connection: Connection) -> None:
             keys, deadline = self._digests.tobytes(), self._deadline
             request = pb.GetRequest(keys=keys, timeout_ms=deadline.node_ms(), **fields)
-            for number, (reply, receive) in enumerate(connection.get(request, deadline)):
+            for number, (reply, receive) in enumerate(connection.get(request, deadline, meanwhile)):
                 if not number and (reply.wrong_sizes or reply.cut):
                     self._note_misses(reply)
                 if part := _parse(reply, len(self._digests), connection.arena, receive):

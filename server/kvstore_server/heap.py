@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
 
 
-def share_between_threads() -> None:
-    """By default each thread gets a heap of its own, and each keeps its own peak."""
+def configure() -> None:
     with contextlib.suppress(AttributeError):  # musl has neither call, and needs neither
+        # By default each thread gets a heap of its own, and each keeps its own peak.
         _libc.mallopt(_M_ARENA_MAX, 1)
+        # Leave giving back to `trim`, or every gRPC chunk would be faulted in anew.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def trim() -> None:

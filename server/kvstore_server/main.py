@@ -122,7 +122,7 @@ def serve(
 def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    heap.share_between_threads()
+    heap.configure()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(node.run(settings, open_folder))

@@ -97,8 +97,11 @@ class FramedConnection:
         reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
         return reply
 
-    def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
+    def get(
+        self, request: pb.GetRequest, deadline: Deadline, meanwhile: Callable[[], None]
+    ) -> Iterator[tuple[pb.GetReply, Move]]:
         self.send_frame(protocol.GET, request, deadline)
+        meanwhile()
         while True:
             reply = self.receive_frame(protocol.GET, deadline)
             yield reply, lambda views: self._receive(views, deadline)

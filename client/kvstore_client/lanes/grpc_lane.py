@@ -96,7 +96,9 @@ class GrpcConnection:
                 with contextlib.suppress(queue.Full):
                     outbox.put_nowait(None)  # in case gRPC's thread is waiting for more
 
-    def get(self, request: pb.GetRequest, deadline: Deadline) -> Iterator[tuple[pb.GetReply, Move]]:
+    def get(
+        self, request: pb.GetRequest, deadline: Deadline, meanwhile: Callable[[], None]
+    ) -> Iterator[tuple[pb.GetReply, Move]]:
         def start(timeout: float) -> Any:
             return self._channel.unary_stream(protocol.GET.path)(
                 request.SerializeToString(), timeout
@@ -113,6 +115,7 @@ class GrpcConnection:
                 data = Cursor([chunks.decode(pb.GetReply, raw)[1]])
 
         with _running(start, deadline) as call:
+            meanwhile()
             for raw in call:
                 reply = self._parse(protocol.GET, raw)
                 data = Cursor([memoryview(reply.data)])
