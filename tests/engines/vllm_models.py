@@ -83,6 +83,7 @@ FAMILIES = {
         "layer_types": ["conv", "full_attention"] * 2,
         "conv_dim": 128,
         "block_dim": 128,
+        "initializer_range": 0.12,  # at 0.1 its logits depend too little on the distant prompt
         "tie_word_embeddings": True,
     },
     "mamba2": {
