@@ -19,10 +19,10 @@ class HashTable:
         """`prints` and `highs` are the index's key columns."""
         # Probes are quickest in a sparse table, so spend a few megabytes on that. From 4 MiB,
         # NumPy also asks for huge pages.
-        spare = min(6 * blocks, 1 << 20) + (1 << 20)
-        self.size = int(2.35 * blocks + spare) | 1
+        spare = min(6 * blocks, 2 << 20) + (1 << 20)
+        self.size = int(2.5 * blocks + spare) | 1
         self.taken = 0
-        self.crowded = 1.35 * blocks + spare / 10  # time to start on the next table
+        self.crowded = 1.4 * blocks + spare / 10  # time to start on the next table
         self.full = self.crowded + self.size / 10  # time to have finished it
         self._entries = np.zeros(self.size, np.int32)
         self._touched = 0
