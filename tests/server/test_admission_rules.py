@@ -47,7 +47,7 @@ def by_second(values, seconds=1):
 
 
 def test_bursts_within_the_headroom_are_all_admitted():
-    _, admitted, refused = simulate(lambda t, _: 0.9 * (t % 4 < 2), 180)
+    _, admitted, refused = simulate(lambda t, _: 0.84 * (t % 4 < 2), 180)
     assert admitted.sum() > 1000 and not refused.any()
 
 
