@@ -24,6 +24,11 @@ def total(sizes: Array) -> int:
     return sum(sizes.tolist()) if len(sizes) < 32 else int(sizes.sum())
 
 
+def leading(held: Array) -> int:
+    """How many items come before the first that is zero or False. None may be negative."""
+    return len(held) if held.all() else int(held.argmin())
+
+
 def batches(sizes: Array, limit: int) -> Iterator[slice]:
     """Cuts items into runs of at most `limit` in total. A larger item gets a run to itself."""
     if total(sizes) <= limit:

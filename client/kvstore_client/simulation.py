@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import Array
+from kvstore.arrays import Array, leading
 from kvstore.eviction import Policy
 from kvstore.eviction.tree import orphaned_share
 from kvstore.eviction.victims import Victims
@@ -45,7 +45,7 @@ class SimulatedNode:
     def match(self, keys: Keys) -> int:
         slots = self.index.find(keys.digests)
         self.policy.matched(keys.digests, slots)
-        return len(slots) if slots.all() else int(slots.argmin())
+        return leading(slots)
 
     def read(self, keys: Keys) -> None:
         slots = self.index.find(keys.digests)

@@ -6,7 +6,7 @@ from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, total
+from kvstore.arrays import Array, leading, total
 from kvstore.checksums import checksum_one
 from kvstore.eviction import Policy
 from kvstore.eviction.victims import Victims
@@ -63,7 +63,7 @@ class Store:
     def match(self, digests: Array, spare: Array | None = None) -> int:
         """`spare` masks the blocks that will be read from another node."""
         slots = self.index.find(digests)
-        count = _leading(slots)
+        count = leading(slots)
         self._policy.matched(digests, slots)
         if self.flash.drives:  # a read usually follows, and the drives can work in between
             wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
@@ -75,7 +75,7 @@ class Store:
     def estimate(self, digests: Array, caller: Caller) -> tuple[int, int, float]:
         """The leading blocks that are held: their count, bytes, and seconds to read."""
         slots = self.index.find(digests)
-        slots = slots[: _leading(slots)]
+        slots = slots[: leading(slots)]
         seconds, _ = self.admission.arrivals(caller, slots, np.inf)
         return len(slots), total(self.index.size[slots]), seconds.max(initial=0)
 
@@ -266,7 +266,3 @@ class Store:
     def _refuse(self, reason: str, blocks: int) -> None:
         self.counters.refused_blocks += blocks
         self.admission.refusals[reason] += blocks
-
-
-def _leading(slots: Array) -> int:
-    return len(slots) if slots.all() else int(slots.argmin())

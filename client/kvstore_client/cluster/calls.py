@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Array
+from kvstore.arrays import Array, leading
 from kvstore.protocol import Method
 from kvstore_client.cluster.copying import Copier
 from kvstore_client.cluster.heat import Heat
-from kvstore_client.cluster.lookup import Lookup, leading
+from kvstore_client.cluster.lookup import Lookup
 from kvstore_client.cluster.members import Members
 from kvstore_client.cluster.near import NearRead
 from kvstore_client.cluster.peer import Peer, Work, finish

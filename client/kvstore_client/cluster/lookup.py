@@ -117,10 +117,6 @@ def best(allowed: Array, ranks: Array, count: int = 1) -> Array:
     return chosen & allowed
 
 
-def leading(found: Array) -> int:
-    return len(found) if found.all() else int(found.argmin())
-
-
 def _distinct(numbers: Array) -> list[int]:
     distinct: list[int] = np.bincount(numbers.ravel()).nonzero()[0].tolist()
     return distinct
