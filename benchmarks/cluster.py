@@ -26,8 +26,8 @@ from kvstore.arrays import Array
 from kvstore.namespace import run_start
 from kvstore.placement import Placement
 from kvstore_client import Client
+from kvstore_client.cli.commands.drain import drain
 from kvstore_client.cli.content import Content
-from kvstore_client.cli.drain import drain
 from kvstore_client.cli.engine import Engine
 from kvstore_client.cli.trace import read_trace
 from kvstore_client.local import LocalNode

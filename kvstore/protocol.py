@@ -32,6 +32,7 @@ class Method:
     name: str
     request: Any
     reply: Any
+    admin: bool = False  # a tenant's token is not enough
 
     @property
     def path(self) -> str:
@@ -52,8 +53,8 @@ FLUSH = Method(11, "Flush", pb.FlushRequest, pb.FlushReply)
 STATS = Method(12, "Stats", pb.StatsRequest, pb.StatsReply)
 GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
 LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
-SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply)
-DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply)
+SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply, admin=True)
+DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply, admin=True)
 ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}

@@ -10,6 +10,7 @@ from kvstore.arrays import Array
 from kvstore_client.cluster import Cluster
 from kvstore_client.cluster.targets import node_address
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
 from kvstore_client.session import LANES
@@ -44,10 +45,11 @@ class Client:
             raise ValueError("this version has no tokens or TLS; leave them out")
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
+        dialer = Dialer(lane)
         self._store: NodeClient | Cluster = (
-            Cluster(target, lane, replicas, near)
+            Cluster(target, dialer, replicas, near)
             if near or "," in target or "://" in target
-            else NodeClient(Node(node_address(target), lane))
+            else NodeClient(Node(node_address(target), dialer))
         )
         self._finalizer = weakref.finalize(self, self._store.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call

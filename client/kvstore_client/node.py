@@ -15,6 +15,7 @@ from kvstore import ProtocolError
 from kvstore.arrays import Array, batches, total
 from kvstore.protocol import Method
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.lanes import Connection
 from kvstore_client.session import Session
 
@@ -30,11 +31,11 @@ _nodes: "weakref.WeakSet[Node]" = weakref.WeakSet()
 
 
 class Node:
-    def __init__(self, address: str, lane: str) -> None:
+    def __init__(self, address: str, dialer: Dialer) -> None:
         self.address = address
         self.problems: Counter[str] = Counter()
         self.last_problem = ""
-        self._lane = lane
+        self._dialer = dialer
         self._closed = False
         self._warned: dict[str, float] = {}
         self._session: Session | None = None
@@ -144,7 +145,7 @@ class Node:
                 if self._closed:
                     raise ValueError("the client is closed")
                 if (session := self._session) is None or session.ended:
-                    session = self._session = Session(self.address, self._lane)
+                    session = self._session = Session(self.address, self._dialer.lane)
         return session
 
     def _start_afresh(self) -> None:

@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol", "client_id", "run_id")
+    __slots__ = ("protocol", "client_id", "run_id", "token")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     client_id: bytes
     run_id: bytes
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ...) -> None: ...
+    token: str
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ...) -> None: ...
 
 class HelloReply(_message.Message):
     __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host")
@@ -249,17 +251,19 @@ class DrainRequest(_message.Message):
     def __init__(self, draining: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "denied")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    DENIED_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    denied: bool
+    def __init__(self, reason: _Optional[str] = ..., denied: bool = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "orphaned_share", "admission")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +289,8 @@ class StatsReply(_message.Message):
     DRIVES_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     ORPHANED_SHARE_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     version: str
@@ -312,9 +318,11 @@ class StatsReply(_message.Message):
     drives: _containers.RepeatedCompositeFieldContainer[DriveStats]
     node_id: str
     draining: bool
+    tenant: str
+    tenants: _containers.RepeatedScalarFieldContainer[str]
     orphaned_share: float
     admission: AdmissionStats
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ...) -> None: ...
 
 class AdmissionStats(_message.Message):
     __slots__ = ("state", "headroom", "budget_left", "queued_reads", "refused_blocks", "resources")

@@ -1,8 +1,7 @@
 """The contract's messages, checked and turned into calls on the Store. All lanes share this."""
 
 import math
-import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from time import monotonic
@@ -33,18 +32,13 @@ class Put:
 
 
 class Api:
-    def __init__(self, store: Store, tcp_port: int, shm_socket: str) -> None:
-        self.store = store
+    """One tenant's. `node` is what all tenants of a node say in Hello, and is shared by them."""
+
+    def __init__(self, store: Store, node: pb.HelloReply, tenant: str = "") -> None:
+        self.store, self.tenant = store, tenant
+        self._node = node
         self._started = monotonic()
         self._version = version("llm-kvstore")
-        self._hello = pb.HelloReply(
-            protocol=protocol.VERSION,
-            run_id=secrets.token_bytes(16),
-            tcp_port=tcp_port,
-            shm_socket=shm_socket,
-            put_bytes=store.put_bytes,
-            max_block_bytes=store.max_block_bytes,
-        )
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
@@ -60,21 +54,20 @@ class Api:
             protocol.SCAN: self._scan,
             protocol.DRAIN: self._drain,
         }
-
-    def introduce(self, node_id: str, data_host: str) -> None:
-        """Says what a cluster's clients need to know of this node."""
-        flash_bytes = sum(drive.size for drive in self.store.flash.drives)
-        self._hello.node_id, self._hello.data_host = node_id, data_host
-        self._hello.weight = max(self.store.ram.space.size, flash_bytes)
+        # Those that answer with one message too, but may wait, or need to know who calls.
+        self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
+            protocol.ESTIMATE: self._estimate,
+            protocol.FLUSH: self._flush,
+        }
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         if request.protocol != protocol.VERSION:
             raise ProtocolError(
                 f"this node speaks protocol {protocol.VERSION}, not {request.protocol}"
             )
-        if request.run_id not in (b"", self._hello.run_id):
+        if request.run_id not in (b"", self._node.run_id):
             raise ProtocolError("this is another node, or it has restarted")
-        return self._hello
+        return self._greeting()
 
     def caller(self, client_id: bytes, host: str | None) -> Caller:
         """`host` is None on the shm lane."""
@@ -112,7 +105,7 @@ class Api:
         earlier = unpack("earlier_keys", request.earlier_keys, DIGEST)
         return self.store.read(digests, sizes, _deadline(request), request.borrow, caller, earlier)
 
-    def estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
+    async def _estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
         count, count_bytes, seconds = self.store.estimate(_digests(request), caller)
         return pb.EstimateReply(count=count, bytes=count_bytes, seconds=seconds)
 
@@ -126,7 +119,7 @@ class Api:
             cut=reading.cut,
         )
 
-    async def flush(self, request: pb.FlushRequest) -> pb.FlushReply:
+    async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
         return pb.FlushReply(synced=await self.store.flash.flush(_deadline(request, np.inf)))
 
     def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
@@ -188,8 +181,18 @@ class Api:
         )
 
     def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
-        self._hello.draining = request.draining
-        return self._hello
+        self._node.draining = request.draining
+        return self._greeting()
+
+    def _greeting(self) -> pb.HelloReply:
+        store = self.store
+        reply = pb.HelloReply(
+            put_bytes=store.put_bytes,
+            max_block_bytes=store.max_block_bytes,
+            weight=max(store.ram.space.size, sum(drive.size for drive in store.flash.drives)),
+        )
+        reply.MergeFrom(self._node)
+        return reply
 
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
         store = self.store
@@ -208,8 +211,9 @@ class Api:
             pinned_bytes=store.pins.bytes,
             lent_bytes=store.lent_bytes,
             drives=drives,
-            node_id=self._hello.node_id,
-            draining=self._hello.draining,
+            node_id=self._node.node_id,
+            draining=self._node.draining,
+            tenant=self.tenant,
             admission=store.admission.stats(),
             orphaned_share=orphaned_share(store.index),
             **asdict(store.counters),

@@ -16,12 +16,13 @@ from time import monotonic
 
 import psutil
 
-from kvstore import framing
+from kvstore import framing, protocol
 from kvstore.eviction.adaptive import Adaptive
 from kvstore.eviction.lru import Lru
 from kvstore.index import Index
 from kvstore.protocol import join_address, split_address
 from kvstore.units import show_size
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server import heap, membership
 from kvstore_server.admission.control import Admission
 from kvstore_server.admission.link import Link, find_link
@@ -66,7 +67,14 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
         link = Link(speed, includes_loopback=True) if speed else find_link(tcp.getsockname()[0])
         store = await stack.enter_async_context(open_store(settings, open_folder, link))
 
-        api, watchdog = Api(store, tcp.getsockname()[1], shm_name), Watchdog()
+        hello = pb.HelloReply(
+            protocol=protocol.VERSION,
+            run_id=secrets.token_bytes(16),
+            tcp_port=tcp.getsockname()[1],
+            shm_socket=shm_name,
+            data_host=split_address(settings.advertise)[0] if settings.advertise else "",
+        )
+        api, watchdog = Api(store, hello), Watchdog()
         lanes = FramedLanes(api, watchdog)
         lanes.serve(tcp)
         lanes.serve(shm)
@@ -75,13 +83,12 @@ async def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) 
         folders = [drive.files.folder for drive in store.flash.drives if not drive.fault]
         # A port that the system picks is not known yet, and would not be the same next time.
         place = membership.public_address(settings, port) if port else secrets.token_hex()
-        node_id = membership.identify(settings.node_id, folders, place)
-        api.introduce(node_id, split_address(settings.advertise)[0] if settings.advertise else "")
+        hello.node_id = membership.identify(settings.node_id, folders, place)
         port = await grpc_lane.start(join_address(host, port))
         stack.push_async_callback(grpc_lane.stop)
         if etcd:
             address = membership.public_address(settings, port)
-            await stack.enter_async_context(membership.registered(etcd, address, node_id))
+            await stack.enter_async_context(membership.registered(etcd, address, hello.node_id))
 
         if not bound.is_loopback:
             log.warning("there is no authentication: whoever reaches %s can read and write", host)

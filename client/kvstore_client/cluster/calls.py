@@ -23,6 +23,7 @@ from kvstore_client.cluster.sinks import Into, Listing, Sink
 from kvstore_client.cluster.writing import homes, write
 from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.node_client import NodeClient
 from kvstore_client.staging import Batch, Subset
 
@@ -30,9 +31,9 @@ from kvstore_client.staging import Batch, Subset
 class Cluster:
     """Has the methods of `NodeClient`."""
 
-    def __init__(self, target: str, lane: str, replicas: int, near: str | None = None) -> None:
+    def __init__(self, target: str, dialer: Dialer, replicas: int, near: str | None = None) -> None:
         self._target, self._replicas = target, replicas
-        self._new_members = partial(Members, target, lane, near)
+        self._new_members = partial(Members, target, dialer, near)
         self._members_by_process: dict[int, Members] = {}  # threads do not survive a fork
         self._heat, self._pace, self._copier = Heat(), Pace(), Copier()
         self._conversations = Conversations()

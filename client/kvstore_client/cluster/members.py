@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from time import monotonic
 
 import numpy as np
@@ -14,6 +15,7 @@ from kvstore_client.cluster import targets
 from kvstore_client.cluster.missed import MissedDeletes
 from kvstore_client.cluster.peer import Peer
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class View:
 
 
 class Members:
-    def __init__(self, target: str, lane: str, near: str | None) -> None:
+    def __init__(self, target: str, dialer: Dialer, near: str | None) -> None:
         self.missed = MissedDeletes()
         self.peers: list[Peer] = []  # one for each address, up or not
         self.near: Peer | None = None
@@ -55,7 +57,7 @@ class Members:
         self.problem = "it has not answered yet"  # why there are no peers, if there are none
         self._source = targets.parse(target)
         self._near_address = near and targets.node_address(near)
-        self._lane = lane
+        self._dialer = dialer
         self._view = View()
         self._started = self._listed = self._settled = False
         self._lock = threading.Condition()
@@ -66,7 +68,8 @@ class Members:
             if not self._started:
                 self._started, self._roll_call_ends = True, monotonic() + _ROLL_CALL_S
                 if self._near_address:
-                    self.near = Peer(self._near_address, "auto", MissedDeletes(), self._refresh)
+                    nearby = replace(self._dialer, lane="auto")
+                    self.near = Peer(self._near_address, nearby, MissedDeletes(), self._refresh)
                 threading.Thread(target=self._follow, name="kvstore", daemon=True).start()
 
     def view(self, deadline: Deadline) -> View:
@@ -104,7 +107,7 @@ class Members:
             grace = min(peer.listed_until, monotonic() + _UNLISTED_S)
             peer.listed_until = math.inf if address in addresses else grace
         for address in addresses - peers.keys():
-            peers[address] = Peer(address, self._lane, self.missed, self._refresh)
+            peers[address] = Peer(address, self._dialer, self.missed, self._refresh)
         self.peers = [peers[address] for address in sorted(peers)]
 
     def _refresh(self) -> None:

@@ -11,6 +11,7 @@ from kvstore import Keys, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.cluster.missed import MissedDeletes
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
 
@@ -73,10 +74,10 @@ class Peer:
     """A thread of its own probes the node. Calls never wait for one that it has found down."""
 
     def __init__(
-        self, address: str, lane: str, missed: MissedDeletes, changed: Callable[[], None]
+        self, address: str, dialer: Dialer, missed: MissedDeletes, changed: Callable[[], None]
     ) -> None:
         self.address = address
-        self.node = Node(address, lane)
+        self.node = Node(address, dialer)
         self.hello = pb.HelloReply()
         self.down = False
         self.retired = False

@@ -120,10 +120,8 @@ class Connection:
                 reply = answer(request)
             elif method is protocol.PUT:
                 reply = await self._put(request)
-            elif method is protocol.ESTIMATE:
-                reply = self._api.estimate(request, self._caller)
-            elif method is protocol.FLUSH:
-                reply = await self._api.flush(request)
+            elif awaited := self._api.awaited.get(method):
+                reply = await awaited(request, self._caller)
             else:
                 raise ProtocolError(f"{method.name} must be a connection's first message")
             await self._pipe.write([memoryview(framing.frame(method.code, reply))])

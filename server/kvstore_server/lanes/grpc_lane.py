@@ -78,8 +78,7 @@ class Service:
     def handlers(self) -> grpc.GenericRpcHandler:
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         table: dict[str, Any] = {m.name: unary(_guard(self._instant(m))) for m in self._api.instant}
-        table["Flush"] = unary(_guard(self._flush))
-        table["Estimate"] = unary(_guard(self._estimate))
+        table |= {m.name: unary(_guard(self._awaited(m))) for m in self._api.awaited}
         table["Attach"] = streaming(_guard(self._attach))
         table["Get"] = streaming(_guard(self._get))
         table["Put"] = grpc.stream_unary_rpc_method_handler(_guard(self._put))
@@ -92,13 +91,13 @@ class Service:
 
         return answer
 
-    async def _flush(self, raw: bytes, _: Context) -> bytes:
-        reply = await self._api.flush(framing.parse_message(pb.FlushRequest, raw))
-        return reply.SerializeToString()
+    def _awaited(self, method: Method) -> Handler:
+        async def answer(raw: bytes, context: Context) -> bytes:
+            request = framing.parse_message(method.request, raw)
+            reply = await self._api.awaited[method](request, self._caller(context))
+            return bytes(reply.SerializeToString())
 
-    async def _estimate(self, raw: bytes, context: Context) -> bytes:
-        request = framing.parse_message(pb.KeysRequest, raw)
-        return self._api.estimate(request, self._caller(context)).SerializeToString()
+        return answer
 
     async def _attach(self, raw: bytes, context: Context) -> None:
         request = framing.parse_message(pb.HelloRequest, raw)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from kvstore_client.cli import app
+from kvstore_client.cli import build_app
 
 
 class Command:
@@ -76,7 +76,7 @@ def invoke(monkeypatch):
     """Runs a command in this process, which is quicker, and lets a test put a fault in."""
     monkeypatch.delenv("KVSTORE_TARGET", raising=False)
     return lambda *arguments: CliRunner().invoke(
-        app, list(map(str, arguments)), env={"COLUMNS": "80"}
+        build_app(), list(map(str, arguments)), env={"COLUMNS": "80"}
     )
 
 

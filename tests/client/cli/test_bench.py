@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from kvstore import Namespace
-from kvstore_client.cli.bench import Case, _result
 from kvstore_client.cli.bench_client import BenchClient, Timing
+from kvstore_client.cli.commands.bench import Case, _result
 
 SPACE = Namespace("model", "uint8", 1)
 

@@ -1,4 +1,5 @@
-from kvstore_client.cli import demo, output
+from kvstore_client.cli import output
+from kvstore_client.cli.commands import demo
 
 
 def test_chats_move_between_workers_through_both_drives(kvstore, capsys):

@@ -6,9 +6,9 @@ import pytest
 from kvstore import Namespace
 from kvstore.keys import fingerprints
 from kvstore_client.cli import engine, store
+from kvstore_client.cli.commands.replay import play
 from kvstore_client.cli.content import Content
 from kvstore_client.cli.errors import CommandError
-from kvstore_client.cli.replay import play
 from kvstore_client.cli.trace import read_trace
 
 SPACE = Namespace("model", "uint8", 1)

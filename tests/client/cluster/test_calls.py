@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from kvstore import Keys, Namespace
 from kvstore_client import AsyncClient, Client
-from kvstore_client.cli import app
+from kvstore_client.cli import build_app
 from kvstore_client.cluster import targets
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, target, up
@@ -216,8 +216,8 @@ def test_status_lists_every_node(four):
         unserved.bind(("127.0.0.1", 0))
         absent = f"127.0.0.1:{unserved.getsockname()[1]}"
         command = ["status", f"--target={target(four)},{absent}"]
-        result = CliRunner().invoke(app, command, env={"COLUMNS": "80"})
-        figures = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+        result = CliRunner().invoke(build_app(), command, env={"COLUMNS": "80"})
+        figures = json.loads(CliRunner().invoke(build_app(), [*command, "--json"]).stdout)
     assert all(re.search(f"{node.address} +up +shm ", result.stdout) for node in four)
     assert "4 of 5 up" in result.stdout and f"{absent}  down" in result.stdout
     assert absent in str(result.exception)

@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 from kvstore import Keys, Namespace, protocol
 from kvstore_client import Client
-from kvstore_client.cli import app
+from kvstore_client.cli import build_app
 from kvstore_client.cluster import Cluster, copying, draining, missed
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.lanes.framed import FramedConnection
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
@@ -24,7 +25,7 @@ from tests.client.test_faults import assert_all_miss, frozen
 @pytest.fixture
 def alone(stack):
     def alone(node):
-        stack.callback((client := NodeClient(Node(node.address, "auto"))).close)
+        stack.callback((client := NodeClient(Node(node.address, Dialer()))).close)
         return client
 
     return alone
@@ -151,17 +152,17 @@ def test_a_drained_node_can_go_without_a_miss(stack, four, join, alone):
     before = described(alone(node))
 
     command = ["drain", node.address, f"--target={target(nodes)}", "--replicas=2", "--json"]
-    report = json.loads(CliRunner().invoke(app, command).stdout)
+    report = json.loads(CliRunner().invoke(build_app(), command).stdout)
     assert report["blocks"] == report["copied_blocks"] == len(before) > 0
     assert client.put(later := scattered(50, "later"), blocks[:50]).all()
     assert not holders([node], later).any() and client.stats()[node.address]["draining"]
     assert all(before.items() <= described(alone(other)).items() for other in four[:2])
 
-    assert CliRunner().invoke(app, ["drain", node.address, "--undo"]).exit_code == 0
+    assert CliRunner().invoke(build_app(), ["drain", node.address, "--undo"]).exit_code == 0
     assert not client.stats()[node.address]["draining"]
     node.kill()
     assert holds(client, keys, blocks).all()
-    assert "no node answers" in str(CliRunner().invoke(app, command).exception)
+    assert "no node answers" in str(CliRunner().invoke(build_app(), command).exception)
 
 
 def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, monkeypatch):
@@ -170,7 +171,7 @@ def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, 
     connect(leaving).put(keys, blocks)
     (pinner := connect(full)).put(pinned, blocks)
     pinner.pin(pinned, 60)
-    stack.callback((cluster := Cluster(target(nodes), "auto", 1)).close)
+    stack.callback((cluster := Cluster(target(nodes), Dialer(), 1)).close)
     monkeypatch.setattr(draining, "_NOTICE_S", 0)
 
     with pytest.raises(TimeoutError, match="no other node has taken a block"):

@@ -16,6 +16,7 @@ from kvstore_client.cli.output import Report, printable, show_time
 from kvstore_client.cluster import Cluster
 from kvstore_client.cluster.draining import Drain, set_draining
 from kvstore_client.cluster.targets import node_address
+from kvstore_client.dialer import Dialer
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
 
@@ -36,13 +37,13 @@ def drain(
     """
     with contextlib.ExitStack() as stack:
         try:
-            source = NodeClient(Node(node_address(node), "auto"))
+            source = NodeClient(Node(node_address(node), Dialer()))
             stack.callback(source.close)
             if undo:
                 set_draining(source, False)
                 report: Report = {"draining": False}
             elif target:
-                cluster = stack.enter_context(contextlib.closing(Cluster(target, "auto", replicas)))
+                cluster = stack.enter_context(contextlib.closing(Cluster(target, Dialer(), replicas)))
                 report = _hand_over(Drain(cluster, source, patience))
             else:
                 raise BadParameter("name the node's cluster with --target")
