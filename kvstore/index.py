@@ -15,6 +15,7 @@ from kvstore.arrays import Array
 from kvstore.hashtable import HashTable
 from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.numbers import Numbers
+from kvstore.sources import NUMBERS, Sources
 
 NOWHERE = -1
 BYTES_PER_BLOCK = 96  # 84 in the columns, up to 10 in the table, and the rest for spare slots
@@ -36,13 +37,20 @@ class Index:
         self._high = np.zeros(slots, np.uint64)
         self.checksum = np.zeros(slots, np.uint64)
         self.size = np.zeros(slots, np.int32)
-        self.lineage = np.zeros(slots, LINEAGE)
+        self._parent = np.zeros(slots, np.uint64)
+        self.depth = np.zeros(slots, np.uint16)  # wraps, which keeps its place in a route's run
+        self._route = np.zeros(slots, np.uint32)
+        self.salt = np.zeros(slots, np.uint32)
+        self.source = np.zeros(slots, np.uint16)  # its model and writer, as numbered in `sources`
+        self.born = np.zeros(slots, np.uint32)  # when it was first stored, in seconds since 1970
         self.rank = np.zeros(slots, np.float64)  # the policy's; the lowest leaves first
         self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks in RAM above flash
         self.holds = np.zeros(slots, np.uint16)
         self.ram = np.zeros(slots, np.int64)  # offset in the arena, or NOWHERE
         self.flash = np.zeros(slots, np.int64)  # location on a drive, or a negative state
         self.record = np.zeros(slots, np.int32)  # number in that drive's index file
+
+        self.sources = Sources(self._sources_in_use)
 
         self.on_evict: list[Listener] = []  # about to be removed for lack of room
         self.on_leave_ram: list[Listener] = []  # picked to make room there
@@ -71,16 +79,34 @@ class Index:
         return self._table.find_one(*fold_one(key))
 
     def parents(self, slots: Array | slice) -> Array:
-        return self._table.find(self.lineage["parent"][slots], None)
+        return self._table.find(self._parent[slots], None)
 
     def parent(self, slot: int) -> int:
-        return self.find_fingerprint(self.lineage.item(slot)[0])
+        return self.find_fingerprint(self._parent.item(slot))
+
+    def lacks_parent(self, slot: int) -> bool:
+        return bool(self._parent.item(slot)) and not self.parent(slot)
 
     def find_fingerprint(self, fingerprint: int) -> int:
         return self._table.find_one(fingerprint) if fingerprint else 0
 
     def digests(self, slots: Array) -> Array:
         return unfold(self.fingerprint[slots], self._high[slots])
+
+    def lineage(self, slots: Array) -> Array:
+        lineage = np.empty(len(slots), LINEAGE)
+        lineage["parent"] = self._parent[slots]
+        lineage["depth"] = self.depth[slots]
+        lineage["route"] = self._route[slots]
+        lineage["model"] = self.models(slots)
+        lineage["salt"] = self.salt[slots]
+        return lineage
+
+    def models(self, slots: Array | slice) -> Array:
+        return self.sources.model.take(self.source[slots])
+
+    def writers(self, slots: Array | slice) -> Array:
+        return self.sources.writer.take(self.source[slots])
 
     def alive(self, slots: Array | slice) -> Array:
         alive: Array = self._high[slots] != self._dead
@@ -105,15 +131,29 @@ class Index:
         found = [test(part).nonzero()[0] + part.start for part in self.stretches()]
         return np.concatenate([np.empty(0, np.intp), *found])
 
-    def add(self, digests: Array, sizes: Array, checksums: Array, lineage: Array) -> Array:
+    def add(
+        self,
+        digests: Array,
+        sizes: Array,
+        checksums: Array,
+        lineage: Array,
+        writers: Array | int = 0,
+        born: Array | int = 0,
+    ) -> Array:
         """Adds keys that are distinct and new, as blocks that are in no tier yet."""
+        sources = self.sources.number(lineage["model"], writers)
         self.expect(len(digests))
         slots = self._slots.take(len(digests))
         self.fingerprint[slots] = fingerprints(digests)
         self._high[slots] = digests[:, 1]
         self.size[slots] = sizes
         self.checksum[slots] = checksums
-        self.lineage[slots] = lineage
+        self._parent[slots] = lineage["parent"]
+        self.depth[slots] = lineage["depth"]
+        self._route[slots] = lineage["route"]
+        self.salt[slots] = lineage["salt"]
+        self.source[slots] = sources
+        self.born[slots] = born
         self.ram[slots] = self.flash[slots] = NOWHERE
         self.count += len(slots)
         self._table.add(slots)
@@ -167,6 +207,12 @@ class Index:
         self._moved = stop
         if stop == self._slots.end:
             self._table, self._next_table = self._next_table, None
+
+    def _sources_in_use(self) -> Array:
+        used = np.zeros(NUMBERS, bool)
+        for part in self.stretches():
+            used[self.source[part][self.alive(part) | (self.holds[part] > 0)]] = True
+        return used
 
     def _new_table(self, blocks: int) -> HashTable:
         return HashTable(blocks, self.fingerprint, self._high)

@@ -76,7 +76,7 @@ def orphaned_share(
         if not len(slots):
             break
         parents = index.parents(slots)
-        depth = index.lineage["depth"][slots]
+        depth = index.depth[slots]
         lost = (parents == 0) & (depth != (0 if alone else run_start(depth)))
         orphaned += int(sizes[lost].sum())
         slots, sizes = parents[parents != 0], sizes[parents != 0]

@@ -96,8 +96,7 @@ class Api:
         )
         index = self.store.index
         first = index.find_one(put.keys[0]) if len(held) else 0
-        before_parent = bool(index.lineage["parent"][first]) and not index.parent(first)
-        return pb.PutReply(mask=held.tobytes(), before_parent=before_parent)
+        return pb.PutReply(mask=held.tobytes(), before_parent=index.lacks_parent(first))
 
     def read(self, request: pb.GetRequest, caller: Caller) -> Reading:
         digests = _digests(request)
@@ -176,7 +175,7 @@ class Api:
         return pb.ScanReply(
             keys=index.digests(slots).tobytes(),
             sizes=index.size[slots].tobytes(),
-            lineage=index.lineage[slots].tobytes(),
+            lineage=index.lineage(slots).tobytes(),
             cursor=stop if stop < end else 0,
         )
 

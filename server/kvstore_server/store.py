@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 
 import numpy as np
 
@@ -140,7 +140,11 @@ class Store:
                     new = new[~self._tombstones.cover(keys.digests[new], monotonic())]
                 which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
                 slots = self.index.add(
-                    keys.digests[which], sizes[which], checksums[which], keys.lineage[which]
+                    keys.digests[which],
+                    sizes[which],
+                    checksums[which],
+                    keys.lineage[which],
+                    born=int(time()),
                 )
                 self._policy.added(slots)
                 self._victims.entered(slots)

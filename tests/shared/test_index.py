@@ -3,6 +3,7 @@ import pytest
 
 from kvstore.index import Index
 from kvstore.keys import LINEAGE, fingerprints, unfold
+from kvstore.sources import UNKNOWN
 
 
 def add(index, digests):
@@ -50,3 +51,25 @@ def test_a_held_block_is_missed_at_once_but_freed_with_its_last_hold():
     assert (index.find(keys).tolist(), freed, index.room) == ([0], [], 0)
     index.release(slots)
     assert (freed, index.room) == (slots.tolist(), 1)
+
+
+def test_each_block_keeps_its_lineage_writer_and_birth():
+    rng, index = np.random.default_rng(0), Index(100)
+    lineage = np.zeros(100, LINEAGE)
+    for field in LINEAGE.names:
+        lineage[field] = rng.integers(0, 2**16 if field == "depth" else 2**32, 100)
+    writers, born = rng.integers(0, 2**32, (2, 100), np.uint32)
+    slots = index.add(random_keys(rng, 100), 1, 0, lineage, writers, born)
+    assert np.array_equal(index.lineage(slots), lineage)
+    assert np.array_equal(index.writers(slots), writers)
+    assert np.array_equal(index.born[slots], born)
+
+
+def test_writers_past_the_limit_are_unknown_until_others_have_gone():
+    rng, index = np.random.default_rng(0), Index(100_000)
+    writers = np.arange(70_000, dtype=np.uint32)
+    slots = index.add(random_keys(rng, 70_000), 1, 0, np.zeros(70_000, LINEAGE), writers)
+    assert np.array_equal(index.writers(slots), np.where(writers < 65_535, writers, UNKNOWN))
+    index.remove(slots[10:])
+    late = index.add(random_keys(rng, 1), 1, 0, np.zeros(1, LINEAGE), 80_000)
+    assert index.writers(np.append(slots[:10], late)).tolist() == [*range(10), 80_000]

@@ -49,7 +49,7 @@ class Admission:
 
     def charge(self, slots: Array, resource: Resource, count: int) -> None:
         if count:
-            self.gate.charge(int(self._index.lineage["model"][slots[0]]), resource, count)
+            self.gate.charge(self._index.models(slots[:1]).item(), resource, count)
 
     def admit(self, parent: int, model: int, *, continuing: bool) -> float:
         """0 if blocks may be stored below this slot, or else when to ask again."""

@@ -70,7 +70,7 @@ class Stripe:
         records["written_ns"] = written_ns
         records["key"] = index.digests(slots)
         records["checksum"] = index.checksum[slots]
-        records["lineage"] = index.lineage.take(slots)
+        records["lineage"] = index.lineage(slots)
         records["size"] = index.size[slots]
         records["offset"] = index.flash[slots] - drive.base
         return records

@@ -31,7 +31,7 @@ def test_lineage_is_restored_without_reading_a_payload(direct):
     node.restart()
     index = node.store.index
     slots = index.find(keys.digests)
-    assert (index.lineage[slots] == keys.lineage).all()
+    assert (index.lineage(slots) == keys.lineage).all()
     assert index.parents(slots).tolist() == [0, *slots[:-1]]
     assert [drive.stats().read_bytes for drive in node.drives] == [0, 0]
 

@@ -83,7 +83,7 @@ def test_no_block_outranks_its_parent(node, shape):
     index, orphans = node.index, set()  # a put can evict its own head to make room
     for keys in keys_of(generate(shape, 800)):
         node.serve(keys)
-        slots = index.where(lambda slots: index.alive(slots) & (index.lineage["depth"][slots] > 0))
+        slots = index.where(lambda slots: index.alive(slots) & (index.depth[slots] > 0))
         parents = index.parents(slots)
         orphans.update(index.fingerprint[slots[parents == 0]].tolist())
         for place in (index.rank[slots] >= index.rank[parents]).nonzero()[0]:
