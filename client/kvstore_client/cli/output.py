@@ -10,6 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvstore.text import printable as printable
+
 T = TypeVar("T")
 Report = dict[str, Any]
 
@@ -85,11 +87,6 @@ def show_rate(bytes_per_s: float) -> str:
     if bytes_per_s < 1e9:
         return f"{bytes_per_s / 1e6:.1f} MB/s"
     return f"{bytes_per_s / 1e9:.2f} GB/s"
-
-
-def printable(text: str) -> str:
-    """Keeps a path or a node's message on one line, and from steering the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def troubles(report: Report) -> dict[str, str]:

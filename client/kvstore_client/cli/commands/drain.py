@@ -43,7 +43,9 @@ def drain(
                 set_draining(source, False)
                 report: Report = {"draining": False}
             elif target:
-                cluster = stack.enter_context(contextlib.closing(Cluster(target, Dialer(), replicas)))
+                cluster = stack.enter_context(
+                    contextlib.closing(Cluster(target, Dialer(), replicas))
+                )
                 report = _hand_over(Drain(cluster, source, patience))
             else:
                 raise BadParameter("name the node's cluster with --target")

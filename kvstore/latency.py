@@ -1,0 +1,20 @@
+"""A histogram of call times, cheap enough for the smallest call."""
+
+from bisect import bisect_left
+
+# 1, 2.5 and 5 in each decade, from 25 us to 10 s.
+BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))[1:-2]
+
+
+class Latency:
+    """prometheus_client's own takes two locks for each call, and searches its buckets in Python."""
+
+    __slots__ = ("counts", "total_s")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS_S) + 1)  # not cumulative; the last has no bound
+        self.total_s = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS_S, seconds)] += 1
+        self.total_s += seconds

@@ -1,0 +1,152 @@
+"""A node's figures as Prometheus metrics. They are read at each scrape, so no call pays for them.
+
+Each row of a table is a metric's name, the field that it shows, and its meaning. A name that ends
+in _total is a counter. docs/monitoring.md lists them all.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from kvstore import protocol
+from kvstore.latency import BOUNDS_S
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.api import Api
+from kvstore_server.health import Health, State
+from kvstore_server.lane_stats import LaneStats
+
+Labels = dict[str, str]
+# Where there is a field for each tier, the metric has a `tier` label.
+Row = tuple[str, str | dict[str, str], str]
+
+_TRAFFIC: list[Row] = [
+    ("hits_total", {"ram": "ram_hits", "flash": "flash_hits"}, "Blocks read."),
+    ("misses_total", "misses", "Blocks that a read asked for and did not get."),
+    ("read_bytes_total", "read_bytes", "Bytes read by clients."),
+    ("stored_blocks_total", "stored_blocks", "Blocks stored."),
+    ("stored_bytes_total", "stored_bytes", "Bytes stored."),
+    ("matched_blocks_total", "matched_blocks", "Leading blocks that a match found."),
+    ("unmatched_blocks_total", "unmatched_blocks", "The other blocks that a match asked for."),
+]
+_TENANT: list[Row] = [
+    *_TRAFFIC,
+    ("blocks", "blocks", "Blocks held."),
+    ("max_blocks", "max_blocks", "Blocks that the index has room for."),
+    ("size_bytes", {"ram": "ram_bytes", "flash": "flash_bytes"}, "Capacity, less failed drives."),
+    ("used_bytes", {"ram": "ram_used_bytes", "flash": "flash_used_bytes"}, "Capacity in use."),
+    ("unwritten_bytes", "unwritten_bytes", "Bytes in RAM that are on their way to flash."),
+    ("pinned_bytes", "pinned_bytes", "Bytes that clients have pinned."),
+    ("lent_bytes", "lent_bytes", "Bytes in open views."),
+    ("evicted_blocks_total", "evicted_blocks", "Blocks that left the node for lack of room."),
+    ("corrupt_blocks_total", "corrupt_blocks", "Blocks dropped for failing their checksums."),
+    ("orphaned_ratio", "orphaned_share", "Share of the bytes held that follow a missing block."),
+]
+_ADMISSION: list[Row] = [
+    ("headroom", "headroom", "The --headroom setting."),
+    ("budget_left_ratio", "budget_left", "Share of capacity / headroom that is not in use."),
+    ("queued_reads", "queued_reads", "Reads waiting for a drive."),
+]
+_RESOURCE: list[Row] = [
+    ("capacity_bytes_per_second", "capacity_bytes_per_s", "What a resource can deliver."),
+    ("demand_bytes_per_second", "average_bytes_per_s", "Its use, over about 10 s."),
+    ("peak_bytes_per_second", "peak_bytes_per_s", "Its busiest second of the last minute."),
+]
+_DRIVE: list[Row] = [
+    ("drive_size_bytes", "size_bytes", "A drive's capacity."),
+    ("drive_used_bytes", "used_bytes", "A drive's capacity in use."),
+    ("drive_read_bytes_total", "read_bytes", "Bytes read from a drive."),
+    ("drive_written_bytes_total", "written_bytes", "Bytes written to a drive, its index included."),
+    ("drive_errors_total", "errors", "Reads, writes and syncs that failed."),
+    ("drive_speed_bytes_per_second", "bytes_per_s", "What a drive delivers, as measured."),
+]
+_ADMISSION_STATES = "open", "paced", "closed", "off"
+_DRIVE_STATES = "ok", "stalled", "failed"
+_REFUSALS = "no_headroom", "no_room", "deadline"
+_BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
+
+
+class NodeCollector(Collector):
+    """Collect on the loop alone."""
+
+    def __init__(
+        self, health: Health, lanes: Mapping[str, LaneStats], apis: Mapping[str, Api]
+    ) -> None:
+        self._health, self._lanes, self._apis = health, lanes, apis
+        self._version = version("llm-kvstore")
+
+    def collect(self) -> Iterator[Metric]:
+        page = _Page()
+        page.add("build_info", "Always 1.", {"version": self._version}, 1)
+        page.add_states("state", "1 for the node's state.", {}, State, self._health.state)
+        for name, lane in self._lanes.items():
+            _add_lane(page, {"lane": name}, lane)
+        for name, api in self._apis.items():
+            _add_tenant(page, {"tenant": name}, api.instant[protocol.STATS](pb.StatsRequest()))
+        return iter(page.metrics.values())
+
+
+class _Page:
+    """Gathers samples by metric, as the format wants each metric's together."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Metric] = {}
+
+    def metric(self, name: str, meaning: str, kind: str) -> Metric:
+        if name not in self.metrics:
+            self.metrics[name] = Metric(f"kvstore_{name.removesuffix('_total')}", meaning, kind)
+        return self.metrics[name]
+
+    def add(self, name: str, meaning: str, labels: Labels, value: float) -> None:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        self.metric(name, meaning, kind).add_sample(f"kvstore_{name}", labels, value)
+
+    def add_rows(self, rows: list[Row], labels: Labels, stats: Any, prefix: str = "") -> None:
+        for name, fields, meaning in rows:
+            if isinstance(fields, str):
+                self.add(prefix + name, meaning, labels, getattr(stats, fields))
+                continue
+            for tier, field in fields.items():
+                self.add(prefix + name, meaning, labels | {"tier": tier}, getattr(stats, field))
+
+    def add_states(
+        self, name: str, meaning: str, labels: Labels, states: Iterable[str], now: str
+    ) -> None:
+        for state in states:
+            self.add(name, meaning, labels | {"state": str(state)}, state == now)
+
+
+def _add_lane(page: _Page, labels: Labels, lane: LaneStats) -> None:
+    page.add(
+        "connections", "Open connections; on gRPC, attached clients.", labels, lane.connections
+    )
+    for reason, count in lane.turned_away.items():
+        meaning = "Connections and calls that a lane refused or dropped."
+        page.add("turned_away_total", meaning, labels | {"reason": reason}, count)
+    calls = page.metric("call_seconds", "From a request's arrival to its last reply.", "histogram")
+    for method, latency in lane.calls.items():
+        series = labels | {"method": method.name}
+        for bound, count in zip(_BOUNDS, accumulate(latency.counts), strict=True):
+            calls.add_sample(f"{calls.name}_bucket", series | {"le": bound}, count)
+        calls.add_sample(f"{calls.name}_count", series, sum(latency.counts))
+        calls.add_sample(f"{calls.name}_sum", series, latency.total_s)
+
+
+def _add_tenant(page: _Page, labels: Labels, stats: pb.StatsReply) -> None:
+    page.add_rows(_TENANT, labels, stats)
+    admission = stats.admission
+    page.add_rows(_ADMISSION, labels, admission)
+    meaning = "1 for the state of admission."
+    page.add_states("admission_state", meaning, labels, _ADMISSION_STATES, admission.state)
+    for reason, count in (dict.fromkeys(_REFUSALS, 0) | dict(admission.refused_blocks)).items():
+        meaning = "Blocks that were not stored, or were cut from a read."
+        page.add("refused_blocks_total", meaning, labels | {"reason": reason}, count)
+    for resource in admission.resources:
+        page.add_rows(_RESOURCE, labels | {"resource": resource.name}, resource)
+    for drive in stats.drives:
+        place = labels | {"drive": drive.path}
+        page.add_rows(_DRIVE, place, drive)
+        page.add_states("drive_state", "1 for a drive's state.", place, _DRIVE_STATES, drive.state)
