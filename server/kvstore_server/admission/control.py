@@ -12,6 +12,7 @@ from kvstore.index import Index
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
+from kvstore_server.admission.quota import Quota
 from kvstore_server.admission.tips import Tips
 from kvstore_server.flash import Flash
 from kvstore_server.reading import Reading
@@ -32,7 +33,11 @@ LOCAL = Caller()
 
 
 class Admission:
-    def __init__(self, index: Index, flash: Flash, headroom: float, link: Link) -> None:
+    def __init__(
+        self, index: Index, flash: Flash, headroom: float, link: Link, quota: Quota | None = None
+    ) -> None:
+        self.quota = quota or Quota()
+        self.neighbours: list[Gate] = []  # of the other tenants, who use the same drives and link
         self.gate = Gate(headroom, monotonic())
         self.tips = Tips(index)
         self.refusals: Counter[str] = Counter()  # blocks, by reason
@@ -44,7 +49,12 @@ class Admission:
 
     def tick(self) -> None:
         flash_rate = sum(drive.bytes_per_s for drive in self._flash.drives if drive.responsive)
-        self.gate.update(monotonic(), [flash_rate or math.inf, self._link_rate, self._link_rate])
+        capacity = np.array([flash_rate or math.inf, self._link_rate, self._link_rate])
+        if others := self.neighbours:
+            # What they leave, but an equal share at least, so that none can shut another out.
+            left = capacity - self.gate.headroom * sum(gate.demand for gate in others)
+            capacity = np.maximum(left, capacity / (len(others) + 1))
+        self.gate.update(monotonic(), capacity.tolist())
         self._flash.loader.tick(background=self.gate.has_room(_BACKGROUND_SHARE))
 
     def charge(self, slots: Array, resource: Resource, count: int) -> None:
@@ -58,7 +68,7 @@ class Admission:
     def begin_read(self, reading: Reading, earlier: Array, caller: Caller, deadline: float) -> None:
         """Begins a read, cut to the leading blocks that can arrive in time after `earlier` keys."""
         count, due = len(slots := reading.slots), 0.0
-        if self._flash.drives or caller.over_link:
+        if self._flash.drives or caller.over_link or self.quota.limited:
             ahead = self._index.find(earlier) if len(earlier) else slots[:0]
             ahead = ahead[ahead != 0]
             seconds, due = self.arrivals(caller, np.concatenate((ahead, slots)), deadline)
@@ -87,6 +97,8 @@ class Admission:
             # On average, a read under way is half done.
             sent = sum(self._sending.values()) // 2 + self._index.size[slots].cumsum()
             seconds = np.maximum(seconds, sent / self._link_rate)
+        if self.quota.limited:
+            seconds = np.maximum(seconds, self.quota.seconds_for(self._index.size[slots].cumsum()))
         return seconds, due
 
     def stats(self) -> pb.AdmissionStats:
