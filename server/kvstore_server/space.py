@@ -18,6 +18,13 @@ def footprints(sizes: Array) -> Array:
     return np.where(sizes >= LARGE_BYTES, round_up(sizes, PAGE), sizes)
 
 
+def ranges(starts: Array, stops: Array) -> Array:
+    """The numbers of many ranges, one range after another."""
+    counts = stops - starts
+    numbers: Array = np.arange(counts.sum()) + (starts - starts_of(counts)).repeat(counts)
+    return numbers
+
+
 class Space:
     """A list of holes. Freed extents join their neighbours only when a request would fail."""
 
@@ -51,7 +58,7 @@ class Space:
             something = min(max(ends[placed + 1] - done, least), everything)
             hole = self._pop(everything, something, align)
             if hole is None and (self._freed or self._slivers or self._rest.size):
-                self._arrange(self._holes())
+                self._arrange(self.holes())
                 hole = self._pop(everything, something, align)
             if hole is None:
                 break
@@ -75,7 +82,17 @@ class Space:
             self._freed.append(np.array((offsets, offsets + lengths)))
             self.free += int(lengths.sum())
             if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
-                self._arrange(self._holes())
+                self._arrange(self.holes())
+
+    def holes(self) -> Array:
+        """Starts and ends of all holes, in order, with neighbours joined."""
+        listed = [(start, start + length) for length, start in self._ready] + self._slivers
+        holes = np.hstack((np.array(listed, np.int64).reshape(-1, 2).T, self._rest, *self._freed))
+        if not holes.size:
+            return holes
+        holes.sort()  # holes do not overlap, so starts and ends sort alike
+        first = run_starts(holes[0, 1:] == holes[1, :-1])
+        return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))
 
     def set_holes(self, holes: Array) -> None:
         """Sets all that is free, from the starts and ends of holes that do not overlap."""
@@ -83,7 +100,7 @@ class Space:
 
     def seize(self, start: int, end: int) -> Array:
         """Takes the holes inside a window out of use. Returns their offsets and lengths."""
-        holes = self._holes()
+        holes = self.holes()
         self._arrange(np.hstack((holes.clip(max=start), holes.clip(min=end))))
         inside = holes.clip(start, end)
         inside[1] -= inside[0]
@@ -104,7 +121,7 @@ class Space:
 
     def emptiest_window(self, length: int, fixed: Array, fixed_ends: Array) -> int | None:
         """The start of the aligned window with the most free bytes and no fixed extent in it."""
-        self._arrange(holes := self._holes())
+        self._arrange(holes := self.holes())
         starts, ends = holes
         options = np.concatenate(([0], starts, ends - length, fixed_ends)).clip(min=0)
         options = round_up(options, PAGE)
@@ -127,7 +144,7 @@ class Space:
         return holes < count * _MANY and bool(lengths.min() == lengths.max())
 
     def _take_alike(self, length: int, count: int) -> Array:
-        starts, ends = holes = self._holes()
+        starts, ends = holes = self.holes()
         room = (ends - starts) // length
         counts = np.minimum(room, (count - starts_of(room)).clip(min=0))
         offsets: Array = (starts - starts_of(counts) * length).repeat(counts)
@@ -148,16 +165,6 @@ class Space:
                     del ready[place]
                     return start, start + length
         return None
-
-    def _holes(self) -> Array:
-        """Starts and ends of all holes, in order, with neighbours joined."""
-        listed = [(start, start + length) for length, start in self._ready] + self._slivers
-        holes = np.hstack((np.array(listed, np.int64).reshape(-1, 2).T, self._rest, *self._freed))
-        if not holes.size:
-            return holes
-        holes.sort()  # holes do not overlap, so starts and ends sort alike
-        first = run_starts(holes[0, 1:] == holes[1, :-1])
-        return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))
 
     def _arrange(self, holes: Array) -> None:
         holes = holes[:, holes[1] > holes[0]]

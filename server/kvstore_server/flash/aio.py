@@ -9,6 +9,7 @@ import errno
 import os
 import platform
 from collections.abc import Iterator
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -20,6 +21,7 @@ READ, WRITE = 0, 1
 SYSTEM_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
 
 _DEPTH = 128
+_MOST_QUEUES = 128  # a quarter of the usual fs.aio-max-nr, which the whole host shares
 _REQUEST = np.dtype(  # struct iocb
     {
         "names": ["number", "operation", "fd", "address", "length", "offset"],
@@ -34,21 +36,31 @@ _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_long] * 6
 
 
-_idle_queues: list[int] = []  # kept, since the kernel is slow to destroy one
+_queues: list[int] = []  # kept, since the kernel is slow to destroy one
+_idle_queues: SimpleQueue[int] = SimpleQueue()
 
 
 @contextlib.contextmanager
 def queue() -> Iterator[int]:
-    """A kernel queue that no other thread is using."""
+    """A kernel queue that no other thread is using. All drives of all tenants share them."""
     try:
-        context = ctypes.c_long(_idle_queues.pop())
-    except IndexError:
-        setup, context = SYSTEM_CALLS[platform.machine()][0], ctypes.c_long()
-        if _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
+        context = _idle_queues.get_nowait()
+    except Empty:
+        context = _new_queue() or _idle_queues.get()
+    yield context
+    _idle_queues.put(context)
+
+
+def _new_queue() -> int:
+    """0 if the caller must wait for one that exists."""
+    setup, context = SYSTEM_CALLS[platform.machine()][0], ctypes.c_long()
+    if len(_queues) < _MOST_QUEUES:
+        if not _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
+            _queues.append(context.value)
+        elif not _queues:
             code = ctypes.get_errno()
-            raise OSError(code, f"io_setup: {os.strerror(code)}") from None
-    yield context.value
-    _idle_queues.append(context.value)
+            raise OSError(code, f"io_setup: {os.strerror(code)}")
+    return context.value
 
 
 def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets: Array) -> Array:

@@ -26,6 +26,7 @@ from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import HEADER_BYTES, RECORD
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
+from kvstore_server.flash.stale import Fence, Stale
 from kvstore_server.flash.wear import Wear
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
@@ -64,6 +65,7 @@ class Drive:
         self.records = Blanks(np.ones(0, bool))
         self.scheduler = Scheduler(bytes_per_s)
         self.wear = Wear(daily_bytes)
+        self.stale, self.fence = Stale(size), Fence()
         self.fault = ""
         self.on_fail: Callable[[Drive], None] = lambda _: None
         self.writes = 0  # queued or running
@@ -124,7 +126,7 @@ class Drive:
         )
 
     def allocate(self, lengths: Array, *, small_holes: bool = False) -> Array:
-        """Offsets for as many of the leading blocks as there is room and budget for."""
+        """Offsets for as many of the leading blocks as there is room and budget for. Write them."""
         costs = (lengths + RECORD.itemsize).cumsum() + _OVERHEAD_BYTES
         count = int(costs.searchsorted(self.wear.left_bytes, "right"))
         # Leaving small holes to grow keeps writes large, until they add up to too much.
@@ -133,6 +135,7 @@ class Drive:
         offsets = self.space.take(lengths[:count], PAGE, least)
         if len(offsets):
             self.wear.charge(int(costs[len(offsets) - 1]))
+            self.fence.allocated(offsets, lengths[: len(offsets)])
         return offsets
 
     def keep_spare(self) -> None:
@@ -146,9 +149,12 @@ class Drive:
 
     async def write(self, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> bool:
         """Writes to allocated space. If that fails, the space is freed."""
-        written = await self._io(
+        async with self.fence.wiping:
+            pass
+        written = await self._transfer(
             Kind.WRITE, sizes, lambda: transfers.write(self.files, arena, ram, offsets, sizes)
         )
+        self.fence.written(offsets, well=bool(written))
         if self.fault or not written:
             self.free(offsets, footprints(sizes))
             return False
@@ -165,7 +171,7 @@ class Drive:
         wanted: Callable[[], bool],
     ) -> Array | None:
         """Which blocks could be read, or None if the read did not take place."""
-        outcome: transfers.ReadOutcome | None = await self._io(
+        outcome: transfers.ReadOutcome | None = await self._transfer(
             Kind.READ, sizes, lambda: transfers.read(self.files, arena, ram, offsets, sizes), wanted
         )
         if outcome is None:
@@ -202,7 +208,7 @@ class Drive:
         async with self._committing:
             changes, self._changes = self._changes, _Changes()
             wear = self.wear.day, self.wear.day_bytes
-            index_bytes = await self._must(lambda: self._commit(changes, wear))
+            index_bytes = await self.must(lambda: self._commit(changes, wear))
             if self.fault:
                 return
             self._stats.written_bytes += index_bytes
@@ -212,16 +218,21 @@ class Drive:
             if changes.extents:
                 offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
                 self.space.give(offsets, lengths)
+                self.stale.mark(offsets, offsets + lengths)
                 self.freeing_bytes -= total(lengths)
 
     async def save_roster(self, roster: bytes) -> None:
-        await self._must(lambda: self.files.write_roster(roster, self.roster_bytes))
-        self._stats.written_bytes += 2 * round_up(len(roster), PAGE)
-        self.wear.charge(2 * round_up(len(roster), PAGE))
+        await self.must(lambda: self.files.write_roster(roster, self.roster_bytes))
+        self.count_upkeep(2 * round_up(len(roster), PAGE))
+
+    def count_upkeep(self, written_bytes: int, read_bytes: int = 0) -> None:
+        self._stats.read_bytes += read_bytes
+        self._stats.written_bytes += written_bytes
+        self.wear.charge(written_bytes)
 
     async def resize(self, data_bytes: int, record_limit: int) -> bool:
         """Moves the border between the two files. What one of them gives up must be unused."""
-        async with self._committing:
+        async with self.fence.wiping, self._committing:
             try:
                 await self.scheduler.run(
                     Kind.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
@@ -274,7 +285,7 @@ class Drive:
         self.files.check_present()
         return written
 
-    async def _must(self, work: Callable[[], Any]) -> Any:
+    async def must(self, work: Callable[[], Any]) -> Any:
         # After a failed sync nothing says what is on the drive, so it cannot be tried again.
         try:
             return await self.scheduler.run(Kind.SYNC, 0, work)
@@ -285,17 +296,17 @@ class Drive:
             pass
         return None
 
-    async def _io(
-        self,
-        kind: Kind,
-        sizes: Array,
-        work: Callable[[], Any],
-        wanted: Callable[[], bool] = lambda: True,
+    async def _transfer(self, kind: Kind, sizes: Array, *job: Callable[[], Any]) -> Any:
+        count = total(sizes)
+        metered = count >= LEAST_BYTES and sizes.item(0) >= LARGE_BYTES
+        return await self.io(kind, count, *job, metered=metered)
+
+    async def io(
+        self, kind: Kind, count: int, *job: Callable[[], Any], metered: bool = False
     ) -> Any:
+        """Runs a job as the scheduler does, but an error is counted and gives None."""
         try:
-            count = total(sizes)
-            metered = count >= LEAST_BYTES and sizes.item(0) >= LARGE_BYTES
-            return await self.scheduler.run(kind, count, work, wanted, metered=metered)
+            return await self.scheduler.run(kind, count, *job, metered=metered)
         except OSError as error:
             if full := error.errno in (errno.ENOSPC, errno.EDQUOT):  # its blocks are still good
                 self._full_until = monotonic() + _FULL_S

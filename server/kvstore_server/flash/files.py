@@ -14,12 +14,13 @@ import numpy as np
 from kvstore.arrays import Array, run_starts
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
-from kvstore_server.flash import aio
+from kvstore_server.flash import aio, privacy
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.format import DATA, HEADER_BYTES, INDEX, RECORD, ROSTER
 from kvstore_server.space import PAGE
 
 _RECORDS_A_READ = 16_384
+_EXTENTS_A_CALL = 32
 _CURES = {
     errno.ENOSPC: "free some space, or give the drive a smaller size",
     errno.EDQUOT: "raise the quota, or give the drive a smaller size",
@@ -68,12 +69,13 @@ class Files:
         self.id = self._identify({name: self._head(name) for name in disk.FILES})
 
     def open(self, *, writable: bool = True) -> None:
-        """Opens the files. If writable, it also makes them, and mends damaged labels."""
+        """Opens the files. If writable, it also makes them, private and with good labels."""
         for name in disk.FILES:
             if writable or (self.folder / name).exists():
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
                 self._fds[name] = self._open(name, flags | (os.O_DIRECT if name == DATA else 0))
         if writable:
+            privacy.make_private(self.folder)
             self._label()
         # A drive with larger sectors refuses this.
         with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
@@ -97,6 +99,19 @@ class Files:
     def sync(self, name: str) -> None:
         os.fdatasync(self._fds[name])
 
+    def written_extents(self, start: int) -> list[tuple[int, int]]:
+        """The starts and ends of the next few stretches of the data file that were ever written."""
+        fd, end, extents = self._fds[DATA], HEADER_BYTES + start, []
+        try:
+            for _ in range(_EXTENTS_A_CALL):
+                start = os.lseek(fd, end, os.SEEK_DATA)
+                end = os.lseek(fd, start, os.SEEK_HOLE)
+                extents.append((start - HEADER_BYTES, end - HEADER_BYTES))
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # there are no more
+                raise
+        return extents
+
     def check_present(self) -> None:
         """I/O on a deleted file still succeeds, but nothing would be there after a restart."""
         for name in disk.FILES:
@@ -113,7 +128,8 @@ class Files:
             length = min(_RECORDS_A_READ, limit - first) * RECORD.itemsize
             raw = self._salvage(INDEX, length, disk.record_position(first), mend)
             records = np.frombuffer(raw, RECORD, len(raw) // RECORD.itemsize)
-            used = ((records["check"] != 0) | (records["size"] != 0)).nonzero()[0]
+            # A torn one may have kept only its start.
+            used = (records["key"][:, 0] | records["check"] | (records["size"] != 0)).nonzero()[0]
             records = records.take(used)
             yield used + first, records, disk.record_checks(records) == records["check"]
 
@@ -139,6 +155,13 @@ class Files:
     def write_wear(self, day: int, written_bytes: int) -> None:
         self.write(INDEX, disk.sealed(disk.WEAR.pack(day, written_bytes)), disk.WEAR_OFFSET)
 
+    def erasure_is_due(self) -> bool:
+        return any(self._salvage(INDEX, HEADER_BYTES, 0, mend=False)[disk.ERASURE_OFFSET :][:1])
+
+    def note_erasure(self, due: bool) -> None:
+        self.write(INDEX, bytes([due]), disk.ERASURE_OFFSET)
+        self.sync(INDEX)
+
     def read_rosters(self) -> list[bytes]:
         """The two halves of the roster file, each of which starts with a copy."""
         body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=True)
@@ -150,7 +173,11 @@ class Files:
         self.sync(ROSTER)
         if self._body_bytes(ROSTER) != room_bytes:
             self._resize({ROSTER: room_bytes})
-        self.write(ROSTER, roster, HEADER_BYTES + room_bytes // 2)
+        self.write(ROSTER, roster, HEADER_BYTES + (half := room_bytes // 2))
+        for start in HEADER_BYTES, HEADER_BYTES + half:  # the keys of a longer list must not stay
+            rest = self._salvage(ROSTER, half, start, mend=False)[len(roster) :]
+            if rest != bytes(len(rest)):
+                self.write(ROSTER, bytes(len(rest.rstrip(b"\0"))), start + len(roster))
         self.sync(ROSTER)
 
     def _open(self, name: str, flags: int) -> int:

@@ -21,20 +21,21 @@ MAGIC = b"KVSTORE\0"
 LABEL = struct.Struct("<8sI4x16s")  # magic, version, drive id; each file starts with the same one
 WEAR = struct.Struct("<QQ")  # day since 1970 (UTC), bytes written on that day
 WEAR_OFFSET = 512  # in the index file; a sector of its own, since it is rewritten
+ERASURE_OFFSET = 1024  # in the index file; a byte that is 1 while an erasure is unfinished
 ROSTER_LENGTH = struct.Struct("<Q")
 ROSTER_ENTRY = struct.Struct("<16sq")  # drive id, count of keys that follow or -1 for "too many"
 CHECK_BYTES = 8
 
-# Moving a block changes only `written_ns`, which is not checked, and the last 16 bytes, which lie
+# Moving a block changes only `born_ns`, which is not checked, and the last 16 bytes, which lie
 # in one sector. So a torn update leaves a record whole, with either offset.
 RECORD = np.dtype(
     [
-        ("written_ns", "<i8"),
+        ("born_ns", "<i8"),
         ("key", DIGEST),
         ("checksum", "<u8"),
         ("lineage", LINEAGE),
         ("size", "<i4"),
-        ("zero", "<u4"),
+        ("writer", "<u4"),
         ("offset", "<i8"),  # in the data file, after its header
         ("check", "<u8"),
     ]

@@ -1,6 +1,7 @@
 """Rebuilds the index from the drives' records. It reads no payload, and needs little memory."""
 
 import logging
+import time
 from itertools import pairwise
 
 import numpy as np
@@ -13,13 +14,14 @@ from kvstore_server.flash import format as disk
 from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.format import RECORD
-from kvstore_server.flash.stripe import Stripe
+from kvstore_server.flash.stripe import SECOND_NS, Stripe
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
 
 _BLOCKS_A_PASS = 1 << 19
 _SAMPLE_STEP = 256
+_CLOCK_SLACK_S = 86_400
 
 
 def readable(records: Array, data_bytes: int) -> Array:
@@ -31,8 +33,14 @@ def readable(records: Array, data_bytes: int) -> Array:
     return fine
 
 
+def _born(records: Array) -> Array:
+    """No check covers the time. One that cannot be right must not keep a block from expiring."""
+    seconds = records["born_ns"] // SECOND_NS
+    return np.where((seconds > 0) & (seconds < time.time() + _CLOCK_SLACK_S), seconds, 0)
+
+
 class Recovery:
-    """Loads one drive. Each block's rank is left as the time when it was written."""
+    """Loads one drive. Each block's rank is left as the time when it was stored."""
 
     def __init__(self, stripe: Stripe, drive: Drive) -> None:
         self._stripe, self._index = stripe, stripe.index
@@ -43,6 +51,8 @@ class Recovery:
         """`deleted` has the keys that were deleted while the drive was away. None means all."""
         drive, files = self._drive, self._files
         drive.wear.day, drive.wear.day_bytes = files.read_wear()
+        if deleted is None:
+            files.note_erasure(True)
         sample = self._load(deleted)
         limit = self._record_limit()
         drive.space = self._map(drive.data_bytes(limit), sample)
@@ -67,10 +77,11 @@ class Recovery:
             which = which[first_of_each(records["key"][which])][: index.room]
             self._erase(np.delete(numbers, which))
             kept = records.take(which)
-            slots = index.add(kept["key"], kept["size"], kept["checksum"], kept["lineage"])
+            fields = kept["key"], kept["size"], kept["checksum"], kept["lineage"], kept["writer"]
+            slots = index.add(*fields, _born(kept))
             index.flash[slots] = self._drive.base + kept["offset"]
             index.record[slots] = numbers[which]
-            index.rank[slots] = kept["written_ns"]
+            index.rank[slots] = kept["born_ns"]
             self._loaded += len(kept)
             self._loaded_bytes += total(kept["size"])
             sample.append(kept["offset"][::_SAMPLE_STEP].copy())
@@ -96,7 +107,8 @@ class Recovery:
             drive.space.give(*self._stripe.extents(drive, homeless))
             self._drop(homeless)
             index.record[moving] = free.take(len(moving))
-            records = self._stripe.records(drive, moving, index.rank[moving].clip(0, 2.0**62))
+            born_ns = index.rank[moving].clip(0, 2.0**62).astype(np.int64)
+            records = self._stripe.records(drive, moving, born_ns)
             records["check"] = disk.record_checks(records)
             self._files.write_records(index.record[moving], records)
         return free

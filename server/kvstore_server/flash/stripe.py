@@ -17,6 +17,8 @@ from kvstore_server.space import footprints
 QUEUED = -2  # on its way
 SKIPPED = -3  # no drive could take it; a flush tries again
 
+SECOND_NS = 10**9
+
 _MOST_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for long
 
 
@@ -63,11 +65,14 @@ class Stripe:
         slots: Array = among[(offsets >= 0) & (offsets < end) & (offsets + lengths > start)]
         return slots
 
-    def records(self, drive: Drive, slots: Array, written_ns: int | Array) -> Array:
+    def records(self, drive: Drive, slots: Array, now_ns: int | Array) -> Array:
         """What describes these blocks in a drive's index file, but for the checks."""
         index = self.index
         records = np.zeros(len(slots), RECORD)
-        records["written_ns"] = written_ns
+        # The index has only the second. The rest orders blocks for eviction after a restart.
+        born_ns = index.born[slots].astype(np.int64) * SECOND_NS
+        records["born_ns"] = born_ns + np.clip(now_ns - born_ns, 0, SECOND_NS - 1)
+        records["writer"] = index.writers(slots)
         records["key"] = index.digests(slots)
         records["checksum"] = index.checksum[slots]
         records["lineage"] = index.lineage(slots)
@@ -108,6 +113,19 @@ class Stripe:
         self._erase(victims[in_ram])
         self._free(victims[in_ram])
         return len(victims) > 0
+
+    def dead(self, slots: Array) -> Array:
+        """Those of these blocks that have been removed, but keep their space for a reader."""
+        dead: Array = slots[(self.index.flash[slots] >= 0) & ~self.index.alive(slots)]
+        return dead
+
+    def free_dead(self, slots: Array) -> Array:
+        """Frees the space of dead blocks whose readers have them in RAM. Returns the others."""
+        slots = self.dead(slots)
+        for drive, which in list(self.by_drive(slots)):
+            if not drive.clearing:  # or it may be moving them
+                self._free(slots[which][self.index.ram[slots[which]] >= 0])
+        return self.dead(slots)
 
     def lose(self, drive: Drive) -> Array:
         """Forgets a failed drive's blocks. Returns those that live on in RAM."""

@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import errno
+import logging
 from collections.abc import Coroutine, Iterator
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from kvstore.arrays import Array
 from kvstore.index import NOWHERE, Index
-from kvstore_server.flash import aio
+from kvstore_server.flash import aio, privacy
 from kvstore_server.flash.drive import STALLED_S, Drive
+from kvstore_server.flash.eraser import Eraser
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.probe import probe
 from kvstore_server.flash.recovery import Recovery
@@ -20,8 +24,11 @@ from kvstore_server.flash.writer import Writer
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks
 
+log = logging.getLogger(__name__)
+
 HUNG_S = 10.0  # a call this old takes its drive out
 _COMMIT_EVERY_S = 0.5
+_READER_POLL_S = 0.02
 _MOST_UNSYNCED_KEY_BYTES = 4 << 20
 _DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
 
@@ -34,6 +41,7 @@ class Flash:
         self._stripe = Stripe(index, drives)
         self.loader = Loader(self._stripe, ram, self._tasks)
         self._writer = Writer(self._stripe, self.loader, ram, self._tasks)
+        self._erasers = {drive: Eraser(self._stripe, drive) for drive in drives}
         self._roster = Roster(min((drive.roster_bytes // 2 for drive in drives), default=0))
         self._deletes: bytearray | None = bytearray()  # keys not yet synced; None is "too many"
         self._syncing = asyncio.Lock()
@@ -48,8 +56,7 @@ class Flash:
         """Recovers the drives' blocks, and starts writing behind."""
         for drive in self.drives:  # all of them, before any is changed
             with _starting(drive):
-                with contextlib.suppress(FileExistsError):
-                    drive.files.folder.mkdir(0o700, parents=True)
+                privacy.make_folder(drive.files.folder)
                 drive.files.claim()
         for drive in self._stripe.healthy:
             with _starting(drive), aio.queue():  # so that a system without AIO is found now
@@ -63,6 +70,8 @@ class Flash:
         for drive in self._stripe.healthy:
             with _starting(drive):
                 drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
+                if drive.files.erasure_is_due():
+                    self._tasks.start(self._resume_erasure(drive))
         for drive in self._stripe.healthy:
             probe(drive, self._ram.memory)
             for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
@@ -101,6 +110,38 @@ class Flash:
             if healthy == self._stripe.healthy:  # or some blocks are being written again
                 return not len(self._skipped())
         return False
+
+    async def erase(self, deadline: float, *, keep_absent: bool = False) -> bool:
+        """Whether the bytes and records of all blocks removed so far left all drives in time.
+
+        The work goes on past the deadline, and after a restart. Nothing says what an absent or
+        failed drive holds, so it is emptied when it returns, unless `keep_absent`.
+        """
+        if not self.drives:
+            return True
+        if not keep_absent:
+            self._deletes = None
+        erasing = self._tasks.start(self._erase())
+        await asyncio.wait([erasing], timeout=deadline - monotonic())
+        return erasing.done() and not erasing.cancelled() and erasing.result()
+
+    async def _erase(self) -> bool:
+        erasers = self._erasers.values()
+        await asyncio.gather(*(eraser.promise() for eraser in erasers))
+        await self._sync()
+        await self._writer.drain(None)  # dead blocks may be on their way to a drive
+        for part in self._index.stretches():
+            slots = np.arange(part.start, part.stop)
+            while len(slots := self._stripe.free_dead(slots)):
+                await asyncio.sleep(_READER_POLL_S)
+            await asyncio.sleep(0)
+        return all(await asyncio.gather(*(eraser.erase() for eraser in erasers)))
+
+    async def _resume_erasure(self, drive: Drive) -> None:
+        eraser = self._erasers[drive]
+        await eraser.promise()
+        if await eraser.erase():
+            log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
 
     def _skipped(self) -> Array:
         index = self._index

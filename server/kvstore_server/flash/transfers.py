@@ -41,15 +41,22 @@ def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Ar
     """Writes blocks that are all large or all small. Returns the bytes written."""
     lengths = footprints(sizes)
     if sizes[0] >= LARGE_BYTES:
+        padded = sizes < lengths
+        for start, end in np.stack((ram + sizes, ram + lengths), 1)[padded].tolist():
+            arena[start:end] = bytes(end - start)  # or bytes of an earlier block would go along
         first, lengths = _runs(lengths, ram, offsets)
         addresses = _address(arena) + ram[first]
     else:
         first, lengths = _runs(lengths, offsets)
         lengths = round_up(lengths, PAGE)
-        bounce = _aligned_buffer(int(lengths.sum()))
+        bounce = aligned_buffer(int(lengths.sum()))
         _copy(bounce, _places(offsets, offsets[first], first, lengths), arena, ram, sizes)
         addresses = _address(bounce) + starts_of(lengths)
-    results = files.transfer(aio.WRITE, addresses, lengths, offsets[first])
+    return write_runs(files, addresses, lengths, offsets[first])
+
+
+def write_runs(files: Files, addresses: Array, lengths: Array, offsets: Array) -> int:
+    results = files.transfer(aio.WRITE, addresses, lengths, offsets)
     if (results != lengths).any():
         code = -int(results.min())
         raise OSError(code, os.strerror(code)) if code > 0 else OSError(0, "a write was cut short")
@@ -79,7 +86,7 @@ def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Arr
         ends = round_up(offsets[part] + sizes[part], sector)
         first = run_starts(starts[1:] <= ends[:-1])
         run_lengths = np.maximum.reduceat(ends, first) - starts[first]
-        bounce = _aligned_buffer(int(run_lengths.sum()))
+        bounce = aligned_buffer(int(run_lengths.sum()))
         transfer(_address(bounce) + starts_of(run_lengths), run_lengths, starts[first], first, part)
         places = _places(offsets[part], starts[first], first, run_lengths)
         _copy(arena, ram[part], bounce, places, sizes[part])
@@ -122,7 +129,7 @@ def _copy(target: memoryview, to: Array, source: memoryview, starts: Array, size
         target[a : a + length] = source[b : b + length]
 
 
-def _aligned_buffer(length: int) -> memoryview:
+def aligned_buffer(length: int) -> memoryview:
     buffer = np.zeros(length + PAGE, np.uint8)
     start = -buffer.ctypes.data % PAGE
     return buffer[start : start + length].data

@@ -49,7 +49,7 @@ class Writer:
         """Queues blocks whose write or drive has failed."""
         self._enqueue(self._rewrites, slots)
 
-    async def drain(self, deadline: float) -> bool:
+    async def drain(self, deadline: float | None) -> bool:
         """Waits until all that is queued now has been written or skipped."""
         mark = self._taken + len(self._queue)
         self._flushes += 1

@@ -2,6 +2,8 @@
 
 import hashlib
 
+import numpy as np
+
 from kvstore import Namespace
 
 SPACE = Namespace(model="flash", dtype="uint8", block_tokens=4)
@@ -38,3 +40,16 @@ def hits(client, keys, sizes):
     wrong = [n for n, got in enumerate(found) if got is not None and got != wanted[n]]
     assert not wrong
     return [got is not None for got in found]
+
+
+def traces(folders, keys):
+    """Whether each key, or any 16 bytes in a row of its block, is anywhere in the drives' files."""
+    raw = b"".join(path.read_bytes() for folder in folders for path in folder.glob("kvstore.*"))
+    words = np.frombuffer(raw, "<u8", len(raw) // 8)
+    words = np.sort(words[words != 0])
+
+    def found(data):
+        windows = np.ndarray(len(data) - 7, "<u8", data, strides=1)
+        return bool((words[words.searchsorted(windows) % len(words)] == windows).any())
+
+    return [found(key) or found(block(key, 509 + 7)) for key in keys]

@@ -64,7 +64,7 @@ class Direct:
         stored = self.store.offer(keys.digests)
         for share in np.unique(shares[~stored]):
             which = ((shares == share) & ~stored).nonzero()[0]
-            stored[which] = self.run(self._put(keys[which], [blocks[n] for n in which], timeout))
+            stored[which] = self.run(self.write(keys[which], [blocks[n] for n in which], timeout))
         return stored
 
     def get(self, keys, timeout=20):
@@ -79,6 +79,9 @@ class Direct:
     def flush(self, timeout=20):
         return self.run(self.store.flash.flush(monotonic() + timeout))
 
+    def erase(self, timeout=20, **options):
+        return self.run(self.store.flash.erase(monotonic() + timeout, **options))
+
     async def read(self, keys, timeout=20):
         found, store = [None] * len(keys), self.store
         reading = store.read(keys.digests, None, monotonic() + timeout, borrow=False)
@@ -90,7 +93,7 @@ class Direct:
                     found[position] = bytes(store.ram.memory[offset : offset + size])
         return found
 
-    async def _put(self, keys, blocks, timeout):
+    async def write(self, keys, blocks, timeout=20):
         async def receive(offsets):
             for offset, block in zip(offsets.tolist(), blocks, strict=True):
                 self.store.ram.memory[offset : offset + len(block)] = block

@@ -1,0 +1,111 @@
+"""Makes the bytes of dead blocks leave one drive. Their records go with each commit."""
+
+import asyncio
+from functools import partial
+
+import numpy as np
+
+from kvstore.arrays import Array, batches, round_up
+from kvstore_server.flash import format as disk
+from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.scheduler import Kind
+from kvstore_server.flash.stale import inside
+from kvstore_server.flash.stripe import Stripe
+from kvstore_server.flash.wiping import Wiped, wipe
+from kvstore_server.space import LARGE_BYTES, PAGE
+
+_JOB_BYTES = 4 << 20
+_JOB_S = 0.01  # on a slow drive jobs are smaller, since new writes wait for each
+_JOB_STRETCHES = 256
+
+
+class Eraser:
+    """Call `promise`, and then `erase`."""
+
+    def __init__(self, stripe: Stripe, drive: Drive) -> None:
+        self._stripe, self._drive = stripe, drive
+        self._promises = 0
+        self._surveyed = False
+        self._erasing = asyncio.Lock()
+        self._noting = asyncio.Lock()
+
+    async def promise(self) -> None:
+        """Notes on the drive that an erasure is due, so that a restart takes it up again."""
+        self._promises += 1
+        await self._note()
+
+    async def erase(self) -> bool:
+        """Whether all the space that was freed before this call now holds only zeros."""
+        drive = self._drive
+        async with self._erasing:
+            failed_writes = drive.fence.failed_writes
+            await drive.commit()
+            self._surveyed = self._surveyed or await self._survey()
+            done = await self._wipe_holes() and self._surveyed
+            await drive.fence.unwatch()
+            await drive.must(partial(drive.files.sync, disk.DATA))
+        self._promises -= 1
+        # A write that failed has not replaced what was there.
+        if done := done and failed_writes == drive.fence.failed_writes:
+            await self._note()
+        return done and not drive.fault
+
+    async def _note(self) -> None:
+        async with self._noting:
+            await self._drive.must(partial(self._drive.files.note_erasure, self._promises > 0))
+
+    async def _survey(self) -> bool:
+        """Nothing says what earlier runs left behind, so all that they wrote is suspect."""
+        drive, start = self._drive, 0
+        while extents := await drive.must(partial(drive.files.written_extents, start)):
+            drive.stale.mark(*np.array(extents).T)
+            start = extents[-1][1]
+        # Older versions padded a large block with whatever followed it in RAM.
+        done = True
+        for slots in self._stripe.each_on(drive):
+            offsets, lengths = self._stripe.extents(drive, slots)
+            sizes = self._stripe.index.size[slots]
+            padded = (sizes >= LARGE_BYTES) & (sizes < lengths)
+            done &= await self._wipe(np.array((offsets + sizes, offsets + lengths))[:, padded])
+            await asyncio.sleep(0)
+        return done
+
+    async def _wipe_holes(self) -> bool:
+        """Goes through the drive once, so it ends however much is freed meanwhile."""
+        drive, first, done = self._drive, 0, True
+        while not drive.fault and len(chunks := drive.stale.take(first)):
+            holes = np.hstack((drive.space.holes(), drive.spare.cumsum(axis=0)))
+            done &= await self._wipe(inside(holes, chunks))
+            first = chunks.item(-1) + 1
+            await asyncio.sleep(0)
+        return done
+
+    async def _wipe(self, stretches: Array) -> bool:
+        """Takes the starts and ends of stretches that hold no block at this very moment."""
+        drive, done = self._drive, True
+        if not stretches.size:
+            return True
+        await drive.fence.watch()
+        limit = min(_JOB_BYTES, int(drive.bytes_per_s * _JOB_S))
+        costs = round_up(stretches[1] - stretches[0], PAGE)
+        for part in batches(costs.clip(min=limit // _JOB_STRETCHES), limit):
+            if drive.fault:
+                return False
+            if not await self._run(stretches[:, part]):
+                drive.stale.mark(*stretches[:, part])
+                done = False
+        return done
+
+    async def _run(self, stretches: Array) -> bool:
+        drive = self._drive
+        async with drive.fence.wiping:
+            starts, ends = stretches.clip(max=drive.space.size)  # the file may have shrunk
+            if not (left := ends > starts).any():
+                return True
+            starts, ends = starts[left], ends[left]
+            work = partial(wipe, drive.files, starts, ends, drive.fence.taken())
+            count = 2 * int(round_up(ends - starts, PAGE).sum())  # read, and then written
+            wiped: Wiped | None = await drive.io(Kind.WRITE, count, work)
+        if wiped:
+            drive.count_upkeep(wiped.written_bytes, wiped.read_bytes)
+        return bool(wiped and wiped.whole)
