@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from rich import progress
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -24,11 +24,16 @@ def emit(
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    console = Console(markup=False, emoji=False, highlight=False)
-    for number, section in enumerate(render(report)):
-        if number:
-            console.print()
-        console.print(section)
+    plain_console().print(spaced(render(report)))
+
+
+def plain_console() -> Console:
+    """Reads no markup, since names come from users."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def spaced(sections: Iterable[RenderableType]) -> Group:
+    return Group(*[part for section in sections for part in ("", section)][1:])
 
 
 def track(items: Sequence[T], description: str) -> Iterable[T]:
@@ -44,12 +49,23 @@ def track(items: Sequence[T], description: str) -> Iterable[T]:
     )
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], labels: int = 1) -> Table:
-    """The first `labels` columns are words, and the others figures."""
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    labels: int = 1,
+    *,
+    fold_first: bool = False,
+) -> Table:
+    """The first `labels` columns are words, and the others figures.
+
+    With `fold_first`, a long name in the first column takes no room from the others.
+    """
     columns = [
         Column(header, justify="left" if number < labels else "right", overflow="fold")
         for number, header in enumerate(headers)
     ]
+    for column in columns[1:]:
+        column.no_wrap = fold_first
     result = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         result.add_row(*row)

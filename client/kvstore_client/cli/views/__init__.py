@@ -1,0 +1,1 @@
+"""What `kvstore status` draws from the figures of `Client.stats`."""
