@@ -3,17 +3,15 @@
 Docker's default profile blocks io_uring, and the AIO packages cannot read into our own buffers.
 """
 
-import contextlib
 import ctypes
 import errno
 import os
 import platform
-from collections.abc import Iterator
-from queue import Empty, SimpleQueue
 
 import numpy as np
 
 from kvstore.arrays import Array
+from kvstore_server.flash.pool import Pool
 
 READ, WRITE = 0, 1
 
@@ -36,31 +34,15 @@ _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_long] * 6
 
 
-_queues: list[int] = []  # kept, since the kernel is slow to destroy one
-_idle_queues: SimpleQueue[int] = SimpleQueue()
-
-
-@contextlib.contextmanager
-def queue() -> Iterator[int]:
-    """A kernel queue that no other thread is using. All drives of all tenants share them."""
-    try:
-        context = _idle_queues.get_nowait()
-    except Empty:
-        context = _new_queue() or _idle_queues.get()
-    yield context
-    _idle_queues.put(context)
-
-
 def _new_queue() -> int:
-    """0 if the caller must wait for one that exists."""
     setup, context = SYSTEM_CALLS[platform.machine()][0], ctypes.c_long()
-    if len(_queues) < _MOST_QUEUES:
-        if not _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
-            _queues.append(context.value)
-        elif not _queues:
-            code = ctypes.get_errno()
-            raise OSError(code, f"io_setup: {os.strerror(code)}")
+    if _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
+        code = ctypes.get_errno()
+        raise OSError(code, f"io_setup: {os.strerror(code)}")
     return context.value
+
+
+queue = Pool(_new_queue, _MOST_QUEUES).lease  # they are kept, as the kernel is slow to destroy one
 
 
 def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets: Array) -> Array:

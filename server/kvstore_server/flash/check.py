@@ -10,7 +10,7 @@ import numpy as np
 from kvstore import checksums
 from kvstore.arrays import Array, batches, starts_of
 from kvstore.protocol import MAX_BLOCK_BYTES
-from kvstore_server.flash import transfers
+from kvstore_server.flash import payloads
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.recovery import readable
 from kvstore_server.space import LARGE_BYTES, footprints
@@ -25,8 +25,9 @@ class Report:
     bad_blocks: int = 0
 
 
-def check(folder: Path) -> Report:
+def check(folder: Path, key: bytes | None = None) -> Report:
     with contextlib.closing(Files(folder)) as files:
+        files.use_key(key)
         try:
             if not folder.is_dir():
                 raise files.refusal("there is no such folder; name one that a node has used")
@@ -59,7 +60,7 @@ def _check(files: Files) -> Report:
 def _verify(files: Files, buffer: memoryview, records: Array) -> Array:
     sizes = records["size"]
     places = starts_of(footprints(sizes))
-    was_read = transfers.read(files, buffer, places, records["offset"], sizes).good
+    was_read = payloads.read(files, buffer, places, records["offset"], sizes, records["seal"]).good
     hashes = checksums.hash_each(
         buffer[a:b] for a, b in np.stack((places, places + sizes), 1).tolist()
     )

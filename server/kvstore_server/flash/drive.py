@@ -8,7 +8,6 @@ changed and synced. So each record on the drive describes bytes that are there.
 import asyncio
 import errno
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,12 +20,13 @@ from kvstore.arrays import Array, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.meter import LEAST_BYTES
 from kvstore_server.flash import format as disk
-from kvstore_server.flash import transfers
+from kvstore_server.flash import payloads
 from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.files import Files
-from kvstore_server.flash.format import HEADER_BYTES, RECORD
+from kvstore_server.flash.format import HEADER_BYTES
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
 from kvstore_server.flash.stale import Fence, Stale
+from kvstore_server.flash.transfers import ReadOutcome
 from kvstore_server.flash.wear import Wear
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
@@ -54,13 +54,21 @@ class _Changes:
 
 class Drive:
     def __init__(
-        self, number: int, files: Files, size: int, bytes_per_s: int | None, daily_bytes: int | None
+        self,
+        number: int,
+        files: Files,
+        size: int,
+        bytes_per_s: int | None,
+        daily_bytes: int | None,
+        key: bytes | None = None,
     ) -> None:
+        files.use_key(key)
+        self.record_bytes = files.coding.record_bytes
         self.number, self.files, self.size = number, files, size
         self.base = number << OFFSET_BITS
         self.roster_bytes = round_up(min(size // 256, 4 << 20), 2 * PAGE)
-        self.least_records = min(size // 1024, 64 << 20) // RECORD.itemsize
-        self.most_records = min(size // 2 // RECORD.itemsize, 2**31 - 1)
+        self.least_records = min(size // 1024, 64 << 20) // self.record_bytes
+        self.most_records = min(size // 2 // self.record_bytes, 2**31 - 1)
         self.space = Space(0)
         self.records = Blanks(np.ones(0, bool))
         self.scheduler = Scheduler(bytes_per_s)
@@ -82,7 +90,7 @@ class Drive:
 
     def data_bytes(self, record_limit: int) -> int:
         """What is left for blocks, beside an index file of this many records."""
-        index_bytes = round_up(record_limit * RECORD.itemsize, PAGE)
+        index_bytes = round_up(record_limit * self.record_bytes, PAGE)
         file_system_bytes = 4 * PAGE + self.size // 8192  # the folder and the extent trees
         rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
         return int(rest - rest % PAGE)
@@ -122,12 +130,12 @@ class Drive:
             not self.fault
             and monotonic() >= self._full_until
             and length + PAGE + self.spare_bytes <= self.space.size
-            and length + RECORD.itemsize + _OVERHEAD_BYTES <= self.wear.left_bytes
+            and length + self.record_bytes + _OVERHEAD_BYTES <= self.wear.left_bytes
         )
 
     def allocate(self, lengths: Array, *, small_holes: bool = False) -> Array:
         """Offsets for as many of the leading blocks as there is room and budget for. Write them."""
-        costs = (lengths + RECORD.itemsize).cumsum() + _OVERHEAD_BYTES
+        costs = (lengths + self.record_bytes).cumsum() + _OVERHEAD_BYTES
         count = int(costs.searchsorted(self.wear.left_bytes, "right"))
         # Leaving small holes to grow keeps writes large, until they add up to too much.
         crumbled = self.space.free > self.space.size * _CRUMBLED
@@ -147,20 +155,23 @@ class Drive:
         self.space.give(*self.spare)
         self.spare = self.spare[:, :0]
 
-    async def write(self, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> bool:
-        """Writes to allocated space. If that fails, the space is freed."""
+    async def write(
+        self, arena: memoryview, ram: Array, offsets: Array, sizes: Array
+    ) -> Array | None:
+        """Writes to allocated space, and returns the seals. If that fails, the space is freed."""
         async with self.fence.wiping:
             pass
-        written = await self._transfer(
-            Kind.WRITE, sizes, lambda: transfers.write(self.files, arena, ram, offsets, sizes)
+        outcome: tuple[int, Array] | None = await self._transfer(
+            Kind.WRITE, sizes, lambda: payloads.write(self.files, arena, ram, offsets, sizes)
         )
-        self.fence.written(offsets, well=bool(written))
-        if self.fault or not written:
+        self.fence.written(offsets, well=bool(outcome))
+        if self.fault or not outcome:
             self.free(offsets, footprints(sizes))
-            return False
+            return None
+        written, seals = outcome
         self._stats.written_bytes += written
         self._errors_in_a_row[Kind.WRITE] = 0
-        return True
+        return seals
 
     async def read(
         self,
@@ -168,11 +179,15 @@ class Drive:
         ram: Array,
         offsets: Array,
         sizes: Array,
+        seals: Array,
         wanted: Callable[[], bool],
     ) -> Array | None:
         """Which blocks could be read, or None if the read did not take place."""
-        outcome: transfers.ReadOutcome | None = await self._transfer(
-            Kind.READ, sizes, lambda: transfers.read(self.files, arena, ram, offsets, sizes), wanted
+        outcome: ReadOutcome | None = await self._transfer(
+            Kind.READ,
+            sizes,
+            lambda: payloads.read(self.files, arena, ram, offsets, sizes, seals),
+            wanted,
         )
         if outcome is None:
             return None
@@ -181,9 +196,8 @@ class Drive:
             self._errors_in_a_row[Kind.READ] = 0
         if lost := np.count_nonzero(~outcome.good):
             # Reads past the end of a truncated file say nothing about the rest of the drive.
-            cause = os.strerror(outcome.error) if outcome.error else "the file is truncated"
             kind = Kind.READ if outcome.error else None
-            self._note_error(f"{lost} blocks could not be read: {cause}", kind)
+            self._note_error(f"{lost} blocks could not be read: {outcome.cause}", kind)
         return outcome.good
 
     def record(self, numbers: Array, records: Array) -> None:
@@ -191,7 +205,7 @@ class Drive:
         self._changes.record_count += len(numbers)
 
     def erase(self, numbers: Array) -> None:
-        self.record(numbers, np.zeros(len(numbers), RECORD))
+        self.record(numbers, np.zeros(len(numbers), self.files.coding.record))
         self._changes.erased.append(numbers)
 
     def supersede(self, numbers: Array) -> None:
@@ -214,7 +228,7 @@ class Drive:
             self._stats.written_bytes += index_bytes
             if changes.erased:  # new records were paid for in advance
                 self.records.give(erased := np.concatenate(changes.erased))
-                self.wear.charge(_index_bytes(erased))
+                self.wear.charge(_index_bytes(erased, self.record_bytes))
             if changes.extents:
                 offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
                 self.space.give(offsets, lengths)
@@ -271,14 +285,14 @@ class Drive:
         if changes.records:
             numbers = np.concatenate([numbers for numbers, _ in changes.records])
             # NumPy is slow to join arrays that have fields.
-            records = np.frombuffer(bytearray().join(r.data for _, r in changes.records), RECORD)
-            if len(new := records["size"].nonzero()[0]):
-                records["check"][new] = disk.record_checks(records.take(new))
+            raw = bytearray().join(records.data for _, records in changes.records)
+            records = np.frombuffer(raw, self.files.coding.record)
+            if records["size"].any():
                 self.files.sync(disk.DATA)
             self.files.write_records(numbers, records)
             self.files.write_wear(*wear)
             self.files.sync(disk.INDEX)
-            written = _index_bytes(numbers)
+            written = _index_bytes(numbers, self.record_bytes)
         for numbers in changes.superseded:
             self.files.erase_records(numbers)
             self.files.sync(disk.INDEX)
@@ -327,8 +341,8 @@ class Drive:
                 self.fail(f"{_ERRORS_IN_A_ROW} errors in a row, the last: {message}")
 
 
-def _index_bytes(numbers: Array) -> int:
+def _index_bytes(numbers: Array, record_bytes: int) -> int:
     """What writing these records costs: the pages that they lie in, and the header."""
-    starts = disk.record_position(numbers.astype(np.int64))
-    pages = np.sort(np.concatenate((starts, starts + RECORD.itemsize - 1)) // PAGE)
+    starts = disk.record_position(numbers.astype(np.int64), record_bytes)
+    pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)
     return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import mmap
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,11 +15,17 @@ from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import aio, privacy
 from kvstore_server.flash import format as disk
-from kvstore_server.flash.format import DATA, HEADER_BYTES, INDEX, RECORD, ROSTER
+from kvstore_server.flash.cipher import Cipher
+from kvstore_server.flash.coding import Coding
+from kvstore_server.flash.format import DATA, HEADER_BYTES, INDEX, ROSTER
 from kvstore_server.space import PAGE
 
 _RECORDS_A_READ = 16_384
 _EXTENTS_A_CALL = 32
+_OTHER_KIND = {
+    disk.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
+    disk.ENCRYPTED_VERSION: "it is encrypted; give its key with --encryption-key",
+}
 _CURES = {
     errno.ENOSPC: "free some space, or give the drive a smaller size",
     errno.EDQUOT: "raise the quota, or give the drive a smaller size",
@@ -40,6 +45,7 @@ class Files:
         self.folder = folder
         self.id = b""  # stays empty until `open` if no label is intact
         self.sector_bytes = PAGE
+        self.coding = Coding()
         self._fds: dict[str, int] = {}
 
     @property
@@ -48,7 +54,10 @@ class Files:
 
     @property
     def record_limit(self) -> int:
-        return self._body_bytes(INDEX) // RECORD.itemsize
+        return self._body_bytes(INDEX) // self.coding.record_bytes
+
+    def use_key(self, key: bytes | None) -> None:
+        self.coding = Coding() if key is None else Cipher(key)
 
     def refusal(self, reason: str) -> SetupError:
         return SetupError(f"cannot use drive {str(self.folder)!r}: {reason}")
@@ -58,7 +67,7 @@ class Files:
         return self.refusal(f"{error.strerror}; {cure}")
 
     def claim(self) -> None:
-        """Locks the folder, and checks that it is empty or in our format."""
+        """Locks the folder, and checks that it is empty or in our format and under our key."""
         self._fds["."] = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._fds["."], fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -67,6 +76,11 @@ class Files:
                 "it is in use by another node, or listed twice; give each its own folder"
             ) from None
         self.id = self._identify({name: self._head(name) for name in disk.FILES})
+        if self.id and not self.coding.adopt(self.id):
+            raise self.refusal(
+                "it was encrypted with another key, or for another tenant; "
+                "give that key with --encryption-key, or use another folder"
+            )
 
     def open(self, *, writable: bool = True) -> None:
         """Opens the files. If writable, it also makes them, private and with good labels."""
@@ -119,33 +133,31 @@ class Files:
                 raise OSError(errno.ENOENT, f"{name} has been removed")
 
     def resize(self, data_bytes: int, record_limit: int) -> None:
-        self._resize({INDEX: record_limit * RECORD.itemsize, DATA: data_bytes})
+        self._resize({INDEX: record_limit * self.coding.record_bytes, DATA: data_bytes})
 
     def read_records(self, *, mend: bool = False) -> Iterator[tuple[Array, Array, Array]]:
         """Numbers, records and whether each is intact, for all that are not blank."""
-        limit = self.record_limit
+        limit, size = self.record_limit, self.coding.record_bytes
         for first in range(0, limit, _RECORDS_A_READ):
-            length = min(_RECORDS_A_READ, limit - first) * RECORD.itemsize
-            raw = self._salvage(INDEX, length, disk.record_position(first), mend)
-            records = np.frombuffer(raw, RECORD, len(raw) // RECORD.itemsize)
-            # A torn one may have kept only its start.
-            used = (records["key"][:, 0] | records["check"] | (records["size"] != 0)).nonzero()[0]
-            records = records.take(used)
-            yield used + first, records, disk.record_checks(records) == records["check"]
+            length = min(_RECORDS_A_READ, limit - first) * size
+            raw = self._salvage(INDEX, length, disk.record_position(first, size), mend)
+            used, records, intact = self.coding.decode_records(raw)
+            yield used + first, records, intact
 
     def write_records(self, numbers: Array, records: Array) -> None:
         """Of several records with one number, the last is written."""
         if not len(numbers):
             return
         numbers, last = np.unique(numbers[::-1].astype(np.int64), return_index=True)
-        raw = records.take(len(records) - 1 - last).tobytes()
+        raw = self.coding.encode_records(records.take(len(records) - 1 - last))
+        size = self.coding.record_bytes
         first = run_starts(numbers[1:] == numbers[:-1] + 1)
-        edges = (np.append(first, len(numbers)) * RECORD.itemsize).tolist()
-        for run, position in enumerate(disk.record_position(numbers[first]).tolist()):
+        edges = (np.append(first, len(numbers)) * size).tolist()
+        for run, position in enumerate(disk.record_position(numbers[first], size).tolist()):
             self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
 
     def erase_records(self, numbers: Array) -> None:
-        self.write_records(numbers, np.zeros(len(numbers), RECORD))
+        self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
 
     def read_wear(self) -> tuple[int, int]:
         header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)
@@ -165,10 +177,11 @@ class Files:
     def read_rosters(self) -> list[bytes]:
         """The two halves of the roster file, each of which starts with a copy."""
         body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=True)
-        return [body, body[len(body) // 2 :]]
+        return [self.coding.decode_roster(half) for half in (body, body[len(body) // 2 :])]
 
     def write_roster(self, roster: bytes, room_bytes: int) -> None:
         """One copy at a time, so that a crash leaves the other whole."""
+        roster = self.coding.encode_roster(roster)
         self.write(ROSTER, roster, HEADER_BYTES)
         self.sync(ROSTER)
         if self._body_bytes(ROSTER) != room_bytes:
@@ -207,11 +220,13 @@ class Files:
             for head in heads.values()
             if head.startswith(disk.MAGIC) and len(head) >= 12
         ]
-        for version in set(versions) - {disk.VERSION}:
+        ours = {self.coding.version}
+        for version in set(versions) - ours:
             # A flipped bit spoils one label's check, and leaves the others as they were.
-            if {label[1] for label in labels} != {disk.VERSION} or versions.count(version) > 1:
+            if {label[1] for label in labels} != ours or versions.count(version) > 1:
                 raise self.refusal(
-                    f"it has format {version}, and this kvstore reads {disk.VERSION}; "
+                    _OTHER_KIND.get(version)
+                    or f"it has format {version}, and this kvstore reads {self.coding.version}; "
                     "upgrade kvstore, or use another folder"
                 )
         if labels:
@@ -226,8 +241,9 @@ class Files:
     def _label(self) -> None:
         if not self.id:  # nothing says which deletes such a drive has missed, so it starts empty
             os.ftruncate(self._fds[INDEX], 0)
-            self.id = secrets.token_bytes(16)
-        label = disk.sealed(disk.LABEL.pack(disk.MAGIC, disk.VERSION, self.id))
+            self.id = self.coding.new_id()
+            self.coding.adopt(self.id)
+        label = disk.sealed(disk.LABEL.pack(disk.MAGIC, self.coding.version, self.id))
         with mmap.mmap(-1, HEADER_BYTES) as header:  # aligned, for O_DIRECT
             header.write(label)
             for name in disk.FILES:

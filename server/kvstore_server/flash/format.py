@@ -1,4 +1,4 @@
-"""The bytes on a drive, version 1. docs/flash.md draws them.
+"""The bytes on a drive, plain or encrypted. docs/flash.md and docs/encryption.md draw them.
 
 Stored data must keep opening: a change here needs a new version and a migration.
 """
@@ -14,6 +14,7 @@ from kvstore.arrays import Array
 from kvstore.keys import DIGEST, LINEAGE
 
 VERSION = 1
+ENCRYPTED_VERSION = 101
 INDEX, DATA, ROSTER = FILES = "kvstore.index", "kvstore.data", "kvstore.roster"
 HEADER_BYTES = 4096  # at the start of each file
 
@@ -25,21 +26,24 @@ ERASURE_OFFSET = 1024  # in the index file; a byte that is 1 while an erasure is
 ROSTER_LENGTH = struct.Struct("<Q")
 ROSTER_ENTRY = struct.Struct("<16sq")  # drive id, count of keys that follow or -1 for "too many"
 CHECK_BYTES = 8
+NONCE_BYTES, TAG_BYTES = 12, 16
+SEAL_BYTES = NONCE_BYTES + TAG_BYTES
 
+_FIELDS: list[Any] = [
+    ("born_ns", "<i8"),
+    ("key", DIGEST),
+    ("checksum", "<u8"),
+    ("lineage", LINEAGE),
+    ("size", "<i4"),
+    ("writer", "<u4"),
+    ("offset", "<i8"),  # in the data file, after its header
+]
 # Moving a block changes only `born_ns`, which is not checked, and the last 16 bytes, which lie
 # in one sector. So a torn update leaves a record whole, with either offset.
-RECORD = np.dtype(
-    [
-        ("born_ns", "<i8"),
-        ("key", DIGEST),
-        ("checksum", "<u8"),
-        ("lineage", LINEAGE),
-        ("size", "<i4"),
-        ("writer", "<u4"),
-        ("offset", "<i8"),  # in the data file, after its header
-        ("check", "<u8"),
-    ]
-)
+RECORD = np.dtype([*_FIELDS, ("check", "<u8"), ("seal", "u1", (0,))])
+# A move changes all of this one. With its own nonce and tag it takes 128 bytes, so it lies in
+# one sector.
+ENCRYPTED_RECORD = np.dtype([*_FIELDS, ("seal", "u1", (SEAL_BYTES,))])
 _CHECKED = slice(8, RECORD.itemsize - CHECK_BYTES)
 
 
@@ -63,5 +67,5 @@ def record_checks(records: Array) -> Array:
     return checksums.hash_each(rows.copy().view(f"V{rows.shape[1]}").ravel().tolist())
 
 
-def record_position(numbers: Any) -> Any:
-    return HEADER_BYTES + numbers * RECORD.itemsize
+def record_position(numbers: Any, record_bytes: int = RECORD.itemsize) -> Any:
+    return HEADER_BYTES + numbers * record_bytes

@@ -156,8 +156,8 @@ class Loader:
         if not (reservation := await ram.reserve(sizes, load.deadline)):
             return False
         try:
-            offsets = index.flash[slots] - drive.base
-            good = await drive.read(ram.memory, reservation.offsets, offsets, sizes, load.wanted)
+            blocks = index.flash[slots] - drive.base, sizes, self._stripe.seals[slots]
+            good = await drive.read(ram.memory, reservation.offsets, *blocks, load.wanted)
             if good is None:
                 return False
             ram.settle(reservation, good.nonzero()[0], slots[good])

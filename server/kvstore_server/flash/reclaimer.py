@@ -14,7 +14,6 @@ import numpy as np
 
 from kvstore.arrays import Array, round_up, total
 from kvstore_server.flash.drive import STALLED_S, Drive
-from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.transfers import in_writing_order
@@ -73,7 +72,7 @@ class Reclaimer:
         """Moves the border between the two files a step, if this many more blocks call for it."""
         records, space = drive.records, drive.space
         step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_STEP_BYTES)
-        step = step_bytes // RECORD.itemsize
+        step = step_bytes // drive.record_bytes
         if records.free < count:
             limit = min(records.limit + step, drive.most_records)
             if limit > records.limit and space.used <= drive.data_bytes(limit):
@@ -138,8 +137,9 @@ class Reclaimer:
         for moving, offsets in self._new_places(drive, best[index.ram[best] >= 0], start, end):
             self._allowance_bytes -= total(sizes := index.size[moving])
             # Each block keeps its old place until its record points at the new one.
-            if await drive.write(self._ram.memory, index.ram[moving], offsets, sizes):
-                self._stripe.moved(drive, moving, offsets)
+            seals = await drive.write(self._ram.memory, index.ram[moving], offsets, sizes)
+            if seals is not None:
+                self._stripe.moved(drive, moving, offsets, seals)
         index.release(best)
         left = self._stripe.within(drive, start, end, among=slots)
         index.evict(left[index.holds[left] == 0])

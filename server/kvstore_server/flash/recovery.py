@@ -13,7 +13,6 @@ from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.drive import Drive
-from kvstore_server.flash.format import RECORD
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
@@ -81,6 +80,7 @@ class Recovery:
             slots = index.add(*fields, _born(kept))
             index.flash[slots] = self._drive.base + kept["offset"]
             index.record[slots] = numbers[which]
+            self._stripe.seals[slots] = kept["seal"]
             index.rank[slots] = kept["born_ns"]
             self._loaded += len(kept)
             self._loaded_bytes += total(kept["size"])
@@ -90,7 +90,7 @@ class Recovery:
     def _record_limit(self) -> int:
         """As before, unless the drive has shrunk or the index file is mostly blank."""
         drive, count = self._drive, self._loaded
-        fitting = drive.size // (self._loaded_bytes // max(count, 1) + RECORD.itemsize)
+        fitting = drive.size // (self._loaded_bytes // max(count, 1) + drive.record_bytes)
         limit = min(self._files.record_limit, fitting, drive.most_records)
         return max(2 * count if count < limit // 4 else limit, drive.least_records)
 
@@ -109,7 +109,6 @@ class Recovery:
             index.record[moving] = free.take(len(moving))
             born_ns = index.rank[moving].clip(0, 2.0**62).astype(np.int64)
             records = self._stripe.records(drive, moving, born_ns)
-            records["check"] = disk.record_checks(records)
             self._files.write_records(index.record[moving], records)
         return free
 

@@ -10,7 +10,6 @@ from kvstore.eviction.victims import Victims
 from kvstore.index import NOWHERE, Index
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
 from kvstore_server.flash.drive import OFFSET_BITS, Drive
-from kvstore_server.flash.format import RECORD
 from kvstore_server.space import footprints
 
 # States of a block that has no location, besides NOWHERE (evicted from flash, or no drives).
@@ -25,6 +24,8 @@ _MOST_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for lon
 class Stripe:
     def __init__(self, index: Index, drives: list[Drive]) -> None:
         self.index, self.drives = index, drives
+        seal_shape = drives[0].files.coding.record["seal"].shape if drives else (0,)
+        self.seals = np.zeros((index.max_blocks + 1, *seal_shape), np.uint8)  # by slot
         self._victims = Victims(index, lambda slots: index.flash[slots] >= 0)
         # A removed block's record goes at once. Its space waits for any reader.
         index.on_remove.append(self._erase)
@@ -68,7 +69,7 @@ class Stripe:
     def records(self, drive: Drive, slots: Array, now_ns: int | Array) -> Array:
         """What describes these blocks in a drive's index file, but for the checks."""
         index = self.index
-        records = np.zeros(len(slots), RECORD)
+        records = np.zeros(len(slots), drive.files.coding.record)
         # The index has only the second. The rest orders blocks for eviction after a restart.
         born_ns = index.born[slots].astype(np.int64) * SECOND_NS
         records["born_ns"] = born_ns + np.clip(now_ns - born_ns, 0, SECOND_NS - 1)
@@ -78,16 +79,20 @@ class Stripe:
         records["lineage"] = index.lineage(slots)
         records["size"] = index.size[slots]
         records["offset"] = index.flash[slots] - drive.base
+        records["seal"] = self.seals[slots]
         return records
 
-    def written(self, drive: Drive, slots: Array, offsets: Array, numbers: Array) -> None:
-        self.index.record[slots] = numbers
+    def written(
+        self, drive: Drive, slots: Array, offsets: Array, seals: Array, numbers: Array
+    ) -> None:
+        self.index.record[slots], self.seals[slots] = numbers, seals
         self._point(drive, slots, offsets)
         self._erase(slots[~self.index.alive(slots)])  # deleted while they were being written
         self._victims.entered(slots)
 
-    def moved(self, drive: Drive, slots: Array, offsets: Array) -> None:
+    def moved(self, drive: Drive, slots: Array, offsets: Array, seals: Array) -> None:
         drive.free(*self.extents(drive, slots))
+        self.seals[slots] = seals
         self._point(drive, slots, offsets)
 
     def renumber(self, drive: Drive) -> None:

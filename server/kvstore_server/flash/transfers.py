@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvstore.arrays import Array, batches, round_up, run_starts, starts_of
+from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash import aio
 from kvstore_server.flash.files import Files
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
@@ -24,6 +25,13 @@ class ReadOutcome:
     good: Array
     read_bytes: int = 0
     error: int = 0  # an errno
+    altered: bool = False
+
+    @property
+    def cause(self) -> str:
+        if self.error:
+            return os.strerror(self.error)
+        return "they are damaged or forged" if self.altered else "the file is truncated"
 
 
 def in_writing_order(sizes: Array) -> Iterator[Array]:
@@ -33,7 +41,7 @@ def in_writing_order(sizes: Array) -> Iterator[Array]:
         yield large
     # Whole sectors first, so that odd sizes do not push them across sector borders.
     small = small[(sizes[small] % 512 > 0).argsort(kind="stable")]
-    for part in batches(sizes[small], _SMALL_WRITE_BYTES):
+    for part in batches(sizes[small].clip(min=_SMALL_WRITE_BYTES // MAX_KEYS), _SMALL_WRITE_BYTES):
         yield small[part]
 
 

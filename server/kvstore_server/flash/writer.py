@@ -170,8 +170,9 @@ class Writer:
     ) -> None:
         index = self._index
         sizes = index.size[slots]
-        if await drive.write(self._ram.memory, index.ram[slots], offsets, sizes):
-            self._stripe.written(drive, slots, offsets, numbers)
+        seals = await drive.write(self._ram.memory, index.ram[slots], offsets, sizes)
+        if seals is not None:
+            self._stripe.written(drive, slots, offsets, seals, numbers)
         else:
             drive.records.give(numbers)
             self.rewrite(slots[index.alive(slots)])

@@ -5,13 +5,12 @@ import os
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 
 import pytest
 
-from kvstore_server.flash import aio
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.check import check
+from kvstore_server.flash.pool import Pool
 from tests.server.flash.blocks import KIB, MIB, hits, store
 from tests.server.flash.direct import Direct
 from tests.server.flash.test_limits import bytes_on_disk
@@ -75,18 +74,13 @@ def test_a_much_smaller_share_shrinks_all_the_files(direct, folders, size):
     assert all(hits(node, store(node, "new", 4, size), size))
 
 
-def test_threads_wait_for_a_kernel_queue_once_there_are_enough(monkeypatch):
-    monkeypatch.setattr(aio, "_MOST_QUEUES", 2)
-    monkeypatch.setattr(aio, "_queues", [])
-    monkeypatch.setattr(aio, "_idle_queues", SimpleQueue())
-    pairs = threading.Barrier(2)
+def test_threads_wait_their_turn_once_a_pool_is_full():
+    pool, pairs = Pool(object, 2), threading.Barrier(2)
 
     def use(_):
-        with aio.queue() as context:
+        with pool.lease() as item:
             pairs.wait(20)
-        return context
+        return item
 
-    with ThreadPoolExecutor(2) as threads:
-        first = set(threads.map(use, range(2)))
     with ThreadPoolExecutor(8) as threads:
-        assert set(threads.map(use, range(8))) == first
+        assert len(set(threads.map(use, range(8)))) == 2

@@ -1,0 +1,26 @@
+"""The file behind `--encryption-key`."""
+
+import re
+from pathlib import Path
+
+from kvstore_server.errors import SetupError
+from kvstore_server.flash.cipher import derive
+
+_MOST_BYTES = 1024
+
+
+def read_key(path: Path | None, tenant: str) -> bytes | None:
+    """Each tenant gets a key of its own, so that one's folder cannot pass for another's."""
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES).decode("utf-8-sig", "replace").strip()
+    except OSError as error:
+        raise SetupError(f"cannot read --encryption-key {str(path)!r}: {error.strerror}") from None
+    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+        raise SetupError(
+            f"--encryption-key {str(path)!r} must hold 64 hex digits and nothing else; "
+            "`kvstore secrets` makes such a file"
+        )
+    return derive(bytes.fromhex(text), b"tenant " + tenant.encode())
