@@ -54,7 +54,11 @@ class Flash:
         return self._writer.unwritten_bytes
 
     async def start(self) -> None:
-        """Recovers the drives' blocks, and starts writing behind."""
+        """Recovers the drives' blocks, and starts writing behind.
+
+        The long steps run in a thread, so that health checks are answered. Nothing else may use
+        the index meanwhile.
+        """
         for drive in self.drives:  # all of them, before any is changed
             with _starting(drive):
                 privacy.make_folder(drive.files.folder)
@@ -66,15 +70,17 @@ class Flash:
                     self._roster.merge(copy)
         for drive in self._stripe.healthy:
             with _starting(drive):
-                Recovery(self._stripe, drive).run(self._roster.missed(drive.files.id))
+                missed = self._roster.missed(drive.files.id)
+                await asyncio.to_thread(Recovery(self._stripe, drive).run, missed)
                 self._roster.caught_up(drive.files.id)
         for drive in self._stripe.healthy:
             with _starting(drive):
                 drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
+                await asyncio.to_thread(probe, drive, self._ram.memory)
+        for drive in self._stripe.healthy:
+            with _starting(drive):
                 if drive.files.erasure_is_due():
                     self._tasks.start(self._resume_erasure(drive))
-        for drive in self._stripe.healthy:
-            probe(drive, self._ram.memory)
             for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
                 self._tasks.start(work)
         if self.drives:
