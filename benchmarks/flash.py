@@ -8,16 +8,18 @@ import contextlib
 import itertools
 import json
 import multiprocessing
+import secrets
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ from kvstore import Keys
 from kvstore.arrays import Array
 from kvstore.keys import LINEAGE, fingerprints
 from kvstore.protocol import MAX_KEYS
+from kvstore.units import show_size
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
 
@@ -259,6 +262,53 @@ def striping(folder: Path) -> Iterator[Row]:
         yield at_least(f"four drives of 200 MB/s, {load}", measured, four / one, 3.6)
 
 
+def timed(node: Node, size: int, *jobs: Callable[[], Any]) -> tuple[float, float]:
+    """Bytes for each second, and for each second of CPU in the node and its clients together."""
+
+    def clocks() -> Array:
+        return np.array([perf_counter(), process_time() + sum(node.system.cpu_times()[:2])])
+
+    before = clocks()
+    rate = node.flash_rate(size, *jobs)
+    taken_s, cpu_s = clocks() - before
+    return rate, rate * taken_s / cpu_s
+
+
+def encryption(folder: Path) -> Iterator[Row]:
+    (key := folder / "key").write_text(secrets.token_hex(32))
+    for size, count in (
+        (LARGE, 64),
+        (MIB, 2048),
+        (64 << 10, 1 << 14),
+        (4096, 1 << 17),
+        (512, 1 << 18),
+    ):
+        blocks, held = noise(min(2 * LARGE // size, 1024), size), count * size
+        outs = [noise(len(blocks), size) for _ in range(2)]
+        rates = defaultdict(list)
+        with contextlib.ExitStack() as stack:
+            nodes = [
+                stack.enter_context(Node(folder, held // 4, [held * 3 // 2], *flags))
+                for flags in ([], [f"--encryption-key={key}"])
+            ]
+            for turn, node in itertools.product(range(2 + 5), nodes):
+                writing = timed(node, size, partial(node.fill, keys := new_keys(count), blocks))
+                cold = keys[random.permutation(count * 3 // 4)]
+                jobs = [partial(node.read, cold[n::2], out) for n, out in enumerate(outs)]
+                reading = timed(node, size, *jobs)
+                node.client.delete(keys)
+                if turn >= 2:  # by now the files have been written once
+                    rates["writes", node].append(writing)
+                    rates["cold reads", node].append(reading)
+        for what in "writes", "cold reads":
+            plain, hidden = (np.median(rates[what, node], axis=0) / 1e6 for node in nodes)
+            measured = "{:,.0f} MB/s, {:,.0f} a core; plain {:,.0f}, {:,.0f}".format(
+                *hidden, *plain
+            )
+            name = f"encrypted {what} of {show_size(size)}, for each core"
+            yield at_least(name, measured, hidden[1] / plain[1], 0.7)
+
+
 def probe(address: str, pipe: Connection) -> None:
     """Looks a key up every millisecond until told to stop, and reports the slowest answer."""
     with Client(address, timeout=60) as client:
@@ -317,7 +367,7 @@ def many_blocks(folder: Path) -> Iterator[Row]:
     yield at_most("longest pause on the way there, ms", "of one lookup", max(pauses_s) * 1e3, 50)
 
 
-GROUPS = small_reads, large_writes, large_reads, striping, small_share, many_blocks
+GROUPS = small_reads, large_writes, large_reads, striping, small_share, many_blocks, encryption
 
 
 def main(names: Sequence[str]) -> None:

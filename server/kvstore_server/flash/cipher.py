@@ -80,7 +80,7 @@ class Cipher(Coding):
 
     def decode_records(self, raw: bytes) -> tuple[Array, Array, Array]:
         rows = np.frombuffer(raw, (np.uint8, self.record_bytes), len(raw) // self.record_bytes)
-        used = rows.view(np.uint64).any(axis=1).nonzero()[0]
+        used = np.flatnonzero(rows.view(np.uint64).any(axis=1))
         nonces, hidden = map(each_row, np.hsplit(rows[used], [NONCE_BYTES]))
         records = np.frombuffer(b"".join(map(self._decrypt_record, nonces, hidden)), self.record)
         return used, records, records["size"] != 0
