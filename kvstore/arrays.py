@@ -29,6 +29,14 @@ def leading(held: Array) -> int:
     return len(held) if held.all() else int(held.argmin())
 
 
+def among(values: Array, ordered: Array) -> Array:
+    """Like `np.isin` for a sorted second array, and much quicker to start."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    found: Array = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    return found
+
+
 def batches(sizes: Array, limit: int) -> Iterator[slice]:
     """Cuts items into runs of at most `limit` in total. A larger item gets a run to itself."""
     if total(sizes) <= limit:

@@ -15,6 +15,7 @@ from kvstore.arrays import Array
 from kvstore.hashtable import HashTable
 from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.numbers import Numbers
+from kvstore.protocol import ORIGIN
 from kvstore.sources import NUMBERS, Sources
 
 NOWHERE = -1
@@ -61,8 +62,9 @@ class Index:
         self._dead = np.uint64(secrets.randbits(64))  # both halves of an empty slot's key
         self.fingerprint[0] = self._high[0] = self._dead
         self.ram[0] = self.flash[0] = NOWHERE
+        self.born[0] = np.iinfo(np.uint32).max  # a miss never expires
         self._slots = Numbers(1, slots)
-        self._lingering = 0  # removed, but still held
+        self.lingering = 0  # removed, but still held
         self._table = self._new_table(0)
         self._next_table: HashTable | None = None
         self._moved = 0  # slots below this are in the next table too
@@ -102,6 +104,13 @@ class Index:
         lineage["salt"] = self.salt[slots]
         return lineage
 
+    def origins(self, slots: Array) -> Array:
+        origins = np.empty(len(slots), ORIGIN)
+        origins["checksum"] = self.checksum[slots]
+        origins["writer"] = self.writers(slots)
+        origins["born"] = self.born[slots]
+        return origins
+
     def models(self, slots: Array | slice) -> Array:
         return self.sources.model.take(self.source[slots])
 
@@ -122,10 +131,10 @@ class Index:
         alive: Array = slots[self.alive(slots)]
         return alive
 
-    def stretches(self) -> Iterator[slice]:
+    def stretches(self, length: int = _SCAN_SLOTS) -> Iterator[slice]:
         """All slots ever used, cut up so that a scan needs little memory."""
-        for start in range(1, self._slots.end, _SCAN_SLOTS):
-            yield slice(start, min(start + _SCAN_SLOTS, self._slots.end))
+        for start in range(1, self._slots.end, length):
+            yield slice(start, min(start + length, self._slots.end))
 
     def where(self, test: Callable[[slice], Array]) -> Array:
         found = [test(part).nonzero()[0] + part.start for part in self.stretches()]
@@ -174,7 +183,7 @@ class Index:
         _tell(self.on_remove, slots)
         self.fingerprint[slots] = self._high[slots] = self._dead
         self.count -= len(slots)
-        self._lingering += len(slots)
+        self.lingering += len(slots)
         self._free(slots[self.holds[slots] == 0])
 
     def hold(self, slots: Array) -> None:
@@ -183,7 +192,7 @@ class Index:
 
     def release(self, slots: Array) -> None:
         self.holds[slots] = left = self.holds.take(slots) - 1
-        if self._lingering:
+        if self.lingering:
             self._free(np.unique(slots[(left == 0) & ~self.alive(slots)]))
         for listener in self.on_release:
             listener()
@@ -220,7 +229,7 @@ class Index:
     def _free(self, slots: Array) -> None:
         _tell(self.on_free, slots)
         self.ram[slots] = self.flash[slots] = NOWHERE
-        self._lingering -= len(slots)
+        self.lingering -= len(slots)
         self._slots.give(slots)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from kvstore.arrays import Array
+from kvstore.names import SEEN
 
 KEY_BYTES = 16
 DIGEST = np.dtype(("<u8", 2))
@@ -74,6 +75,11 @@ class Keys:
 
     def __add__(self, other: "Keys") -> Self:
         return self.join((self, other))
+
+    @property
+    def model(self) -> str:
+        """The label of the first key's model."""
+        return SEEN.label(self.lineage.item(0)[3]) if len(self.lineage) else ""
 
     def __len__(self) -> int:
         return len(self.digests)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvstore.arrays import Array
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints
+from kvstore.names import SEEN, is_name, tag
 
 Text = str | bytes | None
 
@@ -18,12 +19,7 @@ Text = str | bytes | None
 ROUTE_RUN = 32
 
 # The first byte of each hashed message, so that no kind can pass for another.
-_NAMESPACE, _BLOCK, _NAME, _TAG = b"\0", b"\1", b"\2", b"\3"
-
-
-def tag(text: Text) -> int:
-    """The 32 bits that stand for a model or a salt in a block's lineage."""
-    return int.from_bytes(sha256(_TAG + _encode(text)).digest()[:4], "little")
+_NAMESPACE, _BLOCK, _NAME = b"\0", b"\1", b"\2"
 
 
 def run_start(depth: Array) -> Array:
@@ -100,8 +96,10 @@ class Namespace:
         digests = np.frombuffer(b"".join(keys), DIGEST)
         lineage = np.zeros(len(keys), LINEAGE)
         lineage["route"] = digests[:, 0].astype("<u4")
-        lineage["model"] = tag(self.model)
-        lineage["salt"] = tag(self.salt)
+        lineage["model"] = (
+            SEEN.learn(self.model) if is_name(self.model) else tag(_encode(self.model))
+        )
+        lineage["salt"] = tag(_encode(self.salt))
         return Keys(digests, lineage)
 
 

@@ -16,6 +16,7 @@ SERVICE = "kvstore.v1.KVStore"
 MAX_KEYS = 16_384
 MAX_BLOCK_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10
+MAX_COPIED_NAMES = 64  # of writers and models, that travel with a copy
 MAX_WAIT_S = 60.0
 COPY_S = 5.0  # the most from reading a block on one node to storing its copy on another
 
@@ -24,6 +25,7 @@ SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
 CHECKSUM = np.dtype("<u8")
 MASK = np.dtype(bool)
+ORIGIN = np.dtype([("checksum", "<u8"), ("writer", "<u4"), ("born", "<u4")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,8 @@ LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
 SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply, admin=True)
 DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply, admin=True)
 ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
+CLEAR = Method(30, "Clear", pb.ClearRequest, pb.ClearReply, admin=True)
+SET_MODE = Method(31, "SetMode", pb.SetModeRequest, pb.SetModeReply, admin=True)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
 

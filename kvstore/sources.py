@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from kvstore.arrays import Array
+from kvstore.names import UNKNOWN
 
-UNKNOWN = 0xFFFFFFFF  # the model and writer of number 0, which is given when no other is left
 NUMBERS = 1 << 16
 _PAIRS_A_SWEEP = NUMBERS // 4
 
@@ -16,7 +16,7 @@ class Sources:
         """`in_use` scans the index for a mask of the numbers that blocks still have."""
         self.model = np.zeros(NUMBERS, np.uint32)
         self.writer = np.zeros(NUMBERS, np.uint32)
-        self.model[0] = self.writer[0] = UNKNOWN
+        self.model[0] = self.writer[0] = UNKNOWN  # given when no other number is left
         self._in_use = in_use
         self._numbers = {(UNKNOWN, UNKNOWN): 0}
         self._spare = np.arange(1, NUMBERS, dtype=np.uint16)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import Message
 
-from kvstore import Keys, checksums, protocol
+from kvstore import Keys, protocol
 from kvstore.arrays import Array, total
 from kvstore.keys import DIGEST, LINEAGE
-from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, SIZE, SMALL_BYTES, Method, unpack
+from kvstore.names import SEEN
+from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, ORIGIN, SIZE, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
+from kvstore_client.asking import ask_mask, requests
 from kvstore_client.buffers import Blocks
 from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
@@ -23,7 +25,8 @@ from kvstore_client.node import Node, shares
 from kvstore_client.reads import Read, read_small
 from kvstore_client.session import Session
 from kvstore_client.staging import Batch
-from kvstore_client.transfer import Move, hash_all
+from kvstore_client.writer import chosen_writer, default_writer
+from kvstore_client.writes import Write
 
 _FIRST = np.zeros(1, np.intp)
 _FIRST_GUESS_BYTES_PER_S = 2e9
@@ -37,12 +40,14 @@ class Located(NamedTuple):
     mask: Array
     checksums: Array
     tips: Array
+    origins: Array
 
 
 class NodeClient:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.conversations = Conversations()
+        self._writer = chosen_writer(None)
         self._retry_at = 0.0
         self._last_read = _FIRST_GUESS_BYTES_PER_S, 0.0  # a rate, and when it was seen
 
@@ -51,8 +56,8 @@ class NodeClient:
 
     def match(self, keys: Keys, deadline: Deadline) -> int:
         count = 0
-        for part in _requests(keys):
-            request = pb.KeysRequest(keys=keys.digests[part].tobytes())
+        for part in requests(keys):
+            request = pb.KeysRequest(keys=keys.digests[part].tobytes(), model=keys.model)
             if reply := self.node.call(protocol.MATCH, request, deadline):
                 count = min(count + reply.count, part.stop)
             if count < part.stop:
@@ -64,7 +69,7 @@ class NodeClient:
     def estimate(self, keys: Keys, deadline: Deadline) -> float:
         node_s = count_bytes = 0.0
         began = monotonic()
-        for part in _requests(keys):
+        for part in requests(keys):
             request = pb.KeysRequest(keys=keys.digests[part].tobytes())
             if (reply := self.node.call(protocol.ESTIMATE, request, deadline)) is None:
                 return math.inf
@@ -83,25 +88,37 @@ class NodeClient:
     ) -> tuple[Array, bool]:
         """Also says whether the node answered for every key."""
         answers, whole = np.zeros(len(keys), bool), True
-        for part in _requests(keys):
-            if outcome := self._mask(method, keys.digests[part], deadline, **fields):
+        for part in requests(keys):
+            if outcome := ask_mask(self.node, method, keys.digests[part], deadline, **fields):
                 answers[part] = outcome[0]
             else:
                 whole = False
         return answers, whole
 
-    def locate(self, digests: Array, deadline: Deadline, **masks: Array) -> Located | None:
+    def locate(
+        self,
+        digests: Array,
+        deadline: Deadline,
+        *,
+        model: str = "",
+        origins: bool = False,
+        masks: Mapping[str, Array] = {},
+    ) -> Located | None:
         """Takes the masks of a LocateRequest, which make it count as a match."""
-        count = len(digests)
-        found = Located(np.empty(count, MASK), np.empty(count, CHECKSUM), np.empty(count, MASK))
+        found = Located(*(np.zeros(len(digests), kind) for kind in (MASK, CHECKSUM, MASK, ORIGIN)))
 
         def work(_: Session, connection: Connection) -> Located:
-            for part in _requests(digests):
+            for part in requests(digests):
                 fields = {name: mask[part].tobytes() for name, mask in masks.items()}
-                request = pb.LocateRequest(keys=digests[part].tobytes(), **fields)
+                request = pb.LocateRequest(
+                    keys=digests[part].tobytes(), model=model, origins=origins, **fields
+                )
                 reply = connection.call(protocol.LOCATE, request, deadline)
                 for name, array in zip(found._fields, found, strict=True):
-                    array[part] = unpack(name, getattr(reply, name), array.dtype, len(array[part]))
+                    if (raw := getattr(reply, name)) or name != "origins":
+                        array[part] = unpack(name, raw, array.dtype, len(array[part]))
+                for name in reply.names:
+                    SEEN.learn(name)
             return found
 
         return self.node.run(work, deadline)
@@ -123,21 +140,21 @@ class NodeClient:
         source: Batch,
         deadline: Deadline,
         *,
-        copy: bool = False,
+        origins: Array | None = None,
         continuing: bool = False,
     ) -> Array:
-        """With `copy`, the blocks have just been read from another node."""
+        """With `origins`, the blocks are copies that have just been read from another node."""
         continuing = continuing or self.conversations.continues(keys)
-        stored = np.zeros(len(keys), bool)
-        for part in _requests(keys):
-            self._put(keys, source, part, stored, deadline, copy, continuing)
-        return stored
+        write = Write(self.node, keys, source, deadline, self._writer or default_writer(), origins)
+        write.run(continuing=continuing)
+        self._retry_at = write.retry_at or self._retry_at
+        return write.stored
 
     def get_into(self, keys: Keys, target: Batch, deadline: Deadline) -> Array:
         hit = np.zeros(len(keys), bool)
         if len(keys) == 1 and isinstance(target, Blocks):
             size = target.sizes.item(0)
-            small = size <= SMALL_BYTES and read_small(self.node, bytes(keys), size, deadline)
+            small = size <= SMALL_BYTES and read_small(self.node, keys, size, deadline)
             if small:
                 drain(small, target.views(_FIRST))
                 hit[0] = True
@@ -146,9 +163,9 @@ class NodeClient:
 
         def read(part: slice) -> None:
             earlier = keys.digests[part.start - part.start % MAX_KEYS : part.start].tobytes()
-            Read(self.node, keys.digests[part], part.start, deadline).into(target, hit, earlier)
+            Read(self.node, keys, part, deadline).into(target, hit, earlier)
 
-        began, parts = monotonic(), _requests(keys)
+        began, parts = monotonic(), requests(keys)
         if not self.node.shares_memory:  # a socket moves only so much
             parts = [
                 slice(part.start + share.start, part.start + share.stop)
@@ -163,18 +180,18 @@ class NodeClient:
         return hit
 
     def get(self, keys: Keys, deadline: Deadline) -> list[Any]:
-        if len(keys) == 1 and (small := read_small(self.node, bytes(keys), 0, deadline)) != b"":
+        if len(keys) == 1 and (small := read_small(self.node, keys, 0, deadline)) != b"":
             return [small]
         found: list[Any] = [None] * len(keys)
-        for part in _requests(keys):
-            Read(self.node, keys.digests[part], part.start, deadline).copies(found)
+        for part in requests(keys):
+            Read(self.node, keys, part, deadline).copies(found)
         return found
 
     def borrow(self, keys: Keys, loans: contextlib.ExitStack, deadline: Deadline) -> list[Any]:
         """Like `get`, but some blocks may be the node's own memory, until `loans` closes."""
         found: list[Any] = [None] * len(keys)
-        for part in _requests(keys):
-            read = Read(self.node, keys.digests[part], part.start, deadline)
+        for part in requests(keys):
+            read = Read(self.node, keys, part, deadline)
             loans.enter_context(read.borrowed(found))
         return found
 
@@ -201,78 +218,6 @@ class NodeClient:
         """A low figure lapses, or a caller that it keeps from reading would never update it."""
         rate, seen = self._last_read
         return rate if monotonic() - seen < _STALE_S else max(rate, _FIRST_GUESS_BYTES_PER_S)
-
-    def _mask(
-        self, method: Method, digests: Array, deadline: Deadline, **fields: Any
-    ) -> tuple[Array, Any, pb.HelloReply] | None:
-        def work(session: Session, connection: Connection) -> tuple[Array, Any, pb.HelloReply]:
-            request = method.request(keys=digests.tobytes(), **fields)
-            if method is protocol.PIN:
-                request.client_id = session.client_id
-            reply = connection.call(method, request, deadline)
-            return unpack("mask", reply.mask, MASK, len(digests)), reply, session.hello
-
-        return self.node.run(work, deadline)
-
-    def _put(
-        self,
-        keys: Keys,
-        source: Batch,
-        part: slice,
-        stored: Array,
-        deadline: Deadline,
-        copy: bool,
-        continuing: bool,
-    ) -> None:
-        hints = {"first_lineage": keys.lineage[part][:1].tobytes(), "continuing": continuing}
-        if not (offer := self._mask(protocol.OFFER, keys.digests[part], deadline, **hints)):
-            return
-        stored[part], answer, limits = offer
-        missing = (~stored[part]).nonzero()[0] + part.start
-        if answer.retry_ms:
-            self._retry_at = monotonic() + answer.retry_ms / 1000
-            message = f"no headroom for a new conversation; retry in {answer.retry_ms} ms"
-            self.node.note("refused", message, len(missing))
-            return
-        fits = source.sizes[missing] <= limits.max_block_bytes
-        if not fits.all():
-            message = f"the node's RAM is too small for blocks over {limits.max_block_bytes} bytes"
-            self.node.note("too_large", message, int((~fits).sum()))
-            missing = missing[fits]
-
-        overtaken = []
-
-        def store(which: Array) -> None:
-            digests, sizes = keys.digests[which], source.sizes[which]
-
-            def send(move: Move) -> bytes:
-                return checksums.bind(hash_all(source, which, move), digests).tobytes()
-
-            def work(_: Session, connection: Connection) -> None:
-                request = pb.PutRequest(
-                    keys=digests.tobytes(),
-                    sizes=sizes.tobytes(),
-                    lineage=keys.lineage.take(which).tobytes(),
-                    copy=copy,
-                    timeout_ms=deadline.node_ms(),
-                    admitted=True,
-                )
-                reply = connection.put(request, total(sizes), send, deadline)
-                stored[which] = unpack("mask", reply.mask, MASK, len(which))
-                if reply.before_parent and which[0] > missing[0]:
-                    overtaken.append(which)
-
-            self.node.run(work, deadline)
-
-        puts = [missing[share] for share in shares(source.sizes[missing], limits.put_bytes)]
-        self.node.in_parallel(store, puts, deadline)
-        if overtaken:
-            self._mask(protocol.OFFER, keys.digests[part], deadline, continuing=True)
-
-
-def _requests(keys: Keys | Array) -> list[slice]:
-    count = len(keys)
-    return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
 
 
 def _plain(value: Any) -> Any:

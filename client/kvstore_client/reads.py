@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore import ProtocolError, checksums, protocol
+from kvstore import Keys, ProtocolError, checksums, protocol
 from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
@@ -37,10 +37,11 @@ class _Part:
 
 
 class Read:
-    """One request, for the keys from position `first` of a call."""
+    """One request, for a part of the keys of a call."""
 
-    def __init__(self, node: Node, digests: Array, first: int, deadline: Deadline) -> None:
-        self._node, self._digests, self._first, self._deadline = node, digests, first, deadline
+    def __init__(self, node: Node, keys: Keys, part: slice, deadline: Deadline) -> None:
+        self._node, self._deadline, self._model = node, deadline, keys.model
+        self._digests, self._first = keys.digests[part], part.start
         self._damaged: list[Array] = []
         self._finished = False
 
@@ -108,7 +109,9 @@ class Read:
     ) -> Callable[[Session, Connection], None]:
         def work(_: Session, connection: Connection) -> None:
             keys, deadline = self._digests.tobytes(), self._deadline
-            request = pb.GetRequest(keys=keys, timeout_ms=deadline.node_ms(), **fields)
+            request = pb.GetRequest(
+                keys=keys, model=self._model, timeout_ms=deadline.node_ms(), **fields
+            )
             for number, (reply, receive) in enumerate(connection.get(request, deadline, meanwhile)):
                 if not number and (reply.wrong_sizes or reply.cut):
                     self._note_misses(reply)
@@ -175,9 +178,10 @@ class Read:
             self._node.call(protocol.DELETE, request, self._deadline)
 
 
-def read_small(node: Node, key: bytes, size: int, deadline: Deadline) -> bytes | None:
+def read_small(node: Node, keys: Keys, size: int, deadline: Deadline) -> bytes | None:
     """One block by the short cut: None for a miss, or no bytes if it takes a full `Read`."""
-    reply = node.call(protocol.GET_SMALL, pb.GetSmallRequest(key=key, size=size), deadline)
+    request = pb.GetSmallRequest(key=(key := bytes(keys)), size=size, model=keys.model)
+    reply = node.call(protocol.GET_SMALL, request, deadline)
     if reply is None or reply.absent:
         return None
     block: bytes = reply.data

@@ -19,7 +19,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "modes")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TCP_PORT_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class HelloReply(_message.Message):
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     DATA_HOST_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run_id: bytes
     tcp_port: int
@@ -42,13 +43,16 @@ class HelloReply(_message.Message):
     weight: int
     draining: bool
     data_host: str
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ...) -> None: ...
+    modes: bytes
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., modes: _Optional[bytes] = ...) -> None: ...
 
 class KeysRequest(_message.Message):
-    __slots__ = ("keys",)
+    __slots__ = ("keys", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
-    def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
+    model: str
+    def __init__(self, keys: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class MatchReply(_message.Message):
     __slots__ = ("count", "tip")
@@ -69,22 +73,30 @@ class EstimateReply(_message.Message):
     def __init__(self, count: _Optional[int] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class OfferRequest(_message.Message):
-    __slots__ = ("keys", "first_lineage", "continuing")
+    __slots__ = ("keys", "first_lineage", "continuing", "copy", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     FIRST_LINEAGE_FIELD_NUMBER: _ClassVar[int]
     CONTINUING_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     first_lineage: bytes
     continuing: bool
-    def __init__(self, keys: _Optional[bytes] = ..., first_lineage: _Optional[bytes] = ..., continuing: bool = ...) -> None: ...
+    copy: bool
+    model: str
+    def __init__(self, keys: _Optional[bytes] = ..., first_lineage: _Optional[bytes] = ..., continuing: bool = ..., copy: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class OfferReply(_message.Message):
-    __slots__ = ("mask", "retry_ms")
+    __slots__ = ("mask", "retry_ms", "mode", "clock")
     MASK_FIELD_NUMBER: _ClassVar[int]
     RETRY_MS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     retry_ms: int
-    def __init__(self, mask: _Optional[bytes] = ..., retry_ms: _Optional[int] = ...) -> None: ...
+    mode: str
+    clock: float
+    def __init__(self, mask: _Optional[bytes] = ..., retry_ms: _Optional[int] = ..., mode: _Optional[str] = ..., clock: _Optional[float] = ...) -> None: ...
 
 class MaskReply(_message.Message):
     __slots__ = ("mask",)
@@ -93,7 +105,7 @@ class MaskReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "data")
+    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "offered_at", "writer", "origins", "names", "data")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +113,10 @@ class PutRequest(_message.Message):
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    OFFERED_AT_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
@@ -109,8 +125,12 @@ class PutRequest(_message.Message):
     timeout_ms: int
     copy: bool
     admitted: bool
+    offered_at: float
+    writer: str
+    origins: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
     data: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
     __slots__ = ("mask", "before_parent", "retry_ms")
@@ -123,18 +143,20 @@ class PutReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys")
+    __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     BORROW_FIELD_NUMBER: _ClassVar[int]
     EARLIER_KEYS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
     timeout_ms: int
     borrow: bool
     earlier_keys: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ...) -> None: ...
+    model: str
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetReply(_message.Message):
     __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "cut", "data")
@@ -161,12 +183,14 @@ class GetReply(_message.Message):
     def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., cut: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class GetSmallRequest(_message.Message):
-    __slots__ = ("key", "size")
+    __slots__ = ("key", "size", "model")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     size: int
-    def __init__(self, key: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, key: _Optional[bytes] = ..., size: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetSmallReply(_message.Message):
     __slots__ = ("data", "checksum", "absent")
@@ -209,24 +233,32 @@ class FlushReply(_message.Message):
     def __init__(self, synced: bool = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("keys", "owned", "spare")
+    __slots__ = ("keys", "owned", "spare", "origins", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     OWNED_FIELD_NUMBER: _ClassVar[int]
     SPARE_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     owned: bytes
     spare: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ...) -> None: ...
+    origins: bool
+    model: str
+    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ...) -> None: ...
+    origins: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor",)
@@ -251,6 +283,68 @@ class DrainRequest(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     draining: bool
     def __init__(self, draining: bool = ...) -> None: ...
+
+class ClearRequest(_message.Message):
+    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms")
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    SALTS_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    EVERYTHING_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedScalarFieldContainer[int]
+    salts: _containers.RepeatedScalarFieldContainer[int]
+    writers: _containers.RepeatedScalarFieldContainer[int]
+    everything: bool
+    dry_run: bool
+    timeout_ms: int
+    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class ClearReply(_message.Message):
+    __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ERASED_FIELD_NUMBER: _ClassVar[int]
+    HELD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_DRIVES_FIELD_NUMBER: _ClassVar[int]
+    OPAQUE_MODELS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    bytes: int
+    sources: _containers.RepeatedCompositeFieldContainer[SourceStats]
+    erased: bool
+    held_blocks: int
+    failed_drives: _containers.RepeatedScalarFieldContainer[str]
+    opaque_models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceStats, _Mapping]]] = ..., erased: bool = ..., held_blocks: _Optional[int] = ..., failed_drives: _Optional[_Iterable[str]] = ..., opaque_models: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SourceStats(_message.Message):
+    __slots__ = ("model", "writer", "blocks", "bytes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    writer: str
+    blocks: int
+    bytes: int
+    def __init__(self, model: _Optional[str] = ..., writer: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class SetModeRequest(_message.Message):
+    __slots__ = ("model", "mode")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    mode: str
+    def __init__(self, model: _Optional[str] = ..., mode: _Optional[str] = ...) -> None: ...
+
+class SetModeReply(_message.Message):
+    __slots__ = ("saved", "in_use")
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    saved: bool
+    in_use: bool
+    def __init__(self, saved: bool = ..., in_use: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "denied")

@@ -1,7 +1,7 @@
 """The contract's messages, checked and turned into calls on the Store. All lanes share this."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from time import monotonic
@@ -13,10 +13,15 @@ from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
 from kvstore.eviction.tree import orphaned_share
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
-from kvstore.protocol import MASK, MAX_BLOCK_BYTES, MAX_KEYS, POSITION, SIZE, Method, unpack
+from kvstore.modes import Mode
+from kvstore.names import is_name
+from kvstore.protocol import MASK, MAX_BLOCK_BYTES, ORIGIN, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.administration import Administration
 from kvstore_server.admission.control import Caller
+from kvstore_server.counters import Traffic
 from kvstore_server.reading import Part, Reading
+from kvstore_server.screen import Sender
 from kvstore_server.store import Receiver, Store
 
 _DEFAULT_WAIT_MS = 2000
@@ -27,7 +32,7 @@ class Put:
     keys: Keys
     sizes: Array
     deadline: float
-    copy: bool
+    sender: Sender
     admitted: bool
 
 
@@ -39,6 +44,7 @@ class Api:
         self._node = node
         self._started = monotonic()
         self._version = version("llm-kvstore")
+        administration = Administration(store)
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
@@ -51,13 +57,15 @@ class Api:
             protocol.PIN: self._pin,
             protocol.STATS: self._stats,
             protocol.LOCATE: self._locate,
-            protocol.SCAN: self._scan,
+            protocol.SCAN: administration.scan,
             protocol.DRAIN: self._drain,
         }
         # Those that answer with one message too, but may wait, or need to know who calls.
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
             protocol.ESTIMATE: self._estimate,
             protocol.FLUSH: self._flush,
+            protocol.CLEAR: administration.clear,
+            protocol.SET_MODE: administration.set_mode,
         }
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
@@ -67,7 +75,10 @@ class Api:
             )
         if request.run_id not in (b"", self._node.run_id):
             raise ProtocolError("this is another node, or it has restarted")
-        return self._greeting()
+        reply = self._greeting()
+        if not request.run_id:
+            reply.modes = self.store.modes.packed
+        return reply
 
     def caller(self, client_id: bytes, host: str | None) -> Caller:
         """`host` is None on the shm lane."""
@@ -81,19 +92,18 @@ class Api:
         lineage = np.zeros(len(digests), LINEAGE)
         if raw := request.lineage:
             lineage = unpack("lineage", raw, LINEAGE, len(digests))
-        return Put(
-            Keys(digests, lineage), sizes, _deadline(request), request.copy, request.admitted
-        )
+        sender = self._sender(request, len(digests))
+        return Put(Keys(digests, lineage), sizes, _deadline(request), sender, request.admitted)
 
     async def put(self, put: Put, receive: Receiver, caller: Caller) -> pb.PutReply:
         if not put.admitted:
             digests, lineage = put.keys.digests, put.keys.lineage
             held = self.store.contains(digests)
-            if retry_s := self.store.admit(digests, held, lineage, continuing=False):
+            copy = put.sender.origins is not None
+            retry_s, _ = self.store.admit(digests, held, lineage, continuing=False, copy=copy)
+            if retry_s:
                 return pb.PutReply(mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000))
-        held = await self.store.put(
-            put.keys, put.sizes, put.deadline, receive, caller, copy=put.copy
-        )
+        held = await self.store.put(put.keys, put.sizes, put.deadline, receive, caller, put.sender)
         index = self.store.index
         first = index.find_one(put.keys[0]) if len(held) else 0
         return pb.PutReply(mask=held.tobytes(), before_parent=index.lacks_parent(first))
@@ -102,7 +112,22 @@ class Api:
         digests = _digests(request)
         sizes = unpack("sizes", raw, SIZE, len(digests)) if (raw := request.sizes) else None
         earlier = unpack("earlier_keys", request.earlier_keys, DIGEST)
-        return self.store.read(digests, sizes, _deadline(request), request.borrow, caller, earlier)
+        deadline, model = _deadline(request), self._tag(request.model)
+        return self.store.read(digests, sizes, deadline, request.borrow, caller, earlier, model)
+
+    def _tag(self, label: str) -> int:
+        return self.store.names.learn(label) if label else 0
+
+    def _sender(self, request: pb.PutRequest, count: int) -> Sender:
+        sender = Sender(self._tag(request.writer))
+        if 0 < request.offered_at < sender.began:
+            sender.began = request.offered_at
+        if request.copy:
+            raw = request.origins or bytes(count * ORIGIN.itemsize)
+            sender.origins = unpack("origins", raw, ORIGIN, count)
+            for name in request.names[: protocol.MAX_COPIED_NAMES]:
+                self._tag(name)
+        return sender
 
     async def _estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
         count, count_bytes, seconds = self.store.estimate(_digests(request), caller)
@@ -122,7 +147,7 @@ class Api:
         return pb.FlushReply(synced=await self.store.flash.flush(_deadline(request, np.inf)))
 
     def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
-        count = self.store.match(digests := _digests(request))
+        count = self.store.match(digests := _digests(request), None, self._tag(request.model))
         last = count and self.store.index.find_one(digests[count - 1].tobytes())
         return pb.MatchReply(count=count, tip=self.store.admission.tips.is_tip(last))
 
@@ -130,14 +155,18 @@ class Api:
         lineage = unpack(
             "first_lineage", request.first_lineage or bytes(LINEAGE.itemsize), LINEAGE, 1
         )
-        held = self.store.offer(digests := _digests(request))
-        retry_s = self.store.admit(digests, held, lineage, continuing=request.continuing)
-        return pb.OfferReply(mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000))
+        held = self.store.offer(digests := _digests(request), self._tag(request.model))
+        retry_s, mode = self.store.admit(
+            digests, held, lineage, continuing=request.continuing, copy=request.copy
+        )
+        return pb.OfferReply(
+            mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000), mode=mode, clock=monotonic()
+        )
 
     def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
         if len(key := request.key) != KEY_BYTES:
             raise ProtocolError(f"key has {len(key)} bytes, not {KEY_BYTES}")
-        if (found := self.store.read_small(key, request.size)) is None:
+        if (found := self.store.read_small(key, request.size, self._tag(request.model))) is None:
             return pb.GetSmallReply(absent=True)
         return pb.GetSmallReply(data=found[0], checksum=found[1])
 
@@ -153,31 +182,27 @@ class Api:
 
     def _locate(self, request: pb.LocateRequest) -> pb.LocateReply:
         digests, index = _digests(request), self.store.index
-        slots = index.find(digests)
+        slots = self.store.screen.find(digests)
         held = slots.astype(bool)
         if request.owned:
             # The policy learns from misses too, so it must not see those of other nodes.
             shown = np.logical_or(held, unpack("owned", request.owned, MASK, len(held)))
             spare = unpack("spare", request.spare or bytes(len(held)), MASK, len(held))
             if shown.any():
-                self.store.match(digests[shown], spare[shown])
-        return pb.LocateReply(
+                self.store.match(digests[shown], spare[shown], self._tag(request.model))
+        reply = pb.LocateReply(
             mask=held.tobytes(),
             checksums=index.checksum.take(slots).tobytes(),
             tips=self.store.admission.tips.are_tips(slots).tobytes(),
         )
-
-    def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
-        index = self.store.index
-        end = max((part.stop for part in index.stretches()), default=0)
-        stop = min(request.cursor + MAX_KEYS, end)
-        slots = index.alive(slice(request.cursor, stop)).nonzero()[0] + request.cursor
-        return pb.ScanReply(
-            keys=index.digests(slots).tobytes(),
-            sizes=index.size[slots].tobytes(),
-            lineage=index.lineage(slots).tobytes(),
-            cursor=stop if stop < end else 0,
-        )
+        if request.origins:
+            origins = index.origins(slots)
+            reply.origins = origins.tobytes()
+            tags = np.union1d(origins["writer"][held], index.models(slots[held]))[
+                : protocol.MAX_COPIED_NAMES
+            ]
+            reply.names.extend(map(self.store.names.label, tags.tolist()))
+        return reply
 
     def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
         self._node.draining = request.draining
@@ -215,8 +240,25 @@ class Api:
             tenant=self.tenant,
             admission=store.admission.stats(),
             orphaned_share=orphaned_share(store.index),
-            **asdict(store.counters),
+            refused_blocks=store.counters.refused_blocks,
+            corrupt_blocks=store.counters.corrupt_blocks,
+            cleared_blocks=store.eraser.cleared_blocks,
+            expired_blocks=store.eraser.expired_blocks,
+            max_age_s=store.eraser.max_age_s,
+            models=self._models(),
+            **asdict(store.counters.total()),
         )
+
+    def _models(self) -> Iterator[pb.ModelStats]:
+        counters, modes = self.store.counters, self.store.modes
+        for model in counters.by_model | modes.settings:
+            setting, traffic = modes.settings.get(model), counters.by_model.get(model, Traffic())
+            name = self.store.names.label(model)
+            if setting and not is_name(name):
+                name = setting.label
+            yield pb.ModelStats(name=name, mode=modes.of(model), **asdict(traffic))
+        if counters.other != Traffic():
+            yield pb.ModelStats(name="#other", mode=Mode.ON, **asdict(counters.other))
 
 
 def _mask(mask: Array) -> pb.MaskReply:

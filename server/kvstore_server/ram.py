@@ -9,7 +9,7 @@ from time import monotonic
 import numpy as np
 
 from kvstore import memory
-from kvstore.arrays import Array, round_up, spans, total
+from kvstore.arrays import Array, joined, round_up, spans, total
 from kvstore.eviction.victims import Victims
 from kvstore.index import NOWHERE, Index
 from kvstore.views import Cursor
@@ -70,6 +70,16 @@ class Ram:
         """Frees a reservation, unless it has been settled."""
         if reservation in self._reservations:
             self.settle(reservation, np.empty(0, np.intp), np.empty(0, np.intp))
+
+    def reserve_holes(self, start: int, end: int) -> Reservation:
+        """All the free space in a window. Follow it with `cancel`."""
+        self._reservations.add(reservation := Reservation(*self.space.seize(start, end)))
+        return reservation
+
+    def zero(self, offsets: Array, lengths: Array) -> None:
+        arena = np.asarray(self.memory)
+        for start, end in joined(offsets, lengths):
+            arena[start:end] = 0
 
     def close(self) -> None:
         os.close(self.fd)

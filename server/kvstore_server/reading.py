@@ -10,17 +10,11 @@ import numpy as np
 
 from kvstore.arrays import Array, batches, total
 from kvstore.index import Index
+from kvstore_server.admission.quota import Quota
+from kvstore_server.counters import Traffic
 from kvstore_server.flash.loader import Loader
 
 _NONE = np.empty(0, np.intp)
-
-
-@dataclass(slots=True)
-class Traffic:
-    ram_hits: int = 0
-    flash_hits: int = 0
-    misses: int = 0
-    read_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -40,7 +34,9 @@ class Reading:
     def __init__(
         self,
         index: Index,
+        find: Callable[[Array], Array],
         loader: Loader,
+        quota: Quota,
         traffic: Traffic,
         digests: Array,
         sizes: Array | None,
@@ -48,6 +44,7 @@ class Reading:
         deadline: float,
     ) -> None:
         self._index, self._loader, self._traffic = index, loader, traffic
+        self._find, self._quota = find, quota
         self._digests, self._window_bytes, self._deadline = digests, window_bytes, deadline
         self._missed = len(digests)
         self._held_bytes = 0
@@ -55,7 +52,7 @@ class Reading:
         self._ready: deque[Part] = deque()
         self._loading: dict[asyncio.Task[None], list[Part]] = {}
 
-        slots = index.find(digests)
+        slots = find(digests)
         self._sizes = index.size.take(slots)  # 0 for a miss
         self._todo = self._sizes.nonzero()[0]
         self.wrong_sizes = self.cut = 0
@@ -86,6 +83,8 @@ class Reading:
         while not self._ready and not self.done:
             await self._collect()
             self._start()
+        if self._ready and not await self._quota.take(self._ready[0].bytes, self._deadline):
+            self._give_up()
         if not self._ready:
             return Part(_NONE, _NONE, self._sizes[:0], 0)
         part = self._current = self._ready.popleft()
@@ -99,9 +98,7 @@ class Reading:
 
     def close(self) -> None:
         self._release_current()
-        self._abandon_loads()
-        while self._ready:
-            self._release(self._ready.pop())
+        self._give_up()
         self._traffic.misses += self._missed
         if self.on_close:
             self.on_close()
@@ -116,7 +113,7 @@ class Reading:
         count = next(batches(sizes, room)).stop
         positions, self._todo = self._todo[:count], self._todo[count:]
         if slots is None:  # these were not held, so they may have gone since the call began
-            slots = self._index.find(self._digests[positions])
+            slots = self._find(self._digests[positions])
             same = self._index.size[slots] == sizes[:count]
             positions, slots = positions[same], slots[same]
         slots = slots[:count]
@@ -149,6 +146,11 @@ class Reading:
             self._ready.append(self._hold(positions[loaded], slots[loaded], from_flash=True))
         for part in parts:
             self._release(part)
+
+    def _give_up(self) -> None:
+        self._abandon_loads()
+        while self._ready:
+            self._release(self._ready.pop())
 
     def _abandon_loads(self) -> None:
         self._todo = _NONE

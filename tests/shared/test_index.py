@@ -3,7 +3,7 @@ import pytest
 
 from kvstore.index import Index
 from kvstore.keys import LINEAGE, fingerprints, unfold
-from kvstore.sources import UNKNOWN
+from kvstore.names import UNKNOWN
 
 
 def add(index, digests):

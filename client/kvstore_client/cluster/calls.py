@@ -11,11 +11,13 @@ import numpy as np
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Array, leading
+from kvstore.modes import Mode
 from kvstore.protocol import Method
 from kvstore_client.cluster.copying import Copier
 from kvstore_client.cluster.heat import Heat
 from kvstore_client.cluster.lookup import Lookup
 from kvstore_client.cluster.members import Members
+from kvstore_client.cluster.modes import overruled
 from kvstore_client.cluster.near import NearRead
 from kvstore_client.cluster.peer import Peer, Work, finish
 from kvstore_client.cluster.reading import Pace, Reading
@@ -53,8 +55,8 @@ class Cluster:
         if members := self._members_by_process.get(os.getpid()):
             members.close()
 
-    def look_up(self, keys: Keys, deadline: Deadline, *, use: bool = False) -> Lookup:
-        return Lookup(self.members.view(deadline), keys, self._replicas, deadline, use=use)
+    def look_up(self, keys: Keys, deadline: Deadline, **options: bool) -> Lookup:
+        return Lookup(self.members.view(deadline), keys, self._replicas, deadline, **options)
 
     def match(self, keys: Keys, deadline: Deadline) -> int:
         lookup = self.look_up(keys, deadline, use=True)
@@ -111,7 +113,10 @@ class Cluster:
             found = np.count_nonzero(held, axis=1) > 0
             continuing = continuing or lookup.ends_at_tip(leading(found))
             crowded = self._heat.put(lookup.keys, ~found)
-            shares = list(lookup.shares(homes(lookup, lookup.ranks(crowded), held)))
+            cells = homes(lookup, lookup.ranks(crowded), held)
+            closed = overruled(lookup.view, lookup.keys, Mode.OFF, Mode.READ_ONLY)
+            cells[closed] &= held[closed]
+            shares = list(lookup.shares(cells))
             self._unflushed.update(peer.hello.node_id for peer, _ in shares)
             blocks = Subset(source, rows)
             stored[rows] = write(shares, lookup.keys, blocks, deadline, continuing=continuing)
@@ -157,7 +162,7 @@ class Cluster:
         return nodes
 
     def _read(self, keys: Keys, sink: Sink, deadline: Deadline) -> None:
-        lookup = self.look_up(keys, deadline)
+        lookup = self.look_up(keys, deadline, origins=self.members.near is not None)
         if not lookup.held.size:
             return
         near = (peer := self.members.near) and NearRead(peer, keys, deadline)

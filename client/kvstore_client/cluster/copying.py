@@ -20,20 +20,26 @@ _BLOCKS_AT_ONCE = 4  # their sizes are not known, and may be 256 MiB
 _LONGEST_S = 30.0
 _PAUSE_S = 1.0
 
-Store = Callable[[Keys, Batch, Deadline], Array]
+Store = Callable[[Keys, Batch, Array, Deadline], Array]  # the first array has the origins
 
 
 def copy(keys: Keys, node: NodeClient, store: Store) -> tuple[Array, Array]:
     """Which blocks were read from the node, and which of those `store` then took.
 
-    Each is verified as it is read, so it arrives with the checksum that its writer gave it.
+    Each is verified as it is read, so it arrives with the checksum that its writer gave it. It
+    keeps its writer and its age too.
     """
     deadline = Deadline(COPY_S)
-    blocks = node.get(keys, deadline.branch(COPY_S / 2))
+    reading, stored = deadline.branch(COPY_S / 2), np.zeros(len(keys), bool)
+    if not (located := node.locate(keys.digests, reading, origins=True)):
+        return stored, stored
+    blocks = [
+        b if held else None for b, held in zip(node.get(keys, reading), located.mask, strict=True)
+    ]
     read = np.array([block is not None for block in blocks])
-    stored = np.zeros(len(keys), bool)
     if present := list(filter(None, blocks)):
-        stored[read] = store(keys[read], as_blocks(present, len(present), writable=False), deadline)
+        source = as_blocks(present, len(present), writable=False)
+        stored[read] = store(keys[read], source, located.origins[read], deadline)
     return read, stored
 
 
@@ -56,8 +62,8 @@ class Copier:
             )
 
     def _run(self, keys: Keys, target: Peer, node: NodeClient, deadline: Deadline) -> bool:
-        def store(some: Keys, blocks: Batch, deadline: Deadline) -> Array:
-            return write([(target, np.arange(len(some)))], some, blocks, deadline, copy=True)
+        def store(some: Keys, blocks: Batch, origins: Array, deadline: Deadline) -> Array:
+            return write([(target, np.arange(len(some)))], some, blocks, deadline, origins=origins)
 
         return all(
             deadline.remaining_s > 0 and copy(keys[at : at + _BLOCKS_AT_ONCE], node, store)[1].all()

@@ -97,10 +97,10 @@ class Drain:
         lookup, held = self._look_up(keys, Deadline(_CALL_S))
         return np.flatnonzero(here & (held.sum(axis=1) < _copies_wanted(lookup)))
 
-    def _store(self, keys: Keys, blocks: Batch, deadline: Deadline) -> Array:
+    def _store(self, keys: Keys, blocks: Batch, origins: Array, deadline: Deadline) -> Array:
         lookup, held = self._look_up(keys, deadline)
         shares = list(lookup.shares(homes(lookup, lookup.ranks(), held)))
-        return write(shares, keys, blocks, deadline, copy=True) >= _copies_wanted(lookup)
+        return write(shares, keys, blocks, deadline, origins=origins) >= _copies_wanted(lookup)
 
     def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Array]:
         """A copy on a node that drains does not count."""

@@ -8,7 +8,10 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Array
+from kvstore.modes import Mode
+from kvstore.protocol import ORIGIN
 from kvstore_client.cluster.members import View
+from kvstore_client.cluster.modes import overruled
 from kvstore_client.cluster.peer import Job, Peer, wait_for_all, wait_for_one
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
@@ -25,14 +28,23 @@ class Lookup:
     """
 
     def __init__(
-        self, view: View, keys: Keys, replicas: int, deadline: Deadline, *, use: bool = False
+        self,
+        view: View,
+        keys: Keys,
+        replicas: int,
+        deadline: Deadline,
+        *,
+        use: bool = False,
+        origins: bool = False,
     ) -> None:
-        """With `use`, the nodes take this as a match."""
+        """With `use`, the nodes take this as a match. `origins` are for copying."""
         self.view, self.keys, self.replicas = view, keys, replicas
         self.candidates = view.candidates(keys.lineage["route"], replicas)
         self.width: int = self.candidates.shape[1]
         self.held: Array = np.zeros(self.candidates.shape, bool)
         self.checksums = np.zeros(self.candidates.shape, np.uint64)
+        self.origins = np.zeros(self.candidates.shape if origins else 0, ORIGIN)
+        self._hidden = overruled(view, keys, Mode.OFF)
         self._tips = np.zeros_like(self.held)
         self._replied = np.zeros(len(view.peers), bool)
         self._deadline = deadline
@@ -103,9 +115,13 @@ class Lookup:
         cells = rows, columns = (self.candidates == number).nonzero()
         owned = (columns < self.replicas) & (number < self.view.active)
         masks = {"owned": owned, "spare": owned & (columns > 0)} if use else {}
-        if answer := node.locate(self.keys.digests.take(rows, axis=0), deadline, **masks):
+        digests, origins = self.keys.digests.take(rows, axis=0), bool(self.origins.size)
+        model = self.keys.model if use else ""
+        if answer := node.locate(digests, deadline, model=model, origins=origins, masks=masks):
+            if origins:
+                self.origins[cells] = answer.origins
             self.checksums[cells], self._tips[cells] = answer.checksums, answer.tips
-            self.held[cells] = answer.mask
+            self.held[cells] = answer.mask & ~self._hidden[rows]
             self._replied[number] = True
 
 

@@ -33,7 +33,7 @@ class NearRead:
         """The near node, and the rows to read from it."""
         wait_for_all([self._job], self._deadline, monotonic() + BRIEF_S)
         if answer := self._job.result:
-            held, checksums, _ = self._answer = answer
+            held, checksums, *_ = self._answer = answer
             self._valid = held & (lookup.held & (lookup.checksums == checksums[:, None])).any(
                 axis=1
             )
@@ -54,7 +54,8 @@ class NearRead:
         rows = wanted.nonzero()[0]
         if (source := sink.source(rows)) is not None:
             shares = [(self._peer, np.arange(len(rows)))]
-            write(shares, self._keys[rows], source, deadline, copy=True)
+            origins = lookup.origins[lookup.first_holders(rows)]
+            write(shares, self._keys[rows], source, deadline, origins=origins)
         else:
             holder, rows = next(lookup.shares(lookup.first_holders(rows)))
             copier.start(self._keys[rows], holder, self._peer)

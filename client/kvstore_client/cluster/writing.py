@@ -24,12 +24,15 @@ def write(
     keys: Keys,
     source: Batch,
     deadline: Deadline,
-    **hints: bool,
+    *,
+    origins: Array | None = None,
+    continuing: bool = False,
 ) -> Array:
     """Puts to all these nodes at once. Returns on how many each block now is."""
 
     def put(rows: Array, node: NodeClient, deadline: Deadline) -> Array:
-        return node.put(keys[rows], Subset(source, rows), deadline, **hints)
+        blocks, theirs = Subset(source, rows), None if origins is None else origins[rows]
+        return node.put(keys[rows], blocks, deadline, origins=theirs, continuing=continuing)
 
     jobs = []
     try:

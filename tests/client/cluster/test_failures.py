@@ -122,9 +122,9 @@ def test_a_copy_that_crosses_a_delete_is_refused(four, join, alone):
     with Client(four[0].address) as writer:
         writer.put(keys, contents(4, KIB))
 
-    def store(some, blocks, deadline):
+    def store(some, blocks, origins, deadline):
         client.delete(keys[:2])
-        return other.put(some, blocks, deadline, copy=True)
+        return other.put(some, blocks, deadline, origins=origins)
 
     read, stored = copying.copy(keys, source, store)
     assert read.all() and stored.tolist() == client.contains(keys).tolist() == [0, 0, 1, 1]

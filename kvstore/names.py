@@ -1,0 +1,60 @@
+"""Blocks carry their model, salt and writer as 32-bit tags. This finds the names again.
+
+A *label* is a name, or `#` and the tag's eight hex digits where the name is not known.
+"""
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from hashlib import sha256
+
+UNKNOWN = 0xFFFFFFFF  # a tag that may stand for any name
+MAX_NAME = 256  # characters
+
+_MOST_NAMES = 4096
+_TAG = b"\3"  # follows the prefixes in namespace.py
+_NUMBER = re.compile("#[0-9a-f]{8}")
+
+
+def tag(text: str | bytes) -> int:
+    raw = text.encode() if isinstance(text, str) else text
+    return int.from_bytes(sha256(_TAG + raw).digest()[:4], "little")
+
+
+def tag_of(label: str) -> int:
+    return int(label[1:], 16) if _NUMBER.fullmatch(label) else tag(label)
+
+
+def is_name(text: object) -> bool:
+    """Whether it can be its own label."""
+    return isinstance(text, str) and 0 < len(text) <= MAX_NAME and text[0] != "#"
+
+
+class Names:
+    """The names learned most recently. Threads may share it."""
+
+    def __init__(self) -> None:
+        self.changes = 0
+        self._tags: OrderedDict[str, int] = OrderedDict()
+        self._names: dict[int, str] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._tags))
+
+    def learn(self, label: str) -> int:
+        """Returns its tag."""
+        if (found := self._tags.get(label)) is not None:
+            return found
+        found = tag_of(label)
+        if is_name(label):
+            self._tags[label], self._names[found] = found, label
+            self.changes += 1
+            if len(self._tags) > _MOST_NAMES:
+                self._names.pop(self._tags.popitem(last=False)[1], None)
+        return found
+
+    def label(self, tag: int) -> str:
+        return self._names.get(tag) or f"#{tag:08x}"
+
+
+SEEN = Names()  # the models and writers of this process's keys; never a salt, which may be secret
