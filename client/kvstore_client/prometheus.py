@@ -3,6 +3,7 @@
 They go through the library's own Counter and Histogram, since multiprocess mode sees no others.
 """
 
+import functools
 import logging
 import os
 import threading
@@ -13,6 +14,7 @@ from prometheus_client import REGISTRY, Counter, Histogram, Metric
 from prometheus_client.registry import Collector
 
 from kvstore.latency import BOUNDS_S
+from kvstore.names import SEEN
 from kvstore_client import metrics
 
 log = logging.getLogger(__name__)
@@ -94,8 +96,9 @@ class Exporter(Collector):
         self._lock.release()
 
 
+@functools.cache  # so that a series keeps its name
 def _name(model: int) -> str:
-    return "#other" if model == metrics.OTHER_MODELS else f"#{model:08x}"
+    return "#other" if model == metrics.OTHER_MODELS else SEEN.label(model)
 
 
 exporter = Exporter()

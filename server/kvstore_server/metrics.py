@@ -4,13 +4,14 @@ Each row of a table is a metric's name, the field that it shows, and its meaning
 in _total is a counter. docs/monitoring.md lists them all.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import Metric
-from prometheus_client.registry import Collector
+from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from kvstore import protocol
 from kvstore.latency import BOUNDS_S
@@ -42,6 +43,8 @@ _TENANT: list[Row] = [
     ("pinned_bytes", "pinned_bytes", "Bytes that clients have pinned."),
     ("lent_bytes", "lent_bytes", "Bytes in open views."),
     ("evicted_blocks_total", "evicted_blocks", "Blocks that left the node for lack of room."),
+    ("cleared_blocks_total", "cleared_blocks", "Blocks dropped by kvstore clear."),
+    ("expired_blocks_total", "expired_blocks", "Blocks dropped for passing --max-age."),
     ("corrupt_blocks_total", "corrupt_blocks", "Blocks dropped for failing their checksums."),
     ("orphaned_ratio", "orphaned_share", "Share of the bytes held that follow a missing block."),
 ]
@@ -65,28 +68,37 @@ _DRIVE: list[Row] = [
 ]
 _ADMISSION_STATES = "open", "paced", "closed", "off"
 _DRIVE_STATES = "ok", "stalled", "failed"
-_REFUSALS = "no_headroom", "no_room", "deadline"
+_MODES = "on", "read-only", "off"
+_REFUSALS = "no_headroom", "no_room", "deadline", "mode", "erased"
 _BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
+_PROCESS = ProcessCollector(registry=None)
+_VERSION = version("llm-kvstore")
 
 
-class NodeCollector(Collector):
-    """Collect on the loop alone."""
-
-    def __init__(
-        self, health: Health, lanes: Mapping[str, LaneStats], apis: Mapping[str, Api]
-    ) -> None:
-        self._health, self._lanes, self._apis = health, lanes, apis
-        self._version = version("llm-kvstore")
-
-    def collect(self) -> Iterator[Metric]:
-        page = _Page()
-        page.add("build_info", "Always 1.", {"version": self._version}, 1)
-        page.add_states("state", "1 for the node's state.", {}, State, self._health.state)
-        for name, lane in self._lanes.items():
-            _add_lane(page, {"lane": name}, lane)
-        for name, api in self._apis.items():
+async def scrape(health: Health, lanes: Mapping[str, LaneStats], apis: Mapping[str, Api]) -> bytes:
+    """In Prometheus's text format. It works in short steps, so that calls are served between."""
+    page = _Page()
+    page.add("build_info", "Always 1.", {"version": _VERSION}, 1)
+    page.add_states("state", "1 for the node's state.", {}, State, health.state)
+    for name, lane in lanes.items():
+        _add_lane(page, {"lane": name}, lane)
+    for name in list(apis):
+        await asyncio.sleep(0)
+        if api := apis.get(name):
             _add_tenant(page, {"tenant": name}, api.instant[protocol.STATS](pb.StatsRequest()))
-        return iter(page.metrics.values())
+    texts = [generate_latest(_PROCESS)]
+    for metric in page.metrics.values():
+        await asyncio.sleep(0)
+        texts.append(generate_latest(_Alone(metric)))
+    return b"".join(texts)
+
+
+@dataclass
+class _Alone:
+    metric: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.metric]
 
 
 class _Page:
@@ -146,6 +158,10 @@ def _add_tenant(page: _Page, labels: Labels, stats: pb.StatsReply) -> None:
         page.add("refused_blocks_total", meaning, labels | {"reason": reason}, count)
     for resource in admission.resources:
         page.add_rows(_RESOURCE, labels | {"resource": resource.name}, resource)
+    for model in stats.models:
+        named = labels | {"model": model.name}
+        page.add_rows(_TRAFFIC, named, model, prefix="model_")
+        page.add_states("model_state", "1 for a model's mode.", named, _MODES, model.mode)
     for drive in stats.drives:
         place = labels | {"drive": drive.path}
         page.add_rows(_DRIVE, place, drive)

@@ -1,17 +1,24 @@
 """The HTTP port of --metrics. It runs on the loop, so a scrape never races the node's state."""
 
+import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.aiohttp import make_aiohttp_handler
+from aiohttp.http import HttpProcessingError
 
+from kvstore_server import metrics
 from kvstore_server.api import Api
 from kvstore_server.health import Health
 from kvstore_server.lane_stats import LaneStats
-from kvstore_server.metrics import NodeCollector
+
+log = logging.getLogger(__name__)
+# aiohttp would log a traceback for each caller that does not speak HTTP.
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+
+_TEXT_FORMAT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 @contextlib.asynccontextmanager
@@ -22,9 +29,12 @@ async def serving(
     apis: Mapping[str, Api],
 ) -> AsyncIterator[None]:
     """`apis` is by tenant, and may change."""
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(NodeCollector(health, lanes, apis))
+    turn = asyncio.Lock()  # the port has no token, so a crowd on it must not crowd out the lanes
+
+    async def scrape(_: web.Request) -> web.Response:
+        async with turn:
+            page = await metrics.scrape(health, lanes, apis)
+        return web.Response(body=page, headers=_TEXT_FORMAT)
 
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text=f"{health.state}\n")
@@ -33,10 +43,12 @@ async def serving(
         return web.Response(text=f"{health.state}\n", status=200 if health.ready else 503)
 
     app = web.Application()
-    app.router.add_get("/metrics", make_aiohttp_handler(registry))
-    app.router.add_get("/healthz", alive)
-    app.router.add_get("/readyz", ready)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    app.add_routes(
+        [web.get("/metrics", scrape), web.get("/healthz", alive), web.get("/readyz", ready)]
+    )
+    runner = web.AppRunner(
+        app, access_log=None, logger=log, shutdown_timeout=1, handler_cancellation=True
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
