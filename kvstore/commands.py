@@ -1,5 +1,6 @@
 """What the two commands have in common."""
 
+import os
 import sys
 
 import typer
@@ -7,6 +8,7 @@ import typer
 
 def run_command(app: typer.Typer, name: str) -> None:
     """Runs a command, with one line instead of a usage page for a mistake in its flags."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it prints each failed TLS handshake
     try:
         sys.exit(app(prog_name=name, standalone_mode=False))
     except typer.TyperException as error:

@@ -7,8 +7,10 @@ A reply has its request's method. docs/protocol.md describes each exchange.
 """
 
 import ipaddress
+import os
 import socket
 import struct
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
@@ -19,6 +21,7 @@ HEADER = struct.Struct("<2sHI")
 MAGIC = b"KV"
 REFUSAL = 0
 MAX_MESSAGE_BYTES = 1 << 20
+IDLE_S = 300.0  # a node then closes a connection, unless it is attached or has a view open
 MAX_VIEWS = 1024  # IOV_MAX: the most buffers that one system call takes
 
 # `shm` lane. Payloads up to this size go through the socket, which saves a round trip.
@@ -27,6 +30,8 @@ INLINE_BYTES = 32 << 10
 RING_SLOTS = 2
 RING_SLOT_BYTES = 2 << 20
 DONE = b"."  # a slot is full, a slot is free again, or a part has been copied
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def frame(code: int, message: Message) -> bytes:
@@ -80,3 +85,9 @@ def tune_tcp(sock: socket.socket, host: str) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         # With no distance to cover, a short queue keeps the bytes in the CPU's cache.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+
+
+def place_of(name: str) -> str:
+    """Tells a Unix socket from another of the same name, on this host or elsewhere."""
+    stat = os.stat("/proc/self/ns/net" if name.startswith("@") else name)
+    return f"{_BOOT_ID.read_text().strip()}:{stat.st_dev}:{stat.st_ino}"

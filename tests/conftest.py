@@ -1,11 +1,13 @@
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from kvstore_client import Client
+from kvstore_client.cli.commands.secrets import secrets as make_secrets
+from kvstore_client.dialer import LANES
 from kvstore_client.local import LocalNode
-from kvstore_client.session import LANES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,3 +38,16 @@ def drives(tmp_path):
 @pytest.fixture(params=LANES)
 def lane(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def secrets(tmp_path_factory):
+    """What `kvstore secrets` makes for the tenants a and b, and the flags and options to use it."""
+    make_secrets(folder := tmp_path_factory.mktemp("secrets"), tenant=["a", "b"])
+    return SimpleNamespace(
+        folder=folder,
+        tenants=[f"--tenants={folder}/tenants.toml"],
+        tls=[f"--tls-cert={folder}/node.pem", f"--tls-key={folder}/node.key"],
+        ca=folder / "ca.pem",
+        **{name: (folder / f"{name}.token").read_text().strip() for name in ("a", "b", "admin")},
+    )

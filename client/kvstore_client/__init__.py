@@ -2,5 +2,6 @@
 
 from kvstore_client.async_client import AsyncClient
 from kvstore_client.client import Client
+from kvstore_client.dialer import Tls
 
-__all__ = ["AsyncClient", "Client"]
+__all__ = ["AsyncClient", "Client", "Tls"]

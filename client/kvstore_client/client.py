@@ -1,21 +1,25 @@
 """The client's public methods. AsyncClient runs these same ones on threads."""
 
 import contextlib
+import copy
 import weakref
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any, Self, TypeVar
 
-from kvstore import Keys, protocol
+from kvstore import AccessError, Keys, protocol
 from kvstore.arrays import Array
+from kvstore.protocol import Method
+from kvstore_client import metrics
 from kvstore_client.cluster import Cluster
 from kvstore_client.cluster.targets import node_address
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
+from kvstore_client.dialer import Dialer, File, Tls
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
-from kvstore_client.session import LANES
 from kvstore_client.staging import as_batch
 
+T = TypeVar("T")
 Timeout = float | Deadline | None
 
 
@@ -32,24 +36,26 @@ class Client:
         lane: str = "auto",
         timeout: float = 2.0,
         replicas: int = 1,
-        token: str | None = None,
-        tls: object = None,
+        token: File | None = None,
+        tls: bool | File | Tls | None = None,
         near: str | None = None,
+        writer: str | None = None,
     ) -> None:
-        """`near` is a node on this host, to keep copies of what is read from the target."""
-        if lane not in ("auto", *LANES):
-            raise ValueError(f"lane must be auto, shm, tcp or grpc, not {lane!r}")
+        """`token` is the token, or a Path to it. `tls` is a CA's file, or True for the system's.
+
+        Left out, both come from the environment. `near` is a node on this host, to keep copies of
+        what is read from the target. `writer` is this client's name for `kvstore clear --writer`.
+        """
+        dialer = Dialer.of(lane, token, tls, writer)
         if not isinstance(replicas, int) or replicas < 1:
             raise ValueError(f"replicas must be a whole number, 1 or more, not {replicas!r}")
-        if token or tls:
-            raise ValueError("this version has no tokens or TLS; leave them out")
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
-        dialer = Dialer(lane)
-        self._store: NodeClient | Cluster = (
-            Cluster(target, dialer, replicas, near)
-            if near or "," in target or "://" in target
-            else NodeClient(Node(node_address(target), dialer))
+        self._store = store = open_target(target, dialer, replicas, near)
+        self._denial: Callable[[], str] = (
+            (lambda: store.members.denial)
+            if isinstance(store, Cluster)
+            else lambda: store.node.denial
         )
         self._finalizer = weakref.finalize(self, self._store.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call
@@ -64,6 +70,13 @@ class Client:
         """Also ends this client's pins."""
         self._finalizer()
 
+    def forgiving(self) -> Self:
+        """This same client, except that a refused token gives misses. An engine must not stop."""
+        twin = copy.copy(self)
+        twin._denial = lambda: ""
+        vars(twin)["_original"] = self  # which closes the connections when it is collected
+        return twin
+
     def deadline(self, timeout: Timeout = None) -> Deadline:
         """Pass this as the `timeout` of several calls to give them one deadline between them."""
         if isinstance(timeout, Deadline):
@@ -72,39 +85,49 @@ class Client:
 
     def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
         """How many leading blocks are held. Like a read, it counts as a use."""
-        return self._store.match(_checked(keys), self.deadline(timeout))
+        began = monotonic()
+        held = self._store.match(_checked(keys), self.deadline(timeout))
+        metrics.count("match", keys, began, held)
+        return self._allowed(held)
 
     def estimate(self, keys: Keys, *, timeout: Timeout = None) -> float:
         """The seconds that the leading held blocks would take to read now. It is not a use.
 
         Infinite if the store does not answer.
         """
-        return self._store.estimate(_checked(keys), self.deadline(timeout))
+        return self._allowed(self._store.estimate(_checked(keys), self.deadline(timeout)))
 
     def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks are held. It does not count as a use."""
-        return self._store.ask(protocol.CONTAINS, _checked(keys), self.deadline(timeout))
+        return self._ask(protocol.CONTAINS, keys, timeout)
 
     def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
         """Which blocks are stored, or were there already. The first write of a key wins."""
-        deadline = self.deadline(timeout)
+        began, deadline = monotonic(), self.deadline(timeout)
         source = as_batch(blocks, len(_checked(keys)), deadline, writable=False)
         try:
-            return self._store.put(keys, source, deadline)
+            stored = self._store.put(keys, source, deadline)
         finally:
             source.finish()
+        metrics.count_moved("put", keys, began, stored, source.sizes)
+        return self._allowed(stored)
 
     def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
         """Which buffers now hold their blocks. The others may hold anything."""
-        deadline = self.deadline(timeout)
+        began, deadline = monotonic(), self.deadline(timeout)
         target = as_batch(out, len(_checked(keys)), deadline, writable=True)
         try:
-            return self._store.get_into(keys, target, deadline)
+            hit = self._store.get_into(keys, target, deadline)
         finally:
             target.finish()
+        metrics.count_moved("get", keys, began, hit, target.sizes)
+        return self._allowed(hit)
 
     def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
-        return self._store.get(_checked(keys), self.deadline(timeout))
+        began = monotonic()
+        found = self._store.get(_checked(keys), self.deadline(timeout))
+        metrics.count_found(keys, began, found)
+        return self._allowed(found)
 
     @contextlib.contextmanager
     def view(self, keys: Keys, *, timeout: Timeout = None) -> Iterator[list[memoryview | None]]:
@@ -113,8 +136,10 @@ class Client:
         On the node's own host they are the node's memory, up to a quarter of it, and else copies.
         """
         with contextlib.ExitStack() as loans:
+            began = monotonic()
             found = self._store.borrow(_checked(keys), loans, self.deadline(timeout))
-            views = [None if block is None else memoryview(block) for block in found]
+            metrics.count_found(keys, began, found)
+            views = [None if block is None else memoryview(block) for block in self._allowed(found)]
             try:
                 yield list(views)
             finally:
@@ -124,27 +149,43 @@ class Client:
 
     def delete(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks were held."""
-        return self._store.ask(protocol.DELETE, _checked(keys), self.deadline(timeout))
+        return self._ask(protocol.DELETE, keys, timeout)
 
     def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks are held. The node starts to bring those on flash into RAM."""
-        return self._store.ask(protocol.PREFETCH, _checked(keys), self.deadline(timeout))
+        return self._ask(protocol.PREFETCH, keys, timeout)
 
     def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Array:
         """Which blocks will not be evicted for `seconds`, or until this client goes. 0 unpins."""
         if not seconds >= 0:
             raise ValueError(f"seconds must be 0 or more, not {seconds}")
-        return self._store.ask(
-            protocol.PIN, _checked(keys), self.deadline(timeout), seconds=seconds
-        )
+        return self._ask(protocol.PIN, keys, timeout, seconds=seconds)
 
     def flush(self, timeout: Timeout = 60) -> bool:
         """True once every earlier put and delete is synced to flash, or evicted."""
-        return self._store.flush(self.deadline(timeout))
+        return self._allowed(self._store.flush(self.deadline(timeout)))
 
     def stats(self, *, timeout: Timeout = None) -> dict[str, dict[str, Any]]:
         """Figures for each node, by address. docs/client.md lists them."""
-        return self._store.stats(self.deadline(timeout))
+        return self._allowed(self._store.stats(self.deadline(timeout)))
+
+    def _ask(self, method: Method, keys: Keys, timeout: Timeout, **fields: Any) -> Array:
+        answers = self._store.ask(method, _checked(keys), self.deadline(timeout), **fields)
+        return self._allowed(answers)
+
+    def _allowed(self, result: T) -> T:
+        """Below this, a refused token is a miss like any other, so no thread has to pass it on."""
+        if denial := self._denial():
+            raise AccessError(denial)
+        return result
+
+
+def open_target(
+    target: str, dialer: Dialer, replicas: int = 1, near: str | None = None
+) -> NodeClient | Cluster:
+    if near or "," in target or "://" in target:
+        return Cluster(target, dialer, replicas, near)
+    return NodeClient(Node(node_address(target), dialer))
 
 
 def _checked(keys: Keys) -> Keys:

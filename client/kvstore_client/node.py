@@ -11,9 +11,10 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
-from kvstore import ProtocolError
+from kvstore import AccessError, ProtocolError
 from kvstore.arrays import Array, batches, total
 from kvstore.protocol import Method
+from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.lanes import Connection
@@ -35,7 +36,8 @@ class Node:
         self.address = address
         self.problems: Counter[str] = Counter()
         self.last_problem = ""
-        self._dialer = dialer
+        self.denial = ""  # why the node refused the token, until it accepts one
+        self.dialer = dialer
         self._closed = False
         self._warned: dict[str, float] = {}
         self._session: Session | None = None
@@ -70,12 +72,18 @@ class Node:
                 connection = session.take(deadline)
                 replies = connection.replies
                 outcome = work(session, connection), session, connection
-                connection = None
+                connection, self.denial = None, ""
                 return outcome
+            except AccessError as error:
+                session.end()
+                if second_try or not self._has_newer_token(session):
+                    self.denial = f"{self.address} refused the token: {error}"
+                    self.note("denied", self.denial)
+                    break
             except (OSError, ProtocolError) as error:
                 if deadline.withdrawn:
                     break
-                timed_out = isinstance(error, TimeoutError)
+                self.denial, timed_out = "", isinstance(error, TimeoutError)
                 if second_try or timed_out or (connection and connection.replies > replies):
                     self.note("timeouts" if timed_out else "failures", str(error))
                     break
@@ -126,6 +134,7 @@ class Node:
     def note(self, kind: str, message: str, count: int = 1) -> None:
         """Counts and logs a cause of misses."""
         self.problems[kind] += count
+        metrics.note(kind, count)
         self.last_problem = message
         loud = monotonic() >= self._warned.get(kind, -_QUIET_S) + _QUIET_S
         if loud:
@@ -139,13 +148,19 @@ class Node:
                 self._session.end()
         self._helpers.shutdown(wait=False)
 
+    def _has_newer_token(self, session: Session) -> bool:
+        try:
+            return session.token != self.dialer.read_token()
+        except OSError:
+            return False
+
     def _live_session(self) -> Session:
         if (session := self._session) is None or session.ended:
             with self._lock:
                 if self._closed:
                     raise ValueError("the client is closed")
                 if (session := self._session) is None or session.ended:
-                    session = self._session = Session(self.address, self._dialer.lane)
+                    session = self._session = Session(self.address, self.dialer)
         return session
 
     def _start_afresh(self) -> None:

@@ -25,7 +25,7 @@ from kvstore_client.node import Node, shares
 from kvstore_client.reads import Read, read_small
 from kvstore_client.session import Session
 from kvstore_client.staging import Batch
-from kvstore_client.writer import chosen_writer, default_writer
+from kvstore_client.writer import default_writer
 from kvstore_client.writes import Write
 
 _FIRST = np.zeros(1, np.intp)
@@ -47,7 +47,7 @@ class NodeClient:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.conversations = Conversations()
-        self._writer = chosen_writer(None)
+        self._writer = node.dialer.writer
         self._retry_at = 0.0
         self._last_read = _FIRST_GUESS_BYTES_PER_S, 0.0  # a rate, and when it was seen
 

@@ -5,21 +5,24 @@ import logging
 import secrets
 import socket
 import threading
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
 
-from kvstore import ProtocolError, framing, protocol
+from kvstore import AccessError, ProtocolError, framing, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer, Entry
 from kvstore_client.lanes import Connection, Lane
 from kvstore_client.lanes.framed import FramedLane
 from kvstore_client.lanes.grpc_lane import GrpcLane, say_hello
 
 log = logging.getLogger(__name__)
 
-LANES = ("shm", "tcp", "grpc")  # fastest first
-
 _HELLO_S = 10.0
 _ATTACH_S = 1.5
 _RETURN_S = 0.05
+_LOST = "the connection to the node was lost"
 
 
 class Session:
@@ -29,30 +32,37 @@ class Session:
     otherwise keep a dead node's RAM from the one that replaces it.
     """
 
-    def __init__(self, address: str, lane: str) -> None:
+    def __init__(self, address: str, dialer: Dialer) -> None:
         self.client_id = secrets.token_bytes(16)
         self.hello = pb.HelloReply()
         self.lane: Lane | None = None
         self.ended = False
-        self._failure = "the connection to the node was lost"
-        self._idle: list[Connection] = []
+        self.token = ""
+        self._failure: Callable[[], Exception] = partial(ConnectionError, _LOST)
+        self._idle: list[tuple[Connection, float]] = []  # with the time until which it is good
         self._settled = threading.Event()
         threading.Thread(
-            target=self._run, args=(address, lane), name="kvstore", daemon=True
+            target=self._run, args=(address, dialer), name="kvstore", daemon=True
         ).start()
 
     def ready(self, deadline: Deadline) -> Lane:
         while not self._settled.is_set():
             self._settled.wait(deadline.next_wait_s())
         if (lane := self.lane) is None:
-            raise ConnectionError(self._failure)
+            raise self._failure()
         return lane
 
     def take(self, deadline: Deadline) -> Connection:
         try:
-            return self._idle.pop()
+            connection, good_until = self._idle.pop()
         except IndexError:
-            lane = self.ready(deadline)
+            pass
+        else:
+            if monotonic() < good_until:
+                return connection
+            connection.close()
+            self.close_idle()  # the rest are older
+        lane = self.ready(deadline)
         try:
             return lane.connect(deadline)
         except (ConnectionError, FileNotFoundError, ProtocolError):
@@ -60,7 +70,7 @@ class Session:
             raise
 
     def give(self, connection: Connection) -> None:
-        self._idle.append(connection)
+        self._idle.append((connection, monotonic() + 0.9 * framing.IDLE_S))
         if self.ended:
             self.close_idle()
 
@@ -69,7 +79,7 @@ class Session:
         try:
             if self.lane and self.lane.arena:
                 connection.call(protocol.CONTAINS, pb.KeysRequest(), Deadline(_RETURN_S))
-        except (OSError, ProtocolError):
+        except (OSError, ProtocolError, AccessError):
             connection.close()
         else:
             self.give(connection)
@@ -77,7 +87,7 @@ class Session:
     def close_idle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self._idle.pop()[0].close()
 
     def end(self) -> None:
         self.ended = True
@@ -93,48 +103,60 @@ class Session:
             self.lane.abandon()
         self.close_idle()
 
-    def _run(self, address: str, wanted: str) -> None:
+    def _run(self, address: str, dialer: Dialer) -> None:
         try:
-            self.lane = lane = self._attach(address, wanted)
+            entry = dialer.entry(address)
+            self.token = entry.token
+            self.lane = lane = self._attach(entry, dialer.lane)
             self._settled.set()
             if self.ended:
                 lane.close()
             lane.wait_until_closed()
+        except AccessError as error:
+            self._failure = partial(AccessError, str(error))
         except (OSError, ProtocolError, UnicodeError) as error:
-            self._failure = str(error)
+            self._failure = partial(ConnectionError, str(error))
         finally:
             self.end()
             self._settled.set()
 
-    def _attach(self, address: str, wanted: str) -> Lane:
+    def _attach(self, entry: Entry, wanted: str) -> Lane:
+        """Every lane shows the token, and all that leave the host have the same TLS."""
         request = pb.HelloRequest(protocol=protocol.VERSION, client_id=self.client_id)
-        self.hello = say_hello(address, request, Deadline(_HELLO_S))
+        self.hello = say_hello(entry, request, Deadline(_HELLO_S))
         request.run_id = self.hello.run_id
-        for name in ("shm", "tcp") if wanted == "auto" else {wanted} - {"grpc"}:
+        framed = {"shm": self._attach_shm, "tcp": self._attach_tcp}
+        for name in framed if wanted == "auto" else framed.keys() & {wanted}:
             try:
-                return self._attach_framed(name, address, request)
+                return framed[name](entry, request)
             except (OSError, ProtocolError) as error:
                 if wanted != "auto":
                     raise ConnectionError(f"cannot enter the {name} lane: {error}") from None
                 level = logging.DEBUG if name == "shm" else logging.WARNING  # shm: another host
-                log.log(level, "%s: cannot enter the %s lane: %s", address, name, error)
-        return GrpcLane(address, request)
+                log.log(level, "%s: cannot enter the %s lane: %s", entry.address, name, error)
+        return GrpcLane(entry, request)
 
-    def _attach_framed(self, name: str, address: str, request: pb.HelloRequest) -> Lane:
-        if name == "shm":
-            path = framing.unix_address(self.hello.shm_socket)
-            return FramedLane(name, socket.AF_UNIX, path, request, Deadline(_ATTACH_S))
-        host = protocol.split_address(address)[0]
+    def _attach_shm(self, entry: Entry, request: pb.HelloRequest) -> Lane:
+        name, place = self.hello.shm_socket, self.hello.shm_place
+        if place and place != framing.place_of(name):  # anyone here could have taken the name
+            raise ConnectionError("the node is on another host, or in another network namespace")
+        path = framing.unix_address(name)
+        return FramedLane(socket.AF_UNIX, path, entry, request, Deadline(_ATTACH_S))
+
+    def _attach_tcp(self, entry: Entry, request: pb.HelloRequest) -> Lane:
+        host = protocol.split_address(entry.address)[0]
         if (data_host := self.hello.data_host) not in ("", host):
             try:
-                return self._attach_tcp(data_host, request)
+                return self._attach_at(data_host, entry, request)
             except (OSError, ProtocolError, UnicodeError) as error:
-                log.warning("%s: cannot reach its advertised %r: %s", address, data_host, error)
-        return self._attach_tcp(host, request)
+                log.warning(
+                    "%s: cannot reach its advertised %r: %s", entry.address, data_host, error
+                )
+        return self._attach_at(host, entry, request)
 
-    def _attach_tcp(self, host: str, request: pb.HelloRequest) -> Lane:
+    def _attach_at(self, host: str, entry: Entry, request: pb.HelloRequest) -> Lane:
         *others, last = socket.getaddrinfo(host, self.hello.tcp_port, type=socket.SOCK_STREAM)
         for family, *_, place in others:
             with contextlib.suppress(OSError, ProtocolError):
-                return FramedLane("tcp", family, place, request, Deadline(_ATTACH_S))
-        return FramedLane("tcp", last[0], last[4], request, Deadline(_ATTACH_S))
+                return FramedLane(family, place, entry, request, Deadline(_ATTACH_S))
+        return FramedLane(last[0], last[4], entry, request, Deadline(_ATTACH_S))

@@ -15,7 +15,7 @@ from typer import Option
 
 from kvstore.commands import run_command
 from kvstore.units import show_size
-from kvstore_server import heap, node
+from kvstore_server import heap, logs, node, numa, tenants
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check as check_drive
@@ -46,6 +46,9 @@ def serve(
         _text(
             "N", "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more."
         ),
+    ] = None,
+    max_age: Annotated[
+        str | None, _text("DURATION", "Expire each block this long after it was stored: 12h, 7d.")
     ] = None,
     eviction: Annotated[
         str | None, _text("POLICY", "adaptive, the default, or lru to compare it with.")
@@ -87,6 +90,28 @@ def serve(
     etcd_user: Annotated[
         str | None, _text("NAME", "A user of etcd. Its password is KVSTORE_ETCD_PASSWORD.")
     ] = None,
+    numa_node: Annotated[
+        str | None, _text("N", "Keep the threads and memory on this NUMA node.")
+    ] = None,
+    tenants: Annotated[
+        str | None, _text("FILE", "Tokens and quotas, in TOML. `kvstore secrets` makes one.")
+    ] = None,
+    tls_cert: Annotated[str | None, _text("FILE", "Use TLS, with this certificate chain.")] = None,
+    tls_key: Annotated[str | None, _text("FILE", "That certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        str | None, _text("FILE", "Admit only clients with a certificate from this CA.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool,
+        Option("--allow-unauthenticated", help="Let anyone on the network read, write and erase."),
+    ] = False,
+    allow_unencrypted: Annotated[
+        bool,
+        Option("--allow-unencrypted", help="Send blocks and tokens over the network in the clear."),
+    ] = False,
+    metrics: Annotated[
+        str | None, _text("HOST:PORT", "Serve /metrics, /healthz and /readyz here, over HTTP.")
+    ] = None,
     log_level: Annotated[str | None, _text("LEVEL", "debug, info, warning or error.")] = None,
     config: Annotated[
         Path | None,
@@ -104,13 +129,11 @@ def serve(
     flags = {
         k: v
         for k, v in context.params.items()
-        if k in Settings.model_fields and v not in (None, ())
+        if k in Settings.model_fields and v not in (None, (), False)
     }
     try:
         settings = config_module.load(flags, config)
-        logging.basicConfig(
-            level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
-        )
+        logs.configure(settings.log_level)
         if check:
             raise typer.Exit(_check(settings))
         run(settings)
@@ -120,6 +143,8 @@ def serve(
 
 
 def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
+    if settings.numa_node is not None:
+        numa.bind(settings.numa_node)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     heap.configure()
@@ -135,7 +160,7 @@ def _check(settings: Settings) -> int:
     if not settings.drive:
         raise SetupError("--check needs the drives to check; add --drive FOLDER:SIZE")
     damaged = False
-    for folder, _ in settings.drive:
+    for folder in (f for drive, _ in settings.drive for f in tenants.found_on(drive) or [drive]):
         report = check_drive(folder)
         damaged |= report.bad_blocks > 0
         print(

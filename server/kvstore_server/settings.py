@@ -14,6 +14,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from kvstore.durations import Duration
 from kvstore.index import BYTES_PER_BLOCK
 from kvstore.protocol import DEFAULT_ADDRESS, split_address
 from kvstore.units import Rate, Size, parse_size
@@ -58,6 +59,7 @@ class Settings(BaseSettings):
     ram: Size = Size(1 << 30)
     drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = []
     max_blocks: int | None = Field(None, ge=1, lt=2**31 - 1)
+    max_age: Duration | None = None
     eviction: Literal["adaptive", "lru"] = "adaptive"
     drive_limit: Rate | None = None
     drive_write_budget: Size | None = None
@@ -74,6 +76,14 @@ class Settings(BaseSettings):
     etcd_key: Path | None = None
     etcd_user: str | None = None
     etcd_password: SecretStr | None = None  # no flag, which every user of the host could read
+    numa_node: int | None = Field(None, ge=0)
+    tenants: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    allow_unauthenticated: bool = False
+    allow_unencrypted: bool = False
+    metrics: Annotated[str, AfterValidator(_address)] | None = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
     ] = "info"
@@ -119,10 +129,10 @@ def load(flags: dict[str, Any], config: Path | None) -> Settings:
             if name in from_environment
             else f"{name!r} in {str(config)!r}"
         )
-        raise SetupError(f"bad {source}: {_explain(problem)}") from None
+        raise SetupError(f"bad {source}: {explain(problem)}") from None
 
 
-def _explain(problem: Any) -> str:
+def explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return f"no such setting; there are {', '.join(Settings.model_fields)}"
     if problem["type"].startswith("byte_size"):
@@ -132,13 +142,17 @@ def _explain(problem: Any) -> str:
     return f"{problem['msg'].lower()}, not {problem['input']!r}"
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, flag: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise SetupError(f"cannot read --config {str(path)!r}: {error.strerror}") from None
+        raise SetupError(f"cannot read {flag} {str(path)!r}: {error.strerror}") from None
     except ValueError as error:
-        raise SetupError(f"--config {str(path)!r} is not TOML in UTF-8: {error}") from None
+        raise SetupError(f"{flag} {str(path)!r} is not TOML in UTF-8: {error}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    table = read_toml(path, "--config")
     settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
     if len(settings) < len(table):
         raise SetupError(f"--config {str(path)!r} gives one setting under two spellings; keep one")

@@ -21,6 +21,7 @@ from kvstore_client.local import LocalNode
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.lanes.grpc_lane import Service
 from tests.blocks import MIB, chain, contents, eventually, figures, holds
+from tests.server.raw import lane_socket, rpc
 
 HELLO = framing.frame(protocol.HELLO.code, pb.HelloRequest(protocol=protocol.VERSION))
 KEY = bytes(range(16))
@@ -36,23 +37,6 @@ def node():
 def channel(node):
     with grpc.insecure_channel(node.address) as channel:
         yield channel
-
-
-def rpc(channel, method, shape="unary_unary"):
-    return getattr(channel, shape)(
-        method.path, method.request.SerializeToString, method.reply.FromString
-    )
-
-
-def lane_socket(node, lane="tcp"):
-    with grpc.insecure_channel(node.address) as channel:
-        hello = rpc(channel, protocol.HELLO)(pb.HelloRequest(protocol=protocol.VERSION))
-    sock = socket.socket(socket.AF_INET if lane == "tcp" else socket.AF_UNIX)
-    sock.settimeout(20)
-    sock.connect(
-        ("127.0.0.1", hello.tcp_port) if lane == "tcp" else framing.unix_address(hello.shm_socket)
-    )
-    return sock
 
 
 def put_frame(keys, *sizes):
@@ -217,10 +201,10 @@ def test_another_user_is_not_shown_the_arena(node):
             sock.connect(address)
         finally:
             os.seteuid(0)
+        sock.sendall(HELLO)
         message, fds, *_ = socket.recv_fds(sock, 1024, 2)
     assert b"own user" in message and not fds
 
 
 def test_a_grpc_call_that_was_given_up_has_no_peer():
-    service = Service(SimpleNamespace(store=None), None)
-    assert service._caller(SimpleNamespace(peer=lambda: "unknown")) == LOCAL
+    assert Service._caller(None, SimpleNamespace(peer=lambda: "unknown")) == LOCAL

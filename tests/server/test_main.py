@@ -1,5 +1,4 @@
 import socket
-import subprocess
 
 import psutil
 import pytest
@@ -8,14 +7,7 @@ from kvstore_client.local import LocalNode
 from kvstore_server import settings
 from kvstore_server.errors import SetupError
 from tests.blocks import chain, figures
-
-
-def refusal(*flags):
-    command = [*LocalNode.command, "--listen", "127.0.0.1:0", "--ram", "4MiB", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 2
-    (line,) = result.stderr.splitlines()
-    return line
+from tests.server.raw import refusal
 
 
 @pytest.mark.parametrize(
@@ -23,7 +15,7 @@ def refusal(*flags):
     [
         (["--rma", "1G"], "--rma"),
         (["--ram", "lots"], "bad --ram: 'lots' is not a size"),
-        (["--ram", "900TB"], "is free; lower it"),
+        (["--ram", "900TB"], "is free on this host; lower --ram"),
         (["--socket", "/dev/null/socket"], "choose another --socket"),
     ],
 )

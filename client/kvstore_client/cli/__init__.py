@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from kvstore import AccessError
 from kvstore.commands import run_command
 from kvstore_client.cli import commands
 from kvstore_client.cli.errors import CommandError
@@ -35,5 +36,5 @@ def main() -> None:
     logging.disable(logging.WARNING)  # the reports count what the client would warn of
     try:
         run_command(build_app(*sys.argv[1:2]), "kvstore")
-    except CommandError as error:
+    except (CommandError, AccessError) as error:
         sys.exit(f"kvstore: {printable(str(error))}")

@@ -1,21 +1,24 @@
 """The store that a command works on: the user's, or a throwaway node."""
 
 import contextlib
+import os
 import secrets
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from typer import BadParameter
 
 from kvstore import Keys, Namespace
+from kvstore.tokens import acting_on
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.options import DEFAULT_SCRATCH
 from kvstore_client.cli.output import Report
 from kvstore_client.cli.signals import guarded
 from kvstore_client.client import Client
+from kvstore_client.dialer import TLS_VARIABLES, Dialer, File
 from kvstore_client.local import LocalNode
 
 # Long enough that a slow call is measured, instead of being counted as a miss.
@@ -30,16 +33,19 @@ class Throwaway:
     drive_bytes: int = 0
     scratch: Path = DEFAULT_SCRATCH
     nodes: int = 1
+    flags: tuple[str, ...] = ()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
+            for name in os.environ.keys() & TLS_VARIABLES:  # they are for the user's own store
+                stack.callback(os.environ.update, {name: os.environ.pop(name)})
             yield ",".join([stack.enter_context(self._node()) for _ in range(self.nodes)])
 
     @contextlib.contextmanager
     def _node(self) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
-            flags = [f"--ram={self.ram_bytes}"]
+            flags = [f"--ram={self.ram_bytes}", *self.flags]
             if self.drives:
                 folder = stack.enter_context(self._folder())
                 flags += (
@@ -71,11 +77,36 @@ def open_store(target: str | None, otherwise: Throwaway) -> contextlib.AbstractC
     return guarded(otherwise.running()) if target is None else contextlib.nullcontext(target)
 
 
-def connect(target: str, lane: str = "auto") -> Client:
+def connect(target: str, lane: str = "auto", token: File | None = None) -> Client:
     try:
-        return Client(target, lane=lane, timeout=_PATIENCE_S)
+        return Client(target, lane=lane, timeout=_PATIENCE_S, token=token)
     except ValueError as error:
         raise BadParameter(str(error)) from None
+
+
+def each_tenant(
+    target: str, tenant: str | None = None, *, admin: bool = False
+) -> list[tuple[str, Dialer]]:
+    """The tenants that the token covers, or the one named. Nodes without tenants have one, ""."""
+    with connect(target) as client:
+        nodes = [node for node in live_stats(client).values() if node["up"]]
+    dialer = Dialer.of()
+    administered = sorted({name for node in nodes for name in node["tenants"]})
+    own = sorted({node["tenant"] for node in nodes})
+    if admin and any(own) and not administered:
+        raise CommandError("this needs the admin token, in KVSTORE_TOKEN or KVSTORE_TOKEN_FILE")
+    if len(own) > 1 and not all(own) and administered:
+        raise CommandError("only some of these nodes have tenants; give the two kinds in turn")
+    names = administered or own
+    if tenant is not None and tenant not in names:
+        known = f"the token covers {', '.join(names)}" if any(names) else "the nodes have none"
+        raise CommandError(f"there is no tenant {tenant!r}: {known}")
+    if not administered:
+        return [(own[-1], dialer)]
+    token = dialer.read_token().removeprefix(acting_on(own[0], ""))
+    return [
+        (n, replace(dialer, token=acting_on(n, token))) for n in ([tenant] if tenant else names)
+    ]
 
 
 def live_stats(client: Client) -> dict[str, Report]:

@@ -58,10 +58,20 @@ class Members:
         self._source = targets.parse(target)
         self._near_address = near and targets.node_address(near)
         self._dialer = dialer
+        if dialer.tls and not dialer.tls.name and isinstance(self._source, targets.Resolved):
+            # The addresses come from DNS, which is not to be trusted with whom they belong to.
+            self._dialer = replace(dialer, tls=replace(dialer.tls, name=self._source.name))
         self._view = View()
         self._started = self._listed = self._settled = False
         self._lock = threading.Condition()
         self._closed = threading.Event()
+
+    @property
+    def denial(self) -> str:
+        """Some nodes may refuse a token while it is rotated, which makes them only down."""
+        if self._view.peers:
+            return ""
+        return next((peer.node.denial for peer in self.peers if peer.node.denial), "")
 
     def start(self) -> None:
         with self._lock:

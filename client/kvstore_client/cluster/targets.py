@@ -35,11 +35,11 @@ class Listed:
 
 class Resolved:
     def __init__(self, text: str) -> None:
-        self._name, self._port = split_address(node_address(text))
+        self.name, self._port = split_address(node_address(text))
 
     def updates(self, closed: threading.Event) -> Iterator[set[str]]:
         while not closed.is_set():
-            found = socket.getaddrinfo(self._name, self._port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(self.name, self._port, type=socket.SOCK_STREAM)
             yield {join_address(str(place[0]), self._port) for *_, place in found}
             closed.wait(_RESOLVE_S)
 

@@ -22,7 +22,8 @@ def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     known = [*own, *_CLIENT_OPTIONS]
     if unknown := sorted(settings.keys() - known):
         raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")
-    return Client(**{name: settings[name] for name in _CLIENT_OPTIONS if name in settings})
+    options = {name: settings[name] for name in _CLIENT_OPTIONS if name in settings}
+    return Client(**options).forgiving()
 
 
 def in_calls(move: Callable[[Keys, Any], Array], keys: Keys, blocks: Any, sizes: Any) -> Array:

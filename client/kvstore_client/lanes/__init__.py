@@ -1,4 +1,4 @@
-"""A lane is a way to reach a node. Each fails with OSError or ProtocolError, and nothing else."""
+"""A lane is a way to reach a node. It fails only with OSError, ProtocolError or AccessError."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol

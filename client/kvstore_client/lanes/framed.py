@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from kvstore import ProtocolError, framing, memory, protocol
+from kvstore import AccessError, ProtocolError, framing, memory, protocol
 from kvstore.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.protocol import Method
+from kvstore.tls import TlsSocket
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, drain, skip
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move
 
 _READ_BYTES = 32 << 10
@@ -24,11 +26,18 @@ class FramedLane:
     """An idle connection ties this client to the node. Its end shows that either has gone."""
 
     def __init__(
-        self, name: str, family: int, address: Any, hello: pb.HelloRequest, deadline: Deadline
+        self, family: int, address: Any, entry: Entry, hello: pb.HelloRequest, deadline: Deadline
     ) -> None:
-        self.name = name
+        self.name = "shm" if family == socket.AF_UNIX else "tcp"
+        self._tls = entry.tls.for_tcp() if entry.tls and self.name == "tcp" else None
+        self._node_name = entry.node_name
         self.arena: memoryview | None = None
-        self._family, self._address, self._hello = family, address, hello
+        self._family, self._address, self._hello = (
+            family,
+            address,
+            pb.HelloRequest(token=entry.token),
+        )
+        self._hello.MergeFrom(hello)
         self._anchor = self._open(protocol.ATTACH, deadline)
 
     def connect(self, deadline: Deadline) -> "FramedConnection":
@@ -48,7 +57,10 @@ class FramedLane:
 
     def _open(self, greeting: Method, deadline: Deadline) -> "FramedConnection":
         local = self.name == "shm"
-        connection = FramedConnection(socket.socket(self._family))
+        sock = socket.socket(self._family)
+        if self._tls:
+            sock = TlsSocket.over(sock, self._tls, self._node_name)
+        connection = FramedConnection(sock)
         with contextlib.ExitStack() as on_error:
             on_error.callback(connection.close)
             if not local:
@@ -154,7 +166,8 @@ class FramedConnection:
         if code == method.code:
             return framing.parse_message(method.reply, body)
         if code == framing.REFUSAL:
-            raise ProtocolError(framing.parse_message(pb.Refusal, body).reason)
+            refusal = framing.parse_message(pb.Refusal, body)
+            raise (AccessError if refusal.denied else ProtocolError)(refusal.reason)
         raise ProtocolError(f"{method.name} was answered with method {code}")
 
     def _allow(self, deadline: Deadline) -> None:

@@ -2,16 +2,18 @@
 
 import contextlib
 import queue
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 
-from kvstore import ProtocolError, chunks, framing, protocol
+from kvstore import AccessError, ProtocolError, chunks, framing, protocol, tokens
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views
 from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move
 
 _OPTIONS = [
@@ -21,10 +23,18 @@ _OPTIONS = [
 ]
 
 
-def say_hello(address: str, request: pb.HelloRequest, deadline: Deadline) -> pb.HelloReply:
+def say_hello(entry: Entry, request: pb.HelloRequest, deadline: Deadline) -> pb.HelloReply:
     """Leaves no channel open, so that a client on a faster lane can fork."""
-    with _channel(address) as channel:
-        reply: pb.HelloReply = GrpcConnection(channel).call(protocol.HELLO, request, deadline)
+    with _channel(entry) as channel:
+        connection = GrpcConnection(channel, entry.token)
+        try:
+            reply: pb.HelloReply = connection.call(protocol.HELLO, request, deadline)
+        except ConnectionError as error:
+            # gRPC tells of a mismatch in TLS only in these words of its own.
+            if not re.search(r"(?i)handshake|socket closed|reset by peer|verification", str(error)):
+                raise
+            hint = "check the node's TLS against" if entry.tls else "if the node has TLS, set"
+            raise ConnectionError(f"{error}; {hint} KVSTORE_CA, or tls=") from None
         return reply
 
 
@@ -32,13 +42,13 @@ class GrpcLane:
     name = "grpc"
     arena: memoryview | None = None
 
-    def __init__(self, address: str, hello: pb.HelloRequest) -> None:
-        self._channel = _channel(address)
+    def __init__(self, entry: Entry, hello: pb.HelloRequest) -> None:
+        self._channel, self._token = _channel(entry), entry.token
         attach: Any = self._channel.unary_stream(protocol.ATTACH.path)
-        self._anchor = attach(hello.SerializeToString())
+        self._anchor = attach(hello.SerializeToString(), None, _metadata(entry.token))
 
     def connect(self, deadline: Deadline) -> "GrpcConnection":
-        return GrpcConnection(self._channel)
+        return GrpcConnection(self._channel, self._token)
 
     def wait_until_closed(self) -> None:
         with self._channel, contextlib.suppress(grpc.RpcError):
@@ -55,14 +65,15 @@ class GrpcLane:
 class GrpcConnection:
     arena: memoryview | None = None
 
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, token: str) -> None:
         self.replies = 0
+        self._metadata = _metadata(token)
         self._channel: Any = channel
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
         def start(timeout: float) -> Any:
             stub = self._channel.unary_unary(method.path)
-            return stub.future(request.SerializeToString(), timeout)
+            return stub.future(request.SerializeToString(), timeout, self._metadata)
 
         with _running(start, deadline) as call:
             return self._parse(method, call.result())
@@ -75,7 +86,7 @@ class GrpcConnection:
 
         def start(timeout: float) -> Any:
             stub = self._channel.stream_unary(protocol.PUT.path)
-            return stub.future(iter(outbox.get, None), timeout)
+            return stub.future(iter(outbox.get, None), timeout, self._metadata)
 
         def post(message: bytes | None) -> None:
             while not call.done():
@@ -101,7 +112,7 @@ class GrpcConnection:
     ) -> Iterator[tuple[pb.GetReply, Move]]:
         def start(timeout: float) -> Any:
             return self._channel.unary_stream(protocol.GET.path)(
-                request.SerializeToString(), timeout
+                request.SerializeToString(), timeout, self._metadata
             )
 
         data = Cursor([])
@@ -129,8 +140,16 @@ class GrpcConnection:
         return framing.parse_message(method.reply, raw)
 
 
-def _channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+def _channel(entry: Entry) -> grpc.Channel:
+    target = f"dns:///{entry.address}"
+    if entry.tls is None:
+        return grpc.insecure_channel(target, _OPTIONS)
+    name = ("grpc.ssl_target_name_override", entry.node_name)
+    return grpc.secure_channel(target, entry.tls.for_grpc(), [*_OPTIONS, name])
+
+
+def _metadata(token: str) -> list[tuple[str, str]] | None:
+    return [(tokens.METADATA_KEY, f"{tokens.SCHEME} {token}")] if token else None
 
 
 @contextlib.contextmanager
@@ -157,5 +176,6 @@ def _translated() -> Iterator[None]:
         kind = {
             grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
             grpc.StatusCode.INVALID_ARGUMENT: ProtocolError,
+            grpc.StatusCode.UNAUTHENTICATED: AccessError,
         }.get(error.code(), ConnectionError)
         raise kind(error.details()) from None

@@ -1,4 +1,4 @@
-"""The gRPC lane: the whole API for any language, with health and reflection."""
+"""The gRPC lane: the whole API for any language."""
 
 import asyncio
 import contextlib
@@ -9,18 +9,16 @@ from urllib.parse import unquote
 
 import grpc
 import numpy as np
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from kvstore import ProtocolError, checksums, chunks, framing, protocol
 from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
+from kvstore_server.access import Grant
 from kvstore_server.admission.control import LOCAL, Caller
-from kvstore_server.api import Api
-from kvstore_server.errors import SetupError
-from kvstore_server.lanes.watchdog import Watch, Watchdog
+from kvstore_server.lane_stats import LaneStats
+from kvstore_server.lanes.watchdog import Watch
 from kvstore_server.reading import Part
 
 log = logging.getLogger(__name__)
@@ -28,65 +26,32 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Handler = Callable[[Any, Context], Awaitable[bytes | None]]
 
-_OPTIONS = [
-    *chunks.KEEPALIVE,
-    ("grpc.so_reuseport", 0),  # or a second node would silently share the port
-    # Left to grow, each stream's window would let megabytes pile up here unread.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 128 << 10),
-]
-_MAX_CALLS = 4096
 _CHUNKS_IN_FLIGHT = 12
 _TURN_S = 0.1
+_REVOKED_WITHIN_S = 1.0
 _HASH_ON_LOOP_BYTES = 1 << 20
 
 
-class GrpcLane:
-    """Handlers take and give serialised messages, so that a malformed one gets a clear error."""
-
-    def __init__(self, api: Api, watchdog: Watchdog) -> None:
-        self._server = grpc.aio.server(
-            handlers=[Service(api, watchdog).handlers()],
-            options=_OPTIONS,
-            maximum_concurrent_rpcs=_MAX_CALLS,
-        )
-        self._health = health.aio.HealthServicer()
-
-    async def start(self, address: str) -> int:
-        """Returns the port."""
-        try:
-            port = self._server.add_insecure_port(address)
-        except RuntimeError:
-            raise SetupError(f"cannot listen on {address}; choose another with --listen") from None
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        await self._health.set(protocol.SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        names = (protocol.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self._server)
-        await self._server.start()
-        return port
-
-    async def stop(self) -> None:
-        await self._health.enter_graceful_shutdown()
-        await self._server.stop(None)
-
-
 class Service:
-    def __init__(self, api: Api, watchdog: Watchdog) -> None:
-        self._api, self._store, self._watchdog = api, api.store, watchdog
-        self._turns = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
+    """What one token's calls do. Handlers take and give serialised messages, so that a malformed
+    one gets a clear error.
+    """
 
-    def handlers(self) -> grpc.GenericRpcHandler:
-        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        table: dict[str, Any] = {m.name: unary(_guard(self._instant(m))) for m in self._api.instant}
-        table |= {m.name: unary(_guard(self._awaited(m))) for m in self._api.awaited}
-        table["Attach"] = streaming(_guard(self._attach))
-        table["Get"] = streaming(_guard(self._get))
-        table["Put"] = grpc.stream_unary_rpc_method_handler(_guard(self._put))
-        return grpc.method_handlers_generic_handler(protocol.SERVICE, table)
+    def __init__(self, grant: Grant, stats: LaneStats) -> None:
+        self._grant, self._stats = grant, stats
+        self._api, self._store = grant.tenant.api, grant.tenant.api.store
+        self._turns = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
+        self.handlers: dict[Method, Handler] = {
+            **{method: self._instant(method) for method in grant.instant},
+            **{method: self._awaited(method) for method in self._api.awaited},
+            protocol.ATTACH: self._attach,
+            protocol.GET: self._get,
+            protocol.PUT: self._put,
+        }
 
     def _instant(self, method: Method) -> Handler:
         async def answer(raw: bytes, _: Context) -> bytes:
-            reply = self._api.instant[method](framing.parse_message(method.request, raw))
+            reply = self._grant.instant[method](framing.parse_message(method.request, raw))
             return bytes(reply.SerializeToString())
 
         return answer
@@ -104,7 +69,9 @@ class Service:
         reply = self._api.hello(request)
         try:
             await context.write(reply.SerializeToString())
-            await asyncio.Event().wait()  # until the call is cancelled
+            with self._stats.connection():
+                while not self._grant.revoked:  # or until the call is cancelled
+                    await asyncio.sleep(_REVOKED_WITHIN_S)
         finally:
             if request.client_id:
                 self._store.pins.forget(request.client_id)
@@ -214,18 +181,9 @@ class Service:
     def _watched(self) -> Iterator[Watch]:
         task = asyncio.current_task()
         assert task
-        self._watchdog.watches.add(watch := Watch(task.cancel))
+        watches = self._grant.tenant.watchdog.watches
+        watches.add(watch := Watch(task.cancel, self._stats))
         try:
             yield watch
         finally:
-            self._watchdog.watches.remove(watch)
-
-
-def _guard(handler: Handler) -> Handler:
-    async def guarded(request: Any, context: Context) -> bytes | None:
-        try:
-            return await handler(request, context)
-        except ProtocolError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-
-    return guarded
+            watches.remove(watch)

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from socket import MSG_DONTWAIT, MSG_WAITALL
 
-from kvstore import framing
+from kvstore import ProtocolError, framing
 from kvstore.framing import MAX_VIEWS
+from kvstore.protocol import METHODS, Method
+from kvstore.tls import TlsSocket
 from kvstore.views import Views, drain, pieces, skip
+from kvstore_server.lane_stats import LaneStats
 from kvstore_server.lanes.movers import Movers
 from kvstore_server.lanes.watchdog import Watch
 
@@ -22,9 +25,14 @@ _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees 
 class Pipe:
     """The socket blocks, for the threads' sake. The loop always passes MSG_DONTWAIT."""
 
-    def __init__(self, sock: socket.socket, movers: Movers) -> None:
-        self.sock = sock
-        self.watch = Watch(self.abort)
+    def __init__(self, sock: socket.socket, movers: Movers, stats: LaneStats) -> None:
+        self.sock, self.stats = sock, stats
+        self.local = sock.family == socket.AF_UNIX
+        self.peer = "this host"
+        with contextlib.suppress(OSError):  # it has gone already, as the first read will show
+            self.peer = self.peer if self.local else sock.getpeername()[0]
+        self.watch = Watch(self.abort, stats)
+        self._tls = sock if isinstance(sock, TlsSocket) else None
         self._movers = movers
         self._loop = asyncio.get_running_loop()
         self._buffer = b""
@@ -33,8 +41,19 @@ class Pipe:
         sock.setblocking(True)
 
     @property
+    def encrypted(self) -> bool:
+        return self._tls is not None
+
+    @property
     def buffered(self) -> bool:
         return bool(self._buffer)
+
+    async def read_header(self) -> tuple[Method, int]:
+        """A frame's method, and the length of its message."""
+        code, length = framing.parse_header(await self.read(framing.HEADER.size))
+        if (method := METHODS.get(code)) is None:
+            raise ProtocolError(f"there is no method {code}")
+        return method, length
 
     async def read(self, count: int) -> bytes:
         """Memory grows only as bytes arrive, whatever length the client has announced."""
@@ -49,8 +68,11 @@ class Pipe:
             self._listening = True
             self._loop.add_reader(self.sock.fileno(), self._on_readable)
             self.sock.setblocking(True)  # uvloop has just turned that off
-        self._readable = self._loop.create_future()
-        await self._readable
+        if self._tls and self._tls.buffered:
+            await asyncio.sleep(0)
+        else:
+            self._readable = self._loop.create_future()
+            await self._readable
         try:
             data = self.sock.recv(_READ_BYTES, MSG_DONTWAIT)
         except BlockingIOError:

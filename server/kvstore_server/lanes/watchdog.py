@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
+from kvstore_server.lane_stats import LaneStats
+
 log = logging.getLogger(__name__)
 
 _PATIENCE_S = 30.0
@@ -14,6 +16,7 @@ _PATIENCE_WHEN_STARVED_S = 0.75
 @dataclass(eq=False, slots=True)
 class Watch:
     abort: Callable[[], object]
+    stats: LaneStats
     since: float | None = None  # when the client last made progress, if the next move is its own
 
     def expect_client(self) -> None:
@@ -33,4 +36,5 @@ class Watchdog:
             if (since := watch.since) is not None and since < cutoff:
                 log.warning("dropping a client that stalled for %.1f s", monotonic() - since)
                 watch.pause()
+                watch.stats.turned_away["stalled"] += 1
                 watch.abort()

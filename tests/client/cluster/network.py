@@ -63,7 +63,8 @@ class Host:
 class HostedNode(LocalNode):
     def __init__(self, host, *flags):
         self.host, self.command = host, (*host.enter, *LocalNode.command)
-        super().__init__("--listen=0.0.0.0:7400", "--log-level=error", *flags)
+        trusted = "--allow-unauthenticated", "--allow-unencrypted"
+        super().__init__("--listen=0.0.0.0:7400", "--log-level=error", *trusted, *flags)
 
     def start(self):
         super().start()

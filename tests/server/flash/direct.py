@@ -8,8 +8,9 @@ import numpy as np
 import uvloop
 
 from kvstore import checksums
-from kvstore_server.node import open_store
 from kvstore_server.settings import Settings
+from kvstore_server.stores import open_stores
+from kvstore_server.tenants import Share
 from tests.server.flash.faulty import FaultyFiles, Power
 
 
@@ -27,8 +28,10 @@ class Direct:
         self.settings |= changes
         self._starts += 1
         self.power = power = Power(self._starts)
-        opening = open_store(Settings(**self.settings), lambda folder: FaultyFiles(folder, power))
-        self.store = self.run(self._stack.enter_async_context(opening))
+        opening = open_stores(
+            {"": Share(Settings(**self.settings))}, lambda folder: FaultyFiles(folder, power)
+        )
+        self.store = self.run(self._stack.enter_async_context(opening))[""]
         self.drives = self.store.flash.drives
         return self
 

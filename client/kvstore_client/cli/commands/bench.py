@@ -24,7 +24,7 @@ from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report, show_rate, show_time
 from kvstore_client.cli.workers import Worker, call_all, start_workers
 from kvstore_client.client import Client
-from kvstore_client.session import LANES
+from kvstore_client.dialer import LANES
 
 T = TypeVar("T")
 

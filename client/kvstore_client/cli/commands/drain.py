@@ -1,6 +1,7 @@
 """`kvstore drain`: gets a node ready to leave its cluster."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from time import monotonic
@@ -10,13 +11,12 @@ from rich.console import Console, RenderableType
 from typer import Argument, BadParameter, Option
 
 from kvstore.units import show_size
-from kvstore_client.cli import options, output
+from kvstore_client.cli import options, output, store
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report, printable, show_time
 from kvstore_client.cluster import Cluster
-from kvstore_client.cluster.draining import Drain, set_draining
+from kvstore_client.cluster.draining import Drain, Progress, set_draining
 from kvstore_client.cluster.targets import node_address
-from kvstore_client.dialer import Dialer
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
 
@@ -35,34 +35,30 @@ def drain(
 
     Clients go on reading from the node, but put new blocks elsewhere, until it restarts.
     """
-    with contextlib.ExitStack() as stack:
-        try:
-            source = NodeClient(Node(node_address(node), Dialer()))
-            stack.callback(source.close)
-            if undo:
-                set_draining(source, False)
-                report: Report = {"draining": False}
-            elif target:
-                cluster = stack.enter_context(
-                    contextlib.closing(Cluster(target, Dialer(), replicas))
-                )
-                report = _hand_over(Drain(cluster, source, patience))
-            else:
-                raise BadParameter("name the node's cluster with --target")
-        except ValueError as error:
-            raise BadParameter(str(error)) from None
-        except ConnectionError as error:
-            raise CommandError(str(error)) from None
-        except TimeoutError as error:
-            raise CommandError(f"{error}; drain again to go on, or use --undo") from None
-    output.emit({"node": node, **report}, _render, as_json)
+    if not (undo or target):
+        raise BadParameter("name the node's cluster with --target")
+    began, done = monotonic(), Counter[str]()
+    try:
+        for _, dialer in store.each_tenant(address := node_address(node), admin=True):
+            with contextlib.closing(NodeClient(Node(address, dialer))) as source:
+                if undo or not target:
+                    set_draining(source, False)
+                    continue
+                with contextlib.closing(Cluster(target, dialer, replicas)) as cluster:
+                    done.update(asdict(_hand_over(Drain(cluster, source, patience))))
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+    except ConnectionError as error:
+        raise CommandError(str(error)) from None
+    except TimeoutError as error:
+        raise CommandError(f"{error}; drain again to go on, or use --undo") from None
+    report = {} if undo else {**done, "elapsed_s": monotonic() - began}
+    output.emit({"node": node, "draining": not undo, **report}, _render, as_json)
 
 
-def _hand_over(work: Drain) -> Report:
-    began = monotonic()
+def _hand_over(work: Drain) -> Progress:
     with Console(stderr=True).status("Draining") as status:
-        progress = work.run(lambda done: status.update(f"Draining: {done.blocks:,} blocks"))
-    return {"draining": True, **asdict(progress), "elapsed_s": monotonic() - began}
+        return work.run(lambda done: status.update(f"Draining: {done.blocks:,} blocks"))
 
 
 def _render(r: Report) -> Iterator[RenderableType]:

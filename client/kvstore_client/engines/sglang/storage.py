@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 
 from kvstore import Keys
 from kvstore.arrays import Array
+from kvstore.names import UNKNOWN
 from kvstore_client.engines import common
 from kvstore_client.engines.sglang import naming
 from kvstore_client.engines.sglang.pages import Pages
@@ -151,7 +152,9 @@ class KVStoreStorage(HiCacheStorage):
 
     def _keys(self, pool: str, names: list[str]) -> Keys:
         space = self._pools[pool].space
-        return (replace(space, salt=self._epoch) if self._epoch else space).named(names)
+        keys = (replace(space, salt=self._epoch) if self._epoch else space).named(names)
+        keys.lineage["salt"] = UNKNOWN  # it is inside SGLang's hash, and `kvstore clear` says so
+        return keys
 
     def _is_stale(self) -> bool:
         """After an update, pages in SGLang's own tiers may come from either set of weights."""

@@ -36,7 +36,7 @@ class StoredModel:
         self._model = model
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_argument = cache_argument(self._base) or ""
-        self._store = store
+        self._store = store.forgiving()
         self._naming = Naming(self._base, block_tokens)
         self._probed: tuple[Namespace, Layout] | None = None
         self._warned: set[str] = set()

@@ -1,0 +1,105 @@
+"""TLS for the `tcp` lane, under the calls that the lane makes on a plain socket.
+
+`ssl.SSLSocket` takes no flags and no lists of buffers, and makes a system call or two for each
+16 KiB record. Here OpenSSL works on memory, and the socket moves many records at a time.
+"""
+
+import contextlib
+import socket
+import ssl
+from collections.abc import Iterable
+from typing import Any, Self
+
+_RECORD_BYTES = 16 << 10
+_BATCH_BYTES = 256 << 10  # small enough to stay in the CPU's cache
+
+
+class TlsSocket(socket.socket):
+    """The handshake happens within the first calls. After BlockingIOError, repeat the call."""
+
+    _unsent = memoryview(b"")
+    _sealed = 0  # how many of the caller's bytes are in those records
+
+    @classmethod
+    def over(cls, plain: socket.socket, context: ssl.SSLContext, node_name: str | None) -> Self:
+        """Takes over the plain socket. A client gives the name that the node must prove."""
+        sock = cls(fileno=plain.detach())
+        sock._begin(context, node_name)
+        return sock
+
+    @property
+    def buffered(self) -> bool:
+        """Whether there may be more to read, although the descriptor is not readable."""
+        return bool(self._incoming.pending or self._tls.pending())
+
+    def recv(self, count: int, flags: int = 0, /) -> bytes:
+        while True:
+            try:
+                return self._tls.read(min(count, _RECORD_BYTES))
+            except ssl.SSLError as error:
+                if not self._carry_on(error, flags):
+                    return b""
+
+    def recvmsg_into(self, views: Any, _: int = 0, flags: int = 0, /) -> tuple[int, Any, int, Any]:
+        read: Any = self._tls.read
+        count = 0
+        try:
+            for view in views:
+                while view:
+                    try:
+                        if not (length := read(_RECORD_BYTES, view)):
+                            return count, [], 0, None
+                        view, count = view[length:], count + length
+                    except ssl.SSLError as error:
+                        # Whoever waits has a deadline to look at, so wait only for the first byte.
+                        if not self._carry_on(error, socket.MSG_DONTWAIT if count else flags):
+                            return count, [], 0, None
+        except BlockingIOError:
+            if not count:
+                raise
+        return count, [], 0, None
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        return self.sendmsg([memoryview(data)], (), flags)
+
+    def sendmsg(self, views: Any, _: Any = (), flags: int = 0, address: Any = None, /) -> int:
+        """Bytes count as sent only once their records have gone to the kernel."""
+        while not self._sealed:
+            try:
+                self._sealed = self._seal(views)
+            except ssl.SSLError as error:
+                if not self._carry_on(error, flags):
+                    raise ConnectionError("the connection closed in its TLS handshake") from None
+        self._flush(flags)
+        count, self._sealed = self._sealed, 0
+        return count
+
+    def _begin(self, context: ssl.SSLContext, node_name: str | None) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, node_name is None, node_name)
+
+    def _seal(self, views: Iterable[memoryview]) -> int:
+        count, batch = 0, []
+        for view in views:
+            batch.append(view[: _BATCH_BYTES - count])
+            if (count := count + len(batch[-1])) == _BATCH_BYTES:
+                break
+        rest = batch[0] if len(batch) == 1 else memoryview(b"".join(batch))  # records stay full
+        while rest:
+            rest = rest[self._tls.write(rest) :]
+        return count
+
+    def _carry_on(self, error: ssl.SSLError, flags: int) -> bool:
+        """Gives OpenSSL what it was waiting for. False if the other side has closed."""
+        if not isinstance(error, ssl.SSLWantReadError):
+            with contextlib.suppress(OSError):  # an alert, which tells the other side why
+                self._flush(socket.MSG_DONTWAIT)
+            raise error
+        flags &= socket.MSG_DONTWAIT
+        self._flush(flags)
+        return self._incoming.write(super().recv(_BATCH_BYTES, flags)) > 0
+
+    def _flush(self, flags: int) -> None:
+        while self._unsent or self._outgoing.pending:
+            self._unsent = self._unsent or memoryview(self._outgoing.read())
+            self._unsent = self._unsent[super().send(self._unsent, flags | socket.MSG_NOSIGNAL) :]

@@ -1,0 +1,179 @@
+import contextlib
+import shutil
+import socket
+import ssl
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvstore import framing, protocol
+from kvstore.tls import TlsSocket
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import skip
+from kvstore_client import Client, Tls
+from kvstore_client.cli.commands.secrets import secrets as make_secrets
+from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
+from kvstore_client.lanes.grpc_lane import say_hello
+from kvstore_client.local import LocalNode
+from kvstore_server.certificate import Certificate
+from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.server.raw import greeting, hello, lane_socket, next_frame, refusal
+
+HELLO = pb.HelloRequest(protocol=protocol.VERSION)
+
+
+@pytest.fixture(scope="module")
+def node(secrets):
+    with LocalNode("--ram=128MiB", "--log-level=error", *secrets.tenants, *secrets.tls) as node:
+        yield node
+
+
+@pytest.fixture(scope="module")
+def strangers(tmp_path_factory):
+    make_secrets(folder := tmp_path_factory.mktemp("strangers"))
+    return folder
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 1), (3000, 513), (40, 23_040), (9, MIB + 1)])
+def test_blocks_cross_each_lane(node, connect, secrets, lane, count, size):
+    client = connect(node, lane=lane, token=secrets.a, tls=secrets.ca)
+    keys, blocks = chain(count, (lane, size)), contents(count, size)
+    assert client.put(keys, blocks).all()
+    assert holds(client, keys, blocks).all()
+    assert client.get(keys) == [block.tobytes() for block in blocks]
+    assert figures(client)["lane"] == lane
+
+
+def test_the_environment_is_enough(node, connect, secrets, monkeypatch):
+    monkeypatch.setenv("KVSTORE_CA", str(secrets.ca))
+    monkeypatch.setenv("KVSTORE_TOKEN_FILE", str(secrets.folder / "b.token"))
+    assert figures(connect(node))["tenant"] == "b"
+    port = node.address.rpartition(":")[2]
+    with Client(f"dns://localhost:{port}", lane="tcp", timeout=20) as client:
+        assert client.put(chain(1, "dns"), [b"x"]).all()
+
+
+def test_the_tcp_lane_is_standard_tls_and_nothing_else(node, secrets):
+    credentials = {"token": secrets.a, "ca": secrets.ca}
+    context = ssl.create_default_context(cafile=secrets.ca)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    with context.wrap_socket(lane_socket(node, **credentials), server_hostname="kvstore") as sock:
+        sock.sendall(greeting(secrets.a))
+        assert sock.version() == "TLSv1.3"
+        assert framing.parse_header(sock.recv(4096))[0] != framing.REFUSAL
+    with lane_socket(node, **credentials) as sock, contextlib.suppress(ConnectionResetError):
+        sock.sendall(greeting(secrets.a))
+        assert not sock.recv(4096).startswith(framing.MAGIC)
+    with lane_socket(node, "shm", **credentials) as sock:
+        sock.sendall(greeting(secrets.a))
+        assert "needs the run_id" in next_frame(sock).reason
+
+
+def test_a_client_never_settles_for_less(node, start_node, connect, secrets, strangers):
+    plain = start_node("--ram=4MiB", *secrets.tenants)
+    for server, tls in (
+        (plain, secrets.ca),
+        (node, False),
+        (node, True),
+        (node, strangers / "ca.pem"),
+        (node, Tls(secrets.ca, name="elsewhere")),
+    ):
+        client = connect(server, token=secrets.a, tls=tls)
+        assert not client.put(chain(1), [b"x"]).any()
+        assert "KVSTORE_CA" in figures(client)["error"]
+
+
+def test_the_token_is_not_shown_to_another_socket_of_the_same_name(
+    start_node, connect, secrets, tmp_path
+):
+    node = start_node("--ram=4MiB", *secrets.tenants, f"--socket={tmp_path}/shm")
+    (tmp_path / "shm").rename(tmp_path / "moved")
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(f"{tmp_path}/shm")
+        other.listen()
+        other.setblocking(False)
+        assert figures(connect(node, token=secrets.a))["lane"] == "tcp"
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+
+def test_mutual_tls(start_node, connect, secrets, strangers):
+    node = start_node("--ram=4MiB", *secrets.tls, f"--tls-client-ca={secrets.ca}")
+    ours = Tls(secrets.ca, secrets.folder / "client.pem", secrets.folder / "client.key")
+    for lane in "shm", "tcp", "grpc":
+        assert connect(node, lane=lane, tls=ours).put(chain(1, lane), [b"x"]).all()
+    tcp_port = say_hello(Dialer(tls=ours).entry(node.address), HELLO, Deadline(20)).tcp_port
+    for tls in Tls(secrets.ca), Tls(secrets.ca, strangers / "client.pem", strangers / "client.key"):
+        assert not figures(connect(node, tls=tls))["up"]
+        plain = socket.create_connection(("127.0.0.1", tcp_port), 20)
+        sock = tls.for_tcp().wrap_socket(plain, server_hostname="kvstore")
+        with sock, pytest.raises(ssl.SSLError, match="alert"):
+            sock.recv(1)
+
+
+def test_certificates_rotate_without_a_restart(start_node, connect, secrets, strangers, tmp_path):
+    def install(source):
+        for name in "node.pem", "node.key":
+            shutil.copy(source / name, tmp_path / name)
+
+    install(secrets.folder)
+    node = start_node(f"--tls-cert={tmp_path}/node.pem", f"--tls-key={tmp_path}/node.key")
+    assert hello(node, ca=secrets.ca).run_id
+    install(strangers)
+    client = connect(node, lane="tcp", tls=strangers / "ca.pem")
+    eventually(lambda: figures(client)["up"])
+
+
+@pytest.mark.parametrize(
+    ("cert", "key", "cause"),
+    [
+        ("node.pem", "client.key", "do not belong together"),
+        ("a.token", "node.key", "not a certificate and key in PEM"),
+        ("node.pem", "absent", "cannot read --tls-key"),
+    ],
+)
+def test_bad_files_get_one_line(secrets, cert, key, cause):
+    assert cause in refusal(
+        f"--tls-cert={secrets.folder / cert}", f"--tls-key={secrets.folder / key}"
+    )
+
+
+def test_a_clients_bad_files_raise_at_once(secrets, tmp_path):
+    for options in {"tls": tmp_path / "absent"}, {"token": tmp_path}, {"token": "two\nlines"}:
+        with pytest.raises(ValueError, match=r"cannot use|printable"):
+            Client(**options)
+
+
+@settings(max_examples=15)
+@given(*[st.lists(st.integers(1, 300 * KIB), min_size=1, max_size=8)] * 2)
+def test_bytes_arrive_whole_however_they_are_cut_and_however_often_a_send_blocks(
+    secrets, sizes, cuts
+):
+    def views(data, lengths):
+        return [piece.data for piece in np.split(data, np.cumsum(lengths)) if len(piece)]
+
+    def receive():
+        todo = views(received, cuts)
+        while todo:
+            todo = skip(todo, server.recvmsg_into(todo, 0, socket.MSG_WAITALL)[0])
+
+    identity = Certificate(secrets.folder / "node.pem", secrets.folder / "node.key", None)
+    near, far = socket.socketpair()
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * KIB)
+    sent = contents(1, sum(sizes))[0]
+    received = np.zeros_like(sent)
+    with (
+        TlsSocket.over(near, Tls(secrets.ca).for_tcp(), "kvstore") as client,
+        TlsSocket.over(far, identity.for_tcp, None) as server,
+    ):
+        (thread := threading.Thread(target=receive, daemon=True)).start()
+        todo = views(sent, sizes)
+        while todo:
+            with contextlib.suppress(BlockingIOError):
+                todo = skip(todo, client.sendmsg(todo, (), socket.MSG_DONTWAIT))
+        thread.join()
+    assert np.array_equal(sent, received)
