@@ -43,6 +43,13 @@ FIO_OPTIONS = (
 )
 FIO_TIME = "--time_based --ramp_time=300ms --runtime=1s"
 PROMPT_BLOCKS = 128
+ENCRYPTED_SIZES = {
+    LARGE: 2 * GIB,
+    MIB: GIB,
+    64 << 10: GIB,
+    4096: 256 * MIB,
+    512: 64 * MIB,
+}  # a turn
 
 Row = tuple[str, str, str, str, str]
 
@@ -276,14 +283,8 @@ def timed(node: Node, size: int, *jobs: Callable[[], Any]) -> tuple[float, float
 
 def encryption(folder: Path) -> Iterator[Row]:
     (key := folder / "key").write_text(secrets.token_hex(32))
-    for size, count in (
-        (LARGE, 64),
-        (MIB, 2048),
-        (64 << 10, 1 << 14),
-        (4096, 1 << 17),
-        (512, 1 << 18),
-    ):
-        blocks, held = noise(min(2 * LARGE // size, 1024), size), count * size
+    for size, held in ENCRYPTED_SIZES.items():
+        blocks, count = noise(min(2 * LARGE // size, 1024), size), held // size
         outs = [noise(len(blocks), size) for _ in range(2)]
         rates = defaultdict(list)
         with contextlib.ExitStack() as stack:

@@ -14,7 +14,6 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import ciphers
 from cryptography.hazmat.primitives.ciphers.algorithms import AES
 from cryptography.hazmat.primitives.ciphers.modes import GCM
-from numpy.lib.stride_tricks import sliding_window_view
 
 from kvstore.arrays import Array, batches, round_up, starts_of
 from kvstore_server.flash import transfers
@@ -23,14 +22,14 @@ from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import NONCE_BYTES, TAG_BYTES
 from kvstore_server.flash.pool import Pool
 from kvstore_server.flash.transfers import ReadOutcome
-from kvstore_server.space import LARGE_BYTES, PAGE
+from kvstore_server.space import PAGE, footprints
 
-_STAGE_BYTES = 4 << 20  # a call's small blocks must fit at once, as they share pages
+_STAGE_BYTES = 8 << 20  # a call's small blocks must fit at once, as they share pages
 _MOST_STAGES = 64
 
 
 def _new_stage() -> memoryview:
-    stage = mmap.mmap(-1, _STAGE_BYTES, mmap.MAP_PRIVATE)
+    stage = mmap.mmap(-1, _STAGE_BYTES + PAGE, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel may have no huge pages
         stage.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(stage)
@@ -62,7 +61,11 @@ def read(
 
 @dataclass
 class _Staging:
-    """Blocks that fit the stage take one call of the cipher each. Larger ones go in pieces."""
+    """Blocks that fit the stage take one call of the cipher each. Larger ones go in pieces.
+
+    They lie back to back, so that their transfers merge. The cipher wants each one's tag right
+    behind it, which for a moment takes the start of the next.
+    """
 
     files: Files
     cipher: Cipher
@@ -74,20 +77,21 @@ class _Staging:
     seals: Array
 
     def __post_init__(self) -> None:
-        self._nonces, self._tags = np.hsplit(self.seals, [NONCE_BYTES])
-        self._tag_at = sliding_window_view(np.asarray(self.stage), TAG_BYTES, writeable=True)
-        self._fits = self.sizes <= _STAGE_BYTES - TAG_BYTES
+        self._nonces, self._tags = self.seals[:, :NONCE_BYTES], self.seals[:, NONCE_BYTES:]
+        self._fits = self.sizes <= _STAGE_BYTES
         self._outcome = ReadOutcome(np.ones(len(self.sizes), bool))
 
     def write(self) -> int:
         written, arena, stage = 0, self.arena, self.stage
         encrypt = self.cipher.payloads.encrypt_into
-        for which, places in self._layouts(1):
+        for which, places in self._layouts():
+            tags = bytearray()
             for nonce, a, b, c, d in self._spans(which, places):
                 encrypt(nonce, arena[a:b], None, stage[c:d])
-            sizes = self.sizes[which]
-            self._tags[which] = self._tag_at[places + sizes]
-            written += transfers.write(self.files, stage, places, self.offsets[which], sizes)
+                tags += stage[d - TAG_BYTES : d]
+            self._tags[which] = np.frombuffer(tags, (np.uint8, TAG_BYTES))
+            extents = places, self.offsets[which], self.sizes[which]
+            written += transfers.write(self.files, stage, *extents)
         for block in (~self._fits).nonzero()[0].tolist():
             encryptor = self._stream(block).encryptor()
             for piece, *extent in self._pieces(block):
@@ -100,11 +104,12 @@ class _Staging:
     def read(self) -> ReadOutcome:
         arena, stage, good = self.arena, self.stage, self._outcome.good
         decrypt = self.cipher.payloads.decrypt_into
-        for which, places in self._layouts(self.files.sector_bytes):
+        for which, places in self._layouts():
             was_read = good[which] = self._read(places, self.offsets[which], self.sizes[which])
-            which, places = which[was_read], places[was_read]
-            self._tag_at[places + self.sizes[which]] = self._tags[which]
+            which, places = which[was_read][::-1], places[was_read][::-1]
+            tags = each_row(self._tags[which])
             for n, (nonce, a, b, c, d) in enumerate(self._spans(which, places)):
+                stage[d - TAG_BYTES : d] = tags[n]
                 try:
                     decrypt(nonce, stage[c:d], None, arena[a:b])
                 except InvalidTag:
@@ -132,11 +137,10 @@ class _Staging:
         self._outcome.error = max(self._outcome.error, outcome.error)
         return outcome.good
 
-    def _layouts(self, small_unit: int) -> Iterator[tuple[Array, Array]]:
-        """Blocks that fit together, and their places in the stage, each with room for its tag."""
+    def _layouts(self) -> Iterator[tuple[Array, Array]]:
+        """Blocks that fit together, and their places in the stage."""
         which = self._fits.nonzero()[0]
-        unit = PAGE if self.sizes[0] >= LARGE_BYTES else small_unit
-        rooms = round_up(self.sizes[which].astype(np.int64) + TAG_BYTES, unit)
+        rooms = footprints(self.sizes[which])
         for part in batches(rooms, _STAGE_BYTES):
             yield which[part], starts_of(rooms[part])
 
