@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 UNKNOWN = 0xFFFFFFFF  # a tag that may stand for any name
+OTHER = "#other"  # in counters, for all the models that have none of their own
 MAX_NAME = 256  # characters
 
 _MOST_NAMES = 4096

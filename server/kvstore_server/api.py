@@ -14,7 +14,7 @@ from kvstore.arrays import Array, total
 from kvstore.eviction.tree import orphaned_share
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import Mode
-from kvstore.names import is_name
+from kvstore.names import OTHER, is_name
 from kvstore.protocol import MASK, MAX_BLOCK_BYTES, ORIGIN, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.administration import Administration
@@ -258,7 +258,7 @@ class Api:
                 name = setting.label
             yield pb.ModelStats(name=name, mode=modes.of(model), **asdict(traffic))
         if counters.other != Traffic():
-            yield pb.ModelStats(name="#other", mode=Mode.ON, **asdict(counters.other))
+            yield pb.ModelStats(name=OTHER, mode=Mode.ON, **asdict(counters.other))
 
 
 def _mask(mask: Array) -> pb.MaskReply:

@@ -112,7 +112,7 @@ class Eraser:
         await self._ram.changed.until(lambda: not self._index.lingering, monotonic() + _RELEASE_S)
         async with self._wiping:
             self._lingering = await self._held()
-            await wipe_free_space(self._index, self._ram)
+            await wipe_free_space(self._ram)
             return len(self._lingering)
 
     async def _wipe_after_views(self) -> None:

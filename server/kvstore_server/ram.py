@@ -54,6 +54,9 @@ class Ram:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(deadline - monotonic()), self._line:
                     reservation = await self.changed.until(lambda: self._try_reserve(lengths))
+        if reservation and np.count_nonzero(padding := lengths - sizes):
+            # An earlier block's bytes would outlast its erasure there.
+            self.zero((reservation.offsets + sizes)[padding > 0], padding[padding > 0])
         return reservation
 
     def settle(self, reservation: Reservation, which: Array, slots: Array) -> None:

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvstore.arrays import Array, batches
-from kvstore.index import Index
 from kvstore_server.ram import Ram
-from kvstore_server.space import footprints
 
 _WINDOWS = 32  # one at a time is kept from puts
 _STEP_BYTES = 8 << 20  # between two turns of the loop
 _LEAST_BYTES = 2 << 10  # a smaller extent takes as long as this
 
 
-async def wipe_free_space(index: Index, ram: Ram) -> None:
+async def wipe_free_space(ram: Ram) -> None:
     step = -(-ram.space.size // _WINDOWS)
     for start in range(0, ram.space.size, step):
         holes = ram.reserve_holes(start, start + step)
@@ -25,11 +23,6 @@ async def wipe_free_space(index: Index, ram: Ram) -> None:
                 await asyncio.sleep(0)
         finally:
             ram.cancel(holes)
-        await asyncio.sleep(0)
-    for part in index.stretches(_STEP_BYTES // _LEAST_BYTES):
-        sizes = index.size[part]
-        padding = (footprints(sizes) - sizes) * (index.ram[part] >= 0)
-        ram.zero((index.ram[part] + sizes)[padding > 0], padding[padding > 0])
         await asyncio.sleep(0)
 
 
