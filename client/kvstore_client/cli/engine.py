@@ -1,5 +1,6 @@
 """What an inference engine does with the store for each prompt, and the figures that come of it."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvstore import Keys
+from kvstore.arrays import Array
 from kvstore_client.cli.content import Content
 from kvstore_client.cli.output import Report, percentiles, ratio
 from kvstore_client.cli.store import client_problems, connect, live_stats, summed
@@ -36,33 +38,50 @@ class Outcome:
 
 
 class Engine:
-    """Reads and checks the prefix that the store holds, then makes and stores the rest."""
+    """Reads and checks the prefix that the store holds, then makes and stores the rest.
+
+    Threads may share one.
+    """
 
     def __init__(self, target: str, block_bytes: int, lane: str = "auto") -> None:
         self.client = connect(target, lane)
         self._content = Content(block_bytes)
         self._window = max(_WINDOW_BYTES // block_bytes, 1)
-        self._buffers = np.empty((self._window, block_bytes), np.uint8)
+        self._thread = threading.local()
         live_stats(self.client)  # so that no prompt is charged for connecting
 
     def serve(self, keys: Keys) -> Outcome:
         outcome = Outcome(len(keys))
+        self.read(keys, outcome)
+        self.write(keys[outcome.hits :], outcome)
+        return outcome
+
+    def read(self, keys: Keys, outcome: Outcome, skipped: int = 0) -> int:
+        """Leaves out the first `skipped` blocks. Returns how many the store said that it held."""
         held = outcome.timed("match", self.client.match, keys)
-        for part in self._windows(keys[:held]):
-            out = self._buffers[: len(part)]
+        for part in self._windows(keys[skipped:held]):
+            out = self._buffers()[: len(part)]
             out.fill(0)  # or the last prompt's copy of a shared block could pass for this one's
             hit = outcome.timed("get", self.client.get_into, part, out)
             outcome.wrong += self._content.count_wrong(part, out, hit)
             outcome.hits += int(hit.cumprod().sum())
             if not hit.all():
                 break
-        for part in self._windows(keys[outcome.hits :]):
+        return held
+
+    def write(self, keys: Keys, outcome: Outcome) -> None:
+        for part in self._windows(keys):
             stored = outcome.timed("put", self.client.put, part, self._content.make(part))
             outcome.refused += int(np.count_nonzero(~stored))
-        return outcome
 
     def problems(self) -> Counter[str]:
         return client_problems(self.client.stats())
+
+    def _buffers(self) -> Array:
+        if not hasattr(self._thread, "buffers"):
+            self._thread.buffers = np.empty((self._window, self._content.block_bytes), np.uint8)
+        buffers: Array = self._thread.buffers
+        return buffers
 
     def _windows(self, keys: Keys) -> Iterator[Keys]:
         return (keys[start : start + self._window] for start in range(0, len(keys), self._window))

@@ -22,16 +22,16 @@ def guarded(resource: contextlib.AbstractContextManager[T]) -> Iterator[T]:
     """A signal waits while the resource is set up or taken down, so no half of it is left."""
     stack = contextlib.ExitStack()
     try:
-        with _deferred():
+        with uninterrupted():
             value = stack.enter_context(resource)
         yield value
     finally:
-        with _deferred():
+        with uninterrupted():
             stack.close()
 
 
 @contextlib.contextmanager
-def _deferred() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     caught: list[int] = []
     before = {
         stop: signal.signal(stop, lambda number, _: caught.append(number))

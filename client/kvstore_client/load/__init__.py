@@ -1,0 +1,1 @@
+"""The load test behind `kvstore load`. docs/load.md gives the method."""

@@ -1,0 +1,71 @@
+"""What a run notes down. Times are on the monotonic clock, which a host's processes share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+GAVE_UP = "no first token in ten times the target"
+
+
+class Sample(NamedTuple):
+    """One request. Its times count from when it was due, however late it was sent."""
+
+    due: float
+    first_token_s: float  # infinite if none came
+    prompt_tokens: int
+    own_tokens: int | None = None  # from the engine's own cache, if known
+    reused_tokens: int | None = None  # from there or from the store
+    load_s: float | None = None
+    delay_s: float = 0.0  # the load generator's own doing
+    failure: str = ""
+    reply_tokens: int = 0  # this and the next are known only if the sample is taken at the end
+    total_s: float = 0.0
+
+
+class Transfer(NamedTuple):
+    start: float
+    end: float
+    read_bytes: int = 0
+    written_bytes: int = 0
+    blocks: int = 0  # asked for, where that is known
+
+
+class Reading(NamedTuple):
+    """The host's and the nodes' counters at one moment."""
+
+    time: float
+    counters: Counter[str]
+    queued_reads: int = 0
+
+
+@dataclass
+class Log:
+    samples: list[Sample] = field(default_factory=list)
+    output: list[tuple[float, int]] = field(default_factory=list)  # when, and how many tokens
+    transfers: list[Transfer] = field(default_factory=list)
+    wrong_blocks: int = 0
+
+    def add(self, other: "Log") -> None:
+        self.samples += other.samples
+        self.output += other.output
+        self.transfers += other.transfers
+        self.wrong_blocks += other.wrong_blocks
+
+    def between(self, start: float, end: float) -> "Log":
+        return Log(
+            [sample for sample in self.samples if start <= sample.due < end],
+            [entry for entry in self.output if start <= entry[0] < end],
+            [each for each in self.transfers if each.start < end and each.end > start],
+        )
+
+
+@dataclass
+class Window:
+    """The measured part of one step, on one side."""
+
+    users: int
+    start: float
+    end: float
+    log: Log
+    tokens_per_s: float
+    readings: list[Reading] = field(default_factory=list)  # none for a side with nothing real

@@ -1,0 +1,114 @@
+"""Sets up each mode's two sides, says in the report what they are, and takes them down."""
+
+import contextlib
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from kvstore_client.cli import store
+from kvstore_client.cli.output import Report
+from kvstore_client.load import modelled, paper
+from kvstore_client.load.gpu import GpuModel
+from kvstore_client.load.ramp import OpenSide, Progress, Side
+from kvstore_client.load.users import Workload
+
+_DRIVE_BYTES = 384 << 30  # before scaling. Ten hold five times the paper's conversations.
+_LEAST_TIER_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Modelled:
+    model: GpuModel
+    gpus: int
+    scale: int
+    target: str | None
+    ram_bytes: int
+    drives: int
+    drive_bytes_per_s: int
+    scratch: Path
+
+    @contextlib.contextmanager
+    def running(self, workload: Workload, report: Report, progress: Progress) -> Iterator[OpenSide]:
+        ram_bytes, drive_bytes = (
+            max(size // self.scale, _LEAST_TIER_BYTES) for size in (self.ram_bytes, _DRIVE_BYTES)
+        )
+        rate = max(self.drive_bytes_per_s // self.scale, 1)
+        limit = f"--drive-limit={rate}"
+        node = store.Throwaway(ram_bytes, self.drives, drive_bytes, self.scratch, flags=(limit,))
+        throwaway = {"ram_bytes": ram_bytes, "drives": self.drives, "drive_bytes_per_s": rate}
+        report |= {
+            "gpus_modelled": True,
+            "gpus": self.gpus,
+            "gpu_model": asdict(self.model),
+            "scale": self.scale,
+            "block_bytes": modelled.block_bytes(self.model, self.scale),
+            "target": self.target,
+            "throwaway": throwaway if self.target is None else None,
+            "paper_scenario": paper.is_scenario(workload, self.gpus),
+        }
+
+        @contextlib.contextmanager
+        def open_side(name: str, workload: Workload) -> Iterator[Side]:
+            if name == "without_store":
+                yield modelled.WithoutStore(workload, self.model, self.gpus)
+                return
+            with (
+                store.open_store(self.target, node) as address,
+                modelled.with_store(
+                    address, workload, self.model, self.gpus, self.scale, progress
+                ) as side,
+            ):
+                yield side
+                report["problems"] = dict(side.problems() + Counter(report["problems"]))
+
+        yield open_side
+
+
+@dataclass(frozen=True)
+class Real:
+    """With no engines of its own, the baseline asks the same ones not to save its blocks.
+
+    The store then never has them, while the engines' own caches work as usual.
+    """
+
+    urls: list[str]
+    baseline_urls: list[str]
+    model: str | None
+    target: str | None
+
+    @contextlib.contextmanager
+    def running(self, workload: Workload, report: Report, progress: Progress) -> Iterator[OpenSide]:
+        from kvstore_client.load import endpoints  # which loads aiohttp
+
+        model = endpoints.choose_model(self.urls + self.baseline_urls, self.model, workload)
+        salt = f"kvstore-load-{secrets.token_hex(16)}"
+        report |= {
+            "gpus_modelled": False,
+            "endpoints": self.urls,
+            "baseline_endpoints": self.baseline_urls,
+            "model": model,
+            "salt": salt,
+            "target": self.target,
+        }
+
+        def open_side(name: str, workload: Workload) -> contextlib.AbstractContextManager[Side]:
+            urls, fields = self.urls, dict[str, Any](model=model, cache_salt=salt)
+            if name == "without_store" and self.baseline_urls:
+                urls = self.baseline_urls
+            elif name == "without_store":
+                fields["kv_transfer_params"] = {"kvstore_save": False}
+
+            def show(doing: str, done: int, total: int) -> None:
+                progress(f"{doing}, {name.replace('_', ' the ')}", done, total)
+
+            return endpoints.engines(urls, fields, workload, client, show)
+
+        with contextlib.ExitStack() as stack:
+            client = None
+            if self.target is not None:
+                store.live_stats(client := stack.enter_context(store.connect(self.target)))
+            report["left_behind"] = f"To remove the run's blocks: kvstore clear --salt {salt}"
+            yield open_side

@@ -1,0 +1,110 @@
+"""Who asks what, when, and of which engine. None of it depends on the answers: the loop is open."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvstore.arrays import Array
+
+THREAD_TURNS = 4
+_TOKEN_IDS = 100, 256  # ordinary tokens in any vocabulary
+
+
+class Request(NamedTuple):
+    due: float
+    engine: int
+    user: int
+    turn: int
+    opening: bool = False  # lays down the history that a user arrives with, and is not measured
+
+    @property
+    def thread(self) -> int:
+        return self.turn // THREAD_TURNS
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each user has a long document of their own, and talks about it in threads of four turns.
+
+    So a turn needs what the turn before computed, and yet the mean prompt never changes.
+    """
+
+    interval_s: float
+    context_tokens: int  # the mean prompt
+    turn_tokens: int  # how much longer each turn's prompt is
+    reply_tokens: int
+    latency_s: float  # the target for the first token
+    step_s: float  # the measured part of a step
+    settle_s: float  # the part before it
+
+    @property
+    def document_tokens(self) -> int:
+        return self.context_tokens - self.turn_tokens * (THREAD_TURNS + 1) // 2
+
+    @property
+    def longest_tokens(self) -> int:
+        return self.prompt_tokens(THREAD_TURNS - 1) + self.reply_tokens
+
+    @property
+    def patience_s(self) -> float:
+        """A user gives up on a first token after this long, which bounds every queue."""
+        return 10 * self.latency_s
+
+    def prompt_tokens(self, turn: int) -> int:
+        return self.document_tokens + (turn % THREAD_TURNS + 1) * self.turn_tokens
+
+    def prompt(self, request: Request, seed: int = 0) -> Array:
+        def text(count: int, thread: int) -> Array:
+            return np.random.default_rng((seed, request.user, thread)).integers(*_TOKEN_IDS, count)
+
+        talk = self.prompt_tokens(request.turn) - self.document_tokens
+        return np.concatenate((text(self.document_tokens, 0), text(talk, 1 + request.thread)))
+
+
+@dataclass
+class _User:
+    phase_s: float
+    turn: int  # the last one asked
+    engine: int = -1
+
+
+class Crowd:
+    """Users keep to their own random moment in the interval. Equal seeds give equal requests."""
+
+    def __init__(self, workload: Workload, engines: int, seed: int = 0) -> None:
+        self._interval_s = workload.interval_s
+        self._random = np.random.default_rng(seed)
+        self._users: list[_User] = []
+        self._rota = list(range(engines))
+
+    def join(self, count: int, start: float, seconds: float = 0.0) -> list[Request]:
+        """Grows to `count` users. Gives the newcomers' openings, spread over `seconds`."""
+        openings = []
+        for due in np.linspace(start, start + seconds, count - len(self._users), endpoint=False):
+            number, turn = len(self._users), int(self._random.integers(THREAD_TURNS))
+            engine = number % len(self._rota)
+            self._users.append(_User(self._random.uniform(0, self._interval_s), turn, engine))
+            openings.append(Request(float(due), engine, number, turn, opening=True))
+        return openings
+
+    def requests(self, start: float, end: float) -> list[Request]:
+        moments = sorted(
+            (user.phase_s + lap * self._interval_s, number)
+            for number, user in enumerate(self._users)
+            for lap in range(self._laps(user, start), self._laps(user, end))
+        )
+        return [self._ask(due, number) for due, number in moments]
+
+    def _laps(self, user: _User, moment: float) -> int:
+        return math.ceil((moment - user.phase_s) / self._interval_s)
+
+    def _ask(self, due: float, number: int) -> Request:
+        """Engines take turns, but none serves a conversation twice running."""
+        user = self._users[number]
+        skip = len(self._rota) > 1 and self._rota[0] == user.engine
+        user.engine = self._rota.pop(int(skip))
+        self._rota.append(user.engine)
+        user.turn += 1
+        return Request(due, user.engine, number, user.turn)
