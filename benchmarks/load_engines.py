@@ -9,12 +9,12 @@ from kvstore_client.local import LocalNode
 from tests.engines.vllm_engine import SMOL, SMOL_TOKEN_BYTES
 from tests.engines.vllm_servers import serving
 
-CONTEXT = 2000
+CONTEXT = 1500
 # The paper's GPUs each had room for about a seventh of the conversations that they could serve
 # without a store. These engines have room for a larger share than that.
 OWN_CACHE_CONVERSATIONS = 3
-RAMP = f"--context={CONTEXT} --reply=8 --interval=12 --step-time=24 --latency=3"
-USERS = "--users=4,6,8,10,12,16,20,24"
+RAMP = f"--context={CONTEXT} --reply=8 --interval=8 --latency=2.5"
+USERS = "--users=6,8,10,12,16,20,24,28,32"
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from kvstore_client.cli.store import client_problems, connect, live_stats, summe
 
 T = TypeVar("T")
 
-_WINDOW_BYTES = 256 << 20  # bounds the buffers: a long prompt of real blocks is many GiB
+WINDOW_BYTES = 256 << 20  # bounds the buffers: a long prompt of real blocks is many GiB
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Engine:
     def __init__(self, target: str, block_bytes: int, lane: str = "auto") -> None:
         self.client = connect(target, lane)
         self._content = Content(block_bytes)
-        self._window = max(_WINDOW_BYTES // block_bytes, 1)
+        self._window = max(WINDOW_BYTES // block_bytes, 1)
         self._thread = threading.local()
         live_stats(self.client)  # so that no prompt is charged for connecting
 

@@ -50,7 +50,7 @@ def most_users(steps: list[Report], side: str, rank: str) -> Report:
     if miss:
         limit = "latency" if kept_up(miss[side]) else "load generator"
     held = any(step["hold"] and step["users"] >= users for step in met)
-    return {"users": users, "limit": limit, "held": held}
+    return {"users": users, "limit": limit, "held": held, "missed_at": miss and miss["users"]}
 
 
 def kept_up(figures: Report) -> bool:

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from kvstore import Keys, Namespace
-from kvstore_client.cli.engine import Engine, Outcome
+from kvstore_client.cli.engine import WINDOW_BYTES, Engine, Outcome
 from kvstore_client.load.gpu import Gpu, GpuModel, Job
 from kvstore_client.load.records import Transfer
 from kvstore_client.load.sender import Sender
 from kvstore_client.load.users import Request, Workload
 
-_THREADS = 64  # more than the loads that a GPU has memory for, at the usual sizes
+_MOST_THREADS = 64  # more than the loads that a GPU has memory for, at the usual sizes
+_BUFFER_BYTES = 1 << 30  # for all of a worker's threads
 
 
 class GpuSender(Sender):
@@ -31,7 +32,9 @@ class GpuSender(Sender):
             lambda entry: self.log.output.append(entry),
             lambda job: self.spawn(self._load(job)),
         )
-        self._threads = ThreadPoolExecutor(_THREADS)
+        prompt_bytes = block_bytes * (workload.longest_tokens // model.block_tokens + 1)
+        threads = _BUFFER_BYTES // min(prompt_bytes, WINDOW_BYTES)
+        self._threads = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._unsaved: dict[Job, Keys] = {}
         self._link_free = 0.0
         self._timer: asyncio.TimerHandle | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvstore_client.cli.output import Report, ratio, show_rate
+from kvstore_client.cli.output import Report, ratio
 from kvstore_client.load.users import Workload
 
 USERS = range(20, 281, 20)
@@ -66,7 +66,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
         yield (
             "first token up to 140 users, with",
             "about 0.5 s",
-            f"{min(times_s):.2f} to {max(times_s):.2f} s",
+            f"at most {max(times_s):.2f} s",
             "The paper's time includes a real engine, and LMCache moving 3 GB through a host. "
             "--gpu-link 7GB/s models a load about that slow.",
         )
@@ -95,7 +95,7 @@ def _rows_at_240(step: Report, scale: int) -> Iterator[tuple[str, str, str, str]
     yield (
         "bandwidth at 240 users, unscaled",
         "37 GB/s; peaks near 2x",
-        f"{show_rate(average)}; peak {ratio(peak, average):.1f}x",
+        f"{average / 1e9:.0f} GB/s; peak {ratio(peak, average):.1f}x",
         "The peak here is the busiest second. The paper's sampling time is not known.",
     )
     if outstanding := traffic["outstanding_blocks"]:

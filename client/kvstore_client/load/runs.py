@@ -15,7 +15,6 @@ from kvstore_client.load.gpu import GpuModel
 from kvstore_client.load.ramp import OpenSide, Progress, Side
 from kvstore_client.load.users import Workload
 
-_DRIVE_BYTES = 384 << 30  # before scaling. Ten hold five times the paper's conversations.
 _LEAST_TIER_BYTES = 16 << 20
 
 
@@ -27,18 +26,25 @@ class Modelled:
     target: str | None
     ram_bytes: int
     drives: int
+    drive_bytes: int
     drive_bytes_per_s: int
     scratch: Path
 
     @contextlib.contextmanager
     def running(self, workload: Workload, report: Report, progress: Progress) -> Iterator[OpenSide]:
         ram_bytes, drive_bytes = (
-            max(size // self.scale, _LEAST_TIER_BYTES) for size in (self.ram_bytes, _DRIVE_BYTES)
+            max(size // self.scale, _LEAST_TIER_BYTES)
+            for size in (self.ram_bytes, self.drive_bytes)
         )
         rate = max(self.drive_bytes_per_s // self.scale, 1)
         limit = f"--drive-limit={rate}"
         node = store.Throwaway(ram_bytes, self.drives, drive_bytes, self.scratch, flags=(limit,))
-        throwaway = {"ram_bytes": ram_bytes, "drives": self.drives, "drive_bytes_per_s": rate}
+        throwaway = {
+            "ram_bytes": ram_bytes,
+            "drives": self.drives,
+            "drive_bytes": drive_bytes,
+            "drive_bytes_per_s": rate,
+        }
         report |= {
             "gpus_modelled": True,
             "gpus": self.gpus,

@@ -32,7 +32,7 @@ def scenario(report: Report) -> str:
     scale, node = report["scale"], report["throwaway"]
     store = (
         f"a throwaway node with {show_size(node['ram_bytes'])} of RAM and {node['drives']} drives "
-        f"held to {show_rate(node['drive_bytes_per_s'])} each"
+        f"of {show_size(node['drive_bytes'])}, held to {show_rate(node['drive_bytes_per_s'])} each"
         if node
         else f"the store at {report['target']}"
     )
@@ -187,6 +187,12 @@ def notes(report: Report) -> Iterator[str]:
             "kvstore's vLLM connector was told not to save. Other connectors ignore that, and "
             "need --baseline-endpoint."
         )
+    for side in SIDES:
+        if (most := report["most_users"]["p50"][side])["limit"] == "latency":
+            yield (
+                f"{SIDE_NAMES[side]}, the median's limit lies between {most['users']:,} and "
+                f"{most['missed_at']:,} users."
+            )
     if all(most["held"] for side in SIDES if (most := report["most_users"]["p50"][side])["users"]):
         if report["holds"]:
             yield (

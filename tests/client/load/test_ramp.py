@@ -40,7 +40,7 @@ def run(without, ours, most=1000, hold_s=120, overload=True):
 def test_a_ramp_extends_itself_and_a_hold_that_misses_moves_down():
     steps, most = run(Side(160, 150), Side(430, 380))
     assert [step["users"] for step in steps[13:]] == [280, 320, 360, 420, 480, 160, 140, 420, 360]
-    assert most["with_store"] == {"users": 360, "limit": "latency", "held": True}
+    assert most["with_store"] == {"users": 360, "limit": "latency", "held": True, "missed_at": 420}
     assert most["ratio"] == 360 / 140
 
 

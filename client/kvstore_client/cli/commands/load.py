@@ -23,7 +23,7 @@ from kvstore_client.load.report import Files, begin, conclude, render
 from kvstore_client.load.users import Workload
 
 _MOST_USERS = 100_000
-_THROWAWAY_ONLY = "ram", "drives", "drive_bandwidth"
+_THROWAWAY_ONLY = "ram", "drives", "drive_size", "drive_bandwidth"
 _MODELLED_ONLY = "scale", "gpus", "gpu_link", *_THROWAWAY_ONLY
 _DEFAULT = paper.WORKLOAD
 
@@ -120,6 +120,9 @@ def load(
         int, Option(parser=options.tier_bytes, metavar="SIZE", help="The throwaway node's RAM.")
     ] = "64GiB",  # type: ignore[assignment]
     drives: Annotated[int, Option(min=0, max=64, help="Its drives.")] = paper.DRIVES,
+    drive_size: Annotated[
+        int, Option(parser=options.tier_bytes, metavar="SIZE", help="Each drive's size.")
+    ] = "384GiB",  # type: ignore[assignment]
     drive_bandwidth: Annotated[
         int, Option(parser=_rate, metavar="RATE", help="Each drive's limit.")
     ] = "14.5GB/s",  # type: ignore[assignment]
@@ -168,7 +171,9 @@ def load(
         gpu = GpuModel(link_bytes_per_s=gpu_link)
         if workload.longest_tokens * gpu.token_bytes > gpu.memory_bytes:
             raise BadParameter("the longest request does not fit a modelled GPU; lower --context")
-        mode = runs.Modelled(gpu, gpus, scale, target, ram, drives, drive_bandwidth, scratch)
+        mode = runs.Modelled(
+            gpu, gpus, scale, target, ram, drives, drive_size, drive_bandwidth, scratch
+        )
     plan = ramp.Ramp(workload, listed, max_users, hold * interval, overload=not endpoint)
     _run(mode, plan, Files(name), as_json)
 
