@@ -1,0 +1,1 @@
+"""The arithmetic of `kvstore plan`. docs/plan.md has the rules."""

@@ -1,0 +1,1 @@
+"""The checks of `kvstore doctor`. They live here to use the node's own settings and drive code."""

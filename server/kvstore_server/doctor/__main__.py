@@ -1,0 +1,40 @@
+"""Takes the node's flags as JSON, and prints the findings as JSON."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvstore_server import settings as config_module
+from kvstore_server.doctor import drives, host, network, placement
+from kvstore_server.doctor.finding import Finding
+from kvstore_server.errors import SetupError
+
+
+def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
+    try:
+        settings = config_module.load(flags, config)
+    except SetupError as error:
+        yield Finding.refusal("settings", error)
+        return
+    folders = [drives.Folder(*drive) for drive in settings.drive]
+    running = any(folder.in_use for folder in folders)
+    interfaces = network.interfaces(settings.listen)
+    yield host.memory(settings, running)
+    yield host.huge_pages()
+    yield host.open_files()
+    if folders:
+        yield (aio := host.kernel_aio(len(folders)))
+        yield from drives.examine(folders, measure=aio.status != "fail")
+    speeds = [min(f.read_bytes_per_s, settings.drive_limit or f.read_bytes_per_s) for f in folders]
+    # Folders on one device share its speed.
+    flash_bytes_per_s = sum(dict(zip((f.device for f in folders), speeds, strict=True)).values())
+    yield network.link(settings, interfaces, flash_bytes_per_s)
+    yield placement.examine(settings.numa_node, folders, interfaces)
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    config_path = given.pop("config", None)
+    json.dump([f.as_dict() for f in examine(given, config_path and Path(config_path))], sys.stdout)
