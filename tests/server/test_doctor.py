@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from kvstore_server import room
+from kvstore_server.admission.link import Link
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.__main__ import examine
 from kvstore_server.doctor.drives import Folder
@@ -88,6 +89,14 @@ def test_the_link_is_weighed_against_the_drives():
     assert "the link is the limit" in network.link(settings, [], 4.589e9).change
     assert "over no link" in network.link(Settings(), [], 4.589e9).found
     assert network.link(Settings(listen="192.0.2.77:7400"), [], 0).status == "fail"
+
+
+def test_a_virtual_interfaces_speed_is_not_believed(monkeypatch, sockets):
+    monkeypatch.setattr(network, "find_link", lambda _: Link(1.25e9))
+    sockets.link("eth0", 0)
+    assert "--link-speed" in network.link(Settings(), ["eth0"], 0).change
+    (sockets.root / "class/net/eth0/device").mkdir()
+    assert network.link(Settings(), ["eth0"], 0).found == "it carries 10.0 Gbit/s"
 
 
 def test_each_socket_gets_its_own_drives(tmp_path, sockets):

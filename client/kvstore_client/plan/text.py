@@ -46,7 +46,10 @@ def render(r: Report) -> Iterator[RenderableType]:
     for title in "warnings", "assumptions":
         if r[title]:
             yield output.table(["", title], (["-", line] for line in r[title]), labels=2)
-    yield "Make the secrets once, copy them to each node's host, and start a node on each:"
+    yield (
+        "Make the secrets once, copy them to each node's host, and start a node on each. "
+        "Give engines KVSTORE_TLS_NAME=kvstore, or name the hosts to `kvstore secrets` with --host."
+    )
 
 
 def _size(count: float) -> str:

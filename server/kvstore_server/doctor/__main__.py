@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvstore_server import settings as config_module
+from kvstore_server import tenants
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
@@ -15,6 +16,7 @@ from kvstore_server.errors import SetupError
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     try:
         settings = config_module.load(flags, config)
+        shares = tenants.divide(settings, settings.tenants and tenants.read(settings.tenants))
     except SetupError as error:
         yield Finding.refusal("settings", error)
         return
@@ -25,7 +27,7 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     yield host.huge_pages()
     yield host.open_files()
     if folders:
-        yield (aio := host.kernel_aio(len(folders)))
+        yield (aio := host.kernel_aio(sum(len(s.settings.drive) for s in shares.values())))
         yield from drives.examine(folders, measure=aio.status != "fail")
     speeds = [min(f.read_bytes_per_s, settings.drive_limit or f.read_bytes_per_s) for f in folders]
     # Folders on one device share its speed.

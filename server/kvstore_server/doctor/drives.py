@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from kvstore.units import show_size
-from kvstore_server import numa
+from kvstore_server import numa, tenants
 from kvstore_server.doctor import speed
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
@@ -39,7 +39,7 @@ class Folder:
         self.in_use = False
         self.refusal: SetupError | None = None
         try:
-            for folder in self.real, *self.real.glob("tenants/*"):
+            for folder in {self.real, *tenants.found_on(self.real)}:
                 self._inspect(folder)
         except SetupError as error:
             self.refusal = error

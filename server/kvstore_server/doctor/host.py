@@ -71,6 +71,7 @@ def open_files() -> Finding:
 
 
 def kernel_aio(drives: int) -> Finding:
+    """Each tenant's part of a drive counts as a drive."""
     need = drives * _EVENTS_A_DRIVE
     try:
         used, most = (int((PROC / "sys/fs" / n).read_text()) for n in ("aio-nr", "aio-max-nr"))
