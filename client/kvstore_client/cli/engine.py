@@ -17,7 +17,7 @@ from kvstore_client.cli.store import client_problems, connect, live_stats, summe
 
 T = TypeVar("T")
 
-WINDOW_BYTES = 256 << 20  # bounds the buffers: a long prompt of real blocks is many GiB
+_WINDOW_BYTES = 256 << 20  # bounds the buffers: a long prompt of real blocks is many GiB
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Engine:
     def __init__(self, target: str, block_bytes: int, lane: str = "auto") -> None:
         self.client = connect(target, lane)
         self._content = Content(block_bytes)
-        self._window = max(WINDOW_BYTES // block_bytes, 1)
+        self.window_blocks = max(_WINDOW_BYTES // block_bytes, 1)
         self._thread = threading.local()
         live_stats(self.client)  # so that no prompt is charged for connecting
 
@@ -79,12 +79,15 @@ class Engine:
 
     def _buffers(self) -> Array:
         if not hasattr(self._thread, "buffers"):
-            self._thread.buffers = np.empty((self._window, self._content.block_bytes), np.uint8)
+            self._thread.buffers = np.empty(
+                (self.window_blocks, self._content.block_bytes), np.uint8
+            )
         buffers: Array = self._thread.buffers
         return buffers
 
     def _windows(self, keys: Keys) -> Iterator[Keys]:
-        return (keys[start : start + self._window] for start in range(0, len(keys), self._window))
+        step = self.window_blocks
+        return (keys[start : start + step] for start in range(0, len(keys), step))
 
 
 def summarize(outcomes: list[Outcome], block_bytes: int) -> Report:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from kvstore import Keys, Namespace
-from kvstore_client.cli.engine import WINDOW_BYTES, Engine, Outcome
+from kvstore_client.cli.engine import Engine, Outcome
 from kvstore_client.load.gpu import Gpu, GpuModel, Job
 from kvstore_client.load.records import Transfer
 from kvstore_client.load.sender import Sender
@@ -32,8 +32,8 @@ class GpuSender(Sender):
             lambda entry: self.log.output.append(entry),
             lambda job: self.spawn(self._load(job)),
         )
-        prompt_bytes = block_bytes * (workload.longest_tokens // model.block_tokens + 1)
-        threads = _BUFFER_BYTES // min(prompt_bytes, WINDOW_BYTES)
+        blocks = min(workload.longest_tokens // model.block_tokens + 1, self._engine.window_blocks)
+        threads = _BUFFER_BYTES // (blocks * block_bytes)
         self._threads = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._unsaved: dict[Job, Keys] = {}
         self._link_free = 0.0
