@@ -22,7 +22,16 @@ OTHER_MODELS = -1
 _MOST_MODELS = 256
 _HAND_OVER_EVERY_S = 1.0
 _EXPORTER = "kvstore_client.prometheus"
-_PROBLEMS = "timeouts", "failures", "corrupt", "wrong_sizes", "cut", "refused", "too_large"
+_PROBLEMS = (
+    "timeouts",
+    "failures",
+    "denied",
+    "corrupt",
+    "wrong_sizes",
+    "cut",
+    "refused",
+    "too_large",
+)
 
 
 class Tally(Latency):

@@ -122,7 +122,7 @@ groups:
         annotations:
           summary: Lookups find less than half of what they usually do.
       - alert: KvstoreClientFailing
-        expr: increase(kvstore_client_problems_total{kind=~"timeouts|failures|wrong_sizes"}[5m]) > 5
+        expr: increase(kvstore_client_problems_total{kind=~"timeouts|failures|denied|wrong_sizes"}[5m]) > 5
         for: 10m
         labels: {severity: warning}
         annotations:

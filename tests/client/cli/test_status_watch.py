@@ -73,3 +73,24 @@ def test_models_are_listed_and_summed_over_a_cluster(invoke, start_node, connect
 
 def test_a_bad_interval_is_one_line(kvstore):
     assert "--interval" in kvstore.refusal("status", "--watch", "--interval=nan")
+
+
+def test_the_admin_sees_every_tenant_and_a_tenant_only_itself(
+    invoke, start_node, connect, secrets, monkeypatch
+):
+    def status(token, *flags):
+        monkeypatch.setenv("KVSTORE_TOKEN", token)
+        return invoke("status", "-t", node.address, *flags)
+
+    node = start_node(*secrets.tenants)
+    assert connect(node, token=secrets.b).put(chain(3), contents(3, KIB)).all()
+    everyone = json.loads(status(secrets.admin, "--json").stdout)
+    blocks = {name: figures["blocks"] for name, figures in everyone.items()}
+    assert blocks == {f"{node.address}/a": 0, f"{node.address}/b": 3}
+    assert re.search(
+        rf"{node.address}/b +up +shm +3 (?s:.*)\nb: test +on", status(secrets.admin).stdout
+    )
+    assert re.search("3 blocks(?s:.*)tenant +b", status(secrets.admin, "--tenant=b").stdout)
+
+    assert "test" not in (own := status(secrets.a).stdout) and re.search("tenant +a", own)
+    assert "no tenant 'b'" in str(status(secrets.a, "--tenant=b").exception)

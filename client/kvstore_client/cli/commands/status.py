@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Annotated
 
@@ -17,6 +18,8 @@ from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report
 from kvstore_client.cli.views import rates, totals
 from kvstore_client.client import Client
+
+_PATIENCE_S = 3.0
 
 
 def status(
@@ -36,13 +39,27 @@ def status(
         raise BadParameter(f"{interval:g} is not from 0.1 to 3600", param_hint="--interval")
     with contextlib.ExitStack() as stack:
         clients = {"": stack.enter_context(store.connect(target))}
-        nodes = _named({name: store.live_stats(client) for name, client in clients.items()})
+        found = {"": store.live_stats(clients[""])}
+        if tenant is not None or any(node.get("tenants") for node in found[""].values()):
+            clients = {
+                name: stack.enter_context(store.connect(target, token=dialer.token))
+                for name, dialer in store.each_tenant(target, tenant)
+            }
+            found = _ask(clients)
+        nodes = _named(found)
         if watch:
             return _watch(_looks(clients, nodes, interval), as_json)
     output.emit(nodes, totals.render if full or len(nodes) == 1 else totals.render_cluster, as_json)
     if down := [address for address, node in nodes.items() if not node["up"]]:
         raise CommandError(f"no node answers at {', '.join(down)}")
     return None
+
+
+def _ask(clients: dict[str, Client]) -> dict[str, Report]:
+    """All at once, or a frozen node would cost its timeout for each tenant."""
+    with ThreadPoolExecutor(len(clients)) as threads:
+        answers = threads.map(lambda c: c.forgiving().stats(timeout=_PATIENCE_S), clients.values())
+        return dict(zip(clients, answers, strict=True))
 
 
 def _named(by_tenant: dict[str, Report]) -> Report:
@@ -61,7 +78,7 @@ def _looks(clients: dict[str, Client], nodes: Report, interval_s: float) -> Iter
     while True:
         last |= {name: node for name, node in nodes.items() if node["up"]}
         time.sleep(interval_s)
-        nodes = _named({name: client.stats(timeout=2) for name, client in clients.items()})
+        nodes = _named(_ask(clients))
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
         yield {"time": now, "nodes": rates.with_rates(nodes, last)}
 
