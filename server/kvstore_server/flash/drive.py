@@ -86,7 +86,9 @@ class Drive:
         self._committing = asyncio.Lock()
         self._full_until = 0.0
         self._errors_in_a_row: Counter[Kind] = Counter()
-        self._stats = pb.DriveStats(path=str(files.folder), size_bytes=size)
+        self._stats = pb.DriveStats(
+            path=str(files.folder), size_bytes=size, write_budget_bytes=daily_bytes
+        )
 
     def data_bytes(self, record_limit: int) -> int:
         """What is left for blocks, beside an index file of this many records."""
@@ -275,6 +277,8 @@ class Drive:
         stats = self._stats
         stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
         stats.fault, stats.bytes_per_s = self.fault, self.bytes_per_s
+        self.wear.charge(0)  # a new day may have begun
+        stats.written_today_bytes = self.wear.day_bytes
         used_bytes = self.space.used - self.freeing_bytes - total(self.spare[1])
         stats.used_bytes = 0 if self.fault else used_bytes
         return stats
