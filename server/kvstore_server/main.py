@@ -20,6 +20,7 @@ from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check as check_drive
 from kvstore_server.flash.files import Files
+from kvstore_server.flash.keyfile import read_key, tenant_key
 from kvstore_server.settings import Settings
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -58,6 +59,9 @@ def serve(
     ] = None,
     drive_write_budget: Annotated[
         str | None, _text("SIZE", "The most to write to each drive in a day (UTC).")
+    ] = None,
+    encryption_key: Annotated[
+        str | None, _text("FILE", "Encrypt the drives with this key: 64 hex digits.")
     ] = None,
     headroom: Annotated[
         str | None,
@@ -159,9 +163,10 @@ def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> Non
 def _check(settings: Settings) -> int:
     if not settings.drive:
         raise SetupError("--check needs the drives to check; add --drive FOLDER:SIZE")
-    damaged = False
-    for folder in (f for drive, _ in settings.drive for f in tenants.found_on(drive) or [drive]):
-        report = check_drive(folder)
+    damaged, key = False, read_key(settings.encryption_key)
+    found = (tenants.found_on(drive) or {drive: tenants.DEFAULT} for drive, _ in settings.drive)
+    for folder, tenant in (item for on_drive in found for item in on_drive.items()):
+        report = check_drive(folder, tenant_key(key, tenant))
         damaged |= report.bad_blocks > 0
         print(
             f"{folder}: {report.good_blocks} good blocks ({show_size(report.good_bytes)}), "

@@ -63,6 +63,7 @@ class Settings(BaseSettings):
     eviction: Literal["adaptive", "lru"] = "adaptive"
     drive_limit: Rate | None = None
     drive_write_budget: Size | None = None
+    encryption_key: Path | None = None
     headroom: float = Field(2, ge=1, le=100)
     link_speed: Rate | None = None
     tcp_port: int = Field(0, ge=0, lt=65536)

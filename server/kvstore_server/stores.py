@@ -19,6 +19,7 @@ from kvstore_server.errors import SetupError
 from kvstore_server.flash import Flash
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.files import Files
+from kvstore_server.flash.keyfile import read_key, tenant_key
 from kvstore_server.ram import Ram
 from kvstore_server.store import Store
 from kvstore_server.tenants import Share
@@ -35,11 +36,17 @@ _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
 async def open_stores(
     shares: Mapping[str, Share], open_folder: OpenFolder = Files, link: Link = _NO_LINK
 ) -> AsyncIterator[dict[str, Store]]:
+    key = read_key(next(iter(shares.values())).settings.encryption_key)
+    keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
+    # A refusal comes before any change, or a new tenant's folder would be made with a wrong key.
+    for name, share in shares.items():
+        for folder, _ in share.settings.drive:
+            await asyncio.to_thread(open_folder(folder).vet, keys[name])
     async with contextlib.AsyncExitStack() as stack:
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
-            opening = _open_store(name, shares[name], open_folder, link)
+            opening = _open_store(name, shares[name], keys[name], open_folder, link)
             stores[name] = await stack.enter_async_context(opening)
         for store in stores.values():
             others = (other for other in stores.values() if other is not store)
@@ -56,7 +63,7 @@ async def open_stores(
 
 @contextlib.asynccontextmanager
 async def _open_store(
-    name: str, share: Share, open_folder: OpenFolder, link: Link
+    name: str, share: Share, key: bytes | None, open_folder: OpenFolder, link: Link
 ) -> AsyncIterator[Store]:
     """The slow steps run on a thread, so that the node answers its health checks meanwhile."""
     settings = share.settings
@@ -64,7 +71,7 @@ async def _open_store(
         drives = []
         for number, (folder, size) in enumerate(settings.drive):
             limits = settings.drive_limit, settings.drive_write_budget
-            drive = Drive(number, open_folder(folder), size, *limits)
+            drive = Drive(number, open_folder(folder), size, *limits, key)
             drives.append(stack.enter_context(contextlib.closing(drive)))
         try:
             index = Index(settings.block_limit)

@@ -24,6 +24,7 @@ class Eraser:
 
     def __init__(self, stripe: Stripe, drive: Drive) -> None:
         self._stripe, self._drive = stripe, drive
+        self.was_due = False  # when the node started
         self._promises = 0
         self._surveyed = False
         self._erasing = asyncio.Lock()

@@ -66,6 +66,12 @@ class Files:
         cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
         return self.refusal(f"{error.strerror}; {cure}")
 
+    def vet(self, key: bytes | None) -> None:
+        """Refuses now what `claim` would. An error of the system is left for that to report."""
+        with contextlib.closing(self), contextlib.suppress(OSError):
+            self.use_key(key)
+            self.claim()
+
     def claim(self) -> None:
         """Locks the folder, and checks that it is empty or in our format and under our key."""
         self._fds["."] = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)

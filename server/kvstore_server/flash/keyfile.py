@@ -9,8 +9,8 @@ from kvstore_server.flash.cipher import derive
 _MOST_BYTES = 1024
 
 
-def read_key(path: Path | None, tenant: str) -> bytes | None:
-    """Each tenant gets a key of its own, so that one's folder cannot pass for another's."""
+def read_key(path: Path | None) -> bytes | None:
+    """Call it once, since the file may be a pipe."""
     if path is None:
         return None
     try:
@@ -23,4 +23,9 @@ def read_key(path: Path | None, tenant: str) -> bytes | None:
             f"--encryption-key {str(path)!r} must hold 64 hex digits and nothing else; "
             "`kvstore secrets` makes such a file"
         )
-    return derive(bytes.fromhex(text), b"tenant " + tenant.encode())
+    return bytes.fromhex(text)
+
+
+def tenant_key(key: bytes | None, tenant: str) -> bytes | None:
+    """Each tenant has its own, so that one's folder cannot pass for another's."""
+    return key and derive(key, b"tenant " + tenant.encode())

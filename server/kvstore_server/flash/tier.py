@@ -56,31 +56,16 @@ class Flash:
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
 
-        The long steps run in a thread, so that health checks are answered. Nothing else may use
-        the index meanwhile.
+        Each step runs in a thread, so that health checks are answered. Nothing else may use the
+        index meanwhile.
         """
-        for drive in self.drives:  # all of them, before any is changed
-            with _starting(drive):
-                privacy.make_folder(drive.files.folder)
-                drive.files.claim()
+        for step in _claim, self._open, self._recover, self._ready:  # none is changed by the first
+            for drive in self._stripe.healthy:
+                with _starting(drive):
+                    await asyncio.to_thread(step, drive)
         for drive in self._stripe.healthy:
-            with _starting(drive), aio.queue():  # so that a system without AIO is found now
-                drive.files.open()
-                for copy in drive.files.read_rosters():
-                    self._roster.merge(copy)
-        for drive in self._stripe.healthy:
-            with _starting(drive):
-                missed = self._roster.missed(drive.files.id)
-                await asyncio.to_thread(Recovery(self._stripe, drive).run, missed)
-                self._roster.caught_up(drive.files.id)
-        for drive in self._stripe.healthy:
-            with _starting(drive):
-                drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
-                await asyncio.to_thread(probe, drive, self._ram.memory)
-        for drive in self._stripe.healthy:
-            with _starting(drive):
-                if drive.files.erasure_is_due():
-                    self._tasks.start(self._resume_erasure(drive))
+            if self._erasers[drive].was_due:
+                self._tasks.start(self._resume_erasure(drive))
             for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
                 self._tasks.start(work)
         if self.drives:
@@ -131,6 +116,21 @@ class Flash:
         erasing = self._tasks.start(self._erase())
         await asyncio.wait([erasing], timeout=deadline - monotonic())
         return erasing.done() and not erasing.cancelled() and erasing.result()
+
+    def _open(self, drive: Drive) -> None:
+        with aio.queue():  # so that a system without AIO is found now
+            drive.files.open()
+        for copy in drive.files.read_rosters():
+            self._roster.merge(copy)
+
+    def _recover(self, drive: Drive) -> None:
+        Recovery(self._stripe, drive).run(self._roster.missed(drive.files.id))
+        self._roster.caught_up(drive.files.id)
+
+    def _ready(self, drive: Drive) -> None:
+        drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
+        probe(drive, self._ram.memory)
+        self._erasers[drive].was_due = drive.files.erasure_is_due()
 
     async def _erase(self) -> bool:
         erasers = self._erasers.values()
@@ -188,6 +188,11 @@ class Flash:
     def _lose(self, drive: Drive) -> None:
         self._writer.rewrite(self._stripe.lose(drive))
         self._writer.changed.notify()
+
+
+def _claim(drive: Drive) -> None:
+    privacy.make_folder(drive.files.folder)
+    drive.files.claim()
 
 
 @contextlib.contextmanager
