@@ -13,8 +13,8 @@ CONTEXT = 1500
 # The paper's GPUs each had room for about a seventh of the conversations that they could serve
 # without a store. These engines have room for a larger share than that.
 OWN_CACHE_CONVERSATIONS = 3
-RAMP = f"--context={CONTEXT} --reply=8 --interval=8 --latency=2.5"
-USERS = "--users=6,8,10,12,16,20,24,28,32"
+RAMP = f"--context={CONTEXT} --reply=8 --interval=8 --latency=2.5 --hold=4"
+USERS = "--users=6,8,10,12,24,36,44"
 
 
 def main() -> None:

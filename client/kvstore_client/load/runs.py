@@ -6,16 +6,26 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from time import sleep
 from typing import Any
 
+from kvstore import AccessError
 from kvstore_client.cli import store
+from kvstore_client.cli.erasure import erase
+from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report
+from kvstore_client.cli.signals import guarded
 from kvstore_client.load import modelled, paper
 from kvstore_client.load.gpu import GpuModel
 from kvstore_client.load.ramp import OpenSide, Progress, Side
 from kvstore_client.load.users import Workload
 
 _LEAST_TIER_BYTES = 16 << 20
+_CLEARS, _SAVE_S = 10, 1.0
+_NOT_FOUND = (
+    "No block in the store had this run's salt. The engines use another store or tenant, or hide "
+    "the salt from it, so their blocks stay until they are evicted."
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,7 @@ class Real:
         from kvstore_client.load import endpoints  # which loads aiohttp
 
         model = endpoints.choose_model(self.urls + self.baseline_urls, self.model, workload)
-        salt = f"kvstore-load-{secrets.token_hex(16)}"
+        salt = f"load-{secrets.token_hex(8)}"
         report |= {
             "gpus_modelled": False,
             "endpoints": self.urls,
@@ -112,9 +122,26 @@ class Real:
 
             return endpoints.engines(urls, fields, workload, client, show)
 
-        with contextlib.ExitStack() as stack:
+        with guarded(contextlib.ExitStack()) as stack:
             client = None
             if self.target is not None:
                 store.live_stats(client := stack.enter_context(store.connect(self.target)))
+                stack.callback(_clear, self.target, salt, report)
             report["left_behind"] = f"To remove the run's blocks: kvstore clear --salt {salt}"
             yield open_side
+
+
+def _clear(target: str, salt: str, report: Report) -> None:
+    """Goes on until no more come, since engines may still be saving. Else the report says how."""
+    report["removed_blocks"] = 0
+    with contextlib.suppress(AccessError, CommandError):
+        for number in range(_CLEARS):
+            sleep(_SAVE_S * bool(number))
+            cleared = erase(target, salts=[salt], wait_s=0)
+            report["removed_blocks"] += cleared["blocks"]
+            if cleared["unreachable"]:
+                return
+            if number and not cleared["blocks"]:
+                found = report["removed_blocks"] or not report["steps"]
+                report["left_behind"] = None if found else _NOT_FOUND
+                return

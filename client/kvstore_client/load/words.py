@@ -189,9 +189,10 @@ def notes(report: Report) -> Iterator[str]:
         )
     for side in SIDES:
         if (most := report["most_users"]["p50"][side])["limit"] == "latency":
-            yield (
-                f"{SIDE_NAMES[side]}, the median's limit lies between {most['users']:,} and "
-                f"{most['missed_at']:,} users."
+            yield f"{SIDE_NAMES[side]}, " + (
+                f"the limit lies between {most['users']:,} and {most['missed_at']:,} users."
+                if most["users"]
+                else "even the first step missed. Start --users lower, or raise --latency."
             )
     if all(most["held"] for side in SIDES if (most := report["most_users"]["p50"][side])["users"]):
         if report["holds"]:

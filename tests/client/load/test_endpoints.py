@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvstore_client.load import paper
+from kvstore import Keys, Namespace
+from kvstore_client.load import paper, runs
 from kvstore_client.load.http_sender import Asking, HttpSender
 from kvstore_client.load.records import GAVE_UP, Log
 from kvstore_client.load.users import Request
@@ -42,6 +43,23 @@ def test_both_sides_run_on_the_same_engines(kvstore, start_engine, tmp_path):
             for params in ({"kvstore_save": False}, None)
         )
         assert len(unsaved) == len(saved) == 3 and not unsaved & saved
+
+
+@pytest.mark.parametrize("token", ["admin", "a"])
+def test_the_runs_blocks_are_cleared_if_the_token_may(
+    start_engine, start_node, connect, secrets, monkeypatch, token
+):
+    node = start_node(*secrets.tenants)
+    monkeypatch.setenv("KVSTORE_TOKEN", getattr(secrets, token))
+    monkeypatch.setattr(runs, "_SAVE_S", 0)
+    client, report = connect(node, token=secrets.a), {"steps": [{}]}
+    real = runs.Real([f"{start_engine().url}/v1"], [], None, node.address)
+    with real.running(replace(paper.WORKLOAD, context_tokens=100, turn_tokens=8), report, print):
+        salts = report["salt"], "a user's"
+        keys = Keys.join(Namespace("tiny", "uint8", 1, salt=salt).keys([1]) for salt in salts)
+        assert client.put(keys, [b"the run's", b"another"]).all()
+    assert client.contains(keys).tolist() == [token != "admin", True]
+    assert bool(report["left_behind"]) == (token != "admin")
 
 
 def ask(engine, count=1, latency_s=30):
