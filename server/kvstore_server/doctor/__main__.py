@@ -16,7 +16,8 @@ from kvstore_server.errors import SetupError
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     try:
         settings = config_module.load(flags, config)
-        shares = tenants.divide(settings, settings.tenants and tenants.read(settings.tenants))
+        file = tenants.read(settings.tenants) if settings.tenants else None
+        shares = tenants.divide(settings, file)
     except SetupError as error:
         yield Finding.refusal("settings", error)
         return
