@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from benchmarks.systems import System
 from kvstore import framing, memory
 from kvstore.arrays import Array
 from kvstore.checksums import hash_each
@@ -23,7 +24,7 @@ _ARENA_BYTES = 1 << 30  # the node's default
 GRPC_MESSAGE_BYTES = 2 << 20  # the size at which grpcio is fastest
 
 
-class Bare:
+class Bare(System):
     """Acts as a `System` that keeps only the last batch. Each stream has its share of it."""
 
     def __init__(self, name: str) -> None:

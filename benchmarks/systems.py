@@ -9,19 +9,22 @@ import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import redis
 
+from benchmarks.batches import OUT, SOURCE
 from kvstore import Namespace
 from kvstore.arrays import Array
-from kvstore_client import Client
+
+PEERS = "Mooncake", "Valkey"
 
 _VALKEY_PORT, _MOONCAKE_PORT = 6379, 50051
 _MOONCAKE_TUNING = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": "1048576",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "131072",  # or a batch of many buffers fails
     "GLOG_minloglevel": "2",
 }
 _MOONCAKE_SETUP = """
@@ -31,21 +34,17 @@ assert store.setup("127.0.0.1", "P2PHANDSHAKE", {}, 16 << 20, "tcp", "", "127.0.
 """
 
 
-class System(Protocol):
+class System:
+    """`get` returns the blocks: `out`, or buffers of the system's own."""
+
     name: str
 
-    def keys(self, salt: str, count: int) -> Any: ...
-    def put(self, keys: Any, blocks: Array) -> None: ...
-    def get(self, keys: Any, out: Array) -> Any:
-        """The blocks: `out`, or buffers of the system's own."""
-
-    def get_one(self, keys: Any, out: Array) -> Any: ...
-    def match(self, keys: Any) -> int: ...
-    def delete(self, keys: Any) -> None: ...
+    def settle(self) -> None:
+        """Called between a put and its get, outside the timing."""
 
 
-class Kvstore:
-    def __init__(self, client: Client, name: str) -> None:
+class Kvstore(System):
+    def __init__(self, client: Any, name: str) -> None:
         self.name, self._client = name, client
         self.match = client.match
 
@@ -65,7 +64,7 @@ class Kvstore:
         self._client.delete(keys)
 
 
-class Valkey:
+class Valkey(System):
     """It returns its own `bytes`, and is not charged for a copy into the caller's buffer."""
 
     name = "Valkey"
@@ -77,7 +76,8 @@ class Valkey:
         return [f"{salt}/{n}".encode() for n in range(count)]
 
     def put(self, keys: Any, blocks: Array) -> None:
-        self._client.mset({key: block.data for key, block in zip(keys, blocks, strict=True)})
+        values = (b"".join(block) if isinstance(block, list) else block.data for block in blocks)
+        self._client.mset(dict(zip(keys, values, strict=True)))
 
     def get(self, keys: Any, out: Array) -> Any:
         return self._client.mget(keys)
@@ -92,7 +92,7 @@ class Valkey:
         self._client.delete(*keys)
 
 
-class Mooncake:
+class Mooncake(System):
     name = "Mooncake"
 
     def __init__(self, buffers: list[Array]) -> None:
@@ -109,10 +109,14 @@ class Mooncake:
         return [f"{salt}/{n}" for n in range(count)]
 
     def put(self, keys: Any, blocks: Array) -> None:
-        self._store.batch_put_from(keys, *_pointers(blocks))
+        store, gathered = self._store, isinstance(blocks[0], list)
+        put = store.batch_put_from_multi_buffers if gathered else store.batch_put_from
+        put(keys, *_pointers(blocks))
 
     def get(self, keys: Any, out: Array) -> Any:
-        self._store.batch_get_into(keys, *_pointers(out))
+        store, scattered = self._store, isinstance(out[0], list)
+        get = store.batch_get_into_multi_buffers if scattered else store.batch_get_into
+        get(keys, *_pointers(out))
         return out
 
     get_one = get
@@ -127,7 +131,12 @@ class Mooncake:
         self._store.close()
 
 
-def _pointers(blocks: Array) -> tuple[list[int], list[int]]:
+def _pointers(blocks: Any) -> tuple[list[Any], list[Any]]:
+    if isinstance(blocks[0], list):
+        starts, sizes = zip(*map(_pointers, blocks), strict=True)
+        return list(starts), list(sizes)
+    if isinstance(blocks, list):
+        return [block.ctypes.data for block in blocks], list(map(len, blocks))
     start, size = blocks.ctypes.data, blocks.shape[1]
     return list(range(start, start + blocks.nbytes, size)), [size] * len(blocks)
 
@@ -143,8 +152,15 @@ def running(*command: str, **options: Any) -> Iterator["subprocess.Popen[Any]"]:
 
 
 @contextlib.contextmanager
+def peers() -> Iterator[list[System]]:
+    with mooncake(1 << 30, [SOURCE, OUT]) as first, valkey() as second:
+        yield [first, second]
+
+
+@contextlib.contextmanager
 def valkey() -> Iterator[Valkey]:
-    with running("valkey-server", "--bind", "127.0.0.1", "--save", ""):
+    full = "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"
+    with running("valkey-server", "--bind", "127.0.0.1", "--save", "", *full):
         _await_port(_VALKEY_PORT)
         yield Valkey()
 
