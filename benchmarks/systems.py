@@ -24,7 +24,8 @@ _MOONCAKE_TUNING = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": "1048576",
-    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "131072",  # or a batch of many buffers fails
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # or a batch of many buffers fails
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
     "GLOG_minloglevel": "2",
 }
 _MOONCAKE_SETUP = """
