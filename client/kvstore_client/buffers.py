@@ -3,7 +3,8 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from itertools import chain
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -68,27 +69,39 @@ class Rows(Blocks):
 
 
 class Scattered(Blocks):
-    """Each block is a list of segments."""
+    """Each block is the next so many of the segments: `counts`, or else one."""
 
-    def __init__(self, blocks: list[Views], copies: Iterable[tuple[Array, Array]] = ()) -> None:
-        self._blocks = blocks
-        self._copies = copies
-        self.sizes = checked_sizes(
-            [len(block[0]) if len(block) == 1 else sum(map(len, block)) for block in blocks]
-        )
+    def __init__(
+        self,
+        segments: Views,
+        counts: list[int] | None = None,
+        copies: Iterable[tuple[Array, Array]] = (),
+    ) -> None:
+        self._segments, self._copies = segments, copies
+        self._bounds = None if counts is None else [0, *accumulate(counts)]
+        sizes = list(map(len, segments))
+        if self._bounds:
+            sizes = [sum(sizes[start:stop]) for start, stop in pairwise(self._bounds)]
+        self.sizes = checked_sizes(sizes)
 
     def views(self, which: Array) -> Views:
-        return list(chain.from_iterable(map(self._blocks.__getitem__, which.tolist())))
+        segments, bounds = self._segments, self._bounds
+        if bounds:
+            return list(chain.from_iterable(self._each(which, bounds)))
+        run = _as_slice(which)
+        return segments[run] if run else list(map(segments.__getitem__, which.tolist()))
 
     def hashes(self, which: Array) -> Array:
-        blocks = list(map(self._blocks.__getitem__, which.tolist()))
-        if max(map(len, blocks)) == 1:
-            return hash_each(chain.from_iterable(blocks))
-        return np.fromiter(map(_hash_segments, blocks), "<u8")
+        if self._bounds:
+            return np.fromiter(map(_hash_segments, self._each(which, self._bounds)), "<u8")
+        return hash_each(self.views(which))
 
     def finish(self) -> None:
         for original, copy in self._copies:
             original[...] = copy
+
+    def _each(self, which: Array, bounds: list[int]) -> list[Views]:
+        return [self._segments[bounds[block] : bounds[block + 1]] for block in which.tolist()]
 
 
 def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
@@ -102,6 +115,11 @@ def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
         if array.flags.c_contiguous:
             return Rows(_flat(array, writable), count)
         given = [array[row, ...] for row in range(count)]
+    nested = list(map(isinstance, given, repeat((list, tuple))))
+    if not any(nested) and (views := _plain_views(given, writable)):
+        return Scattered(views)
+    if all(nested) and (views := _plain_views(chain.from_iterable(given), writable)):
+        return Scattered(views, list(map(len, given)))
     copies: list[tuple[Array, Array]] = []
     blocks = [
         [view for part in block for view in _segments(part, writable, copies)]
@@ -109,7 +127,7 @@ def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
         else _segments(block, writable, copies)
         for block in given
     ]
-    return Scattered(blocks, copies)
+    return Scattered(list(chain.from_iterable(blocks)), list(map(len, blocks)), copies)
 
 
 def check_count(given: Any, count: int) -> None:
@@ -121,6 +139,19 @@ def checked_sizes(sizes: list[int]) -> Array:
     _checked(min(sizes, default=1))
     _checked(max(sizes, default=1))
     return np.array(sizes, SIZE)
+
+
+def _plain_views(buffers: Iterable[Any], writable: bool) -> Views | None:
+    """The usual case, with no Python code for each buffer. None if any needs a closer look."""
+    try:
+        views = list(map(memoryview, buffers))
+        kinds = set(map(attrgetter("format", "readonly"), views))
+        if any("O" in kind or (writable and read_only) for kind, read_only in kinds):
+            return None
+        views = list(map(memoryview.cast, views, repeat("B")))
+    except (TypeError, ValueError):  # a tensor, a stride, or a dtype that only NumPy knows
+        return None
+    return views if all(views) else None
 
 
 def _as_array(buffer: Any) -> Array | None:
@@ -189,6 +220,5 @@ def _as_slice(which: Array) -> slice | None:
 
 def _hash_segments(segments: Views) -> int:
     hasher = xxh3_64()
-    for segment in segments:
-        hasher.update(segment)
+    any(map(hasher.update, segments))
     return hasher.intdigest()

@@ -220,5 +220,5 @@ def _as_bytes(sizes: Array, move: Move) -> tuple[list[bytes], Array]:
         return blocks, checksums.hash_each(blocks)
     # A BytesIO lets us fill a `bytes`, and then gives it up without a copy.
     buffers = [io.BytesIO(bytes(size)) for size in sizes.tolist()]
-    hashes = hash_all(Scattered([[b.getbuffer()] for b in buffers]), np.arange(len(sizes)), move)
+    hashes = hash_all(Scattered([b.getbuffer() for b in buffers]), np.arange(len(sizes)), move)
     return [buffer.getvalue() for buffer in buffers], hashes
