@@ -2,6 +2,10 @@
 
 from bisect import bisect_left
 
+import numpy as np
+
+from kvstore.arrays import Array
+
 # 1, 2.5 and 5 in each decade, from 25 us to 10 s.
 BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))[1:-2]
 
@@ -18,3 +22,9 @@ class Latency:
     def add(self, seconds: float) -> None:
         self.counts[bisect_left(BOUNDS_S, seconds)] += 1
         self.total_s += seconds
+
+    def add_many(self, times_s: Array) -> None:
+        for bucket, count in enumerate(np.bincount(np.searchsorted(BOUNDS_S, times_s)).tolist()):
+            self.counts[bucket] += count
+        sum_s = float(times_s.sum())  # apart, so that no thread can cut into the addition
+        self.total_s += sum_s

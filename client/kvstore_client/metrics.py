@@ -14,11 +14,12 @@ from collections import defaultdict
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from kvstore import Keys
 from kvstore.arrays import Array, total
 from kvstore.latency import Latency
 
-OTHER_MODELS = -1
 _MOST_MODELS = 256
 _HAND_OVER_EVERY_S = 1.0
 _EXPORTER = "kvstore_client.prometheus"
@@ -35,16 +36,31 @@ _PROBLEMS = (
 
 
 class Tally(Latency):
-    """Of one method and model."""
+    """Of one method and model. Times wait in lists, and go into their buckets many at once."""
 
-    __slots__ = ("asked", "bytes", "hits")
+    __slots__ = ("asked", "bytes", "hits", "lone_hits_s", "others_s")
 
     def __init__(self) -> None:
         super().__init__()
         self.asked = self.hits = self.bytes = 0
+        self.lone_hits_s: list[float] = []  # calls for one block that hit: the quickest kind
+        self.others_s: list[float] = []
+
+    def settle(self) -> None:
+        lone, others, self.lone_hits_s, self.others_s = self.lone_hits_s, self.others_s, [], []
+        count = len(lone)
+        self.asked += count
+        self.hits += count
+        if lone or others:
+            self.add_many(np.array(lone + others))
 
 
-tallies: dict[str, dict[int, Tally]] = {"match": {}, "get": {}, "put": {}}  # by the model's tag
+class _ByModel(dict[str, Tally]):
+    def __missing__(self, model: str) -> Tally:
+        return self.setdefault(model if len(self) < _MOST_MODELS else "#other", Tally())
+
+
+tallies = {method: _ByModel() for method in ("match", "get", "put")}
 # Zeros from the start, or Prometheus would not see the first one as an increase.
 problems = defaultdict(int, dict.fromkeys(_PROBLEMS, 0))
 _due = 0.0
@@ -52,31 +68,48 @@ _due = 0.0
 
 def count(method: str, keys: Keys, began: float, hits: int, count_bytes: int = 0) -> None:
     """A call counts for the model of its first key."""
-    if asked := len(lineage := keys.lineage):
-        model = lineage.item(0)[3]
-        tally = tallies[method].get(model) or _new_tally(method, model)
+    if asked := len(keys.digests):
+        tally, now = tallies[method][keys.model], monotonic()
         tally.asked += asked
         tally.hits += hits
         tally.bytes += count_bytes
-        tally.add((now := monotonic()) - began)
+        tally.others_s.append(now - began)
         if now >= _due:
             _hand_over()
 
 
 def count_moved(method: str, keys: Keys, began: float, moved: Array, sizes: Array) -> None:
-    mask = moved.tobytes()  # quicker to ask than NumPy is
-    if mask == b"\1":
-        count(method, keys, began, 1, sizes.item())
-    else:
-        count(method, keys, began, mask.count(1), total(sizes[moved] if 0 in mask else sizes))
+    if (mask := moved.tobytes()) == b"\1":
+        tally, size, now = tallies[method][keys.model], sizes.item(), monotonic()
+        tally.bytes += size
+        tally.lone_hits_s.append(now - began)
+        if now >= _due:
+            _hand_over()
+    elif mask:
+        # Comparing bytes is several times quicker than a NumPy sum.
+        hits, packed = mask.count(1) if 0 in mask else len(mask), sizes.tobytes()
+        even = packed.startswith(packed[sizes.itemsize :])
+        count(method, keys, began, hits, hits * sizes.item(0) if even else total(sizes[moved]))
 
 
 def count_found(keys: Keys, began: float, found: list[Any]) -> None:
-    if len(found) == 1 and (block := found[0]):
-        count("get", keys, began, 1, len(block))
+    if len(found) == 1 and (block := found[0]):  # as above, written out to spare a call
+        tally, size, now = tallies["get"][keys.model], len(block), monotonic()
+        tally.bytes += size
+        tally.lone_hits_s.append(now - began)
+        if now >= _due:
+            _hand_over()
     else:
         blocks = list(filter(None, found))
         count("get", keys, began, len(blocks), sum(map(len, blocks)))
+
+
+def settled() -> list[tuple[str, str, Tally]]:
+    """Each method and model, with its tally up to date."""
+    rows = [(method, *row) for method, known in tallies.items() for row in known.copy().items()]
+    for *_, tally in rows:
+        tally.settle()
+    return rows
 
 
 def note(kind: str, amount: int) -> None:
@@ -85,14 +118,10 @@ def note(kind: str, amount: int) -> None:
         _hand_over()
 
 
-def _new_tally(method: str, model: int) -> Tally:
-    known = tallies[method]
-    return known.setdefault(model if len(known) < _MOST_MODELS else OTHER_MODELS, Tally())
-
-
 def _hand_over() -> None:
     global _due
     _due = monotonic() + _HAND_OVER_EVERY_S
+    settled()
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
         # Another process answers the scrape, from files. An exit waits for the last counts.
         timer = threading.Timer(_HAND_OVER_EVERY_S, _publish)

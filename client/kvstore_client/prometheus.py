@@ -3,7 +3,6 @@
 They go through the library's own Counter and Histogram, since multiprocess mode sees no others.
 """
 
-import functools
 import logging
 import os
 import threading
@@ -14,7 +13,6 @@ from prometheus_client import REGISTRY, Counter, Histogram, Metric
 from prometheus_client.registry import Collector
 
 from kvstore.latency import BOUNDS_S
-from kvstore.names import SEEN
 from kvstore_client import metrics
 
 log = logging.getLogger(__name__)
@@ -64,9 +62,8 @@ class Exporter(Collector):
             try:
                 for kind, count in metrics.problems.copy().items():
                     self._raise(self._problems.labels(kind), count)
-                for method, known in metrics.tallies.items():
-                    for model, tally in known.copy().items():
-                        self._publish(tally, method, _name(model))
+                for method, model, tally in metrics.settled():
+                    self._publish(tally, method, model)
             except OSError as error:
                 level = logging.DEBUG if self._warned else logging.WARNING
                 log.log(level, "kvstore cannot write to PROMETHEUS_MULTIPROC_DIR: %s", error)
@@ -94,11 +91,6 @@ class Exporter(Collector):
     def _start_afresh(self) -> None:
         self._create()
         self._lock.release()
-
-
-@functools.cache  # so that a series keeps its name
-def _name(model: int) -> str:
-    return "#other" if model == metrics.OTHER_MODELS else SEEN.label(model)
 
 
 exporter = Exporter()

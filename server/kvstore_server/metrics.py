@@ -63,6 +63,12 @@ _DRIVE: list[Row] = [
     ("drive_used_bytes", "used_bytes", "A drive's capacity in use."),
     ("drive_read_bytes_total", "read_bytes", "Bytes read from a drive."),
     ("drive_written_bytes_total", "written_bytes", "Bytes written to a drive, its index included."),
+    ("drive_written_today_bytes", "written_today_bytes", "Bytes written since midnight UTC."),
+    (
+        "drive_write_budget_bytes",
+        "write_budget_bytes",
+        "The most to write in a day; 0 for no limit.",
+    ),
     ("drive_errors_total", "errors", "Reads, writes and syncs that failed."),
     ("drive_speed_bytes_per_second", "bytes_per_s", "What a drive delivers, as measured."),
 ]

@@ -72,6 +72,13 @@ def test_every_way_to_read_shows_in_the_default_registry(node, connect):
     assert scrape()("client_hits_total", model=model) == 18, "a scrape counts nothing twice"
 
 
+def test_only_the_bytes_that_moved_count_when_sizes_differ(node, connect):
+    client, keys = connect(node), Namespace("sizes", "uint8", 1).keys(range(3))
+    client.put(keys[1:], [bytes(20), bytes(300)])
+    client.get_into(keys, [bytearray(size) for size in (1, 20, 300)])
+    assert scrape()("client_bytes_total", model="sizes") == 2 * 320
+
+
 def test_a_timeout_is_counted_with_the_time_that_it_took(node, connect):
     client, keys = connect(node), Namespace("timeouts", "uint8", 1).keys([1])
     client.match(keys)
@@ -90,8 +97,11 @@ def test_threads_lose_no_count():
     keys = Namespace("threads", "uint8", 1).keys([1])
 
     def count(_):
-        for _ in range(20_000):
+        for turn in range(10_000):
             metrics.count("match", keys, monotonic(), 1)
+            metrics.count_found(keys, monotonic(), [b"block"])
+            if turn % 500 == 0:
+                metrics.settled()
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
