@@ -14,7 +14,7 @@ from kvstore_client.load.sender import Sender
 from kvstore_client.load.users import Request, Workload
 
 _MOST_THREADS = 64  # more than the loads that a GPU has memory for, at the usual sizes
-_BUFFER_BYTES = 1 << 30  # for all of a worker's threads
+_BUFFER_BYTES = 512 << 20  # for all of a worker's threads
 
 
 class GpuSender(Sender):
@@ -40,7 +40,9 @@ class GpuSender(Sender):
         self._timer: asyncio.TimerHandle | None = None
 
     def problems(self) -> Counter[str]:
-        return self._engine.problems()
+        counts = self._engine.problems()
+        del counts["retry_after_s"]  # a hint, not a count
+        return counts
 
     async def serve(self, request: Request) -> None:
         if request.opening:

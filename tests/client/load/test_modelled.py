@@ -9,6 +9,7 @@ import signal
 import time
 from xml.etree import ElementTree
 
+import numpy as np
 import psutil
 import pytest
 
@@ -91,6 +92,14 @@ def test_a_wrong_block_is_counted(start_node, connect):
         log.add(sender.collect())
     sender.loop.call_soon_threadsafe(sender.loop.stop)
     assert (log.wrong_blocks, log.samples[0].reused_tokens) == (1, 2560)
+
+
+@pytest.mark.parametrize("place", [0, 262_143, 262_144, 600_002])
+def test_one_wrong_bit_is_found_anywhere_in_a_large_block(place):
+    content, keys = Content(600_003), fresh_namespace("load").keys([1, 2])
+    blocks = content.make(keys)
+    blocks[1, place] ^= 1
+    assert content.count_wrong(keys, blocks, np.ones(2, bool)) == 1
 
 
 def test_the_papers_rows_follow_the_run():

@@ -88,7 +88,7 @@ def load(
             "read from KVSTORE_ENDPOINT_KEY.",
         ),
     ] = None,
-    more_endpoints: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    more_endpoints: Annotated[list[str] | None, Argument(hidden=True, metavar="URL")] = None,
     baseline_endpoint: Annotated[
         list[str] | None,
         Option(
@@ -141,7 +141,7 @@ def load(
     """Find how many users get a first token in time, with the store and without it.
 
     By default the GPUs are modelled, and real bytes go through a real node, in the scenario of
-    Samsung's white paper. That takes about ten minutes. Ctrl-C keeps the steps that finished.
+    Samsung's white paper. That takes 10 to 13 minutes. Ctrl-C keeps the steps that finished.
     """
     turn = turn or round(context * paper.WRITE_SHARE) or 1
     workload = Workload(
