@@ -162,4 +162,7 @@ class Eraser:
     async def _steps(self) -> AsyncIterator[slice]:
         for part in self._index.stretches(_STEP_SLOTS):
             yield part
+            # Or the records of millions of removed blocks would pile up for one long commit.
+            if due := [drive.commit() for drive in self._flash.drives if drive.commit_is_due]:
+                await asyncio.shield(asyncio.gather(*due))
             await asyncio.sleep(0)

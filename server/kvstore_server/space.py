@@ -11,6 +11,7 @@ LARGE_BYTES = 32 << 10  # blocks from this size are padded to pages; smaller one
 
 _READY_HOLES = 4096
 _MANY = 32
+_BULK = 512
 
 
 def footprints(sizes: Array) -> Array:
@@ -79,7 +80,9 @@ class Space:
 
     def give(self, offsets: Array, lengths: Array) -> None:
         if len(offsets):
-            self._freed.append(np.array((offsets, offsets + lengths)))
+            freed = np.array((offsets, offsets + lengths))
+            # A clear frees millions, and joining them all at once would pause the node.
+            self._freed.append(_joined(freed) if len(offsets) >= _BULK else freed)
             self.free += int(lengths.sum())
             if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
                 self._arrange(self.holes())
@@ -88,11 +91,7 @@ class Space:
         """Starts and ends of all holes, in order, with neighbours joined."""
         listed = [(start, start + length) for length, start in self._ready] + self._slivers
         holes = np.hstack((np.array(listed, np.int64).reshape(-1, 2).T, self._rest, *self._freed))
-        if not holes.size:
-            return holes
-        holes.sort()  # holes do not overlap, so starts and ends sort alike
-        first = run_starts(holes[0, 1:] == holes[1, :-1])
-        return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))
+        return _joined(holes) if holes.size else holes
 
     def set_holes(self, holes: Array) -> None:
         """Sets all that is free, from the starts and ends of holes that do not overlap."""
@@ -177,3 +176,9 @@ class Space:
         self._rest = holes[:, order[:-_READY_HOLES]]
         self._freed, self._slivers = [], []
         self.free = int(lengths.sum())
+
+
+def _joined(holes: Array) -> Array:
+    holes.sort()  # holes do not overlap, so starts and ends sort alike
+    first = run_starts(holes[0, 1:] == holes[1, :-1])
+    return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))
