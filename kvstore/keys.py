@@ -58,11 +58,12 @@ class Keys:
     each key keeps its lineage.
     """
 
-    __slots__ = ("digests", "lineage")
+    __slots__ = ("_model", "digests", "lineage")
 
     def __init__(self, digests: Array, lineage: Array) -> None:
         self.digests = digests
         self.lineage = lineage
+        self._model = ""
 
     @classmethod
     def join(cls, parts: Iterable["Keys"]) -> Self:
@@ -79,7 +80,9 @@ class Keys:
     @property
     def model(self) -> str:
         """The label of the first key's model."""
-        return SEEN.label(self.lineage.item(0)[3]) if len(self.lineage) else ""
+        if not self._model and len(self.lineage):
+            self._model = SEEN.label(self.lineage.item(0)[3])
+        return self._model
 
     def __len__(self) -> int:
         return len(self.digests)

@@ -10,11 +10,14 @@ from pydantic import BaseModel, ValidationError
 from kvstore.names import Names
 from kvstore_server.flash.drive import Drive
 from kvstore_server.modes import Modes, Setting
+from kvstore_server.space import PAGE
 from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
 
 FILE = "kvstore.state"
+# The file and its replacement take a quarter of what a drive's size leaves to the file system.
+_DRIVE_BYTES_A_PAGE = 256 << 20
 _SAVE_EVERY_S = 1.0
 _PATIENCE_S = 5.0
 
@@ -27,10 +30,10 @@ class _Content(BaseModel):
 class Notes:
     def __init__(self, drives: list[Drive], modes: Modes, names: Names) -> None:
         self._drives, self._modes, self._names = drives, modes, names
-        self._writes: dict[Path, asyncio.Task[bool]] = {}
+        self._writes: dict[Drive, asyncio.Task[bool]] = {}
         self._saving = asyncio.Lock()
-        for folder in self._folders():
-            if content := _read(folder / FILE):
+        for drive in self._healthy():
+            if content := _read(_path(drive)):
                 modes.merge(content.modes)
                 for name in content.names:
                     names.learn(name)
@@ -43,12 +46,11 @@ class Notes:
         """Whether some drive has all that is known now."""
         async with self._saving:
             self._saved = self._version()
-            content = _Content(modes=list(self._modes.settings.values()), names=list(self._names))
-            text = content.model_dump_json()
             writes = {
-                folder: asyncio.create_task(asyncio.to_thread(_write, folder / FILE, text))
-                for folder in self._folders()
-                if folder not in self._writes or self._writes[folder].done()  # or the drive hangs
+                drive: asyncio.create_task(asyncio.to_thread(_write, _path(drive), text))
+                for drive in self._healthy()
+                if drive not in self._writes or self._writes[drive].done()  # or it hangs
+                if (text := self._text(drive.size // _DRIVE_BYTES_A_PAGE * PAGE))
             }
             self._writes |= writes
             if writes:
@@ -71,8 +73,22 @@ class Notes:
     def _version(self) -> tuple[int, bytes]:
         return self._names.changes, self._modes.packed
 
-    def _folders(self) -> list[Path]:
-        return [drive.files.folder for drive in self._drives if not drive.fault]
+    def _text(self, room_bytes: int) -> str:
+        """All the modes, and the newest names that fit."""
+        modes, names = list(self._modes.settings.values()), list(self._names)
+        while modes or names:
+            text = _Content(modes=modes, names=names).model_dump_json()
+            if not names or len(text.encode()) < room_bytes:
+                return text
+            del names[: len(names) // 4 + 1]
+        return ""
+
+    def _healthy(self) -> list[Drive]:
+        return [drive for drive in self._drives if not drive.fault]
+
+
+def _path(drive: Drive) -> Path:
+    return drive.files.folder / FILE
 
 
 def _read(path: Path) -> _Content | None:

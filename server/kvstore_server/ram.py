@@ -54,8 +54,9 @@ class Ram:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(deadline - monotonic()), self._line:
                     reservation = await self.changed.until(lambda: self._try_reserve(lengths))
-        if reservation and np.count_nonzero(padding := lengths - sizes):
+        if reservation and total(lengths) != total(sizes):
             # An earlier block's bytes would outlast its erasure there.
+            padding = lengths - sizes
             self.zero((reservation.offsets + sizes)[padding > 0], padding[padding > 0])
         return reservation
 

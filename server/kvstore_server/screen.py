@@ -30,7 +30,7 @@ class Screen:
     def find(self, digests: Array) -> Array:
         """Each key's slot, or 0 if it is to be a miss."""
         slots = self._index.find(digests)
-        return self._screened(slots) if self._active else slots
+        return self._screened(slots) if self._active() else slots
 
     def find_held(self, digests: Array) -> Array:
         """Also finds hidden blocks, whose keys cannot be added again."""
@@ -38,7 +38,7 @@ class Screen:
 
     def find_one(self, key: bytes) -> int:
         slot = self._index.find_one(key)
-        return self._screened(np.array([slot])).item() if slot and self._active else slot
+        return self._screened(np.array([slot])).item() if slot and self._active() else slot
 
     def stamps(self, sender: Sender, rows: Array | slice) -> tuple[Array | int, Array | int]:
         """The writers and birth times of these blocks of a put."""
@@ -71,7 +71,6 @@ class Screen:
         """Whether there has been a clear since this put began."""
         return bool(self._eraser.since(_began(sender)))
 
-    @property
     def _active(self) -> bool:
         return bool(self._eraser.max_age_s or self._eraser.running or len(self._modes.unreadable))
 

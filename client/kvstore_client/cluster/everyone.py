@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvstore import AccessError, protocol
+from kvstore import protocol
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.cluster import targets
@@ -33,12 +33,8 @@ def ask_everyone(
     def ask(address: str, tenant: str) -> None:
         with contextlib.closing(Node(address, tenants[tenant])) as node:
             hello = pb.HelloRequest(protocol=protocol.VERSION)
-            try:
-                greeted = node.call(protocol.HELLO, hello, deadline.branch(_HELLO_S))
-                reply = greeted and node.call(method, request, deadline)
-            except AccessError as error:
-                reply, node.last_problem = None, str(error)
-            if reply is None:
+            greeted = node.call(protocol.HELLO, hello, deadline.branch(_HELLO_S))
+            if (reply := greeted and node.call(method, request, deadline)) is None:
                 answers.unreachable[address] = node.last_problem
             else:
                 answers.replies[address, tenant] = reply

@@ -91,7 +91,7 @@ def test_modes_are_set_and_listed(run, node, connect):
 
 
 def test_names_and_ages_outlive_a_restart(invoke, start_node, drives, connect):
-    node = start_node(*drives(1))
+    node = start_node(*drives(1, "256MiB"))
     keys = store(client := connect(node, writer="gpu-3"), "a")
     assert client.flush() and node.stop() == 0
     node.start()
@@ -104,15 +104,9 @@ def test_names_and_ages_outlive_a_restart(invoke, start_node, drives, connect):
     assert not holds(client, keys, contents(3, KIB)).any()
 
 
-def test_tenants_are_cleared_and_switched_apart(invoke, start_node, connect, tmp_path, monkeypatch):
-    tokens = {name: name * 32 for name in "abz"}
-    (file := tmp_path / "tenants.toml").touch(0o600)
-    file.write_text(
-        f'admin_token = "{tokens["z"]}"\n'
-        + "".join(f'[tenants.{name}]\ntoken = "{tokens[name]}"\n' for name in "ab")
-    )
-    node = start_node(f"--tenants={file}")
-    clients = [connect(node, token=tokens[name]) for name in "ab"]
+def test_tenants_are_cleared_and_switched_apart(invoke, start_node, connect, secrets, monkeypatch):
+    node, tokens = start_node(*secrets.tenants), {"a": secrets.a, "admin": secrets.admin}
+    clients = [connect(node, token=token) for token in (secrets.a, secrets.b)]
     keys, _ = (store(client, "shared") for client in clients)
 
     def after(token, *arguments):
@@ -121,8 +115,8 @@ def test_tenants_are_cleared_and_switched_apart(invoke, start_node, connect, tmp
         return result.exit_code, [client.match(keys) for client in clients]
 
     assert after("a", "clear", "--all") == after("a", "mode", "shared", "off") == (1, [3, 3])
-    assert after("z", "mode", "shared", "off", "--tenant=b") == (0, [3, 0])
-    assert after("z", "mode", "shared", "off") == (0, [0, 0])
-    assert after("z", "mode", "shared", "on") == (0, [3, 3])
-    assert after("z", "clear", "--tenant=a") == (0, [0, 3])
-    assert after("z", "clear", "--model=shared") == (0, [0, 0])
+    assert after("admin", "mode", "shared", "off", "--tenant=b") == (0, [3, 0])
+    assert after("admin", "mode", "shared", "off") == (0, [0, 0])
+    assert after("admin", "mode", "shared", "on") == (0, [3, 3])
+    assert after("admin", "clear", "--tenant=a") == (0, [0, 3])
+    assert after("admin", "clear", "--model=shared") == (0, [0, 0])
