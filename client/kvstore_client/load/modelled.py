@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
 from time import monotonic, sleep
 from typing import NamedTuple
@@ -165,9 +165,18 @@ class WithStore(_Side):
 
 @contextlib.contextmanager
 def with_store(
-    target: str, workload: Workload, model: GpuModel, gpus: int, scale: int, progress: Progress
+    target: str,
+    workload: Workload,
+    model: GpuModel,
+    gpus: int,
+    scale: int,
+    progress: Progress,
+    left: Callable[[str], None],
 ) -> Iterator[WithStore]:
-    """On the way out it stops the workers, and then deletes every block that they may have put."""
+    """On the way out it stops the workers, and then deletes every block that they may have put.
+
+    If a node misses that, `left` gets the blocks' salt.
+    """
     space = store.fresh_namespace("load", model.block_tokens)
     arguments = target, space, block_bytes(model, scale), model, workload
     cleanup = contextlib.ExitStack()
@@ -175,7 +184,7 @@ def with_store(
         store.live_stats(client)
         with guarded(cleanup), start_workers(gpus, GpuSender, *arguments) as workers:
             side = WithStore(workload, workers, client, progress)
-            cleanup.callback(_delete, client, space, workload, side.longest)
+            cleanup.callback(_delete, client, space, workload, side.longest, left)
             yield side
 
 
@@ -184,8 +193,13 @@ def block_bytes(model: GpuModel, scale: int) -> int:
 
 
 def _delete(
-    client: Client, space: Namespace, workload: Workload, longest: dict[tuple[int, int], Request]
+    client: Client,
+    space: Namespace,
+    workload: Workload,
+    longest: dict[tuple[int, int], Request],
+    left: Callable[[str], None],
 ) -> None:
+    before = store.client_problems(client.stats())
     document = workload.document_tokens // space.block_tokens
     client.delete(
         Keys.join(
@@ -193,3 +207,5 @@ def _delete(
             for request in longest.values()
         )
     )
+    if store.client_problems(client.stats()) - before:
+        left(str(space.salt))

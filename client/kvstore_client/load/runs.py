@@ -66,6 +66,10 @@ class Modelled:
             "paper_scenario": paper.is_scenario(workload, self.gpus),
         }
 
+        def left(salt: str) -> None:
+            if self.target is not None:
+                _leave(salt, report)
+
         @contextlib.contextmanager
         def open_side(name: str, workload: Workload) -> Iterator[Side]:
             if name == "without_store":
@@ -74,7 +78,7 @@ class Modelled:
             with (
                 store.open_store(self.target, node) as address,
                 modelled.with_store(
-                    address, workload, self.model, self.gpus, self.scale, progress
+                    address, workload, self.model, self.gpus, self.scale, progress, left
                 ) as side,
             ):
                 yield side
@@ -127,8 +131,12 @@ class Real:
             if self.target is not None:
                 store.live_stats(client := stack.enter_context(store.connect(self.target)))
                 stack.callback(_clear, self.target, salt, report)
-            report["left_behind"] = f"To remove the run's blocks: kvstore clear --salt {salt}"
+            _leave(salt, report)
             yield open_side
+
+
+def _leave(salt: str, report: Report) -> None:
+    report["left_behind"] = f"To remove the run's blocks: kvstore clear --salt {salt}"
 
 
 def _clear(target: str, salt: str, report: Report) -> None:

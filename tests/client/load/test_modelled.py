@@ -18,7 +18,7 @@ from kvstore_client.cli.store import fresh_namespace
 from kvstore_client.load import figures, paper, report
 from kvstore_client.load.gpu import GpuModel
 from kvstore_client.load.gpu_sender import GpuSender
-from kvstore_client.load.modelled import WithoutStore
+from kvstore_client.load.modelled import WithoutStore, with_store
 from kvstore_client.load.ramp import Ramp
 from kvstore_client.load.records import Log
 from kvstore_client.load.users import Request
@@ -48,6 +48,10 @@ def test_a_ramp_reads_what_the_other_gpu_computed(kvstore, tmp_path):
         assert "modelled GPUs" in "".join(ElementTree.fromstring(svg).itertext())
 
 
+def longest_wait_s(ran):
+    return max((s["with_store"]["first_token"]["max_s"] or 99 for s in ran["steps"][1:]), default=0)
+
+
 def test_a_stall_is_the_generators_and_ctrl_c_keeps_the_steps_but_no_blocks(
     kvstore, start_node, connect, tmp_path, interruptible
 ):
@@ -63,19 +67,26 @@ def test_a_stall_is_the_generators_and_ctrl_c_keeps_the_steps_but_no_blocks(
     time.sleep(1.5)
     for worker in workers:
         worker.resume()
-    for _ in range(3):
+    # Counted from when they were due, the requests that were sent late show the stall.
+    while longest_wait_s(json.loads((tmp_path / "run.json").read_text())) < 0.8:
         assert "users" in process.stderr.readline()
     os.killpg(process.pid, signal.SIGINT)
     ran = json.loads(process.communicate()[0])
     assert process.returncode == 130
-    assert not ran["complete"] and len(ran["steps"]) >= 4
-    # Counted from when they were due, the requests that were sent late show the stall.
-    assert max(step["with_store"]["first_token"]["max_s"] or 99 for step in ran["steps"]) > 0.8
+    assert not ran["complete"] and len(ran["steps"]) >= 2 and not ran["left_behind"]
     assert "did not keep up" in " ".join(ran["warnings"])
     assert "cut short" in (tmp_path / "run.html").read_text()
     assert client.stats()[node.address]["blocks"] == 1
     assert client.get(others) == [b"kept"]
     assert not kvstore.leftovers()
+
+
+def test_a_node_that_missed_the_clean_up_is_reported(start_node):
+    node, salts = start_node(), []
+    with with_store(node.address, paper.WORKLOAD, GpuModel(), 0, 1024, print, salts.append) as side:
+        side.longest[0, 0] = Request(0, 0, 0, 0)
+        node.kill()
+    assert len(salts) == 1
 
 
 def test_a_wrong_block_is_counted(start_node, connect):
