@@ -86,6 +86,8 @@ def _render(r: Report) -> Iterator[RenderableType]:
             for row in r["sources"]
         )
         yield output.table([*names, "blocks", "size"], rows, labels=len(names))
+        if unlisted := r["blocks"] - sum(row["blocks"] for row in r["sources"]):
+            yield f"Smaller writers, with {fleet.counted(unlisted, 'block')}, are not listed."
         gone = f" Their bytes were erased within {show_time(r['elapsed_s'])}." * r["erased"]
         yield f"{amount}; nothing was cleared." if r["dry_run"] else f"Cleared {amount}.{gone}"
     if r["held_blocks"]:

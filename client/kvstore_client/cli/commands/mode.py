@@ -20,10 +20,10 @@ from kvstore_client.cli.store import each_tenant
 def mode(
     model: Annotated[
         str | None,
-        Argument(metavar="[MODEL]", parser=fleet.name, help="Its name, as the engine has it."),
+        Argument(metavar="MODEL", parser=fleet.name, help="Its name, as the engine has it."),
     ] = None,
     new_mode: Annotated[
-        Mode | None, Argument(metavar="[on|read-only|off]", case_sensitive=False)
+        Mode | None, Argument(metavar="MODE", help="What to set it to.", case_sensitive=False)
     ] = None,
     target: fleet.Target = protocol.DEFAULT_ADDRESS,
     tenant: fleet.Tenant = None,
