@@ -2,5 +2,5 @@
 
 MINUTES ?= 20
 
-soak: $(DEV_SETUP)  ## Three nodes under verified load and random faults. SEED=N repeats the faults.
-	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(if $(SEED),--seed $(SEED))
+soak: $(DEV_SETUP)  ## Random faults under verified load. SEED=N repeats them; PLAIN=1 leaves out TLS.
+	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(if $(SEED),--seed $(SEED)) $(if $(PLAIN),--plain)

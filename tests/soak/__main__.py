@@ -122,10 +122,11 @@ def judge_nodes(cluster):
         "RAM hits": page("hits_total", tier="ram"),
         "flash hits": page("hits_total", tier="flash"),
         "evicted": page("evicted_blocks_total"),
-        "found corrupt": page("corrupt_blocks_total"),
+        "corrupt": page("corrupt_blocks_total"),
+        "drive errors": page("drive_errors_total"),
     }
     print(
-        f"blocks on {cluster.survivor.name}:", ", ".join(f"{n:,.0f} {k}" for k, n in totals.items())
+        f"{cluster.survivor.name}:", ", ".join(f"{n:,.0f} {k}" for k, n in totals.items())
     )
 
 

@@ -1,5 +1,6 @@
 """A process that uses the store as an engine would, and checks every promise as it goes."""
 
+import ctypes
 import multiprocessing
 import os
 import random
@@ -25,6 +26,7 @@ _NEW_CONVERSATIONS_A_SECOND = 2  # so that the drives turn over too
 _THINKING_S = 0.1
 _THREADS = 2
 _SENTINEL = 0xA5
+_M_MMAP_THRESHOLD = -3
 
 _processes = multiprocessing.get_context("spawn")
 
@@ -64,6 +66,8 @@ class Engine:
 
 def _run(pipe, target, tenant, environment, seed, options):
     os.environ.update(environment)
+    # By itself, glibc keeps freed blocks for each thread, which would look like a slow leak.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * KIB)
     import prometheus_client  # noqa: F401 (as an engine would, which turns the export on)
 
     with Client(target, **options) as client, ThreadPoolExecutor() as threads:
@@ -93,7 +97,9 @@ class _User:
         self._client, self._random = client, random.Random(seed)
         # Tenants use the same keys for other bytes, so a leak between them is a wrong byte.
         self._stamp = zlib.crc32(tenant.encode()) % 255 + 1
-        self._returned = deque()
+        most_bytes = max(size * count for size, count in SHAPES)
+        self._suspect, *buffers = np.full((4, most_bytes), _SENTINEL, np.uint8)
+        self._buffers = deque(buffers)
 
     def chat(self):
         while not self.done:
@@ -155,14 +161,15 @@ class _User:
         return result
 
     def _get_into(self, keys, blocks, cut=lambda out: out):
-        out = np.full_like(blocks, _SENTINEL)
+        """Buffers take turns, so bytes that come after their call have time to show."""
+        self._buffers.rotate()
+        assert (self._buffers[0] == _SENTINEL).all(), "a buffer was written to after its call"
+        out = self._buffers[0][: blocks.size].reshape(blocks.shape)
         hit = self._timed(self._client.get_into, keys, cut(out))
         assert np.array_equal(out[hit], blocks[hit]), "wrong bytes"
-        if not hit.all():  # its bytes may still be on their way
-            out.fill(_SENTINEL)
-            self._returned.append(out)
-        if len(self._returned) > 4:
-            assert (self._returned.popleft() == _SENTINEL).all(), "a buffer was written too late"
+        out.fill(_SENTINEL)
+        if not hit.all():  # a frozen node may answer seconds from now
+            self._buffers[0], self._suspect = self._suspect, self._buffers[0]
         return hit
 
     def _get_scattered(self, keys, blocks):
