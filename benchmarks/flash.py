@@ -26,13 +26,17 @@ import numpy as np
 import psutil
 
 from benchmarks.report import print_table, verdict
-from kvstore import Keys
+from kvstore import Keys, protocol
 from kvstore.arrays import Array
 from kvstore.keys import LINEAGE, fingerprints
 from kvstore.protocol import MAX_KEYS
 from kvstore.units import show_size
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
+from kvstore_client.deadline import Deadline
+from kvstore_client.dialer import Dialer
 from kvstore_client.local import LocalNode
+from kvstore_client.node import Node as Peer
 
 MIB, GIB = 1 << 20, 1 << 30
 LARGE = 32 * MIB
@@ -310,6 +314,26 @@ def encryption(folder: Path) -> Iterator[Row]:
             yield at_least(name, measured, hidden[1] / plain[1], 0.7)
 
 
+def erasure(folder: Path) -> Iterator[Row]:
+    """Every other block is cleared, which leaves the most to do for each byte."""
+    for size, count in (LARGE, 128), (512, 1 << 20):
+        with Node(folder, 128 * MIB, [2 * size * count]) as node:
+            keys = new_keys(count)
+            keys.lineage["salt"] = np.arange(count) % 2
+            node.fill(keys, noise(min(2 * LARGE // size, MAX_KEYS), size))
+            request = pb.ClearRequest(salts=[1], timeout_ms=60_000)
+            with contextlib.closing(Peer(node.address, Dialer.of())) as peer:
+                taken_s = [seconds(partial(clear, peer, request)) for _ in range(2)]
+            require(node.stat("blocks") == count // 2)
+        measured = f"{size * count / 2e6 / taken_s[0]:,.0f} MB/s; again {taken_s[1] * 1e3:.0f} ms"
+        what = f"clearing every other one of {count:,} blocks of {show_size(size)}, seconds"
+        yield what, measured, f"{taken_s[0]:.2f}", "none", ""
+
+
+def clear(peer: Peer, request: pb.ClearRequest) -> None:
+    require(peer.call(protocol.CLEAR, request, Deadline(60)).erased)
+
+
 def probe(address: str, pipe: Connection) -> None:
     """Looks a key up every millisecond until told to stop, and reports the slowest answer."""
     with Client(address, timeout=60) as client:
@@ -368,7 +392,16 @@ def many_blocks(folder: Path) -> Iterator[Row]:
     yield at_most("longest pause on the way there, ms", "of one lookup", max(pauses_s) * 1e3, 50)
 
 
-GROUPS = small_reads, large_writes, large_reads, striping, small_share, many_blocks, encryption
+GROUPS = (
+    small_reads,
+    large_writes,
+    large_reads,
+    striping,
+    small_share,
+    many_blocks,
+    erasure,
+    encryption,
+)
 
 
 def main(names: Sequence[str]) -> None:

@@ -24,11 +24,12 @@ class Roster:
         """Adds what one copy on a drive says, if it is intact."""
         length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
         body, start = disk.unsealed(raw, length) or b"", ROSTER_LENGTH.size
-        while start < len(body):
+        while start + ROSTER_ENTRY.size <= len(body):
             drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
             keys_at = start + ROSTER_ENTRY.size
             start = keys_at + max(count, 0) * KEY_BYTES
-            self._add(drive_id, None if count < 0 else body[keys_at:start])
+            listed = count >= 0 and start <= len(body)
+            self._add(drive_id, body[keys_at:start] if listed else None)
 
     def missed(self, drive_id: bytes) -> Array | None:
         """The keys that a returning drive must drop, or None for all that it has."""

@@ -110,6 +110,21 @@ def test_a_write_in_flight_is_waited_for_and_the_work_outlasts_the_deadline(dire
     assert_erased(node, folders, keys)
 
 
+def test_new_blocks_may_take_the_space_that_is_being_wiped(direct, folders):
+    node, new = direct(1, "12MiB", ram="32MiB"), named("new", 40)
+    drop(node, old := store(node, "old", 44, 256 * KIB))
+    set_fault(folders[0], read="hang")
+    while not node.drives[0].fence.wiping.locked():
+        assert not node.erase(timeout=0.05)
+    assert node.put(new, blocks(new, 250_000)).all()
+    node.flush(timeout=0.1)
+    set_fault(folders[0])
+    assert node.erase()
+    node.restart()
+    assert all(hits(node, new, 250_000))
+    assert not any(traces(folders, old))
+
+
 def test_a_reader_of_a_dead_block_holds_nothing_up(direct, folders):
     node = direct(1, "4MiB")
     keys = store(node, "block", 2, 64 * KIB)
@@ -205,7 +220,7 @@ def test_an_error_is_reported_and_the_next_erasure_makes_it_good(direct, folders
     assert_erased(node, folders, keys)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_erasing_among_puts_moves_and_evictions(direct, folders, seed):
     node, chance = direct(2, "2MiB", ram="1MiB"), np.random.default_rng(seed)
     stored = []

@@ -1,0 +1,25 @@
+"""What fuzzing has found, and a few seeded inputs that keep each target working."""
+
+import random
+
+import pytest
+
+from kvstore_server.flash import format as disk
+from kvstore_server.flash.roster import Roster
+from tests.fuzz import drives, parsers, requests
+
+
+@pytest.mark.parametrize(("target", "count"), [(parsers, 500), (drives, 10), (requests, 50)])
+def test_seeded_inputs(target, count):
+    for seed in range(count):
+        target.run(random.Random(seed).randbytes(200))
+
+
+@pytest.mark.parametrize(
+    ("count", "rest", "emptied"),
+    [(0, b"half an entry", False), (1, b"half", True), (2**62, b"", True)],
+)
+def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
+    body, roster = disk.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
+    roster.merge(disk.sealed(disk.ROSTER_LENGTH.pack(len(body)) + body))
+    assert (roster.missed(bytes(16)) is None) == emptied
