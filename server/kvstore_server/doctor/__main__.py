@@ -1,6 +1,7 @@
 """Takes the node's flags as JSON, and prints the findings as JSON."""
 
 import json
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,7 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to clean up
     given = json.loads(sys.argv[1])
     config_path = given.pop("config", None)
     json.dump([f.as_dict() for f in examine(given, config_path and Path(config_path))], sys.stdout)

@@ -61,4 +61,4 @@ def _render(r: Report) -> Iterator[RenderableType]:
         status = Text(finding["status"], _STYLES[finding["status"]])
         rows.append([status, Text(printable(finding["check"])), text])
     yield output.table(["", "check", "found"], rows, labels=3)
-    yield "A node can run here." if r["ready"] else "A node would fail here."
+    yield "This host is fit for the node." if r["ready"] else "A node would fail here."
