@@ -125,9 +125,7 @@ def judge_nodes(cluster):
         "corrupt": page("corrupt_blocks_total"),
         "drive errors": page("drive_errors_total"),
     }
-    print(
-        f"{cluster.survivor.name}:", ", ".join(f"{n:,.0f} {k}" for k, n in totals.items())
-    )
+    print(f"{cluster.survivor.name}:", ", ".join(f"{n:,.0f} {k}" for k, n in totals.items()))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,77 @@
+"""Faults that other KV stores have had in the field, seen as an engine would see them."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+
+from kvstore_client import Client
+from tests.blocks import KIB, MIB, chain, contents, figures, holds
+from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
+
+
+def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start_node, connect):
+    client = connect(start_node("--ram=8MiB", "--eviction=lru"))
+    keys, blocks = chain(24), contents(24, 256 * KIB)
+    assert client.put(keys, blocks).all() and client.match(keys) == 24
+    assert client.put(chain(16, "other"), blocks[:16]).all()
+    hit = holds(client, keys, blocks).tolist()
+    assert 0 < sum(hit) < 24 and hit == sorted(hit, reverse=True)
+    assert figures(client)["client"] == {}, "an ordinary miss is no problem"
+
+
+def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
+    with contextlib.ExitStack() as stack:
+        nodes = start_nodes(stack, [[f"--node-id={name}"] for name in "abc"])
+        client = stack.enter_context(Client(target(nodes), replicas=2, timeout=20))
+        sees(client, nodes)
+        keys, blocks = scattered(300, "return"), contents(300, KIB)
+        assert client.put(keys[:150], blocks[:150]).all()
+        nodes[0].kill()
+        sees(client, nodes[1:])
+        assert client.put(keys[150:], blocks[150:]).all()
+
+        def totals():
+            stats = [node for node in client.stats().values() if node["up"]]
+            names = "stored_blocks", "read_bytes", "misses"
+            sums = [sum(node[name] for node in stats) for name in names]
+            return np.array([*sums, sum(node["client"].get("timeouts", 0) for node in stats)])
+
+        def cost_of_reading():
+            before = totals()
+            for start in range(0, 300, 30):
+                prompt = slice(start, start + 30)
+                assert client.match(keys[prompt]) == 30
+                assert holds(client, keys[prompt], blocks[prompt]).all()
+            return totals() - before
+
+        stored_before = totals()[0]
+        nodes[0].start()
+        sees(client, nodes)
+        stored, read_bytes, misses, timeouts = cost_of_reading()
+        # No read is sent to the empty node first. A busy host may make the client hedge a few.
+        assert (stored, misses, timeouts) == (0, 0, 0) and read_bytes < 2 * blocks.size
+        assert totals()[0] == stored_before and not holders(nodes[:1], keys).any()
+
+
+def test_memory_holds_when_several_clients_write_ten_times_over(start_node, connect, drives):
+    node = start_node("--ram=8MiB", "--headroom=1", *drives(1, "8MiB"))
+
+    def write(name):
+        client, peak = connect(node, lane=name[0]), 0
+        blocks = contents(16, 64 * KIB)
+        for batch in range(30):
+            assert client.put(chain(16, (name, batch)), blocks).all()
+            peak = max(peak, psutil.Process(node.process.pid).memory_info().rss)
+        assert figures(client)["ram_used_bytes"] <= 8 * MIB
+        return peak
+
+    for run in range(2):
+        if run:
+            node.kill()
+            node.start()
+        idle = psutil.Process(node.process.pid).memory_info().rss
+        with ThreadPoolExecutor() as threads:
+            peak = max(threads.map(write, [(lane, run) for lane in ("shm", "tcp", "grpc")]))
+        assert peak - idle < 32 * MIB  # of the 90 MiB written
