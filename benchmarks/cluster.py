@@ -5,6 +5,7 @@ the method.
 """
 
 import contextlib
+import itertools
 import logging
 import signal
 import tempfile
@@ -244,6 +245,33 @@ def placement(_: list[Keys]) -> Rows:
     yield ["load over 1,000 nodes", "within 10% of weight", f"{error:.1%}", verdict(error <= 0.1)]
 
 
+def fan_out(_: list[Keys]) -> Rows:
+    """Prints a table of its own: what a call costs the client as the cluster grows."""
+    names, rows = ["put", "match", "contains", "get_into"], []
+
+    def cpu_ms(client: Client, count: int) -> Array:
+        blocks, spent = np.ones((count, SMALL_BYTES), np.uint8), []
+        for _ in range(40):
+            keys = SPACE.keys([next(tokens)] * count)
+            for name in names:
+                arguments = (keys, blocks) if name in ("put", "get_into") else (keys,)
+                began = time.process_time()
+                assert np.all(getattr(client, name)(*arguments))
+                spent.append(time.process_time() - began)
+        medians: Array = np.median(np.reshape(spent, (-1, len(names))), axis=0)
+        return medians * 1e3
+
+    tokens = itertools.count()
+    with running(40, "--ram=8MiB") as nodes:
+        for count in 4, 40:
+            with Client(target(nodes[:count]), lane="tcp", timeout=30) as client:
+                wait_until_up(client, count)
+                costs = zip(cpu_ms(client, 1), cpu_ms(client, 1024), strict=True)
+                rows.append([f"{count} nodes", *(f"{one:.2f} / {many:.1f}" for one, many in costs)])
+    print_table(["ms of the client's CPU for 1 / 1,024 keys", *names], rows)
+    yield from ()
+
+
 def runs(requests: list[Keys]) -> Rows:
     """Prints a table of its own: other lengths of run, simulated on four nodes."""
     depth, seen, hits = np.arange(max(256, *map(len, requests))), set[bytes](), []
@@ -269,7 +297,9 @@ def runs(requests: list[Keys]) -> Rows:
     yield from ()
 
 
-PARTS = {f.__name__: f for f in (scaling, failover, loss, growth, hit_rate, placement, runs)}
+PARTS = {
+    f.__name__: f for f in (scaling, failover, loss, growth, hit_rate, placement, fan_out, runs)
+}
 
 
 def main(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvstore import AccessError, ProtocolError
 from kvstore.arrays import Array, batches, total
@@ -18,6 +18,7 @@ from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.lanes import Connection
+from kvstore_client.lanes.framed import FramedConnection, FramedLane
 from kvstore_client.session import Session
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,11 @@ _LEAST_SHARE_BYTES = 2 << 20  # a smaller share is not worth another thread
 _QUIET_S = 10.0  # between two warnings of one kind
 
 _nodes: "weakref.WeakSet[Node]" = weakref.WeakSet()
+
+
+class Taken(NamedTuple):
+    session: Session
+    connection: FramedConnection
 
 
 class Node:
@@ -49,27 +55,50 @@ class Node:
         return bool((session := self._session) and (lane := session.lane) and lane.arena)
 
     @property
+    def waits_in_ticks(self) -> bool:
+        """Whether `Deadline.meanwhile` would work during a call. A gRPC call has one long wait."""
+        return bool((session := self._session) and isinstance(session.lane, FramedLane))
+
+    @property
     def lost(self) -> bool:
         """Whether the node has gone, or could not be reached, since it was last called."""
         return bool((session := self._session) and session.ended)
 
-    def run(self, work: Callable[[Session, Connection], T], deadline: Deadline) -> T | None:
+    def take_idle(self) -> Taken | None:
+        """A connection to send a request ahead on. Pass it to `run`, or close it."""
+        if (session := self._session) and (connection := session.take_idle()):
+            if isinstance(connection, FramedConnection):
+                return Taken(session, connection)
+            session.give(connection)
+        return None
+
+    def run(
+        self,
+        work: Callable[[Session, Connection], T],
+        deadline: Deadline,
+        taken: Taken | None = None,
+    ) -> T | None:
         """The work's result, or None."""
-        if (outcome := self.run_and_keep(work, deadline)) is None:
+        if (outcome := self.run_and_keep(work, deadline, taken)) is None:
             return None
         result, session, connection = outcome
         session.give(connection)
         return result
 
     def run_and_keep(
-        self, work: Callable[[Session, Connection], T], deadline: Deadline
+        self,
+        work: Callable[[Session, Connection], T],
+        deadline: Deadline,
+        taken: Taken | None = None,
     ) -> tuple[T, Session, Connection] | None:
         """Like `run`, but the caller gives the connection back to the session, or closes it."""
         # A connection that lay idle may be to an earlier run of the node, so try a second one.
         for second_try in False, True:
-            session, connection, replies = self._live_session(), None, 0
+            connection: Connection | None
+            session, connection = taken or (self._live_session(), None)
+            taken, replies = None, 0
             try:
-                connection = session.take(deadline)
+                connection = connection or session.take(deadline)
                 replies = connection.replies
                 outcome = work(session, connection), session, connection
                 connection, self.denial = None, ""
@@ -120,6 +149,8 @@ class Node:
             take_turns()
             for helper in helpers:
                 if not helper.cancel():
+                    while wait([helper], deadline.tick_s()).not_done:
+                        pass
                     helper.result()
         except BaseException:
             deadline.cancel()

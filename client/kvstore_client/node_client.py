@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
@@ -12,11 +12,10 @@ from google.protobuf.message import Message
 from kvstore import Keys, protocol
 from kvstore.arrays import Array, total
 from kvstore.keys import DIGEST, LINEAGE
-from kvstore.names import SEEN
-from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, ORIGIN, SIZE, SMALL_BYTES, Method, unpack
+from kvstore.protocol import MAX_KEYS, SIZE, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
-from kvstore_client.asking import ask_mask, requests
+from kvstore_client.asking import Located, ask_mask, locating, requests
 from kvstore_client.buffers import Blocks
 from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
@@ -32,15 +31,6 @@ _FIRST = np.zeros(1, np.intp)
 _FIRST_GUESS_BYTES_PER_S = 2e9
 _LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
 _STALE_S = 30.0
-
-
-class Located(NamedTuple):
-    """A LocateReply."""
-
-    mask: Array
-    checksums: Array
-    tips: Array
-    origins: Array
 
 
 class NodeClient:
@@ -81,47 +71,16 @@ class NodeClient:
 
     def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
         """For the methods that answer with a mask."""
-        return self.try_to_ask(method, keys, deadline, **fields)[0]
-
-    def try_to_ask(
-        self, method: Method, keys: Keys, deadline: Deadline, **fields: Any
-    ) -> tuple[Array, bool]:
-        """Also says whether the node answered for every key."""
-        answers, whole = np.zeros(len(keys), bool), True
+        answers = np.zeros(len(keys), bool)
         for part in requests(keys):
             if outcome := ask_mask(self.node, method, keys.digests[part], deadline, **fields):
                 answers[part] = outcome[0]
-            else:
-                whole = False
-        return answers, whole
+        return answers
 
     def locate(
-        self,
-        digests: Array,
-        deadline: Deadline,
-        *,
-        model: str = "",
-        origins: bool = False,
-        masks: Mapping[str, Array] = {},
+        self, digests: Array, deadline: Deadline, *, origins: bool = False
     ) -> Located | None:
-        """Takes the masks of a LocateRequest, which make it count as a match."""
-        found = Located(*(np.zeros(len(digests), kind) for kind in (MASK, CHECKSUM, MASK, ORIGIN)))
-
-        def work(_: Session, connection: Connection) -> Located:
-            for part in requests(digests):
-                fields = {name: mask[part].tobytes() for name, mask in masks.items()}
-                request = pb.LocateRequest(
-                    keys=digests[part].tobytes(), model=model, origins=origins, **fields
-                )
-                reply = connection.call(protocol.LOCATE, request, deadline)
-                for name, array in zip(found._fields, found, strict=True):
-                    if (raw := getattr(reply, name)) or name != "origins":
-                        array[part] = unpack(name, raw, array.dtype, len(array[part]))
-                for name in reply.names:
-                    SEEN.learn(name)
-            return found
-
-        return self.node.run(work, deadline)
+        return locating(digests, origins=origins).ask(self.node, deadline)
 
     def scan(self, cursor: int, deadline: Deadline) -> tuple[Keys, Array, int] | None:
         """A page of the blocks held, their sizes, and the next cursor, which is 0 at the end."""

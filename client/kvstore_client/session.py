@@ -52,16 +52,20 @@ class Session:
             raise self._failure()
         return lane
 
-    def take(self, deadline: Deadline) -> Connection:
+    def take_idle(self) -> Connection | None:
         try:
             connection, good_until = self._idle.pop()
         except IndexError:
-            pass
-        else:
-            if monotonic() < good_until:
-                return connection
-            connection.close()
-            self.close_idle()  # the rest are older
+            return None
+        if monotonic() < good_until:
+            return connection
+        connection.close()
+        self.close_idle()  # the rest are older
+        return None
+
+    def take(self, deadline: Deadline) -> Connection:
+        if connection := self.take_idle():
+            return connection
         lane = self.ready(deadline)
         try:
             return lane.connect(deadline)

@@ -1,8 +1,9 @@
 """The client's calls, spread over many nodes.
 
-Each call first asks every node that might hold its keys, all at once (lookup.py), and then moves
-blocks to or from those that it chose (reading.py, writing.py). The nodes come from the target
-(targets.py), are probed (peer.py), and are ranked for each key while they are up (members.py).
+Each call first asks which nodes hold its keys (lookup.py), and then moves blocks to or from those
+that it chose (reading.py, writing.py), on the caller's thread as far as it can (jobs.py). The nodes
+come from the target (targets.py), are probed (peer.py), and are ranked for each key while they are
+up (members.py).
 """
 
 from kvstore_client.cluster.calls import Cluster

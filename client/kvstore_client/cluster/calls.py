@@ -13,16 +13,17 @@ from kvstore import Keys, protocol
 from kvstore.arrays import Array, leading
 from kvstore.modes import Mode
 from kvstore.protocol import Method
+from kvstore_client.asking import masking
 from kvstore_client.cluster.copying import Copier
 from kvstore_client.cluster.heat import Heat
-from kvstore_client.cluster.lookup import Lookup
+from kvstore_client.cluster.jobs import ask_each, finish, on_each
+from kvstore_client.cluster.lookup import BRIEF_S, Lookup, count_each
 from kvstore_client.cluster.members import Members
-from kvstore_client.cluster.modes import overruled
 from kvstore_client.cluster.near import NearRead
-from kvstore_client.cluster.peer import Peer, Work, finish
+from kvstore_client.cluster.peer import Peer, Work
 from kvstore_client.cluster.reading import Pace, Reading
 from kvstore_client.cluster.sinks import Into, Listing, Sink
-from kvstore_client.cluster.writing import homes, write
+from kvstore_client.cluster.writing import write
 from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
@@ -59,7 +60,7 @@ class Cluster:
         return Lookup(self.members.view(deadline), keys, self._replicas, deadline, **options)
 
     def match(self, keys: Keys, deadline: Deadline) -> int:
-        lookup = self.look_up(keys, deadline, use=True)
+        lookup = self.look_up(keys, deadline, everyone=True, use=True)
         if lookup.ends_at_tip(count := leading(lookup.wait(prefix=True))):
             self._conversations.matched(keys, count)
         return count
@@ -69,60 +70,54 @@ class Cluster:
         count = leading(lookup.wait(prefix=True))
         if len(keys) and not lookup.replied.any():
             return math.inf
-        chosen = lookup.first_holders()
-        chosen[count:] = False
+        shares = lookup.shares(lookup.holders(np.arange(count)))
         lookup_s = monotonic() - began
 
         def estimate(rows: Array, node: NodeClient, deadline: Deadline) -> float:
             return node.estimate(keys[rows], deadline)
 
-        work: dict[Peer, Work] = {p: partial(estimate, rows) for p, rows in lookup.shares(chosen)}
-        times_s = [math.inf if s is None else s for s in _on_each(work, deadline).values()]
+        work: dict[Peer, Work] = {p: partial(estimate, rows) for p, rows in shares.items()}
+        times_s = [math.inf if s is None else s for s in on_each(work, deadline).values()]
         return lookup_s + max(times_s, default=0.0)
 
     def ask(self, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Array:
         if method is protocol.DELETE:
             return self._delete(keys, deadline)
-        lookup = self.look_up(keys, deadline)
+        lookup = self.look_up(keys, deadline, everyone=method is protocol.PIN)
         if method is protocol.CONTAINS:
             return lookup.wait()
         if method is protocol.PIN:  # every copy, so that an unpin finds whichever was pinned
             lookup.wait(lookup.width)
-            chosen = lookup.held.copy()
+            shares = lookup.shares(np.flatnonzero(lookup.held))
         else:
-            lookup.wait()
-            lookup.wait_for_first_choices()
-            chosen = lookup.first_holders()
-
+            shares = lookup.shares(lookup.holders(lookup.wait().nonzero()[0]))
         answers = np.zeros(len(keys), bool)
 
         def ask(rows: Array, node: NodeClient, deadline: Deadline) -> None:
             answers[rows[node.ask(method, keys[rows], deadline, **fields)]] = True
 
-        _on_each({peer: partial(ask, rows) for peer, rows in lookup.shares(chosen)}, deadline)
+        on_each({peer: partial(ask, rows) for peer, rows in shares.items()}, deadline)
         return answers
 
     def put(self, keys: Keys, source: Batch, deadline: Deadline) -> Array:
-        stored = np.zeros(len(keys), bool)
-        rows = np.arange(len(keys))
+        stored, rows = np.zeros(len(keys), bool), np.arange(len(keys))
         continuing = self._conversations.continues(keys)
         for _ in range(2):  # once more if a node was lost on the way
-            lookup = self.look_up(keys[rows], deadline)
+            lookup = self.look_up(keys, deadline, everyone=True)
             lookup.wait(self._replicas)
-            held = lookup.held.copy()
-            found = np.count_nonzero(held, axis=1) > 0
+            found = count_each(lookup.held) > 0
             continuing = continuing or lookup.ends_at_tip(leading(found))
-            crowded = self._heat.put(lookup.keys, ~found)
-            cells = homes(lookup, lookup.ranks(crowded), held)
-            closed = overruled(lookup.view, lookup.keys, Mode.OFF, Mode.READ_ONLY)
-            cells[closed] &= held[closed]
-            shares = list(lookup.shares(cells))
-            self._unflushed.update(peer.hello.node_id for peer, _ in shares)
-            blocks = Subset(source, rows)
-            stored[rows] = write(shares, lookup.keys, blocks, deadline, continuing=continuing)
-            rows = (~stored).nonzero()[0]
-            if not (len(rows) and any(peer.down for peer, _ in shares)):
+            lookup.shuffle(self._heat.put(keys, ~found))
+            cells = lookup.homes(lookup.held)
+            if (closed := lookup.view.overruled(keys, Mode.OFF, Mode.READ_ONLY)) is not None:
+                cells = cells[lookup.held.take(cells) | ~closed[cells // lookup.width]]
+            shares = lookup.shares(cells)
+            self._unflushed.update(peer.hello.node_id for peer in shares)
+            stored[rows] = copies = write(shares, keys, source, deadline, continuing=continuing)
+            if not any(peer.down for peer in shares) or copies.all():
                 break
+            again = (copies == 0).nonzero()[0]
+            keys, source, rows = keys[again], Subset(source, again), rows[again]
         return stored
 
     def get_into(self, keys: Keys, target: Batch, deadline: Deadline) -> Array:
@@ -143,7 +138,7 @@ class Cluster:
         up = {peer: peer.hello.node_id for peer in members.view(deadline).peers}
         absent = {peer.hello.node_id for peer in members.peers} - set(up.values())
         self._unflushed.difference_update(up.values())
-        synced = _on_each(dict.fromkeys(up, NodeClient.flush), deadline)
+        synced = on_each(dict.fromkeys(up, NodeClient.flush), deadline)
         self._unflushed.update(node_id for peer, node_id in up.items() if not synced[peer])
         return bool(up) and all(synced.values()) and absent.isdisjoint(self._unflushed)
 
@@ -155,39 +150,40 @@ class Cluster:
             {} if peers else {self._target: {"up": False, "error": members.problem, "client": {}}}
         )
         everyone = [*peers, near] if near else peers
-        for peer, figures in _on_each(dict.fromkeys(everyone, NodeClient.stats), deadline).items():
+        for peer, figures in on_each(dict.fromkeys(everyone, NodeClient.stats), deadline).items():
             nodes |= figures or peer.node.stats(None)
         if near:
             nodes[near.address]["near"] = True
         return nodes
 
     def _read(self, keys: Keys, sink: Sink, deadline: Deadline) -> None:
-        lookup = self.look_up(keys, deadline, origins=self.members.near is not None)
-        if not lookup.held.size:
+        members = self.members
+        view, peer = members.view(deadline), members.near
+        lookup = Lookup(view, keys, self._replicas, deadline, origins=peer is not None)
+        if not (found := lookup.wait()).any():
             return
-        near = (peer := self.members.near) and NearRead(peer, keys, deadline)
-        found = lookup.wait()
-        lookup.wait_for_first_choices()
-        nearby = near.valid(lookup) if near else None
-        if nearby:
+        near = NearRead(peer, keys, deadline) if peer else None
+        if nearby := near.valid(lookup) if near else None:
             found[nearby[1]] = False
-        hot = np.zeros(len(keys), bool)
-        if found.any():
-            owners = lookup.candidates[found, 0]
-            hot[found] = self._heat.read(keys[found], owners, lookup.view.weights, monotonic())
-        Reading(lookup, sink, self._pace, deadline).run(lookup.ranks(hot), nearby)
+        rows = hot = found.nonzero()[0]
+        if len(rows):
+            digests, owners = keys.digests.take(rows, axis=0), lookup.candidates[rows, 0]
+            hot = rows[self._heat.read(digests, owners, view.weights, monotonic())]
+            lookup.shuffle(hot)
+        Reading(lookup, sink, self._pace, deadline).run(rows, nearby)
         if near:
             near.fill(lookup, sink, self._copier)
-        if self._copier.idle and hot.any():
-            self._spread(lookup, hot & sink.hit)
+        if len(hot) and self._copier.idle:
+            self._spread(lookup, hot[sink.hit[hot]])
 
     def _spread(self, lookup: Lookup, hot: Array) -> None:
-        """Starts to copy some of the hot blocks to one more of their candidates."""
-        lacking = lookup.writable & ~lookup.held & hot[:, None]
-        for target, rows in lookup.shares(lacking):
-            source, rows = next(lookup.shares(lookup.first_holders(rows)))
+        """Starts to copy some of the hot rows to one more of their candidates."""
+        lacking = np.zeros_like(lookup.held)
+        lacking[hot] = lookup.writable[hot] & ~lookup.held[hot]
+        if targets := lookup.shares(np.flatnonzero(lacking)):
+            target, rows = targets.popitem()
+            source, rows = lookup.shares(lookup.holders(rows)).popitem()
             self._copier.start(lookup.keys[rows], source, target)
-            break
 
     def _delete(self, keys: Keys, deadline: Deadline) -> Array:
         """Goes to every node, since a copy may be on any that was ever a candidate."""
@@ -195,29 +191,22 @@ class Cluster:
         members.view(deadline)
         delete, held = members.missed.begin(keys), np.zeros(len(keys), bool)
 
-        def work(peer: Peer, node: NodeClient, deadline: Deadline) -> bool:
-            mask, answered = node.try_to_ask(protocol.DELETE, keys, deadline)
-            if peer is not members.near:
-                held[mask] = True
-                if answered:
-                    delete.done_by.add(peer.hello.node_id)
-            return answered
-
-        peers, answered = members.peers, {}
+        question = masking(protocol.DELETE, keys.digests)
+        peers, answered = members.peers, set()
         try:
             everyone = filter(None, (*peers, members.near))
-            answered = _on_each({peer: partial(work, peer) for peer in everyone}, deadline)
+            jobs = ask_each(((peer, question) for peer in everyone), deadline, BRIEF_S)
+            finish(jobs, deadline)
+            for job in jobs:
+                if job.peer is not members.near and job.result is not None:
+                    held |= job.result
+                    answered.add(job.peer)
+                    delete.done_by.add(job.peer.hello.node_id)
         finally:
-            late = [peer for peer in peers if not answered.get(peer)]
+            late = [peer for peer in peers if peer not in answered]
             for peer in late:
                 peer.distrust()
             self._unflushed.update(members.seen)
             complete = bool(peers) and not late and members.seen <= delete.done_by
             members.missed.end(delete, complete=complete)
         return held
-
-
-def _on_each(work: dict[Peer, Work], deadline: Deadline) -> dict[Peer, Any]:
-    jobs = {peer: peer.start(one, deadline) for peer, one in work.items()}
-    finish(list(jobs.values()), deadline)
-    return {peer: job.result for peer, job in jobs.items()}

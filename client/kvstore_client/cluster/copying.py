@@ -56,14 +56,12 @@ class Copier:
     def start(self, keys: Keys, source: Peer, target: Peer) -> None:
         if self.idle:
             self._busy_until = monotonic() + _LONGEST_S
-            job = source.start(partial(self._run, keys, target), Deadline(_LONGEST_S))
-            job.future.add_done_callback(
-                lambda done: self._end(not done.exception() and job.result)
-            )
+            future = source.submit(partial(self._run, keys, target), Deadline(_LONGEST_S))
+            future.add_done_callback(lambda done: self._end(not done.exception() and done.result()))
 
     def _run(self, keys: Keys, target: Peer, node: NodeClient, deadline: Deadline) -> bool:
         def store(some: Keys, blocks: Batch, origins: Array, deadline: Deadline) -> Array:
-            return write([(target, np.arange(len(some)))], some, blocks, deadline, origins=origins)
+            return write({target: np.arange(len(some))}, some, blocks, deadline, origins=origins)
 
         return all(
             deadline.remaining_s > 0 and copy(keys[at : at + _BLOCKS_AT_ONCE], node, store)[1].all()

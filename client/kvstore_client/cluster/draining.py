@@ -10,12 +10,13 @@ import numpy as np
 from kvstore import Keys, protocol
 from kvstore.arrays import Array, batches, total
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.asking import masking
 from kvstore_client.cluster.calls import Cluster
 from kvstore_client.cluster.copying import copy
 from kvstore_client.cluster.lookup import Lookup
 from kvstore_client.cluster.members import View
 from kvstore_client.cluster.peer import PROBE_EVERY_S
-from kvstore_client.cluster.writing import homes, write
+from kvstore_client.cluster.writing import write
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
 from kvstore_client.staging import Batch
@@ -91,20 +92,20 @@ class Drain:
 
     def _lacking(self, keys: Keys) -> Array:
         """The rows that are still here, and have too few copies elsewhere."""
-        here, answered = self._node.try_to_ask(protocol.CONTAINS, keys, Deadline(_CALL_S))
-        if not answered:
+        here = masking(protocol.CONTAINS, keys.digests).ask(self._node.node, Deadline(_CALL_S))
+        if here is None:
             raise _lost(self._node)
         lookup, held = self._look_up(keys, Deadline(_CALL_S))
         return np.flatnonzero(here & (held.sum(axis=1) < _copies_wanted(lookup)))
 
     def _store(self, keys: Keys, blocks: Batch, origins: Array, deadline: Deadline) -> Array:
         lookup, held = self._look_up(keys, deadline)
-        shares = list(lookup.shares(homes(lookup, lookup.ranks(), held)))
+        shares = lookup.shares(lookup.homes(held))
         return write(shares, keys, blocks, deadline, origins=origins) >= _copies_wanted(lookup)
 
     def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Array]:
         """A copy on a node that drains does not count."""
-        lookup = self._cluster.look_up(keys, deadline)
+        lookup = self._cluster.look_up(keys, deadline, everyone=True)
         if self._takes_puts(lookup.view):
             raise ConnectionError(f"{self._node.node.address} has restarted, or no longer drains")
         lookup.wait(lookup.width)

@@ -6,7 +6,7 @@ Threads share these without a lock. A lost update only makes a count a little lo
 import numpy as np
 
 from kvstore import Keys
-from kvstore.arrays import Array
+from kvstore.arrays import Array, run_starts
 from kvstore.keys import fingerprints
 from kvstore.namespace import ROUTE_RUN
 
@@ -39,7 +39,7 @@ class Heat:
         self._load = np.zeros(0)
         self._cools_at = 0.0
 
-    def read(self, keys: Keys, owners: Array, weights: Array, now: float) -> Array:
+    def read(self, digests: Array, owners: Array, weights: Array, now: float) -> Array:
         """Notes a read. Says which keys are hot: in many reads, and on a node that has too many."""
         if now >= self._cools_at:
             share = 0.5 ** (1 + (now - self._cools_at) / _HALF_LIFE_S)
@@ -51,16 +51,18 @@ class Heat:
         load = self._load if len(self._load) == len(weights) else np.zeros(len(weights))
         self._load = load = load + np.bincount(owners, minlength=len(weights))
         overloaded = load > _OVERLOAD * load.sum() * weights / weights.sum()
-        reads = self._reads.add(fingerprints(keys.digests), 1)
+        reads = self._reads.add(fingerprints(digests), 1)
         hot: Array = (reads >= max(_HOT_READS, self._calls * _HOT_SHARE)) & overloaded[owners]
         return hot
 
     def put(self, keys: Keys, new: Array) -> Array:
-        """Notes a put. Says which keys are on a crowded route: one that many chains fork from."""
-        crowded = np.zeros(len(keys), bool)
-        chained = new & (keys.lineage["depth"] > 0)
-        routes, places, counts = np.unique(
-            keys.lineage["route"][chained], return_inverse=True, return_counts=True
-        )
-        crowded[chained] = self._writes.add(routes.astype(np.uint64), counts)[places] > _CROWD
-        return crowded
+        """Notes a put. Returns the rows on a crowded route: one that many chains fork from."""
+        rows = (new & (keys.lineage["depth"] > 0)).nonzero()[0]
+        if not len(rows):
+            return rows
+        routes = keys.lineage["route"][rows]
+        starts = run_starts(routes[1:] == routes[:-1])
+        lengths = np.diff(starts, append=len(rows))
+        distinct, places = np.unique(routes[starts], return_inverse=True)
+        counts = self._writes.add(distinct.astype(np.uint64), np.bincount(places, lengths))
+        return rows.compress((counts > _CROWD)[places].repeat(lengths))

@@ -9,10 +9,13 @@ from time import monotonic
 
 import numpy as np
 
+from kvstore import Keys
 from kvstore.arrays import Array
+from kvstore.modes import MODES, Mode
 from kvstore.placement import Placement
 from kvstore_client.cluster import targets
 from kvstore_client.cluster.missed import MissedDeletes
+from kvstore_client.cluster.modes import disputed
 from kvstore_client.cluster.peer import Peer
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
@@ -38,6 +41,7 @@ class View:
         self.peers = [active[name] for name in self._placement.ids]
         self.peers += (peer for peer, hello in hellos.items() if hello.draining)
         self.weights = np.array([hellos[peer].weight for peer in self.peers], float)
+        self._disputed = disputed([hello.modes for hello in hellos.values()])
 
     def candidates(self, routes: Array, replicas: int) -> Array:
         """For each route, indexes into `peers`: its owners, its fallbacks, then all that drain."""
@@ -46,6 +50,13 @@ class View:
             return ranked
         draining = np.arange(self.active, len(self.peers))
         return np.hstack((ranked, np.tile(draining, (len(routes), 1))))
+
+    def overruled(self, keys: Keys, *modes: Mode) -> Array | None:
+        """The keys whose model the nodes disagree on, and that was last set to one of `modes`."""
+        models = [
+            model for model, last in self._disputed.items() if last in map(MODES.index, modes)
+        ]
+        return np.isin(keys.lineage["model"], models) if models else None
 
 
 class Members:

@@ -10,13 +10,14 @@ import numpy as np
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Array
+from kvstore_client.asking import Located, locating
 from kvstore_client.cluster.copying import Copier
+from kvstore_client.cluster.jobs import ask_each, on_each
 from kvstore_client.cluster.lookup import BRIEF_S, Lookup
-from kvstore_client.cluster.peer import Peer, finish, wait_for_all
+from kvstore_client.cluster.peer import Peer
 from kvstore_client.cluster.sinks import Sink
 from kvstore_client.cluster.writing import write
 from kvstore_client.deadline import Deadline
-from kvstore_client.node_client import Located
 
 _FILL_SHARE = 1 / 4  # of the time that a read has left
 
@@ -25,18 +26,15 @@ class NearRead:
     def __init__(self, peer: Peer, keys: Keys, deadline: Deadline) -> None:
         self._peer, self._keys, self._deadline = peer, keys, deadline
         self._began = monotonic()
-        self._job = peer.start(lambda node, d: node.locate(keys.digests, d), deadline)
-        self._answer: Located | None = None
+        (job,) = ask_each([(peer, locating(keys.digests))], deadline, BRIEF_S)
+        self._answer: Located | None = job.result
         self._valid = np.zeros(len(keys), bool)
 
     def valid(self, lookup: Lookup) -> tuple[Peer, Array]:
         """The near node, and the rows to read from it."""
-        wait_for_all([self._job], self._deadline, monotonic() + BRIEF_S)
-        if answer := self._job.result:
-            held, checksums, *_ = self._answer = answer
-            self._valid = held & (lookup.held & (lookup.checksums == checksums[:, None])).any(
-                axis=1
-            )
+        if answer := self._answer:
+            same = lookup.checksums == answer.checksums[:, None]
+            self._valid = answer.mask & (lookup.held & same).any(axis=1)
         return self._peer, self._valid.nonzero()[0]
 
     def fill(self, lookup: Lookup, sink: Sink, copier: Copier) -> None:
@@ -49,13 +47,12 @@ class NearRead:
         if deadline.remaining_s <= 0:
             return
         if len(stale := self._keys[wanted & self._answer.mask]):
-            job = self._peer.start(lambda node, d: node.ask(protocol.DELETE, stale, d), deadline)
-            finish([job], deadline)
+            on_each({self._peer: lambda node, d: node.ask(protocol.DELETE, stale, d)}, deadline)
         rows = wanted.nonzero()[0]
         if (source := sink.source(rows)) is not None:
-            shares = [(self._peer, np.arange(len(rows)))]
-            origins = lookup.origins[lookup.first_holders(rows)]
+            shares = {self._peer: np.arange(len(rows))}
+            origins = lookup.origins.take(lookup.holders(rows))
             write(shares, self._keys[rows], source, deadline, origins=origins)
         else:
-            holder, rows = next(lookup.shares(lookup.first_holders(rows)))
+            holder, rows = lookup.shares(lookup.holders(rows)).popitem()
             copier.start(self._keys[rows], holder, self._peer)

@@ -2,13 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent import futures
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from kvstore import Keys, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.asking import masking
 from kvstore_client.cluster.missed import MissedDeletes
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
@@ -22,52 +23,6 @@ _CATCH_UP_S = 10.0
 _THREADS = 32  # each node has its own, so that a frozen one cannot use up another's
 
 Work = Callable[[NodeClient, Deadline], Any]
-
-
-class Job:
-    """Work on a peer's thread. Its result is None if it never ran."""
-
-    def __init__(self, future: futures.Future[Any], deadline: Deadline) -> None:
-        self.future, self.deadline = future, deadline
-
-    @property
-    def done(self) -> bool:
-        return self.future.done()
-
-    @property
-    def result(self) -> Any:
-        return self.future.result() if self.done and not self.future.cancelled() else None
-
-
-def wait_for_one(jobs: Iterable[Job], deadline: Deadline, until: float = math.inf) -> bool:
-    """Returns when one of these has ended, or sooner. False once there is no time left."""
-    try:
-        wait_s = min(deadline.next_wait_s(), until - monotonic())
-    except TimeoutError:
-        return False
-    futures.wait([job.future for job in jobs], max(wait_s, 0), futures.FIRST_COMPLETED)
-    return wait_s > 0
-
-
-def wait_for_all(jobs: Iterable[Job], deadline: Deadline, until: float = math.inf) -> None:
-    for job in jobs:
-        while not job.done and wait_for_one([job], deadline, until):
-            pass
-
-
-def stop(jobs: Iterable[Job]) -> None:
-    """Once this returns, no thread is still at these jobs."""
-    running = [job for job in jobs if not job.done and not job.future.cancel()]
-    for job in running:
-        job.deadline.cancel()
-    futures.wait([job.future for job in running])
-
-
-def finish(jobs: list[Job], deadline: Deadline) -> None:
-    try:
-        wait_for_all(jobs, deadline)
-    finally:
-        stop(jobs)
 
 
 class Peer:
@@ -94,14 +49,26 @@ class Peer:
         """Until the first probe ends, a node is neither up nor down."""
         return bool(self.hello.node_id) and not self.down
 
-    def start(self, work: Work, deadline: Deadline) -> Job:
-        own = deadline.branch()
+    def run(self, work: Work, deadline: Deadline) -> Any:
+        """None if the node is down. Cancels the deadline if it is found down meanwhile."""
+        self._running.add(deadline)
         try:
-            return Job(self._threads.submit(self._run, work, own), own)
+            if self.down:
+                return None
+            result = work(self._client, deadline)
+            if self.node.lost:
+                self.distrust()
+            return result
+        finally:
+            self._running.discard(deadline)
+
+    def submit(self, work: Work, deadline: Deadline) -> futures.Future[Any]:
+        try:
+            return self._threads.submit(self.run, work, deadline)
         except RuntimeError:  # this peer has retired, or the interpreter is exiting
             never: futures.Future[None] = futures.Future()
             never.set_result(None)
-            return Job(never, own)
+            return never
 
     def distrust(self) -> None:
         """Keeps calls away until the next probe, which is now."""
@@ -116,18 +83,6 @@ class Peer:
         self._wake.set()
         self._interrupt()
         self.node.close()
-
-    def _run(self, work: Work, deadline: Deadline) -> Any:
-        self._running.add(deadline)
-        try:
-            if self.down:
-                return None
-            result = work(self._client, deadline)
-            if self.node.lost:
-                self.distrust()
-            return result
-        finally:
-            self._running.discard(deadline)
 
     def _watch(self) -> None:
         try:
@@ -146,6 +101,8 @@ class Peer:
             self._changed()
             self._interrupt()
             self._threads.shutdown()
+            while self._running:  # on callers' threads, where a closed node would raise
+                sleep(0.01)
             self.node.close()
 
     def _probe(self) -> None:
@@ -169,7 +126,7 @@ class Peer:
                     self.hello, self.down = hello, False
                     return True
             keys = Keys.join(delete.keys for delete in deletes)
-            if not self._client.try_to_ask(protocol.DELETE, keys, Deadline(_CATCH_UP_S))[1]:
+            if masking(protocol.DELETE, keys.digests).ask(self.node, Deadline(_CATCH_UP_S)) is None:
                 return False
             for delete in deletes:
                 delete.done_by.add(hello.node_id)

@@ -12,13 +12,15 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Array
-from kvstore_client.cluster.lookup import Lookup, best
-from kvstore_client.cluster.peer import Job, Peer, stop, wait_for_one
+from kvstore_client.cluster.jobs import Job, stop, take_turns, wait_for_one
+from kvstore_client.cluster.lookup import Lookup
+from kvstore_client.cluster.peer import Peer
 from kvstore_client.cluster.sinks import Sink
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
 
 _LEAST_DELAY_S = 0.03
+_LOOK_S = 0.005  # how often a thread that is itself reading looks at the hedges
 _SLOW = 4  # times the usual
 _FIXED_BYTES = 256 << 10  # a read's fixed cost is about that of moving this much
 _MOST_HEDGED_BYTES = 256 << 20
@@ -43,8 +45,9 @@ class Pace:
 class _Share:
     """The rows that are being read from one node."""
 
-    peer: Peer
     rows: Array
+    cells: Array  # one for each row, but none on a near node
+    size_bytes: int
     job: Job
     hedge_at: float
     hedges: list[tuple[Array, Job]] = field(default_factory=list)
@@ -53,66 +56,76 @@ class _Share:
 class Reading:
     def __init__(self, lookup: Lookup, sink: Sink, pace: Pace, deadline: Deadline) -> None:
         self._lookup, self._sink, self._pace, self._deadline = lookup, sink, pace, deadline
-        self._tried = np.zeros_like(lookup.held)
         self._shares: list[_Share] = []
 
-    def run(self, ranks: Array, first: tuple[Peer, Array] | None = None) -> None:
-        """`first` is a node, and rows to read from it before any holder is tried."""
-        self._ranks = ranks
+    def run(self, rows: Array, near: tuple[Peer, Array] | None = None) -> None:
+        """`near` is a node, and further rows to read from it before any holder is tried."""
         try:
-            rest = np.ones(len(ranks), bool)
-            if first and len(first[1]):
-                self._start(*first)
-                rest[first[1]] = False
-            self._try_next(rest.nonzero()[0])
-            while self._shares and self._wait():
-                for share in list(self._shares):
-                    self._attend(share)
+            if near and len(near[1]):
+                self._add(*near, cells=rows[:0])
+            self._add_holders(rows)
+            # The largest is the one that this thread is sure to do.
+            shares = sorted(self._shares, key=lambda share: share.size_bytes)
+            size_bytes = sum(share.size_bytes for share in shares)
+            take_turns([share.job for share in shares], size_bytes, self._attend_meanwhile)
+            while self._attend() and self._deadline.remaining_s > 0:
+                self._wait()
         finally:
             for share in self._shares:
                 _call_off(share)
             stop(share.job for share in self._shares)
+            self._shares.clear()  # their jobs refer back to this, and so to the caller's buffers
 
-    def _wait(self) -> bool:
+    def _wait(self) -> None:
         jobs = [share.job for share in self._shares]
         for share in self._shares:
             jobs += [job for _, job in share.hedges if not job.done]
-        if not any(map(_has_won, self._shares)):
+        if not any(map(_is_beaten, self._shares)):
             wait_for_one(jobs, self._deadline, min(share.hedge_at for share in self._shares))
-        return self._deadline.remaining_s > 0
 
-    def _attend(self, share: _Share) -> None:
-        if not share.job.done and _has_won(share):
-            share.peer.node.note("hedged", "another copy was read in its place", len(share.rows))
-            share.job.deadline.withdraw()
-            stop([share.job])
-        if share.job.done:
-            _ = share.job.result  # raises what its thread did
-            for rows, job in share.hedges:
-                if _got_all(job):
-                    self._sink.adopt(rows, job.result, self._deadline)
-            _call_off(share)
-            self._shares.remove(share)
-            self._try_next(share.rows[~self._sink.hit[share.rows]])
-        elif monotonic() >= share.hedge_at:
-            self._hedge(share)
+    def _attend_meanwhile(self) -> float:
+        self._attend()
+        if len(self._shares) > 1 or self._shares[0].hedges:
+            return monotonic() + _LOOK_S
+        return self._shares[0].hedge_at
 
-    def _try_next(self, rows: Array) -> None:
-        if len(rows):
-            chosen = self._next_holders(rows)
-            self._tried |= chosen
-            for peer, some in self._lookup.shares(chosen):
-                self._start(peer, some)
+    def _attend(self) -> bool:
+        """Whether any share is left."""
+        for share in list(self._shares):
+            if _is_beaten(share):
+                message = "another copy was read in its place"
+                share.job.peer.node.note("hedged", message, len(share.rows))
+                share.job.withdraw()
+            if share.job.done:
+                self._end(share)
+            elif monotonic() >= share.hedge_at:
+                self._hedge(share)
+        return bool(self._shares)
 
-    def _next_holders(self, rows: Array) -> Array:
-        chosen = np.zeros_like(self._tried)
-        chosen[rows] = best(self._lookup.held[rows] & ~self._tried[rows], self._ranks[rows])
-        return chosen
+    def _end(self, share: _Share) -> None:
+        _ = share.job.result  # raises what its thread did
+        for rows, job in share.hedges:
+            if _got_all(job):
+                self._sink.adopt(rows, job.result, self._deadline)
+        _call_off(share)
+        self._shares.remove(share)
+        if not (hit := self._sink.hit[share.rows]).all() and self._deadline.remaining_s > 0:
+            self._lookup.held.put(share.cells[~hit[: len(share.cells)]], False)
+            self._lookup.wait()
+            for other in self._add_holders(share.rows[~hit]):
+                other.job.start()
 
-    def _start(self, peer: Peer, rows: Array) -> None:
-        slow_s = min(self._pace.slow_s(self._bytes_of(rows)), self._deadline.remaining_s / 2)
-        job = peer.start(partial(self._read, rows), self._deadline)
-        self._shares.append(_Share(peer, rows, job, monotonic() + slow_s))
+    def _add_holders(self, rows: Array) -> list[_Share]:
+        lookup = self._lookup
+        shares = lookup.split(lookup.holders(rows))
+        return [self._add(peer, cells // lookup.width, cells) for peer, cells in shares]
+
+    def _add(self, peer: Peer, rows: Array, cells: Array) -> _Share:
+        size_bytes = self._sink.bytes_of(rows) or len(rows) * self._pace.block_bytes
+        slow_s = min(self._pace.slow_s(size_bytes), self._deadline.remaining_s / 2)
+        job = Job(peer, partial(self._read, rows), self._deadline)
+        self._shares.append(share := _Share(rows, cells, size_bytes, job, monotonic() + slow_s))
+        return share
 
     def _read(self, rows: Array, node: NodeClient, deadline: Deadline) -> None:
         began = monotonic()
@@ -120,16 +133,19 @@ class Reading:
         if self._sink.hit[rows].all():
             self._pace.note(monotonic() - began, self._sink.bytes_of(rows), len(rows))
 
-    def _bytes_of(self, rows: Array) -> int:
-        return self._sink.bytes_of(rows) or len(rows) * self._pace.block_bytes
-
     def _hedge(self, share: _Share) -> None:
         """Only if the other nodes have it all, since the slow read has to be given up whole."""
-        share.hedge_at = np.inf
-        chosen = self._next_holders(share.rows)
-        if chosen.sum() == len(share.rows) and self._bytes_of(share.rows) <= _MOST_HEDGED_BYTES:
-            for peer, rows in self._lookup.shares(chosen):
-                job = peer.start(partial(_get, self._lookup.keys[rows]), self._deadline)
+        lookup, share.hedge_at = self._lookup, np.inf
+        if share.size_bytes > _MOST_HEDGED_BYTES:
+            return
+        lookup.take_answers()
+        if len(cells := lookup.holders(share.rows, but=share.cells)) < len(share.rows):
+            lookup.widen(share.rows)
+            cells = lookup.holders(share.rows, but=share.cells)
+        if len(cells) == len(share.rows):
+            for peer, rows in lookup.shares(cells).items():
+                job = Job(peer, partial(_get, lookup.keys[rows]), self._deadline)
+                job.start()
                 share.hedges.append((rows, job))
 
 
@@ -141,11 +157,13 @@ def _got_all(hedge: Job) -> bool:
     return bool(blocks := hedge.result) and None not in blocks
 
 
-def _has_won(share: _Share) -> bool:
-    return bool(share.hedges) and all(_got_all(job) for _, job in share.hedges)
+def _is_beaten(share: _Share) -> bool:
+    if not share.hedges or share.job.done or share.job.deadline.withdrawn:
+        return False
+    return all(_got_all(job) for _, job in share.hedges)
 
 
 def _call_off(share: _Share) -> None:
     """There is no need to wait for a hedge, which touches nothing of the caller's."""
     for _, job in share.hedges:
-        job.deadline.withdraw()
+        job.withdraw()

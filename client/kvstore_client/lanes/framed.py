@@ -18,6 +18,7 @@ from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move
 
 _READ_BYTES = 32 << 10
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
@@ -79,6 +80,7 @@ class FramedConnection:
         self.sock = sock
         self.replies = 0
         self._buffer = b""
+        self._unsent: Views | None = None  # the rest of a request that was sent ahead
         self._patience_s = 0.0
         self._quick_replies = 0  # while this is above 0, replies are polled for
         self.arena: memoryview | None = None
@@ -87,8 +89,25 @@ class FramedConnection:
         sock.setblocking(True)  # whatever socket.setdefaulttimeout says
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
-        self.send_frame(method, request, deadline)
+        if (unsent := self._unsent) is None:
+            self.send_frame(method, request, deadline)
+        else:
+            self._unsent = None
+            self._send(unsent, deadline)
         return self.receive_frame(method, deadline)
+
+    def send_ahead(self, method: Method, request: Any) -> None:
+        """Sends as much of the next `call` as can go without waiting."""
+        self._unsent = views = [memoryview(framing.frame(method.code, request))]
+        with contextlib.suppress(OSError):
+            self._unsent = skip(views, self.sock.sendmsg(views, (), _AT_ONCE))
+
+    def has_reply(self, patience: Deadline) -> bool:
+        """Whether that call would now end at once. Any failure is left for it to find."""
+        try:
+            return not self._unsent and self._await_frame(patience)[0] != framing.REFUSAL
+        except (OSError, ProtocolError):
+            return False
 
     def put(
         self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
@@ -155,13 +174,8 @@ class FramedConnection:
         self._send([memoryview(framing.frame(method.code, request))], deadline)
 
     def receive_frame(self, method: Method, deadline: Deadline) -> Any:
-        began = monotonic()
-        if self._quick_replies:
-            self._poll(began + _POLL_S)
-        code, length = framing.parse_header(self._read(HEADER.size, deadline))
-        quick = monotonic() - began < _POLL_S
-        self._quick_replies = _POLL_TRIES if quick else max(self._quick_replies - 1, 0)
-        body = self._read(length, deadline)
+        code, end = self._await_frame(deadline)
+        body, self._buffer = self._buffer[HEADER.size : end], self._buffer[end:]
         self.replies += 1
         if code == method.code:
             return framing.parse_message(method.reply, body)
@@ -176,9 +190,23 @@ class FramedConnection:
             framing.set_patience(self.sock, wait_s)
             self._patience_s = wait_s
 
+    def _await_frame(self, deadline: Deadline) -> tuple[int, int]:
+        """Its code, and where it ends in the buffer. After a timeout this can be called again."""
+        if not self._buffer:
+            began = monotonic()
+            if self._quick_replies or deadline.remaining_s <= 0:  # it may be there already
+                self._poll(began + _POLL_S)
+            self._fill(1, deadline)
+            quick = monotonic() - began < _POLL_S
+            self._quick_replies = _POLL_TRIES if quick else max(self._quick_replies - 1, 0)
+        self._fill(HEADER.size, deadline)
+        code, length = framing.parse_header(self._buffer)
+        self._fill(end := HEADER.size + length, deadline)
+        return code, end
+
     def _poll(self, until: float) -> None:
         """Waking a sleeping CPU takes as long as a near node takes to answer."""
-        while not self._buffer and monotonic() < until:
+        while monotonic() < until:
             try:
                 self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
                 return
@@ -186,6 +214,11 @@ class FramedConnection:
                 os.sched_yield()
 
     def _read(self, count: int, deadline: Deadline) -> bytes:
+        self._fill(count, deadline)
+        data, self._buffer = self._buffer[:count], self._buffer[count:]
+        return data
+
+    def _fill(self, count: int, deadline: Deadline) -> None:
         while len(self._buffer) < count:
             self._allow(deadline)
             try:
@@ -195,8 +228,6 @@ class FramedConnection:
             if not data:
                 raise ConnectionError("the node closed the connection")
             self._buffer += data
-        data, self._buffer = self._buffer[:count], self._buffer[count:]
-        return data
 
     def _send(self, views: Views, deadline: Deadline) -> None:
         while views:

@@ -1,10 +1,12 @@
 """A healthy cluster."""
 
 import asyncio
+import gc
 import json
 import os
 import re
 import socket
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from typer.testing import CliRunner
 
 from kvstore import Keys, Namespace
 from kvstore_client import AsyncClient, Client
+from kvstore_client.asking import Question
 from kvstore_client.cli import build_app
 from kvstore_client.cluster import targets
 from tests.blocks import KIB, chain, contents, eventually, holds
@@ -91,6 +94,34 @@ def test_a_node_is_matched_only_for_its_own_keys(four, join):
     assert client.match(scattered(100, "absent")) == 0
     eventually(lambda: unmatched() >= before + 100)
     assert unmatched() == before + 100
+
+
+def test_a_read_that_hits_asks_only_the_owner(four, join, monkeypatch):
+    client, keys, asked, ask = join(four), chain(1, "owner"), [], Question.ask
+    client.put(keys, [b"x"])
+
+    def watched(question, node, *args):
+        asked.append(node.address)
+        return ask(question, node, *args)
+
+    def nodes_asked(keys):
+        asked.clear()
+        client.contains(keys)
+        return len(asked)
+
+    monkeypatch.setattr(Question, "ask", watched)
+    eventually(lambda: nodes_asked(keys) == 1)  # a slow owner has the others asked too
+    eventually(lambda: nodes_asked(chain(1, "nobody's")) == 4)
+
+
+def test_a_call_lets_go_of_its_buffers_without_the_garbage_collector(four, join, stack):
+    client, keys, block = join(four), chain(1, "let go"), np.zeros((1, KIB), np.uint8)
+    stack.callback(gc.enable)
+    gc.disable()
+    assert client.put(keys, block).all() and client.get_into(keys, block).all()
+    alive = weakref.ref(block)
+    del block
+    eventually(lambda: alive() is None)
 
 
 def test_a_prefix_that_everyone_reads_is_served_by_every_node(four, join):

@@ -1,5 +1,6 @@
 """Nodes that die, freeze, return and leave. long_faults.py does the like under load."""
 
+import contextlib
 import json
 import threading
 import time
@@ -67,10 +68,10 @@ def test_a_frozen_node_costs_nothing_once_it_is_known(four, join, monkeypatch):
 
         called, run = [], Node.run_and_keep
 
-        def watched(node, work, deadline):
+        def watched(node, work, deadline, taken=None):
             if deadline.remaining_s > 5:  # not a probe
                 called.append(node.address)
-            return run(node, work, deadline)
+            return run(node, work, deadline, taken)
 
         monkeypatch.setattr(Node, "run_and_keep", watched)
         assert holds(client, keys, blocks).all() and client.delete(keys[:20]).all()
@@ -102,8 +103,9 @@ def test_a_read_that_stops_halfway_is_replaced_whole(four, join, connect, monkey
             return receive(connection, views, deadline)
         receive(connection, [views[0][: len(begun)]], deadline)
         begun[:] = views[0][: len(begun)]
-        while fault == "stalls" and deadline.remaining_s > 0:
-            time.sleep(0.01)
+        with contextlib.suppress(TimeoutError):
+            while fault == "stalls":
+                time.sleep(deadline.next_wait_s())
         time.sleep(0.1)
         views[0][:8] = bytes(8)  # the last bytes that were on their way
         ended.append(True)
@@ -215,3 +217,30 @@ def test_without_headroom_a_conversation_still_grows_onto_another_node(stack, jo
     eventually(lambda: states() == {"closed"})
     assert not any(talk(user, 32) for user in range(9, 13))
     assert all(talk(user, 40) for user in range(1, 9))
+
+
+@pytest.mark.parametrize("stalled", ["_receive", "put"])
+def test_the_callers_own_share_holds_up_no_other(four, join, monkeypatch, stalled):
+    client, keys, blocks = join(four, lane="tcp"), scattered(40, stalled), contents(40, KIB)
+    caller, original, others = threading.get_ident(), getattr(FramedConnection, stalled), set()
+
+    def after_the_others(connection, *args):
+        while threading.get_ident() == caller and len(others) < 3:
+            time.sleep(args[-1].next_wait_s())
+        result = original(connection, *args)
+        others.add(connection)
+        return result
+
+    monkeypatch.setattr(FramedConnection, stalled, after_the_others)
+    assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
+    assert len(others) >= 4
+
+
+def test_a_late_answer_is_never_taken_for_the_next_ones(four, join):
+    client, keys = join(four, replicas=2, lane="tcp"), scattered(60, "late")
+    client.put(keys[:30], contents(30, KIB))
+    for _ in range(3):
+        with frozen(four[0]):
+            assert client.contains(keys[:30]).all()
+        assert not client.contains(keys[30:]).any()
+    sees(client, four)
