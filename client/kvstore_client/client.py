@@ -143,9 +143,7 @@ class Client:
             try:
                 yield list(views)
             finally:
-                for view in (view for view in views if view is not None):
-                    with contextlib.suppress(BufferError):  # an array still wraps it
-                        view.release()
+                _release(view for view in views if view is not None)
 
     def delete(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks were held."""
@@ -186,6 +184,14 @@ def open_target(
     if near or "," in target or "://" in target:
         return Cluster(target, dialer, replicas, near)
     return NodeClient(Node(node_address(target), dialer))
+
+
+def _release(views: Iterator[memoryview]) -> None:
+    while True:
+        with contextlib.suppress(BufferError):  # an array still wraps that one; go on with the rest
+            for view in views:
+                view.release()
+            return
 
 
 def _checked(keys: Keys) -> Keys:
