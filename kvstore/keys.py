@@ -45,8 +45,7 @@ def unfold(prints: Array, highs: Array) -> Array:
 
 def first_of_each(digests: Array) -> Array:
     """The positions of the distinct keys, each where it first appears."""
-    ordered = np.sort(fingerprints(digests))
-    if not (ordered[1:] == ordered[:-1]).any():
+    if len(digests) < 2 or np.diff(np.sort(fingerprints(digests))).all():
         return np.arange(len(digests))
     return np.sort(np.unique(digests, axis=0, return_index=True)[1])
 
@@ -94,7 +93,7 @@ class Keys:
     def __getitem__(self, which: Any) -> "bytes | Keys":
         if isinstance(which, slice):
             return Keys(self.digests[which], self.lineage[which])
-        if np.ndim(which) == 0:
+        if isinstance(which, int) or np.ndim(which) == 0:
             return bytes(self.digests[which].tobytes())
         if np.ndim(which) > 1:
             raise IndexError("an index array for Keys must have one dimension")

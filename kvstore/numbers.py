@@ -21,6 +21,9 @@ class Numbers:
 
     def take(self, count: int) -> Array:
         assert count <= self.free
+        if not self._spare:
+            self.end += count
+            return np.arange(self.end - count, self.end)
         keep = max(len(self._spare) - count, 0)
         reused = np.sort(np.frombuffer(self._spare[keep:], np.intc))
         del self._spare[keep:]

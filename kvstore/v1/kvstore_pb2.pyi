@@ -105,7 +105,7 @@ class MaskReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "offered_at", "writer", "origins", "names", "data")
+    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "continuing", "model", "offered_at", "writer", "origins", "names", "data")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,8 @@ class PutRequest(_message.Message):
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    CONTINUING_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     OFFERED_AT_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
@@ -125,22 +127,26 @@ class PutRequest(_message.Message):
     timeout_ms: int
     copy: bool
     admitted: bool
+    continuing: bool
+    model: str
     offered_at: float
     writer: str
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
     data: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
-    __slots__ = ("mask", "before_parent", "retry_ms")
+    __slots__ = ("mask", "before_parent", "retry_ms", "mode")
     MASK_FIELD_NUMBER: _ClassVar[int]
     BEFORE_PARENT_FIELD_NUMBER: _ClassVar[int]
     RETRY_MS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     before_parent: bool
     retry_ms: int
-    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ...) -> None: ...
+    mode: str
+    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ..., mode: _Optional[str] = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys", "model")

@@ -12,6 +12,7 @@ import numpy as np
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
 from kvstore.eviction.tree import orphaned_share
+from kvstore.framing import INLINE_BYTES
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import Mode
 from kvstore.names import OTHER, is_name
@@ -31,9 +32,8 @@ _DEFAULT_WAIT_MS = 2000
 class Put:
     keys: Keys
     sizes: Array
-    deadline: float
     sender: Sender
-    admitted: bool
+    request: pb.PutRequest
 
 
 class Api:
@@ -87,23 +87,27 @@ class Api:
     def parse_put(self, request: pb.PutRequest) -> Put:
         digests = _digests(request)
         sizes = unpack("sizes", request.sizes, SIZE, len(digests))
-        if len(sizes) and (sizes.min() < 1 or total(sizes) > MAX_BLOCK_BYTES):
+        if np.count_nonzero(sizes < 1) or total(sizes) > MAX_BLOCK_BYTES:
             raise ProtocolError(f"a put's blocks must be 1 B or more, and {MAX_BLOCK_BYTES} in all")
-        lineage = np.zeros(len(digests), LINEAGE)
-        if raw := request.lineage:
-            lineage = unpack("lineage", raw, LINEAGE, len(digests))
-        sender = self._sender(request, len(digests))
-        return Put(Keys(digests, lineage), sizes, _deadline(request), sender, request.admitted)
+        raw = request.lineage or bytes(len(digests) * LINEAGE.itemsize)
+        lineage = unpack("lineage", raw, LINEAGE, len(digests))
+        return Put(Keys(digests, lineage), sizes, self._sender(request, len(digests)), request)
 
     async def put(self, put: Put, receive: Receiver, caller: Caller) -> pb.PutReply:
-        if not put.admitted:
-            digests, lineage = put.keys.digests, put.keys.lineage
-            held = self.store.contains(digests)
-            copy = put.sender.origins is not None
-            retry_s, _ = self.store.admit(digests, held, lineage, continuing=False, copy=copy)
-            if retry_s:
-                return pb.PutReply(mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000))
-        held = await self.store.put(put.keys, put.sizes, put.deadline, receive, caller, put.sender)
+        store, request = self.store, put.request
+        if not request.admitted:
+            digests, lineage, model = put.keys.digests, put.keys.lineage, self._tag(request.model)
+            # If all are new, the policy need hear of them only once, when they are added.
+            if 1 in (held := store.contains(digests)).tobytes():
+                store.offer(digests, model)
+            retry_s, mode = store.admit(
+                digests, held, lineage, continuing=request.continuing, copy=request.copy
+            )
+            if retry_s or (0 not in held.tobytes() and total(put.sizes) <= INLINE_BYTES):
+                return pb.PutReply(
+                    mask=held.tobytes(), retry_ms=math.ceil(retry_s * 1000), mode=mode
+                )
+        held = await store.put(put.keys, put.sizes, _deadline(request), receive, caller, put.sender)
         index = self.store.index
         first = index.find_one(put.keys[0]) if len(held) else 0
         return pb.PutReply(mask=held.tobytes(), before_parent=index.lacks_parent(first))

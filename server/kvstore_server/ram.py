@@ -119,12 +119,15 @@ class Ram:
     def _place(self, reservation: Reservation) -> int:
         """Finds holes for the extents that have none. Returns how many bytes are still without."""
         offsets, lengths = reservation.offsets, reservation.lengths
-        large, unplaced = lengths >= LARGE_BYTES, offsets < 0
-        for which, align in (unplaced & large, PAGE), (unplaced & ~large, 1):
-            if len(todo := which.nonzero()[0]):
-                found = self.space.take(lengths[todo], align)
+        unplaced, missing = (offsets < 0).nonzero()[0], 0
+        large = lengths.take(unplaced) >= LARGE_BYTES
+        for kind, align in (True, PAGE), (False, 1):
+            if kind in large.tobytes():
+                wanted = lengths.take(todo := unplaced[large == kind])
+                found = self.space.take(wanted, align)
                 offsets[todo[: len(found)]] = found
-        return total(lengths[offsets < 0])
+                missing += total(wanted[len(found) :])
+        return missing
 
     def _give_back(self, reservation: Reservation) -> None:
         placed = reservation.offsets >= 0

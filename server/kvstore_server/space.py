@@ -10,11 +10,14 @@ PAGE = 4096  # what O_DIRECT may ask of addresses, offsets and lengths
 LARGE_BYTES = 32 << 10  # blocks from this size are padded to pages; smaller ones are packed
 
 _READY_HOLES = 4096
-_MANY = 32
+_FEW, _MANY = 8, 32
 _BULK = 512
 
 
 def footprints(sizes: Array) -> Array:
+    if len(sizes) <= _FEW:
+        padded = [round_up(size, PAGE) if size >= LARGE_BYTES else size for size in sizes.tolist()]
+        return np.array(padded, np.int64)
     sizes = sizes.astype(np.int64)
     return np.where(sizes >= LARGE_BYTES, round_up(sizes, PAGE), sizes)
 
@@ -75,7 +78,8 @@ class Space:
             counts.append(stop - placed)
             self.free -= last - first
             placed = stop
-        offsets: Array = starts_of(lengths[:placed]) + np.array(shifts, np.int64).repeat(counts)
+        shift = shifts[0] if len(shifts) == 1 else np.array(shifts, np.int64).repeat(counts)
+        offsets: Array = starts_of(lengths[:placed]) + shift
         return offsets
 
     def give(self, offsets: Array, lengths: Array) -> None:

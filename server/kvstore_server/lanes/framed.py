@@ -131,7 +131,10 @@ class Connection:
             return np.frombuffer(checksums, CHECKSUM)
 
         reply = await self._api.put(put, receive, self._caller)
-        if not received:  # closing is quicker than reading a payload only to discard it
+        if not received and count <= framing.INLINE_BYTES:
+            self._watch.expect_client()
+            await pipe.read(count + len(put.sizes) * CHECKSUM.itemsize)
+        elif not received:  # closing is quicker than reading a payload only to discard it
             reason = f"no headroom; retry in {reply.retry_ms} ms" if reply.retry_ms else ""
             raise BusyError(reason or f"no room for {count} bytes in time")
         return reply
