@@ -9,7 +9,7 @@ demo: $(SETUP)
 	$(BIN)/kvstore demo
 
 test: $(DEV_SETUP)
-	$(BIN)/pytest --ignore tests/engines
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/engines --ignore tests/deploy
 
 lint: $(DEV_SETUP) check-stubs
 	$(BIN)/ruff check

@@ -142,13 +142,13 @@ def checked_sizes(sizes: list[int]) -> Array:
 
 
 def _plain_views(buffers: Iterable[Any], writable: bool) -> Views | None:
-    """The usual case, with no Python code for each buffer. None if any needs a closer look."""
+    """The usual case, with little work for each buffer. None if any needs a closer look."""
     try:
-        views = list(map(memoryview, buffers))
+        views = [memoryview(buffer) for buffer in buffers]
         kinds = set(map(attrgetter("format", "readonly"), views))
         if any("O" in kind or (writable and read_only) for kind, read_only in kinds):
             return None
-        views = list(map(memoryview.cast, views, repeat("B")))
+        views = [view.cast("B") for view in views]
     except (TypeError, ValueError):  # a tensor, a stride, or a dtype that only NumPy knows
         return None
     return views if all(views) else None

@@ -70,8 +70,8 @@ def test_a_clear_between_an_offer_and_its_put_is_not_undone(node, connect, space
     client, keys, offer = connect(node), space.keys(range(4)), writes.ask_mask
     with monkeypatch.context() as patch:
         patch.setattr(writes, "ask_mask", offer_then_clear)
-        assert not client.put(keys, contents(4, KIB)).any() and not client.contains(keys).any()
-    assert client.put(keys, contents(4, KIB)).all()
+        assert not client.put(keys, contents(4, 64 * KIB)).any() and not client.contains(keys).any()
+    assert client.put(keys, contents(4, 64 * KIB)).all()
 
 
 def test_each_model_has_its_own_counters(node, connect, lane, space):

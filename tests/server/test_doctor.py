@@ -1,13 +1,13 @@
 import os
 import resource
 import shutil
+import socket
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from kvstore_server import room
-from kvstore_server.admission.link import Link
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.__main__ import examine
 from kvstore_server.doctor.drives import Folder
@@ -92,7 +92,10 @@ def test_the_link_is_weighed_against_the_drives():
 
 
 def test_a_virtual_interfaces_speed_is_not_believed(monkeypatch, sockets):
-    monkeypatch.setattr(network, "find_link", lambda _: Link(1.25e9))
+    address = SimpleNamespace(address="127.0.0.1", family=socket.AF_INET)
+    stats = SimpleNamespace(speed=10_000, isup=True)
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [address]})
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"eth0": stats})
     sockets.link("eth0", 0)
     assert "--link-speed" in network.link(Settings(), ["eth0"], 0).change
     (sockets.root / "class/net/eth0/device").mkdir()

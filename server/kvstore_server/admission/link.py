@@ -3,8 +3,11 @@
 import ipaddress
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+
+from kvstore_server import numa
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,15 @@ def find_link(host: str) -> Link:
         for name, addresses in psutil.net_if_addrs().items()
         if name in stats
         and stats[name].isup
+        and _has_hardware(numa.SYS / "class/net" / name)
         and any(
             entry.address == host or (everywhere and entry.family != psutil.AF_LINK)
             for entry in addresses
         )
     )
     return Link(megabits * 1e6 / 8 or math.inf)
+
+
+def _has_hardware(interface: Path) -> bool:
+    """A container's interface, or a bridge of them, says 10 Gbit/s whatever is behind it."""
+    return (interface / "device").exists() or any(map(_has_hardware, interface.glob("lower_*")))

@@ -7,7 +7,6 @@ import socket
 import psutil
 
 from kvstore.protocol import split_address
-from kvstore_server import numa
 from kvstore_server.admission.link import find_link
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.settings import Settings
@@ -33,8 +32,7 @@ def link(settings: Settings, names: list[str], flash_bytes_per_s: float) -> Find
     if not names and not settings.link_speed:
         return Finding("link", "ok", "the node is reached from this host alone, over no link")
     rate = settings.link_speed or find_link(str(host)).bytes_per_s
-    # A container's interface says 10 Gbit/s, whatever is behind it.
-    if rate == math.inf or not (settings.link_speed or any(map(_has_hardware, names))):
+    if rate == math.inf:
         found = f"the true speed of {', '.join(names)} is not reported, and admission depends on it"
         return Finding("link", "warn", found, "give its speed with --link-speed")
     found = f"it carries {_gigabits(rate)}"
@@ -45,11 +43,6 @@ def link(settings: Settings, names: list[str], flash_bytes_per_s: float) -> Find
         change = "the link is the limit: add a faster one, or run the node on the GPU host"
         return Finding("link", "warn", found, change, figures)
     return Finding("link", "ok", found, figures=figures)
-
-
-def _has_hardware(name: str) -> bool:
-    folder = numa.SYS / "class/net" / name
-    return (folder / "device").exists() or any(folder.glob("lower_*"))
 
 
 def _resolve(listen: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
