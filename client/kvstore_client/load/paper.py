@@ -58,8 +58,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
         "users under 1 s, with",
         f"{COMPARED_USERS} (1.7x)",
         f"{floor}{ours['users']}" + (f" ({most['ratio']:.1f}x)" if most["ratio"] else ""),
-        "The paper's GPUs were 49% busy at 240 users, so something else set its limit, probably "
-        "loading. Here a load costs only the store's time and the copy to the GPU.",
+        "The paper's GPUs were 49% busy at 240 users, so its limit lay in software that this model "
+        "lacks. Here only the GPUs, the store and the copy to a GPU can set the limit.",
     )
     light = [step for step in steps if step["users"] <= USERS_WITHOUT_STORE]
     if times_s := [t for step in light if (t := step["with_store"]["first_token"]["p50_s"])]:

@@ -98,7 +98,7 @@ def test_a_wrong_block_is_counted(start_node, connect):
     connect(node).put(keys, blocks)
     sender, log = GpuSender(node.address, space, 512, GpuModel(), paper.WORKLOAD), Log()
     sender.submit([request])
-    while not log.samples:
+    while len(log.transfers) < 2:  # its load, and its save
         time.sleep(0.01)
         log.add(sender.collect())
     sender.loop.call_soon_threadsafe(sender.loop.stop)
