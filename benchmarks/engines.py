@@ -1,14 +1,9 @@
 """Times vLLM with the store, with none, and with LMCache in front of Valkey, taking turns."""
 
 import contextlib
-import json
 import os
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,16 +14,17 @@ import numpy as np
 import redis
 
 from benchmarks.report import print_table, verdict
+from tests.blocks import eventually
+from tests.engines.programs import LMCacheServer, valkey
 from tests.engines.vllm_engine import (
     BLOCK_TOKENS,
-    ENVIRONMENT,
     SMOL,
     SMOL_OPTIONS,
     SMOL_TOKEN_BYTES,
     Engine,
     connector,
 )
-from tests.engines.vllm_store import Store, eventually
+from tests.engines.vllm_store import Store
 
 TOKENS = 4000
 STORED_BYTES = TOKENS // BLOCK_TOKENS * BLOCK_TOKENS * SMOL_TOKEN_BYTES
@@ -56,7 +52,7 @@ def main() -> None:
             cold, ratios = time_misses(engines["none"], engines["kvstore"], store)
         with contextlib.ExitStack() as stack:
             lmcache = LMCache(stack, logs)
-            configs["lmcache"] = lmcache.connector
+            configs["lmcache"] = lmcache.server.connector
             with engines_for(configs, logs, processes=True) as engines:
                 first_token = time_restores(engines, store, lmcache)
     report(first_token, cold, ratios)
@@ -78,13 +74,13 @@ def engines_for(configs: dict[str, Any], logs: Path, processes: bool) -> Iterato
 def time_restores(engines: dict[str, Any], store: Store, lmcache: "LMCache") -> dict[str, float]:
     prompt = new_prompt()
     expected = {engine.generate(prompt, 1).tokens[0] for engine in engines.values()}
-    eventually(lambda: lmcache.valkey.dbsize() == TOKENS // BLOCK_TOKENS)
+    eventually(lambda: lmcache.valkey.dbsize() == TOKENS // BLOCK_TOKENS, 60)
     seconds = defaultdict(list)
     for _ in range(1 + RESTORES):
         for name, engine in engines.items():
             if name != "none":  # which keeps its own cache, to time all but the restore
                 engine.forget()
-            lmcache.empty_its_ram()
+            lmcache.server.empty_its_ram()
             time.sleep(SETTLE_S)
             sent = store.figure("read_bytes") + lmcache.bytes_sent()
             answer = engine.generate(prompt, 1)
@@ -145,65 +141,15 @@ class LMCache:
     """Its multi-process server, with Valkey behind it through its native RESP client."""
 
     def __init__(self, stack: contextlib.ExitStack, logs: Path) -> None:
-        valkey_port, port, self._http_port = free_ports(3)
-        valkey = f"valkey-server --bind 127.0.0.1 --port {valkey_port} --save".split()
-        stack.enter_context(running([*valkey, ""], logs / "valkey"))
-        self.valkey: Any = redis.Redis("127.0.0.1", valkey_port)
-        eventually(lambda: answers(self.valkey.ping))
+        port = stack.enter_context(valkey(logs / "valkey"))
+        self.valkey: Any = redis.Redis("127.0.0.1", port)
+        adapter = {"type": "resp", "host": "127.0.0.1", "port": port}
         # Chunks as small as the engine's blocks, so that both stores restore the same tokens.
-        server = (
-            f"lmcache server --host 127.0.0.1 --port {port} --http-host 127.0.0.1"
-            f" --http-port {self._http_port} --chunk-size {BLOCK_TOKENS} --l1-size-gb 0.25"
-            " --no-l1-use-lazy --eviction-policy LRU --disable-observability"
-            " --supported-transfer-mode auto --l2-adapter"
-        ).split()
-        adapter = {"type": "resp", "host": "127.0.0.1", "port": valkey_port}
-        stack.enter_context(running([*server, json.dumps(adapter)], logs / "lmcache-server"))
-        eventually(lambda: answers(self.empty_its_ram), 300)
-        self.connector = {
-            "kv_connector": "LMCacheMPConnector",
-            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {
-                "lmcache.mp.host": "tcp://127.0.0.1",
-                "lmcache.mp.port": port,
-            },
-        }
+        flags = f"--chunk-size {BLOCK_TOKENS} --l1-size-gb 0.25"
+        self.server = stack.enter_context(LMCacheServer(adapter, logs / "server", flags)).wait()
 
     def bytes_sent(self) -> int:
         return int(self.valkey.info("stats")["total_net_output_bytes"])
-
-    def empty_its_ram(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        direct.open(f"http://127.0.0.1:{self._http_port}/cache/clear", b"", timeout=30).close()
-
-
-@contextlib.contextmanager
-def running(command: list[str], log: Path) -> Iterator[None]:
-    path = os.pathsep.join([str(Path(sys.executable).parent), ".peers/bin", os.environ["PATH"]])
-    env = os.environ | ENVIRONMENT | {"PATH": path}
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(command, env=env, stdout=output, stderr=output) as process,
-    ):
-        try:
-            yield
-        finally:
-            process.terminate()
-
-
-def answers(call: Any) -> bool:
-    with contextlib.suppress(OSError, redis.ConnectionError):
-        call()
-        return True
-    time.sleep(0.2)
-    return False
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 def new_prompt() -> Any:

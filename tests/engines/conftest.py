@@ -2,9 +2,10 @@ import contextlib
 import itertools
 
 import pytest
+import torch
 
 from tests.engines.vllm_engine import Engine
-from tests.engines.vllm_store import Store
+from tests.engines.vllm_store import SecureStore, Store
 
 
 def pytest_collection_modifyitems(items):
@@ -41,3 +42,18 @@ def store():
     """A node for all of a module's engines."""
     with Store("--ram", "64MiB") as node:
         yield node
+
+
+@pytest.fixture
+def secure_store(tmp_path):
+    with SecureStore(tmp_path / "secrets", "--ram", "64MiB") as node:
+        yield node
+
+
+@pytest.fixture
+def one_thread():
+    """Torch's threads spin, which on a busy machine makes each small copy take milliseconds."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

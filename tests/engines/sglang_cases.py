@@ -3,79 +3,27 @@
 import contextlib
 import itertools
 import signal
-import sys
-from unittest.mock import MagicMock
 
 import pytest
 import torch
-import transformers
 from sglang.srt import runtime_context
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.mem_cache import device_pool_info as info
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
-from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 
-PAGE, LAYERS, TOKENS = 16, 3, 128
+from tests.engines import sglang_pools
+from tests.engines.sglang_pools import (
+    PAGE,
+    TOKENS,
+    mamba,
+    mha,
+    mla,
+    plugin_settings,
+    server_args,
+    slots,
+)
+
 KEYS = [f"{n:064x}" for n in range(4)]
-CPU = torch.device("cpu")
-SIZES = {"host_to_device_ratio": 2, "host_size": 0, "pin_memory": False}
-PAGED = SIZES | {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
-
-
-def addresses(tensors):
-    return torch.tensor([tensor.data_ptr() for tensor in tensors], dtype=torch.uint64)
-
-
-def mha(layout="page_first", heads=2, dtype=torch.bfloat16):
-    k, v = (tuple(torch.zeros(LAYERS, TOKENS, heads, 64 // heads, dtype=dtype)) for _ in "kv")
-    buffers = info.KVBuffers(
-        k=k, v=v, k_data_ptrs=addresses(k), v_data_ptrs=addresses(v), layout=info.KVBufferLayout.NHD
-    )
-    device = info.MHABufferInfo(
-        buffers=buffers,
-        page_size=PAGE,
-        head_num=heads,
-        head_dim=64 // heads,
-        v_head_dim=64 // heads,
-        dtype=dtype,
-        device=CPU,
-    )
-    return MHATokenToKVPoolHost(device, page_size=PAGE, layout=layout, **PAGED)
-
-
-def mla(layout="page_first"):
-    buffers = tuple(torch.zeros(LAYERS, TOKENS, 1, 48, dtype=torch.bfloat16))
-    device = info.MLABufferInfo(
-        buffers=buffers,
-        data_ptrs=addresses(buffers),
-        layer_indices=tuple(range(LAYERS)),
-        device_layer_num=LAYERS,
-        page_size=PAGE,
-        kv_lora_rank=32,
-        qk_rope_head_dim=16,
-        kv_cache_dim=48,
-        dtype=torch.bfloat16,
-        device=CPU,
-    )
-    return MLATokenToKVPoolHost(
-        device, page_size=PAGE, layout=layout, target_layer_num=LAYERS, **PAGED
-    )
-
-
-def mamba(layout="page_first", **more):
-    conv = torch.zeros(LAYERS, 8, 24, 4, dtype=torch.bfloat16)
-    device = info.MambaStateBufferInfo(
-        temporal=torch.zeros(LAYERS, 8, 2, 8, 8), conv=(conv,), **more
-    )
-    return MambaPoolHost(device, device_capacity=8, layout=layout, **SIZES)
-
-
-def slots(pool, *pages):
-    return torch.cat([torch.arange(pool.page_size) + page * pool.page_size for page in pages])
 
 
 def read(pool, *pages):
@@ -92,17 +40,8 @@ def filled(pool):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def server_args_without_torchvision():
-    """SGLang's settings import its image processors, which these tests never call."""
+def seeded():
     torch.manual_seed(0)
-    transformers.utils.is_torchvision_available()  # so that it remembers the true answer
-    names = ["torchvision", "torchvision.io", "torchvision.transforms"]
-    names += ["torchvision.transforms.functional", "torchvision.transforms.v2"]
-    with pytest.MonkeyPatch.context() as patch:
-        for name in names:
-            patch.setitem(sys.modules, name, MagicMock())
-        with runtime_context.get_context().override_server_args():
-            pass
 
 
 @pytest.fixture
@@ -114,42 +53,17 @@ def node(start_node):
 def model(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/weights").write_text("1")
-    with runtime_context.get_context().override_server_args(model_path=str(tmp_path / "model")):
+    with server_args(model_path=str(tmp_path / "model")):
         yield tmp_path / "model"
 
 
 @pytest.fixture
 def attach(node, model):
-    """Makes a back end as SGLang's cache controller does."""
-
-    def make(pool, *, flags=None, settings=None, others=None, **config):
-        extra = {
-            "backend_name": "kvstore",
-            "module_path": "kvstore_client.engines.sglang",
-            "class_name": "KVStoreStorage",
-            "interface_v1": 1,
-            "target": node.address,
-            "timeout": 20,
-        }
-        config = {
-            **dict.fromkeys(["tp_rank", "pp_rank", "attn_cp_rank"], 0),
-            **dict.fromkeys(["tp_size", "pp_size", "attn_cp_size"], 1),
-            "is_mla_model": isinstance(pool, MLATokenToKVPoolHost),
-            "enable_storage_metrics": False,
-            "is_page_first_layout": pool.layout == "page_first",
-            "model_name": "model-dtype_bfloat16",
-            "extra_config": extra | (settings or {}),
-        } | config
-        flags = {"model_path": str(model)} | (flags or {})
-        with runtime_context.get_context().override_server_args(**flags):
-            backend = StorageBackendFactory.create_backend(
-                "dynamic", HiCacheStorageConfig(**config), pool
-            )
+    def make(pool, *, flags=None, settings=None, **config):
+        settings = plugin_settings(node.address) | (settings or {})
+        with server_args(**{"model_path": str(model)} | (flags or {})):
+            backend = sglang_pools.attach(pool, settings, **config)
         stack.callback(backend.close)
-        backend.register_mem_pool_host(pool)
-        for name, each in ({"kv": pool} | others if others else {}).items():
-            backend.register_mem_host_pool_v2(each, name)
-        backend.on_host_pools_registered()
         return backend
 
     with contextlib.ExitStack() as stack:
@@ -306,6 +220,23 @@ def test_a_frozen_or_dead_node_misses_and_hits_resume(attach, node):
     node.start()
     assert all(store_all(patient))
     assert patient.batch_exists(KEYS) == 4
+
+
+def test_tokens_and_tls_come_from_the_environment(attach, secure_store, model, caplog):
+    caplog.set_level("DEBUG")
+    pool, settings = mha(), {"target": secure_store.address, "lane": "tcp"}
+    backend = attach(pool, settings=settings)
+    assert all(store_all(backend))
+    with secure_store.refusing():
+        assert not any(store_all(attach(pool, settings=settings)))
+        assert backend.batch_exists(KEYS) == 0
+        assert backend.batch_get_v1(KEYS[:1], slots(pool, 0)) == [False]
+    assert backend.batch_get_v1(KEYS[:1], slots(pool, 0)) == [True]
+    assert "refused the token" in caplog.text
+    assert secure_store.token not in caplog.text
+
+    assert secure_store.as_admin("clear", "--model", model)["blocks"] == 4
+    assert backend.batch_exists(KEYS) == 0
 
 
 def test_what_it_cannot_store_is_refused_at_start_up(attach):

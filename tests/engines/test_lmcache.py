@@ -3,66 +3,15 @@
 import select
 import signal
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from lmcache.v1.distributed.api import ObjectKey
-from lmcache.v1.distributed.l2_adapters import create_l2_adapter
-from lmcache.v1.distributed.l2_adapters.native_plugin_l2_adapter import NativePluginL2AdapterConfig
 
 from kvstore_client.engines import common
 from kvstore_client.engines.lmcache import KVStorePlugin
+from tests.engines.lmcache_tier import SETTINGS, Tier, chunk_keys, plugin_config
 
-SETTINGS = {"revision": "r1", "dtype": "bfloat16", "engine": "vllm 1", "lora": "none"}
 CHUNK_BYTES = 100_000
-
-
-class Tier:
-    """Submits to LMCache's adapter and waits, as its controllers do."""
-
-    def __init__(self, node, **settings):
-        config = NativePluginL2AdapterConfig(
-            "kvstore_client.engines.lmcache",
-            "KVStorePlugin",
-            {"target": node.address, "timeout": 20, **SETTINGS, **settings},
-        )
-        self.l2 = create_l2_adapter(config)
-
-    def store(self, keys, chunks):
-        task = self.l2.submit_store_task(keys, objects(chunks))
-        wait_for(self.l2.get_store_event_fd())
-        return self.l2.pop_completed_store_tasks()[task].is_successful()
-
-    def lookup(self, keys):
-        task = self.l2.submit_lookup_and_lock_task(keys, {})
-        wait_for(self.l2.get_lookup_and_lock_event_fd())
-        return bits(self.l2.query_lookup_and_lock_result(task), keys)
-
-    def load(self, keys, chunks):
-        task = self.l2.submit_load_task(keys, objects(chunks))
-        wait_for(self.l2.get_load_event_fd())
-        return bits(self.l2.query_load_result(task), keys)
-
-
-def wait_for(descriptor):
-    assert select.select([descriptor], [], [], 30)[0]
-    with open(descriptor, "rb", buffering=0, closefd=False) as counter:
-        counter.read(8)
-
-
-def bits(bitmap, keys):
-    return [bitmap.test(place) for place in range(len(keys))]
-
-
-def objects(chunks):
-    """With the format of LMCache's own buffers, which come from ctypes."""
-    return [SimpleNamespace(byte_array=memoryview(np.ctypeslib.as_ctypes(c))) for c in chunks]
-
-
-def chunk_keys(count, **fields):
-    fields = {"model_name": "org/model", "kv_rank": 1 << 24} | fields
-    return [ObjectKey(chunk_hash=bytes([n]) * 32, **fields) for n in range(count)]
 
 
 def chunks(count):
@@ -72,7 +21,11 @@ def chunks(count):
 @pytest.fixture
 def tier():
     made = []
-    yield lambda node, **settings: made.append(Tier(node, **settings)) or made[-1]
+    yield (
+        lambda node, **settings: (
+            made.append(Tier(plugin_config(node.address, **settings))) or made[-1]
+        )
+    )
     for each in made:
         each.l2.close()
 
@@ -116,6 +69,24 @@ def test_with_lora_only_salted_chunks_are_shared(start_node, tier):
     assert with_lora.lookup(salted) == [True]
 
 
+def test_tokens_and_tls_come_from_the_environment(secure_store, tier, caplog):
+    caplog.set_level("DEBUG")
+    l2, keys, data = tier(secure_store, lane="tcp"), chunk_keys(2), chunks(2)
+    assert l2.store(keys, data)
+    with secure_store.refusing():
+        assert not tier(secure_store).store(keys, data)
+        assert l2.lookup(keys) == l2.load(keys, data.copy()) == [False, False]
+    assert l2.load(keys, data.copy()) == [True, True]
+    assert "refused the token" in caplog.text
+    assert secure_store.token not in caplog.text
+
+
+def test_an_offline_engines_model_is_cleared_by_its_name_on_the_hub(secure_store, tier):
+    keys = chunk_keys(2, model_name=f"/cache/hub/models--org--model/snapshots/{'0a' * 20}")
+    assert tier(secure_store).store(keys, chunks(2))
+    assert secure_store.as_admin("clear", "--model", "org/model")["blocks"] == 2
+
+
 def test_a_dead_node_misses_and_hits_resume(start_node, tier):
     node, keys, data = start_node(), chunk_keys(2), chunks(2)
     node.kill()
@@ -156,6 +127,7 @@ def test_a_batch_that_raises_still_completes(start_node):
     [
         *(({name: ""}, f"needs the text setting '{name}'") for name in SETTINGS),
         ({"lora": "yes"}, "'lora' must be 'none'"),
+        ({"token": "x"}, "logs its settings"),
         ({"host": "x"}, "no setting 'host'"),
     ],
 )

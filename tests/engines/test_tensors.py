@@ -15,6 +15,8 @@ from kvstore import Namespace
 from kvstore_client import AsyncClient, Client, staging
 from tests.blocks import eventually
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 STAGE_BYTES = 40_000  # so that small batches take several stages, and reuse them
 DTYPES = [torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int64, torch.complex128]
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -38,15 +40,6 @@ class SlowStream:
         with self._lock, torch.inference_mode():
             while any(done is event for _, done in self.pending):
                 self.pending.popleft()[0]()
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Torch's threads spin, which on a busy machine makes each small copy take milliseconds."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -21,16 +21,10 @@ from kvstore_client.engines.transformers import (
 from kvstore_client.local import LocalNode
 from tests.engines.transformers_models import ATTENTION, RECURRENT, prompt, tiny, with_image
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 BLOCK = 16
 GREEDY = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +117,28 @@ def test_sampling_and_beams(checked, family):
     assert model(prompt(70), do_sample=True, num_return_sequences=2) == Usage(64, 0)
     with torch.inference_mode():
         assert model(prompt(70)) == Usage(64, 0)
+
+
+def test_tokens_and_tls_come_from_the_environment(secure_store, connect, caplog):
+    caplog.set_level("DEBUG")
+    model = Checked(tiny(), connect(secure_store, lane="tcp"))
+    assert model(prompt(40)) == Usage(0, 32)
+    with secure_store.refusing():
+        assert model(prompt(70)) == Usage(0, 0)
+    assert model(prompt(70)) == Usage(32, 32)
+    assert "refused the token" in caplog.text
+    assert secure_store.token not in caplog.text
+
+
+def test_a_salt_or_the_model_can_be_cleared_with_its_states(secure_store, connect, tmp_path):
+    tiny("lfm2").save_pretrained(folder := tmp_path / "model")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model, ids = Checked(loaded, connect(secure_store)), prompt(40)
+    assert model(ids, salt="alice") == model(ids, salt="bob") == Usage(0, 32)
+    both = secure_store.figure("blocks")
+    assert secure_store.as_admin("clear", "--salt", "alice")["blocks"] == both / 2 > 2
+    assert (model(ids, salt="alice"), model(ids, salt="bob")) == (Usage(0, 32), Usage(32, 0))
+    assert secure_store.as_admin("clear", "--model", folder)["blocks"] == both
 
 
 def test_models_that_differ_share_nothing(checked, monkeypatch):

@@ -16,7 +16,7 @@ from kvstore_client.engines import identity
 from kvstore_client.engines.vllm.chain import Chain, part_keys
 from kvstore_client.engines.vllm.groups import cache_groups
 from kvstore_client.engines.vllm.messages import Shard
-from kvstore_client.engines.vllm.pages import Pages
+from tests.engines.vllm_pages import pages_over
 
 SPACE = Namespace("model", "bfloat16", 1)
 TOKENS = list(range(600))
@@ -58,20 +58,18 @@ def test_each_part_is_a_chain_of_its_own_on_the_same_route():
         assert np.array_equal(part.lineage["route"], keys.lineage["route"])
 
 
+def test_a_snapshot_in_the_hubs_cache_has_the_hubs_name_and_commit():
+    snapshot = f"/cache/models--org--a-model/snapshots/{'0a' * 20}"
+    assert (identity.model_name(snapshot), identity.weights(snapshot)) == ("org/a-model", "0a" * 20)
+    assert identity.model_name(f"{snapshot}/q4.gguf") == f"{snapshot}/q4.gguf"
+
+
 def paged(order, blocks, rows_per_block=1):
     """Pages over [layer, block, head, token, channel], laid out in memory in this order."""
     shape = (3, blocks * rows_per_block, 2, 4, 8)
     memory = torch.zeros([shape[axis] for axis in order], dtype=torch.bfloat16)
     cache = memory.permute(*np.argsort(order).tolist())
-    caches = dict(zip("abc", cache, strict=True))
-    placement = SimpleNamespace(layers=[*caches], block_stride=cache.stride(1) * 2 * rows_per_block)
-    layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "backend"))
-    compilation = SimpleNamespace(static_forward_context=dict.fromkeys(caches, layer))
-    cache_config = SimpleNamespace(
-        kv_cache_tensors=[placement], kv_cache_groups=[SimpleNamespace(layer_names=[*caches])]
-    )
-    pages = Pages(SimpleNamespace(compilation_config=compilation), cache_config, caches)
-    return pages, cache.unflatten(1, (blocks, rows_per_block))
+    return pages_over(cache, rows_per_block), cache.unflatten(1, (blocks, rows_per_block))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from kvstore import Namespace
+from tests.blocks import eventually
 from tests.engines.vllm_engine import connector
 from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
 from tests.engines.vllm_models import OPTIONS, assert_same_logits, new_prompt, save_model
-from tests.engines.vllm_store import Store, eventually
+from tests.engines.vllm_store import Store
 
 CACHE_BLOCKS = 24
 

@@ -1,19 +1,21 @@
-"""A real node whose traffic the tests count."""
+"""Real nodes whose traffic the tests count."""
 
 import contextlib
+import json
+import os
 import signal
-import time
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
+from kvstore import AccessError
 from kvstore_client import Client
+from kvstore_client.cli.commands.secrets import secrets
 from kvstore_client.local import LocalNode
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+from tests.blocks import eventually
 
 
 class Store(LocalNode):
@@ -58,3 +60,52 @@ class Store(LocalNode):
             answer = engine.generate(prompt, max_tokens, **options)
             engine.forget()  # which also waits for its saves
         return SimpleNamespace(**answer._asdict(), **vars(traffic))
+
+
+class SecureStore(Store):
+    """With tokens and TLS. Within its `with`, the environment has what a tenant's engine needs."""
+
+    def __init__(self, folder, *flags):
+        secrets(folder)
+        self._folder, self._environment = folder, pytest.MonkeyPatch()
+        self.token, self._admin = (
+            (folder / f"{name}.token").read_text().strip() for name in ("default", "admin")
+        )
+        tls = f"--tls-cert={folder}/node.pem", f"--tls-key={folder}/node.key"
+        super().__init__(f"--tenants={folder}/tenants.toml", *tls, *flags)
+
+    def __enter__(self):
+        self._environment.setenv("KVSTORE_CA", f"{self._folder}/ca.pem")
+        self._environment.setenv("KVSTORE_TOKEN", self.token)
+        return self
+
+    def __exit__(self, *_):
+        self._environment.undo()
+        self.kill()
+
+    def client(self):
+        return Client(self.address, timeout=30, token=f"default:{self._admin}")
+
+    def as_admin(self, *words):
+        """Runs a `kvstore` command, and gives its report."""
+        command = [Path(sys.executable).with_name("kvstore"), *words, "--target", self.address]
+        env = os.environ | {"KVSTORE_TOKEN": self._admin}
+        return json.loads(subprocess.check_output([*command, "--json"], env=env))
+
+    @contextlib.contextmanager
+    def refusing(self):
+        """Withdraws the engines' token from the running node, and then lists it again."""
+        tenants = self._folder / "tenants.toml"
+        original = tenants.read_text()
+        tenants.write_text(original.replace(self.token, self.token[::-1]))
+        try:
+            eventually(lambda: not self._accepts_token())
+            yield
+        finally:
+            tenants.write_text(original)
+            eventually(self._accepts_token)
+
+    def _accepts_token(self):
+        with contextlib.suppress(AccessError), Client(self.address, timeout=30) as client:
+            return client.stats()[self.address]["up"]
+        return False

@@ -14,11 +14,15 @@ from kvstore_client import Client
 # cannot move this much in that time is given up on.
 CALL_BYTES = 256 << 20
 
-_CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
+_CLIENT_OPTIONS = tuple(name for name in inspect.signature(Client).parameters if name != "token")
 
 
 def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     """Each setting is one of the adapter's `own`, or an option of `Client`."""
+    if "token" in settings:
+        raise ValueError(
+            "an engine logs its settings, so give kvstore's token in KVSTORE_TOKEN_FILE instead"
+        )
     known = [*own, *_CLIENT_OPTIONS]
     if unknown := sorted(settings.keys() - known):
         raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")

@@ -7,6 +7,7 @@ import enum
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -15,10 +16,20 @@ from typing import Any
 
 # Entries of a Transformers config that say where it came from, not what the model computes.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "name_or_path", "transformers_version"})
+# With HF_HUB_OFFLINE, vLLM knows a model from the hub only by its folder in the cache.
+_SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?")
+
+
+def model_name(model: str) -> str:
+    """What its user calls a model, and so gives to `kvstore mode` and `kvstore clear`."""
+    snapshot = _SNAPSHOT.fullmatch(model)
+    return snapshot["name"].replace("--", "/") if snapshot else model
 
 
 def weights(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
     """The fingerprint of a local model, or the commit that the hub's cache holds for `revision`."""
+    if snapshot := _SNAPSHOT.fullmatch(model):
+        return snapshot["commit"]
     if os.path.exists(model):
         return fingerprint(model)
 

@@ -126,7 +126,7 @@ class KVStorePlugin:
 
     def _keys(self, names: list[str]) -> Keys:
         return Keys.join(
-            self._namespace(model, salt=salt).named(run)
+            self._namespace(identity.model_name(model), salt=salt).named(run)
             for (model, salt), run in itertools.groupby(names, _model_and_salt)
         )
 

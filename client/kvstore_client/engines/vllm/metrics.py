@@ -11,6 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 from vllm.logger import init_logger
 from vllm.v1.metrics.utils import create_metric_per_engine
 
+from kvstore_client.engines.vllm.relay import relay
+
 # Under vLLM's logger, so that VLLM_LOGGING_LEVEL applies to it.
 logger = init_logger("vllm.kvstore")
 
@@ -36,8 +38,8 @@ class Stats(KVConnectorStats):
         self.data: dict[str, Any] = dict(totals)
 
     def take(self) -> "Stats | None":
-        """All that was added since the last call."""
-        taken = Stats(self.data) if self.data else None
+        """All that was added since the last call, with what the client has counted meanwhile."""
+        taken = Stats(self.data | relay.take()) if self.data else None
         self.reset()
         return taken
 
@@ -58,6 +60,7 @@ class Stats(KVConnectorStats):
 class Metrics(KVConnectorPromMetrics):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        relay.serve_here()
         self._counters = {
             name: create_metric_per_engine(
                 self._counter_cls(f"vllm:kvstore_{name}", meaning, labelnames=self._labelnames),
@@ -68,4 +71,7 @@ class Metrics(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, amount in transfer_stats_data.items():
-            self._counters[name][engine_idx].inc(amount)
+            if name in self._counters:
+                self._counters[name][engine_idx].inc(amount)
+            else:
+                relay.receive(name, amount)

@@ -41,13 +41,17 @@ def namespace(config: Any, revision: str | None) -> Namespace:
     """What all requests share. Workers' layouts, adapters and salts are added to it later."""
     model = config.model_config
     return Namespace(
-        model.served_model_name,
+        model_name(config),
         str(model.dtype).removeprefix("torch."),
         config.cache_config.block_size,
         revision=revision or _weights(model, config.load_config),
         layout=identity.digest(_settings(config)),
         tp_size=config.parallel_config.tensor_parallel_size,
     )
+
+
+def model_name(config: Any) -> str:
+    return identity.model_name(config.model_config.served_model_name)
 
 
 def adapter_fingerprint(lora_request: Any) -> str:

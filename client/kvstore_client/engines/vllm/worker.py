@@ -7,10 +7,12 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
+from kvstore.names import SEEN, is_name
 from kvstore_client import Client
 from kvstore_client.engines.vllm.messages import IDLE_WAIT_S, Layout, Report, Shard, Step
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.mover import Job, Mover
+from kvstore_client.engines.vllm.naming import model_name
 from kvstore_client.engines.vllm.pages import Pages
 from kvstore_client.engines.vllm.watch import Watch
 
@@ -27,6 +29,8 @@ class Worker:
         self._saves: list[Job] = []
         self._report = Report()
         self._invalid: set[int] = set()
+        if is_name(name := model_name(config)):
+            SEEN.learn(name)  # the scheduler's keys bring only its tag
 
     def register(self, caches: dict[str, torch.Tensor]) -> None:
         if not caches:  # the scheduler refuses such a model
