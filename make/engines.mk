@@ -10,8 +10,9 @@ ENGINES_INSTALL := $(ENGINES)/bin/uv pip install --quiet --python $(ENGINES)/bin
 test-engines: $(ENGINES_SETUP)  ## Test the adapters with real engines, on the CPU
 	$(ENGINES)/bin/pytest tests/engines
 
-bench-engines: $(ENGINES_SETUP)  ## Time vLLM with the store, without it, and with LMCache
+bench-engines: $(ENGINES_SETUP)  ## Time each adapter, and vLLM with the store and without it
 	benchmarks/install-peers
+	$(ENGINES)/bin/python -m benchmarks.adapters
 	$(ENGINES)/bin/python -m benchmarks.engines
 
 $(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt

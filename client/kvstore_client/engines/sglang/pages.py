@@ -26,8 +26,9 @@ _GEOMETRY = (
     "kv_lora_rank",
     "page_unified_layout",
 )
-# One type serves every length, since making a ctypes array type is slow.
-_Memory = ctypes.c_ubyte * MAX_BLOCK_BYTES
+# Pools give addresses. Slicing one view of all memory is far quicker than wrapping each of them.
+_FIRST_ADDRESS = 1  # a view cannot start at 0
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_ADDRESS)).cast("B")
 
 
 class Pages:
@@ -49,7 +50,10 @@ class Pages:
     def buffers(self, indices: Any) -> list[list[memoryview]]:
         """For each page, views of the pool's own memory."""
         pages = indices.reshape(-1, self.span)
-        return [[_memory(*extent) for extent in self._extents(page)] for page in pages]
+        return [
+            [_MEMORY[at - _FIRST_ADDRESS : at - _FIRST_ADDRESS + size] for at, size in extents]
+            for extents in map(self._extents, pages)
+        ]
 
     def _extents(self, page: Any) -> Iterator[tuple[int, int]]:
         addresses, sizes = self._pool.get_page_buffer_meta(page)
@@ -74,11 +78,8 @@ def _is_mha_draft(name: str, pool: Any) -> bool:
     return name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and isinstance(pool, MHATokenToKVPoolHost)
 
 
-def _flatten(values: list[Any]) -> Iterator[int]:
+def _flatten(values: list[Any]) -> list[int]:
     """Pools with scales give a list in place of a number."""
-    for value in values:
-        yield from value if isinstance(value, list) else [value]
-
-
-def _memory(address: int, size: int) -> memoryview:
-    return memoryview(_Memory.from_address(address)).cast("B")[:size]
+    if list not in map(type, values):
+        return values
+    return [n for value in values for n in (value if isinstance(value, list) else [value])]

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import DynamicCache
 
@@ -65,6 +66,8 @@ class Layout:
         self.device = self._samples[0].device if self._samples[0].is_cuda else "cpu"
 
     def empty_blocks(self, count: int) -> Any:
+        if self.device == "cpu":  # NumPy asks for huge pages, which spares most page faults
+            return torch.from_numpy(np.empty((count, self.block_bytes), np.uint8))
         return torch.empty(count, self.block_bytes, dtype=torch.uint8, device=self.device)
 
     def pack(self, attended: dict[int, tuple[Any, Any]], count: int) -> Any:

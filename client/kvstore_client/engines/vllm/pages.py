@@ -33,14 +33,17 @@ class Pages:
         self.device = next(iter(caches.values())).device
         self.digest = digest((layouts, _kernel_family(), envs.VLLM_SSM_CONV_STATE_LAYOUT))
         self._regions = {group: _stacked(tensors) for group, tensors in layers.items()}
+        self._pieces = self._regions
+        if self.device.type == "cpu":
+            self._pieces = {group: _arrays(tensors) for group, tensors in layers.items()}
         self.block_bytes = {
             group: sum(tensor[0].numel() for tensor in tensors) for group, tensors in layers.items()
         }
         if (largest := max(self.block_bytes.values())) > MAX_BLOCK_BYTES:
             raise UnsupportedError(f"a block of {largest} bytes is over the store's limit")
 
-    def views(self, group: int, ids: list[int]) -> list[list[torch.Tensor]]:
-        return [[region[block] for region in self._regions[group]] for block in ids]
+    def views(self, group: int, ids: list[int]) -> list[list[Any]]:
+        return [[piece[block] for piece in self._pieces[group]] for block in ids]
 
     def clear(self, group: int, ids: list[int]) -> None:
         with torch.inference_mode():
@@ -68,6 +71,12 @@ def _stacked(layers: list[torch.Tensor]) -> list[torch.Tensor]:
         return layers
     shape = (len(first), len(layers), *first.shape[1:])
     return [first.as_strided(shape, (first.stride(0), *gaps, *first.stride()[1:]))]
+
+
+def _arrays(layers: list[torch.Tensor]) -> list[Any]:
+    """The client takes a contiguous array several times quicker than a tensor or a strided one."""
+    regions = _stacked(layers)
+    return [tensor.numpy() for tensor in (regions if regions[0][0].is_contiguous() else layers)]
 
 
 def _kernel_family() -> Any:
