@@ -15,6 +15,7 @@ lint: $(DEV_SETUP) check-stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(DEV_SETUP)
 	$(BIN)/ruff check --fix

@@ -265,7 +265,8 @@ def _slowdown() -> Iterator[Row]:
 
 def _run_node(kind: str) -> None:
     from kvstore_server import main as server
-    from kvstore_server.admission import control, order
+    from kvstore_server.admission import control
+    from kvstore_server.flash import order
     from kvstore_server.flash.files import Files
 
     class SlowFiles(Files):

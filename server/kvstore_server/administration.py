@@ -10,7 +10,7 @@ from kvstore.names import MAX_NAME
 from kvstore.protocol import MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import Caller
-from kvstore_server.selection import Selection
+from kvstore_server.erasure.selection import Selection
 from kvstore_server.store import Store
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.administration import Administration
 from kvstore_server.admission.control import Caller
 from kvstore_server.counters import Traffic
+from kvstore_server.erasure.screen import Sender
 from kvstore_server.reading import Part, Reading
-from kvstore_server.screen import Sender
 from kvstore_server.store import Receiver, Store
 
 _DEFAULT_WAIT_MS = 2000

@@ -15,12 +15,15 @@ from typer import Option
 
 from kvstore.commands import run_command
 from kvstore.units import show_size
-from kvstore_server import heap, logs, node, numa, tenants
+from kvstore_server import node
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check as check_drive
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.keyfile import read_key, tenant_key
+from kvstore_server.host import heap, numa
+from kvstore_server.monitoring import logs
+from kvstore_server.security import tenants
 from kvstore_server.settings import Settings
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)

@@ -10,17 +10,20 @@ import signal
 from kvstore import framing, protocol
 from kvstore.protocol import join_address, split_address
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server import exposure, heap, lane_stats, membership, rereading, room, tenants
-from kvstore_server.access import Access
+from kvstore_server import membership
 from kvstore_server.admission.link import Link, find_link
 from kvstore_server.api import Api
-from kvstore_server.certificate import Certificate
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.files import Files
-from kvstore_server.health import Health, State
+from kvstore_server.host import heap, room
+from kvstore_server.host.listeners import abstract_name, listen, listen_locally
 from kvstore_server.lanes.door import Door
 from kvstore_server.lanes.grpc_door import GrpcDoor
-from kvstore_server.listeners import abstract_name, listen, listen_locally
+from kvstore_server.monitoring import lane_stats
+from kvstore_server.monitoring.health import Health, State
+from kvstore_server.security import exposure, rereading, tenants
+from kvstore_server.security.access import Access
+from kvstore_server.security.certificate import Certificate
 from kvstore_server.settings import Settings
 from kvstore_server.stores import OpenFolder, open_stores
 
@@ -89,7 +92,7 @@ class Node:
         settings, stack, hello = self._settings, self._stack, self._hello
         apis: dict[str, Api] = {}
         if settings.metrics:
-            from kvstore_server import monitor  # aiohttp is slow to import
+            from kvstore_server.monitoring import monitor  # aiohttp is slow to import
 
             http = stack.enter_context(listen(*split_address(settings.metrics), "--metrics"))
             await stack.enter_async_context(monitor.serving(http, self._health, self._lanes, apis))

@@ -16,14 +16,14 @@ from kvstore.names import Names
 from kvstore.protocol import MAX_BLOCK_BYTES, SMALL_BYTES
 from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.counters import Counters
-from kvstore_server.eraser import Eraser
+from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.notes import Notes
+from kvstore_server.erasure.screen import Screen, Sender
 from kvstore_server.flash import Flash
-from kvstore_server.modes import Modes
-from kvstore_server.notes import Notes
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
 from kvstore_server.reading import Part, Reading
-from kvstore_server.screen import Screen, Sender
 from kvstore_server.space import footprints
 
 _PREFETCH_PATIENCE_S = 30.0

@@ -11,18 +11,18 @@ from kvstore.eviction.adaptive import Adaptive
 from kvstore.eviction.lru import Lru
 from kvstore.index import Index
 from kvstore.units import show_size
-from kvstore_server import tenants
 from kvstore_server.admission.control import Admission
 from kvstore_server.admission.link import Link
-from kvstore_server.admission.quota import Quota
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import Flash
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.keyfile import read_key, tenant_key
+from kvstore_server.quota import Quota
 from kvstore_server.ram import Ram
+from kvstore_server.security import tenants
+from kvstore_server.security.tenants import Share
 from kvstore_server.store import Store
-from kvstore_server.tenants import Share
 
 log = logging.getLogger(__name__)
 

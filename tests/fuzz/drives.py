@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kvstore import checksums
-from kvstore_server import notes
+from kvstore_server.erasure import notes
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.check import check

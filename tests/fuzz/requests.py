@@ -10,10 +10,10 @@ import numpy as np
 
 from kvstore import framing, protocol
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server import lane_stats
-from kvstore_server.access import Access
 from kvstore_server.api import Api
 from kvstore_server.lanes.door import Door
+from kvstore_server.monitoring import lane_stats
+from kvstore_server.security.access import Access
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks
 from tests.server.flash.direct import Direct

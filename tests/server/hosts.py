@@ -2,7 +2,7 @@
 
 import os
 
-from kvstore_server import numa
+from kvstore_server.host import numa
 
 
 def write(path, text):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvstore_server.admission.gate import Gate, Resource
-from kvstore_server.admission.meter import Meter
-from kvstore_server.admission.order import BACKGROUND, Entry, ReadQueue, due_time
+from kvstore_server.flash.meter import Meter
+from kvstore_server.flash.order import BACKGROUND, Entry, ReadQueue, due_time
 
 CAPACITY = 1e9
 TICK_S = 0.1

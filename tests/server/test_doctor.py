@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kvstore_server import room
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.__main__ import examine
 from kvstore_server.doctor.drives import Folder
+from kvstore_server.host import room
 from kvstore_server.settings import Settings
 from tests.server.hosts import TwoSockets, write
 

@@ -12,10 +12,10 @@ from kvstore import Keys, Namespace, ProtocolError, checksums, protocol
 from kvstore.modes import Mode
 from kvstore.names import UNKNOWN, tag
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server import eraser, notes, screen
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.api import Api
-from kvstore_server.screen import Sender
+from kvstore_server.erasure import eraser, notes, screen
+from kvstore_server.erasure.screen import Sender
 from tests.blocks import KIB, chain, contents
 from tests.server.flash.direct import Direct
 

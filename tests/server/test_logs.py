@@ -5,7 +5,7 @@ import pty
 from datetime import datetime
 
 from kvstore_client.local import LocalNode
-from kvstore_server.logs import RateLimit
+from kvstore_server.monitoring.logs import RateLimit
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.server.test_lanes import lane_socket
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from kvstore_server import membership, settings
+from kvstore_server.erasure.tombstones import LIFE_S, Tombstones
 from kvstore_server.errors import SetupError
 from kvstore_server.membership import ID_FILE, identify
-from kvstore_server.tombstones import LIFE_S, Tombstones
 
 
 def test_any_drive_carries_the_id_to_a_new_address(tmp_path):

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from kvstore_server import numa, room
 from kvstore_server.errors import SetupError
+from kvstore_server.host import numa, room
 from tests.server.hosts import TwoSockets, write
 
 MIB = 1 << 20
@@ -13,7 +13,7 @@ BOUND = """
 import os, sys, threading
 from pathlib import Path
 from kvstore import memory
-from kvstore_server import numa
+from kvstore_server.host import numa
 
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 numa.SYS = Path(sys.argv[1])

@@ -66,17 +66,9 @@ def test_unclear_sizes_are_refused(text):
         parse_size(text)
 
 
-@pytest.mark.parametrize(
-    ("module", "forbidden"),
-    [
-        ("kvstore", {"kvstore_client", "kvstore_server"}),
-        ("kvstore_client", {"kvstore_server", "torch", "matplotlib", "vllm", "transformers"}),
-        ("kvstore_client.cli", {"kvstore_server", "torch", "matplotlib"}),
-        ("kvstore_server.main", {"kvstore_client"}),
-    ],
-)
-def test_import_directions(module, forbidden):
+@pytest.mark.parametrize("module", ["kvstore_client", "kvstore_client.cli"])
+def test_the_client_loads_nothing_heavy(module):
     code = f"import sys, {module}; print(*sys.modules)"
-    assert not forbidden & set(
-        subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = {"aiohttp", "cryptography", "matplotlib", "torch", "transformers", "vllm"}
+    assert not heavy.intersection(loaded)

@@ -12,9 +12,9 @@ from kvstore.index import Index
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
-from kvstore_server.admission.quota import Quota
 from kvstore_server.admission.tips import Tips
 from kvstore_server.flash import Flash
+from kvstore_server.quota import Quota
 from kvstore_server.reading import Reading
 
 # Prefetches stop short of the budget, so that guesses never close the gate on real work.

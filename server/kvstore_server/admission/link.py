@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from kvstore_server import numa
+from kvstore_server.host import numa
 
 
 @dataclass(frozen=True)

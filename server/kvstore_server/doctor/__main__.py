@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kvstore_server import settings as config_module
-from kvstore_server import tenants
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
+from kvstore_server.security import tenants
 
 
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:

@@ -9,12 +9,13 @@ from pathlib import Path
 import psutil
 
 from kvstore.units import show_size
-from kvstore_server import numa, tenants
 from kvstore_server.doctor import speed
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import FILES
+from kvstore_server.host import numa
+from kvstore_server.security import tenants
 
 _SAMPLE_BYTES = 1 << 30
 _SLOW_BYTES_PER_S = 1e9  # under any NVMe drive, and over any SATA one

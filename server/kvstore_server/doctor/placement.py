@@ -2,10 +2,10 @@
 
 import shlex
 
-from kvstore_server import numa
 from kvstore_server.doctor.drives import Folder
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
+from kvstore_server.host import numa
 
 
 def examine(bound: int | None, folders: list[Folder], interfaces: list[str]) -> Finding:

@@ -18,12 +18,12 @@ import numpy as np
 
 from kvstore.arrays import Array, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.admission.meter import LEAST_BYTES
 from kvstore_server.flash import format as disk
 from kvstore_server.flash import payloads
 from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.format import HEADER_BYTES
+from kvstore_server.flash.meter import LEAST_BYTES
 from kvstore_server.flash.scheduler import DriveFailedError, Kind, Scheduler
 from kvstore_server.flash.stale import Fence, Stale
 from kvstore_server.flash.transfers import ReadOutcome

@@ -9,10 +9,10 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, batches, total
-from kvstore_server.admission import order
-from kvstore_server.admission.meter import LEAST_BYTES
-from kvstore_server.admission.order import BACKGROUND, Entry, ReadQueue
+from kvstore_server.flash import order
 from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.meter import LEAST_BYTES
+from kvstore_server.flash.order import BACKGROUND, Entry, ReadQueue
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.ram import Ram
 from kvstore_server.space import LARGE_BYTES

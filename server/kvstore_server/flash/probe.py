@@ -7,10 +7,10 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import round_up
-from kvstore_server.admission.meter import LEAST_BYTES
 from kvstore_server.flash import transfers
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.format import DATA
+from kvstore_server.flash.meter import LEAST_BYTES
 from kvstore_server.flash.scheduler import Kind
 from kvstore_server.space import PAGE
 

@@ -9,7 +9,7 @@ from enum import Enum
 from time import monotonic
 from typing import Any
 
-from kvstore_server.admission.meter import Meter
+from kvstore_server.flash.meter import Meter
 from kvstore_server.waiting import Signal
 
 THREADS = 4

@@ -12,13 +12,13 @@ from time import monotonic
 from kvstore import AccessError, ProtocolError, framing, protocol
 from kvstore.tls import TlsSocket
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.access import WITHDRAWN, Access, Grant, TurnedAwayError, reason_for
-from kvstore_server.certificate import Certificate
-from kvstore_server.lane_stats import LaneStats
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.framed import BusyError, Connection
 from kvstore_server.lanes.movers import Movers
 from kvstore_server.lanes.pipe import Pipe
+from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.security.access import WITHDRAWN, Access, Grant, TurnedAwayError, reason_for
+from kvstore_server.security.certificate import Certificate
 from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from kvstore import ProtocolError, framing, memory, protocol
 from kvstore.arrays import Array, joined, spans, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.access import Grant, TurnedAwayError
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.pipe import Pipe
 from kvstore_server.reading import Part
+from kvstore_server.security.access import Grant, TurnedAwayError
 
 _COPY_BYTES = 1 << 20  # a larger part is sent without a copy,
 _LEAST_SPLICE_BYTES = 128 << 10  # unless its extents average less than this

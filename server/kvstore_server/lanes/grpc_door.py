@@ -12,13 +12,13 @@ from grpc_reflection.v1alpha import reflection
 
 from kvstore import AccessError, ProtocolError, chunks, framing, protocol, tokens
 from kvstore.protocol import Method
-from kvstore_server.access import Access, Grant, TurnedAwayError, reason_for
-from kvstore_server.certificate import Certificate
 from kvstore_server.errors import SetupError
-from kvstore_server.health import Health, State
-from kvstore_server.lane_stats import LaneStats
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.grpc_lane import Context, Handler, Service
+from kvstore_server.monitoring.health import Health, State
+from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.security.access import Access, Grant, TurnedAwayError, reason_for
+from kvstore_server.security.certificate import Certificate
 
 log = logging.getLogger(__name__)
 

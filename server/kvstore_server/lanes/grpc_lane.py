@@ -15,11 +15,11 @@ from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
-from kvstore_server.access import Grant
 from kvstore_server.admission.control import LOCAL, Caller
-from kvstore_server.lane_stats import LaneStats
-from kvstore_server.lanes.watchdog import Watch
+from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.reading import Part
+from kvstore_server.security.access import Grant
+from kvstore_server.watchdog import Watch
 
 log = logging.getLogger(__name__)
 

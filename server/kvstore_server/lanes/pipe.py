@@ -13,9 +13,9 @@ from kvstore.framing import MAX_VIEWS
 from kvstore.protocol import METHODS, Method
 from kvstore.tls import TlsSocket
 from kvstore.views import Views, drain, pieces, skip
-from kvstore_server.lane_stats import LaneStats
 from kvstore_server.lanes.movers import Movers
-from kvstore_server.lanes.watchdog import Watch
+from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.watchdog import Watch
 
 _READ_BYTES = 64 << 10
 _LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself

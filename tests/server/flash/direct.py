@@ -8,9 +8,9 @@ import numpy as np
 import uvloop
 
 from kvstore import checksums
+from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
 from kvstore_server.stores import open_stores
-from kvstore_server.tenants import Share
 from tests.server.flash.faulty import FaultyFiles, Power
 
 

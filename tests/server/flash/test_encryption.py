@@ -17,9 +17,9 @@ from kvstore_server.flash import format as disk
 from kvstore_server.flash import payloads
 from kvstore_server.flash.cipher import Nonces
 from kvstore_server.flash.keyfile import read_key
+from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
 from kvstore_server.stores import open_stores
-from kvstore_server.tenants import Share
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store, traces
 from tests.server.flash.faulty import set_fault
 from tests.server.flash.test_faults import flip

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore_server import tenants
 from kvstore_server.errors import SetupError
+from kvstore_server.security import tenants
 from kvstore_server.settings import Settings
 
 GIB = 1 << 30

@@ -19,7 +19,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.lanes.grpc_lane import say_hello
 from kvstore_client.local import LocalNode
-from kvstore_server.certificate import Certificate
+from kvstore_server.security.certificate import Certificate
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.server.raw import greeting, hello, lane_socket, next_frame, refusal
 

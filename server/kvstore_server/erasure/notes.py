@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from kvstore.names import Names
+from kvstore_server.erasure.modes import Modes, Setting
 from kvstore_server.flash.drive import Drive
-from kvstore_server.modes import Modes, Setting
 from kvstore_server.space import PAGE
 from kvstore_server.waiting import Tasks
 

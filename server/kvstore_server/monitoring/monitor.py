@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Mapping
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvstore_server import metrics
 from kvstore_server.api import Api
-from kvstore_server.health import Health
-from kvstore_server.lane_stats import LaneStats
+from kvstore_server.monitoring import metrics
+from kvstore_server.monitoring.health import Health
+from kvstore_server.monitoring.lane_stats import LaneStats
 
 log = logging.getLogger(__name__)
 # aiohttp would log a traceback for each caller that does not speak HTTP.

@@ -17,8 +17,8 @@ from kvstore import protocol
 from kvstore.latency import BOUNDS_S
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.api import Api
-from kvstore_server.health import Health, State
-from kvstore_server.lane_stats import LaneStats
+from kvstore_server.monitoring.health import Health, State
+from kvstore_server.monitoring.lane_stats import LaneStats
 
 Labels = dict[str, str]
 # Where there is a field for each tier, the metric has a `tier` label.

@@ -10,10 +10,10 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.protocol import Method
 from kvstore.tokens import acting_on
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server import tenants as tenants_file
 from kvstore_server.api import Api
-from kvstore_server.lane_stats import Reason
-from kvstore_server.lanes.watchdog import Watchdog
+from kvstore_server.monitoring.lane_stats import Reason
+from kvstore_server.security import tenants as tenants_file
+from kvstore_server.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ import numpy as np
 from kvstore.arrays import Array
 from kvstore.index import Index
 from kvstore.names import UNKNOWN
+from kvstore_server.erasure.selection import Selection
+from kvstore_server.erasure.wiping import wipe_free_space
 from kvstore_server.flash import Flash
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
-from kvstore_server.selection import Selection
 from kvstore_server.waiting import Tasks
-from kvstore_server.wiping import wipe_free_space
 
 EXPIRE_EVERY_S = 60.0  # or a quarter of the maximum age, if that is less
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from kvstore_server.lane_stats import LaneStats
+from kvstore_server.monitoring.lane_stats import LaneStats
 
 log = logging.getLogger(__name__)
 

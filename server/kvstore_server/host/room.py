@@ -10,8 +10,8 @@ from typing import NamedTuple
 import psutil
 
 from kvstore.units import show_size
-from kvstore_server import numa
 from kvstore_server.errors import SetupError
+from kvstore_server.host import numa
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")

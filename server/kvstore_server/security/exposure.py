@@ -6,7 +6,7 @@ import socket
 
 from kvstore.protocol import split_address
 from kvstore_server.errors import SetupError
-from kvstore_server.listeners import addresses_of
+from kvstore_server.host.listeners import addresses_of
 from kvstore_server.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import numpy as np
 from kvstore.arrays import Array, among
 from kvstore.index import Index
 from kvstore.keys import Keys
-from kvstore_server.eraser import Eraser
-from kvstore_server.modes import Modes
-from kvstore_server.tombstones import LIFE_S, Tombstones
+from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.tombstones import LIFE_S, Tombstones
 
 
 @dataclass(slots=True)

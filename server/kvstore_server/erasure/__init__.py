@@ -1,0 +1,1 @@
+"""What must not be served or kept: clears, expiry, modes and recent deletes."""

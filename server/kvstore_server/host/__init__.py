@@ -1,0 +1,1 @@
+"""What a node takes from its host: memory, CPUs and ports."""

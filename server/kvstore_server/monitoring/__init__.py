@@ -1,0 +1,1 @@
+"""What a node tells of itself: health, logs and metrics."""

@@ -1,0 +1,1 @@
+"""Who may enter: tenants, tokens and TLS."""
