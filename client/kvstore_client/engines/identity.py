@@ -61,6 +61,11 @@ def config_digest(config: Any) -> str:
     return digest(_without_provenance(config.to_dict()))
 
 
+def pick(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """These settings of an engine's config, if it has that config."""
+    return {name: getattr(config, name) for name in names} if config is not None else {}
+
+
 def digest(value: Any) -> str:
     """A hash of nested dicts, lists, sets and scalars, whatever the order of the dicts' keys."""
     return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()

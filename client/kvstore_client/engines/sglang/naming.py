@@ -84,7 +84,7 @@ def _weights(path: str, revision: str | None = None) -> str:
 def _settings(config: Any, model: Any) -> dict[str, Any]:
     drafting = context.get_spec()
     draft = drafting.speculative_draft_model_path
-    files = {name: getattr(model, name) for name in _MODEL_FILES}
+    files = identity.pick(model, _MODEL_FILES)
     return {
         "sglang": version("sglang"),
         "format": config.model_name,  # which ends in the page format and the resolved KV dtype
@@ -95,7 +95,7 @@ def _settings(config: Any, model: Any) -> dict[str, Any]:
         "weight_version": context.get_serving().weight_version,
         "draft": draft and _weights(draft, drafting.speculative_draft_model_revision),
         **{name: path and identity.fingerprint(path) for name, path in files.items()},
-        **{name: getattr(model, name) for name in _MODEL},
-        **{name: getattr(context.get_exec().kernel, name) for name in _KERNELS},
-        **{name: getattr(drafting, name) for name in _DRAFT},
+        **identity.pick(model, _MODEL),
+        **identity.pick(context.get_exec().kernel, _KERNELS),
+        **identity.pick(drafting, _DRAFT),
     }

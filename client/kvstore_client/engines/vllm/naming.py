@@ -59,7 +59,7 @@ def adapter_fingerprint(lora_request: Any) -> str:
 
 
 def adapter_settings(config: Any) -> dict[str, Any]:
-    return _pick(config.lora_config, _LORA)
+    return identity.pick(config.lora_config, _LORA)
 
 
 def _weights(model: Any, load: Any) -> str:
@@ -77,10 +77,10 @@ def _settings(config: Any) -> dict[str, Any]:
     settings = {
         "vllm": vllm.__version__,
         "config": identity.config_digest(model.hf_config),
-        **_pick(model, _MODEL),
-        **_pick(config.cache_config, _CACHE),
-        **_pick(config.parallel_config, _PARALLEL),
-        **_pick(model.multimodal_config, _MEDIA),
+        **identity.pick(model, _MODEL),
+        **identity.pick(config.cache_config, _CACHE),
+        **identity.pick(config.parallel_config, _PARALLEL),
+        **identity.pick(model.multimodal_config, _MEDIA),
     }
     if config.load_config.load_format == "dummy":
         settings["random weights"] = model.seed
@@ -91,7 +91,3 @@ def _settings(config: Any) -> dict[str, Any]:
         # A draft model's layers are in the cache too.
         settings["draft"] = identity.weights(draft.model, draft.revision)
     return settings
-
-
-def _pick(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in names} if config else {}
