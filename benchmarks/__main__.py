@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["peers", "node", "flash", "admission"]:
+_ALL = "peers", "shapes", "interfaces", "startup", "node", "flash", "admission"
+
+for name in sys.argv[1:] or _ALL:
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
