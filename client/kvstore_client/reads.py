@@ -110,7 +110,7 @@ class Read:
         def work(_: Session, connection: Connection) -> None:
             keys, deadline = self._digests.tobytes(), self._deadline
             request = pb.GetRequest(
-                keys=keys, model=self._model, timeout_ms=deadline.node_ms(), **fields
+                keys=keys, model=self._model, timeout_ms=deadline.node_ms(), verifies=True, **fields
             )
             for number, (reply, receive) in enumerate(connection.get(request, deadline, meanwhile)):
                 if not number and (reply.wrong_sizes or reply.cut):

@@ -15,6 +15,7 @@ from kvstore.modes import Mode
 from kvstore.names import Names
 from kvstore.protocol import MAX_BLOCK_BYTES, SMALL_BYTES
 from kvstore_server.admission.control import LOCAL, Admission, Caller
+from kvstore_server.afterwards import Afterwards
 from kvstore_server.counters import Counters
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes
@@ -50,7 +51,7 @@ class Store:
         """Make it on the loop, once the drives are recovered. Follow it with `stop`."""
         self.index, self.ram, self.flash, self.admission = index, ram, flash, admission
         self.counters = Counters()
-        self._policy = policy
+        self._policy = Afterwards(policy)
         self._victims = Victims(index, index.alive)
 
         # Shares of the arena. Pins and views together leave a quarter for other work.

@@ -117,10 +117,13 @@ class Service:
         return reply.SerializeToString()
 
     async def _get(self, raw: bytes, context: Context) -> None:
-        reading = self._api.read(framing.parse_message(pb.GetRequest, raw), self._caller(context))
+        request = framing.parse_message(pb.GetRequest, raw)
+        reading = self._api.read(request, self._caller(context))
         with contextlib.closing(reading), self._watched() as watch:
             while True:
-                part = await self._verified(await reading.next())
+                part = await reading.next()
+                if not request.verifies:
+                    part = await self._verified(part)
                 reply = self._api.describe(reading, part)
                 offsets = self._store.index.ram[part.slots]
                 payload = pieces(
