@@ -17,6 +17,7 @@ _BATCH_BYTES = 256 << 10  # small enough to stay in the CPU's cache
 class TlsSocket(socket.socket):
     """The handshake happens within the first calls. After BlockingIOError, repeat the call."""
 
+    _has_waited = False
     _unsent = memoryview(b"")
     _sealed = 0  # how many of the caller's bytes are in those records
 
@@ -33,6 +34,7 @@ class TlsSocket(socket.socket):
         return bool(self._incoming.pending or self._tls.pending())
 
     def recv(self, count: int, flags: int = 0, /) -> bytes:
+        self._has_waited = False
         while True:
             try:
                 return self._tls.read(min(count, _RECORD_BYTES))
@@ -42,7 +44,7 @@ class TlsSocket(socket.socket):
 
     def recvmsg_into(self, views: Any, _: int = 0, flags: int = 0, /) -> tuple[int, Any, int, Any]:
         read: Any = self._tls.read
-        count = 0
+        count, self._has_waited = 0, False
         try:
             for view in views:
                 while view:
@@ -51,7 +53,6 @@ class TlsSocket(socket.socket):
                             return count, [], 0, None
                         view, count = view[length:], count + length
                     except ssl.SSLError as error:
-                        # Whoever waits has a deadline to look at, so wait only for the first byte.
                         if not self._carry_on(error, socket.MSG_DONTWAIT if count else flags):
                             return count, [], 0, None
         except BlockingIOError:
@@ -64,6 +65,7 @@ class TlsSocket(socket.socket):
 
     def sendmsg(self, views: Any, _: Any = (), flags: int = 0, address: Any = None, /) -> int:
         """Bytes count as sent only once their records have gone to the kernel."""
+        self._has_waited = False
         while not self._sealed:
             try:
                 self._sealed = self._seal(views)
@@ -95,11 +97,16 @@ class TlsSocket(socket.socket):
             with contextlib.suppress(OSError):  # an alert, which tells the other side why
                 self._flush(socket.MSG_DONTWAIT)
             raise error
-        flags &= socket.MSG_DONTWAIT
         self._flush(flags)
-        return self._incoming.write(super().recv(_BATCH_BYTES, flags)) > 0
+        return self._incoming.write(super().recv(_BATCH_BYTES, self._waiting(flags))) > 0
 
     def _flush(self, flags: int) -> None:
         while self._unsent or self._outgoing.pending:
             self._unsent = self._unsent or memoryview(self._outgoing.read())
-            self._unsent = self._unsent[super().send(self._unsent, flags | socket.MSG_NOSIGNAL) :]
+            self._unsent = self._unsent[super().send(self._unsent, self._waiting(flags)) :]
+
+    def _waiting(self, flags: int) -> int:
+        """A client waits once in a call at most, since it has a deadline to look at in between."""
+        flags = socket.MSG_DONTWAIT if self._has_waited else flags & socket.MSG_DONTWAIT
+        self._has_waited = not self._tls.server_side
+        return flags | socket.MSG_NOSIGNAL

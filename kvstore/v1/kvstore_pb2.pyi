@@ -309,7 +309,7 @@ class ClearRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class ClearReply(_message.Message):
-    __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models")
+    __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class ClearReply(_message.Message):
     HELD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FAILED_DRIVES_FIELD_NUMBER: _ClassVar[int]
     OPAQUE_MODELS_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_FOLDERS_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     bytes: int
     sources: _containers.RepeatedCompositeFieldContainer[SourceStats]
@@ -324,7 +325,8 @@ class ClearReply(_message.Message):
     held_blocks: int
     failed_drives: _containers.RepeatedScalarFieldContainer[str]
     opaque_models: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceStats, _Mapping]]] = ..., erased: bool = ..., held_blocks: _Optional[int] = ..., failed_drives: _Optional[_Iterable[str]] = ..., opaque_models: _Optional[_Iterable[str]] = ...) -> None: ...
+    unused_folders: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceStats, _Mapping]]] = ..., erased: bool = ..., held_blocks: _Optional[int] = ..., failed_drives: _Optional[_Iterable[str]] = ..., opaque_models: _Optional[_Iterable[str]] = ..., unused_folders: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SourceStats(_message.Message):
     __slots__ = ("model", "writer", "blocks", "bytes")

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 from time import monotonic
 
 from kvstore import ProtocolError
@@ -11,6 +13,7 @@ from kvstore.protocol import MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import Caller
 from kvstore_server.erasure.selection import Selection
+from kvstore_server.flash.format import DATA
 from kvstore_server.store import Store
 
 log = logging.getLogger(__name__)
@@ -19,8 +22,8 @@ _MOST_LISTED = 512  # their names must fit in a frame
 
 
 class Administration:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, unused_folders: Sequence[Path]) -> None:
+        self._store, self._unused_folders = store, unused_folders
 
     def scan(self, request: pb.ScanRequest) -> pb.ScanReply:
         index = self._store.index
@@ -63,6 +66,7 @@ class Administration:
             erased=outcome.erased,
             held_blocks=outcome.held_blocks,
             failed_drives=[str(drive.files.folder) for drive in store.flash.drives if drive.fault],
+            unused_folders=[str(f) for f in self._unused_folders if (f / DATA).exists()],
         )
 
     async def set_mode(self, request: pb.SetModeRequest, _: Caller) -> pb.SetModeReply:

@@ -1,9 +1,10 @@
 """The contract's messages, checked and turned into calls on the Store. All lanes share this."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -39,12 +40,18 @@ class Put:
 class Api:
     """One tenant's. `node` is what all tenants of a node say in Hello, and is shared by them."""
 
-    def __init__(self, store: Store, node: pb.HelloReply, tenant: str = "") -> None:
+    def __init__(
+        self,
+        store: Store,
+        node: pb.HelloReply,
+        tenant: str = "",
+        unused_folders: Sequence[Path] = (),
+    ) -> None:
         self.store, self.tenant = store, tenant
         self._node = node
         self._started = monotonic()
         self._version = version("llm-kvstore")
-        administration = Administration(store)
+        administration = Administration(store, unused_folders)
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import itertools
+import logging
 import secrets
 import signal
 
@@ -27,6 +28,9 @@ from kvstore_server.security.certificate import Certificate
 from kvstore_server.settings import Settings
 from kvstore_server.stores import OpenFolder, open_stores
 
+log = logging.getLogger(__name__)
+
+_TENANT_BYTES = 12 << 20  # mostly the history of its eviction policy
 _TICK_S = 0.1
 _TICKS_A_SWEEP = 5
 
@@ -65,7 +69,8 @@ class Node:
         file = tenants.read(path) if path else None
         self._access = Access(file)
         self._shares = tenants.divide(settings, file)
-        room.require(sum(s.settings.ram for s in self._shares.values()), settings.numa_node)
+        ram = sum(share.settings.ram for share in self._shares.values())
+        room.require(ram + _TENANT_BYTES * (len(self._shares) - 1), settings.numa_node)
 
         host, port = split_address(settings.listen)
         with listen(host, port, "--listen"):  # gRPC would not say what is wrong with the port
@@ -101,7 +106,13 @@ class Node:
         port = await grpc_door.start(join_address(host, asked_port), self._certificate)
         stack.push_async_callback(grpc_door.stop)
 
-        tenants.warn_of_leftovers(settings, self._shares)
+        leftovers = tenants.leftovers(settings, self._shares)
+        for folder, owner in leftovers.items():
+            log.warning(
+                "%r holds blocks of tenant %r, which now has no flash. They take room beyond "
+                "--drive's size, and cannot be cleared, until you remove its kvstore.* files",
+                *(str(folder), owner),
+            )
         speed = settings.link_speed
         link = (
             Link(speed, includes_loopback=True) if speed else find_link(self._tcp.getsockname()[0])
@@ -109,7 +120,9 @@ class Node:
         stores = await stack.enter_async_context(open_stores(self._shares, open_folder, link))
         stack.push_async_callback(grpc_door.stop)  # no call may outlast the stores
         stack.callback(apis.clear)
-        apis |= {name: Api(store, hello, name) for name, store in stores.items()}
+        for name, store in stores.items():
+            unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
+            apis[name] = Api(store, hello, name, unused)
         self._access.open(apis)
 
         working = {d.number for s in stores.values() for d in s.flash.drives if not d.fault}

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
+from threading import Semaphore
 from time import monotonic
 
 from kvstore.eviction.adaptive import Adaptive
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 OpenFolder = Callable[[Path], Files]
 
 _NO_LINK = Link()
+# For all tenants together, or one hung drive could hold every buffer and queue that the node has.
+_TRANSFERS_A_DRIVE = 8
 _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
 
 
@@ -48,7 +52,11 @@ async def open_stores(
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
             opening = _open_store(name, shares[name], keys[name], open_folder, link)
             stores[name] = await stack.enter_async_context(opening)
-        for store in stores.values():
+        turns = defaultdict[int, Semaphore](lambda: Semaphore(_TRANSFERS_A_DRIVE))
+        for name, store in stores.items():
+            for drive in store.flash.drives:
+                drive.scheduler.turns = turns[drive.number]
+            store.admission.shares_flash = not shares[name].settings.drive_limit
             others = (other for other in stores.values() if other is not store)
             store.admission.neighbours = [other.admission.gate for other in others]
         try:

@@ -38,6 +38,7 @@ class Admission:
     ) -> None:
         self.quota = quota or Quota()
         self.neighbours: list[Gate] = []  # of the other tenants, who use the same drives and link
+        self.shares_flash = True  # unless it has its own part of a limit on the drives
         self.gate = Gate(headroom, monotonic())
         self.tips = Tips(index)
         self.refusals: Counter[str] = Counter()  # blocks, by reason
@@ -52,7 +53,8 @@ class Admission:
         capacity = np.array([flash_rate or math.inf, self._link_rate, self._link_rate])
         if others := self.neighbours:
             # What they leave, but an equal share at least, so that none can shut another out.
-            left = capacity - self.gate.headroom * sum(gate.demand for gate in others)
+            shared = np.array([self.shares_flash, True, True])
+            left = capacity - shared * self.gate.headroom * sum(gate.demand for gate in others)
             capacity = np.maximum(left, capacity / (len(others) + 1))
         self.gate.update(monotonic(), capacity.tolist())
         self._flash.loader.tick(background=self.gate.has_room(_BACKGROUND_SHARE))

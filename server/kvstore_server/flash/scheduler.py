@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
 from time import monotonic
@@ -39,10 +40,11 @@ class _Job:
     started: float = 0.0
     span: tuple[float, float] = (0.0, 0.0)
 
-    def run(self) -> Any:
+    def run(self, turn: AbstractContextManager[object]) -> Any:
         """Timed in its thread, so that a busy loop is not taken for a slow drive."""
         start = monotonic()
-        outcome = self.work()
+        with nullcontext() if self.kind is Kind.SYNC else turn:
+            outcome = self.work()
         self.span = start, monotonic()
         return outcome
 
@@ -52,6 +54,7 @@ class Scheduler:
         self._bytes_per_s = bytes_per_s
         self.meter = Meter(bytes_per_s)  # of the present mix of reads and writes
         self.read_meter = Meter(bytes_per_s)
+        self.turns: AbstractContextManager[object] = nullcontext()  # shared with other tenants
         self._threads = ThreadPoolExecutor(THREADS + 2, "drive")  # for a commit and a roster too
         self._reads: deque[_Job] = deque()
         self._writes: deque[_Job] = deque()
@@ -148,7 +151,8 @@ class Scheduler:
 
         job.started = monotonic()
         self._running.append(job)
-        asyncio.get_running_loop().run_in_executor(self._threads, job.run).add_done_callback(ended)
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(self._threads, job.run, self.turns).add_done_callback(ended)
 
 
 def _settle(job: _Job, outcome: Any) -> None:

@@ -1,6 +1,6 @@
 """What a client may take of a node's attention. docs/protocol.md states these."""
 
-CONNECTIONS = 4096  # on the framed lanes, and again on gRPC; tenants get equal parts
+CONNECTIONS = 4096  # on the framed lanes, and again on gRPC; see Access.share_of
 GRPC_CALLS = 4096
 UNGREETED_CONNECTIONS = 1024  # past this, the oldest makes way
 GREETING_BYTES = 4096

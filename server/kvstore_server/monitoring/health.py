@@ -1,5 +1,6 @@
 """Whether a node should be sent work, as gRPC's health service and /readyz tell it."""
 
+import asyncio
 import enum
 import logging
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from kvstore_server.waiting import Signal
 log = logging.getLogger(__name__)
 
 _SERVICES = "", protocol.SERVICE
+_MOST_WATCHERS = 1024
 
 
 class State(enum.StrEnum):
@@ -31,6 +33,7 @@ class Health(HealthServicer):
     def __init__(self) -> None:
         self.state = State.RECOVERING
         self._changed = Signal()
+        self._watchers = asyncio.Semaphore(_MOST_WATCHERS)
 
     @property
     def ready(self) -> bool:
@@ -50,9 +53,12 @@ class Health(HealthServicer):
     async def Watch(
         self, request: HealthCheckRequest, context: Any
     ) -> AsyncIterator[HealthCheckResponse]:
-        reply = None
-        while True:
-            yield (reply := await self._changed.until(partial(self._news, request, reply)))
+        if self._watchers.locked():  # they need no token, and must not use up gRPC's calls
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many are watching")
+        async with self._watchers:
+            reply = None
+            while True:
+                yield (reply := await self._changed.until(partial(self._news, request, reply)))
 
     def _news(
         self, request: HealthCheckRequest, last: HealthCheckResponse | None

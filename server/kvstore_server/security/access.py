@@ -81,8 +81,8 @@ class Access:
             self._anyone = Grant(self.tenants[""], admin=True)
 
     def share_of(self, limit: int) -> int:
-        """Each tenant's part of one of the node's limits."""
-        return limit // len(self.tenants)
+        """Each tenant's part of one of the node's limits. Among many, few are busy at once."""
+        return limit // min(len(self.tenants), 4)
 
     def enter(self, token: str) -> Grant:
         if not self.needs_token:

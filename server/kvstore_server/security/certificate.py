@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 
 from kvstore_server.errors import SetupError
 
@@ -45,6 +48,9 @@ class Certificate:
             mismatch = getattr(error, "reason", "") == "KEY_VALUES_MISMATCH"
             cause = "do not belong together" if mismatch else "are not a certificate and key in PEM"
             raise SetupError(f"--tls-cert and --tls-key {cause}") from None
+        public_key = x509.load_pem_x509_certificates(chain)[0].public_key()
+        if not isinstance(public_key, RSAPublicKey | EllipticCurvePublicKey):
+            raise SetupError("--tls-cert must have an RSA or ECDSA key, as gRPC takes no other")
         if self._client_ca:
             context.verify_mode = ssl.CERT_REQUIRED
             try:

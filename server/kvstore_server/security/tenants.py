@@ -1,6 +1,5 @@
 """The --tenants file, and each tenant's share of the node."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping
@@ -23,8 +22,6 @@ from kvstore.units import Rate, Size, show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.format import DATA
 from kvstore_server.settings import MIN_TIER_BYTES, DriveSpec, Settings, explain, read_toml
-
-log = logging.getLogger(__name__)
 
 DEFAULT = "default"  # has the blocks that were stored before the node had tenants
 _FOLDER = "tenants"
@@ -140,17 +137,14 @@ def found_on(drive: Path) -> dict[Path, str]:
     return dict.fromkeys((data.parent for data in drive.glob(DATA)), DEFAULT) | found
 
 
-def warn_of_leftovers(node: Settings, shares: Mapping[str, Share]) -> None:
-    """They are not removed, since a slip in the file must not cost a tenant its blocks."""
+def leftovers(node: Settings, shares: Mapping[str, Share]) -> dict[Path, str]:
+    """Folders that hold blocks and that no tenant will open, with whose they were.
+
+    They are not removed, since a slip in the file must not cost a tenant its blocks.
+    """
     in_use = {drive.folder for share in shares.values() for drive in share.settings.drive}
-    for drive, _ in node.drive:
-        for folder, name in found_on(drive).items():
-            if folder not in in_use:
-                log.warning(
-                    "%r holds blocks of tenant %r, which now has no flash. They take room beyond "
-                    "--drive's size, and cannot be cleared, until you remove its kvstore.* files",
-                    *(str(folder), name),
-                )
+    found = (entry for drive, _ in node.drive for entry in found_on(drive).items())
+    return {folder: name for folder, name in found if folder not in in_use}
 
 
 def growth(share: Share) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import os
+import shutil
 import socket
 import stat
 import time
@@ -14,6 +15,7 @@ import pytest
 from kvstore import AccessError, framing, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import AsyncClient, Client
+from kvstore_client.cli.erasure import erase
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
@@ -226,3 +228,29 @@ def test_tokens_rotate_without_a_restart(connect, tenants, tmp_path):
         for client in following:
             assert holds(client, keys, blocks).all()
     assert "-secret" not in log.read_text()
+
+
+def test_a_clear_names_the_folders_that_it_cannot_reach(
+    start_node, connect, tenants, drives, tmp_path, monkeypatch
+):
+    text = 'admin_token = "root"\n[tenants.kept]\ntoken = "k"\n[tenants.chat]\ntoken = "c"\n'
+    node = start_node("--ram=8MiB", tenants(text), *drives(1, "8MiB"))
+    assert connect(node, token="c").put(chain(1), [b"x"]).all()
+    node.stop()
+    tenants(text + "flash = 0")
+    node.start()
+    monkeypatch.setenv("KVSTORE_TOKEN", "root")
+    assert erase(node.address, tenant="kept", everything=True)["erased"]
+    report, folder = erase(node.address, everything=True), tmp_path / "drive0/tenants/chat"
+    assert report["unused_folders"] == [{"node": node.address, "path": str(folder)}]
+    assert not report["erased"]
+    shutil.rmtree(folder)
+    assert erase(node.address, everything=True)["erased"]
+
+
+def test_a_tenants_part_of_the_drive_limit_is_its_own(start_node, connect, secrets, drives):
+    node = start_node("--ram=32MiB", "--drive-limit=4MB/s", *secrets.tenants, *drives(1))
+    busy, idle = connect(node, token=secrets.a), connect(node, token=secrets.b)
+    assert busy.put(chain(4), contents(4, MIB)).all()
+    time.sleep(0.3)
+    assert figures(idle)["admission"]["resources"][0]["capacity_bytes_per_s"] == 2e6

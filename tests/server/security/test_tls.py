@@ -2,7 +2,9 @@ import contextlib
 import shutil
 import socket
 import ssl
+import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -36,6 +38,19 @@ def node(secrets):
 def strangers(tmp_path_factory):
     make_secrets(folder := tmp_path_factory.mktemp("strangers"))
     return folder
+
+
+@contextlib.contextmanager
+def tls_pair(secrets):
+    """Little fits between the two, so a send often has to wait."""
+    identity = Certificate(secrets.folder / "node.pem", secrets.folder / "node.key", None)
+    near, far = socket.socketpair()
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * KIB)
+    with (
+        TlsSocket.over(near, Tls(secrets.ca).for_tcp(), "kvstore") as client,
+        TlsSocket.over(far, identity.for_tcp, None) as server,
+    ):
+        yield client, server
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, 1), (3000, 513), (40, 23_040), (9, MIB + 1)])
@@ -142,6 +157,31 @@ def test_bad_files_get_one_line(secrets, cert, key, cause):
     )
 
 
+def test_a_key_that_grpc_cannot_use_is_refused(tmp_path):
+    files = "-keyout", tmp_path / "key", "-out", tmp_path / "cert"
+    make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=x", *files]
+    subprocess.run(make, check=True, capture_output=True)
+    assert "RSA or ECDSA" in refusal(f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key")
+
+
+def test_a_trickle_gives_a_client_its_turn_to_look_at_its_deadline(secrets):
+    def trickle():
+        with contextlib.suppress(OSError):
+            server.recv(1)
+            while socket.socket.recv(server, 4 * KIB):
+                time.sleep(0.01)
+
+    with tls_pair(secrets) as (client, server):
+        threading.Thread(target=trickle, daemon=True).start()
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                client.send(b".")
+                break
+        framing.set_patience(client, 0.05)
+        with pytest.raises(BlockingIOError):
+            client.send(bytes(256 * KIB))
+
+
 def test_a_clients_bad_files_raise_at_once(secrets, tmp_path):
     for options in {"tls": tmp_path / "absent"}, {"token": tmp_path}, {"token": "two\nlines"}:
         with pytest.raises(ValueError, match=r"cannot use|printable"):
@@ -161,15 +201,9 @@ def test_bytes_arrive_whole_however_they_are_cut_and_however_often_a_send_blocks
         while todo:
             todo = skip(todo, server.recvmsg_into(todo, 0, socket.MSG_WAITALL)[0])
 
-    identity = Certificate(secrets.folder / "node.pem", secrets.folder / "node.key", None)
-    near, far = socket.socketpair()
-    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * KIB)
     sent = contents(1, sum(sizes))[0]
     received = np.zeros_like(sent)
-    with (
-        TlsSocket.over(near, Tls(secrets.ca).for_tcp(), "kvstore") as client,
-        TlsSocket.over(far, identity.for_tcp, None) as server,
-    ):
+    with tls_pair(secrets) as (client, server):
         (thread := threading.Thread(target=receive, daemon=True)).start()
         todo = views(sent, sizes)
         while todo:
