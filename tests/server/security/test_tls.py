@@ -44,8 +44,10 @@ def strangers(tmp_path_factory):
 def tls_pair(secrets):
     """Little fits between the two, so a send often has to wait."""
     identity = Certificate(secrets.folder / "node.pem", secrets.folder / "node.key", None)
-    near, far = socket.socketpair()
-    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * KIB)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 * KIB)
+        near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 * KIB)
     with (
         TlsSocket.over(near, Tls(secrets.ca).for_tcp(), "kvstore") as client,
         TlsSocket.over(far, identity.for_tcp, None) as server,
