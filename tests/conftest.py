@@ -1,4 +1,5 @@
 import contextlib
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,8 @@ from kvstore_client.local import LocalNode
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
