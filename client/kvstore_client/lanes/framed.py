@@ -105,6 +105,8 @@ class FramedConnection:
     def has_reply(self, patience: Deadline) -> bool:
         """Whether that call would now end at once. Any failure is left for it to find."""
         try:
+            if patience.remaining_s <= 0:  # another node used it up, so this one has had as long
+                self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
             return not self._unsent and self._await_frame(patience)[0] != framing.REFUSAL
         except (OSError, ProtocolError):
             return False
@@ -194,7 +196,7 @@ class FramedConnection:
         """Its code, and where it ends in the buffer. After a timeout this can be called again."""
         if not self._buffer:
             began = monotonic()
-            if self._quick_replies or deadline.remaining_s <= 0:  # it may be there already
+            if self._quick_replies:
                 self._poll(began + _POLL_S)
             self._fill(1, deadline)
             quick = monotonic() - began < _POLL_S
