@@ -1,6 +1,7 @@
 """The stores that are compared, behind one interface. Keys are made outside the timing."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from kvstore.arrays import Array
 PEERS = "Mooncake", "Valkey"
 
 _VALKEY_PORT, _MOONCAKE_PORT = 6379, 50051
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOONCAKE_TUNING = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
@@ -160,6 +162,9 @@ def peers() -> Iterator[list[System]]:
 
 @contextlib.contextmanager
 def valkey() -> Iterator[Valkey]:
+    # Or glibc may give each reply's memory back, and Valkey's client would fault it in anew.
+    for setting, size in (_M_TRIM_THRESHOLD, 1 << 30), (_M_MMAP_THRESHOLD, 32 << 20):
+        ctypes.CDLL(None).mallopt(setting, size)
     full = "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"
     with running("valkey-server", "--bind", "127.0.0.1", "--save", "", *full):
         _await_port(_VALKEY_PORT)

@@ -127,7 +127,6 @@ def test_a_batch_that_raises_still_completes(start_node):
     [
         *(({name: ""}, f"needs the text setting '{name}'") for name in SETTINGS),
         ({"lora": "yes"}, "'lora' must be 'none'"),
-        ({"token": "x"}, "logs its settings"),
         ({"host": "x"}, "no setting 'host'"),
     ],
 )

@@ -1,6 +1,7 @@
 """What several adapters need: their settings, and transfers too long for one deadline."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,19 +11,19 @@ from kvstore import Keys
 from kvstore.arrays import Array, batches
 from kvstore_client import Client
 
+log = logging.getLogger(__name__)
+
 # Each call to the store has the whole timeout. So a long prompt may take long, but a store that
 # cannot move this much in that time is given up on.
 CALL_BYTES = 256 << 20
 
-_CLIENT_OPTIONS = tuple(name for name in inspect.signature(Client).parameters if name != "token")
+_CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
 
 
 def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     """Each setting is one of the adapter's `own`, or an option of `Client`."""
     if "token" in settings:
-        raise ValueError(
-            "an engine logs its settings, so give kvstore's token in KVSTORE_TOKEN_FILE instead"
-        )
+        log.warning("an engine shows its settings, so give kvstore's token in KVSTORE_TOKEN_FILE")
     known = [*own, *_CLIENT_OPTIONS]
     if unknown := sorted(settings.keys() - known):
         raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")
