@@ -1,9 +1,9 @@
 """Shared memory, on huge pages where the kernel has them to give."""
 
 import ctypes
-import fcntl
 import mmap
 import os
+import sys
 
 import numpy as np
 
@@ -14,10 +14,13 @@ _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
 _F_SEAL_FUTURE_WRITE = 0x10
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+if sys.platform == "linux":  # elsewhere, a client imports this module and never calls it
+    import fcntl
+
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def create(name: str, size: int) -> int:
@@ -35,7 +38,7 @@ def forbid_new_writers(fd: int) -> None:
 
 def attach_for_writing(fd: int) -> memoryview:
     """Maps a new file with every page present: a first touch costs more than a copy."""
-    memory = attach(fd, mmap.PROT_READ | mmap.PROT_WRITE)
+    memory = attach(fd, writable=True)
     pages = np.asarray(memory)
     # Collapsing needs a page in each stretch. It is best effort, and needs no system setting.
     pages[::_HUGE_PAGE] = 0
@@ -44,16 +47,17 @@ def attach_for_writing(fd: int) -> memoryview:
     return memory
 
 
-def attach(fd: int, protection: int = mmap.PROT_READ) -> memoryview:
+def attach(fd: int, *, writable: bool = False) -> memoryview:
     """Maps a whole file. The map lasts as long as any view of it."""
     size = os.fstat(fd).st_size
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     # Huge pages need an aligned address, so reserve a little more and map the file inside that.
     reserved = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ))
     base = np.asarray(reserved).ctypes.data
     address = round_up(base, _HUGE_PAGE)
     if _libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Window(reserved, address, size, protection == mmap.PROT_READ)).data
+    return np.asarray(_Window(reserved, address, size, not writable)).data
 
 
 class _Window:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_STOPS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def unwind_on_signals() -> None:

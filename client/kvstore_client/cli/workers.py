@@ -16,6 +16,8 @@ class Worker:
     """Each `send` has one `receive`. The first call makes the object, and the others are on it."""
 
     def __init__(self) -> None:
+        if sys.platform == "win32":
+            raise CommandError("this command's worker processes do not run on Windows")
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(

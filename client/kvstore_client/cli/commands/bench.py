@@ -16,6 +16,7 @@ from typer import BadParameter, Option
 
 from kvstore import Keys
 from kvstore.protocol import MAX_KEYS
+from kvstore.system import LINUX
 from kvstore.units import show_size
 from kvstore_client.cli import options, output, store
 from kvstore_client.cli.bench_client import BenchClient, Timing
@@ -201,7 +202,7 @@ def _result(operation: str, lane: str, case: Case, rounds: list[list[Timing]]) -
 
 def _usable_lanes(address: str, wanted: list[str] | None) -> list[str]:
     usable = []
-    for lane in wanted or LANES:
+    for lane in wanted or (LANES if LINUX else ["grpc"]):
         with store.connect(address, lane) as client:
             errors = [node["error"] for node in client.stats().values() if not node["up"]]
         if not errors:

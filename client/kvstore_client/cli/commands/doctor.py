@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 from typer import Context, Exit, Option
 
+from kvstore.system import why_no_node
 from kvstore_client.cli import options, output
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.output import Report, printable
@@ -39,6 +40,8 @@ def doctor(
     its container if it has one. Each drive is timed on a temporary file of up to 1 GiB, and no file
     there is changed. The status is 1 if a node would not start or last.
     """
+    if obstacle := why_no_node():
+        raise CommandError(obstacle)
     flags = {k: v for k, v in context.params.items() if k != "as_json" and v not in (None, ())}
     with Console(stderr=True).status("Checking"):
         # A process of its own, since the checks are the node's code.
