@@ -13,7 +13,7 @@ import typer
 import uvloop
 from typer import Option
 
-from kvstore.commands import run_command
+from kvstore.commands import Version, new_app, run_command
 from kvstore.units import show_size
 from kvstore_server import node
 from kvstore_server import settings as config_module
@@ -26,7 +26,7 @@ from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants
 from kvstore_server.settings import Settings
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None)
+app = new_app()
 
 
 def _text(metavar: str, description: str) -> Any:
@@ -127,6 +127,7 @@ def serve(
     check: Annotated[
         bool, Option("--check", help="Verify every block on the drives, change nothing, and exit.")
     ] = False,
+    version: Version = False,
 ) -> None:
     """A kvstore node: KV-cache blocks in RAM and on striped flash.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import tempfile
 from collections import Counter
@@ -12,6 +13,7 @@ from pathlib import Path
 from typer import BadParameter
 
 from kvstore import Keys, Namespace
+from kvstore.system import why_no_node
 from kvstore.tokens import acting_on
 from kvstore_client.cli.errors import CommandError
 from kvstore_client.cli.options import DEFAULT_SCRATCH
@@ -24,6 +26,7 @@ from kvstore_client.local import LocalNode
 # Long enough that a slow call is measured, instead of being counted as a miss.
 _PATIENCE_S = 10.0
 _STATS_PATIENCE_S = 5.0
+_GRPC_PREAMBLE = re.compile(r"failed to connect to all addresses; last error: \w+: \S+: ")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Throwaway:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[str]:
+        if obstacle := why_no_node():
+            raise CommandError(f"cannot start a throwaway node: {obstacle}")
         with contextlib.ExitStack() as stack:
             for name in os.environ.keys() & TLS_VARIABLES:  # they are for the user's own store
                 stack.callback(os.environ.update, {name: os.environ.pop(name)})
@@ -114,9 +119,8 @@ def live_stats(client: Client) -> dict[str, Report]:
     nodes = client.stats(timeout=_STATS_PATIENCE_S)
     if not any(node["up"] for node in nodes.values()):
         causes = "; ".join(f"{address} ({node['error']})" for address, node in nodes.items())
-        raise CommandError(
-            f"no node answers at {causes}; start kvstore-server there, or change --target"
-        )
+        advice = "" if "TLS" in causes else "; start kvstore-server there, or change --target"
+        raise CommandError(f"no node answers at {_GRPC_PREAMBLE.sub('', causes)}{advice}")
     return nodes
 
 
@@ -129,7 +133,9 @@ def lanes_in_use(nodes: dict[str, Report]) -> str:
 
 
 def client_problems(nodes: dict[str, Report]) -> Counter[str]:
-    return sum((Counter(node["client"]) for node in nodes.values()), Counter())
+    counts = sum((Counter(node["client"]) for node in nodes.values()), Counter[str]())
+    del counts["retry_after_s"]  # a hint, not a count
+    return counts
 
 
 def fresh_namespace(command: str, block_tokens: int = 1) -> Namespace:

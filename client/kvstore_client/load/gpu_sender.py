@@ -40,9 +40,7 @@ class GpuSender(Sender):
         self._timer: asyncio.TimerHandle | None = None
 
     def problems(self) -> Counter[str]:
-        counts = self._engine.problems()
-        del counts["retry_after_s"]  # a hint, not a count
-        return counts
+        return self._engine.problems()
 
     async def serve(self, request: Request) -> None:
         if request.opening:

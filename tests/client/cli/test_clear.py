@@ -120,3 +120,11 @@ def test_tenants_are_cleared_and_switched_apart(invoke, start_node, connect, sec
     assert after("admin", "mode", "shared", "on") == (0, [3, 3])
     assert after("admin", "clear", "--tenant=a") == (0, [0, 3])
     assert after("admin", "clear", "--model=shared") == (0, [0, 0])
+
+
+def test_a_folder_that_is_no_tenants_is_named(invoke, start_node, secrets, tmp_path, monkeypatch):
+    drive = f"--drive={tmp_path}/drive:64MiB"
+    start_node(drive).stop()
+    monkeypatch.setenv("KVSTORE_TOKEN", secrets.admin)
+    result = invoke("clear", "--all", "--target", start_node(drive, *secrets.tenants).address)
+    assert result.exit_code == 1 and f"folder {tmp_path}/drive of" in str(result.exception)

@@ -33,9 +33,10 @@ def clear(
     ] = int(WAIT_S),
     as_json: options.Json = False,
 ) -> None:
-    """Erase the blocks of a tenant, a model, a salt or a writer, on every node.
+    """Erase the blocks of a tenant, model, salt or writer.
 
-    With several of these, a block must match them all. Status 0 means that the bytes are gone.
+    It goes to every node. With several of these, a block must match them all. Status 0 means that
+    the bytes are gone.
     """
     narrowed = bool(model or salt or writer)
     if everything and narrowed:
@@ -69,6 +70,11 @@ def _problems(report: Report) -> list[str]:
         *(
             f"drive {drive['path']} of {drive['node']} has failed and keeps its bytes"
             for drive in report["failed_drives"]
+        ),
+        *(
+            f"folder {folder['path']} of {folder['node']} is no tenant's now, and keeps its bytes "
+            "until you remove its kvstore.* files"
+            for folder in report["unused_folders"]
         ),
     ]
 

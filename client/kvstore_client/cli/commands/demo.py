@@ -27,7 +27,7 @@ def demo(
     scratch: options.Scratch = options.DEFAULT_SCRATCH,
     as_json: options.Json = False,
 ) -> None:
-    """Watch two workers share chats through a throwaway node, or several.
+    """Watch two workers share chats through a throwaway node.
 
     A node has RAM and two drives. Each turn of a generated chat goes to the worker that did not
     serve the turn before. No model runs: the blocks are stand-in bytes, and every one is checked.

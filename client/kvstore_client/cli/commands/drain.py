@@ -31,7 +31,7 @@ def drain(
     undo: Annotated[bool, Option("--undo", help="Have the node take new blocks again.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Hand a node's blocks over to the rest of its cluster, so that it can be stopped.
+    """Hand a node's blocks to its cluster, so that it can stop.
 
     Clients go on reading from the node, but put new blocks elsewhere, until it restarts.
     """

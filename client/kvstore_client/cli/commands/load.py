@@ -138,7 +138,9 @@ def load(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find how many users get a first token in time, with the store and without it.
+    """Find how many users are served, with and without the store.
+
+    A user is served if the first token comes within --latency.
 
     By default the GPUs are modelled, and real bytes go through a real node, in the scenario of
     Samsung's white paper. That takes 10 to 13 minutes. Ctrl-C keeps the steps that finished.

@@ -119,7 +119,7 @@ def plan(
     ] = Path("/etc/kvstore"),
     as_json: options.Json = False,
 ) -> None:
-    """Work out the GPUs, drives, nodes and links for a model and its users, and what they cost.
+    """Size and price the GPUs, drives, nodes and links for a load.
 
     The figures are modelled from the assumptions that it prints. Prices are in any one currency;
     the defaults are round sums in dollars.

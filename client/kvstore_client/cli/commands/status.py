@@ -29,16 +29,20 @@ def status(
     interval: Annotated[
         float, Option(metavar="SECONDS", help="The time between updates of --watch.")
     ] = 1.0,
+    wait: Annotated[
+        int, Option(min=0, metavar="SECONDS", help="Wait this long for nodes that are starting.")
+    ] = 0,
     tenant: Annotated[
         str | None, Option(metavar="NAME", help="With the admin token, this tenant alone.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a store's tiers, hits, models and drives, or a cluster's nodes."""
+    """Show a store's tiers, hits and drives, or a cluster's nodes."""
     if not 0.1 <= interval <= 3600:
         raise BadParameter(f"{interval:g} is not from 0.1 to 3600", param_hint="--interval")
     with contextlib.ExitStack() as stack:
         clients = {"": stack.enter_context(store.connect(target))}
+        _wait_for_nodes(clients[""], time.monotonic() + wait)
         found = {"": store.live_stats(clients[""])}
         if tenant is not None or any(node.get("tenants") for node in found[""].values()):
             clients = {
@@ -53,6 +57,13 @@ def status(
     if down := [address for address, node in nodes.items() if not node["up"]]:
         raise CommandError(f"no node answers at {', '.join(down)}")
     return None
+
+
+def _wait_for_nodes(client: Client, until: float) -> None:
+    while (left_s := until - time.monotonic()) > 0:
+        if all(node["up"] for node in client.stats(timeout=min(left_s, _PATIENCE_S)).values()):
+            return
+        time.sleep(0.1)
 
 
 def _ask(clients: dict[str, Client]) -> dict[str, Report]:
