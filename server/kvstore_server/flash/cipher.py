@@ -8,20 +8,15 @@ from threading import Lock
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from kvstore.arrays import Array
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.coding import Coding
 from kvstore_server.flash.format import NONCE_BYTES, ROSTER_LENGTH, SEAL_BYTES
+from kvstore_server.flash.keyfile import derive
 
 _NONCE = np.dtype([("count", "<u8"), ("run", "<u4")])
 _SALT_BYTES = 8  # of a drive's id; the rest shows whether a key is the right one
-
-
-def derive(key: bytes, purpose: bytes) -> bytes:
-    return HKDFExpand(SHA256(), 32, b"kvstore " + purpose).derive(key)
 
 
 def each_row(rows: Array) -> list[bytes]:
@@ -49,6 +44,7 @@ class Nonces:
 
 
 class Cipher(Coding):
+    encrypts = True
     version = disk.ENCRYPTED_VERSION
     record = disk.ENCRYPTED_RECORD
     record_bytes = disk.ENCRYPTED_RECORD.itemsize + SEAL_BYTES

@@ -9,6 +9,7 @@ from kvstore_server.flash import format as disk
 
 
 class Coding:
+    encrypts = False
     version = disk.VERSION
     record: np.dtype[np.void] = disk.RECORD  # as the node works with it
     record_bytes = disk.RECORD.itemsize  # as the drive holds it

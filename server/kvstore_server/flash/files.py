@@ -15,7 +15,6 @@ from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import aio, privacy
 from kvstore_server.flash import format as disk
-from kvstore_server.flash.cipher import Cipher
 from kvstore_server.flash.coding import Coding
 from kvstore_server.flash.format import DATA, HEADER_BYTES, INDEX, ROSTER
 from kvstore_server.space import PAGE
@@ -57,7 +56,11 @@ class Files:
         return self._body_bytes(INDEX) // self.coding.record_bytes
 
     def use_key(self, key: bytes | None) -> None:
-        self.coding = Coding() if key is None else Cipher(key)
+        self.coding = Coding()
+        if key is not None:
+            from kvstore_server.flash.cipher import Cipher  # see payloads.py
+
+            self.coding = Cipher(key)
 
     def refusal(self, reason: str) -> SetupError:
         return SetupError(f"cannot use drive {str(self.folder)!r}: {reason}")

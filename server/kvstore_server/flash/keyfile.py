@@ -1,10 +1,10 @@
 """The file behind `--encryption-key`."""
 
+import hmac
 import re
 from pathlib import Path
 
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.cipher import derive
 
 _MOST_BYTES = 1024
 
@@ -24,6 +24,11 @@ def read_key(path: Path | None) -> bytes | None:
             "`kvstore secrets` makes such a file"
         )
     return bytes.fromhex(text)
+
+
+def derive(key: bytes, purpose: bytes) -> bytes:
+    """HKDF-Expand with SHA-256, which for 32 bytes is one HMAC."""
+    return hmac.digest(key, b"kvstore " + purpose + b"\1", "sha256")
 
 
 def tenant_key(key: bytes | None, tenant: str) -> bytes | None:

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
-from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 
 from kvstore_server.errors import SetupError
 
@@ -48,8 +45,7 @@ class Certificate:
             mismatch = getattr(error, "reason", "") == "KEY_VALUES_MISMATCH"
             cause = "do not belong together" if mismatch else "are not a certificate and key in PEM"
             raise SetupError(f"--tls-cert and --tls-key {cause}") from None
-        public_key = x509.load_pem_x509_certificates(chain)[0].public_key()
-        if not isinstance(public_key, RSAPublicKey | EllipticCurvePublicKey):
+        if not _suits_grpc(chain):
             raise SetupError("--tls-cert must have an RSA or ECDSA key, as gRPC takes no other")
         if self._client_ca:
             context.verify_mode = ssl.CERT_REQUIRED
@@ -66,6 +62,14 @@ def _read(path: Path, flag: str) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {flag} {str(path)!r}: {error.strerror}") from None
+
+
+def _suits_grpc(chain: bytes) -> bool:
+    from cryptography import x509  # it takes 8 MiB, which a node without TLS is spared
+    from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+    key = x509.load_pem_x509_certificates(chain)[0].public_key()
+    return isinstance(key, rsa.RSAPublicKey | ec.EllipticCurvePublicKey)
 
 
 def _no_passphrase() -> NoReturn:

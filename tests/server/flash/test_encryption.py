@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import format as disk
-from kvstore_server.flash import payloads
+from kvstore_server.flash import staging
 from kvstore_server.flash.cipher import Nonces
 from kvstore_server.flash.keyfile import read_key
 from kvstore_server.security.tenants import Share
@@ -79,7 +79,7 @@ def test_blocks_around_the_size_of_the_staging_buffer(encrypted, size):
 
 @pytest.mark.parametrize("size", [1, 512, 3000, 40_000, 300_001])
 def test_a_changed_bit_or_swapped_blocks_give_misses(encrypted, folders, monkeypatch, size):
-    monkeypatch.setattr(payloads, "_STAGE_BYTES", 128 * KIB)
+    monkeypatch.setattr(staging, "_STAGE_BYTES", 128 * KIB)
     node = encrypted(1, "4MiB")
     keys = store(node, "block", 6, size)
     at, path = places(node, keys), folders[0] / disk.DATA
