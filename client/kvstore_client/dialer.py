@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 
 from kvstore.protocol import split_address
+from kvstore.system import LINUX
 from kvstore.tokens import checked_token
 from kvstore_client.writer import chosen_writer
 
@@ -62,6 +63,10 @@ class Dialer:
         """Checks the options of `Client`, and fills those that are None from the environment."""
         if lane not in ("auto", *LANES):
             raise ValueError(f"lane must be auto, shm, tcp or grpc, not {lane!r}")
+        if not LINUX:
+            if lane not in ("auto", "grpc"):
+                raise ValueError(f"the {lane} lane needs Linux; this system has only the grpc lane")
+            lane = "grpc"
         if token is None:
             file = os.environ.get("KVSTORE_TOKEN_FILE")
             token = os.environ.get("KVSTORE_TOKEN") or (Path(file) if file else "")

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore import Keys
+from kvstore import Keys, system
 from kvstore.arrays import Array, total
 from kvstore.latency import Latency
 
@@ -145,4 +145,4 @@ def _start_afresh() -> None:
         known.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+system.register_at_fork(after_in_child=_start_afresh)

@@ -1,7 +1,6 @@
 """One node as the client sees it. This is the one place that turns its failures into misses."""
 
 import logging
-import os
 import threading
 import weakref
 from collections import Counter, deque
@@ -11,7 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from kvstore import AccessError, ProtocolError
+from kvstore import AccessError, ProtocolError, system
 from kvstore.arrays import Array, batches, total
 from kvstore.protocol import Method
 from kvstore_client import metrics
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-STREAMS = min(len(os.sched_getaffinity(0)), 8)  # threads that a large batch is spread over
+STREAMS = min(system.usable_cores(), 8)  # threads that a large batch is spread over
 _LEAST_SHARE_BYTES = 2 << 20  # a smaller share is not worth another thread
 _QUIET_S = 10.0  # between two warnings of one kind
 
@@ -216,4 +215,4 @@ def _after_fork() -> None:
         node._start_afresh()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.register_at_fork(after_in_child=_after_fork)

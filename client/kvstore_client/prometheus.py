@@ -4,7 +4,6 @@ They go through the library's own Counter and Histogram, since multiprocess mode
 """
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from prometheus_client import REGISTRY, Counter, Histogram, Metric
 from prometheus_client.registry import Collector
 
+from kvstore import system
 from kvstore.latency import BOUNDS_S
 from kvstore_client import metrics
 
@@ -28,7 +28,7 @@ class Exporter(Collector):
         self._warned = False
         self._lock = threading.Lock()
         # A fork in the middle of publishing would copy the library's locks while they are held.
-        os.register_at_fork(
+        system.register_at_fork(
             before=self._lock.acquire,
             after_in_parent=self._lock.release,
             after_in_child=self._start_afresh,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from kvstore import AccessError, ProtocolError, framing, memory, protocol
+from kvstore import AccessError, ProtocolError, framing, memory, protocol, system
 from kvstore.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.protocol import Method
 from kvstore.tls import TlsSocket
@@ -18,7 +18,7 @@ from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move
 
 _READ_BYTES = 32 << 10
-_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0
 _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
