@@ -20,7 +20,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
 
 _LEAST_DELAY_S = 0.03
-_LOOK_S = 0.005  # how often a thread that is itself reading looks at the hedges
+_LOOK_S, _HEDGING_LOOK_S = 0.05, 0.005  # how often a thread that is reading looks at the others
 _SLOW = 4  # times the usual
 _FIXED_BYTES = 256 << 10  # a read's fixed cost is about that of moving this much
 _MOST_HEDGED_BYTES = 256 << 20
@@ -85,9 +85,9 @@ class Reading:
 
     def _attend_meanwhile(self) -> float:
         self._attend()
-        if len(self._shares) > 1 or self._shares[0].hedges:
-            return monotonic() + _LOOK_S
-        return self._shares[0].hedge_at
+        hedging = any(share.hedges for share in self._shares)
+        next_look = monotonic() + (_HEDGING_LOOK_S if hedging else _LOOK_S)
+        return min(next_look, *(share.hedge_at for share in self._shares))
 
     def _attend(self) -> bool:
         """Whether any share is left."""
