@@ -82,7 +82,7 @@ class Files:
             fcntl.flock(self._fds["."], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise self.refusal(
-                "it is in use by another node, or listed twice; give each its own folder"
+                "it is in use by another node, or listed twice; stop that one, or choose another"
             ) from None
         self.id = self._identify({name: self._head(name) for name in disk.FILES})
         if self.id and not self.coding.adopt(self.id):
