@@ -98,6 +98,8 @@ class Keys:
         if np.ndim(which) > 1:
             raise IndexError("an index array for Keys must have one dimension")
         which = np.asarray(which) if len(which) else np.empty(0, np.intp)
+        if which.dtype.kind in "iu":  # `take` is ten times as quick for these dtypes
+            return Keys(self.digests.take(which, axis=0), self.lineage.take(which))
         return Keys(self.digests[which], self.lineage[which])
 
     def __iter__(self) -> Iterator[bytes]:

@@ -72,6 +72,8 @@ def unpack(field: str, raw: bytes, dtype: np.dtype[Any], count: int | None = Non
         raise ProtocolError(f"{field} has {len(raw)} bytes, not {wanted} {dtype.itemsize}")
     if entries > MAX_KEYS:
         raise ProtocolError(f"{field} has {entries} entries; the limit is {MAX_KEYS}")
+    if dtype is MASK and raw.translate(None, b"\0\1"):
+        raise ProtocolError(f"{field} has a byte that is neither 0 nor 1")
     return np.frombuffer(raw, dtype)
 
 

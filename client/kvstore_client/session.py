@@ -4,6 +4,7 @@ import contextlib
 import logging
 import secrets
 import socket
+import ssl
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -69,8 +70,8 @@ class Session:
         lane = self.ready(deadline)
         try:
             return lane.connect(deadline)
-        except (ConnectionError, FileNotFoundError, ProtocolError):
-            self.end()
+        except (ConnectionError, FileNotFoundError, ssl.SSLError):
+            self.end()  # the next one reads the certificates anew; a mere refusal keeps the pins
             raise
 
     def give(self, connection: Connection) -> None:

@@ -332,8 +332,9 @@ def test_a_node_that_fails_during_a_load_costs_only_the_hit(
     start_node, connect, monkeypatch, family, fault
 ):
     node = start_node()
-    client = connect(node, lane="tcp")
-    model, get_into = Checked(tiny(family), client), client.get_into
+    model = Checked(tiny(family), connect(node, lane="tcp"))
+    client = model._stored._store
+    get_into = client.get_into
     assert model(prompt(70)) == Usage(0, 64)
 
     def fail_after_a_call(keys, out):

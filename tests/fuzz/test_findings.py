@@ -1,15 +1,21 @@
 """What fuzzing has found, and a few seeded inputs that keep each target working."""
 
 import random
+from unittest import mock
 
 import pytest
 
+from kvstore import ProtocolError, protocol
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.cluster.members import View
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.roster import Roster
-from tests.fuzz import drives, parsers, requests
+from tests.fuzz import drives, parsers, replies, requests
 
 
-@pytest.mark.parametrize(("target", "count"), [(parsers, 500), (drives, 10), (requests, 50)])
+@pytest.mark.parametrize(
+    ("target", "count"), [(parsers, 500), (drives, 10), (requests, 50), (replies, 30)]
+)
 def test_seeded_inputs(target, count):
     for seed in range(count):
         target.run(random.Random(seed).randbytes(200))
@@ -23,3 +29,12 @@ def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
     body, roster = disk.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
     roster.merge(disk.sealed(disk.ROSTER_LENGTH.pack(len(body)) + body))
     assert (roster.missed(bytes(16)) is None) == emptied
+
+
+def test_a_mask_holds_only_zeros_and_ones():
+    with pytest.raises(ProtocolError, match="neither 0 nor 1"):
+        protocol.unpack("mask", b"\1\2", protocol.MASK)
+
+
+def test_a_node_that_gives_no_weight_is_still_placed():
+    assert View([mock.Mock(hello=pb.HelloReply(node_id="a"))]).weights.tolist() == [1]

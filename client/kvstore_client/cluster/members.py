@@ -36,11 +36,12 @@ class View:
     def __init__(self, peers: Iterable[Peer] = ()) -> None:
         hellos = {peer: peer.hello for peer in peers}
         active = {hello.node_id: peer for peer, hello in hellos.items() if not hello.draining}
-        self._placement = Placement({name: hellos[peer].weight for name, peer in active.items()})
+        weights = {peer: max(hello.weight, 1) for peer, hello in hellos.items()}
+        self._placement = Placement({name: weights[peer] for name, peer in active.items()})
         self.active = len(active)
         self.peers = [active[name] for name in self._placement.ids]
         self.peers += (peer for peer, hello in hellos.items() if hello.draining)
-        self.weights = np.array([hellos[peer].weight for peer in self.peers], float)
+        self.weights = np.array([weights[peer] for peer in self.peers], float)
         self._disputed = disputed([hello.modes for hello in hellos.values()])
 
     def candidates(self, routes: Array, replicas: int) -> Array:

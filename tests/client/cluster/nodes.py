@@ -10,6 +10,7 @@ import pytest
 
 from kvstore import Namespace
 from kvstore_client import Client
+from kvstore_client.cluster import Cluster
 from kvstore_client.local import LocalNode
 from tests.blocks import eventually
 
@@ -46,7 +47,14 @@ def up(client):
 
 
 def sees(client, nodes, seconds=20):
+    """A node answers `stats` a moment before the first probe lets other calls use it."""
+
+    def probed():
+        return all(peer.up or peer.down for peer in client._store.members.peers)
+
     eventually(lambda: up(client) == {node.address for node in nodes}, seconds)
+    if isinstance(client._store, Cluster):
+        eventually(probed, seconds)
 
 
 def free_port():

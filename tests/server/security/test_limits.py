@@ -63,6 +63,17 @@ def test_one_tenant_cannot_take_all_connections_or_calls(node, enter, connect, s
             assert connect(node, lane=lane, token=secrets.b).put(chain(1, lane), [b"x"]).all()
 
 
+def test_a_client_at_the_limit_misses_but_keeps_its_pins(node, enter, connect, secrets):
+    client, keys = connect(node, token=secrets.a), chain(2)
+    assert client.put(keys, contents(2, KIB)).all()
+    assert client.pin(keys, 600).all()
+    with client.view(keys):
+        while isinstance(next_frame(enter(greeting(secrets.a, protocol.ATTACH))), pb.HelloReply):
+            pass
+        assert client.match(keys) == 0
+    assert figures(connect(node, lane="grpc", token=secrets.a))["pinned_bytes"] == 2 * KIB
+
+
 def test_silent_connections_make_way_and_are_closed(node, enter, connect, secrets):
     address = enter().getpeername()
     with contextlib.ExitStack() as stack:

@@ -140,9 +140,15 @@ def test_certificates_rotate_without_a_restart(start_node, connect, secrets, str
     install(secrets.folder)
     node = start_node(f"--tls-cert={tmp_path}/node.pem", f"--tls-key={tmp_path}/node.key")
     assert hello(node, ca=secrets.ca).run_id
+    running = connect(node, lane="tcp", tls=shutil.copy(secrets.ca, tmp_path / "ca.pem"))
+    assert running.put(keys := chain(1), [b"x"]).all()
+
+    (tmp_path / "ca.pem").write_text(secrets.ca.read_text() + (strangers / "ca.pem").read_text())
     install(strangers)
     client = connect(node, lane="tcp", tls=strangers / "ca.pem")
     eventually(lambda: figures(client)["up"])
+    with running.view(keys):  # it has the one connection, so the next call needs another
+        assert running.get(keys) == [b"x"]
 
 
 @pytest.mark.parametrize(
