@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from kvstore import Keys, protocol
@@ -13,6 +14,7 @@ from kvstore.arrays import Array
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
 from kvstore_client.staging import capture
+from kvstore_client.threads import submit
 
 T = TypeVar("T")
 
@@ -96,7 +98,7 @@ class AsyncClient:
 
     async def _run(self, method: Callable[..., T], timeout: Timeout, *args: Any) -> T:
         deadline = self.deadline(timeout).branch()  # other calls may share it
-        job = self._threads[os.getpid()].submit(method, *args, timeout=deadline)
+        job = submit(self._threads[os.getpid()], partial(method, *args, timeout=deadline))
         done = asyncio.wrap_future(job)
         try:
             await asyncio.wait([done], timeout=deadline.remaining_s)

@@ -12,7 +12,8 @@ _READY = "kvstore-server listening on "
 class LocalNode:
     """Takes the flags of `kvstore-server`, and listens on a free loopback port unless they say."""
 
-    command: tuple[str, ...] = (sys.executable, "-m", "kvstore_server")
+    # -P, or a file in the current folder could stand in for a module.
+    command: tuple[str, ...] = (sys.executable, "-P", "-m", "kvstore_server")
 
     def __init__(self, *flags: str, log: IO[bytes] | None = None) -> None:
         self.flags = flags

@@ -6,7 +6,6 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +18,7 @@ from kvstore_client.dialer import Dialer
 from kvstore_client.lanes import Connection
 from kvstore_client.lanes.framed import FramedConnection, FramedLane
 from kvstore_client.session import Session
+from kvstore_client.threads import submit
 
 log = logging.getLogger(__name__)
 
@@ -143,8 +143,7 @@ class Node:
 
         helpers: list[Future[None]] = []
         try:
-            with suppress(RuntimeError):  # no new threads at exit; this one does it all
-                helpers += (self._helpers.submit(take_turns) for _ in items[1:STREAMS])
+            helpers += (submit(self._helpers, take_turns) for _ in items[1:STREAMS])
             take_turns()
             for helper in helpers:
                 if not helper.cancel():

@@ -7,6 +7,7 @@ groups:
         expr: >-
           sum by (job) (up{job="kvstore"})
           unless on (job) kvstore_state{state=~"serving|draining"} == 1
+          or absent(up{job="kvstore"})
         for: 5m
         labels: {severity: critical}
         annotations:

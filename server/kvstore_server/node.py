@@ -57,13 +57,9 @@ class Node:
         exposure.check(settings)
         self._etcd = membership.open_etcd(settings)
         self._secrets = rereading.Rereader()
-        self._certificate = None
-        if settings.tls_cert and settings.tls_key:
-            files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-            self._secrets.follow(files, lambda: self._certificate and self._certificate.reread())
-            self._certificate = Certificate(*files)
-        elif settings.tls_cert or settings.tls_key or settings.tls_client_ca:
-            raise SetupError("TLS needs both --tls-cert and --tls-key")
+        files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+        self._secrets.follow(files, lambda: self._certificate and self._certificate.reread())
+        self._certificate: Certificate | None = Certificate.of(settings)
         if path := settings.tenants:
             self._secrets.follow([path], lambda: self._access.reread(path))
         file = tenants.read(path) if path else None

@@ -21,6 +21,21 @@ tests:
           - exp_labels: {severity: critical, job: kvstore}
             exp_annotations: {summary: "No node is serving, so engines recompute every prompt."}
 
+  - name: "KvstoreDown: every pod has gone, and its series with it"
+    interval: 1m
+    input_series:
+      - series: up{job="kvstore", instance="a:1"}
+        values: 1x10 stale
+      - series: kvstore_state{job="kvstore", instance="a:1", state="serving"}
+        values: 1x10 stale
+    alert_rule_test:
+      - {alertname: KvstoreDown, eval_time: 10m}
+      - alertname: KvstoreDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: kvstore}
+            exp_annotations: {summary: "No node is serving, so engines recompute every prompt."}
+
   - name: "KvstoreNodeDown: a quick restart and another job are no matter"
     interval: 1m
     input_series:

@@ -124,3 +124,9 @@ def test_each_socket_gets_its_own_drives(tmp_path, sockets):
 def test_a_bad_setting_is_the_one_finding():
     (finding,) = examine({"ram": "lots"}, None)
     assert finding.status == "fail" and "--ram" in finding.found
+
+
+def test_secrets_that_the_node_would_refuse_are_named(tmp_path):
+    (finding,) = examine({"tls_cert": tmp_path / "absent", "tls_key": tmp_path / "key"}, None)
+    assert finding.status == "fail" and "cannot read --tls-cert" in finding.found
+    assert "kvstore secrets" in next(examine({"listen": "0.0.0.0:7400"}, None)).change

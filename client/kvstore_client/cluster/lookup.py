@@ -79,6 +79,12 @@ class Lookup:
             ):
                 return found
 
+    def is_settled(self, rows: Array) -> bool:
+        """Whether each of these rows has a holder, or nobody left who is worth waiting for."""
+        self.take_answers()
+        self.widen(rows[~self.held[rows].any(axis=1)])
+        return not self._in_doubt(rows[~self.held[rows].any(axis=1)])
+
     def widen(self, rows: Array) -> bool:
         """Asks the other candidates of these rows too. False if they had all been asked."""
         if not (self._unasked and len(rows := rows[~self._widened[rows]])):

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -15,6 +16,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
+from kvstore_client.threads import submit
 
 PROBE_EVERY_S = 0.5
 PROBE_S = 1.0  # a node that takes longer to say hello is down
@@ -63,12 +65,7 @@ class Peer:
             self._running.discard(deadline)
 
     def submit(self, work: Work, deadline: Deadline) -> futures.Future[Any]:
-        try:
-            return self._threads.submit(self.run, work, deadline)
-        except RuntimeError:  # this peer has retired, or the interpreter is exiting
-            never: futures.Future[None] = futures.Future()
-            never.set_result(None)
-            return never
+        return submit(self._threads, partial(self.run, work, deadline))
 
     def distrust(self) -> None:
         """Keeps calls away until the next probe, which is now."""

@@ -84,12 +84,12 @@ class Reading:
             wait_for_one(jobs, self._deadline, min(share.hedge_at for share in self._shares))
 
     def _attend_meanwhile(self) -> float:
-        self._attend()
+        self._attend(may_wait=False)
         hedging = any(share.hedges for share in self._shares)
         next_look = monotonic() + (_HEDGING_LOOK_S if hedging else _LOOK_S)
         return min(next_look, *(share.hedge_at for share in self._shares))
 
-    def _attend(self) -> bool:
+    def _attend(self, *, may_wait: bool = True) -> bool:
         """Whether any share is left."""
         for share in list(self._shares):
             if _is_beaten(share):
@@ -97,23 +97,28 @@ class Reading:
                 share.job.peer.node.note("hedged", message, len(share.rows))
                 share.job.withdraw()
             if share.job.done:
-                self._end(share)
+                self._end(share, may_wait)
             elif monotonic() >= share.hedge_at:
                 self._hedge(share)
         return bool(self._shares)
 
-    def _end(self, share: _Share) -> None:
+    def _end(self, share: _Share, may_wait: bool) -> None:
         _ = share.job.result  # raises what its thread did
         for rows, job in share.hedges:
             if _got_all(job):
                 self._sink.adopt(rows, job.result, self._deadline)
         _call_off(share)
-        self._shares.remove(share)
+        share.hedges, share.hedge_at = [], np.inf
         if not (hit := self._sink.hit[share.rows]).all() and self._deadline.remaining_s > 0:
-            self._lookup.held.put(share.cells[~hit[: len(share.cells)]], False)
-            self._lookup.wait()
-            for other in self._add_holders(share.rows[~hit]):
+            lookup, missed = self._lookup, share.rows[~hit]
+            lookup.held.put(share.cells[~hit[: len(share.cells)]], False)
+            if may_wait:
+                lookup.wait()
+            elif not lookup.is_settled(missed):
+                return  # for now, as this thread's own read would stand still meanwhile
+            for other in self._add_holders(missed):
                 other.job.start()
+        self._shares.remove(share)
 
     def _add_holders(self, rows: Array) -> list[_Share]:
         lookup = self._lookup

@@ -47,7 +47,10 @@ class FramedLane:
     def wait_until_closed(self) -> None:
         with contextlib.closing(self._anchor), contextlib.suppress(OSError):
             self._anchor.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
-            self._anchor.sock.recv(1)
+            while True:
+                with contextlib.suppress(BlockingIOError):  # a TLS record with no data
+                    self._anchor.sock.recv(1)
+                    return
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -116,7 +119,8 @@ class FramedConnection:
     ) -> pb.PutReply:
         header = [memoryview(framing.frame(protocol.PUT.code, request))]
         if count <= framing.INLINE_BYTES:
-            checksums = send(header.extend)
+            # A copy, since a GPU's stage is given back before these are sent.
+            checksums = send(lambda views: header.append(memoryview(b"".join(views))))
             self._send([*header, memoryview(checksums)], deadline)
         else:
             self._send(header, deadline)

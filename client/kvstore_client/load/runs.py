@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -68,7 +69,7 @@ class Modelled:
 
         def left(salt: str) -> None:
             if self.target is not None:
-                _leave(salt, report)
+                _leave(self.target, salt, report)
 
         @contextlib.contextmanager
         def open_side(name: str, workload: Workload) -> Iterator[Side]:
@@ -131,12 +132,13 @@ class Real:
             if self.target is not None:
                 store.live_stats(client := stack.enter_context(store.connect(self.target)))
                 stack.callback(_clear, self.target, salt, report)
-            _leave(salt, report)
+            _leave(self.target, salt, report)
             yield open_side
 
 
-def _leave(salt: str, report: Report) -> None:
-    report["left_behind"] = f"To remove the run's blocks: kvstore clear --salt {salt}"
+def _leave(target: str | None, salt: str, report: Report) -> None:
+    command = shlex.join(["kvstore", "clear", "--salt", salt, "--target", target or "THE_STORE"])
+    report["left_behind"] = f"To remove the run's blocks, with any admin token: {command}"
 
 
 def _clear(target: str, salt: str, report: Report) -> None:

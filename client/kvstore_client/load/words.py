@@ -50,8 +50,12 @@ def show_most(most: Report) -> str:
 
 
 def show_gain(most: Report) -> str:
-    floor = "" if most["with_store"]["limit"] == "latency" else "at least "
-    return f"{floor}{most['ratio']:.1f}x" if most["ratio"] else "-"
+    if not most["ratio"]:
+        return "-"
+    if most["with_store"]["limit"] == "latency":
+        return f"{most['ratio']:.1f}x"
+    # A floor, so against the most that the other side's limit could be.
+    return f"over {most['with_store']['users'] / most['without_store']['missed_at']:.1f}x"
 
 
 def step_line(step: Report, modelled: bool) -> str:
@@ -170,8 +174,10 @@ def notes(report: Report) -> Iterator[str]:
             "how long it took to load are measured."
         )
         if report["scale"] > 1 and report["throwaway"]:
+            ram = show_size(report["throwaway"]["ram_bytes"] * report["scale"])
             yield (
-                "Bytes and drive bandwidth are scaled alike, and time is not. So the run shows "
+                f"Bytes and drive bandwidth are scaled alike, and time is not; the node's RAM "
+                f"stands for {ram}. So the run shows "
                 "queueing and admission, but not whether a host can copy the full-size traffic."
             )
         elif report["scale"] > 1:

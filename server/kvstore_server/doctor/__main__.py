@@ -11,7 +11,9 @@ from kvstore_server import settings as config_module
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
-from kvstore_server.security import tenants
+from kvstore_server.flash.keyfile import read_key
+from kvstore_server.security import exposure, tenants
+from kvstore_server.security.certificate import Certificate
 
 
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
@@ -19,9 +21,15 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
         settings = config_module.load(flags, config)
         file = tenants.read(settings.tenants) if settings.tenants else None
         shares = tenants.divide(settings, file)
+        Certificate.of(settings)
+        read_key(settings.encryption_key)
     except SetupError as error:
         yield Finding.refusal("settings", error)
         return
+    try:
+        exposure.check(settings)
+    except SetupError as error:  # only a warning, as the doctor has no flags to give these by
+        yield Finding("security", "warn", "the node would not start as it is", str(error))
     folders = [drives.Folder(*drive) for drive in settings.drive]
     running = any(folder.in_use for folder in folders)
     interfaces = network.interfaces(settings.listen)
@@ -29,7 +37,9 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     yield host.huge_pages()
     yield host.open_files()
     if folders:
-        yield (aio := host.kernel_aio(sum(len(s.settings.drive) for s in shares.values())))
+        # A running node's events are among those in use.
+        parts = 0 if running else sum(len(share.settings.drive) for share in shares.values())
+        yield (aio := host.kernel_aio(parts))
         yield from drives.examine(folders, measure=aio.status != "fail")
     speeds = [min(f.read_bytes_per_s, settings.drive_limit or f.read_bytes_per_s) for f in folders]
     # Folders on one device share its speed.

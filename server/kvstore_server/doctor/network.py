@@ -38,6 +38,8 @@ def link(settings: Settings, names: list[str], flash_bytes_per_s: float) -> Find
     found = f"it carries {_gigabits(rate)}"
     if flash_bytes_per_s:
         found += f", and the drives read {_gigabits(flash_bytes_per_s)}"
+    elif settings.drive:
+        found += "; the drives were not timed, so it is not compared with them"
     figures = {"link_bytes_per_s": rate, "flash_bytes_per_s": flash_bytes_per_s}
     if rate < flash_bytes_per_s:
         change = "the link is the limit: add a faster one, or run the node on the GPU host"

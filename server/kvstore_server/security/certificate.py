@@ -3,11 +3,12 @@
 import logging
 import ssl
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import grpc
 
 from kvstore_server.errors import SetupError
+from kvstore_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,14 @@ class Certificate:
     def __init__(self, chain: Path, key: Path, client_ca: Path | None) -> None:
         self._chain, self._key, self._client_ca = chain, key, client_ca
         self._load()
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        if settings.tls_cert and settings.tls_key:
+            return cls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        if settings.tls_cert or settings.tls_key or settings.tls_client_ca:
+            raise SetupError("TLS needs both --tls-cert and --tls-key")
+        return None
 
     def reread(self) -> None:
         self._load()

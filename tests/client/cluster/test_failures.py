@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -244,3 +246,36 @@ def test_a_late_answer_is_never_taken_for_the_next_ones(four, join):
             assert client.contains(keys[:30]).all()
         assert not client.contains(keys[30:]).any()
     sees(client, four)
+
+
+def test_a_thread_that_cannot_start_leaves_no_work_behind(four, join, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    keys = Namespace("test", "uint8", 1).named(f"threadless {n}" for n in range(64))
+    blocks = contents(64, 64 * KIB)
+    assert join(four).put(keys, blocks).all()
+    client, out = join(four, lane="tcp"), np.zeros_like(blocks)
+    for peer in client._store.members.peers:
+        peer._threads = ThreadPoolExecutor()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert not client.get_into(keys, out).all()
+    out[:] = 0
+    assert holds(client, keys, blocks).all()
+    assert not out.any()
+
+
+def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(start_node, join, connect):
+    nodes = {node.address: node for node in (start_node("--ram=4MiB") for _ in range(3))}
+    client = join(nodes.values(), lane="tcp")
+    keys = Namespace("test", "uint8", 1).named(map(str, range(64)))
+    view = client._store.members.view(client.deadline())
+    frozen, fallback, _ = (nodes[peer.address] for peer in view.peers)
+    owners = view.candidates(keys.lineage["route"], 1)[:, 0].tolist()
+    keys = keys[[owners.index(2), owners.index(0)]]
+    assert client.put(keys[:1], [bytes(100)]).all()
+    assert connect(fallback).put(keys[1:], [bytes(300)]).all()  # not the size that is asked for
+    frozen.process.send_signal(signal.SIGSTOP)
+    hit = client.get_into(keys, [bytearray(100), bytearray(200)], timeout=0.8)
+    assert hit.tolist() == [True, False]

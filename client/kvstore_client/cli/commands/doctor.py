@@ -45,7 +45,7 @@ def doctor(
     flags = {k: v for k, v in context.params.items() if k != "as_json" and v not in (None, ())}
     with Console(stderr=True).status("Checking"):
         # A process of its own, since the checks are the node's code.
-        command = [sys.executable, "-m", "kvstore_server.doctor", json.dumps(flags)]
+        command = [sys.executable, "-P", "-m", "kvstore_server.doctor", json.dumps(flags)]
         checks = subprocess.run(command, stdout=subprocess.PIPE)
     if checks.returncode:
         raise CommandError(f"the checks ended with status {checks.returncode}")

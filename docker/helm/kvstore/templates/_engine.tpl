@@ -19,7 +19,7 @@ containers:
 volumes:
   - name: kvstore
     secret:
-      secretName: {{ .Values.existingSecret | default (printf "%s-client" (include "kvstore.name" .)) }}
+      secretName: {{ .Values.existingSecret | default (printf "%s-client" (include "kvstore.name" .)) | quote }}
       items:
         - {key: ca.pem, path: ca.pem}
         - {key: default.token, path: default.token}

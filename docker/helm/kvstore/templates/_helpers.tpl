@@ -58,6 +58,6 @@ dns://{{ include "kvstore.name" . }}.{{ .Release.Namespace }}.svc:7400
 {{- $_ := set $settings ($name | upper | replace "-" "_") (ternary $value (toJson $value) (kindIs "string" $value)) }}
 {{- end }}
 {{- range $name, $value := $settings }}
-- {name: KVSTORE_{{ $name }}, value: {{ $value | quote }}}
+- {name: {{ print "KVSTORE_" $name | quote }}, value: {{ $value | quote }}}
 {{- end }}
 {{- end }}
