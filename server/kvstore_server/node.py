@@ -58,8 +58,8 @@ class Node:
         self._etcd = membership.open_etcd(settings)
         self._secrets = rereading.Rereader()
         files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-        self._secrets.follow(files, lambda: self._certificate and self._certificate.reread())
-        self._certificate: Certificate | None = Certificate.of(settings)
+        self._secrets.follow(files, self._reread_certificate)
+        self._certificate = Certificate.of(settings)
         if path := settings.tenants:
             self._secrets.follow([path], lambda: self._access.reread(path))
         file = tenants.read(path) if path else None
@@ -147,3 +147,7 @@ class Node:
             self._secrets.check()
             self._door.sweep()
             heap.trim()
+
+    def _reread_certificate(self) -> None:
+        if self._certificate:
+            self._certificate.reread()
