@@ -24,6 +24,7 @@ from kvstore.chunks import CHUNK_BYTES
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import AsyncClient, Client
+from kvstore_client.asking import requests
 from kvstore_client.dialer import LANES
 from kvstore_client.local import LocalNode
 
@@ -44,7 +45,7 @@ class Plain:
         return sum(reply.count for reply in self._ask(protocol.MATCH, keys))
 
     def put(self, keys: Keys, blocks: Any) -> None:
-        for part in _parts(keys):
+        for part in requests(keys):
             sizes = np.full(len(keys[part]), blocks.shape[1], protocol.SIZE).tobytes()
             data = blocks[part].reshape(-1)
             messages = [pb.PutRequest(keys=bytes(keys[part]), sizes=sizes)]
@@ -54,7 +55,7 @@ class Plain:
 
     def get_into(self, keys: Keys, out: Any) -> None:
         memory, size = memoryview(out.reshape(-1)), out.shape[1]
-        for part in _parts(keys):
+        for part in requests(keys):
             for reply in self._rpc("unary_stream", protocol.GET)(
                 pb.GetRequest(keys=bytes(keys[part]))
             ):
@@ -78,7 +79,7 @@ class Plain:
 
     def _ask(self, method: Method, keys: Keys) -> list[Any]:
         call = self._rpc("unary_unary", method)
-        return [call(method.request(keys=bytes(keys[part]))) for part in _parts(keys)]
+        return [call(method.request(keys=bytes(keys[part]))) for part in requests(keys)]
 
     def _rpc(self, kind: str, method: Method) -> Any:
         coding = method.request.SerializeToString, method.reply.FromString
@@ -218,10 +219,6 @@ def _time_methods(client: Any) -> dict[str, list[float]]:
         for name, taken in seconds.items():
             medians[name].append(statistics.median(taken))
     return medians
-
-
-def _parts(keys: Keys) -> list[slice]:
-    return [slice(at, at + protocol.MAX_KEYS) for at in range(0, len(keys), protocol.MAX_KEYS)]
 
 
 def _ms(seconds: float) -> str:

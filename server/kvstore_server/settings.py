@@ -152,9 +152,14 @@ def read_toml(path: Path, flag: str) -> dict[str, Any]:
         raise SetupError(f"{flag} {str(path)!r} is not TOML in UTF-8: {error}") from None
 
 
+def respelled(table: dict[str, Any]) -> dict[str, Any]:
+    """Keys as fields are named. Two spellings of one key leave fewer entries."""
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     table = read_toml(path, "--config")
-    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    settings = respelled(table)
     if len(settings) < len(table):
         raise SetupError(f"--config {str(path)!r} gives one setting under two spellings; keep one")
     return settings

@@ -7,11 +7,13 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
+
+from tests import blocks
 
 BASE_PATH = f"{sys.base_prefix}/bin:/usr/bin:/usr/sbin"
 _BASE = "/usr", "/bin", "/lib", "/lib64", "/sys", sys.base_prefix
@@ -31,12 +33,7 @@ def sandbox(root, mounts, writable=False):
     return [*words, "--unshare-pid", "--as-pid-1", "--cap-add", "ALL", "--chdir", "/"]
 
 
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.2)
-    return result
+eventually = partial(blocks.eventually, seconds=60)  # containers are slow to start
 
 
 class Network:

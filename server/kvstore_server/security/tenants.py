@@ -21,7 +21,14 @@ from kvstore.tokens import TENANT_NAME, checked_token
 from kvstore.units import Rate, Size, show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.format import DATA
-from kvstore_server.settings import MIN_TIER_BYTES, DriveSpec, Settings, explain, read_toml
+from kvstore_server.settings import (
+    MIN_TIER_BYTES,
+    DriveSpec,
+    Settings,
+    explain,
+    read_toml,
+    respelled,
+)
 
 DEFAULT = "default"  # has the blocks that were stored before the node had tenants
 _FOLDER = "tenants"
@@ -40,7 +47,7 @@ class _Table(BaseModel):
     def _any_spelling(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             raise ValueError('it must be a table, such as [tenants.NAME] with token = "..."')
-        spelled = {key.lower().replace("-", "_"): value for key, value in table.items()}
+        spelled = respelled(table)
         if len(spelled) < len(table):
             raise ValueError("it gives one key under two spellings; keep one")
         if spelled.keys() - cls.model_fields.keys():  # not named, as it may be a misplaced token

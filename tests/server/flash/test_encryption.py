@@ -20,11 +20,12 @@ from kvstore_server.flash.keyfile import read_key
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
 from kvstore_server.stores import open_stores
-from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store, traces
+from tests.server.flash import test_limits
+from tests.server.flash.blocks import KIB, MIB, blocks, hits, store, traces
 from tests.server.flash.faulty import set_fault
 from tests.server.flash.test_faults import flip
 from tests.server.flash.test_format import CHAIN, CHAIN_SIZES, contents, patch, server
-from tests.server.flash.test_limits import cut_power_after, scatter
+from tests.server.flash.test_limits import scatter
 from tests.server.flash.test_restart import MIXED, flags
 
 # Never write this file again. It has two 1 MiB drives under KEY that hold CHAIN, but for its last
@@ -117,15 +118,7 @@ def test_a_bad_sector_costs_only_its_blocks(encrypted, folders):
 
 @pytest.mark.parametrize("calls", range(0, 14, 2))
 def test_a_power_cut_while_blocks_move_loses_none(encrypted, monkeypatch, calls):
-    node = encrypted(1, "4MiB", ram="1MiB")
-    kept = scatter(node)
-    cut_power_after(node, monkeypatch, "release_spare", calls)
-    large = named("large", 60)
-    node.put(large, blocks(large, 40_000))
-    assert not node.flush()
-    node.crash()
-    assert all(hits(node, kept, 512))
-    hits(node, large, 40_000)
+    test_limits.test_a_power_cut_while_blocks_move_loses_none(encrypted, monkeypatch, calls)
 
 
 def test_no_nonce_repeats_over_moves_crashes_and_a_restored_copy(encrypted, folders, monkeypatch):
