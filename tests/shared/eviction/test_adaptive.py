@@ -1,3 +1,6 @@
+import gc
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,6 +16,13 @@ from kvstore_client.simulation import SimulatedNode, keys_of
 pytestmark = pytest.mark.filterwarnings("error")
 
 SPACE = Namespace("m", "d", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_leftovers():
+    """Warnings are errors here, so another module's unclosed socket must not be collected here."""
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()
 
 
 def gain(shape, share, serve=SimulatedNode.serve, count=1500):
