@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from typing import IO, Self
@@ -19,6 +20,7 @@ class LocalNode:
         self.flags = flags
         self.address = "127.0.0.1:0"
         self._log = log
+        self._held = contextlib.ExitStack()
         self.start()
 
     def __enter__(self) -> Self:
@@ -26,6 +28,7 @@ class LocalNode:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        self._held.close()
 
     def start(self) -> None:
         """Returns once the node serves. After a stop, it starts again on the same address."""
@@ -44,6 +47,7 @@ class LocalNode:
             if_interrupted.callback(self.kill)
             line = output.readline()
             if_interrupted.pop_all()
+        self._held.close()
         if not line.startswith(_READY):
             raise ChildProcessError(f"the node exited with status {self.process.wait()}")
         self.address = line.removeprefix(_READY).strip()
@@ -51,8 +55,20 @@ class LocalNode:
     def stop(self) -> int:
         """Stops the node cleanly. Returns its exit status."""
         self.process.terminate()
-        return self.process.wait()
+        return self._wait()
 
     def kill(self) -> None:
         self.process.kill()
-        self.process.wait()
+        self._wait()
+
+    def _wait(self) -> int:
+        """Then holds the port without listening, or the system could give it to another."""
+        status = self.process.wait()
+        host, _, port = self.address.rpartition(":")
+        if host.startswith("127."):
+            self._held.close()
+            sock = self._held.enter_context(socket.socket())
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.suppress(OSError):  # it has been taken already
+                sock.bind((host, int(port)))
+        return status
