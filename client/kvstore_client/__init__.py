@@ -3,5 +3,6 @@
 from kvstore_client.async_client import AsyncClient
 from kvstore_client.client import Client
 from kvstore_client.dialer import Tls
+from kvstore_client.paged import Paged
 
-__all__ = ["AsyncClient", "Client", "Tls"]
+__all__ = ["AsyncClient", "Client", "Paged", "Tls"]

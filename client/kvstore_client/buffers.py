@@ -47,7 +47,7 @@ class Rows(Blocks):
         self._memory = flat.data
         self._prepared: tuple[slice, Views] = slice(0), []
         self.sizes = np.empty(count, SIZE)
-        self.sizes.fill(_checked(self._size))
+        self.sizes.fill(checked_size(self._size))
 
     def views(self, which: Array) -> Views:
         if run := _as_slice(which):
@@ -136,8 +136,8 @@ def check_count(given: Any, count: int) -> None:
 
 
 def checked_sizes(sizes: list[int]) -> Array:
-    _checked(min(sizes, default=1))
-    _checked(max(sizes, default=1))
+    checked_size(min(sizes, default=1))
+    checked_size(max(sizes, default=1))
     return np.array(sizes, SIZE)
 
 
@@ -207,7 +207,7 @@ def _check_writable(array: Array, writable: bool) -> None:
         raise ValueError("an output buffer is read-only; use a bytearray, an array or a tensor")
 
 
-def _checked(size: int) -> int:
+def checked_size(size: int) -> int:
     if not 1 <= size <= MAX_BLOCK_BYTES:
         raise ValueError(f"a block has {size} bytes; it must have from 1 B to 256 MiB")
     return size

@@ -1,112 +1,52 @@
-"""Blocks in a GPU's memory, which sockets and checksums cannot reach.
+"""Blocks that sockets and checksums cannot reach in place, or only a few bytes at a time.
 
-    get_into:  lane -> pinned stage -> one copy -> scratch on the GPU -> one scatter -> tensors
-    put:       the same, backwards
+A call on such blocks is cut into runs, and each run passes through a stage: contiguous host memory.
 
-A call is cut into runs that fill a stage. The GPU copies one run, on a stream of ours, while the
-next arrives. Nothing here depends on the kind of device, so the tests also run it on CPU tensors.
+    on the host:  lane -> stage -> one scatter -> pages
+    on a GPU:     lane -> pinned stage -> one copy -> scratch on the GPU -> one scatter -> tensors
+
+A put does the same backwards. A GPU copies one run, on a stream of ours, while the next arrives.
+Nothing here depends on the kind of device, so the tests also run it on CPU tensors.
 """
 
-import contextlib
 import math
-import queue
 import sys
-import threading
-import time
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, run_starts, total
+from kvstore.arrays import Array, batches, round_up, run_starts, total
+from kvstore.protocol import SIZE
+from kvstore_client import channel
 from kvstore_client.buffers import Blocks, as_blocks, check_count, checked_sizes
+from kvstore_client.channel import Stage, StreamPoint, channel_for
 from kvstore_client.deadline import Deadline
+from kvstore_client.paged import Paged
 
-STAGE_BYTES = 16 << 20  # or the largest block, if that is more
-STAGES = 12  # for each device and direction: one for each of a call's threads, and some in flight
+HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
+IN_PLACE_BYTES = 64 << 10  # pages in pieces this large are quicker to use in place than to stage
 
 _MOST_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
-_POLL_S = 0.0001
+
+# Sends or fills a stage, given its bytes and its blocks' sizes. Returns the blocks' hashes.
+Carry = Callable[[Array, Array], Array]
 
 
-class DeviceTensors:
-    """A call's tensors, with the point in the caller's stream after which they may be touched."""
+class Staged(ABC):
+    """Like `Blocks`, but its bytes can be reached only through `transfer`."""
 
-    def __init__(self, given: Any, device: Any) -> None:
-        self.given, self.device = given, device
-        self.ready = _channel(device, False).record_current_stream()
+    sizes: Array
 
+    @abstractmethod
+    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
+        """Yields each run of `which`, with its hashes, once it is sure to arrive."""
 
-def capture(given: Any) -> Any:
-    """Anything not on a device is returned as it is. Call this on the caller's own thread."""
-    if (torch := sys.modules.get("torch")) is None:  # whoever has a tensor has imported it
-        return given
-    first = given
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, torch.Tensor) and needs_staging(first):
-        return DeviceTensors(given, first.device)
-    return given
-
-
-def needs_staging(tensor: Any) -> bool:
-    return bool(tensor.is_cuda)
-
-
-class DeviceBlocks:
-    """Like `Blocks`, but its bytes can be reached only through `staged`."""
-
-    def __init__(self, tensors: DeviceTensors, count: int, writable: bool, deadline: Deadline):
-        check_count(given := tensors.given, count)
-        self._ready, self._writable, self._deadline = tensors.ready, writable, deadline
-        self._channel = _channel(tensors.device, writable)
-        self._copies: list[Any] = []  # an event for each
-        self._whole = None
-        if isinstance(given, list | tuple):
-            self._blocks = [_checked_pieces(block, tensors.device) for block in given]
-            self.sizes = checked_sizes([sum(p.nbytes for p in block) for block in self._blocks])
-        else:
-            self._whole = given
-            self.sizes = checked_sizes([given.nbytes // max(count, 1)] * count)
-
-    def runs(self, which: Array) -> Iterator[slice]:
-        return batches(self.sizes[which], STAGE_BYTES)
-
-    @contextlib.contextmanager
-    def staged(self, which: Array) -> Iterator[Blocks]:
-        """One run in host memory: to be sent, or to be filled and then copied to the device."""
-        sizes = self.sizes[which]
-        with self._channel.stage(total(sizes), self._deadline) as stage:
-            if not self._writable:
-                self._copy(stage, which).synchronize()
-            yield _split(stage.used.numpy(), sizes)
-            if self._writable:
-                self._copy(stage, which)
-
-    def finish(self) -> None:
-        """Waits until the device has stopped touching the caller's tensors."""
-        for event in self._copies:
-            event.synchronize()
-
-    def _copy(self, stage: "_Stage", which: Array) -> Any:
-        """Starts the run's copy, and returns an event for its end."""
-        pieces = self._pieces(which)
-        # Not left to the stream: a copy queued behind the caller's work could not be called off.
-        while not self._ready.query():
-            time.sleep(min(_POLL_S, self._deadline.check()))
-        stage.copied = self._channel.new_event()
-        self._copies.append(stage.copied)
-        self._channel.copy(stage.used, pieces, stage.copied)
-        return stage.copied
-
-    def _pieces(self, which: Array) -> list[Any]:
-        """Views of bytes, contiguous and flat wherever that can be had."""
-        if self._whole is None:
-            blocks = map(self._blocks.__getitem__, which.tolist())
-            return [part for block in blocks for piece in block for part in _segments(piece)]
-        runs = np.split(which, run_starts(which[1:] == which[:-1] + 1)[1:])
-        return [_as_bytes(self._whole[run.item(0) : run.item(-1) + 1]) for run in runs]
+    def finish(self) -> None:  # noqa: B027
+        """Once this returns, nothing touches the caller's memory."""
 
 
 class Subset:
@@ -117,84 +57,225 @@ class Subset:
         self.sizes: Array = whole.sizes.take(positions)
 
 
-Batch = Blocks | DeviceBlocks | Subset
+Batch = Blocks | Staged | Subset
 
 
-def as_batch(
-    given: Any, count: int, deadline: Deadline, *, writable: bool
-) -> Blocks | DeviceBlocks:
+def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> Blocks | Staged:
+    """Checks the `blocks` of a put, or the `out` of a get_into, against the number of keys."""
     if isinstance(given := capture(given), DeviceTensors):
-        return DeviceBlocks(given, count, writable, deadline)
-    return as_blocks(given, count, writable=writable)
+        kind = DevicePages if isinstance(given.given, Paged) else DeviceViews
+        return kind(given, count, writable, deadline)
+    if not isinstance(given, Paged):
+        return as_blocks(given, count, writable=writable)
+    sizes = _page_sizes(given, count, writable)
+    if given.map.piece_bytes >= IN_PLACE_BYTES:
+        return as_blocks(given.map.views(given.ids), count, writable=writable)
+    return HostPages(given, sizes, writable)
 
 
-class _Stage:
-    memory: Any = ()  # pinned, and made on first use
-    used: Any = None  # the part of it that holds the current run
-    copied: Any = None  # an event after the last copy to or from it
+def as_source(target: Batch) -> Batch | None:
+    """The `out` of a get_into as the `blocks` of a put, unless it is on a device."""
+    if isinstance(target, HostPages):
+        return HostPages(target.paged, target.sizes, writable=False)
+    return target if isinstance(target, Blocks) else None
 
 
-class Channel:
-    """One direction of one device: a side stream, its stages, and its scratch on the device."""
+class DeviceTensors:
+    """A call's tensors, with the point in the caller's stream after which they may be touched."""
 
-    def __init__(self, device: Any, to_device: bool) -> None:
-        self._torch = sys.modules["torch"]
-        self._module = self._torch.get_device_module(device)
-        self._device, self._to_device = device, to_device
-        self._stream = self._module.Stream(device)
-        self._scratch: Any = ()  # one is enough, since a stream's copies run in order
-        self._lock = threading.Lock()
-        self._stages: queue.SimpleQueue[_Stage] = queue.SimpleQueue()
-        for _ in range(STAGES):
-            self._stages.put(_Stage())
+    def __init__(self, given: Any, device: Any) -> None:
+        self.given, self.device = given, device
+        self.ready = StreamPoint(channel_for(device, False))
 
-    def new_event(self) -> Any:
-        return self._module.Event()
 
-    def record_current_stream(self) -> Any:
-        event = self.new_event()
-        event.record(self._module.current_stream(self._device))
-        return event
+def capture(given: Any) -> Any:
+    """Anything not on a device is returned as it is. Call this on the caller's own thread."""
+    if (torch := sys.modules.get("torch")) is None:  # whoever has a tensor has imported it
+        return given
+    first = given.map.layers if isinstance(given, Paged) else given
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, torch.Tensor) and needs_staging(first):
+        return DeviceTensors(given, first.device)
+    return given
 
-    @contextlib.contextmanager
-    def stage(self, size: int, deadline: Deadline) -> Iterator[_Stage]:
-        """The stage that has been idle longest. It may be given back with its copy under way."""
-        stage = None
-        while stage is None:
-            with contextlib.suppress(queue.Empty):
-                stage = self._stages.get(timeout=deadline.next_wait_s())
-        try:
-            if stage.copied:
-                stage.copied.synchronize()
-            if len(stage.memory) < size:
-                stage.memory = self._allocate(size, "cpu", pin_memory=self._device.type != "cpu")
-            stage.used = stage.memory[:size]
-            yield stage
-        finally:
-            self._stages.put(stage)
 
-    def copy(self, host: Any, pieces: list[Any], done: Any) -> None:
-        self.enqueue(lambda: self._copy(host, pieces), done)
+def needs_staging(tensor: Any) -> bool:
+    """Tests replace this, to send CPU tensors down the path of a GPU's."""
+    return bool(tensor.is_cuda)
 
-    def enqueue(self, work: Callable[[], None], done: Any) -> None:
-        with (
-            self._lock,
-            self._torch.inference_mode(),  # nothing else may write to a tensor that was made in it
-            self._torch.accelerator.device_index(self._device.index),  # a new thread starts on 0
-            self._module.stream(self._stream),
-        ):
+
+class HostPages(Staged):
+    """A paged cache in host memory."""
+
+    def __init__(self, paged: Paged, sizes: Array, writable: bool) -> None:
+        self.paged, self.sizes, self._writable = paged, sizes, writable
+
+    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
+        pages, ids = self.paged.map, self.paged.ids.take(which)
+        most = max(HOST_STAGE_BYTES // (pages.block_bytes + pages.index_bytes), 1)
+        stage = np.empty(min(most, len(ids)) * pages.block_bytes * self._writable, np.uint8)
+        for start in range(0, len(ids), most):
+            run = slice(start, min(start + most, len(ids)))
+            rows, sizes = pages.rows(ids[run]), self.sizes[run]
+            if self._writable:
+                hashes = carry(stage[: len(rows) * pages.block_bytes], sizes)
+                pages.scatter(rows, stage)
+            else:
+                hashes = carry(pages.gathered(rows), sizes)
+            yield run, hashes
+
+
+class DeviceBlocks(Staged):
+    """Blocks on a device. A subclass knows how they lie there."""
+
+    _extra_bytes = 0  # the room that each block needs in a stage, besides its own
+
+    def __init__(self, tensors: DeviceTensors, writable: bool, deadline: Deadline) -> None:
+        self._ready, self._writable, self._deadline = tensors.ready, writable, deadline
+        self._channel = channel_for(tensors.device, writable)
+        self._copies: list[Any] = []  # an event for each
+
+    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
+        runs = batches(self.sizes[which].astype(np.int64) + self._extra_bytes, channel.STAGE_BYTES)
+        return (self._fill if self._writable else self._send)(which, runs, carry)
+
+    def finish(self) -> None:
+        for event in self._copies:
+            self._channel.wait(event)
+
+    def _send(
+        self, which: Array, runs: Iterator[slice], carry: Carry
+    ) -> Iterator[tuple[slice, Array]]:
+        self._ready.wait(self._deadline)
+        for run in runs:
+            stage = self._channel.take_stage(self._deadline)
             try:
-                work()
+                self._start_copy(stage, which[run])
+                hashes = self._carry(stage, which[run], carry)
             finally:
-                done.record(self._stream)
+                self._channel.give_back(stage)
+            yield run, hashes
+
+    def _fill(
+        self, which: Array, runs: Iterator[slice], carry: Carry
+    ) -> Iterator[tuple[slice, Array]]:
+        """While the caller's stream is busy, this goes on filling stages as long as any is idle."""
+        stages: deque[Stage] = deque()
+        filled: deque[tuple[slice, Array]] = deque()  # the run in each, and its hashes
+
+        def copy_filled() -> Iterator[tuple[slice, Array]]:
+            while filled:
+                # Not left to our stream: a copy queued behind the caller's work could not be
+                # called off at the deadline.
+                self._ready.wait(self._deadline)
+                self._start_copy(stages[0], which[filled[0][0]])
+                self._channel.give_back(stages.popleft())
+                yield filled.popleft()
+
+        try:
+            for run in runs:
+                # Waiting for a stage while holding others could deadlock with another thread.
+                if (stage := self._channel.take_idle_stage()) is None:
+                    yield from copy_filled()
+                    stage = self._channel.take_stage(self._deadline)
+                stages.append(stage)
+                filled.append((run, self._carry(stage, which[run], carry)))
+                if self._ready.reached:
+                    yield from copy_filled()
+            yield from copy_filled()
+        finally:
+            for stage in stages:
+                self._channel.give_back(stage)
+
+    def _carry(self, stage: Stage, which: Array, carry: Carry) -> Array:
+        sizes = self.sizes[which]
+        return carry(self._memory(stage, which).numpy()[: total(sizes)], sizes)
+
+    def _memory(self, stage: Stage, which: Array) -> Any:
+        size = total(self.sizes[which]) + len(which) * self._extra_bytes
+        return self._channel.memory_of(stage, size)
+
+    def _start_copy(self, stage: Stage, which: Array) -> None:
+        work = self._prepare_copy(self._memory(stage, which), which)
+        stage.copied = self._channel.new_event()
+        self._copies.append(stage.copied)
+        self._channel.enqueue(work, stage.copied)
+
+    @abstractmethod
+    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
+        """The work for our stream that copies these blocks to or from a stage's memory."""
+
+    def _move(self, nearer_caller: list[Any], nearer_host: list[Any]) -> None:
+        targets, sources = nearer_caller, nearer_host
+        if not self._writable:
+            targets, sources = sources, targets
+        if len(targets) == 1:
+            targets[0].copy_(sources[0], non_blocking=True)
+        else:
+            sys.modules["torch"]._foreach_copy_(targets, sources)
+
+
+class DevicePages(DeviceBlocks):
+    """A paged cache. A run's index follows its blocks in the stage, so it too is pinned."""
+
+    def __init__(self, tensors: DeviceTensors, count: int, writable: bool, deadline: Deadline):
+        super().__init__(tensors, writable, deadline)
+        self._paged: Paged = tensors.given
+        self.sizes = _page_sizes(self._paged, count, writable)
+        padding = round_up(self._paged.block_bytes, 8) - self._paged.block_bytes  # aligns the index
+        self._extra_bytes = padding + self._paged.map.index_bytes
+
+    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
+        pages = self._paged.map
+        rows = pages.rows(self._paged.ids.take(which))
+        blocks, index = slice(len(which) * pages.block_bytes), slice(len(host) - rows.nbytes, None)
+        host.numpy()[index] = rows.reshape(-1).view(np.uint8)
+
+        def copy() -> None:
+            scratch = self._channel.scratch(len(host))
+            rows_there = scratch[index].view(sys.modules["torch"].int64).view(rows.shape)
+            if self._writable:
+                scratch.copy_(host, non_blocking=True)
+                pages.scatter(rows_there, scratch)
+            else:
+                scratch[index].copy_(host[index], non_blocking=True)
+                pages.gather(rows_there, scratch)
+                host[blocks].copy_(scratch[blocks], non_blocking=True)
+
+        return copy
+
+
+class DeviceViews(DeviceBlocks):
+    """One tensor whose first axis is the blocks, or a view or a list of views for each."""
+
+    def __init__(self, tensors: DeviceTensors, count: int, writable: bool, deadline: Deadline):
+        super().__init__(tensors, writable, deadline)
+        check_count(given := tensors.given, count)
+        self._whole = None
+        if isinstance(given, list | tuple):
+            self._blocks = [_checked_pieces(block, tensors.device) for block in given]
+            self.sizes = checked_sizes([sum(p.nbytes for p in block) for block in self._blocks])
+        else:
+            self._whole = given
+            self.sizes = checked_sizes([given.nbytes // max(count, 1)] * count)
+
+    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
+        return partial(self._copy, host, self._pieces(which))
+
+    def _pieces(self, which: Array) -> list[Any]:
+        """Views of bytes, contiguous and flat wherever that can be had."""
+        if self._whole is None:
+            blocks = map(self._blocks.__getitem__, which.tolist())
+            return [part for block in blocks for piece in block for part in _segments(piece)]
+        runs = np.split(which, run_starts(which[1:] == which[:-1] + 1)[1:])
+        return [_as_bytes(self._whole[run.item(0) : run.item(-1) + 1]) for run in runs]
 
     def _copy(self, host: Any, pieces: list[Any]) -> None:
         if len(pieces) == 1 and pieces[0].ndim == 1:
             return self._move(pieces, [host])
-        if len(self._scratch) < len(host):
-            self._scratch = self._allocate(len(host), self._device)
-        scratch = self._scratch[: len(host)]
-        if self._to_device:
+        scratch = self._channel.scratch(len(host))
+        if self._writable:
             self._move([scratch], [host])
         places = scratch.split([piece.numel() for piece in pieces])
         flat = [n for n, piece in enumerate(pieces) if piece.ndim == 1]
@@ -203,25 +284,17 @@ class Channel:
         for piece, place in zip(pieces, places, strict=True):
             if piece.ndim > 1:  # on its own, as it would slow the others to one kernel each
                 self._move([piece], [place.view(piece.shape)])
-        if not self._to_device:
+        if not self._writable:
             self._move([scratch], [host])
         return None
 
-    def _move(self, nearer_caller: list[Any], nearer_host: list[Any]) -> None:
-        targets, sources = nearer_caller, nearer_host
-        if not self._to_device:
-            targets, sources = sources, targets
-        if len(targets) == 1:
-            targets[0].copy_(sources[0], non_blocking=True)
-        else:
-            self._torch._foreach_copy_(targets, sources)
 
-    def _allocate(self, size: int, device: Any, **options: Any) -> Any:
-        size = max(size, STAGE_BYTES)
-        return self._torch.empty(size, dtype=self._torch.uint8, device=device, **options)
-
-
-_channel = cache(Channel)
+def _page_sizes(paged: Paged, count: int, writable: bool) -> Array:
+    """Checks the pages for this call, and returns the size of each block."""
+    check_count(paged, count)
+    if writable:
+        paged.check_writable()
+    return np.full(count, paged.block_bytes, SIZE)
 
 
 def _checked_pieces(block: Any, device: Any) -> list[Any]:
@@ -250,9 +323,3 @@ def _as_bytes(tensor: Any) -> Any:
     if tensor.dtype is byte and tensor.stride() == (1,):
         return tensor
     return tensor.detach().as_strided([tensor.numel()], [1]).view(byte)
-
-
-def _split(memory: Array, sizes: Array) -> Blocks:
-    alike = sizes.min() == sizes.max()
-    blocks = memory.reshape(len(sizes), -1) if alike else np.split(memory, sizes.cumsum()[:-1])
-    return as_blocks(blocks, len(sizes), writable=True)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore import Namespace
-from kvstore_client import AsyncClient, Client, staging
+from kvstore_client import AsyncClient, Client, channel, staging
 from tests.blocks import eventually
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -28,7 +28,8 @@ class SlowStream:
     def __init__(self):
         self.pending = collections.deque()
         self.most_pending = 0
-        self.caller_is_busy = False
+        self.caller_is_idle = threading.Event()
+        self.caller_is_idle.set()
         self._lock = threading.Lock()
 
     def enqueue(self, work, done):
@@ -37,6 +38,8 @@ class SlowStream:
             self.most_pending = max(self.most_pending, len(self.pending))
 
     def run_until(self, event):
+        if hasattr(event, "is_callers"):
+            self.caller_is_idle.wait()
         with self._lock, torch.inference_mode():
             while any(done is event for _, done in self.pending):
                 self.pending.popleft()[0]()
@@ -44,11 +47,11 @@ class SlowStream:
 
 @pytest.fixture
 def small_stages(monkeypatch):
-    monkeypatch.setattr(staging, "STAGE_BYTES", STAGE_BYTES)
-    monkeypatch.setattr(staging, "STAGES", 3)
-    staging._channel.cache_clear()
+    monkeypatch.setattr(channel, "STAGE_BYTES", STAGE_BYTES)
+    monkeypatch.setattr(channel, "STAGES", 3)
+    channel.channel_for.cache_clear()
     yield
-    staging._channel.cache_clear()
+    channel.channel_for.cache_clear()
 
 
 @pytest.fixture
@@ -59,9 +62,10 @@ def staged(small_stages, monkeypatch):
 @pytest.fixture
 def stream(staged, monkeypatch):
     slow = SlowStream()
-    monkeypatch.setattr(staging.Channel, "enqueue", slow.enqueue)
+    monkeypatch.setattr(channel.Channel, "enqueue", slow.enqueue)
     monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda event: slow.run_until(event))
-    monkeypatch.setattr(torch.cpu.Event, "query", lambda _: not slow.caller_is_busy)
+    monkeypatch.setattr(torch.cpu.Event, "query", lambda _: slow.caller_is_idle.is_set())
+    monkeypatch.setattr(torch.cpu.Event, "record", lambda e, _: setattr(e, "is_callers", True))
     yield slow
     assert not slow.pending
 
@@ -206,18 +210,18 @@ def test_copies_to_the_device_overlap_the_transfer(store, stream):
     source = noise(12, STAGE_BYTES // 2)
     assert store.put(keys_for(12), source).all()
     assert store.get_into(keys_for(12), torch.zeros_like(source)).all()
-    assert stream.most_pending == staging.STAGES
+    assert stream.most_pending == channel.STAGES
 
 
 def test_a_run_takes_one_copy_and_one_scatter(store, staged, monkeypatch):
     source, form, moves = noise(3, 2, 50, 4, 8), FORMS["a view a layer"], []
-    move = staging.Channel._move
+    move = staging.DeviceBlocks._move
 
     def count(self, pieces, places):
         moves.append(len(pieces))
         move(self, pieces, places)
 
-    monkeypatch.setattr(staging.Channel, "_move", count)
+    monkeypatch.setattr(staging.DeviceBlocks, "_move", count)
     assert store.put(keys_for(50), form(source)).all()
     assert store.get_into(keys_for(50), form(torch.zeros_like(source))).all()
     assert moves == [300, 1, 1, 300]
@@ -228,13 +232,13 @@ def test_nothing_is_touched_until_the_callers_stream_gets_there(store, stream):
     target = torch.zeros_like(source)
     assert store.put(keys_for(4), source).all()
 
-    stream.caller_is_busy = True
+    stream.caller_is_idle.clear()
     assert not store.get_into(keys_for(4), target, timeout=0.2).any()
     assert not store.put(keys_for(4, "b"), source, timeout=0.2).any()
     assert not target.any()
     assert not store.contains(keys_for(4, "b")).any()
 
-    threading.Timer(0.1, setattr, [stream, "caller_is_busy", False]).start()
+    threading.Timer(0.1, stream.caller_is_idle.set).start()
     assert store.get_into(keys_for(4), target).all()
     assert raw(target) == raw(source)
 
@@ -253,7 +257,7 @@ def test_no_copy_outlives_a_failed_call(start_node, connect, stream, monkeypatch
             raise KeyboardInterrupt
         node.process.send_signal(fault)
 
-    monkeypatch.setattr(staging.Channel, "enqueue", enqueue_and_fail)
+    monkeypatch.setattr(channel.Channel, "enqueue", enqueue_and_fail)
     if fault is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             store.get_into(keys, target)
@@ -262,7 +266,7 @@ def test_no_copy_outlives_a_failed_call(start_node, connect, stream, monkeypatch
         assert 0 < hit.sum() < len(keys)
         assert raw(target[hit]) == raw(source[hit])
     assert not stream.pending
-    assert staging._channel(target.device, True)._stages.qsize() == staging.STAGES
+    assert channel.channel_for(target.device, True)._stages.qsize() == channel.STAGES
 
 
 def test_a_cluster_fills_tensors_and_its_near_cache(device, start_node):

@@ -7,10 +7,10 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Array
-from kvstore_client.buffers import Blocks, as_blocks
+from kvstore_client.buffers import as_blocks
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch, Subset
+from kvstore_client.staging import Batch, Subset, as_source
 from kvstore_client.transfer import copy_from, move_and_hash
 
 
@@ -51,7 +51,8 @@ class Into:
         return int(self._target.sizes[rows].sum())
 
     def source(self, rows: Array) -> Batch | None:
-        return Subset(self._target, rows) if isinstance(self._target, Blocks) else None
+        whole = as_source(self._target)
+        return None if whole is None else Subset(whole, rows)
 
 
 class Listing:

@@ -1,0 +1,141 @@
+"""One direction of one device: a side stream, pinned stages, and scratch memory on the device.
+
+Every call into CUDA is made here, by two rules. It runs under the channel's device, because a new
+thread starts on device 0, and a call there would create a context that takes hundreds of MiB. And a
+wait puts its thread to sleep, because CUDA's default is to spin on a core that the engine needs.
+"""
+
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+from kvstore_client.deadline import Deadline
+from kvstore_client.threads import submit
+
+STAGE_BYTES = 16 << 20  # or the largest block, if that is more
+STAGES = 12  # one for each of a call's threads, and some in flight
+
+
+class Stage:
+    memory: Any = ()  # pinned, and made on first use
+    copied: Any = None  # an event after the last copy to or from it
+
+
+class Channel:
+    def __init__(self, device: Any) -> None:
+        self._torch = sys.modules["torch"]
+        self._device, self._module = device, self._torch.get_device_module(device)
+        # Tests stage CPU tensors too. That module has no guard, pinning or choice of events.
+        self._is_gpu = self._module is not self._torch.cpu
+        with self._on_device():
+            self._stream = self._module.Stream(device)
+        self._scratch: Any = ()  # one is enough, since a stream's copies run in order
+        self._lock = threading.Lock()
+        self._waiters = ThreadPoolExecutor(STAGES, "kvstore-stream")
+        self._stages: queue.SimpleQueue[Stage] = queue.SimpleQueue()
+        for _ in range(STAGES):
+            self._stages.put(Stage())
+
+    def new_event(self) -> Any:
+        with self._on_device():
+            return self._module.Event(blocking=True) if self._is_gpu else self._module.Event()
+
+    def record_current_stream(self) -> Any:
+        event = self.new_event()
+        with self._on_device():
+            event.record(self._module.current_stream(self._device))
+        return event
+
+    def wait(self, event: Any) -> None:
+        """Only for our own stream's events, since this wait has no deadline."""
+        with self._on_device():
+            event.synchronize()
+
+    def watch(self, event: Any) -> "Future[None] | None":
+        """Waits on another thread, as CUDA's own wait has no timeout. None if there is no need."""
+        with self._on_device():
+            if event.query():
+                return None
+        return submit(self._waiters, lambda: self.wait(event))
+
+    def take_stage(self, deadline: Deadline) -> Stage:
+        """The one that has been idle longest."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._stages.get(timeout=deadline.next_wait_s())
+
+    def take_idle_stage(self) -> Stage | None:
+        with contextlib.suppress(queue.Empty):
+            return self._stages.get_nowait()
+        return None
+
+    def give_back(self, stage: Stage) -> None:
+        """Its copy may still be under way."""
+        self._stages.put(stage)
+
+    def memory_of(self, stage: Stage, size: int) -> Any:
+        """That many bytes of the stage, once its last copy has ended."""
+        if stage.copied:
+            self.wait(stage.copied)
+        if len(stage.memory) < size:
+            stage.memory = self._allocate(size, "cpu", pin_memory=self._is_gpu)
+        return stage.memory[:size]
+
+    def scratch(self, size: int) -> Any:
+        """Only for the work that `enqueue` is running."""
+        if len(self._scratch) < size:
+            self._scratch = ()  # first, so that the old and the new need not both fit
+            self._scratch = self._allocate(size, self._device)
+        return self._scratch[:size]
+
+    def enqueue(self, work: Callable[[], None], done: Any) -> None:
+        with (
+            self._lock,
+            self._torch.inference_mode(),  # nothing else may write to a tensor that was made in it
+            self._on_device(),
+            self._module.stream(self._stream),
+        ):
+            try:
+                work()
+            finally:
+                done.record(self._stream)
+
+    def _on_device(self) -> Any:
+        return self._module.device(self._device) if self._is_gpu else contextlib.nullcontext()
+
+    def _allocate(self, size: int, device: Any, **options: Any) -> Any:
+        size = max(size, STAGE_BYTES)
+        with self._on_device():
+            return self._torch.empty(size, dtype=self._torch.uint8, device=device, **options)
+
+
+@cache
+def channel_for(device: Any, to_device: bool) -> Channel:
+    """Each direction has its own, so that a load never waits behind a save."""
+    return Channel(device)
+
+
+class StreamPoint:
+    """A point in the calling thread's current stream, which any thread can then wait for."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._watch = channel.watch(channel.record_current_stream())
+
+    @property
+    def reached(self) -> bool:
+        return self._watch is None or self._watch.done()
+
+    def wait(self, deadline: Deadline) -> None:
+        while self._watch:
+            try:
+                return self._watch.result(deadline.next_wait_s())
+            except CancelledError:
+                raise TimeoutError("no thread was free to wait for the caller's stream") from None
+            except TimeoutError:
+                deadline.check()
+        return None

@@ -1,0 +1,295 @@
+"""Where a paged cache's bytes lie, and how a run of blocks is gathered from them or scattered.
+
+An operation for each layer would cost more than the bytes do. So layers whose pages have the same
+shape form a group, and one array spans all of a group's memory, even across allocations:
+
+    memory   | layer 0: page page page |   anything   | layer 1: page page page |
+    rows                0    1    2      3    4    5             6    7    8
+
+A row starts at every address where a page could, so rows may overlap, and most are not pages at
+all. Only the rows of real pages are ever touched, by one indexed copy for the whole group. Never
+copy, print or reduce such an array as a whole: that would read memory which is not ours.
+
+NumPy and torch index alike, so the same code serves the host and a device.
+"""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore_client.buffers import checked_size
+
+_WIDEST_WORD_BYTES = 8  # a GPU's thread copies one word, so wide words take fewer threads
+_MOST_ARRAY_BYTES = 1 << 62  # NumPy and torch count an array's bytes in 63 bits
+
+
+class Axis(NamedTuple):
+    length: int
+    stride: int  # in bytes
+
+
+class Region(NamedTuple):
+    """Strided bytes. The last axis is always contiguous, and counts bytes."""
+
+    start: int  # an address, or an offset into a run of blocks
+    axes: tuple[Axis, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.length for axis in self.axes)
+
+    def in_words(self, word: int) -> tuple[list[int], list[int]]:
+        """The shape, and the strides in bytes."""
+        *outer, last = self.axes
+        shape = [*(axis.length for axis in outer), last.length // word]
+        return shape, [*(axis.stride for axis in outer), word]
+
+
+class _Layer(NamedTuple):
+    page: Region  # its first
+    page_stride: int
+    offset: int  # of its page, in a block
+
+
+class _Group(NamedTuple):
+    """Layers with pages of one shape, which come at even intervals in a block."""
+
+    rows: Region  # in the cache: [row, *page]
+    place: Region  # in one block: [layer, *page]
+    first_rows: Array  # each layer's page 0
+    rows_per_page: int
+
+
+class PageMap:
+    """Checked layers. It keeps their memory alive, so its addresses stay right."""
+
+    def __init__(self, layers: Iterable[Any]) -> None:
+        self.layers = tuple(map(_checked_layer, layers))
+        if not self.layers:
+            raise ValueError("a paged cache needs at least one layer")
+        if len(devices := {str(getattr(layer, "device", "cpu")) for layer in self.layers}) > 1:
+            raise TypeError(f"all layers must be on one device, not on {sorted(devices)}")
+        self.pages = min(map(len, self.layers))
+        self.read_only = any(
+            isinstance(layer, np.ndarray) and not layer.flags.writeable for layer in self.layers
+        )
+        self._joined = _joined(self.layers)
+        self.block_bytes = checked_size(sum(layer.page.size for layer in self._joined))
+        pieces = sum(layer.page.size // layer.page.axes[-1].length for layer in self._joined)
+        self.piece_bytes = self.block_bytes // pieces  # the mean size of a contiguous piece
+        self._word = _widest_word(self._joined)
+        self._groups = [
+            group for alike in _alike(self._joined) for group in _groups(alike, max(self.pages, 1))
+        ]
+        self._first_rows = np.concatenate([group.first_rows for group in self._groups])
+        counts = [len(group.first_rows) for group in self._groups]
+        self._rows_per_page = np.repeat([group.rows_per_page for group in self._groups], counts)
+        ends = np.cumsum(counts).tolist()
+        self._columns = [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
+        self.index_bytes = self._first_rows.nbytes  # of `rows`, for each block
+
+    def rows(self, ids: Array) -> Array:
+        """The index for `gather` and `scatter`: for each of these pages, its row in each layer."""
+        rows: Array = ids[:, None] * self._rows_per_page + self._first_rows
+        return rows
+
+    def scatter(self, rows: Any, run: Any) -> None:
+        """`run` is the blocks' bytes, back to back. Both are arrays, or both are tensors."""
+        for cache, index, place in self._operands(rows, run):
+            if isinstance(run, np.ndarray) or not _is_deterministic():
+                cache[index] = place
+                continue
+            # In this mode CUDA's indexed write makes a copy of the whole of `cache`.
+            for row, page in zip(index.flatten().tolist(), _unbind_twice(place), strict=True):
+                cache[row].copy_(page)
+
+    def gather(self, rows: Any, run: Any) -> None:
+        """The reverse of `scatter`."""
+        for cache, index, place in self._operands(rows, run):
+            if isinstance(run, np.ndarray):
+                place[...] = cache[index]
+            else:  # the same, without a temporary tensor
+                sys.modules["torch"].ops.aten.index.Tensor_out(cache, [index], out=place)
+
+    def gathered(self, rows: Array) -> Array:
+        """Like `gather` on the host, into new memory. For one group that spares a copy."""
+        if len(self._groups) == 1:
+            run: Array = self._arrays[0][rows].reshape(-1).view(np.uint8)
+        else:
+            self.gather(rows, run := np.empty(len(rows) * self.block_bytes, np.uint8))
+        return run
+
+    def views(self, ids: Array) -> list[list[Array]]:
+        """For each of these pages, a view of every layer. On the host only."""
+        return [[layer[page] for layer in self._byte_layers] for page in ids.tolist()]
+
+    def _operands(self, rows: Any, run: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """For each group: its rows in the cache, which to copy, and their place in `run`."""
+        on_host = isinstance(run, np.ndarray)
+        caches, view = (self._arrays, _array_in) if on_host else (self._tensors, _tensor_in)
+        blocks = Axis(len(rows), self.block_bytes)
+        for group, cache, columns in zip(self._groups, caches, self._columns, strict=True):
+            place = Region(group.place.start, (blocks, *group.place.axes))
+            yield cache, rows[:, columns], view(run, place, self._word)
+
+    @cached_property
+    def _arrays(self) -> list[Array]:
+        return [self._array_at(group.rows, self._word) for group in self._groups]
+
+    @cached_property
+    def _tensors(self) -> list[Any]:
+        return [_tensor_at(group.rows, self._word, self.layers[0].device) for group in self._groups]
+
+    @cached_property
+    def _byte_layers(self) -> list[Array]:
+        return [
+            self._array_at(Region(page.start, (Axis(self.pages, stride), *page.axes)), 1)
+            for page, stride, _ in self._joined
+        ]
+
+    def _array_at(self, region: Region, word: int) -> Array:
+        shape, strides = region.in_words(word)
+        interface = {
+            "version": 3,
+            "data": (region.start, self.read_only),
+            "typestr": f"<u{word}",
+            "shape": tuple(shape),
+            "strides": tuple(strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owners=self.layers))
+
+
+def _checked_layer(layer: Any) -> Any:
+    """A new view, which still has this memory and shape if the caller's is given others."""
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    if torch and isinstance(layer, torch.Tensor):
+        if not (layer.is_cpu or layer.is_cuda):
+            raise TypeError(f"a layer is on {layer.device}; all must be on the CPU or on CUDA")
+        if layer.layout != torch.strided or layer.is_conj() or layer.is_neg():
+            raise TypeError("a layer must be a dense tensor that holds its values as they are")
+        layer = layer.detach()
+    elif isinstance(layer, np.ndarray):
+        if layer.dtype.hasobject:
+            raise TypeError("a layer must hold numbers, not Python objects")
+        layer = np.asarray(layer).view()
+    else:
+        raise TypeError(f"a layer must be an array or a tensor, not {type(layer).__name__}")
+    if not layer.ndim:
+        raise TypeError("a layer's first axis must be its pages, but one has no axes")
+    return layer
+
+
+def _first_page(layer: Any) -> tuple[Region, int]:
+    """With as few axes as can be. Also returns the stride from one page to the next."""
+    if isinstance(layer, np.ndarray):
+        address, strides = layer.ctypes.data, layer.strides
+    else:
+        address, strides = layer.data_ptr(), tuple(n * layer.itemsize for n in layer.stride())
+    axes = [Axis(layer.itemsize, 1)]
+    for length, stride in zip(layer.shape[:0:-1], strides[:0:-1], strict=True):
+        if stride == axes[0].length * axes[0].stride:
+            axes[0] = Axis(length * axes[0].length, axes[0].stride)
+        elif length != 1:
+            axes.insert(0, Axis(length, stride))
+    return Region(address, tuple(axes)), strides[0]
+
+
+def _joined(given: Iterable[Any]) -> list[_Layer]:
+    """A layer whose pages each go on where those of the last one end becomes a part of that one."""
+    layers: list[_Layer] = []
+    offset = 0
+    for page, page_stride in map(_first_page, given):
+        if not page.size:
+            continue
+        if layers and _continues(last := layers[-1], page, page_stride):
+            longer = Region(last.page.start, (Axis(last.page.size + page.size, 1),))
+            layers[-1] = last._replace(page=longer)
+        else:
+            layers.append(_Layer(page, page_stride, offset))
+        offset += page.size
+    return layers
+
+
+def _continues(last: _Layer, page: Region, page_stride: int) -> bool:
+    contiguous = len(last.page.axes) == len(page.axes) == 1
+    adjacent = last.page.start + last.page.size == page.start
+    return contiguous and adjacent and last.page_stride == page_stride
+
+
+def _widest_word(layers: list[_Layer]) -> int:
+    """The most bytes that can be copied as one aligned integer, everywhere."""
+    word = _WIDEST_WORD_BYTES
+    for page, page_stride, _ in layers:
+        *outer, last = page.axes
+        word = math.gcd(word, page.start, page_stride, last.length, *(a.stride for a in outer))
+    return word
+
+
+def _alike(layers: list[_Layer]) -> Iterator[list[_Layer]]:
+    """Sorts layers into lists with one shape of page, and even intervals in a block."""
+    kinds: dict[object, list[list[_Layer]]] = defaultdict(lambda: [[]])
+    for layer in layers:
+        lists = kinds[layer.page.axes, layer.page_stride]
+        last = lists[-1]
+        if len(last) > 1 and layer.offset - last[-1].offset != last[1].offset - last[0].offset:
+            lists.append([])
+        lists[-1].append(layer)
+    for lists in kinds.values():
+        yield from lists
+
+
+def _groups(layers: list[_Layer], pages: int) -> list[_Group]:
+    """One group, unless the layers lie so far apart that no array could span them."""
+    page, page_stride, offset = layers[0]
+    starts = [layer.page.start for layer in layers]
+    reach = (pages - 1) * page_stride  # negative in a reversed array
+    lowest, highest = min(starts) + min(reach, 0), max(starts) + max(reach, 0)
+    row_stride = math.gcd(page_stride, *(start - lowest for start in starts)) or _WIDEST_WORD_BYTES
+    rows = Region(lowest, (Axis((highest - lowest) // row_stride + 1, row_stride), *page.axes))
+    if rows.size > _MOST_ARRAY_BYTES and (half := len(layers) // 2):
+        return _groups(layers[:half], pages) + _groups(layers[half:], pages)
+    packed = [
+        Axis(axis.length, math.prod(inner.length for inner in page.axes[n + 1 :]))
+        for n, axis in enumerate(page.axes)
+    ]
+    interval = layers[1].offset - offset if len(layers) > 1 else page.size
+    place = Region(offset, (Axis(len(layers), interval), *packed))
+    first_rows = (np.array(starts, np.int64) - lowest) // row_stride
+    return [_Group(rows, place, first_rows, page_stride // row_stride)]
+
+
+def _array_in(run: Array, region: Region, word: int) -> Array:
+    shape, strides = region.in_words(word)
+    return np.ndarray(shape, f"<u{word}", run.data, region.start, strides)
+
+
+def _tensor_in(run: Any, region: Region, word: int) -> Any:
+    torch = sys.modules["torch"]
+    words = run.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[word])
+    shape, strides = region.in_words(word)
+    offset = words.storage_offset() + region.start // word
+    return words.as_strided(shape, [stride // word for stride in strides], offset)
+
+
+def _tensor_at(region: Region, word: int, device: Any) -> Any:
+    """It does not own its memory. A kernel can reach all of its device's, by the same addresses."""
+    torch = sys.modules["torch"]
+    size = 1 + sum((axis.length - 1) * axis.stride for axis in region.axes)
+    storage = torch._C._construct_storage_from_data_pointer(region.start, device, size)
+    memory = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+    return _tensor_in(memory, region._replace(start=0), word)
+
+
+def _is_deterministic() -> bool:
+    return bool(sys.modules["torch"].are_deterministic_algorithms_enabled())
+
+
+def _unbind_twice(tensor: Any) -> Iterator[Any]:
+    return (page for block in tensor for page in block)
