@@ -3,7 +3,7 @@
 # scheduler and config import with those of the oldest, though it cannot run a model.
 VLLM_NEWEST := .venv-vllm-newest
 VLLM_NEWEST_SETUP := $(VLLM_NEWEST)/.installed
-VLLM_NEWEST_TESTS := $(addprefix tests/engines/test_vllm_,async.py keys.py)
+VLLM_NEWEST_TESTS := $(addprefix tests/engines/test_vllm_,async.py config.py keys.py)
 
 .PHONY: test-vllm-newest
 

@@ -174,6 +174,15 @@ def gpu_config(model, **options):
         return EngineArgs(str(model), **defaults | options).create_engine_config()
 
 
+def ngram_drafts(config, count):
+    return SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=count,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+
+
 def save_model(folder):
     ModelRegistry.register_model(gpu.StandInForCausalLM.__name__, gpu.StandInForCausalLM)
     (folder / "config.json").write_text(json.dumps(_MODEL))
@@ -215,12 +224,7 @@ def stand_in_engines():
             config = gpu_config(model, **options | (engine_options or {}))
             config.parallel_config.data_parallel_size = data_parallel_size
             if drafts:
-                config.speculative_config = SpeculativeConfig(
-                    method="ngram",
-                    num_speculative_tokens=drafts,
-                    target_model_config=config.model_config,
-                    target_parallel_config=config.parallel_config,
-                )
+                config.speculative_config = ngram_drafts(config, drafts)
             engine = StandInEngine(config, Hardware(**hardware))
             return stack.enter_context(contextlib.closing(engine))
 

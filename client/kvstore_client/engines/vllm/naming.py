@@ -1,40 +1,74 @@
 """The engine's namespace: all of its settings that change a block's bytes."""
 
 import os
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import vllm
+from vllm import envs
+from vllm.platforms import current_platform
 
 from kvstore import Namespace
 from kvstore_client.engines import identity
 from kvstore_client.engines.vllm.refusals import UnsupportedError
 
-# Loaders that take their weights from somewhere other than the model's path.
-_REMOTE_FORMATS = ("ipc_cache", "modelexpress", "tensorizer")
+# The fields of vLLM's config that go into a key as they are. The functions below add a few more by
+# rules of their own. A test lists every other field, with the reason why it may be left out.
+ALWAYS_KEYED = {
+    "model_config": (
+        "dtype",
+        "quantization",
+        "quantization_config",
+        "code_revision",
+        "model_impl",
+        "model_class_overrides",
+        "disable_sliding_window",
+    ),
+    "model_config.multimodal_config": (
+        "media_io_kwargs",
+        "mm_processor_kwargs",
+        "mm_encoder_attn_dtype",
+        "video_pruning_rate",
+        "video_pruning_method",
+    ),
+    "cache_config": (
+        "cache_dtype",
+        "kv_cache_dtype_skip_layers",
+        "mamba_cache_dtype",
+        "mamba_ssm_cache_dtype",
+    ),
+    "parallel_config": (
+        "pipeline_parallel_size",
+        "decode_context_parallel_size",
+        "cp_kv_cache_interleave_size",
+    ),
+    "lora_config": ("lora_dtype", "target_modules", "enable_tower_connector_lora"),
+}
+# Add new fields here, each with its default. An engine that leaves them alone keeps its keys, and
+# so still finds the blocks that it stored with an earlier release of the connector.
+KEYED_UNLESS_DEFAULT: dict[str, dict[str, Any]] = {
+    "attention_config": {"indexer_kv_dtype": "auto"},
+    "cache_config": {"sliding_window_cache_dtype": None},
+    "load_config": {"ignore_patterns": ["original/**/*"]},
+    "speculative_config": {
+        "kv_cache_dtype": None,
+        "code_revision": None,
+        "speculator_options": None,
+        "use_heterogeneous_vocab": False,
+    },
+    "lora_config": {
+        "enable_embedding_modules": False,
+        "enable_mixed_moe_lora_format": False,
+        "enable_moe_shared_loras": False,
+    },
+}
+_LORA = "lora_config"  # it matters only to requests that have an adapter
 
-_MODEL = (
-    "dtype",
-    "quantization",
-    "quantization_config",
-    "code_revision",
-    "model_impl",
-    "model_class_overrides",
-    "disable_sliding_window",
-)
-_CACHE = ("cache_dtype", "kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype")
-_PARALLEL = (
-    "pipeline_parallel_size",
-    "decode_context_parallel_size",
-    "cp_kv_cache_interleave_size",
-)
-_MEDIA = (
-    "media_io_kwargs",
-    "mm_processor_kwargs",
-    "mm_encoder_attn_dtype",
-    "video_pruning_rate",
-    "video_pruning_method",
-)
-_LORA = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
+# Loaders that take their weights from somewhere other than the model's path.
+_REMOTE_FORMATS = ("ipc_cache", "model_share", "modelexpress", "tensorizer")
+# Loaders that pass over a model's usual files for others beside them, which may hold other weights.
+_OTHER_FILE_FORMATS = ("mistral", "npcache", "pt", "runai_streamer_sharded", "sharded_state")
 
 
 def namespace(config: Any, revision: str | None) -> Namespace:
@@ -59,7 +93,7 @@ def adapter_fingerprint(lora_request: Any) -> str:
 
 
 def adapter_settings(config: Any) -> dict[str, Any]:
-    return identity.pick(config.lora_config, _LORA)
+    return _keyed_fields(config, _LORA)
 
 
 def _weights(model: Any, load: Any) -> str:
@@ -73,21 +107,57 @@ def _weights(model: Any, load: Any) -> str:
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    model, drafting = config.model_config, config.speculative_config
-    settings = {
-        "vllm": vllm.__version__,
-        "config": identity.config_digest(model.hf_config),
-        **identity.pick(model, _MODEL),
-        **identity.pick(config.cache_config, _CACHE),
-        **identity.pick(config.parallel_config, _PARALLEL),
-        **identity.pick(model.multimodal_config, _MEDIA),
-    }
-    if config.load_config.load_format == "dummy":
-        settings["random weights"] = model.seed
+    model = config.model_config
+    settings = {"vllm": vllm.__version__, "config": identity.config_digest(model.hf_config)}
+    for section in (ALWAYS_KEYED.keys() | KEYED_UNLESS_DEFAULT.keys()) - {_LORA}:
+        settings |= _keyed_fields(config, section)
+    return settings | dict(_special_cases(config))
+
+
+def _keyed_fields(config: Any, section: str) -> dict[str, Any]:
+    values = attrgetter(section)(config)
+    fields = identity.pick(values, ALWAYS_KEYED.get(section, ()))
+    for name, default in KEYED_UNLESS_DEFAULT.get(section, {}).items():
+        # The engine may lack this section, and its version of vLLM may lack this field.
+        if (value := getattr(values, name, default)) != default:
+            fields[f"{section}.{name}"] = value
+    return fields
+
+
+def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
+    """Settings that change the bytes only in some engines."""
+    model, load, drafting = config.model_config, config.load_config, config.speculative_config
+    if load.load_format == "dummy":
+        yield "random weights", model.seed
+    if load.load_format in _OTHER_FILE_FORMATS:
+        yield "files", (load.load_format, load.model_loader_extra_config.get("pattern"))
     if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):
         # This kind of RoPE picks its factors by the length that the engine was started with.
-        settings["max_model_len"] = model.max_model_len
+        yield "max_model_len", model.max_model_len
+    if layers := _layers_with_plain_activations(model.quantization_config):
+        yield "plain activations", layers
+    if scales := getattr(model.multimodal_config, "mm_encoder_fp8_scale_path", None):
+        yield "encoder scales", identity.fingerprint(scales)
+    # A draft model's layers are in the cache too.
     if (draft := drafting and drafting.draft_model_config) and draft.model != model.model:
-        # A draft model's layers are in the cache too.
-        settings["draft"] = identity.weights(draft.model, draft.revision)
-    return settings
+        yield "draft", identity.weights(draft.model, draft.revision)
+    if drafting and drafting.quantization not in (None, model.quantization):
+        yield "draft quantization", drafting.quantization
+    if current_platform.is_rocm() and envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT:
+        # The kernels then reorder a block's bytes, which the cache's shape does not show.
+        yield "shuffled", True
+    if current_platform.is_out_of_tree() and config.additional_config:
+        # vLLM's own platforms only choose kernels by this. A plug-in may lay out its cache by it.
+        yield "platform", config.additional_config
+
+
+def _layers_with_plain_activations(quantization: Any) -> set[str]:
+    """`activation: null` turns their quantisation off, yet prints as if it had been left out."""
+    if quantization is None:
+        return set()
+    specs = {"linear": quantization.linear, "moe": quantization.moe, **(quantization.targets or {})}
+    return {
+        layers
+        for layers, spec in specs.items()
+        if "activation" in getattr(spec, "fields_set", ()) and spec.activation is None
+    }
