@@ -121,14 +121,15 @@ class StandInEngine:
     def settle(self):
         """Runs until all requests and transfers have ended, and checks that all went right."""
         self.run(lambda: not self.busy)
-        assert not self.wrong_reads
-        for answer in self.answers.values():
-            request = answer.request
-            assert answer.tokens == gpu.Text(request.prompt_token_ids).generate(len(answer.tokens))
-            if answer.finish_reason != FinishReason.ABORT:
-                assert len(answer.tokens) == request.max_tokens
+        assert not self.wrong_reads, self.wrong_reads[:4]
+        for name, answer in self.answers.items():
+            aborted = answer.finish_reason == FinishReason.ABORT
+            count = len(answer.tokens) if aborted else answer.request.max_tokens
+            expected = gpu.Text(answer.request.prompt_token_ids).generate(count)
+            assert answer.tokens == expected, f"request {name} gave the wrong tokens"
         pool = self.scheduler.kv_cache_manager.block_pool
-        assert pool.get_num_free_blocks() == len(pool.blocks) - 1  # one is the null block
+        taken = len(pool.blocks) - 1 - pool.get_num_free_blocks()  # the null block is never free
+        assert not taken, f"{taken} blocks were not freed"
 
     def forget(self):
         """Settles, and empties the engine's own prefix cache."""
