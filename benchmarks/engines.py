@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import redis
+import torch
 
 from benchmarks.report import print_table, verdict
 from tests.blocks import eventually
@@ -20,14 +21,17 @@ from tests.engines.vllm_engine import (
     BLOCK_TOKENS,
     SMOL,
     SMOL_OPTIONS,
-    SMOL_TOKEN_BYTES,
+    SMOL_TOKEN_VALUES,
     Engine,
     connector,
 )
 from tests.engines.vllm_store import Store
 
+# Models are served in bfloat16, but on a CPU that lacks it this would run for most of an hour.
+DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+TOKEN_BYTES = SMOL_TOKEN_VALUES * getattr(torch, DTYPE).itemsize
 TOKENS = 4000
-STORED_BYTES = TOKENS // BLOCK_TOKENS * BLOCK_TOKENS * SMOL_TOKEN_BYTES
+STORED_BYTES = TOKENS // BLOCK_TOKENS * BLOCK_TOKENS * TOKEN_BYTES
 RESTORES = 7
 MISSES = 12
 DECODED = 8  # tokens, after each miss
@@ -45,7 +49,7 @@ _random = np.random.default_rng(0)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, Store("--ram", "512MiB") as store:
+    with tempfile.TemporaryDirectory() as folder, Store("--ram", "1GiB") as store:
         logs, configs = Path(folder), {"none": None, "kvstore": connector(store.address)}
         # In one process, a request ends only once its save has, so all of that is counted.
         with engines_for(configs, logs, processes=False) as engines:
@@ -61,10 +65,11 @@ def main() -> None:
 @contextlib.contextmanager
 def engines_for(configs: dict[str, Any], logs: Path, processes: bool) -> Iterator[dict[str, Any]]:
     env = _TUNING | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(processes))}
+    options = SMOL_OPTIONS | {"dtype": DTYPE}
     with contextlib.ExitStack() as stack:
         engines = {
             name: stack.enter_context(
-                Engine(SMOL, logs / name, env=env, kv_transfer_config=config, **SMOL_OPTIONS)
+                Engine(SMOL, logs / name, env=env, kv_transfer_config=config, **options)
             )
             for name, config in configs.items()
         }
@@ -108,7 +113,7 @@ def time_misses(plain: Any, ours: Any, store: Store) -> tuple[float, list[float]
 def report(first_token: dict[str, float], cold: float, ratios: list[float]) -> None:
     floor, ours, theirs = (first_token[name] for name in ("none", "kvstore", "lmcache"))
     print_table(
-        [f"{TOKENS:,} tokens", "first token", "of which the restore"],
+        [f"{TOKENS:,} tokens, {DTYPE}", "first token", "of which the restore"],
         [
             ["computed", f"{cold * 1e3:,.0f} ms", ""],
             ["in the engine's own cache", f"{floor * 1e3:.0f} ms", ""],
@@ -145,7 +150,7 @@ class LMCache:
         self.valkey: Any = redis.Redis("127.0.0.1", port)
         adapter = {"type": "resp", "host": "127.0.0.1", "port": port}
         # Chunks as small as the engine's blocks, so that both stores restore the same tokens.
-        flags = f"--chunk-size {BLOCK_TOKENS} --l1-size-gb 0.25"
+        flags = f"--chunk-size {BLOCK_TOKENS} --l1-size-gb 0.5"
         self.server = stack.enter_context(LMCacheServer(adapter, logs / "server", flags)).wait()
 
     def bytes_sent(self) -> int:

@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 
 from kvstore_client.local import LocalNode
-from tests.engines.vllm_engine import SMOL, SMOL_TOKEN_BYTES
+from tests.engines.vllm_engine import SMOL, SMOL_TOKEN_VALUES
 from tests.engines.vllm_servers import serving
 
 CONTEXT = 1500
+TOKEN_BYTES = 2 * SMOL_TOKEN_VALUES  # in bfloat16
 # The paper's GPUs each had room for about a seventh of the conversations that they could serve
 # without a store. These engines have room for a larger share than that.
 OWN_CACHE_CONVERSATIONS = 3
@@ -21,7 +22,7 @@ def main() -> None:
     flags = [
         "--dtype=bfloat16",
         f"--max-model-len={2 * CONTEXT}",
-        f"--kv-cache-memory-bytes={OWN_CACHE_CONVERSATIONS * CONTEXT * SMOL_TOKEN_BYTES * 9 // 8}",
+        f"--kv-cache-memory-bytes={OWN_CACHE_CONVERSATIONS * CONTEXT * TOKEN_BYTES * 9 // 8}",
     ]
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,

@@ -8,7 +8,7 @@ ENGINES_INSTALL := $(ENGINES)/bin/uv pip install --quiet --python $(ENGINES)/bin
 .PHONY: test-engines bench-engines
 
 test-engines: $(ENGINES_SETUP)  ## Test the adapters with real engines, on the CPU
-	$(ENGINES)/bin/pytest tests/engines
+	$(ENGINES)/bin/pytest --numprocesses 2 --dist loadfile tests/engines
 
 bench-engines: $(ENGINES_SETUP)  ## Time each adapter, and vLLM with the store and without it
 	benchmarks/install-peers

@@ -40,13 +40,13 @@ def start_shared_engine(tmp_path_factory):
 @pytest.fixture(scope="module")
 def store():
     """A node for all of a module's engines."""
-    with Store("--ram", "64MiB") as node:
+    with Store("--ram", "128MiB") as node:
         yield node
 
 
 @pytest.fixture
 def secure_store(tmp_path):
-    with SecureStore(tmp_path / "secrets", "--ram", "64MiB") as node:
+    with SecureStore(tmp_path / "secrets", "--ram", "128MiB") as node:
         yield node
 
 

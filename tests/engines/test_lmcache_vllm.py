@@ -21,7 +21,7 @@ def test_a_new_engine_loads_what_another_stored_and_outlives_the_node(secure_sto
             "target": node.address,
             "timeout": 10,
             "revision": "main",
-            "dtype": "bfloat16",
+            "dtype": SMOL_OPTIONS["dtype"],
             "engine": "vllm-cpu",
             "lora": "none",
         },
@@ -30,7 +30,7 @@ def test_a_new_engine_loads_what_another_stored_and_outlives_the_node(secure_sto
     def engine(name, hash_seed):
         # vLLM fails to start its worker in a process that has imported LMCache.
         env = {"PYTHONHASHSEED": hash_seed, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        options = SMOL_OPTIONS | {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20}
+        options = SMOL_OPTIONS | {"max_model_len": 1024, "kv_cache_memory_bytes": 128 << 20}
         return Engine(
             SMOL, tmp_path / name, env=env, kv_transfer_config=server.connector, **options
         )
@@ -38,7 +38,7 @@ def test_a_new_engine_loads_what_another_stored_and_outlives_the_node(secure_sto
     def await_stored(count):
         eventually(lambda: node.figure("stored_bytes") == count * STORED_BYTES, 30)
 
-    with LMCacheServer(adapter, tmp_path / "lmcache", "--l1-size-gb 0.1") as server:
+    with LMCacheServer(adapter, tmp_path / "lmcache", "--l1-size-gb 0.2") as server:
         server.wait()
         with engine("a", "1") as a:
             computed = a.generate(PROMPT).tokens  # with nothing in any cache

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.engines.vllm_models import save_model
 from tests.engines.vllm_servers import serving
 
-FLAGS = "--skip-tokenizer-init --dtype=bfloat16 --max-model-len=2048 --kv-cache-memory-bytes=4M"
+FLAGS = "--skip-tokenizer-init --dtype=float32 --max-model-len=2048 --kv-cache-memory-bytes=8M"
 RAMP = "--users=6 --max-users=6 --context=1600 --turn=256 --reply=4 --interval=3 --latency=20"
 
 

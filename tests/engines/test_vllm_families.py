@@ -2,16 +2,17 @@
 
 from fractions import Fraction
 
-import numpy as np
 import pytest
 
 from tests.engines.vllm_engine import EngineError, connector
 from tests.engines.vllm_models import (
+    COARSE_TOLERANCE,
     FAMILIES,
     LLAMA_BLOCK_BYTES,
     OPTIONS,
     TOLERANCE,
     assert_same_logits,
+    differ,
     new_prompt,
     save_model,
 )
@@ -25,6 +26,11 @@ CHUNKED = {
 }
 
 
+def tolerance_of(family, dtype="float32"):
+    # Even in float32 and without a store, the CPU's MLA moves logits by 0.03 if a prefill is split.
+    return TOLERANCE if dtype == "float32" and family != "deepseek_v3" else COARSE_TOLERANCE
+
+
 @pytest.fixture
 def start(start_engine, store, tmp_path):
     def start(family, count=2, **options):
@@ -36,9 +42,15 @@ def start(start_engine, store, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_new_engine_gives_the_same_logits(family, start, store):
-    first, second = start(family)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    # The CPU's kernel for Qwen3-Next's linear attention takes only bfloat16.
+    [(family, "float32") for family in FAMILIES if family != "qwen3_next"]
+    + [("llama", "bfloat16"), ("qwen3_next", "bfloat16")],
+)
+def test_a_new_engine_gives_the_same_logits(family, dtype, start, store):
+    first, second = start(family, dtype=dtype)
+    tolerance = tolerance_of(family, dtype)
     prompt = new_prompt(900)
     computed = store.serve(first, prompt, logits=True)
     loaded = store.serve(second, prompt, logits=True)
@@ -47,16 +59,16 @@ def test_a_new_engine_gives_the_same_logits(family, start, store):
     assert second.metrics()["vllm:kvstore_hit_tokens"] >= 768
     assert 0 < loaded.read <= computed.stored
     assert loaded.stored == 0
-    assert_same_logits(loaded, computed)
+    assert_same_logits(loaded, computed, tolerance)
     # The comparison would notice a wrong cache.
     other = store.serve(first, new_prompt(896) + prompt[896:], logits=True)
-    assert np.abs(other.logits[0] - computed.logits[0]).max() > 4 * TOLERANCE
+    assert differ(other, computed)
 
     # The blocks vanish between the lookup and the load.
     request = second.submit(prompt, logits=True)
     second.look_up()
     store.restart()
-    assert_same_logits(second.answer(request), computed)
+    assert_same_logits(second.answer(request), computed, tolerance)
     assert second.metrics()["vllm:kvstore_failed_loads"] == 1
 
 
@@ -115,12 +127,12 @@ def test_ranks(family, parallel, blocks, share_read, start, store):
     loaded = store.serve(engine, prompt, logits=True)
     assert engine.metrics()["vllm:kvstore_hit_tokens"] == 896
     assert loaded.read == share_read * computed.stored
-    assert_same_logits(loaded, computed)
+    assert_same_logits(loaded, computed, tolerance_of(family))
 
     request = engine.submit(prompt, logits=True)
     engine.look_up()
     store.restart()
-    assert_same_logits(engine.answer(request), computed)
+    assert_same_logits(engine.answer(request), computed, tolerance_of(family))
     assert engine.metrics()["vllm:kvstore_failed_loads"] == 2
 
 

@@ -1,15 +1,19 @@
 """Engines and requests that would compute different bytes never share a block."""
 
+import os
 import shutil
+from unittest import mock
 
-import numpy as np
 import pytest
+import torch
 from PIL import Image
+from vllm import EngineArgs
 
+from kvstore_client.engines.vllm import naming
 from tests.engines import vllm_models as models
 from tests.engines.vllm_engine import EngineError, connector
 from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
-from tests.engines.vllm_models import assert_same_logits, new_prompt
+from tests.engines.vllm_models import assert_same_logits, differ, new_prompt
 
 
 @pytest.fixture
@@ -23,25 +27,37 @@ def start(start_engine, store):
     return lambda model, **options: start_engine(model, **defaults | options)
 
 
-def differ(one, other):
-    return np.abs(one.logits[0] - other.logits[0]).max() > 4 * models.TOLERANCE
-
-
 def test_settings_that_change_the_bytes_miss(start, model, store):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     changes = [
         {},
+        {"dtype": "bfloat16"},
         {"dtype": "float16"},  # as wide as bfloat16, so only the key can tell
-        {"kv_cache_dtype": "fp8"},
         {"block_size": 64},
         {"hf_overrides": rope},
         {"load_format": "dummy"},
     ]
+    if torch.cpu._is_avx512_supported():  # vLLM has no fp8 kernels for other x86 CPUs
+        changes.append({"dtype": "bfloat16", "kv_cache_dtype": "fp8"})
     prompt = new_prompt(300)
     for change, engine in [(change, start(model, **change)) for change in changes]:
         served = store.serve(engine, prompt)
         assert (served.read, bool(served.stored)) == (0, True), change
         assert engine.metrics()["vllm:kvstore_hit_tokens"] == 0, change
+
+
+def test_each_dtype_of_the_cache_has_keys_of_its_own(model):
+    """From vLLM's own configs, since most CPUs cannot run an engine with these caches."""
+
+    def key(cache_dtype):
+        arguments = EngineArgs(model=str(model), kv_cache_dtype=cache_dtype, **models.OPTIONS)
+        with mock.patch.dict(os.environ):  # which vLLM writes to
+            config = arguments.create_engine_config()
+        return naming.namespace(config, None).named(["block"])[0]
+
+    dtypes = "auto", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2"  # two pairs of equal width
+    assert len({key(dtype) for dtype in dtypes}) == len(dtypes)
+    assert key("fp8_e4m3") == key("fp8_e4m3")
 
 
 def test_a_copy_of_the_weights_hits_and_new_weights_at_the_same_path_miss(

@@ -49,7 +49,7 @@ def register(length, first=0):
 def store(tmp_path_factory):
     """Its drive is slow, so that a load from flash is long enough to interrupt."""
     folder = tmp_path_factory.mktemp("drive")
-    flags = "--ram=256MiB", f"--drive={folder}:512MiB", "--drive-limit=25MB/s"
+    flags = "--ram=512MiB", f"--drive={folder}:1GiB", "--drive-limit=50MB/s"
     with SecureStore(tmp_path_factory.mktemp("secrets"), *flags) as node:
         node.data_file = folder / "kvstore.data"
         yield node

@@ -1,21 +1,22 @@
 """A real vLLM engine in a process of its own, driven through a socket."""
 
+import multiprocessing
+import operator
 import os
-import socket
-import subprocess
-import sys
 import time
 import traceback
 import uuid
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_TOKEN_BYTES = 23_040
-SMOL_OPTIONS = {"dtype": "bfloat16", "max_model_len": 4352, "kv_cache_memory_bytes": 256 << 20}
+# In float32, since a CPU without AVX-512 takes six times as long over a prefill in 16 bits.
+SMOL_OPTIONS = {"dtype": "float32", "max_model_len": 4352, "kv_cache_memory_bytes": 512 << 20}
+SMOL_TOKEN_VALUES = 30 * 2 * 3 * 64  # layers, K and V, heads, width
+SMOL_TOKEN_BYTES = 4 * SMOL_TOKEN_VALUES
 BLOCK_TOKENS = 128  # vLLM's default on a CPU
 
 # So that nothing calls out or listens beyond this machine.
@@ -31,6 +32,11 @@ ENVIRONMENT = {
 }
 # Quick to start, and not slowed by other processes as spinning threads are.
 _QUICK = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+_SLOW_IMPORTS = [
+    "vllm.entrypoints.llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.llama",
+]
 
 
 def connector(target, role="kv_both", **settings):
@@ -55,23 +61,23 @@ class EngineError(Exception):
 
 
 class Engine:
-    """Calls to this go to a `Driver` in the other process. It starts in the background."""
+    """Calls to this go to a `Driver` in the other process. It starts in the background.
+
+    The process is a fork of one that has imported vLLM, which is most of an engine's start-up.
+    With `env` it is a new interpreter, since some variables are read only at import.
+    """
 
     def __init__(self, model, log, *, env=None, **options):
         self.log = Path(log)
-        ours, theirs = socket.socketpair()
+        self.log.write_bytes(b"")
+        context = multiprocessing.get_context("spawn" if env else "forkserver")
+        context.set_forkserver_preload(_SLOW_IMPORTS)
+        self._pipe, theirs = context.Pipe()
         env = {**os.environ, **ENVIRONMENT, **_QUICK, **(env or {})}
-        with theirs, self.log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                cwd=Path(__file__).parents[2],
-                env=env,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-        self._pipe = Connection(ours.detach())
-        self._pipe.send({"model": str(model), **options})
+        options = {"model": str(model), **options}
+        self._process = context.Process(target=serve, args=(theirs, self.log, env, options))
+        with theirs, mock.patch.dict(os.environ, env):
+            self._process.start()
         self._started = False
 
     def __getattr__(self, name):
@@ -90,11 +96,9 @@ class Engine:
 
     def close(self):
         self._pipe.close()
-        try:
-            self._process.wait(30)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._process.join(30)
+        self._process.kill()
+        self._process.join()
 
     def __enter__(self):
         return self
@@ -116,7 +120,10 @@ class Driver:
     def __init__(self, **options):
         from vllm import LLM
 
-        self.llm = LLM(**{"enforce_eager": True, "disable_log_stats": False} | options)
+        # To keep CUDA out of this process, vLLM would inspect the model's class in another one,
+        # which imports everything again.
+        with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call):
+            self.llm = LLM(**{"enforce_eager": True, "disable_log_stats": False} | options)
         self._engine = self.llm.llm_engine
         self._started = {}
         self._first_token_s = {}
@@ -199,27 +206,25 @@ class Driver:
         return os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
 
 
-def serve(pipe):
+def serve(pipe, log, env, options):
     def reply(function, *args, **kwargs):
         try:
             pipe.send((None, function(*args, **kwargs)))
         except Exception:  # noqa: BLE001 - the test raises it
             pipe.send((traceback.format_exc(), None))
 
+    os.environ.clear()  # a fork has the environment of the first engine
+    os.environ.update(env)
+    with log.open("ab") as output:
+        for descriptor in 1, 2:
+            os.dup2(output.fileno(), descriptor)
+
     drivers = []
-    reply(lambda options: drivers.append(Driver(**options)), pipe.recv())
+    reply(lambda: drivers.append(Driver(**options)))
     while drivers:
         try:
             name, args, kwargs = pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionResetError):
             drivers.pop().llm.llm_engine.engine_core.shutdown()
         else:
             reply(getattr(drivers[0], name), *args, **kwargs)
-
-
-if __name__ == "__main__":
-    # By its full name, so that answers unpickle at the other end.
-    from tests.engines import vllm_engine
-
-    vllm_engine.serve(Connection(int(sys.argv[1])))
-    os._exit(0)  # tearing the interpreter down takes seconds

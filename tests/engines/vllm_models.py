@@ -10,9 +10,11 @@ from safetensors.torch import save_file
 
 VOCABULARY = 256
 WINDOW = 160  # not a whole number of blocks
-TOLERANCE = 0.1  # for logits, since prefills of different lengths round differently
+# How far logits may be apart, since prefills of different lengths round differently.
+TOLERANCE = 1e-3
+COARSE_TOLERANCE = 0.1  # for 16 bits, and for MLA
 IMAGE = 3  # the token that stands for one
-LLAMA_BLOCK_BYTES = 128 * 4 * 2 * 2 * 32 * 2  # tokens, layers, K and V, heads, width, bfloat16
+LLAMA_BLOCK_BYTES = 128 * 4 * 2 * 2 * 32 * 4  # tokens, layers, K and V, heads, width, float32
 
 _random = np.random.default_rng(0)
 
@@ -97,9 +99,9 @@ FAMILIES = {
 }
 
 OPTIONS = {
-    "dtype": "bfloat16",
+    "dtype": "float32",
     "max_model_len": 2048,
-    "kv_cache_memory_bytes": 32 << 20,
+    "kv_cache_memory_bytes": 64 << 20,
     "skip_tokenizer_init": True,
     "logprobs_mode": "raw_logits",
     "max_logprobs": -1,
@@ -174,5 +176,10 @@ def new_prompt(length):
     return _random.integers(IMAGE + 1, VOCABULARY, length).tolist()
 
 
-def assert_same_logits(answer, expected):
-    np.testing.assert_allclose(answer.logits[0], expected.logits[0], atol=TOLERANCE)
+def assert_same_logits(answer, expected, tolerance=TOLERANCE):
+    np.testing.assert_allclose(answer.logits[0], expected.logits[0], atol=tolerance)
+
+
+def differ(one, other):
+    """Whether their logits are further apart than rounding could explain, in any dtype."""
+    return np.abs(one.logits[0] - other.logits[0]).max() > 4 * COARSE_TOLERANCE
