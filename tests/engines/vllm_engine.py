@@ -65,16 +65,17 @@ class Engine:
 
     The process is a fork of one that has imported vLLM, which is most of an engine's start-up.
     With `env` it is a new interpreter, since some variables are read only at import.
+    Without `quick` it is one too, and vLLM runs with its usual processes, threads and compiler.
     """
 
-    def __init__(self, model, log, *, env=None, **options):
+    def __init__(self, model, log, *, env=None, quick=True, **options):
         self.log = Path(log)
         self.log.write_bytes(b"")
-        context = multiprocessing.get_context("spawn" if env else "forkserver")
+        context = multiprocessing.get_context("forkserver" if quick and not env else "spawn")
         context.set_forkserver_preload(_SLOW_IMPORTS)
         self._pipe, theirs = context.Pipe()
-        env = {**os.environ, **ENVIRONMENT, **_QUICK, **(env or {})}
-        options = {"model": str(model), **options}
+        env = {**os.environ, **ENVIRONMENT, **(_QUICK if quick else {}), **(env or {})}
+        options = {"model": str(model), "enforce_eager": quick, **options}
         self._process = context.Process(target=serve, args=(theirs, self.log, env, options))
         with theirs, mock.patch.dict(os.environ, env):
             self._process.start()
@@ -119,11 +120,14 @@ class Engine:
 class Driver:
     def __init__(self, **options):
         from vllm import LLM
+        from vllm.model_executor.models import registry
+        from vllm.platforms import current_platform
 
-        # To keep CUDA out of this process, vLLM would inspect the model's class in another one,
-        # which imports everything again.
-        with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call):
-            self.llm = LLM(**{"enforce_eager": True, "disable_log_stats": False} | options)
+        if current_platform.is_cpu():
+            # To keep CUDA out of this process, vLLM would inspect the model's class in another
+            # one, which imports everything again.
+            registry._run_in_subprocess = operator.call
+        self.llm = LLM(**{"disable_log_stats": False} | options)
         self._engine = self.llm.llm_engine
         self._started = {}
         self._first_token_s = {}
@@ -203,7 +207,7 @@ class Driver:
         return getattr(self.llm, method)(*args, **kwargs)
 
     def _in_process(self):
-        return os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+        return os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
 
 
 def serve(pipe, log, env, options):
