@@ -43,19 +43,23 @@ class Cursor:
         """Copies the next bytes out. Returns what is left of the targets if they run short."""
         sources = self._views
         for place, target in enumerate(targets):
-            while target:
+            while wanted := len(target):
                 if not sources:
                     return [target, *targets[place + 1 :]]
-                source = sources.popleft()
-                if len(source) > len(target):
-                    sources.appendleft(source[len(target) :])
-                    source = source[: len(target)]
-                copy(target[: len(source)], source)
-                target = target[len(source) :]
+                if (size := len(source := sources.popleft())) > wanted:
+                    sources.appendleft(source[wanted:])
+                    copy(target, source[:wanted])
+                    break
+                copy(target[:size], source)
+                target = target[size:]
         return []
 
 
 def pieces(views: Views, piece_bytes: int) -> Iterator[Views]:
+    if len(views) == 1:  # the usual case, which needs no cursor
+        for start in range(0, len(view := views[0]), piece_bytes):
+            yield [view[start : start + piece_bytes]]
+        return
     cursor = Cursor(views)
     while cursor:
         yield cursor.take(piece_bytes)

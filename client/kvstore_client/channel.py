@@ -14,6 +14,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+from kvstore.arrays import Array
 from kvstore_client.deadline import Deadline
 from kvstore_client.threads import submit
 
@@ -22,7 +23,9 @@ STAGES = 12  # one for each of a call's threads, and some in flight
 
 
 class Stage:
-    memory: Any = ()  # pinned, and made on first use
+    memory: Any = None  # pinned, and made on first use
+    tensor: Any = None  # the part of it that holds the current run
+    array: Array  # the same part
     copied: Any = None  # an event after the last copy to or from it
 
 
@@ -34,7 +37,7 @@ class Channel:
         self._is_gpu = self._module is not self._torch.cpu
         with self._on_device():
             self._stream = self._module.Stream(device)
-        self._scratch: Any = ()  # one is enough, since a stream's copies run in order
+        self._scratch: Any = None  # one is enough, since a stream's copies run in order
         self._lock = threading.Lock()
         self._waiters = ThreadPoolExecutor(STAGES, "kvstore-stream")
         self._stages: queue.SimpleQueue[Stage] = queue.SimpleQueue()
@@ -78,18 +81,20 @@ class Channel:
         """Its copy may still be under way."""
         self._stages.put(stage)
 
-    def memory_of(self, stage: Stage, size: int) -> Any:
-        """That many bytes of the stage, once its last copy has ended."""
+    def reserve(self, stage: Stage, size: int) -> None:
+        """Makes the stage ready for a run of this size, once its last copy has ended."""
         if stage.copied:
             self.wait(stage.copied)
-        if len(stage.memory) < size:
+        if stage.memory is None or stage.memory.nbytes < size:
             stage.memory = self._allocate(size, "cpu", pin_memory=self._is_gpu)
-        return stage.memory[:size]
+        if stage.tensor is None or stage.tensor.nbytes != size:
+            stage.tensor = stage.memory[:size]
+            stage.array = stage.tensor.numpy()
 
     def scratch(self, size: int) -> Any:
         """Only for the work that `enqueue` is running."""
-        if len(self._scratch) < size:
-            self._scratch = ()  # first, so that the old and the new need not both fit
+        if self._scratch is None or self._scratch.nbytes < size:
+            self._scratch = None  # first, so that the old and the new need not both fit
             self._scratch = self._allocate(size, self._device)
         return self._scratch[:size]
 

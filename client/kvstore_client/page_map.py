@@ -18,12 +18,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain, product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvstore.arrays import Array
+from kvstore.views import Views
 from kvstore_client.buffers import checked_size
 
 _WIDEST_WORD_BYTES = 8  # a GPU's thread copies one word, so wide words take fewer threads
@@ -44,6 +46,11 @@ class Region(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(axis.length for axis in self.axes)
+
+    def piece_starts(self) -> Iterator[int]:
+        """Where each contiguous piece starts, in logical order."""
+        steps = [[n * stride for n in range(length)] for length, stride in self.axes[:-1]]
+        return (self.start + sum(offsets) for offsets in product(*steps))
 
     def in_words(self, word: int) -> tuple[list[int], list[int]]:
         """The shape, and the strides in bytes."""
@@ -82,8 +89,8 @@ class PageMap:
         )
         self._joined = _joined(self.layers)
         self.block_bytes = checked_size(sum(layer.page.size for layer in self._joined))
-        pieces = sum(layer.page.size // layer.page.axes[-1].length for layer in self._joined)
-        self.piece_bytes = self.block_bytes // pieces  # the mean size of a contiguous piece
+        # How many contiguous pieces a block has.
+        self.pieces = sum(page.size // page.axes[-1].length for page, _, _ in self._joined)
         self._word = _widest_word(self._joined)
         self._groups = [
             group for alike in _alike(self._joined) for group in _groups(alike, max(self.pages, 1))
@@ -96,48 +103,29 @@ class PageMap:
         self.index_bytes = self._first_rows.nbytes  # of `rows`, for each block
 
     def rows(self, ids: Array) -> Array:
-        """The index for `gather` and `scatter`: for each of these pages, its row in each layer."""
+        """The index for a `Copier`: for each of these pages, its row in each layer."""
         rows: Array = ids[:, None] * self._rows_per_page + self._first_rows
         return rows
 
-    def scatter(self, rows: Any, run: Any) -> None:
-        """`run` is the blocks' bytes, back to back. Both are arrays, or both are tensors."""
-        for cache, index, place in self._operands(rows, run):
-            if isinstance(run, np.ndarray) or not _is_deterministic():
-                cache[index] = place
-                continue
-            # In this mode CUDA's indexed write makes a copy of the whole of `cache`.
-            for row, page in zip(index.flatten().tolist(), _unbind_twice(place), strict=True):
-                cache[row].copy_(page)
+    def copier(self, stage: Any, rows: Any) -> "Copier":
+        """`stage` has room for a run's bytes, and `rows` for its index.
 
-    def gather(self, rows: Any, run: Any) -> None:
-        """The reverse of `scatter`."""
-        for cache, index, place in self._operands(rows, run):
-            if isinstance(run, np.ndarray):
-                place[...] = cache[index]
-            else:  # the same, without a temporary tensor
-                sys.modules["torch"].ops.aten.index.Tensor_out(cache, [index], out=place)
-
-    def gathered(self, rows: Array) -> Array:
-        """Like `gather` on the host, into new memory. For one group that spares a copy."""
-        if len(self._groups) == 1:
-            run: Array = self._arrays[0][rows].reshape(-1).view(np.uint8)
-        else:
-            self.gather(rows, run := np.empty(len(rows) * self.block_bytes, np.uint8))
-        return run
-
-    def views(self, ids: Array) -> list[list[Array]]:
-        """For each of these pages, a view of every layer. On the host only."""
-        return [[layer[page] for layer in self._byte_layers] for page in ids.tolist()]
-
-    def _operands(self, rows: Any, run: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """For each group: its rows in the cache, which to copy, and their place in `run`."""
-        on_host = isinstance(run, np.ndarray)
+        Both are arrays, or both are tensors on the layers' device.
+        """
+        on_host = isinstance(stage, np.ndarray)
         caches, view = (self._arrays, _array_in) if on_host else (self._tensors, _tensor_in)
-        blocks = Axis(len(rows), self.block_bytes)
+        blocks, copies = Axis(len(rows), self.block_bytes), []
         for group, cache, columns in zip(self._groups, caches, self._columns, strict=True):
             place = Region(group.place.start, (blocks, *group.place.axes))
-            yield cache, rows[:, columns], view(run, place, self._word)
+            copies.append((cache, rows[:, columns], view(stage, place, self._word)))
+        return Copier(stage, rows, copies)
+
+    def views(self, ids: Array) -> Views:
+        """Every contiguous piece of these pages, in order. On the host only."""
+        memory, starts, strides, sizes = self._pieces
+        starts = ids[:, None] * strides + starts
+        bounds = map(slice, starts.ravel().tolist(), (starts + sizes).ravel().tolist())
+        return list(map(memory.__getitem__, bounds))
 
     @cached_property
     def _arrays(self) -> list[Array]:
@@ -148,11 +136,20 @@ class PageMap:
         return [_tensor_at(group.rows, self._word, self.layers[0].device) for group in self._groups]
 
     @cached_property
-    def _byte_layers(self) -> list[Array]:
-        return [
-            self._array_at(Region(page.start, (Axis(self.pages, stride), *page.axes)), 1)
-            for page, stride, _ in self._joined
-        ]
+    def _pieces(self) -> tuple[memoryview, Array, Array, Array]:
+        """A view that spans all layers, and in it each piece's start, page stride and size."""
+        starts, strides, sizes = np.array(
+            [
+                (start, page_stride, page.axes[-1].length)
+                for page, page_stride, _ in self._joined
+                for start in page.piece_starts()
+            ],
+            np.int64,
+        ).T
+        extremes = np.stack([starts, starts + strides * max(self.pages - 1, 0)])
+        lowest, highest = int(extremes.min()), int((extremes + sizes).max())
+        memory = self._array_at(Region(lowest, (Axis(highest - lowest, 1),)), 1).data
+        return memory, starts - lowest, strides, sizes
 
     def _array_at(self, region: Region, word: int) -> Array:
         shape, strides = region.in_words(word)
@@ -164,6 +161,36 @@ class PageMap:
             "strides": tuple(strides),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owners=self.layers))
+
+
+class Copier:
+    """Copies between a stage and whichever pages are in `rows`. It can be used again and again."""
+
+    def __init__(self, stage: Any, rows: Any, copies: list[tuple[Any, Any, Any]]) -> None:
+        """A copy is a group's array of rows, its part of the index, and its part of the stage."""
+        self.stage, self.rows, self._copies = stage, rows, copies
+        self._torch: Any = None if isinstance(stage, np.ndarray) else sys.modules["torch"]
+
+    def scatter(self) -> None:
+        for cache, index, place in self._copies:
+            if not self._torch:
+                cache[index] = place
+            elif not self._torch.are_deterministic_algorithms_enabled():
+                cache.index_put_([index], place)
+            else:  # in this mode, CUDA's indexed write would copy the whole of `cache` and back
+                for row, page in zip(index.flatten().tolist(), chain(*place), strict=True):
+                    cache[row].copy_(page)
+
+    def gather(self) -> Any:
+        """Returns the blocks' bytes: the stage, or a new array where that spares a copy."""
+        for cache, index, place in self._copies:
+            if self._torch:
+                self._torch.ops.aten.index.Tensor_out(cache, [index], out=place)
+            elif len(self._copies) > 1:
+                place[...] = cache[index]
+            else:
+                return cache[index].ravel().view(np.uint8)
+        return self.stage
 
 
 def _checked_layer(layer: Any) -> Any:
@@ -285,11 +312,3 @@ def _tensor_at(region: Region, word: int, device: Any) -> Any:
     storage = torch._C._construct_storage_from_data_pointer(region.start, device, size)
     memory = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
     return _tensor_in(memory, region._replace(start=0), word)
-
-
-def _is_deterministic() -> bool:
-    return bool(sys.modules["torch"].are_deterministic_algorithms_enabled())
-
-
-def _unbind_twice(tensor: Any) -> Iterator[Any]:
-    return (page for block in tensor for page in block)

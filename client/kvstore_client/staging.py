@@ -22,9 +22,10 @@ import numpy as np
 from kvstore.arrays import Array, batches, round_up, run_starts, total
 from kvstore.protocol import SIZE
 from kvstore_client import channel
-from kvstore_client.buffers import Blocks, as_blocks, check_count, checked_sizes
+from kvstore_client.buffers import Blocks, Scattered, as_blocks, check_count, checked_sizes
 from kvstore_client.channel import Stage, StreamPoint, channel_for
 from kvstore_client.deadline import Deadline
+from kvstore_client.page_map import Copier
 from kvstore_client.paged import Paged
 
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
@@ -33,7 +34,7 @@ IN_PLACE_BYTES = 64 << 10  # pages in pieces this large are quicker to use in pl
 _MOST_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
 
 # Sends or fills a stage, given its bytes and its blocks' sizes. Returns the blocks' hashes.
-Carry = Callable[[Array, Array], Array]
+Carry = Callable[[memoryview, list[int]], Array]
 
 
 class Staged(ABC):
@@ -68,8 +69,8 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
     if not isinstance(given, Paged):
         return as_blocks(given, count, writable=writable)
     sizes = _page_sizes(given, count, writable)
-    if given.map.piece_bytes >= IN_PLACE_BYTES:
-        return as_blocks(given.map.views(given.ids), count, writable=writable)
+    if given.block_bytes >= (pieces := given.map.pieces) * IN_PLACE_BYTES:
+        return Scattered(given.map.views(given.ids), [pieces] * count if pieces > 1 else None)
     return HostPages(given, sizes, writable)
 
 
@@ -112,17 +113,19 @@ class HostPages(Staged):
         self.paged, self.sizes, self._writable = paged, sizes, writable
 
     def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
-        pages, ids = self.paged.map, self.paged.ids.take(which)
-        most = max(HOST_STAGE_BYTES // (pages.block_bytes + pages.index_bytes), 1)
-        stage = np.empty(min(most, len(ids)) * pages.block_bytes * self._writable, np.uint8)
-        for start in range(0, len(ids), most):
-            run = slice(start, min(start + most, len(ids)))
-            rows, sizes = pages.rows(ids[run]), self.sizes[run]
+        pages, size = self.paged.map, self.paged.block_bytes
+        most = min(max(HOST_STAGE_BYTES // size, 1), len(which))
+        rows, stage = pages.rows(self.paged.ids.take(which)), np.empty(most * size, np.uint8)
+        copier = pages.copier(stage, rows[:most].copy())
+        for start in range(0, len(rows), most):
+            if (count := min(most, len(rows) - start)) < most:
+                copier = pages.copier(stage, copier.rows[:count])
+            copier.rows[:] = rows[run := slice(start, start + count)]
             if self._writable:
-                hashes = carry(stage[: len(rows) * pages.block_bytes], sizes)
-                pages.scatter(rows, stage)
+                hashes = carry(stage.data, [size] * count)
+                copier.scatter()
             else:
-                hashes = carry(pages.gathered(rows), sizes)
+                hashes = carry(copier.gather().data, [size] * count)
             yield run, hashes
 
 
@@ -151,8 +154,10 @@ class DeviceBlocks(Staged):
         for run in runs:
             stage = self._channel.take_stage(self._deadline)
             try:
+                self._reserve(stage, sizes := self.sizes[which[run]])
                 self._start_copy(stage, which[run])
-                hashes = self._carry(stage, which[run], carry)
+                self._channel.wait(stage.copied)
+                hashes = carry(stage.array.data, sizes.tolist())
             finally:
                 self._channel.give_back(stage)
             yield run, hashes
@@ -180,7 +185,8 @@ class DeviceBlocks(Staged):
                     yield from copy_filled()
                     stage = self._channel.take_stage(self._deadline)
                 stages.append(stage)
-                filled.append((run, self._carry(stage, which[run], carry)))
+                self._reserve(stage, sizes := self.sizes[which[run]])
+                filled.append((run, carry(stage.array.data, sizes.tolist())))
                 if self._ready.reached:
                     yield from copy_filled()
             yield from copy_filled()
@@ -188,23 +194,18 @@ class DeviceBlocks(Staged):
             for stage in stages:
                 self._channel.give_back(stage)
 
-    def _carry(self, stage: Stage, which: Array, carry: Carry) -> Array:
-        sizes = self.sizes[which]
-        return carry(self._memory(stage, which).numpy()[: total(sizes)], sizes)
-
-    def _memory(self, stage: Stage, which: Array) -> Any:
-        size = total(self.sizes[which]) + len(which) * self._extra_bytes
-        return self._channel.memory_of(stage, size)
+    def _reserve(self, stage: Stage, sizes: Array) -> None:
+        self._channel.reserve(stage, total(sizes) + len(sizes) * self._extra_bytes)
 
     def _start_copy(self, stage: Stage, which: Array) -> None:
-        work = self._prepare_copy(self._memory(stage, which), which)
+        work = self._prepare_copy(stage, which)
         stage.copied = self._channel.new_event()
         self._copies.append(stage.copied)
         self._channel.enqueue(work, stage.copied)
 
     @abstractmethod
-    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
-        """The work for our stream that copies these blocks to or from a stage's memory."""
+    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+        """The work for our stream that copies these blocks to or from the stage."""
 
     def _move(self, nearer_caller: list[Any], nearer_host: list[Any]) -> None:
         targets, sources = nearer_caller, nearer_host
@@ -225,25 +226,24 @@ class DevicePages(DeviceBlocks):
         self.sizes = _page_sizes(self._paged, count, writable)
         padding = round_up(self._paged.block_bytes, 8) - self._paged.block_bytes  # aligns the index
         self._extra_bytes = padding + self._paged.map.index_bytes
+        self._copiers: dict[int, Copier] = {}  # by the length of a run, which most runs share
 
-    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
-        pages = self._paged.map
-        rows = pages.rows(self._paged.ids.take(which))
-        blocks, index = slice(len(which) * pages.block_bytes), slice(len(host) - rows.nbytes, None)
-        host.numpy()[index] = rows.reshape(-1).view(np.uint8)
+    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+        rows = self._paged.map.rows(self._paged.ids.take(which))
+        stage.array[-rows.nbytes :] = rows.ravel().view(np.uint8)
+        return partial(self._copy, stage.tensor, rows)
 
-        def copy() -> None:
-            scratch = self._channel.scratch(len(host))
-            rows_there = scratch[index].view(sys.modules["torch"].int64).view(rows.shape)
-            if self._writable:
-                scratch.copy_(host, non_blocking=True)
-                pages.scatter(rows_there, scratch)
-            else:
-                scratch[index].copy_(host[index], non_blocking=True)
-                pages.gather(rows_there, scratch)
-                host[blocks].copy_(scratch[blocks], non_blocking=True)
-
-        return copy
+    def _copy(self, host: Any, rows: Array) -> None:
+        if (copier := self._copiers.get(len(rows))) is None:
+            scratch = self._channel.scratch(host.nbytes)
+            index = scratch[-rows.nbytes :].view(sys.modules["torch"].int64).view(rows.shape)
+            copier = self._copiers[len(rows)] = self._paged.map.copier(scratch, index)
+        if self._writable:
+            copier.stage.copy_(host, non_blocking=True)
+            copier.scatter()
+        else:
+            copier.stage[-rows.nbytes :].copy_(host[-rows.nbytes :], non_blocking=True)
+            host.copy_(copier.gather(), non_blocking=True)
 
 
 class DeviceViews(DeviceBlocks):
@@ -260,8 +260,8 @@ class DeviceViews(DeviceBlocks):
             self._whole = given
             self.sizes = checked_sizes([given.nbytes // max(count, 1)] * count)
 
-    def _prepare_copy(self, host: Any, which: Array) -> Callable[[], None]:
-        return partial(self._copy, host, self._pieces(which))
+    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+        return partial(self._copy, stage.tensor, self._pieces(which))
 
     def _pieces(self, which: Array) -> list[Any]:
         """Views of bytes, contiguous and flat wherever that can be had."""

@@ -1,14 +1,14 @@
 """Moves blocks through any lane, in either direction, and hashes them on the way."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kvstore.arrays import Array, batches
-from kvstore.checksums import hash_each
 from kvstore.views import Cursor, Views, pieces
 from kvstore_client.deadline import Deadline
 from kvstore_client.staging import Batch, Staged, Subset
@@ -43,32 +43,32 @@ def move_and_hash(blocks: Batch, which: Array, move: Move) -> Iterator[tuple[sli
             move(views)
             yield run, blocks.hashes(which[run])
             continue
-        yield run, _move_large(views, move)
+        yield run, np.array([_move_large(views, move)], "<u8")
 
 
 def hash_all(blocks: Batch, which: Array, move: Move) -> Array:
     return np.concatenate([hashes for _, hashes in move_and_hash(blocks, which, move)])
 
 
-def _move_large(block: Views, move: Move) -> Array:
+def _move_large(block: Views, move: Move) -> int:
     """Moves one block piece by piece, and returns its hash."""
     hasher = xxh3_64()
     for piece in pieces(block, PIECE_BYTES):
         move(piece)
         for view in piece:
             hasher.update(view)
-    return np.array([hasher.intdigest()], "<u8")
+    return hasher.intdigest()
 
 
-def _carry(move: Move, stage: Array, sizes: Array) -> Array:
+def _carry(move: Move, stage: memoryview, sizes: list[int]) -> Array:
     """Moves a stage's blocks, which lie back to back, and returns their hashes."""
-    memory, bounds, hashes = stage.data, [0, *accumulate(sizes.tolist())], []
-    for run in batches(sizes, PIECE_BYTES):
-        piece = memory[bounds[run.start] : bounds[run.stop]]
-        if len(piece) > PIECE_BYTES:
-            hashes.append(_move_large([piece], move))
-        else:
-            move([piece])
-            blocks = pairwise(bounds[run.start : run.stop + 1])
-            hashes.append(hash_each([memory[start:stop] for start, stop in blocks]))
-    return np.concatenate(hashes)
+    bounds, hashes, moved = [0, *accumulate(sizes)], [], 0
+    for start, stop in pairwise(bounds):
+        if stop - start > PIECE_BYTES:
+            hashes.append(_move_large([stage[start:stop]], move))
+            continue
+        if stop > moved:  # this block, and as many of the next as fit in a piece
+            moved = bounds[bisect_right(bounds, start + PIECE_BYTES) - 1]
+            move([stage[start:moved]])
+        hashes.append(xxh3_64_intdigest(stage[start:stop]))
+    return np.array(hashes, "<u8")
