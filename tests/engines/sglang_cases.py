@@ -1,8 +1,10 @@
 """The back end under SGLang's own factory, settings and host pools. Its scheduler needs a GPU."""
 
 import contextlib
+import ctypes
 import itertools
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -93,6 +95,29 @@ def test_pages_move_between_pools_without_a_copy(attach, connect, node, make_poo
     assert read(target, 2, 7, 4) == read(source, 5, 1, 2)
     assert read(target, 0, 1, 3, 5, 8) == untouched
     assert connect(node).stats()[node.address]["read_bytes"] == 3 * PAGE * source.size_per_token
+
+
+@pytest.mark.parametrize("make_pool", [mha, mla])
+def test_a_layer_first_page_is_the_pools_own_buffers_in_order(make_pool, attach, connect, node):
+    pool = filled(make_pool("layer_first"))
+    backend, pages = attach(pool), (pool.page_num - 1, 0, 3)
+    with mock.patch.object(pool, "get_page_buffer_meta", wraps=pool.get_page_buffer_meta) as asked:
+        assert all(backend.batch_set_v1(KEYS[:3], slots(pool, *pages)))
+    assert asked.call_count == 1  # not once for each page
+    assert connect(node).get(backend._keys("kv", KEYS[:3])) == [
+        b"".join(map(ctypes.string_at, *pool.get_page_buffer_meta(slots(pool, page))))
+        for page in pages
+    ]
+
+
+def test_a_pool_whose_memory_has_moved_is_followed(attach):
+    source, target = filled(mla("layer_first")), mla("layer_first")
+    assert all(store_all(attach(source)))
+    reader, old = attach(target), target.kv_buffer.zero_()
+    target.kv_buffer = torch.zeros_like(old)
+    assert all(reader.batch_get_v1(KEYS, slots(target, 4, 5, 6, 7)))
+    assert read(target, 4, 5, 6, 7) == read(source, 0, 1, 2, 3)
+    assert not old.any()
 
 
 @pytest.mark.parametrize("make_pool", [mha, mla])

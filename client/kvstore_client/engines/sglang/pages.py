@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvstore import Namespace
+from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_client import Paged
 from kvstore_client.engines import identity
 
 # Whichever of these a pool has. Two pools may differ in them and still have pages of one size.
@@ -46,14 +49,49 @@ class Pages:
             tp_rank=engine.tp_rank if sharded else 0,
             part=identity.digest([name, type(pool).__name__, geometry, sizes]),
         )
+        self._cache: Paged | None = None
+        self._find_layers(sizes)
 
-    def buffers(self, indices: Any) -> list[list[memoryview]]:
-        """For each page, views of the pool's own memory."""
-        pages = indices.reshape(-1, self.span)
+    def buffers(self, indices: Any) -> Paged | list[list[memoryview]]:
+        """The pages with these slots, in the pool's own memory."""
+        slots = indices.reshape(-1, self.span)
+        if (paged := self._as_paged(slots)) is not None:
+            return paged
         return [
             [_MEMORY[at - _FIRST_ADDRESS : at - _FIRST_ADDRESS + size] for at, size in extents]
-            for extents in map(self._extents, pages)
+            for extents in map(self._extents, slots)
         ]
+
+    def _find_layers(self, sizes: list[int]) -> None:
+        """A pool that keeps its layers apart gives addresses for every layer of every page.
+
+        Its pages lie at even intervals, so the first two show where all the others are.
+        """
+        by_layer = str(getattr(self._pool, "layout", "")).startswith("layer_first")
+        count = getattr(self._pool, "size", 0) // self.span
+        if not by_layer or len(sizes) < 2 or count < 2:
+            return
+        self._starts, second = map(self._addresses, torch.arange(2 * self.span).split(self.span))
+        self._strides = second - self._starts
+        layers = [
+            np.ndarray((count, size), np.uint8, _MEMORY, start - _FIRST_ADDRESS, (stride, 1))
+            for start, stride, size in zip(self._starts, self._strides, sizes, strict=True)
+        ]
+        self._cache = Paged(layers, range(count))
+
+    def _as_paged(self, slots: Any) -> Paged | None:
+        """None unless the pool agrees on where the furthest of these pages is."""
+        if self._cache is None or not len(slots):
+            return None
+        ids, into_page = np.divmod(slots[:, 0].cpu().numpy(), self.span)
+        if into_page.any() or ids.max() >= len(self._cache):
+            return None
+        expected = self._starts + ids.max() * self._strides
+        agrees = np.array_equal(self._addresses(slots[ids.argmax()]), expected)
+        return self._cache[ids] if agrees else None
+
+    def _addresses(self, page: Any) -> Array:
+        return np.array([address for address, _ in self._extents(page)])
 
     def _extents(self, page: Any) -> Iterator[tuple[int, int]]:
         addresses, sizes = self._pool.get_page_buffer_meta(page)

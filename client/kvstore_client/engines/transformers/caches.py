@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from kvstore_client import Paged
+
 
 def cache_argument(model: Any) -> str | None:
     """What this model, in this version of Transformers, calls its cache."""
@@ -59,37 +61,38 @@ class Layout:
         self.states = dict(probed.states())
         self._block_tokens = block_tokens
         self._layers = sorted(probed.attended)
-        self._samples = self._in_order(probed.attended)  # each [1, heads, tokens, width]
+        self._samples = self.in_order(probed.attended)  # each [1, heads, tokens, width]
         self._widths = [sample[0, :, 0].nbytes * block_tokens for sample in self._samples]
         self.block_bytes = sum(self._widths)
         # A model may span devices of any kind. A call to the client takes one: CUDA, or the CPU.
         self.device = self._samples[0].device if self._samples[0].is_cuda else "cpu"
 
-    def empty_blocks(self, count: int) -> Any:
+    def empty(self, count: int) -> list[Any]:
+        """Room for `count` blocks, as each layer's keys and then its values."""
         if self.device == "cpu":  # NumPy asks for huge pages, which spares most page faults
-            return torch.from_numpy(np.empty((count, self.block_bytes), np.uint8))
-        return torch.empty(count, self.block_bytes, dtype=torch.uint8, device=self.device)
+            memory = torch.from_numpy(np.empty(count * self.block_bytes, np.uint8))
+        else:
+            memory = torch.empty(count * self.block_bytes, dtype=torch.uint8, device=self.device)
+        parts = memory.split([count * width for width in self._widths])
+        return [
+            part.view(sample.dtype).view(1, sample.shape[1], -1, sample.shape[3])
+            for part, sample in zip(parts, self._samples, strict=True)
+        ]
 
-    def pack(self, attended: dict[int, tuple[Any, Any]], count: int) -> Any:
-        """The last `count` blocks of a prefill."""
-        blocks = self.empty_blocks(count)
-        for column, tensor in zip(self._columns(blocks), self._in_order(attended), strict=True):
-            column.copy_(tensor[0, :, -count * self._block_tokens :].unflatten(1, (count, -1)))
-        return blocks
-
-    def unpack(self, blocks: Any, cache: PrefillCache) -> None:
-        tensors = (
-            column.flatten(1, 2).unsqueeze(0).to(sample.device)
-            for column, sample in zip(self._columns(blocks), self._samples, strict=True)
-        )
-        for layer in self._layers:
-            cache.update(next(tensors), next(tensors), layer)
-
-    def _in_order(self, attended: dict[int, tuple[Any, Any]]) -> list[Any]:
+    def in_order(self, attended: dict[int, tuple[Any, Any]]) -> list[Any]:
         return [tensor for layer in self._layers for tensor in attended[layer]]
 
-    def _columns(self, blocks: Any) -> Iterator[Any]:
-        """A view for each layer's keys and for its values: [heads, blocks, block_tokens, width]."""
-        for column, sample in zip(blocks.split(self._widths, dim=1), self._samples, strict=True):
-            shape = sample.shape[1], self._block_tokens, sample.shape[3]
-            yield column.view(sample.dtype).unflatten(1, shape).transpose(0, 1)
+    def last_blocks(self, tensors: list[Any], count: int) -> Paged:
+        """In place, unless a tensor is on another device than `self.device`."""
+        tails = (tensor[0, :, -count * self._block_tokens :].to(self.device) for tensor in tensors)
+        layers = [tail.unflatten(1, (count, -1)).transpose(0, 1) for tail in tails]
+        return Paged(layers, range(count))
+
+    def fill(self, cache: PrefillCache, tensors: list[Any], count: int) -> None:
+        """Gives an empty cache the first `count` blocks."""
+        heads = (
+            tensor[:, :, : count * self._block_tokens].to(sample.device)
+            for tensor, sample in zip(tensors, self._samples, strict=True)
+        )
+        for layer in self._layers:
+            cache.update(next(heads), next(heads), layer)

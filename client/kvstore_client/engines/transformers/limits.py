@@ -88,7 +88,7 @@ def probe_obstacle(config: Any, cache: PrefillCache, tokens: int) -> str | None:
         return "its cache is not a key and a value for each token and layer"
     layout, restored = Layout(cache, tokens), PrefillCache(config=config)
     restored.set_states(layout.states, tokens)
-    layout.unpack(layout.pack(attended, 1), restored)
+    layout.fill(restored, layout.in_order(attended), 1)
     for original, copy in zip(cache.layers, restored.layers, strict=True):
         for name, value in vars(original).items():
             if not _same(value, getattr(copy, name, None)):

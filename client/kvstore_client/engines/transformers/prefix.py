@@ -29,19 +29,19 @@ class StoredPrefix:
         layout = self._layout
         if not (length := self._usable(held)):
             return 0
-        blocks = layout.empty_blocks(length)
+        blocks = layout.last_blocks(tensors := layout.empty(length), length)
         hit = in_calls(self._store.get_into, self._keys[:length], blocks, layout.block_bytes)
         if not hit.all():
             length = self._usable(int(hit.argmin()))
         if not length or not self._restore_states(length, cache):
             return 0
-        layout.unpack(blocks[:length], cache)
+        layout.fill(cache, tensors, length)
         return length
 
     def save(self, start: int, stop: int, cache: PrefillCache) -> int:
         """Saves what the last prefill added. Returns how many of those blocks are stored."""
         assert cache.attended
-        blocks = self._layout.pack(cache.attended, stop - start)
+        blocks = self._layout.last_blocks(self._layout.in_order(cache.attended), stop - start)
         stored = in_calls(self._store.put, self._keys[start:stop], blocks, self._layout.block_bytes)
         if self._layout.states and stored.all():
             states = [state.to(self._layout.device) for _, state in cache.states()]
