@@ -101,6 +101,10 @@ def assert_saved(start, answers, but_for_blocks=1):
     assert computed <= but_for_blocks * BLOCK_TOKENS
 
 
+def preemptions(answer):
+    return answer.request.num_preemptions
+
+
 def is_loading(answer):
     return answer.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
@@ -147,7 +151,7 @@ def test_preempted_requests_resume_from_the_store(start, text):
     engine = start(blocks=48)
     answers = [engine.add(text(40), 150) for _ in range(6)]
     engine.settle()
-    assert any(answer.request.num_preemptions for answer in answers)
+    assert any(map(preemptions, answers))
     assert engine.stats["loaded_bytes"]  # the prompts were new, so a preempted request loaded
     assert_saved(start, answers)
 
@@ -286,7 +290,9 @@ def test_all_of_it_at_once(start, text, rng, store, puts, drafts):
     engine = start(blocks=48, engine_options={"max_num_batched_tokens": 64})
     answers, aborts = [], 0
     with store.client() as client:
-        for _ in range(24):
+        # Threads decide when loads end, so the same requests do not always cause a preemption.
+        while len(answers) < 20 or not aborts or sum(map(preemptions, answers)) < 2:
+            assert len(answers) < 200
             prompt = rng.choice(prefixes) + text(rng.randrange(20))
             answers.append(engine.add(prompt, rng.randrange(40, 80)))
             take_steps(engine, rng.randrange(1, 12))
@@ -297,6 +303,5 @@ def test_all_of_it_at_once(start, text, rng, store, puts, drafts):
                 keys = rng.choice(puts.keys)
                 client.delete(keys[[rng.randrange(len(keys))]])
     engine.settle()
-    assert aborts and engine.stats["loaded_bytes"]
-    assert any(answer.request.num_preemptions for answer in answers)
+    assert engine.stats["loaded_bytes"]
     replay(start, answers).settle()
