@@ -114,7 +114,7 @@ class HostPages(Staged):
 
     def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
         pages, size = self.paged.map, self.paged.block_bytes
-        most = min(max(HOST_STAGE_BYTES // size, 1), len(which))
+        most = max(min(HOST_STAGE_BYTES // size, len(which)), 1)
         rows, stage = pages.rows(self.paged.ids.take(which)), np.empty(most * size, np.uint8)
         copier = pages.copier(stage, rows[:most].copy())
         for start in range(0, len(rows), most):
@@ -165,7 +165,7 @@ class DeviceBlocks(Staged):
     def _fill(
         self, which: Array, runs: Iterator[slice], carry: Carry
     ) -> Iterator[tuple[slice, Array]]:
-        """While the caller's stream is busy, this goes on filling stages as long as any is idle."""
+        """While the caller's stream is busy, this fills idle stages, but leaves half to others."""
         stages: deque[Stage] = deque()
         filled: deque[tuple[slice, Array]] = deque()  # the run in each, and its hashes
 
@@ -187,7 +187,7 @@ class DeviceBlocks(Staged):
                 stages.append(stage)
                 self._reserve(stage, sizes := self.sizes[which[run]])
                 filled.append((run, carry(stage.array.data, sizes.tolist())))
-                if self._ready.reached:
+                if self._ready.reached or 2 * len(stages) >= channel.STAGES:
                     yield from copy_filled()
             yield from copy_filled()
         finally:

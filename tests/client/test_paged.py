@@ -107,7 +107,8 @@ def test_it_adopts_the_blocks_that_a_hedge_has_read(path):
     source, rows = layers_of(3, 6, 2000), np.array([1, 2, 5])
     target, deadline = blank(source), Deadline(20)
     sink = Into(chain(6), staging.as_batch(Paged(target, range(6)), 6, deadline, writable=True))
-    sink.adopt(rows, block_bytes(source, rows), deadline)
+    for _ in range(2):  # the second time, none is wanted
+        sink.adopt(rows, block_bytes(source, rows), deadline)
     assert np.array_equal(sink.hit.nonzero()[0], rows)
     assert block_bytes(target, rows) == block_bytes(source, rows)
     assert not np.any(views(target, [0, 3, 4]))

@@ -83,7 +83,7 @@ def store_all(backend):
         (mha, "page_head"),
     ],
 )
-def test_pages_move_between_pools_without_a_copy(attach, connect, node, make_pool, layout):
+def test_pages_move_between_pools(attach, connect, node, make_pool, layout):
     source, target = filled(make_pool(layout)), filled(make_pool(layout))
     untouched = read(target, 0, 1, 3, 5, 8)
     assert attach(source).batch_set_v1(KEYS[:3], slots(source, 5, 1, 2)) == [True] * 3

@@ -144,13 +144,16 @@ def test_a_get_fills_its_stages_while_the_callers_stream_is_busy(store, cuda, mo
     assert store.put(keys_for(12), source).all()
     monkeypatch.setattr(transfer, "_carry", lambda *run: filled.append(carry(*run)) or filled[-1])
     monkeypatch.setattr(node, "STREAMS", 1)
+    monkeypatch.setattr(channel, "STAGES", 8)
+    channel.channel_for.cache_clear()
 
     cuda.caller_is_idle.clear()
     with ThreadPoolExecutor(1) as thread:
         get = thread.submit(store.get_into, keys_for(12), form(target))
         try:
-            eventually(lambda: len(filled) == channel.STAGES)
+            eventually(lambda: len(filled) == 4)
             assert not target.any() and not get.done()
+            assert channel.channel_for(target.device, True)._stages.qsize() == 4
         finally:
             cuda.caller_is_idle.set()
         assert get.result().all()

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from examples import demo_llm
+from kvstore import Namespace
 from kvstore_client import Client
 from kvstore_client.engines import common
 from kvstore_client.engines.transformers import (
@@ -18,6 +19,7 @@ from kvstore_client.engines.transformers import (
     limits,
     naming,
 )
+from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.local import LocalNode
 from tests.engines.transformers_models import ATTENTION, RECURRENT, prompt, tiny, with_image
 
@@ -67,6 +69,18 @@ def test_any_stored_prefix_gives_the_same_logits(checked, family):
     assert first(prompt(100)) == Usage(96, 0)
     assert first(prompt(17)) == Usage(16, 0)  # within a window
     assert first(torch.cat([prompt(40), prompt(30, seed=1)], 1)) == Usage(32, 32)
+
+
+def test_a_block_is_each_layers_keys_and_then_its_values(shared_client):
+    """Other versions of the adapter read these bytes under the same keys."""
+    cache, keys = PrefillCache(), Namespace("order", "any", 1).keys(range(2))
+    cache.attended, tensors = {}, torch.randn(3, 2, 1, 4, 3 * BLOCK, 8)
+    for layer, pair in enumerate(tensors):
+        cache.update(*pair, layer)
+    layout = Layout(cache, BLOCK)
+    assert shared_client.put(keys, layout.last_blocks(layout.in_order(cache.attended), 2)).all()
+    blocks = tensors.split(BLOCK, dim=4)[1:]
+    assert shared_client.get(keys) == [block.numpy().tobytes() for block in blocks]
 
 
 @pytest.mark.parametrize("family", limits.RECURRENT_FAMILIES)
