@@ -49,11 +49,11 @@ class AsyncClient:
     def deadline(self, timeout: Timeout = None) -> Deadline:
         return self._client.deadline(timeout)
 
-    async def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
-        return await self._run(self._client.match, timeout, keys)
+    async def match(self, keys: Keys, *, cached: int = 0, timeout: Timeout = None) -> int:
+        return await self._run(partial(self._client.match, cached=cached), timeout, keys)
 
-    async def estimate(self, keys: Keys, *, timeout: Timeout = None) -> float:
-        return await self._run(self._client.estimate, timeout, keys)
+    async def estimate(self, keys: Keys, *, copying: bool = True, timeout: Timeout = None) -> float:
+        return await self._run(partial(self._client.estimate, copying=copying), timeout, keys)
 
     async def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         return await self._run(self._client.contains, timeout, keys)

@@ -83,19 +83,25 @@ class Client:
             return timeout
         return Deadline(self._timeout if timeout is None else timeout)
 
-    def match(self, keys: Keys, *, timeout: Timeout = None) -> int:
-        """How many leading blocks are held. Like a read, it counts as a use."""
+    def match(self, keys: Keys, *, cached: int = 0, timeout: Timeout = None) -> int:
+        """How many leading blocks are held. Like a read, it counts as a use.
+
+        The node starts to bring them from flash, except the first `cached`, which the caller has.
+        """
+        if not cached >= 0:
+            raise ValueError(f"cached must be 0 or more, not {cached}")
         began = monotonic()
-        held = self._store.match(_checked(keys), self.deadline(timeout))
+        held = self._store.match(_checked(keys), self.deadline(timeout), cached)
         metrics.count("match", keys, began, held)
         return self._allowed(held)
 
-    def estimate(self, keys: Keys, *, timeout: Timeout = None) -> float:
+    def estimate(self, keys: Keys, *, copying: bool = True, timeout: Timeout = None) -> float:
         """The seconds that the leading held blocks would take to read now. It is not a use.
 
-        Infinite if the store does not answer.
+        Infinite if the store does not answer. Without `copying`, it is only the time of the nodes'
+        drives and links, for a client that plans the reads of others.
         """
-        return self._allowed(self._store.estimate(_checked(keys), self.deadline(timeout)))
+        return self._allowed(self._store.estimate(_checked(keys), self.deadline(timeout), copying))
 
     def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
         """Which blocks are held. It does not count as a use."""

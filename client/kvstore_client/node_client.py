@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Array, total
+from kvstore.arrays import Array, leading, total
 from kvstore.keys import DIGEST, LINEAGE
 from kvstore.protocol import MAX_KEYS, SIZE, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
@@ -44,11 +44,10 @@ class NodeClient:
     def close(self) -> None:
         self.node.close()
 
-    def match(self, keys: Keys, deadline: Deadline) -> int:
+    def match(self, keys: Keys, deadline: Deadline, cached: int = 0) -> int:
         count = 0
         for part in requests(keys):
-            request = pb.KeysRequest(keys=keys.digests[part].tobytes(), model=keys.model)
-            if reply := self.node.call(protocol.MATCH, request, deadline):
+            if reply := self._match(keys.digests[part], keys.model, cached - part.start, deadline):
                 count = min(count + reply.count, part.stop)
             if count < part.stop:
                 if reply and reply.tip:
@@ -56,7 +55,7 @@ class NodeClient:
                 break
         return count
 
-    def estimate(self, keys: Keys, deadline: Deadline) -> float:
+    def estimate(self, keys: Keys, deadline: Deadline, copying: bool = True) -> float:
         node_s = count_bytes = 0.0
         began = monotonic()
         for part in requests(keys):
@@ -66,6 +65,8 @@ class NodeClient:
             node_s, count_bytes = node_s + reply.seconds, count_bytes + reply.bytes
             if part.start + reply.count < part.stop:
                 break
+        if not copying:
+            return node_s
         # Copying overlaps the node's work.
         return monotonic() - began + max(node_s, count_bytes / self._read_bytes_per_s())
 
@@ -172,6 +173,20 @@ class NodeClient:
         if (retry_s := self._retry_at - monotonic()) > 0:
             stats[node.address]["client"]["retry_after_s"] = retry_s
         return stats
+
+    def _match(
+        self, digests: Array, model: str, cached: int, deadline: Deadline
+    ) -> pb.MatchReply | None:
+        if cached <= 0:
+            request = pb.KeysRequest(keys=digests.tobytes(), model=model)
+            reply: pb.MatchReply | None = self.node.call(protocol.MATCH, request, deadline)
+            return reply
+        # Only a Locate can tell the node which blocks to leave on flash.
+        masks = {"owned": np.ones(len(digests), bool), "spare": np.arange(len(digests)) < cached}
+        if (located := locating(digests, masks, model=model).ask(self.node, deadline)) is None:
+            return None
+        count = leading(located.mask)
+        return pb.MatchReply(count=count, tip=count > 0 and bool(located.tips[count - 1]))
 
     def _read_bytes_per_s(self) -> float:
         """A low figure lapses, or a caller that it keeps from reading would never update it."""

@@ -74,10 +74,11 @@ def test_a_conversation_whose_last_block_was_partial_still_grows(overloaded, con
     assert connect(overloaded).put(keys, contents(7, 100)).all()
 
 
-def test_named_keys_continue_by_what_the_client_matched(overloaded, connect):
-    client, keys = connect(overloaded), SPACE.named(["a", "b", "c"])
+@pytest.mark.parametrize("cached", [0, 1])
+def test_named_keys_continue_by_what_the_client_matched(overloaded, connect, cached):
+    client, keys = connect(overloaded), SPACE.named(["a", "b", f"c{cached}"])
     assert not client.put(keys[2:], [b"c"]).any()
-    assert client.match(keys) == 2
+    assert client.match(keys, cached=cached) == 2
     assert client.put(keys[2:], [b"c"]).all()
 
 
@@ -142,6 +143,18 @@ def test_a_match_starts_the_load_and_only_what_ram_lacks_is_read(cold, connect):
     assert holds(client, keys, BLOCKS).all()
     stats = figures(client)
     assert (stats["flash_hits"], stats["drives"][0]["read_bytes"]) == (8, BLOCKS.nbytes)
+
+
+def test_a_match_leaves_on_flash_what_the_caller_has(cold, connect, lane):
+    client, keys = connect(cold(), lane=lane), chain(64)
+    assert client.match(keys + chain(1, "absent"), cached=48) == 64
+    eventually(lambda: not figures(client)["admission"]["queued_reads"])
+    eventually(lambda: figures(client)["drives"][0]["read_bytes"] == BLOCKS[48:].nbytes)
+    assert client.estimate(keys[48:], copying=False) == 0 < client.estimate(keys[48:])
+    assert client.estimate(keys, copying=False) > 0
+    assert figures(client)["matched_blocks"] == 64
+    with pytest.raises(ValueError, match="cached must be 0 or more"):
+        client.match(keys, cached=-1)
 
 
 def test_prefetches_wait_for_headroom(cold, connect):

@@ -56,25 +56,25 @@ class Cluster:
         if members := self._members_by_process.get(os.getpid()):
             members.close()
 
-    def look_up(self, keys: Keys, deadline: Deadline, **options: bool) -> Lookup:
+    def look_up(self, keys: Keys, deadline: Deadline, **options: Any) -> Lookup:
         return Lookup(self.members.view(deadline), keys, self._replicas, deadline, **options)
 
-    def match(self, keys: Keys, deadline: Deadline) -> int:
-        lookup = self.look_up(keys, deadline, everyone=True, use=True)
+    def match(self, keys: Keys, deadline: Deadline, cached: int = 0) -> int:
+        lookup = self.look_up(keys, deadline, everyone=True, use=True, cached=cached)
         if lookup.ends_at_tip(count := leading(lookup.wait(prefix=True))):
             self._conversations.matched(keys, count)
         return count
 
-    def estimate(self, keys: Keys, deadline: Deadline) -> float:
+    def estimate(self, keys: Keys, deadline: Deadline, copying: bool = True) -> float:
         began, lookup = monotonic(), self.look_up(keys, deadline)
         count = leading(lookup.wait(prefix=True))
         if len(keys) and not lookup.replied.any():
             return math.inf
         shares = lookup.shares(lookup.holders(np.arange(count)))
-        lookup_s = monotonic() - began
+        lookup_s = monotonic() - began if copying else 0.0
 
         def estimate(rows: Array, node: NodeClient, deadline: Deadline) -> float:
-            return node.estimate(keys[rows], deadline)
+            return node.estimate(keys[rows], deadline, copying)
 
         work: dict[Peer, Work] = {p: partial(estimate, rows) for p, rows in shares.items()}
         times_s = [math.inf if s is None else s for s in on_each(work, deadline).values()]

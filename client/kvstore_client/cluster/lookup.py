@@ -36,11 +36,13 @@ class Lookup:
         *,
         everyone: bool = False,
         use: bool = False,
+        cached: int = 0,
         origins: bool = False,
     ) -> None:
         """`everyone` is asked at once where misses are usual, and says where conversations end.
 
-        With `use`, they take this as a match. `origins`, and checksums, are for copying.
+        With `use`, they take this as a match, of which the caller has the first `cached` blocks.
+        `origins`, and checksums, are for copying.
         """
         self.view, self.keys, self.replicas = view, keys, replicas
         self.candidates = view.candidates(keys.lineage["route"], replicas)
@@ -53,6 +55,7 @@ class Lookup:
             self.checksums, self.origins = np.zeros(shape, CHECKSUM), np.zeros(shape, ORIGIN)
         self.ranks: Array = np.arange(self.width, dtype=_LAST.dtype)  # the lowest is preferred
         self._deadline, self._everyone, self._use, self._origins = deadline, everyone, use, origins
+        self._cached = cached
         self._hidden = view.overruled(keys, Mode.OFF)
         self._pending: list[tuple[Job, Array]] = []  # each with its cells
         self._unasked = 0 if everyone else max(self.width - replicas, 0)  # the last columns
@@ -178,8 +181,8 @@ class Lookup:
         if self._use:
             columns = cells - rows * self.width
             owned = columns < min(self.replicas, self.view.active)
-            masks = {"spare": owned & (columns > 0)} if self.replicas > 1 else {}
-            return locating(digests, {"owned": owned, **masks}, model=self.keys.model)
+            spare = (owned & (columns > 0)) | (rows < self._cached)
+            return locating(digests, {"owned": owned, "spare": spare}, model=self.keys.model)
         if self._everyone or self._origins:
             return locating(digests, origins=self._origins)
         return masking(protocol.CONTAINS, digests)
