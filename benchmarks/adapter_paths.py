@@ -108,7 +108,7 @@ class Vllm(Cache):
         self._mover.close()
 
     def _transfer(self) -> Any:
-        return Transfer(0, "", [Blocks(0, self._keys, self._ids)], "", None, False)
+        return Transfer(0, "", [Blocks(0, self._keys, self._ids)])
 
 
 class Transformers(Cache):

@@ -34,6 +34,7 @@ NOT_RUN = {
     ("transformers", "StoredModel"): "needs the engine",
     ("vllm", "pip install"): "installs the engine",
     ("vllm", "vllm serve"): "needs the engine",
+    ("vllm", "--vllm-pd-disaggregation"): "needs the engine; tests/engines runs it",
 }
 
 # What the text around a block takes to be there already.

@@ -57,3 +57,12 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def stand_in():
+    """Starts vLLM's engine core over stand-ins for GPUs."""
+    from tests.engines.vllm_stand_in import stand_in_engines  # importing vLLM takes seconds
+
+    with stand_in_engines() as start:
+        yield start

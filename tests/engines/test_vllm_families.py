@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from tests.engines.vllm_engine import EngineError, connector
+from tests.engines.vllm_engine import EngineError, connector, transfer
 from tests.engines.vllm_models import (
     COARSE_TOLERANCE,
     FAMILIES,
@@ -92,11 +92,23 @@ def test_a_recurrent_model_resumes_only_where_a_state_was_kept(start, store):
     assert store.serve(engine, prompt[:700] + new_prompt(30)).read == 0
 
 
+@pytest.mark.parametrize("length", [900, 896, 897])
+def test_a_recurrent_model_hands_over(start, store, length):
+    prefiller, decoder = start("lfm2")
+    prompt = new_prompt(length)
+    handed = prefiller.generate(prompt, 1, logits=True, params=transfer(do_remote_decode=True))
+    assert length - handed.kv_transfer_params["kvstore_promise"]["tokens"] <= 128
+    loaded = decoder.generate(prompt, 1, logits=True, params=transfer(**handed.kv_transfer_params))
+    assert length - decoder.metrics()["vllm:kvstore_hit_tokens"] <= 128
+    assert decoder.metrics()["vllm:kvstore_failed_handovers"] == 0
+    assert_same_logits(loaded, handed)
+
+
 def test_a_recurrent_model_resumes_from_generated_tokens(start, store):
     first, second = start("lfm2", prefix_cache_retention_interval=128)
     prompt = new_prompt(200)
     turn = prompt + first.generate(prompt, 186).tokens
-    private = {"extra_args": {"kv_transfer_params": {"kvstore_save": False}}}
+    private = transfer(kvstore_save=False)
     from_own_cache = first.generate(turn, logits=True, params=private)
     loaded = store.serve(second, turn, logits=True)
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 from kvstore_client.engines.vllm import naming
@@ -90,8 +91,35 @@ def test_weights_updated_in_place_miss(start, model, store, tmp_path):
     assert store.serve(updated, later).read == 2 * BLOCK
     assert store.serve(unchanged, later).read == 0
 
-    unchanged.forget(reset_connector=True)
-    assert store.serve(unchanged, prompt).read == 0
+    # Once its weights are another engine's again, so are its blocks.
+    updated.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(model)})
+    updated.forget(reset_connector=True)
+    restored = store.serve(updated, prompt, logits=True)
+    assert restored.read == 2 * BLOCK
+    assert_same_logits(restored, before)
+
+
+def test_an_update_of_one_value_in_a_linear_layer_misses(start, model, store, tmp_path):
+    """On a CPU, vLLM keeps these layers outside the model's parameters."""
+    engine, prompt = start(model), new_prompt(300)
+    store.serve(engine, prompt)
+    trained = shutil.copytree(model, tmp_path / "trained")
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.1.mlp.down_proj.weight"][3, 5] *= 1.001
+    save_file(tensors, trained / "model.safetensors")
+    engine.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(trained)})
+    engine.forget(reset_connector=True)
+    assert store.serve(engine, prompt).read == 0
+
+
+def test_a_sleep_or_a_reset_with_the_same_weights_hits(start, model, store):
+    engine, prompt = start(model), new_prompt(300)
+    store.serve(engine, prompt)
+    engine.forget(reset_connector=True)
+    assert store.serve(engine, prompt).read == 2 * BLOCK
+    engine.call("sleep")
+    engine.call("wake_up")
+    assert store.serve(engine, prompt).read == 2 * BLOCK
 
 
 def test_an_adapter_counts_by_its_content(start, model, store, tmp_path):

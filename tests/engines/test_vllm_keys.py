@@ -89,10 +89,10 @@ def test_a_block_moves_whole_in_each_of_the_gpu_layouts(order, rows, start_node,
     (source, written), (target, read) = paged(order, 5, rows), paged(order, 9, rows)
     written.normal_()
     assert source.digest == target.digest
-    assert client.put(keys, source.views(0, [3])).all()
-    assert client.get_into(keys, target.views(0, [7])).all()
+    assert client.put(keys, source.paged[0][[3]]).all()
+    assert client.get_into(keys, target.paged[0][[7]]).all()
     assert torch.equal(read[:, 7], written[:, 3])
-    target.clear(0, [7])
+    target.clear(0, np.array([7]))
     assert not read.any()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvstore import Namespace
 from tests.blocks import eventually
-from tests.engines.vllm_engine import connector
+from tests.engines.vllm_engine import connector, transfer
 from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
 from tests.engines.vllm_models import OPTIONS, assert_same_logits, new_prompt, save_model
 from tests.engines.vllm_store import Store
@@ -98,7 +98,7 @@ def test_generated_tokens_are_saved(engine, plain, store):
 
 def test_a_request_can_opt_out_of_being_stored(engine, store):
     prompt = stored_prompt(store, engine, 300) + new_prompt(300)
-    private = {"extra_args": {"kv_transfer_params": {"kvstore_save": False}}}
+    private = transfer(kvstore_save=False)
     served = store.serve(engine, prompt, params=private)
     assert (served.read, served.stored) == (2 * BLOCK, 0)
 

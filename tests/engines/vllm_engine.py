@@ -49,11 +49,17 @@ def connector(target, role="kv_both", **settings):
     }
 
 
+def transfer(**parameters):
+    """The sampling `params` that give a request these `kv_transfer_params`."""
+    return {"extra_args": {"kv_transfer_params": parameters}}
+
+
 class Answer(NamedTuple):
     tokens: list[int]
     logits: np.ndarray | None  # a row for each generated token
     first_token_s: float
     total_s: float
+    kv_transfer_params: dict | None = None
 
 
 class EngineError(Exception):
@@ -172,7 +178,8 @@ class Driver:
                     logits = result.logprobs and np.array(
                         [[row[token].logprob for token in sorted(row)] for row in result.logprobs]
                     )
-                    self._answers[name] = (list(result.token_ids), logits, first, elapsed)
+                    tokens, parameters = list(result.token_ids), output.kv_transfer_params
+                    self._answers[name] = (tokens, logits, first, elapsed, parameters)
         return dict(self._lengths)
 
     def answer(self, name):
@@ -201,7 +208,11 @@ class Driver:
             time.sleep(0.01)
 
     def metrics(self):
-        return {m.name: m.value for m in self.llm.get_metrics() if hasattr(m, "value")}
+        """Not from `LLM.get_metrics`, which rounds seconds down."""
+        from prometheus_client import REGISTRY
+
+        families = (family for family in REGISTRY.collect() if family.type == "counter")
+        return {family.name: family.samples[0].value for family in families if family.samples}
 
     def call(self, method, *args, **kwargs):
         return getattr(self.llm, method)(*args, **kwargs)

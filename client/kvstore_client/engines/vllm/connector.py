@@ -25,6 +25,14 @@ from kvstore_client.engines.vllm.worker import Worker
 class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     # A save that is lost costs a later miss, and nothing else.
     requires_kv_delivery = False
+    # vLLM then gives a load only blocks that the device has finished with. See mover.py.
+    has_unordered_loads = True
+    supports_transfer_polling = True
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """A key leaves out the token after its block, on which a draft layer's KV depends."""
+        return False
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any
@@ -36,13 +44,12 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             refusals.check(vllm_config, kv_cache_config)
             _recompute_failed_loads()
-            finder = Finder(
+            self._half = self._scheduler = Scheduler(
                 vllm_config,
-                client,
-                settings.get("revision"),
+                kv_cache_config,
+                Finder(vllm_config, client, settings.get("revision")),
                 always_load=settings.get("always_load") is True,
             )
-            self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, finder)
         else:
             self._half = self._worker = Worker(vllm_config, kv_cache_config, client)
 
@@ -57,6 +64,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -76,9 +86,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.receive(report)
 
-    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
+        promise = self._scheduler.promise(request)
         self._scheduler.remove(request)
-        return False, None  # saves hold their own blocks
+        return False, promise and promise.as_parameters()  # saves hold their own blocks
 
     request_finished_all_groups = request_finished
 
@@ -89,7 +100,8 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.holds.will_free_blocks()
 
     def reset_cache(self) -> bool:
-        self._scheduler.forget()
+        """Every pause and sleep calls this, in case the weights change before the next step."""
+        self._scheduler.epoch.doubt()
         return True
 
     # In a worker
@@ -97,8 +109,15 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
 
+    def unregister_kv_caches(self) -> None:
+        self._worker.drain()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        """Loads have begun by now, since vLLM calls this only after it has launched the model."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not run until all of its load has arrived."""
@@ -107,10 +126,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         """Blocks are saved whole, after the step, which lets vLLM keep its full CUDA graphs."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(self._get_connector_metadata())
+        self._worker.end_step(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.finish_step(self._get_connector_metadata())
+        return self._worker.collect()
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_blocks()

@@ -31,10 +31,10 @@ class Group:
     recurrent: bool
     skipped_tokens: Callable[[int], int]  # how many leading tokens are of no use at a position
 
-    def needed_at(self, position: int) -> slice:
-        """The blocks that a request needs if it resumes at this token."""
+    def needed_at(self, position: int, cached_tokens: int = 0) -> slice:
+        """The blocks that a request needs to resume at this token, beyond those that it has."""
         size = self.block_tokens
-        return slice(self.skipped_tokens(position) // size, position // size)
+        return slice(max(self.skipped_tokens(position), cached_tokens) // size, position // size)
 
     def keys(self, chain: Chain, start: int, end: int) -> Keys:
         keys = chain.keys(self.block_tokens, start, end)

@@ -7,7 +7,7 @@ request ending or being preempted, or a window sliding past it.
 from dataclasses import dataclass
 from typing import Any
 
-from kvstore_client.engines.vllm.messages import Transfer
+from kvstore_client.engines.vllm.messages import Saved, Transfer
 
 
 @dataclass
@@ -15,6 +15,7 @@ class _Hold:
     save: Transfer
     blocks: list[Any]
     workers: int  # that have not finished
+    whole: bool = True  # so far
 
 
 class Holds:
@@ -31,20 +32,22 @@ class Holds:
         self._pool.touch(blocks)
         self._holds[save.number] = _Hold(save, blocks, self._workers)
 
-    def release(self, number: int) -> None:
-        """One worker has finished with this save."""
-        if hold := self._holds.get(number):
-            hold.workers -= 1
-            if not hold.workers:
-                # Tail first, which is the order in which the pool should evict them.
-                self._pool.free_blocks(reversed(self._holds.pop(number).blocks))
+    def release(self, saved: Saved) -> tuple[Transfer, bool] | None:
+        """One worker has finished. After the last, gives the save and whether all was stored."""
+        if (hold := self._holds.get(saved.number)) is None:
+            return None
+        hold.workers, hold.whole = hold.workers - 1, hold.whole and saved.whole
+        if hold.workers:
+            return None
+        # Tail first, which is the order in which the pool should evict them.
+        self._pool.free_blocks(reversed(self._holds.pop(saved.number).blocks))
+        return hold.save, hold.whole
 
     def release_local(self) -> None:
         """Waits for the saves that run in this process, and releases them without a report."""
         for number, hold in list(self._holds.items()):
             if hold.save.running and self._workers == 1:
-                hold.save.running.exception()
-                self.release(number)
+                self.release(Saved(number, whole=hold.save.running.exception() is None))
 
     def will_free_blocks(self) -> bool:
         return any(block.ref_cnt == 1 for hold in self._holds.values() for block in hold.blocks)

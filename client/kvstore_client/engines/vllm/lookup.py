@@ -4,8 +4,8 @@ import logging
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from vllm.v1.request import Request
@@ -17,36 +17,47 @@ from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm import naming
 from kvstore_client.engines.vllm.chain import Chain, part_keys
 from kvstore_client.engines.vllm.groups import Group
+from kvstore_client.engines.vllm.handover import Arrivals, Promise
 from kvstore_client.engines.vllm.messages import Adapter, Layout, Shard
 from kvstore_client.engines.vllm.metrics import logger
-from kvstore_client.engines.vllm.prefill import Prefill
 
 _THREADS = 4
+_HANDOVER_THREADS = 256  # these mostly sleep, and must hold up no other lookup
 # For a while after the store has let a lookup time out, requests wait only briefly for it.
 _WARY_FOR_S = 10.0
 _WARY_TIMEOUT_S = 0.1
+_LATE = "the store did not answer in time"
 
 
-class Found(NamedTuple):
-    chain: Chain
-    adapter: Adapter | None
+@dataclass
+class Lookup:
+    """A request's question to the store. A thread fills in the answer."""
+
+    request: Request
     epoch: str
-    tokens: int
-    reason: str  # why there are no more
-    seconds: float
+    cached_tokens: int  # by the engine itself, when it asked
+    excuse: str | None  # for making the keys without asking the store
+    promise: Promise | None
+    started: float = field(default_factory=time.monotonic)
+
+    chain: Chain = field(init=False)
+    adapter: Adapter | None = None
+    tokens: int = 0
+    reason: str = ""  # why there are no more
+    forecast_s: float = 0.0  # for the store's drives and link to give what the engine lacks
+    waited_s: float = 0.0  # for promised blocks
+    seconds: float = 0.0  # besides that wait
 
 
 class Finder:
-    def __init__(
-        self, config: Any, client: Client, revision: str | None, *, always_load: bool
-    ) -> None:
-        self.prefill = Prefill()
-        self._always_load = always_load
+    def __init__(self, config: Any, client: Client, revision: str | None) -> None:
         self._config = config
         self._space = naming.namespace(config, revision)
         self._timeout_s = client.deadline().remaining_s
         self._client = client
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-lookup")
+        self._handover_threads = ThreadPoolExecutor(_HANDOVER_THREADS, "kvstore-handover")
+        self._arrivals = Arrivals(client, self._timeout_s)
         self._wary_until = 0.0
         self._layouts: list[Layout] = []
         self._shards: dict[Group, list[Shard]] = {}
@@ -61,55 +72,89 @@ class Finder:
         if len(self._layouts) == self._config.parallel_config.world_size:
             layout = digest((self._space.layout, sorted(self._layouts)))
             self._space = replace(self._space, layout=layout)
+            self._step = math.lcm(*(group.block_tokens for group in groups))
             self._shards = {
                 group: sorted({each.shard for each in self._layouts if group.index in each.groups})
                 for group in groups
             }
 
-    def start(self, request: Request, epoch: str, excuse: str | None) -> Future[Found]:
-        """Makes the request's keys and, unless there is an excuse, asks the store for them."""
-        return self._threads.submit(self._find, request, epoch, excuse, time.monotonic())
+    def start(self, lookup: Lookup) -> Future[Lookup]:
+        threads = self._handover_threads if lookup.promise else self._threads
+        return threads.submit(self._find, lookup)
+
+    def promise(self, chain: Chain, tokens: int, prompt_tokens: int) -> Promise | None:
+        """Of as many of these tokens as another engine could load for that prompt."""
+        tokens = self._loadable(min(tokens + 1, prompt_tokens))
+        return Promise.of(chain, tokens, self._step) if tokens else None
 
     def close(self) -> None:
+        self._arrivals.close()
+        self._handover_threads.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
 
-    def _find(self, request: Request, epoch: str, excuse: str | None, started: float) -> Found:
-        space, adapter = replace(self._space, part=epoch, salt=request.cache_salt), None
+    def _find(self, lookup: Lookup) -> Lookup:
+        request = lookup.request
+        space = replace(self._space, part=lookup.epoch, salt=request.cache_salt)
         if lora := request.lora_request:
-            adapter = Adapter(lora.lora_int_id, lora.lora_name, naming.adapter_fingerprint(lora))
-            settings = naming.adapter_settings(self._config)
-            space = replace(space, lora=digest((adapter.fingerprint, settings)))
-        chain = Chain(space, request.all_token_ids, request.mm_features)
-        tokens, reason = (0, excuse) if excuse else self._ask(chain, request.num_tokens, started)
-        return Found(chain, adapter, epoch, tokens, reason, time.monotonic() - started)
+            fingerprint = naming.adapter_fingerprint(lora)
+            lookup.adapter = Adapter(lora.lora_int_id, lora.lora_name, fingerprint)
+            space = replace(
+                space, lora=digest((fingerprint, naming.adapter_settings(self._config)))
+            )
+        lookup.chain = Chain(space, request.all_token_ids, request.mm_features)
+        if lookup.excuse:
+            lookup.reason = lookup.excuse
+        elif time.monotonic() >= self._wary_until:
+            lookup.tokens, lookup.reason = self._ask(lookup, self._await_promise(lookup))
+        elif time.monotonic() > lookup.started + self._timeout_s:
+            lookup.reason = _LATE
+        else:
+            timeout_s = min(self._timeout_s, _WARY_TIMEOUT_S)
+            lookup.tokens, lookup.reason = self._ask(lookup, timeout_s)
+        lookup.seconds = time.monotonic() - lookup.started - lookup.waited_s
+        return lookup
 
-    def _ask(self, chain: Chain, length: int, queued: float) -> tuple[int, str]:
+    def _await_promise(self, lookup: Lookup) -> float:
+        """Returns the seconds that the lookup itself may then take."""
+        promise, chain = lookup.promise, lookup.chain
+        if promise is None or promise.tokens <= lookup.cached_tokens:
+            return self._timeout_s
+        if promise != self.promise(chain, promise.tokens, lookup.request.num_tokens):
+            logger.warning_once(
+                "kvstore: a prefiller promised blocks that this engine cannot use. Both need the "
+                "same prompt, model and settings; docs/vllm.md lists those."
+            )
+            return self._timeout_s
+        began = time.monotonic()
+        needed = (self._parts(chain, g, g.needed_at(promise.tokens)) for g in self._shards)
+        left_s = self._arrivals.wait(Keys.join(needed), lookup.started)
+        lookup.waited_s = time.monotonic() - began
+        return left_s
+
+    def _ask(self, lookup: Lookup, timeout_s: float) -> tuple[int, str]:
         """The last position where every shard of every group has all that it needs."""
-        step = math.lcm(*(group.block_tokens for group in self._shards))
-        # The last token is always computed, since only that gives logits.
-        possible = end = (length - 1) // step * step
-        wary = time.monotonic() < self._wary_until
-        if wary and time.monotonic() > queued + self._timeout_s:
-            return 0, "the store did not answer in time"
-        parts = {group: self._parts(chain, group, possible) for group in self._shards}
-        deadline = Deadline(min(self._timeout_s, _WARY_TIMEOUT_S) if wary else self._timeout_s)
+        step, deadline = self._step, Deadline(timeout_s)
+        possible = end = self._loadable(lookup.request.num_tokens)
+        parts = {
+            group: self._parts(lookup.chain, group, slice(0, possible // group.block_tokens))
+            for group in self._shards
+        }
         for group, keys in parts.items():
             if end and group.needs_all:
-                blocks = self._client.match(keys, timeout=deadline) // len(self._shards[group])
-                end = min(end, blocks * group.block_tokens // step * step)
+                cached = self._count(group, lookup.cached_tokens)
+                held = self._client.match(keys, cached=cached, timeout=deadline)
+                end = min(end, held // len(self._shards[group]) * group.block_tokens // step * step)
         windows = {group: keys for group, keys in parts.items() if not group.needs_all}
-        tokens = self._last_resumable(windows, end, step, deadline) if end and windows else end
+        tokens = self._last_resumable(windows, end, deadline) if end and windows else end
 
         if deadline.remaining_s <= 0:
-            if not wary:
+            if time.monotonic() >= self._wary_until:
                 self._wary_until = time.monotonic() + _WARY_FOR_S
-            return tokens, "the store did not answer in time"
+            return tokens, _LATE
         if possible:
             self._wary_until = 0.0
-        if tokens and not self._always_load:
-            load_s = self._load_s(parts, tokens, deadline)
-            if self.prefill.is_quicker(tokens, load_s):
-                return 0, f"computing is quicker than a load of {load_s:.2f} s"
+        if tokens > lookup.cached_tokens and not lookup.promise:
+            lookup.forecast_s = self._forecast_s(parts, lookup.cached_tokens, tokens, deadline)
         if tokens == possible:
             return tokens, "the rest is less than a block"
         if logger.isEnabledFor(logging.DEBUG) and (error := self._outage(deadline)):
@@ -118,35 +163,42 @@ class Finder:
             return tokens, "no window or recurrent state is stored beyond that"
         return tokens, "the next block is not stored"
 
-    def _load_s(self, parts: dict[Group, Keys], tokens: int, deadline: Deadline) -> float:
+    def _forecast_s(
+        self, parts: dict[Group, Keys], start: int, end: int, deadline: Deadline
+    ) -> float:
         """Windows and recurrent states are left out, as they do not grow with the prompt."""
-        return sum(
-            self._client.estimate(
-                keys[: tokens // group.block_tokens * len(self._shards[group])], timeout=deadline
-            )
+        keys = Keys.join(
+            keys[self._count(group, start) : self._count(group, end)]
             for group, keys in parts.items()
             if group.needs_all
         )
+        return self._client.estimate(keys, copying=False, timeout=deadline)
 
-    def _last_resumable(
-        self, parts: dict[Group, Keys], end: int, step: int, deadline: Deadline
-    ) -> int:
+    def _last_resumable(self, parts: dict[Group, Keys], end: int, deadline: Deadline) -> int:
         flags = self._client.contains(Keys.join(parts.values()), timeout=deadline)
         pieces = np.split(flags, np.cumsum([len(keys) for keys in parts.values()])[:-1])
         held: dict[Group, Any] = {
             group: piece.reshape(-1, len(self._shards[group])).all(axis=1)
             for group, piece in zip(parts, pieces, strict=True)
         }
-        for position in range(end, 0, -step):
+        for position in range(end, 0, -self._step):
             if all(blocks[group.needed_at(position)].all() for group, blocks in held.items()):
                 return position
         return 0
 
-    def _parts(self, chain: Chain, group: Group, end: int) -> Keys:
+    def _loadable(self, tokens: int) -> int:
+        """The last token is always computed, since only that gives logits."""
+        return (tokens - 1) // self._step * self._step
+
+    def _parts(self, chain: Chain, group: Group, blocks: slice) -> Keys:
         """Every shard's key for the first block, then every shard's for the second, and so on."""
-        keys, shards = group.keys(chain, 0, end // group.block_tokens), self._shards[group]
+        keys, shards = group.keys(chain, blocks.start, blocks.stop), self._shards[group]
         parts = Keys.join(part_keys(keys, shard, group.index) for shard in shards)
         return parts[np.arange(len(parts)).reshape(len(shards), len(keys)).T.ravel()]
+
+    def _count(self, group: Group, tokens: int) -> int:
+        """How many of a group's `_parts` cover so many tokens."""
+        return tokens // group.block_tokens * len(self._shards[group])
 
     def _outage(self, deadline: Deadline) -> str | None:
         nodes = self._client.stats(timeout=deadline).values()

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -54,9 +55,9 @@ class Transfer:
     number: int
     request_id: str
     blocks: list[Blocks]
-    epoch: str
-    adapter: Adapter | None
-    on_cached_prefix: bool  # the request started from blocks in the engine's own prefix cache
+    adapter: Adapter | None = None
+    on_cached_prefix: bool = False  # the request started from the engine's own prefix cache
+    promised: bool = False  # a decoder will be waiting for this save
     running: Future[None] | None = None  # set by the worker, on its own copy if it has one
 
 
@@ -64,22 +65,44 @@ class Transfer:
 class Step(KVConnectorMetadata):
     loads: list[Transfer]
     saves: list[Transfer]
-    epoch: str  # changes whenever earlier blocks must no longer be found
-    idle: bool  # nothing is running, so the worker may wait for its transfers
+    weights_check: int  # each time that this grows, the workers name their weights
+    computes: bool  # the model runs in this step
+    may_wait: bool  # nothing else needs the worker, so it may wait for its transfers
     resumable: bool  # the engine can keep the part of a load that came before a failure
+
+
+class Loaded(NamedTuple):
+    """One worker's end of a load."""
+
+    request_id: str
+    whole: bool
+    blocks: int  # that arrived
+    seconds: float  # 0 if it never started
+
+
+class Saved(NamedTuple):
+    """One worker's end of a save."""
+
+    number: int
+    whole: bool
+
+
+class WeightsName(NamedTuple):
+    """One worker's answer to a check of its weights."""
+
+    check: int
+    rank: int
+    name: str
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
     layouts: list[Layout] = field(default_factory=list)
-    saved: list[int] = field(default_factory=list)  # each ended save's number, once a worker
-    failed: set[str] = field(default_factory=set)  # requests whose load failed
-    ended_epochs: set[str] = field(default_factory=set)  # the weights have changed since these
+    loaded: list[Loaded] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    weights: list[WeightsName] = field(default_factory=list)
+    updated_since: list[int] = field(default_factory=list)  # checks that an update has outdated
+    faults: list[str] = field(default_factory=list)  # why a worker failed its self-test
 
     def aggregate(self, other: Self) -> "Report":
-        return Report(
-            self.layouts + other.layouts,
-            self.saved + other.saved,
-            self.failed | other.failed,
-            self.ended_epochs | other.ended_epochs,
-        )
+        return Report(*map(add, vars(self).values(), vars(other).values()))

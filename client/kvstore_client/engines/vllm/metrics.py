@@ -20,6 +20,11 @@ _COUNTERS = {
     "lookups": "Lookups in the store.",
     "lookup_seconds": "Time spent on lookups.",
     "hit_tokens": "Tokens that the engine lacked and the store had.",
+    "declined_loads": "Hits that the engine computed, because that was quicker than loading.",
+    "declined_tokens": "Tokens in those hits.",
+    "handovers": "Requests that came with a prefiller's promise of blocks.",
+    "failed_handovers": "Hand-overs whose blocks were late, or made for another kind of engine.",
+    "handover_seconds": "Time spent waiting for promised blocks.",
     "loads": "Loads, counted once for each worker.",
     "failed_loads": "Loads that missed a block, which the engine then computed.",
     "loaded_bytes": "Bytes read from the store.",
@@ -27,6 +32,7 @@ _COUNTERS = {
     "saved_bytes": "Bytes written to the store.",
     "failed_saves": "Saves that the store did not take in full, counted once for each worker.",
     "save_seconds": "Time spent on saves.",
+    "failed_self_tests": "Workers whose copies were wrong at start-up, which turned the store off.",
 }
 
 

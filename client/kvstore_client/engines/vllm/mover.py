@@ -1,20 +1,29 @@
-"""Moves one worker's blocks between its cache and the store, in threads."""
+"""Moves one worker's blocks between its cache and the store, in threads.
+
+The device runs behind the thread that launches its work. A save waits for it to finish the step
+that fills the blocks. A load need not wait, as vLLM gives it only blocks that no step still uses.
+"""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-import numpy as np
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvstore_client import Client
+from kvstore import Keys
+from kvstore_client import Client, Paged
+from kvstore_client.channel import channel_for
 from kvstore_client.engines.common import CALL_BYTES
 from kvstore_client.engines.vllm.chain import part_keys
 from kvstore_client.engines.vllm.messages import Blocks, Shard, Transfer
 from kvstore_client.engines.vllm.pages import Pages
+from kvstore_client.engines.vllm.self_test import self_test
 
 _LOAD_THREADS = 4
+# A vLLM without this hook may give a load blocks that a draft model is still writing.
+_LOADS_MUST_WAIT = not hasattr(KVConnectorBase_V1, "has_unordered_loads")
 
 
 class Job:
@@ -26,26 +35,77 @@ class Job:
         self.transfer = transfer
         self.blocks = blocks
         self.missing = {block for part in blocks for block in part.ids}  # not moved so far
-        self.counts: dict[str, float] = defaultdict(float)
-        self.queued = time.monotonic()
+        self.moved_bytes = 0
+        self.seconds = 0.0
+
+
+class _Queue:
+    """Jobs of one kind, and the threads that run them.
+
+    A job holds the engine's memory, so one that has queued for a whole timeout is dropped. If it is
+    `awaited`, that happens only after a failure: waiting for a busy store beats computing, but each
+    job timing out in turn does not.
+    """
+
+    def __init__(
+        self, name: str, threads: int, device: Any, timeout_s: float, *, awaited: bool
+    ) -> None:
+        self._module, self._channel = torch.get_device_module(device), channel_for(device, False)
+        self._stream = self._module.Stream(device)
+        self._timeout_s, self._awaited = timeout_s, awaited
+        # A new thread starts on device 0.
+        self.threads = ThreadPoolExecutor(threads, name, self._module.set_device, (device,))
+        self._last_failed = False
+        self._device_ready_at = 0.0
+
+    def start(self, job: Job, move: Callable[[Job], None], *, after_device: bool) -> None:
+        queued = time.monotonic()
+        launched = self._channel.record_current_stream() if after_device else None
+
+        def run() -> None:
+            if launched and not launched.query():
+                launched.synchronize()
+                self._device_ready_at = time.monotonic()  # a long step is not the store's fault
+            started = time.monotonic()
+            overdue = started > max(queued, self._device_ready_at) + self._timeout_s
+            if overdue and (self._last_failed or not self._awaited):
+                return
+            try:
+                # The client waits for its caller's stream, so that must not be the model's.
+                with self._module.stream(self._stream):
+                    move(job)
+            finally:
+                job.seconds, self._last_failed = time.monotonic() - started, bool(job.missing)
+
+        job.transfer.running = job.future = self.threads.submit(run)
 
 
 class Mover:
     def __init__(self, client: Client, pages: Pages, shard: Shard) -> None:
         self._pages = pages
         self._shard = shard
-        self._device = torch.get_device_module(pages.device)
-        self._timeout_s = client.deadline().remaining_s
         self._client = client
-        self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvstore-load")
-        self._saver = ThreadPoolExecutor(1, "kvstore-save")  # one, so that heads arrive first
-        self._last_load_failed = False
+        place = pages.device, client.deadline().remaining_s
+        self._loads = _Queue("kvstore-load", _LOAD_THREADS, *place, awaited=True)
+        # One thread each, so that the head of a prompt is stored before its tail.
+        self._saves = _Queue("kvstore-save", 1, *place, awaited=False)
+        self._handovers = _Queue("kvstore-handover", 1, *place, awaited=True)
+
+    def self_test(self) -> BaseException | None:
+        """What went wrong, if anything. It runs where transfers do."""
+        self._pages.wait_for_stream()  # vLLM may still be zeroing the cache
+        job = self._job(Transfer(-1, "", []))
+        self._loads.start(job, lambda _: self_test(self._pages), after_device=False)
+        return job.future.exception()
 
     def load(self, transfer: Transfer) -> Job:
-        return self._start(self._loaders, self._load, transfer)
+        self._loads.start(job := self._job(transfer), self._load, after_device=_LOADS_MUST_WAIT)
+        return job
 
     def save(self, transfer: Transfer) -> Job:
-        return self._start(self._saver, self._save, transfer)
+        queue = self._handovers if transfer.promised else self._saves
+        queue.start(job := self._job(transfer), self._save, after_device=True)
+        return job
 
     def skip(self, transfer: Transfer) -> Job:
         """A job that has already ended, with nothing moved."""
@@ -55,67 +115,38 @@ class Mover:
         return job
 
     def close(self) -> None:
-        self._loaders.shutdown(cancel_futures=True)
-        self._saver.shutdown()
+        self._loads.threads.shutdown(cancel_futures=True)
+        self._handovers.threads.shutdown()
+        self._saves.threads.shutdown()
 
     def _job(self, transfer: Transfer) -> Job:
-        return Job(transfer, [b for b in transfer.blocks if b.group in self._pages.block_bytes])
-
-    def _start(
-        self, threads: ThreadPoolExecutor, move: Callable[[Job], None], transfer: Transfer
-    ) -> Job:
-        job = self._job(transfer)
-        # The device may still be writing these blocks, for this request or for their last owner.
-        written = self._device.Event()
-        written.record()
-
-        def run() -> None:
-            self._device.set_device(self._pages.device)
-            written.synchronize()
-            move(job)
-
-        transfer.running = job.future = threads.submit(run)
-        return job
+        return Job(transfer, [b for b in transfer.blocks if b.group in self._pages.paged])
 
     def _load(self, job: Job) -> None:
-        # Waiting for a busy store beats computing, but each timing out in turn does not.
-        if self._last_load_failed and self._overdue(job):
-            return
-        started = time.perf_counter()
-        for group, keys, ids in self._batches(job):
-            hit = self._client.get_into(keys, self._pages.views(group, ids))
-            job.missing -= {*np.compress(hit, ids).tolist()}
-            job.counts["loaded_bytes"] += int(hit.sum()) * self._pages.block_bytes[group]
+        for group, keys, blocks in self._calls(job):
+            hit = self._client.get_into(keys, blocks)
+            job.missing -= {*blocks.ids[hit].tolist()}
+            job.moved_bytes += int(hit.sum()) * blocks.block_bytes
             if not hit.all():
                 # A missed block holds anything, and a NaN spoils attention even where it is masked.
-                self._pages.clear(group, np.compress(~hit, ids).tolist())
+                self._pages.clear(group, blocks.ids[~hit])
                 break
-        self._last_load_failed = bool(job.missing)
-        job.counts["load_seconds"] = time.perf_counter() - started
 
     def _save(self, job: Job) -> None:
-        # A save holds the engine's memory, so a store that falls behind loses some.
-        if self._overdue(job):
-            return
-        started = time.perf_counter()
-        for group, keys, ids in self._batches(job):
+        for _, keys, blocks in self._calls(job):
             deadline = self._client.deadline()
             held = self._client.contains(keys, timeout=deadline)
             if (lacking := ~held).any():
-                views = self._pages.views(group, np.compress(lacking, ids).tolist())
-                held[lacking] = stored = self._client.put(keys[lacking], views, timeout=deadline)
-                job.counts["saved_bytes"] += int(stored.sum()) * self._pages.block_bytes[group]
-            job.missing -= {*np.compress(held, ids).tolist()}
+                stored = self._client.put(keys[lacking], blocks[lacking], timeout=deadline)
+                held[lacking] = stored
+                job.moved_bytes += int(stored.sum()) * blocks.block_bytes
+            job.missing -= {*blocks.ids[held].tolist()}
             if not held.all():
                 break
-        job.counts["save_seconds"] = time.perf_counter() - started
 
-    def _overdue(self, job: Job) -> bool:
-        return time.monotonic() > job.queued + self._timeout_s
-
-    def _batches(self, job: Job) -> Iterator[Blocks]:
+    def _calls(self, job: Job) -> Iterator[tuple[int, Keys, Paged]]:
         for group, keys, ids in job.blocks:
-            own_keys = part_keys(keys, self._shard, group)
-            count = max(1, CALL_BYTES // self._pages.block_bytes[group])
+            own_keys, blocks = part_keys(keys, self._shard, group), self._pages.paged[group][ids]
+            count = max(1, CALL_BYTES // blocks.block_bytes)
             for start in range(0, len(ids), count):
-                yield Blocks(group, own_keys[start : start + count], ids[start : start + count])
+                yield group, own_keys[start : start + count], blocks[start : start + count]

@@ -1,13 +1,15 @@
 """A worker's paged cache, as the bytes of each block. Nothing here depends on the kind of layer."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
+from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_client import Paged
+from kvstore_client.channel import channel_for
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm.refusals import UnsupportedError
 
@@ -20,7 +22,7 @@ class Pages:
             for placement in cache_config.kv_cache_tensors
             for layer in placement.layers
         }
-        layers: dict[int, list[torch.Tensor]] = {}
+        layers: dict[int, list[torch.Tensor]] = {}  # by group; bytes, in their order in memory
         layouts = []
         for index, group in enumerate(cache_config.kv_cache_groups):
             for name in (name for name in group.layer_names if name in strides):
@@ -32,24 +34,25 @@ class Pages:
                 layouts.append((index, name, cache.dtype, shape, backend.get_name()))
         self.device = next(iter(caches.values())).device
         self.digest = digest((layouts, _kernel_family(), envs.VLLM_SSM_CONV_STATE_LAYOUT))
-        self._regions = {group: _stacked(tensors) for group, tensors in layers.items()}
-        self._pieces = self._regions
-        if self.device.type == "cpu":
-            self._pieces = {group: _arrays(tensors) for group, tensors in layers.items()}
-        self.block_bytes = {
-            group: sum(tensor[0].numel() for tensor in tensors) for group, tensors in layers.items()
-        }
-        if (largest := max(self.block_bytes.values())) > MAX_BLOCK_BYTES:
+        self.layers = layers
+        largest = max(sum(layer[0].numel() for layer in group) for group in layers.values())
+        if largest > MAX_BLOCK_BYTES:
             raise UnsupportedError(f"a block of {largest} bytes is over the store's limit")
+        self.paged = {
+            index: Paged(group, range(min(map(len, group)))) for index, group in layers.items()
+        }
 
-    def views(self, group: int, ids: list[int]) -> list[list[Any]]:
-        return [[piece[block] for piece in self._pieces[group]] for block in ids]
-
-    def clear(self, group: int, ids: list[int]) -> None:
+    def clear(self, group: int, ids: Array) -> None:
         with torch.inference_mode():
-            for region in self._regions[group]:
-                region[ids] = 0
-        torch.get_device_module(self.device).synchronize()
+            index = torch.from_numpy(ids).to(self.device)
+            for layer in self.layers[group]:
+                layer.index_fill_(0, index, 0)
+        self.wait_for_stream()
+
+    def wait_for_stream(self) -> None:
+        """For the calling thread's own work on the device, and no other's."""
+        channel = channel_for(self.device, False)
+        channel.wait(channel.record_current_stream())
 
 
 def _by_block(cache: torch.Tensor, block_stride_bytes: int) -> torch.Tensor:
@@ -60,23 +63,6 @@ def _by_block(cache: torch.Tensor, block_stride_bytes: int) -> torch.Tensor:
 def _memory_order(cache: torch.Tensor) -> list[int]:
     """The axes within a block, outermost first."""
     return sorted(range(1, cache.ndim), key=lambda axis: -cache.stride(axis))
-
-
-def _stacked(layers: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Like layers at even intervals become one tensor, so that a block is a single view."""
-    first = layers[0]
-    kinds = {(t.shape, t.stride(), t.untyped_storage().data_ptr()) for t in layers}
-    gaps = {after.data_ptr() - before.data_ptr() for before, after in pairwise(layers)}
-    if len(kinds) != 1 or len(gaps) != 1 or min(gaps) <= 0:
-        return layers
-    shape = (len(first), len(layers), *first.shape[1:])
-    return [first.as_strided(shape, (first.stride(0), *gaps, *first.stride()[1:]))]
-
-
-def _arrays(layers: list[torch.Tensor]) -> list[Any]:
-    """The client takes a contiguous array several times quicker than a tensor or a strided one."""
-    regions = _stacked(layers)
-    return [tensor.numpy() for tensor in (regions if regions[0][0].is_contiguous() else layers)]
 
 
 def _kernel_family() -> Any:

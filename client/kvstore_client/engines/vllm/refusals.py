@@ -14,6 +14,11 @@ def check(config: Any, cache_config: Any) -> None:
         raise UnsupportedError("it serves only models that generate one token after another")
     if _attends_forwards(config, cache_config):
         raise UnsupportedError("the model attends to later tokens, which a block's key leaves out")
+    if config.aux_output_config.enabled:
+        raise UnsupportedError(
+            "it does not store which experts a token was routed to; "
+            "turn off --enable-return-routed-experts"
+        )
     if parallel.prefill_context_parallel_size > 1:
         raise UnsupportedError("prefill context parallelism is not supported")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:

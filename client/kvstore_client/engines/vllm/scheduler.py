@@ -2,84 +2,127 @@
 
 import itertools
 import time
-import uuid
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm import envs
 from vllm.v1.request import Request, RequestStatus
 
-from kvstore_client.engines.vllm.chain import Chain
+from kvstore_client.engines.vllm.epoch import Epoch
 from kvstore_client.engines.vllm.groups import cache_groups
+from kvstore_client.engines.vllm.handover import Promise, transfer_parameter
 from kvstore_client.engines.vllm.holds import Holds
-from kvstore_client.engines.vllm.lookup import Finder, Found
-from kvstore_client.engines.vllm.messages import IDLE_WAIT_S, Blocks, Report, Step, Transfer
+from kvstore_client.engines.vllm.lookup import Finder, Lookup
+from kvstore_client.engines.vllm.messages import (
+    IDLE_WAIT_S,
+    Blocks,
+    Loaded,
+    Report,
+    Step,
+    Transfer,
+)
 from kvstore_client.engines.vllm.metrics import Stats, logger
+from kvstore_client.engines.vllm.rates import LoadRate, PrefillRate
 
 # A second load gets what came before a bad block. More could go on for ever.
 _LOAD_ATTEMPTS = 2
+# After so many in a row the store is likely down or refusing, and a decoder would wait in vain.
+_FAILED_SAVES_THAT_END_PROMISES = 2
 
 
 @dataclass
 class _Tracked:
     request: Request
-    lookup: Future[Found] | None = None
-    found: Found | None = None
+    promise: Promise | None  # that it came with, until it has been waited for
+    lookup: Future[Lookup] | None = None
+    found: Lookup | None = None
+    declined: bool | None = None  # to load what was found; None until that is decided
     admitted: bool = False  # it has been given blocks on the strength of `found`
     cached_tokens: int = 0  # by the engine itself
-    saved_tokens: int = 0
+    loaded: list[Loaded] = field(default_factory=list)  # from the workers that have finished
     failed_loads: int = 0
+    saved_tokens: int = 0
+    state_tokens: int = 0  # where in the prompt recurrent states were last saved
+    failed_save: bool = False
+
+    def start_over(self) -> None:
+        self.found, self.declined, self.admitted = None, None, False
+        self.saved_tokens = self.state_tokens = 0
 
 
 class Scheduler:
-    def __init__(self, config: Any, cache_config: Any, finder: Finder) -> None:
+    def __init__(
+        self, config: Any, cache_config: Any, finder: Finder, *, always_load: bool
+    ) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
         self._finder = finder
-        self._epoch = ""
+        self._always_load = always_load
+        self._workers = config.parallel_config.world_size
+        # A data-parallel rank with nothing to do still owes a dummy batch, which the others await.
+        self._may_wait = config.parallel_config.data_parallel_size == 1
+        self._prefill_rate, self._load_rate = PrefillRate(), LoadRate()
         self._requests: dict[str, Request] = {}
         self._tracked: dict[str, _Tracked] = {}  # those of them that use the store
         self._loads: list[Transfer] = []  # for the next step
         self._arriving: dict[str, set[bytes]] = {}  # the keys that each request is loading
         self._numbers = itertools.count()
         self._doubtful_steps = 0
+        self._failed_saves = 0  # in a row
+        self._off = False
 
     def bind(self, cache_manager: Any) -> None:
         self._manager = cache_manager
         self._groups = cache_groups(cache_manager, self._cache_config)
-        self.holds = Holds(cache_manager.block_pool, self._config.parallel_config.world_size)
+        self.holds = Holds(cache_manager.block_pool, self._workers)
+        self.epoch = Epoch(cache_manager.block_pool, self._workers)
 
     def add(self, request: Request) -> None:
-        self._requests[request.request_id] = request
-        if request.prompt_embeds is None and not request.resumable:
-            tracked = self._tracked[request.request_id] = _Tracked(request)
+        name = request.request_id
+        self._requests[name] = request
+        if request.prompt_embeds is not None or request.resumable:
+            logger.debug("kvstore: %r has embeddings or streamed input: skipped", name)
+        elif not self._off:
+            tracked = self._tracked[name] = _Tracked(request, Promise.given_to(request))
             self._found(tracked)
-        else:
-            logger.debug(
-                "kvstore: %r has embeddings or streamed input: skipped", request.request_id
-            )
+
+    def may_load(self, request: Request) -> bool:
+        """A guess, since vLLM asks before the lookup has ended."""
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None or self._excuse(tracked):
+            return False
+        return bool(request.num_tokens - tracked.cached_tokens > self._groups[0].block_tokens)
 
     def loadable_tokens(self, request: Request, cached_tokens: int) -> int | None:
         """How many tokens the store adds to those that the engine has. `None`: ask again later."""
         if (tracked := self._tracked.get(request.request_id)) is None:
             return 0
         self._arriving.pop(request.request_id, None)
-        tracked.cached_tokens = cached_tokens
-        if tracked.lookup and len(self._requests) == 1:
+        self.epoch.settle_soon()
+        if tracked.admitted and getattr(request, "skip_reading_external_kv", False):
+            # Its load failed, and this vLLM will compute it now rather than wait for a lookup.
+            tracked.cached_tokens, tracked.saved_tokens = cached_tokens, 0
+            return 0
+        if tracked.lookup and len(self._requests) == 1 and self._may_wait:
             # There is nothing else to schedule, and this saves an empty step.
             wait([tracked.lookup], IDLE_WAIT_S)
         found = self._found(tracked)
-        if tracked.admitted or (found and found.epoch != self._epoch):
-            # It was preempted, or its load failed, or the weights have changed.
-            tracked.found, tracked.admitted, tracked.saved_tokens = None, False, 0
+        if tracked.admitted or (found and found.epoch != self.epoch.name):
+            # It was preempted, or its load failed, or the weights may have changed.
+            tracked.start_over()
             found = self._found(tracked)
+        tracked.cached_tokens = cached_tokens
         if found is None:
             return None
         if found.tokens <= cached_tokens:
             return 0
-        return None if self._is_arriving(found, cached_tokens) else found.tokens - cached_tokens
+        if self._is_arriving(found, cached_tokens):
+            return None
+        if tracked.declined is None:
+            tracked.declined = self._computing_is_quicker(found, cached_tokens)
+        return 0 if tracked.declined else found.tokens - cached_tokens
 
     def admit(self, request: Request, tables: Any, tokens: int) -> None:
         """The request has its blocks, and this many tokens are to come from the store."""
@@ -89,10 +132,13 @@ class Scheduler:
             return
         tracked.admitted = True
         start, end = tracked.cached_tokens, tracked.cached_tokens + tokens
+        reason = "computing is quicker than loading" if tracked.declined else found.reason
         logger.debug(
             "kvstore: %r has %d tokens, the engine %d and the store %d (%s): loading %d",
-            *(request.request_id, request.num_tokens, start, found.tokens, found.reason, tokens),
+            *(request.request_id, request.num_tokens, start, found.tokens, reason, tokens),
         )
+        if tracked.declined and found.tokens > start:
+            self.stats.add(declined_loads=1, declined_tokens=found.tokens - start)
         if tokens:
             self.stats.add(hit_tokens=tokens)
             blocks = [group.blocks(found.chain, tables, start, end) for group in self._groups]
@@ -102,33 +148,54 @@ class Scheduler:
 
     def plan(self, output: Any) -> Step:
         """The transfers that go with this step of the engine."""
-        idle = not output.num_scheduled_tokens and not any(
-            request.status == RequestStatus.RUNNING for request in self._requests.values()
+        if computes := bool(output.num_scheduled_tokens):
+            self.epoch.settle_soon()
+        may_wait = (
+            self._may_wait
+            and not computes
+            and not any(r.status == RequestStatus.RUNNING for r in self._requests.values())
         )
         self._time_prefills(output)
         loads, self._loads = self._loads, []
-        if idle and not loads:
+        if may_wait and not loads:
             lookups = [tracked.lookup for tracked in self._tracked.values() if tracked.lookup]
             wait(lookups, IDLE_WAIT_S, FIRST_COMPLETED)
         resumable = len(self._groups) == 1 and self._groups[0].needs_all
-        return Step(loads, self._plan_saves(output), self._epoch, idle, resumable)
+        saves = self._plan_saves(output)
+        return Step(loads, saves, self.epoch.check, computes, may_wait, resumable)
 
     def receive(self, report: Report) -> None:
+        if report.faults:
+            logger.error("kvstore: serving without the store. Self-test: %s", report.faults)
+            self._off = True
+            self._tracked.clear()
         if report.layouts:
             self._finder.add_layouts(report.layouts, self._groups)
-        for number in report.saved:
-            self.holds.release(number)
-        for request_id in report.failed & self._tracked.keys():
-            logger.debug("kvstore: %r failed to load some blocks: computing them", request_id)
-            self._tracked[request_id].failed_loads += 1
-        if self._epoch in report.ended_epochs:
-            self.forget()
+        for loaded in report.loaded:
+            self._end_load(loaded)
+        for save, whole in filter(None, map(self.holds.release, report.saved)):
+            self._failed_saves = 0 if whole else self._failed_saves + 1
+            if not whole and (tracked := self._tracked.get(save.request_id)):
+                tracked.failed_save = True
+        self.epoch.receive(report)
+
+    def promise(self, request: Request) -> Promise | None:
+        """What a decoder can count on finding, once this request's saves have ended."""
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None or tracked.found is None or not self._hands_over(request):
+            return None
+        if tracked.failed_save or self._failed_saves >= _FAILED_SAVES_THAT_END_PROMISES:
+            return None
+        recurrent = any(group.recurrent for group in self._groups)
+        saved = tracked.state_tokens if recurrent else tracked.saved_tokens
+        tokens = max(saved, tracked.found.tokens)
+        return self._finder.promise(tracked.found.chain, tokens, request.num_prompt_tokens)
 
     def remove(self, request: Request) -> None:
         self._arriving.pop(request.request_id, None)
         self._requests.pop(request.request_id, None)
         completed = request.num_output_tokens > 0
-        self._finder.prefill.ended(request.request_id, time.monotonic(), completed=completed)
+        self._prefill_rate.ended(request.request_id, time.monotonic(), completed=completed)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked and tracked.lookup:
             tracked.lookup.cancel()
@@ -136,38 +203,32 @@ class Scheduler:
             # An engine in its caller's process takes no more steps now, so no report would come.
             self.holds.release_local()
 
-    def forget(self) -> None:
-        """Moves to keys that no other engine has, since updated weights have no name."""
-        self._epoch = uuid.uuid4().hex
-        logger.info("kvstore: the weights may have changed, so this engine now shares no blocks")
-
     def close(self) -> None:
         self._finder.close()
 
-    def _found(self, tracked: _Tracked) -> Found | None:
+    def _found(self, tracked: _Tracked) -> Lookup | None:
         """The outcome of the request's lookup, which this starts if need be."""
-        if tracked.found or not self._finder.ready:
+        epoch, request = self.epoch.name, tracked.request
+        if tracked.found or epoch is None or not self._finder.ready:
             return tracked.found
         if tracked.lookup is None:
-            tracked.lookup = self._finder.start(tracked.request, self._epoch, self._excuse(tracked))
+            tracked.cached_tokens = cached = self._manager.get_computed_blocks(request)[1]
+            lookup = Lookup(request, epoch, cached, self._excuse(tracked), tracked.promise)
+            tracked.lookup = self._finder.start(lookup)
         elif tracked.lookup.done():
-            lookup, tracked.lookup = tracked.lookup, None
-            if error := lookup.exception():
+            ended, tracked.lookup = tracked.lookup, None
+            if error := ended.exception():
                 logger.warning_once("kvstore: a request goes without the store: %s", repr(error))
-                self._tracked.pop(tracked.request.request_id, None)
-            else:
-                tracked.found = lookup.result()
-                self.stats.add(lookups=1, lookup_seconds=tracked.found.seconds)
+                self._tracked.pop(request.request_id, None)
+                return None
+            found = tracked.found = ended.result()
+            self.stats.add(lookups=1, lookup_seconds=found.seconds)
+            if promise := tracked.promise:
+                failed = max(found.tokens, found.cached_tokens) < promise.tokens
+                self.stats.add(handovers=1, failed_handovers=int(failed))
+                self.stats.add(handover_seconds=found.waited_s)
+                tracked.promise = None
         return tracked.found
-
-    def _time_prefills(self, output: Any) -> None:
-        prefill, now = self._finder.prefill, time.monotonic()
-        for name in prefill.running:
-            if self._requests[name].num_output_tokens:
-                prefill.ended(name, now, completed=True)
-        for new in output.scheduled_new_reqs:
-            if request := self._requests.get(new.req_id):
-                prefill.began(new.req_id, request.num_tokens - new.num_computed_tokens, now)
 
     def _excuse(self, tracked: _Tracked) -> str | None:
         """Why the store should not be asked."""
@@ -179,13 +240,48 @@ class Scheduler:
             return "not asked, as its loads failed"
         return None
 
-    def _is_arriving(self, found: Found, cached_tokens: int) -> bool:
+    def _is_arriving(self, found: Lookup, cached_tokens: int) -> bool:
         """Whether another request is loading the next block, which the engine will then have."""
         if not self._arriving:
             return False
         block = cached_tokens // self._groups[0].block_tokens
         key = self._groups[0].keys(found.chain, block, block + 1)[0]
         return any(key in keys for keys in self._arriving.values())
+
+    def _computing_is_quicker(self, found: Lookup, cached_tokens: int) -> bool:
+        # A prefill on a decoder would stall all of its other requests.
+        if self._always_load or found.promise:
+            return False
+        needed = (group.needed_at(found.tokens, cached_tokens) for group in self._groups)
+        blocks = sum(part.stop - part.start for part in needed)
+        compute_s = self._prefill_rate.seconds_for(found.tokens - cached_tokens)
+        return self._load_rate.declines(blocks, found.forecast_s, compute_s, time.monotonic())
+
+    def _end_load(self, loaded: Loaded) -> None:
+        if (tracked := self._tracked.get(loaded.request_id)) is None:
+            return
+        tracked.loaded.append(loaded)
+        if len(tracked.loaded) < self._workers:
+            return
+        ranks, tracked.loaded = tracked.loaded, []
+        if not all(rank.whole for rank in ranks):
+            logger.debug(
+                "kvstore: %r failed to load some blocks: computing them", loaded.request_id
+            )
+            tracked.failed_loads += 1
+        slowest = max(ranks, key=lambda rank: rank.seconds)
+        if slowest.seconds and tracked.found:
+            forecast_s, now = tracked.found.forecast_s, time.monotonic()
+            self._load_rate.observe(slowest.blocks, slowest.seconds, forecast_s, now)
+
+    def _time_prefills(self, output: Any) -> None:
+        prefill, now = self._prefill_rate, time.monotonic()
+        for name in prefill.running:
+            if self._requests[name].num_output_tokens:
+                prefill.ended(name, now, completed=True)
+        for new in output.scheduled_new_reqs:
+            if request := self._requests.get(new.req_id):
+                prefill.began(new.req_id, request.num_tokens - new.num_computed_tokens, now)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
         # Another connector's blocking load may yet fail, and leave rubbish in these blocks.
@@ -198,17 +294,18 @@ class Scheduler:
         saves = []
         for name, scheduled in (dict.fromkeys(states, 0) | output.num_scheduled_tokens).items():
             tracked = self._tracked.get(name)
-            if tracked and _may_save(tracked.request) and (found := self._found(tracked)):
-                blocks = self._new_blocks(tracked, found.chain, scheduled)
-                blocks += self._new_states(tracked.request, found.chain, states.get(name, ()))
+            found = self._found(tracked) if tracked and _may_save(tracked.request) else None
+            if tracked and found and found.epoch == self.epoch.name:
+                blocks = self._new_blocks(tracked, found, scheduled)
+                blocks += self._new_states(tracked, found, states.get(name, ()))
                 if blocks:
                     saves.append(self._transfer(tracked, found, blocks))
                     self.holds.take(saves[-1])
         return saves
 
-    def _new_blocks(self, tracked: _Tracked, chain: Chain, scheduled: int) -> list[Blocks]:
+    def _new_blocks(self, tracked: _Tracked, found: Lookup, scheduled: int) -> list[Blocks]:
         """Attention blocks that are full after this step. The workers skip those already stored."""
-        request = tracked.request
+        request, chain = tracked.request, found.chain
         # Draft tokens are scheduled too, but they are not the request's until they are accepted.
         end = min(request.num_computed_tokens + scheduled, request.num_tokens)
         start, tracked.saved_tokens = tracked.saved_tokens, end
@@ -218,28 +315,35 @@ class Scheduler:
             if not group.recurrent and start // group.block_tokens < end // group.block_tokens
         ]
 
-    def _new_states(self, request: Request, chain: Chain, offered: Any) -> list[Blocks]:
+    def _new_states(self, tracked: _Tracked, found: Lookup, offered: Any) -> list[Blocks]:
         """Recurrent states are overwritten in place, so only those that vLLM offers will keep."""
         states = []
         for index, block_id, position in offered:
             group = self._groups[index]
             count, partial = divmod(position, group.block_tokens)
+            in_prompt = position < tracked.request.num_prompt_tokens
             # With drafts, a state is put in its place after sampling, which a save may overtake.
-            unsettled = self._config.speculative_config and position >= request.num_prompt_tokens
-            if not partial and not unsettled:
-                states.append(Blocks(index, group.keys(chain, count - 1, count), [block_id]))
+            if not partial and (in_prompt or not self._config.speculative_config):
+                states.append(Blocks(index, group.keys(found.chain, count - 1, count), [block_id]))
+                if in_prompt:
+                    tracked.state_tokens = max(tracked.state_tokens, position)
         return states
 
-    def _transfer(self, tracked: _Tracked, found: Found, blocks: list[Blocks]) -> Transfer:
+    def _hands_over(self, request: Request) -> bool:
+        """A proxy marks the requests that it will send on to a decoder."""
+        marked = bool(transfer_parameter(request, "do_remote_decode"))
+        return marked or self._config.kv_transfer_config.kv_role == "kv_producer"
+
+    def _transfer(self, tracked: _Tracked, found: Lookup, blocks: list[Blocks]) -> Transfer:
         return Transfer(
             next(self._numbers),
             tracked.request.request_id,
             blocks,
-            found.epoch,
             found.adapter,
             on_cached_prefix=tracked.cached_tokens > 0,
+            promised=self._hands_over(tracked.request),
         )
 
 
 def _may_save(request: Request) -> bool:
-    return (request.kv_transfer_params or {}).get("kvstore_save", True) is True
+    return transfer_parameter(request, "kvstore_save", True) is True

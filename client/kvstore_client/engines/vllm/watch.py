@@ -3,6 +3,8 @@
 It wraps the methods that make those changes. It does not alter what they do.
 """
 
+import traceback
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,31 +18,41 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from kvstore_client.engines.vllm.messages import Transfer
 from kvstore_client.engines.vllm.naming import adapter_fingerprint
+from kvstore_client.engines.vllm.weights import Weights
 
 
 class Watch:
+    """Make it within a call from vLLM's worker, since that is the only way to reach the model."""
+
     def __init__(self, config: Any) -> None:
-        self.epoch = ""  # the scheduler's, as of the last step
-        self._ended_epochs: set[str] = set()
+        self.updated = False  # since the weights were last named
+        self._ran_unnamed = False  # the model has run since then
+        self._lost_track = False  # and has been updated again, so nothing can name what it ran with
         self._adapters: dict[int, str] = {}  # fingerprints by id, as they were when loaded
         self._versions: dict[str, set[str]] = defaultdict(set)  # all that each name has meant
         self._wrappers = ExitStack()
 
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-        self._before(worker, "reload_weights", self._end_epoch)
-        self._before(worker, "update_weights", self._end_epoch)
+        self._weights = Weights(_caller(worker))
+        self._before(worker, "reload_weights", self._note_update)
+        self._before(worker, "update_weights", self._note_update)
         # Trainers' worker extensions go straight to the model. Its first load is over by now.
-        self._before(get_model_cls(config.model_config), "load_weights", self._end_epoch)
+        self._before(get_model_cls(config.model_config), "load_weights", self._note_update)
         self._before(WorkerLoRAManager, "_load_adapter", self._note_adapter)
 
-    @property
-    def epoch_has_ended(self) -> bool:
-        return self.epoch in self._ended_epochs
+    def note_forward(self) -> None:
+        self._ran_unnamed = self.updated
+
+    def name_weights(self) -> str:
+        """Empty if they are the ones that the engine started with."""
+        name = uuid.uuid4().hex if self._lost_track else self._weights.name()
+        self.updated = self._ran_unnamed = self._lost_track = False
+        return name
 
     def allows_load(self, transfer: Transfer) -> bool:
         """Whether the transfer's keys name the weights that this worker computes with."""
         adapter = transfer.adapter
-        return transfer.epoch not in self._ended_epochs and (
+        return not self.updated and (
             adapter is None
             or self._adapters.get(adapter.id, adapter.fingerprint) == adapter.fingerprint
         )
@@ -57,8 +69,9 @@ class Watch:
     def close(self) -> None:
         self._wrappers.close()
 
-    def _end_epoch(self, *_args: Any, **_kwargs: Any) -> None:
-        self._ended_epochs.add(self.epoch)
+    def _note_update(self, *_args: Any, **_kwargs: Any) -> None:
+        self._weights.before_update()
+        self.updated, self._lost_track = True, self._ran_unnamed
 
     def _note_adapter(self, lora_request: Any) -> None:
         get_adapter_absolute_path(lora_request.lora_path)  # downloads it, if it is on the hub
@@ -78,3 +91,8 @@ class Watch:
 
         setattr(owner, name, wrapper)
         self._wrappers.callback(setattr, owner, name, method)
+
+
+def _caller(kind: type) -> Any:
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((caller for caller in callers if isinstance(caller, kind)), None)

@@ -9,7 +9,16 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from kvstore.names import SEEN, is_name
 from kvstore_client import Client
-from kvstore_client.engines.vllm.messages import IDLE_WAIT_S, Layout, Report, Shard, Step
+from kvstore_client.engines.vllm.messages import (
+    IDLE_WAIT_S,
+    Layout,
+    Loaded,
+    Report,
+    Saved,
+    Shard,
+    Step,
+    WeightsName,
+)
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.mover import Job, Mover
 from kvstore_client.engines.vllm.naming import model_name
@@ -29,53 +38,73 @@ class Worker:
         self._saves: list[Job] = []
         self._report = Report()
         self._invalid: set[int] = set()
+        self._weights_check = 0
+        self._resumable = False
         if is_name(name := model_name(config)):
             SEEN.learn(name)  # the scheduler's keys bring only its tag
 
     def register(self, caches: dict[str, torch.Tensor]) -> None:
         if not caches:  # the scheduler refuses such a model
             return
+        stage, tp_rank = get_pp_group().rank_in_group, get_tp_group().rank_in_group
+        self._rank = stage * self._config.parallel_config.tensor_parallel_size + tp_rank
         # With MLA, or fewer KV heads than ranks, neighbouring ranks hold the same bytes.
-        rank, replica = divmod(get_tp_group().rank_in_group, self._cache_config.kv_tp_replicas)
-        shard = Shard(get_pp_group().rank_in_group, rank)
+        rank, replica = divmod(tp_rank, self._cache_config.kv_tp_replicas)
+        shard = Shard(stage, rank)
         pages = Pages(self._config, self._cache_config, caches)
         self._writes = replica == 0
         self._mover = Mover(self._client, pages, shard)
-        self._report.layouts = [Layout(shard, tuple(pages.block_bytes), pages.digest)]
+        if error := self._mover.self_test():
+            self._report.faults.append(f"rank {self._rank}: {error!r}")
+            logger.error("kvstore: this worker failed its self-test", exc_info=error)
+            self.stats.add(failed_self_tests=1)
+        else:
+            self._report.layouts.append(Layout(shard, tuple(pages.paged), pages.digest))
 
-    def start_loads(self, step: Step) -> None:
+    def begin_step(self, step: Step) -> None:
+        """Before the model is launched."""
         assert self._mover
-        self._watch.epoch = step.epoch
+        self._resumable = step.resumable
+        if step.weights_check > self._weights_check:
+            self._weights_check = step.weights_check
+            name = WeightsName(step.weights_check, self._rank, self._watch.name_weights())
+            self._report.weights.append(name)
+        if step.computes:
+            self._watch.note_forward()
         for load in step.loads:
             start = self._mover.load if self._watch.allows_load(load) else self._mover.skip
             self._loads.append(start(load))
 
-    def start_saves(self, step: Step) -> None:
+    def end_step(self, step: Step) -> None:
+        """After the model is launched, though the device may still be running it."""
         assert self._mover
         for save in step.saves:
             if self._writes and self._watch.allows_save(save):
                 self._saves.append(self._mover.save(save))
             else:
-                self._report.saved.append(self._mover.skip(save).transfer.number)
-
-    def finish_step(self, step: Step) -> KVConnectorTransferResults:
-        """Collects the transfers that have ended."""
-        if step.idle:
+                self._mover.skip(save)
+                self._report.saved.append(Saved(save.number, whole=not self._writes))
+        if step.may_wait:
             wait([job.future for job in self._loads + self._saves], IDLE_WAIT_S, FIRST_COMPLETED)
+
+    def collect(self) -> KVConnectorTransferResults:
+        """The transfers that have ended. vLLM also polls this between steps, so it never waits."""
         results = KVConnectorTransferResults()
         for job in self._take_ended(self._loads):
             request_id = job.transfer.request_id
             results.finished_recving.add(request_id)
             self.stats.add(loads=1, failed_loads=int(bool(job.missing)))
-            if job.missing:
-                self._report.failed.add(request_id)
-                if step.resumable:
-                    self._invalid |= job.missing
-                else:
-                    results.failed_recving.add(request_id)
+            self.stats.add(loaded_bytes=job.moved_bytes, load_seconds=job.seconds)
+            arrived = sum(len(part.ids) for part in job.blocks) - len(job.missing)
+            self._report.loaded.append(Loaded(request_id, not job.missing, arrived, job.seconds))
+            if self._resumable:
+                self._invalid |= job.missing
+            elif job.missing:
+                results.failed_recving.add(request_id)
         for job in self._take_ended(self._saves):
-            self._report.saved.append(job.transfer.number)
+            self._report.saved.append(Saved(job.transfer.number, not job.missing))
             self.stats.add(failed_saves=int(bool(job.missing)))
+            self.stats.add(saved_bytes=job.moved_bytes, save_seconds=job.seconds)
         return results
 
     def take_invalid_blocks(self) -> set[int]:
@@ -84,9 +113,13 @@ class Worker:
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, Report()
-        if self._watch.epoch_has_ended:
-            report.ended_epochs.add(self._watch.epoch)
+        if self._watch.updated:
+            report.updated_since.append(self._weights_check)
         return None if report == Report() else report
+
+    def drain(self) -> None:
+        """Returns once nothing touches the cache."""
+        wait([job.future for job in self._loads + self._saves])
 
     def close(self) -> None:
         self._watch.close()
@@ -97,7 +130,6 @@ class Worker:
         ended = [job for job in jobs if job.future.done()]
         for job in ended:
             jobs.remove(job)
-            self.stats.add(**job.counts)
             if error := job.future.exception():
                 logger.warning_once("kvstore: a transfer failed: %s", repr(error))
         return ended
