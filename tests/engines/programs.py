@@ -10,6 +10,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+import psutil
+
 from tests.blocks import eventually
 from tests.engines.vllm_engine import ENVIRONMENT
 
@@ -41,6 +43,12 @@ class Program:
             self._process.wait(30)
         finally:
             self._process.kill()
+
+    def kill(self):
+        """With all of its processes, as when its host dies."""
+        for process in psutil.Process(self._process.pid).children(recursive=True):
+            process.kill()
+        self._process.kill()
 
     def wait(self, page=None):
         """Until it serves that page, or else accepts a connection."""
