@@ -40,7 +40,7 @@ NOT_RUN = {
 # What the text around a block takes to be there already.
 _MEMBER = "serve kvstore-server $SECURE --listen"
 GIVEN = {
-    ("client", "import numpy"): "serve kvstore-server",
+    ("client", "store.match(keys)"): "serve kvstore-server",
     ("cli", "kvstore replay"): "serve kvstore-server; gzip --keep trace.jsonl",
     ("erasure", "clear --salt"): """
         export KVSTORE_TARGET=127.0.0.1:7401
