@@ -74,9 +74,7 @@ def locating(
             _joined(replies, "mask", MASK, count),
             _joined(replies, "checksums", CHECKSUM, count),
             _joined(replies, "tips", MASK, count),
-            _joined(replies, "origins", ORIGIN, count)
-            if replies and replies[0].origins
-            else np.zeros(count * origins, ORIGIN),
+            _joined(replies, "origins", ORIGIN, count) if origins else np.empty(0, ORIGIN),
         )
 
     return Question(protocol.LOCATE, list(map(request, requests(digests))), read)

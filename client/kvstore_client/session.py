@@ -143,7 +143,7 @@ class Session:
 
     def _attach_shm(self, entry: Entry, request: pb.HelloRequest) -> Lane:
         name, place = self.hello.shm_socket, self.hello.shm_place
-        if place and place != framing.place_of(name):  # anyone here could have taken the name
+        if place != framing.place_of(name):  # anyone here could have taken the name
             raise ConnectionError("the node is on another host, or in another network namespace")
         path = framing.unix_address(name)
         return FramedLane(socket.AF_UNIX, path, entry, request, Deadline(_ATTACH_S))

@@ -10,9 +10,8 @@ from kvstore_server.flash import format as disk
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.scheduler import Kind
 from kvstore_server.flash.stale import inside
-from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.wiping import Wiped, wipe
-from kvstore_server.space import LARGE_BYTES, PAGE
+from kvstore_server.space import PAGE
 
 _JOB_BYTES = 4 << 20
 _JOB_S = 0.01  # on a slow drive jobs are smaller, since new writes wait for each
@@ -22,8 +21,8 @@ _JOB_STRETCHES = 256
 class Eraser:
     """Call `promise`, and then `erase`."""
 
-    def __init__(self, stripe: Stripe, drive: Drive) -> None:
-        self._stripe, self._drive = stripe, drive
+    def __init__(self, drive: Drive) -> None:
+        self._drive = drive
         self.was_due = False  # when the node started
         self._promises = 0
         self._surveyed = False
@@ -41,8 +40,9 @@ class Eraser:
         async with self._erasing:
             failed_writes = drive.fence.failed_writes
             await drive.commit()
-            self._surveyed = self._surveyed or await self._survey()
-            done = await self._wipe_holes() and self._surveyed
+            if not self._surveyed:
+                await self._survey()
+            done = await self._wipe_holes()
             await drive.fence.unwatch()
             await drive.must(partial(drive.files.sync, disk.DATA))
         self._promises -= 1
@@ -55,21 +55,13 @@ class Eraser:
         async with self._noting:
             await self._drive.must(partial(self._drive.files.note_erasure, self._promises > 0))
 
-    async def _survey(self) -> bool:
+    async def _survey(self) -> None:
         """Nothing says what earlier runs left behind, so all that they wrote is suspect."""
         drive, start = self._drive, 0
         while extents := await drive.must(partial(drive.files.written_extents, start)):
             drive.stale.mark(*np.array(extents).T)
             start = extents[-1][1]
-        # Older versions padded a large block with whatever followed it in RAM.
-        done = True
-        for slots in self._stripe.each_on(drive):
-            offsets, lengths = self._stripe.extents(drive, slots)
-            sizes = self._stripe.index.size[slots]
-            padded = (sizes >= LARGE_BYTES) & (sizes < lengths)
-            done &= await self._wipe(np.array((offsets + sizes, offsets + lengths))[:, padded])
-            await asyncio.sleep(0)
-        return done
+        self._surveyed = True
 
     async def _wipe_holes(self) -> bool:
         """Goes through the drive once, so it ends however much is freed meanwhile."""

@@ -41,7 +41,7 @@ class Flash:
         self._stripe = Stripe(index, drives)
         self.loader = Loader(self._stripe, ram, self._tasks)
         self._writer = Writer(self._stripe, self.loader, ram, self._tasks)
-        self._erasers = {drive: Eraser(self._stripe, drive) for drive in drives}
+        self._erasers = {drive: Eraser(drive) for drive in drives}
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
         self._roster = Roster(min(rooms, default=0))
         self._deletes: bytearray | None = bytearray()  # keys not yet synced; None is "too many"

@@ -84,17 +84,24 @@ def test_a_large_block_takes_no_bytes_of_an_earlier_one_along(direct, folders):
     assert not any(traces(folders, old))
 
 
-def test_padding_and_torn_records_from_an_older_version_go(direct, folders):
+def test_a_torn_record_goes(direct, folders):
     node, old = direct(1, "4MiB"), named("old", 2)
     keys = store(node, "block", 1, 40_000)
-    offset = node.store.index.flash[node.store.index.find(keys.digests)].item()
     node.stop()
-    patch(folders[0] / disk.DATA, disk.HEADER_BYTES + offset + 40_000, blocks(old, 960)[0])
     patch(folders[0] / disk.INDEX, disk.record_position(7) + 8, old[1])
     node.start()
     assert node.erase()
     assert not any(traces(folders, old))
     assert all(hits(node, keys, 40_000))
+
+
+def test_the_first_erasure_after_a_start_reads_no_live_block(direct):
+    node = direct(1, "4MiB")
+    store(node, "block", 32, 40_000)  # each ends in the middle of a page
+    node.restart()
+    assert node.erase()
+    stats = node.drives[0].stats()
+    assert stats.read_bytes <= 2 * MIB - stats.used_bytes  # the rest of the chunks that they touch
 
 
 def test_a_write_in_flight_is_waited_for_and_the_work_outlasts_the_deadline(direct, folders):

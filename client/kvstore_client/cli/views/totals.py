@@ -114,8 +114,8 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
         cells = [show(name, drive.pop(name)) for name in columns]
         rows.append([path, state, *cells])
         del drive["bytes_per_s"]  # the bandwidth table has their sum
-        if not drive.get("write_budget_bytes"):
-            drive.pop("written_today_bytes", None)
+        if not drive["write_budget_bytes"]:
+            del drive["written_today_bytes"]
         if rest := {name: value for name, value in drive.items() if value}:  # such as its fault
             notes.append(f"{path}\n  {show('', rest)}")
     yield output.table(["drive", "state", *map(label, columns)], rows, labels=2, fold_first=True)
