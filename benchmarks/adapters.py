@@ -22,8 +22,8 @@ from benchmarks import adapter_paths as paths
 from benchmarks.adapter_paths import Cache, Shape
 from benchmarks.report import print_table
 from kvstore.units import show_size
+from kvstore_cli.erasure import erase
 from kvstore_client import Client
-from kvstore_client.cli.erasure import erase
 from kvstore_client.local import LocalNode
 from tests.engines.programs import valkey
 

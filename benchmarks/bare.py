@@ -13,9 +13,10 @@ import grpc
 import numpy as np
 
 from benchmarks.systems import System
-from kvstore import framing, memory
+from kvstore import memory
 from kvstore.arrays import Array
 from kvstore.checksums import hash_each
+from kvstore.wire import framing
 from kvstore_client.node import STREAMS
 
 PIECE_BYTES = 1 << 20

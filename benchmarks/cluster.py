@@ -26,13 +26,13 @@ from kvstore import Keys, Namespace
 from kvstore.arrays import Array
 from kvstore.namespace import run_start
 from kvstore.placement import Placement
+from kvstore_cli.commands.drain import drain
+from kvstore_cli.simulator.simulation import keys_of
+from kvstore_cli.traffic.content import Content
+from kvstore_cli.traffic.engine import Engine
+from kvstore_cli.traffic.trace import read_trace
 from kvstore_client import Client
-from kvstore_client.cli.commands.drain import drain
-from kvstore_client.cli.content import Content
-from kvstore_client.cli.engine import Engine
-from kvstore_client.cli.trace import read_trace
 from kvstore_client.local import LocalNode
-from kvstore_client.simulation import keys_of
 
 Rows = Iterator[list[str]]
 

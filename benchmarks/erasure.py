@@ -10,7 +10,7 @@ from benchmarks.flash import GIB, MIB, PROMPT_BLOCKS, Node, new_keys, noise, pro
 from benchmarks.report import print_table
 from kvstore.names import tag
 from kvstore.units import show_size
-from kvstore_client.cli.erasure import erase
+from kvstore_cli.erasure import erase
 
 CUSTOMERS = 100
 

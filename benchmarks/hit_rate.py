@@ -14,12 +14,12 @@ import typer
 from benchmarks.report import print_table
 from benchmarks.traffic import SHAPES, generate
 from kvstore.arrays import Array
-from kvstore.eviction.adaptive import Adaptive
-from kvstore.eviction.lru import Lru
-from kvstore_client.cli.engine import Engine
-from kvstore_client.cli.trace import read_trace
+from kvstore_cli.simulator.simulation import keys_of, simulate
+from kvstore_cli.traffic.engine import Engine
+from kvstore_cli.traffic.trace import read_trace
 from kvstore_client.local import LocalNode
-from kvstore_client.simulation import keys_of, simulate
+from kvstore_server.eviction.adaptive import Adaptive
+from kvstore_server.eviction.lru import Lru
 
 SHIFTS = "agents+documents", "documents+turns", "turns+agents", "documents+recent"
 POLICIES = {"lru": Lru, "adaptive": Adaptive}

@@ -20,9 +20,9 @@ from benchmarks import systems
 from benchmarks.batches import OUT, SOURCE, both, rows, salts, throughput, timed
 from benchmarks.report import print_table
 from kvstore import Keys, Namespace, protocol
-from kvstore.chunks import CHUNK_BYTES
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.chunks import CHUNK_BYTES
 from kvstore_client import AsyncClient, Client
 from kvstore_client.asking import requests
 from kvstore_client.dialer import LANES
@@ -123,7 +123,7 @@ class Cold(systems.Kvstore):
 def main() -> None:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
-        make = sys.executable, "-c", "from kvstore_client.cli import main; main()", "secrets"
+        make = sys.executable, "-c", "from kvstore_cli.main import main; main()", "secrets"
         subprocess.run([*make, folder], check=True, capture_output=True)
         table = [_bulk(folder, *setup) for setup in np.ndindex(2, 2, 2)]
     names = [*LANES, "async shm", "async tcp", "plain gRPC"]

@@ -6,10 +6,10 @@ No store takes part, so nothing that the store does can reach the fit.
 from dataclasses import replace
 
 from benchmarks.report import print_table
-from kvstore_client.load import paper
-from kvstore_client.load.figures import step_figures
-from kvstore_client.load.gpu import GpuModel
-from kvstore_client.load.modelled import WithoutStore
+from kvstore_cli.load import paper
+from kvstore_cli.load.figures import step_figures
+from kvstore_cli.load.gpu import GpuModel
+from kvstore_cli.load.modelled import WithoutStore
 
 MEMORY_BYTES_PER_S = 3.9e12  # an H100 NVL's
 LONG_STEP = replace(paper.WORKLOAD, step_s=1000, settle_s=200)

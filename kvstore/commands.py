@@ -41,3 +41,8 @@ def run_command(app: typer.Typer, name: str) -> None:
         command = context.command_path if context else name
         print(f"{name}: {' '.join(message.split())} (see {command} --help)", file=sys.stderr)
         sys.exit(2)
+
+
+def printable(text: str) -> str:
+    """Keeps a path or a node's message on one line, and from steering the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

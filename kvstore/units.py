@@ -1,9 +1,20 @@
-"""Sizes and rates as people write them."""
+"""Sizes, rates and lengths of time as people write them."""
 
 import re
 from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, ByteSize, TypeAdapter, ValidationError
+
+_TIME_UNITS = {
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86_400: "d day days",
+    604_800: "w week weeks",
+}
+_SECONDS = {unit: seconds for seconds, units in _TIME_UNITS.items() for unit in units.split()}
+_TIME_PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+_LONGEST_S = 3650 * 86_400
 
 
 class Size(ByteSize):
@@ -37,3 +48,16 @@ def parse_size(text: str) -> int:
 
 def show_size(count: float) -> str:
     return ByteSize(count).human_readable(separator=" ")
+
+
+def parse_duration(given: object) -> float:
+    """The seconds in `90`, `45m`, `1h30m` or `7 days`."""
+    text = re.sub(r"^[\d.]+$", r"\g<0>s", str(given).strip().lower())
+    parts = re.findall(_TIME_PART, text) if re.fullmatch(f"({_TIME_PART})+", text) else []
+    seconds = sum(float(count) * _SECONDS.get(unit, float("nan")) for count, unit in parts)
+    if not 1 <= seconds <= _LONGEST_S:
+        raise ValueError(f"{given!r} is not a time from 1s to 3650d, such as 45m, 12h or 7d")
+    return seconds
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]

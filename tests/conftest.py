@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client
-from kvstore_client.cli.commands.secrets import secrets as make_secrets
 from kvstore_client.dialer import LANES
 from kvstore_client.local import LocalNode
 

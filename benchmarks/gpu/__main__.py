@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu import copies, engines
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.workload import ON_A_CPU, ON_A_GPU, Workload
-from kvstore_client.plan.errors import PlanError
+from kvstore_cli.errors import PlanError
 
 LOGS = Path("build/bench-gpu")
 

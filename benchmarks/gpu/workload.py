@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import transformers
 
-from kvstore_client.plan.cache import Cache
-from kvstore_client.plan.config import complete
-from kvstore_client.plan.source import read_config
+from kvstore_cli.plan.cache import Cache
+from kvstore_cli.plan.config import complete
+from kvstore_cli.plan.source import read_config
 from tests.engines.vllm_engine import SMOL
 
 QUESTION_TOKENS = 8  # fewer than a block, so that every engine computes these and loads the rest

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from kvstore import AccessError, ProtocolError, framing, protocol
+from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer, Entry
 from kvstore_client.lanes import Connection, Lane

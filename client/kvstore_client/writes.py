@@ -7,10 +7,10 @@ import numpy as np
 
 from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Array, total
-from kvstore.framing import INLINE_BYTES
 from kvstore.names import SEEN
 from kvstore.protocol import MASK, MAX_COPIED_NAMES, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.framing import INLINE_BYTES
 from kvstore_client.asking import ask_mask, requests
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection

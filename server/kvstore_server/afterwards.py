@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kvstore.arrays import Array
-from kvstore.eviction import Policy
+from kvstore_server.eviction import Policy
 
 
 class Afterwards:

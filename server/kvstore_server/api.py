@@ -12,17 +12,17 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, total
-from kvstore.eviction.tree import orphaned_share
-from kvstore.framing import INLINE_BYTES
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import Mode
 from kvstore.names import OTHER, is_name
 from kvstore.protocol import MASK, MAX_BLOCK_BYTES, ORIGIN, POSITION, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.framing import INLINE_BYTES
 from kvstore_server.administration import Administration
 from kvstore_server.admission.control import Caller
 from kvstore_server.counters import Traffic
 from kvstore_server.erasure.screen import Sender
+from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.reading import Part, Reading
 from kvstore_server.store import Receiver, Store
 

@@ -8,9 +8,10 @@ import logging
 import secrets
 import signal
 
-from kvstore import framing, protocol
+from kvstore import protocol
 from kvstore.protocol import join_address, split_address
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_server import membership
 from kvstore_server.admission.link import Link, find_link
 from kvstore_server.api import Api

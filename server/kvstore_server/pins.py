@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.index import Index
+from kvstore_server.index import Index
 from kvstore_server.space import footprints
 
 _PIN = np.dtype([("slot", np.intp), ("until", np.float64)])

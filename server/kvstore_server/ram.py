@@ -10,9 +10,9 @@ import numpy as np
 
 from kvstore import memory
 from kvstore.arrays import Array, joined, round_up, spans, total
-from kvstore.eviction.victims import Victims
-from kvstore.index import NOWHERE, Index
 from kvstore.views import Cursor
+from kvstore_server.eviction.victims import Victims
+from kvstore_server.index import NOWHERE, Index
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 from kvstore_server.waiting import Signal
 

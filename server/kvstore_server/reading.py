@@ -9,9 +9,9 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, batches, total
-from kvstore.index import Index
 from kvstore_server.counters import Traffic
 from kvstore_server.flash.loader import Loader
+from kvstore_server.index import Index
 from kvstore_server.quota import Quota
 
 _NONE = np.empty(0, np.intp)

@@ -14,11 +14,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from kvstore.durations import Duration
-from kvstore.index import BYTES_PER_BLOCK
 from kvstore.protocol import DEFAULT_ADDRESS, split_address
-from kvstore.units import Rate, Size, parse_size
+from kvstore.units import Duration, Rate, Size, parse_size
 from kvstore_server.errors import SetupError
+from kvstore_server.index import BYTES_PER_BLOCK
 
 MIN_TIER_BYTES = 1 << 20
 NODE_ID = r"[A-Za-z0-9._-]{1,128}"

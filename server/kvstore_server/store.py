@@ -7,9 +7,6 @@ import numpy as np
 
 from kvstore.arrays import Array, leading, total
 from kvstore.checksums import checksum_one
-from kvstore.eviction import Policy
-from kvstore.eviction.victims import Victims
-from kvstore.index import Index
 from kvstore.keys import DIGEST, Keys, first_of_each
 from kvstore.modes import Mode
 from kvstore.names import Names
@@ -21,7 +18,10 @@ from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.erasure.notes import Notes
 from kvstore_server.erasure.screen import Screen, Sender
+from kvstore_server.eviction import Policy
+from kvstore_server.eviction.victims import Victims
 from kvstore_server.flash import Flash
+from kvstore_server.index import Index
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
 from kvstore_server.reading import Part, Reading

@@ -9,17 +9,17 @@ from pathlib import Path
 from threading import Semaphore
 from time import monotonic
 
-from kvstore.eviction.adaptive import Adaptive
-from kvstore.eviction.lru import Lru
-from kvstore.index import Index
 from kvstore.units import show_size
 from kvstore_server.admission.control import Admission
 from kvstore_server.admission.link import Link
 from kvstore_server.errors import SetupError
+from kvstore_server.eviction.adaptive import Adaptive
+from kvstore_server.eviction.lru import Lru
 from kvstore_server.flash import Flash
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.files import Files
 from kvstore_server.flash.keyfile import read_key, tenant_key
+from kvstore_server.index import Index
 from kvstore_server.quota import Quota
 from kvstore_server.ram import Ram
 from kvstore_server.security import tenants

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.plan.configs import LLAMA_8B
+from tests.cli.plan.configs import LLAMA_8B
 from tests.docs.pages import PAGES, blocks
 
 # A block is named by its page and by some words that only it has there.
 NOT_RUN = {
     ("README", "make demo"): "it runs these tests",
-    ("cli", "kvstore bench"): "a benchmark; tests/client/cli runs a shorter one",
+    ("cli", "kvstore bench"): "a benchmark; tests/cli/commands runs a shorter one",
     ("gpu", "import torch"): "needs a GPU",
     ("gpu", "pytest -m gpu"): "needs a GPU",
     ("lmcache", "lmcache server"): "needs the engines",
     ("lmcache", "import weights"): "needs a model",
-    ("load", "a first look"): "takes minutes; tests/client/load runs shorter ramps",
+    ("load", "a first look"): "takes minutes; tests/cli/load runs shorter ramps",
     ("operations", "compose up"): "needs Docker",
     ("operations", "grafana cat"): "needs Docker",
     ("operations", "compose cp"): "needs Docker",

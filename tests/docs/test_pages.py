@@ -6,7 +6,7 @@ import shlex
 import pytest
 from typer.main import get_command
 
-from kvstore_client.cli import build_app
+from kvstore_cli.main import build_app
 from kvstore_server import main
 from kvstore_server.settings import Settings
 from tests.docs.pages import PAGES, blocks, prose

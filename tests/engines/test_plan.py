@@ -9,10 +9,10 @@ from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, Dynami
 from transformers.cache_utils import get_layer_types_and_kwargs
 from vllm.config.model import ModelArchConfigConvertorBase
 
-from kvstore_client.plan.cache import Cache
-from kvstore_client.plan.config import complete
-from kvstore_client.plan.families import FAMILIES, WRAPPERS
-from kvstore_client.plan.weights import Weights
+from kvstore_cli.plan.cache import Cache
+from kvstore_cli.plan.config import complete
+from kvstore_cli.plan.families import FAMILIES, WRAPPERS
+from kvstore_cli.plan.weights import Weights
 
 TOKENS = 11
 NEEDED = {"deepseek_v2": {"num_experts_per_tok": 2}, "ministral": {"head_dim": 8}}

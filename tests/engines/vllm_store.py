@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvstore import AccessError
+from kvstore_cli.commands.secrets import secrets
 from kvstore_client import Client
-from kvstore_client.cli.commands.secrets import secrets
 from kvstore_client.local import LocalNode
 from tests.blocks import eventually
 

@@ -6,7 +6,9 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["kvstore", "kvstore_client", "kvstore_server", "tests"]):
+with atheris.instrument_imports(
+    include=["kvstore", "kvstore_cli", "kvstore_client", "kvstore_server", "tests"]
+):
     target = importlib.import_module(f"tests.fuzz.{sys.argv.pop(1)}")
 
 logging.disable(logging.ERROR)

@@ -4,8 +4,9 @@ import contextlib
 
 import numpy as np
 
-from kvstore import ProtocolError, chunks, framing, protocol
+from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import chunks, framing
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.cipher import Cipher
 from kvstore_server.flash.coding import Coding

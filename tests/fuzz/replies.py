@@ -7,9 +7,10 @@ from unittest import mock
 
 import numpy as np
 
-from kvstore import AccessError, checksums, framing, protocol
+from kvstore import AccessError, checksums, protocol
 from kvstore.arrays import starts_of
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_client import Client
 from kvstore_client.lanes.framed import FramedConnection
 from kvstore_client.session import Session

@@ -8,8 +8,9 @@ import socket
 
 import numpy as np
 
-from kvstore import framing, protocol
+from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_server.api import Api
 from kvstore_server.lanes.door import Door
 from kvstore_server.monitoring import lane_stats

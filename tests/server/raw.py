@@ -5,8 +5,9 @@ import subprocess
 
 import grpc
 
-from kvstore import framing, protocol
+from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_client.local import LocalNode
 
 

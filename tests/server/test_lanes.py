@@ -14,9 +14,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from kvstore import framing, protocol
+from kvstore import protocol
 from kvstore.checksums import checksum_one
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_client.local import LocalNode
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.lanes.grpc_lane import Service

@@ -1,8 +1,8 @@
 import pytest
 
 from kvstore import Namespace
-from kvstore.durations import parse_duration
 from kvstore.names import SEEN, Names, tag, tag_of
+from kvstore.units import parse_duration
 
 
 def test_keys_name_their_model_but_never_their_salt():

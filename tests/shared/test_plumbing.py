@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore import chunks
 from kvstore.arrays import batches, spans
 from kvstore.units import parse_size
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, drain, pieces, skip
+from kvstore.wire import chunks
 
 cuts = st.lists(st.binary(min_size=1, max_size=9), max_size=6)
 
@@ -66,7 +66,7 @@ def test_unclear_sizes_are_refused(text):
         parse_size(text)
 
 
-@pytest.mark.parametrize("module", ["kvstore_client", "kvstore_client.cli"])
+@pytest.mark.parametrize("module", ["kvstore_client", "kvstore_cli.main"])
 def test_the_client_loads_nothing_heavy(module):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

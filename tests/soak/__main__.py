@@ -12,8 +12,8 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.report import print_table, verdict
-from kvstore_client.cli.options import DEFAULT_SCRATCH
-from kvstore_client.cli.signals import unwind_on_signals
+from kvstore_cli.options import DEFAULT_SCRATCH
+from kvstore_cli.signals import unwind_on_signals
 from tests.blocks import eventually
 from tests.soak.cluster import TENANTS, Cluster
 from tests.soak.usage import Usage

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 from kvstore import Namespace
+from kvstore_cli.traffic.content import Content
 from kvstore_client import Client
-from kvstore_client.cli.content import Content
 from tests.blocks import KIB, MIB, eventually
 
 # A model for each: its blocks' size, and the most blocks in a conversation.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.client.plan.configs import LLAMA_8B
+from tests.cli.plan.configs import LLAMA_8B
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 ROUND_TRIP = """
@@ -63,6 +63,12 @@ def test_help_and_plan_work(tmp_path):
     flags = "--model", tmp_path, "--users=240", "--context=22888", "--json"
     result = command_on("Windows", "kvstore", "plan", *flags)
     assert json.loads(result.stdout)["kv_bytes_per_token"] == 131_072
+
+
+def test_the_simulator_works_though_it_runs_the_policies_of_a_node(tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text('{"hash_ids": [1, 2]}\n' * 2)
+    result = command_on("Windows", "kvstore", "replay", trace, "--simulate", "--json")
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_status_works_and_bench_says_why_not(start_node):

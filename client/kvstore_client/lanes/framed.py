@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from kvstore import AccessError, ProtocolError, framing, memory, protocol, system
-from kvstore.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
+from kvstore import AccessError, ProtocolError, memory, protocol, system
 from kvstore.protocol import Method
-from kvstore.tls import TlsSocket
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, drain, skip
+from kvstore.wire import framing
+from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
+from kvstore.wire.tls import TlsSocket
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move

@@ -8,10 +8,11 @@ from typing import Any
 
 import grpc
 
-from kvstore import AccessError, ProtocolError, chunks, framing, protocol, tokens
+from kvstore import AccessError, ProtocolError, protocol, tokens
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views
+from kvstore.wire import chunks, framing
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Entry
 from kvstore_client.transfer import Move

@@ -8,12 +8,12 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, total
-from kvstore.index import Index
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
 from kvstore_server.admission.tips import Tips
 from kvstore_server.flash import Flash
+from kvstore_server.index import Index
 from kvstore_server.quota import Quota
 from kvstore_server.reading import Reading
 

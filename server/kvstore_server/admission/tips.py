@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.index import Index
+from kvstore_server.index import Index
 
 _MANY = 2
 

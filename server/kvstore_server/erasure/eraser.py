@@ -10,11 +10,11 @@ from time import monotonic, time
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.index import Index
 from kvstore.names import UNKNOWN
 from kvstore_server.erasure.selection import Selection
 from kvstore_server.erasure.wiping import wipe_free_space
 from kvstore_server.flash import Flash
+from kvstore_server.index import Index
 from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks

@@ -6,11 +6,11 @@ from time import monotonic, time
 import numpy as np
 
 from kvstore.arrays import Array, among
-from kvstore.index import Index
 from kvstore.keys import Keys
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.erasure.tombstones import LIFE_S, Tombstones
+from kvstore_server.index import Index
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 
 from kvstore.arrays import Array, among
-from kvstore.index import Index
 from kvstore.names import UNKNOWN
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.index import Index
 
 
 @dataclass(frozen=True, eq=False)

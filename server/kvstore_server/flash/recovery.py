@@ -7,13 +7,13 @@ from itertools import pairwise
 import numpy as np
 
 from kvstore.arrays import Array, total
-from kvstore.index import NOWHERE
 from kvstore.keys import fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_server.flash import format as disk
 from kvstore_server.flash.blanks import Blanks
 from kvstore_server.flash.drive import Drive
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
+from kvstore_server.index import NOWHERE
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.eviction.victims import Victims
-from kvstore.index import NOWHERE, Index
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
+from kvstore_server.eviction.victims import Victims
 from kvstore_server.flash.drive import OFFSET_BITS, Drive
+from kvstore_server.index import NOWHERE, Index
 from kvstore_server.space import footprints
 
 # States of a block that has no location, besides NOWHERE (evicted from flash, or no drives).

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore.index import NOWHERE, Index
 from kvstore_server.flash import aio, privacy
 from kvstore_server.flash.drive import STALLED_S, Drive
 from kvstore_server.flash.eraser import Eraser
@@ -21,6 +20,7 @@ from kvstore_server.flash.recovery import Recovery
 from kvstore_server.flash.roster import Roster
 from kvstore_server.flash.stripe import SKIPPED, Stripe
 from kvstore_server.flash.writer import Writer
+from kvstore_server.index import NOWHERE, Index
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks
 

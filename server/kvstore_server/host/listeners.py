@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
-from kvstore import framing
 from kvstore.protocol import join_address
+from kvstore.wire import framing
 from kvstore_server.errors import SetupError
 
 

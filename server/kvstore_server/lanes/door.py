@@ -9,9 +9,10 @@ import ssl
 from collections.abc import Mapping
 from time import monotonic
 
-from kvstore import AccessError, ProtocolError, framing, protocol
-from kvstore.tls import TlsSocket
+from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
+from kvstore.wire.tls import TlsSocket
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.framed import BusyError, Connection
 from kvstore_server.lanes.movers import Movers

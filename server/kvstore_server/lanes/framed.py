@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kvstore import ProtocolError, framing, memory, protocol
+from kvstore import ProtocolError, memory, protocol
 from kvstore.arrays import Array, joined, spans, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.pipe import Pipe

@@ -10,8 +10,9 @@ from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvstore import AccessError, ProtocolError, chunks, framing, protocol, tokens
+from kvstore import AccessError, ProtocolError, protocol, tokens
 from kvstore.protocol import Method
+from kvstore.wire import chunks, framing
 from kvstore_server.errors import SetupError
 from kvstore_server.lanes import limits
 from kvstore_server.lanes.grpc_lane import Context, Handler, Service

@@ -10,11 +10,12 @@ from urllib.parse import unquote
 import grpc
 import numpy as np
 
-from kvstore import ProtocolError, checksums, chunks, framing, protocol
+from kvstore import ProtocolError, checksums, protocol
 from kvstore.arrays import Array, spans
 from kvstore.protocol import CHECKSUM, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, pieces
+from kvstore.wire import chunks, framing
 from kvstore_server.admission.control import LOCAL, Caller
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.reading import Part

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from socket import MSG_DONTWAIT, MSG_WAITALL
 
-from kvstore import ProtocolError, framing
-from kvstore.framing import MAX_VIEWS
+from kvstore import ProtocolError
 from kvstore.protocol import METHODS, Method
-from kvstore.tls import TlsSocket
 from kvstore.views import Views, drain, pieces, skip
+from kvstore.wire import framing
+from kvstore.wire.framing import MAX_VIEWS
+from kvstore.wire.tls import TlsSocket
 from kvstore_server.lanes.movers import Movers
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.watchdog import Watch

@@ -8,7 +8,7 @@ from time import monotonic
 
 from pythonjsonlogger.json import JsonFormatter
 
-from kvstore.text import printable
+from kvstore.commands import printable
 
 _WINDOW_S = 10.0
 _LINES_A_WINDOW = 5

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvstore_client.cli.content import Content
+from kvstore_cli.traffic.content import Content
 from tests.blocks import KIB, chain
 
 CONTENT = Content(16 * KIB)

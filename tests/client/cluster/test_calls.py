@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 from kvstore import Keys, Namespace
+from kvstore_cli.main import build_app
 from kvstore_client import AsyncClient, Client
 from kvstore_client.asking import Question
-from kvstore_client.cli import build_app
 from kvstore_client.cluster import targets
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, target, up

@@ -7,7 +7,7 @@ import pytest
 
 from kvstore import Namespace, protocol
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.cli.erasure import erase
+from kvstore_cli.erasure import erase
 from kvstore_client.cluster import Cluster, draining
 from kvstore_client.cluster.everyone import ask_everyone
 from kvstore_client.deadline import Deadline

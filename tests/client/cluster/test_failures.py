@@ -12,8 +12,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvstore import Keys, Namespace, protocol
+from kvstore_cli.main import build_app
 from kvstore_client import Client
-from kvstore_client.cli import build_app
 from kvstore_client.cluster import Cluster, copying, draining, missed
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer

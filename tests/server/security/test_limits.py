@@ -8,8 +8,9 @@ import time
 import grpc
 import pytest
 
-from kvstore import framing, protocol
+from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_client.local import LocalNode
 from tests.blocks import KIB, chain, contents, eventually, figures, holds
 from tests.server.raw import bearer, greeting, lane_socket, next_frame, rpc

@@ -12,10 +12,11 @@ import grpc
 import numpy as np
 import pytest
 
-from kvstore import AccessError, framing, protocol
+from kvstore import AccessError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
+from kvstore_cli.erasure import erase
 from kvstore_client import AsyncClient, Client
-from kvstore_client.cli.erasure import erase
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds

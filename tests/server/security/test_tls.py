@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvstore import framing, protocol
-from kvstore.tls import TlsSocket
+from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import skip
+from kvstore.wire import framing
+from kvstore.wire.tls import TlsSocket
+from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client, Tls
-from kvstore_client.cli.commands.secrets import secrets as make_secrets
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.lanes.grpc_lane import say_hello

@@ -1,0 +1,1 @@
+"""The `kvstore` command, with its load test, planner and simulator."""

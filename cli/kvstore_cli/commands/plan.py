@@ -1,0 +1,165 @@
+"""`kvstore plan`: what to buy for a model and its users."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+from typer import BadParameter, Option
+
+from kvstore.units import Rate
+from kvstore_cli import options, output
+from kvstore_cli.errors import CommandError, PlanError
+from kvstore_cli.plan import text
+from kvstore_cli.plan.cache import Cache
+from kvstore_cli.plan.config import complete
+from kvstore_cli.plan.engine import Engine
+from kvstore_cli.plan.inputs import GPUS, Money, Parts, Workload
+from kvstore_cli.plan.report import report
+from kvstore_cli.plan.source import read_config
+from kvstore_cli.plan.weights import Weights
+
+_NEW_SHARE = 0.08  # the share of writes in Samsung's white paper
+_REPLY_TOKENS = 256
+
+
+def _count(metavar: str, description: str, most: int = 10**9) -> Any:
+    return Option(min=1, max=most, metavar=metavar, help=description)
+
+
+def _number(metavar: str, description: str, least: float = 0, most: float = 1e9) -> Any:
+    def parse(given: str) -> float:
+        try:
+            if least <= (number := float(given)) <= most:  # which "nan" is not
+                return number
+        except ValueError:
+            pass
+        raise BadParameter(f"{given!r} is not a number from {least:g} to {most:,.0f}")
+
+    return _parsed(parse, metavar, description)
+
+
+def _rate(description: str) -> Any:
+    def parse(given: str) -> int:
+        try:
+            if 1e6 <= (rate := int(TypeAdapter(Rate).validate_python(given))) <= 1e15:
+                return rate
+        except ValidationError:
+            pass
+        raise BadParameter(f"{given!r} is not a rate of 1MB/s or more, such as 7GB/s or 25Gbit/s")
+
+    return _parsed(parse, "RATE", description)
+
+
+def _size(description: str) -> Any:
+    return _parsed(options.tier_bytes, "SIZE", description)
+
+
+def _parsed(parse: Callable[[str], float], metavar: str, description: str) -> Any:
+    return Option(parser=parse, metavar=metavar, help=description)
+
+
+def plan(
+    model: Annotated[
+        str,
+        Option(metavar="NAME_OR_FOLDER", help="A folder, a config.json or a Hugging Face name."),
+    ],
+    users: Annotated[int, _count("N", "Users who are active at once.")],
+    context: Annotated[int, _count("TOKENS", "The length of a conversation.")],
+    interval: Annotated[float, _number("SECONDS", "From one turn to the next.", 0.01)] = 20,
+    new_tokens: Annotated[
+        int | None,
+        _count("TOKENS", "What a turn adds, with its reply. Default: 8% of the context."),
+    ] = None,
+    output_tokens: Annotated[
+        int | None, _count("TOKENS", "A reply. Default: 256, or --new-tokens if less.")
+    ] = None,
+    busy_hours: Annotated[float, _number("HOURS", "A day, at this load.", 0.1, 24)] = 8,
+    kv_dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16", "fp8"],
+        Option(case_sensitive=False, help="With auto, as vLLM chooses."),
+    ] = "auto",
+    weights: Annotated[int | None, _size("Their size. Default: from the config.")] = None,
+    tensor_parallel: Annotated[
+        int | None, _count("N", "GPUs for each engine. Default: the fewest that fit.", 1024)
+    ] = None,
+    gpu: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(GPUS)}.")] = "h100-nvl",
+    gpus: Annotated[int | None, _count("N", "Default: as many as offload needs.")] = None,
+    gpu_memory: Annotated[int | None, _size("Overrides --gpu.")] = None,
+    gpu_bandwidth: Annotated[int | None, _rate("Of its memory. Overrides --gpu.")] = None,
+    gpu_tflops: Annotated[
+        float | None, _number("X", "Dense, 16-bit. Overrides --gpu.", 0.01)
+    ] = None,
+    gpu_price: Annotated[float | None, _number("PRICE", "Overrides --gpu.")] = None,
+    gpu_watts: Annotated[float | None, _number("WATTS", "Overrides --gpu.")] = None,
+    host_price: Annotated[float, _number("PRICE", "A host for 8 GPUs, without them.")] = 20_000,
+    host_watts: Annotated[float, _number("WATTS", "That host's power.")] = 600,
+    drive_bandwidth: Annotated[int, _rate("Of one drive.")] = "14.5GB/s",  # type: ignore[assignment]
+    drive_size: Annotated[int, _size("Of one drive.")] = "15.36TB",  # type: ignore[assignment]
+    drive_dwpd: Annotated[float, _number("X", "Its rated full writes a day.", 0.01)] = 1,
+    drive_price: Annotated[float, _number("PRICE", "Of one drive.")] = 2_500,
+    drive_watts: Annotated[float, _number("WATTS", "Of one drive.")] = 25,
+    link_speed: Annotated[int, _rate("Of one link.")] = "200Gbit/s",  # type: ignore[assignment]
+    node_bandwidth: Annotated[
+        int, _rate("What one node moves; measure it with `kvstore bench`.")
+    ] = "25GB/s",  # type: ignore[assignment]
+    node_price: Annotated[float, _number("PRICE", "A node's cores, RAM and links.")] = 5_000,
+    node_watts: Annotated[float, _number("WATTS", "Their power.")] = 200,
+    headroom: Annotated[float, _number("X", "Bandwidth, over the average.", 1, 100)] = 2,
+    replicas: Annotated[int, _count("N", "Copies of each block.", 16)] = 1,
+    years: Annotated[float, _number("YEARS", "How long the hardware must last.", 0.1, 100)] = 3,
+    kwh_price: Annotated[float, _number("PRICE", "Of electricity.")] = 0.12,
+    mount: Annotated[
+        str, Option(metavar="PREFIX", help="For the command: drives are PREFIX0, PREFIX1...")
+    ] = "/mnt/nvme",
+    secrets: Annotated[
+        Path, Option(metavar="FOLDER", help="For the command: its tokens and certificates.")
+    ] = Path("/etc/kvstore"),
+    as_json: options.Json = False,
+) -> None:
+    """Size and price the GPUs, drives, nodes and links for a load.
+
+    The figures are modelled from the assumptions that it prints. Prices are in any one currency;
+    the defaults are round sums in dollars.
+    """
+    new_tokens = new_tokens or max(round(context * _NEW_SHARE), output_tokens or 1)
+    output_tokens = output_tokens or min(_REPLY_TOKENS, new_tokens)
+    if not output_tokens <= new_tokens <= context:
+        raise BadParameter("--output-tokens must fit in --new-tokens, and that in --context")
+    if gpu.lower() not in GPUS:
+        raise BadParameter(f"--gpu {gpu!r} is none of {', '.join(GPUS)}; see --gpu-memory")
+    overrides: dict[str, Any] = {
+        "memory_bytes": gpu_memory,
+        "bytes_per_s": gpu_bandwidth,
+        "flops": gpu_tflops and gpu_tflops * 1e12,
+        "price": gpu_price,
+        "watts": gpu_watts,
+    }
+    card = replace(GPUS[gpu.lower()], **{k: v for k, v in overrides.items() if v is not None})
+    workload = Workload(users, context, interval, new_tokens, output_tokens, busy_hours)
+    parts = Parts(
+        drive_bytes_per_s=drive_bandwidth,
+        drive_bytes=drive_size,
+        drive_writes_per_day=drive_dwpd,
+        drive_price=drive_price,
+        drive_watts=drive_watts,
+        link_bytes_per_s=link_speed,
+        node_bytes_per_s=node_bandwidth,
+        node_price=node_price,
+        node_watts=node_watts,
+        headroom=headroom,
+        replicas=replicas,
+    )
+    money = Money(years, kwh_price, host_price, host_watts)
+    try:
+        config = complete(read_config(model))
+        cache = Cache.of(config, kv_dtype)
+        engine = Engine.fitted(cache, Weights.of(config, weights), workload, card, tensor_parallel)
+        result = report(config, engine, gpus, parts, money, mount, secrets)
+    except PlanError as error:
+        raise CommandError(str(error)) from None
+    output.emit(result, text.render, as_json)
+    if not as_json:  # not through Rich, which would wrap the lines
+        for command in result["secrets_command"], result["command"]:
+            print(output.printable(command))

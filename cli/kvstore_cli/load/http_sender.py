@@ -1,0 +1,171 @@
+"""Sends one engine its requests, through the OpenAI completions API, and times the streams."""
+
+import asyncio
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+
+from kvstore_cli.errors import CommandError
+from kvstore_cli.load.records import GAVE_UP, Sample
+from kvstore_cli.load.sender import Sender
+from kvstore_cli.load.users import Request, Workload
+from kvstore_cli.output import printable
+
+KEY_VARIABLE = "KVSTORE_ENDPOINT_KEY"
+_OPENING_PATIENCE_S = 600.0
+_LISTING_PATIENCE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What one side's requests have in common."""
+
+    workload: Workload
+    seed: int  # of the prompts, so that no other side or run has them
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class _Details(BaseModel):
+    cached_tokens: int | None = None
+
+
+class _Usage(BaseModel):
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(BaseModel):
+    choices: list[Any] = []
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class Model(BaseModel):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Models(BaseModel):
+    data: list[Model]
+
+
+class _EngineError(Exception):
+    pass
+
+
+_FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValidationError, _EngineError
+
+
+class HttpSender(Sender):
+    def __init__(self, asking: Asking) -> None:
+        super().__init__()
+        self._asking = asking
+        self._session = asyncio.run_coroutine_threadsafe(_session(), self.loop).result()
+
+    def aim(self, url: str) -> None:
+        self._url = url
+
+    async def serve(self, request: Request) -> None:
+        workload = self._asking.workload
+        prompt = workload.prompt(request, self._asking.seed).tolist()
+        body = self._asking.fields | {
+            "prompt": prompt,
+            "max_tokens": 1 if request.opening else workload.reply_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        payload = aiohttp.JsonPayload(body)
+        sample = Sample(request.due, math.inf, len(prompt), delay_s=monotonic() - request.due)
+        patience_s = _OPENING_PATIENCE_S if request.opening else workload.patience_s
+        try:
+            sample = await self._stream(payload, sample, patience_s)
+        except TimeoutError:
+            sample = sample._replace(failure=GAVE_UP)
+        except _FAULTS as error:
+            sample = sample._replace(failure=_cause(error))
+        self.log.samples.append(sample)
+
+    async def _stream(self, body: aiohttp.Payload, sample: Sample, patience_s: float) -> Sample:
+        first, chunks, usage = math.inf, 0, None
+        async with (
+            asyncio.timeout_at(sample.due + patience_s) as timeout,
+            self._session.post(
+                f"{self._url}/completions", data=body, allow_redirects=False
+            ) as reply,
+        ):
+            await _require_success(reply)
+            async for line in reply.content:
+                name, _, data = line.partition(b":")
+                if name != b"data":
+                    continue
+                if data.strip() == b"[DONE]":
+                    break
+                chunk = _Chunk.model_validate_json(data)
+                if chunk.error:
+                    raise _EngineError(json.dumps(chunk.error))
+                usage = chunk.usage or usage
+                if chunk.choices:
+                    first, chunks = min(first, monotonic()), chunks + 1
+                    timeout.reschedule(monotonic() + patience_s)
+            else:
+                raise _EngineError("the stream ended early")
+        if not chunks:
+            raise _EngineError("the reply had no tokens")
+        details = usage.prompt_tokens_details if usage else None
+        return sample._replace(
+            first_token_s=first - sample.due,
+            reused_tokens=details.cached_tokens if details else None,
+            reply_tokens=usage.completion_tokens if usage else chunks,
+            total_s=monotonic() - sample.due,
+        )
+
+
+async def list_models(url: str) -> list[Model]:
+    try:
+        async with (
+            asyncio.timeout(_LISTING_PATIENCE_S),
+            await _session() as session,
+            session.get(f"{url}/models", allow_redirects=False) as reply,
+        ):
+            await _require_success(reply)
+            return _Models.model_validate_json(await reply.read()).data
+    except (TimeoutError, *_FAULTS) as error:
+        raise CommandError(f"no engine answers at {url}/models: {_cause(error)}") from None
+
+
+def _key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not key.isprintable():
+        raise CommandError(f"{KEY_VARIABLE} must be one line of text")
+    return key
+
+
+async def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {_key()}"} if _key() else {},
+        # A cap would close the loop, and a kept connection may be shut just as it is reused.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+    )
+
+
+async def _require_success(reply: aiohttp.ClientResponse) -> None:
+    if reply.status in (401, 403):
+        raise _EngineError(f"status {reply.status}; put the engine's API key in {KEY_VARIABLE}")
+    if reply.status != 200:
+        raise _EngineError(f"status {reply.status} {await reply.text(errors='replace')}")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "the reply is not in the OpenAI format"
+    cause = str(error) or "it timed out"
+    return printable(cause.replace(_key(), "[key]") if _key() else cause)[:200]

@@ -1,0 +1,93 @@
+"""A model of one inference engine: prefill is bound by compute, and decoding by memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Self
+
+from kvstore_cli.errors import PlanError
+from kvstore_cli.plan.cache import Cache
+from kvstore_cli.plan.inputs import Gpu, Workload
+from kvstore_cli.plan.weights import Weights
+
+OVERHEAD_BYTES = 4e9  # on each GPU
+BANDWIDTH_SHARE = 0.7
+COMPUTE_SHARE = 0.5
+_LEAST_STREAMS = 4
+_MOST_STREAMS = 1024
+_WIDTHS = 1, 2, 4, 8, 16
+
+
+@dataclass(frozen=True)
+class Engine:
+    cache: Cache
+    weights: Weights
+    workload: Workload
+    gpu: Gpu
+    width: int  # GPUs, by tensor parallelism
+
+    @classmethod
+    def fitted(
+        cls, cache: Cache, weights: Weights, workload: Workload, gpu: Gpu, width: int | None
+    ) -> Self:
+        """Without a width: the narrowest with room for a few conversations, or else for one."""
+        if width and not cache.splits_over(width):
+            raise PlanError(
+                f"{cache.heads} heads and {cache.kv_heads} KV heads do not split over {width} "
+                "GPUs; change --tensor-parallel"
+            )
+        widths = [width] if width else filter(cache.splits_over, _WIDTHS)
+        engines = [cls(cache, weights, workload, gpu, n) for n in widths]
+        best = max(engines, key=lambda engine: min(engine.conversations, _LEAST_STREAMS))
+        return best if best.conversations else engines[-1]
+
+    @property
+    def weight_bytes_per_gpu(self) -> int:
+        return self.weights.size_bytes // self.width
+
+    @property
+    def conversation_bytes_per_gpu(self) -> int:
+        one_copy = self.cache.bytes_to_resume(self.workload.context_tokens)
+        return one_copy * self.cache.copies_on_gpus(self.width) // self.width
+
+    @property
+    def conversations(self) -> int:
+        """How many its memory holds at once."""
+        left = self.gpu.memory_bytes - OVERHEAD_BYTES - self.weight_bytes_per_gpu
+        return max(int(left // self.conversation_bytes_per_gpu), 0)
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        """Of one stream with a short context."""
+        return self.gpu.bytes_per_s * BANDWIDTH_SHARE * self.width / self.weights.step_bytes(1)
+
+    def step_s(self, streams: int) -> float:
+        read = self.weights.step_bytes(streams) / self.width
+        read += streams * self.conversation_bytes_per_gpu
+        compute_s = streams * 2 * self.weights.active_parameters / self._flops
+        return max(read / (self.gpu.bytes_per_s * BANDWIDTH_SHARE), compute_s)
+
+    def prefill_s(self, cached: bool) -> float:
+        end = self.workload.context_tokens
+        start = end - self.workload.new_tokens if cached else 0
+        attention = self.cache.attention_flops(end) - self.cache.attention_flops(start)
+        return ((end - start) * self.weights.flops_per_token + attention) / self._flops
+
+    def round_s(self, streams: int, hit_rate: float) -> float:
+        """To serve one turn of each of so many streams together."""
+        prefill_s = hit_rate * self.prefill_s(True) + (1 - hit_rate) * self.prefill_s(False)
+        return streams * prefill_s + self.workload.output_tokens * self.step_s(streams)
+
+    def most_users(self, hit_rate: float) -> float:
+        """At the largest batch that fits in memory, and ends each turn before the next is due."""
+        interval_s = self.workload.interval_s
+        batches = range(1, min(self.conversations, _MOST_STREAMS) + 1)
+        streams = bisect_right(batches, interval_s, key=lambda n: self.round_s(n, hit_rate)) or 1
+        return interval_s * streams / self.round_s(streams, hit_rate)
+
+    def own_hit_rate(self, users: int) -> float:
+        """Without a store, a turn must land on the engine that still holds its conversation."""
+        return min(self.conversations / users, 1)
+
+    @property
+    def _flops(self) -> float:
+        return self.gpu.flops * COMPUTE_SHARE * self.width

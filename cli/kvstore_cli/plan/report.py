@@ -1,0 +1,193 @@
+"""Puts a plan together."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kvstore_cli.errors import PlanError
+from kvstore_cli.plan import economics, storage
+from kvstore_cli.plan import engine as engine_model
+from kvstore_cli.plan.config import Config
+from kvstore_cli.plan.economics import GPUS_A_HOST, Fleet
+from kvstore_cli.plan.engine import Engine
+from kvstore_cli.plan.inputs import Money, Parts
+from kvstore_cli.plan.storage import Storage, whole
+
+_RAM_SIZES_GIB = 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096
+
+
+def report(
+    config: Config,
+    engine: Engine,
+    gpus: int | None,
+    parts: Parts,
+    money: Money,
+    mount: str,
+    secrets: Path,
+) -> dict[str, Any]:
+    cache, weights, work = engine.cache, engine.weights, engine.workload
+    store = Storage.of(engine, parts, money.years)
+    if gpus and gpus % engine.width:
+        raise PlanError(
+            f"each engine takes {engine.width} GPUs, and {gpus} is no multiple of that; "
+            "change --gpus or --tensor-parallel"
+        )
+    fleet, loads = None, store.loads
+    if engine.conversations:
+        needed = work.users / engine.most_users(1)
+        fleet = Fleet(engine, gpus // engine.width if gpus else whole(needed), store, money)
+        loads["GPUs"] = needed / fleet.engines
+    return {
+        "kv_bytes_per_token": cache.bytes_per_token,
+        "conversation_bytes": store.conversation_bytes,
+        "capacity_bytes": store.capacity_bytes,
+        "average_bytes_per_s": store.average_bytes_per_s,
+        "provisioned_bytes_per_s": store.provisioned_bytes_per_s,
+        "read_bytes_per_s": store.read_bytes_per_s,
+        "write_bytes_per_s": store.write_bytes_per_s,
+        "drives": store.drives,
+        "drives_set_by": _largest(store.drive_needs),
+        "drives_to_buy": store.drives_to_buy,
+        "drives_per_node": store.drives_per_node,
+        "drive_writes_per_day": store.written_bytes_a_day / store.drives_to_buy / parts.drive_bytes,
+        "drive_life_years": money.years / loads["drive endurance"],
+        "nodes": store.nodes,
+        "links_per_node": store.links_per_node,
+        "ram_bytes_per_node": store.ram_bytes_per_node,
+        "limit": _largest(loads),
+        "resources": {
+            name: {"load": load, "most_users": math.floor(work.users / load + 1e-6)}
+            for name, load in loads.items()
+        },
+        "model": {
+            "family": config.model_type,
+            "parameters": weights.parameters,
+            "active_parameters": weights.active_parameters,
+            "weight_bytes": weights.size_bytes,
+            "kv_dtype": cache.dtype,
+            "attention": "MLA"
+            if cache.latent
+            else "GQA"
+            if cache.kv_heads < cache.heads
+            else "MHA",
+            "kv_heads": cache.kv_heads,
+            "layers": [{"count": n, "window_tokens": size} for size, n in cache.layers.items()],
+        },
+        "gpu": _gpu(engine, fleet),
+        "decode_tokens_per_s": engine.decode_tokens_per_s,
+        "system_ram_bytes": _system_ram(engine, fleet.gpus if fleet else engine.width),
+        "with_offload": fleet and asdict(fleet.outcome(work.users, offload=True)),
+        "without_offload": fleet and asdict(fleet.outcome(work.users, offload=False)),
+        "break_even_users": fleet and fleet.break_even_users(),
+        "warnings": list(_warnings(config, engine, store, loads)),
+        "inputs": {
+            "workload": asdict(work),
+            "gpu": asdict(engine.gpu),
+            "store": asdict(parts),
+            "money": asdict(money),
+        },
+        "assumptions": list(_assumptions(config, engine, parts, money)),
+        "secrets_command": shlex.join(["kvstore", "secrets", str(secrets)]),
+        "command": store.command(mount, secrets),
+    }
+
+
+def _largest(figures: dict[str, float]) -> str:
+    return max(figures, key=figures.__getitem__)
+
+
+def _gpu(engine: Engine, fleet: Fleet | None) -> dict[str, Any]:
+    return {
+        "fits": engine.conversations > 0,
+        "count": fleet and fleet.gpus,
+        "hosts": fleet and fleet.hosts,
+        "tensor_parallel": engine.width,
+        "weight_bytes": engine.weight_bytes_per_gpu,
+        "conversation_bytes": engine.conversation_bytes_per_gpu,
+        "overhead_bytes": engine_model.OVERHEAD_BYTES,
+        "conversations": engine.conversations,
+        "decode_tokens_per_s_at_context": 1 / engine.step_s(1),
+        "prefill_s": engine.prefill_s(cached=False),
+        "prefill_s_with_hit": engine.prefill_s(cached=True),
+    }
+
+
+def _system_ram(engine: Engine, gpus: int) -> int:
+    """For each GPU host."""
+    least_gib = 1.5 * min(gpus, GPUS_A_HOST) * engine.gpu.memory_bytes / 2**30
+    return next((size for size in _RAM_SIZES_GIB if size >= least_gib), whole(least_gib)) << 30
+
+
+def _warnings(
+    config: Config, engine: Engine, store: Storage, loads: dict[str, float]
+) -> Iterator[str]:
+    work, parts = engine.workload, store.parts
+    if not engine.conversations:
+        yield (
+            f"The weights and one conversation do not fit on {engine.width} x {engine.gpu.name}, "
+            "so there are no costs. Change --gpu or --tensor-parallel, or quantise the model."
+        )
+    elif (turn_s := engine.round_s(1, 1)) > work.interval_s:
+        yield f"A turn takes {turn_s:.1f} s on an idle engine, which is longer than the interval."
+    if loads.get("GPUs", 0) > 1:
+        yield "These GPUs cannot serve every user, even with the store. Raise --gpus."
+    if work.context_tokens > (longest := config.max_position_embeddings or math.inf):
+        yield f"The context is longer than the {longest:,} positions in the model's config."
+    fastest = min(
+        store.drives_to_buy * parts.drive_bytes_per_s, store.links_per_node * parts.link_bytes_per_s
+    )
+    if (load_s := store.conversation_bytes / fastest) > engine.prefill_s(cached=False):
+        yield (
+            f"Loading a conversation takes at least {load_s:.2g} s, which is longer than computing "
+            "it. The store would spare the GPUs, but delay the first token."
+        )
+
+
+def _assumptions(config: Config, engine: Engine, parts: Parts, money: Money) -> Iterator[str]:
+    work, gpu = engine.workload, engine.gpu
+    yield "This is a model, not a measurement. `kvstore doctor`, `bench` and `load` measure."
+    yield (
+        f"{work.users:,} users each send a turn every {work.interval_s:g} s, for "
+        f"{work.busy_hours:g} hours a day. Of its {work.context_tokens:,} tokens, "
+        f"{work.new_tokens:,} are new and are written, and the rest are read. "
+        f"A reply is {work.output_tokens:,} tokens."
+    )
+    yield (
+        "Conversations share no prefix, and a turn goes to any engine. Routing each to its last "
+        "engine would help the case without offload, as far as GPU memory goes."
+    )
+    yield (
+        f"A GPU ({gpu.name}) has {gpu.memory_bytes / 1e9:g} GB, and reaches "
+        f"{engine_model.BANDWIDTH_SHARE:.0%} of {gpu.bytes_per_s / 1e9:,g} GB/s and "
+        f"{engine_model.COMPUTE_SHARE:.0%} of {gpu.flops / 1e12:,g} TFLOPS. It costs "
+        f"{gpu.price:,.0f}, and draws {gpu.watts:g} W, or {economics.IDLE_POWER_SHARE:.0%} of that "
+        "when idle. Loads and traffic between GPUs take none of its time."
+    )
+    yield (
+        f"A drive holds {parts.drive_bytes / 1e12:g} TB, {storage.USABLE_SHARE:.0%} of it usable, "
+        f"and moves {parts.drive_bytes_per_s / 1e9:g} GB/s. It is rated for "
+        f"{parts.drive_writes_per_day:g} DWPD over {storage.WARRANTY_YEARS} years, "
+        f"costs {parts.drive_price:,.0f} and draws {parts.drive_watts:g} W. "
+        f"Write amplification is {storage.WRITE_AMPLIFICATION}."
+    )
+    yield (
+        f"A node moves {parts.node_bytes_per_s / 1e9:g} GB/s, which has not been measured on such "
+        f"hardware, over links of {parts.link_bytes_per_s * 8 / 1e9:g} Gbit/s. Without drives it "
+        f"costs {parts.node_price:,.0f} and draws {parts.node_watts:g} W. Nodes provide "
+        f"{parts.headroom:g} times the average, and each block is on {parts.replicas} of them."
+    )
+    yield (
+        f"A host for {GPUS_A_HOST} GPUs costs {money.host_price:,.0f} and draws "
+        f"{money.host_watts:g} W. Hardware lasts {money.years:g} years, and a kWh costs "
+        f"{money.kwh_price:g}. Only the busy hours' energy counts."
+    )
+    if any(engine.cache.layers):
+        yield "Windowed layers write every token, but need and read only their last window."
+    if (copies := engine.cache.copies_on_gpus(engine.width)) > 1:
+        stored = engine.cache.copies_stored(engine.width)
+        yield f"An engine's GPUs hold and load {copies} copies of the cache, and store {stored}."
+    if config.multimodal:
+        yield "Images count as their tokens. The image encoder's weights are left out."

@@ -1,0 +1,150 @@
+"""Sizes the store for a workload."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kvstore_cli.plan.engine import Engine
+from kvstore_cli.plan.inputs import Parts
+from kvstore_server.index import BYTES_PER_BLOCK
+
+WRITE_AMPLIFICATION = 1.12  # the most that the node's moves add
+WARRANTY_YEARS = 5
+USABLE_SHARE = 0.9
+MOST_DRIVES_A_NODE = 12
+_FILE_SYSTEM_SHARE = 0.93  # ext4 keeps 5% for root, and some for itself
+_BLOCK_TOKENS = 16  # vLLM's default, and the smallest in use
+_BUFFER_S = 1
+
+
+@dataclass(frozen=True)
+class Storage:
+    parts: Parts
+    conversation_bytes: int
+    capacity_bytes: int
+    read_bytes_per_s: float
+    write_bytes_per_s: float
+    link_bytes_per_s: float  # in the busier direction
+    written_bytes_a_day: float
+    blocks: int
+    years: float
+
+    @classmethod
+    def of(cls, engine: Engine, parts: Parts, years: float) -> Self:
+        cache, work = engine.cache, engine.workload
+        copies = cache.copies_stored(engine.width)
+        turns_per_s = work.users / work.interval_s
+        conversation = cache.bytes_to_resume(work.context_tokens) * copies
+        reads = turns_per_s * cache.bytes_to_resume(work.context_tokens - work.new_tokens)
+        # Every new token is saved in every layer, windowed or not.
+        writes = turns_per_s * cache.bytes_per_token * work.new_tokens * copies * parts.replicas
+        # Each rank keeps a block for each group of layers, which are as many as the rarest kind.
+        groups = math.ceil(sum(cache.layers.values()) / min(cache.layers.values()))
+        blocks = math.ceil(work.context_tokens / _BLOCK_TOKENS) * groups
+        ranks = 1 if cache.latent else engine.width
+        return cls(
+            parts,
+            conversation,
+            capacity_bytes=work.users * conversation * parts.replicas,
+            read_bytes_per_s=reads * copies,
+            write_bytes_per_s=writes,
+            # Ranks that share one stored copy share its read from flash, but each is sent it.
+            link_bytes_per_s=max(reads * cache.copies_on_gpus(engine.width), writes),
+            written_bytes_a_day=writes * WRITE_AMPLIFICATION * work.busy_hours * 3600,
+            blocks=work.users * blocks * ranks * parts.replicas,
+            years=years,
+        )
+
+    @property
+    def average_bytes_per_s(self) -> float:
+        return self.read_bytes_per_s + self.write_bytes_per_s
+
+    @property
+    def provisioned_bytes_per_s(self) -> float:
+        return self.average_bytes_per_s * self.parts.headroom
+
+    @property
+    def drive_needs(self) -> dict[str, float]:
+        """How many drives each demand would take by itself."""
+        parts = self.parts
+        rated_bytes_a_day = parts.drive_bytes * parts.drive_writes_per_day
+        wear = self.written_bytes_a_day * self.years / (rated_bytes_a_day * WARRANTY_YEARS)
+        return {
+            "drive bandwidth": self.provisioned_bytes_per_s / parts.drive_bytes_per_s,
+            "drive capacity": self.capacity_bytes / (parts.drive_bytes * USABLE_SHARE),
+            "drive endurance": wear,
+        }
+
+    @property
+    def link_need(self) -> float:
+        return self.link_bytes_per_s * self.parts.headroom / self.parts.link_bytes_per_s
+
+    @property
+    def node_need(self) -> float:
+        moved = max(self.average_bytes_per_s, self.link_bytes_per_s)
+        return moved * self.parts.headroom / self.parts.node_bytes_per_s
+
+    @property
+    def drives(self) -> int:
+        return max(whole(max(self.drive_needs.values())), self.parts.replicas)
+
+    @property
+    def nodes(self) -> int:
+        return max(
+            whole(self.node_need), whole(self.drives / MOST_DRIVES_A_NODE), self.parts.replicas
+        )
+
+    @property
+    def drives_per_node(self) -> int:
+        return whole(self.drives / self.nodes)
+
+    @property
+    def links_per_node(self) -> int:
+        return whole(self.link_need / self.nodes)
+
+    @property
+    def drives_to_buy(self) -> int:
+        """So that all nodes are alike."""
+        return self.nodes * self.drives_per_node
+
+    @property
+    def ram_bytes_per_node(self) -> int:
+        """A second of peak traffic and two conversations. The index may take a quarter more."""
+        passing = self.provisioned_bytes_per_s * _BUFFER_S / self.nodes
+        index = self.blocks / self.nodes * BYTES_PER_BLOCK
+        least = max(passing, 2 * self.conversation_bytes, 4 * index, 1 << 30)
+        return 1 << math.ceil(math.log2(least))
+
+    @property
+    def loads(self) -> dict[str, float]:
+        """The share of each resource that is taken, headroom included."""
+        return {name: need / self.drives_to_buy for name, need in self.drive_needs.items()} | {
+            "links": self.link_need / (self.nodes * self.links_per_node),
+            "nodes": self.node_need / self.nodes,
+        }
+
+    def command(self, mount: str, secrets: Path) -> str:
+        """Starts one node."""
+        size = int(self.parts.drive_bytes * _FILE_SYSTEM_SHARE)
+        drive_size = f"{size // 10**9}GB" if size > 10**11 else f"{size // 10**6}MB"
+        link_megabits = self.links_per_node * self.parts.link_bytes_per_s * 8 / 1e6
+        flags = [
+            ("listen", "0.0.0.0:7400"),
+            ("tcp-port", "7401"),
+            ("ram", f"{self.ram_bytes_per_node >> 30}GiB"),
+            *(("drive", f"{mount}{n}/kvstore:{drive_size}") for n in range(self.drives_per_node)),
+            ("link-speed", f"{link_megabits / 1000:.3f}".rstrip("0").rstrip(".") + "Gbit/s"),
+            ("headroom", f"{self.parts.headroom:g}"),
+            ("tenants", str(secrets / "tenants.toml")),
+            ("tls-cert", str(secrets / "node.pem")),
+            ("tls-key", str(secrets / "node.key")),
+        ]
+        words = (word for name, value in flags for word in (f"--{name}", value))
+        return shlex.join(["kvstore-server", *words])
+
+
+def whole(count: float) -> int:
+    """Rounds up, but not for an error of rounding."""
+    return max(math.ceil(count - 1e-9), 1)

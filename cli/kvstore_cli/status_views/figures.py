@@ -1,0 +1,90 @@
+"""A figure's name says its unit, so one that a newer node adds is shown right too."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from rich.text import Text
+
+from kvstore.units import show_size
+from kvstore_cli import output
+from kvstore_cli.output import Report, printable
+
+_STYLES = dict.fromkeys(("up", "ok", "open", "on"), "green") | dict.fromkeys(
+    ("draining", "stalled", "paced", "read-only", "off"), "yellow"
+)
+
+
+def state(word: str) -> Text:
+    return Text(printable(word), _STYLES.get(word, "red"))
+
+
+def node_state(node: Report) -> Text:
+    if any(drive["state"] != "ok" for drive in node["drives"]):
+        return state("bad drive")
+    return state("draining" if node["draining"] else "up")
+
+
+def down(name: str, node: Report) -> Text:
+    return Text.assemble((name, "bold"), "  ", state("down"), f": {show('', node['error'])}")
+
+
+def distinct(nodes: Report) -> list[Report]:
+    """Those that are up. A target may name one node by two addresses."""
+    return list({(n["node_id"], n["tenant"]): n for n in nodes.values() if n["up"]}.values())
+
+
+def by_model(nodes: Iterable[Report]) -> dict[str, list[Report]]:
+    """Each model's figures on each node. Two tenants' models stay apart."""
+    nodes = list(nodes)
+    several = len({node["tenant"] for node in nodes}) > 1
+    models: dict[str, list[Report]] = {}
+    for node in nodes:
+        for model in node["models"]:
+            name = f"{node['tenant']}: {model['name']}" if several else model["name"]
+            models.setdefault(printable(name), []).append(model)
+    return dict(sorted(models.items()))
+
+
+def mode(models: list[Report]) -> Text:
+    modes = {model["mode"] for model in models}
+    return state(modes.pop() if len(modes) == 1 else "mixed")
+
+
+def summed(parts: Iterable[Report], name: str) -> Any:
+    return sum(part[name] for part in parts)
+
+
+def matched(parts: list[Report]) -> str:
+    found = summed(parts, "matched_blocks")
+    return share(found, found + summed(parts, "unmatched_blocks"))
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
+
+
+def label(name: str) -> str:
+    """Without the unit, where the value will show it."""
+    return printable(re.sub(r"_bytes(_per_s)?$|(?<!_per)_s$", "", name).replace("_", " "))
+
+
+def show(name: str, value: Any) -> str:
+    match value:
+        case dict():
+            return ", ".join(f"{label(key)}: {show(key, item)}" for key, item in value.items())
+        case list():
+            return "\n".join(show(name, item) for item in value)
+        case bool():
+            return "yes" if value else "no"
+        case int() | float() if name.endswith("bytes_per_s"):
+            return output.show_rate(value)
+        case int() | float() if name.endswith("bytes"):
+            return show_size(value)
+        case int() | float() if name.endswith("_s") and not name.endswith("_per_s"):
+            return output.show_time(value)
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:,.3f}"
+    return printable(str(value))

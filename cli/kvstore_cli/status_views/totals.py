@@ -1,0 +1,152 @@
+"""What each node holds, and its counts since it started."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from rich.columns import Columns
+from rich.console import RenderableType
+from rich.text import Text
+
+from kvstore.units import show_size
+from kvstore_cli import output
+from kvstore_cli.output import Report, printable, ratio
+from kvstore_cli.status_views import figures
+from kvstore_cli.status_views.figures import label, show, summed
+
+
+def render(nodes: Report) -> Iterator[RenderableType]:
+    for address, node in nodes.items():
+        if node["up"]:
+            yield from _render_node(address, dict(node))
+        else:
+            yield figures.down(address, node)
+
+
+def render_cluster(nodes: Report) -> Iterator[RenderableType]:
+    up = {name: node for name, node in nodes.items() if node["up"]}
+    rows: list[list[str | Text]] = [
+        [name, figures.node_state(node), node["lane"], *_summary([node])]
+        for name, node in up.items()
+    ]
+    distinct = figures.distinct(nodes)
+    rows.append([f"{len(up)} of {len(nodes)} up", "", "", *_summary(distinct)])
+    headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
+    yield output.table(headers, rows, labels=3, fold_first=True)
+    yield from _models(distinct)
+    yield from (figures.down(name, node) for name, node in nodes.items() if name not in up)
+
+
+def _summary(nodes: list[Report]) -> list[str]:
+    cells = [f"{summed(nodes, 'blocks'):,}"]
+    for tier in "ram", "flash":
+        size, used = summed(nodes, f"{tier}_bytes"), summed(nodes, f"{tier}_used_bytes")
+        cells += [show_size(size) if size else "none", figures.share(used, size)]
+    return [*cells, figures.matched(nodes)]
+
+
+def _models(nodes: list[Report]) -> Iterator[RenderableType]:
+    columns = "ram_hits", "flash_hits", "misses", "stored_bytes"
+    rows: list[list[str | Text]] = [
+        [
+            name,
+            figures.mode(parts),
+            figures.matched(parts),
+            *(show(column, summed(parts, column)) for column in columns),
+        ]
+        for name, parts in figures.by_model(nodes).items()
+    ]
+    if rows:
+        headers = "model", "mode", "matched", "RAM hits", "flash hits", "misses", "stored"
+        yield output.table(headers, rows, labels=2, fold_first=True)
+
+
+def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
+    """Takes figures out as it shows them, and lists the rest by their names' units."""
+    models = list(_models([node]))
+    del node["up"], node["models"]
+    for name in "tenant", "tenants", "max_age_s":
+        if not node[name]:
+            del node[name]
+    yield Text.assemble(
+        (address, "bold"),
+        "  ",
+        figures.state("draining" if node.pop("draining") else "up"),
+        f" {timedelta(seconds=int(node.pop('uptime_s')))}, version "
+        f"{printable(node.pop('version'))}, lane {node.pop('lane')}, {node.pop('blocks'):,} blocks",
+    )
+    yield _tiers(node)
+    yield from models
+    if drives := node.pop("drives"):
+        yield from _drives(drives)
+    yield from _admission(dict(node.pop("admission")))
+    nested = {name: node.pop(name) for name in list(node) if isinstance(node[name], dict | list)}
+    yield _listing(node)
+    for name, value in nested.items():
+        if value:
+            yield output.facts({label(name): show(name, value)})
+
+
+def _tiers(node: Report) -> RenderableType:
+    misses = node.pop("misses")
+    reads = node["ram_hits"] + node["flash_hits"] + misses
+    rows = []
+    for title, tier in ("RAM", "ram"), ("flash", "flash"):
+        size, used, hits = (node.pop(f"{tier}_{name}") for name in ("bytes", "used_bytes", "hits"))
+        use = [show_size(size), show_size(used), f"{ratio(used, size):.0%}"]
+        rows.append(
+            [
+                title,
+                *(use if size else ["none", "-", "-"]),
+                f"{hits:,}",
+                f"{ratio(hits, reads):.1%}",
+            ]
+        )
+    rows.append(["missed", "", "", "", f"{misses:,}", f"{ratio(misses, reads):.1%}"])
+    return output.table(["tier", "size", "used", "full", "blocks read", "share"], rows)
+
+
+def _drives(drives: list[Report]) -> Iterator[RenderableType]:
+    columns = "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors"
+    rows: list[list[str | Text]] = []
+    notes = []
+    for drive in map(dict, drives):
+        path, state = printable(drive.pop("path")), figures.state(drive.pop("state"))
+        cells = [show(name, drive.pop(name)) for name in columns]
+        rows.append([path, state, *cells])
+        del drive["bytes_per_s"]  # the bandwidth table has their sum
+        if not drive["write_budget_bytes"]:
+            del drive["written_today_bytes"]
+        if rest := {name: value for name, value in drive.items() if value}:  # such as its fault
+            notes.append(f"{path}\n  {show('', rest)}")
+    yield output.table(["drive", "state", *map(label, columns)], rows, labels=2, fold_first=True)
+    if notes:
+        yield "\n".join(notes)
+
+
+def _admission(admission: Report) -> Iterator[RenderableType]:
+    state = admission["state"]
+    refused = show("", admission["refused_blocks"]) or "none"
+    budget = f", {max(admission['budget_left'], 0):.0%} of the budget left" * (state != "off")
+    yield Text.assemble(
+        ("admission ", "bold"),
+        figures.state(state),
+        f", headroom {admission['headroom']:g}x{budget}",
+        f", {admission['queued_reads']:,} reads queued",
+        f"\nblocks refused: {refused}",
+    )
+    columns = "capacity_bytes_per_s", "average_bytes_per_s", "peak_bytes_per_s"
+    rows = [
+        [label(resource["name"]), *(show(name, resource[name]) for name in columns)]
+        for resource in admission["resources"]
+    ]
+    if rows:
+        yield output.table(["bandwidth", *map(label, columns)], rows)
+
+
+def _listing(rest: Report) -> RenderableType:
+    lines = [(label(name), show(name, value)) for name, value in rest.items()]
+    half = (len(lines) + 1) // 2
+    sides = [output.table(["", ""], part) for part in (lines[:half], lines[half:])]
+    for side in sides:
+        side.show_header = False
+    return Columns(sides, padding=(0, 6))

@@ -1,5 +1,0 @@
-"""How a command fails."""
-
-
-class CommandError(Exception):
-    """Ends the command with status 1, and this message as one line."""

@@ -1,5 +1,0 @@
-"""Why there is no plan."""
-
-
-class PlanError(Exception):
-    """The message is one line, with the cause."""

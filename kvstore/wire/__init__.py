@@ -1,0 +1,1 @@
+"""How messages and payloads travel on the three lanes, and what guards them on the way."""

@@ -1,0 +1,115 @@
+import gc
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.traffic import generate
+from kvstore import Namespace
+from kvstore_cli.simulator.simulation import SimulatedNode, keys_of
+from kvstore_server.eviction import history
+from kvstore_server.eviction.adaptive import Adaptive
+from kvstore_server.eviction.lru import Lru
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SPACE = Namespace("m", "d", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_leftovers():
+    """Warnings are errors here, so another module's unclosed socket must not be collected here."""
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()
+
+
+def gain(shape, share, serve=SimulatedNode.serve, count=1500):
+    requests = generate(shape, count)
+    capacity = int(share * len(np.unique(np.concatenate(requests))))
+    keys = keys_of(requests)
+    nodes = SimulatedNode(Adaptive, capacity), SimulatedNode(Lru, capacity)
+    ours, lru = (sum(serve(node, request) for request in keys) for node in nodes)
+    return ours / lru
+
+
+def leading(node, keys):
+    return int((node.index.find(keys.digests) != 0).cumprod().sum())
+
+
+@pytest.mark.parametrize(
+    ("shape", "share", "least"),
+    [
+        ("documents", 0.05, 1.2),
+        ("agents", 0.05, 1.05),
+        ("turns", 0.3, 2),
+        ("scans", 0.05, 1.1),
+        ("recent", 0.2, 0.98),
+        ("documents+recent", 0.2, 0.98),
+        ("turns+agents", 0.5, 0.98),
+    ],
+)
+def test_it_beats_lru_or_stays_level(shape, share, least):
+    assert gain(shape, share) >= least
+
+
+def without_a_match(node, keys):
+    held = leading(node, keys)
+    node.read(keys[:held])
+    node.put(keys[held:])
+    return held
+
+
+def matching_twice_and_putting_in_pieces(node, keys):
+    node.match(keys)
+    node.read(keys[: (held := node.match(keys))])
+    for start in range(held, len(keys), 16):
+        node.put(keys[start : start + 16])
+    return held
+
+
+def as_one_node_of_two(node, keys):
+    return node.serve(keys[keys.lineage["route"] % 2 == 0])
+
+
+@pytest.mark.parametrize(
+    "serve", [without_a_match, matching_twice_and_putting_in_pieces, as_one_node_of_two]
+)
+def test_it_learns_however_the_calls_come(serve):
+    assert gain("documents", 0.03, serve) > 1.15
+
+
+def test_it_learns_from_a_sample_in_a_history_that_wraps(monkeypatch):
+    monkeypatch.setattr(history, "_TABLE", 1 << 12)
+    monkeypatch.setattr(history, "RING", 1 << 11)
+    assert gain("documents", 0.06, count=2500) > 1.1
+
+
+def test_hot_prompts_outlast_a_scan_of_three_times_the_capacity():
+    node = SimulatedNode(Adaptive, 1000)
+    hot = [SPACE.keys([number] * 10) for number in range(30)]
+    for keys in hot * 4 + [SPACE.keys([number] * 10) for number in range(100, 400)]:
+        node.serve(keys)
+    assert [leading(node, keys) for keys in hot] == [10] * 30
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(0, 2**32), st.integers(1, 300), st.sampled_from([0, 1, 50]))
+def test_any_calls_leave_ranks_that_are_numbers(seed, capacity, ram_bytes):
+    random = np.random.default_rng(seed)
+    node = SimulatedNode(lambda index: Adaptive(index, ram_bytes), capacity)
+    pool = SPACE.keys(range(400))
+    for call in random.integers(6, size=400):
+        start, count = random.integers(400), random.integers(min(capacity, 40) + 1)
+        keys = pool[start : start + count] if start % 2 else pool[random.permutation(400)[:count]]
+        slots = node.index.find(keys.digests)
+        actions = node.match, node.read, node.put, node.serve
+        if call < len(actions):
+            actions[call](keys)
+        elif call == 4:
+            node.policy.prefetched(slots[slots != 0])
+            node.index.leave_ram(slots[slots != 0])
+        else:
+            node.index.remove(slots[slots != 0])
+    assert np.isfinite(node.index.ram_rank(slice(None))).all()
