@@ -266,8 +266,8 @@ def _slowdown() -> Iterator[Row]:
 def _run_node(kind: str) -> None:
     from kvstore_server import main as server
     from kvstore_server.admission import control
-    from kvstore_server.flash import order
-    from kvstore_server.flash.files import Files
+    from kvstore_server.flash import read_order
+    from kvstore_server.flash.device.files import Files
 
     class SlowFiles(Files):
         lock = threading.Lock()
@@ -284,7 +284,7 @@ def _run_node(kind: str) -> None:
     if kind == "slowable":
         server.run = functools.partial(server.run, open_folder=SlowFiles)
     else:
-        order.due_time = lambda now, *_: now
+        read_order.due_time = lambda now, *_: now
         control.Admission.arrivals = lambda _, caller, slots, deadline: (
             np.zeros(0),
             time.monotonic(),

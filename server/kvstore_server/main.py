@@ -19,8 +19,8 @@ from kvstore_server import node
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check as check_drive
-from kvstore_server.flash.files import Files
-from kvstore_server.flash.keyfile import read_key, tenant_key
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.host import heap, numa
 from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants

@@ -14,20 +14,20 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_server import membership
 from kvstore_server.admission.link import Link, find_link
-from kvstore_server.api import Api
+from kvstore_server.api.dispatch import Api
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.files import Files
+from kvstore_server.flash.device.files import Files
 from kvstore_server.host import heap, room
 from kvstore_server.host.listeners import abstract_name, listen, listen_locally
-from kvstore_server.lanes.door import Door
-from kvstore_server.lanes.grpc_door import GrpcDoor
 from kvstore_server.monitoring import lane_stats
 from kvstore_server.monitoring.health import Health, State
 from kvstore_server.security import exposure, rereading, tenants
-from kvstore_server.security.access import Access
 from kvstore_server.security.certificate import Certificate
 from kvstore_server.settings import Settings
 from kvstore_server.stores import OpenFolder, open_stores
+from kvstore_server.transport.access import Access
+from kvstore_server.transport.framed_server import FramedServer
+from kvstore_server.transport.grpc_server import GrpcServer
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Node:
             data_host=data_host,
         )
         self._health, self._lanes = Health(), lane_stats.for_each_lane()
-        self._door = Door(self._access, self._certificate, self._lanes)
+        self._framed_server = FramedServer(self._access, self._certificate, self._lanes)
 
     async def start(self, open_folder: OpenFolder) -> str:
         """Returns the address. Health checks are answered while the drives are recovered."""
@@ -98,10 +98,10 @@ class Node:
 
             http = stack.enter_context(listen(*split_address(settings.metrics), "--metrics"))
             await stack.enter_async_context(monitor.serving(http, self._health, self._lanes, apis))
-        grpc_door = GrpcDoor(self._access, self._health, self._lanes["grpc"])
+        grpc_server = GrpcServer(self._access, self._health, self._lanes["grpc"])
         host, asked_port = split_address(settings.listen)
-        port = await grpc_door.start(join_address(host, asked_port), self._certificate)
-        stack.push_async_callback(grpc_door.stop)
+        port = await grpc_server.start(join_address(host, asked_port), self._certificate)
+        stack.push_async_callback(grpc_server.stop)
 
         leftovers = tenants.leftovers(settings, self._shares)
         for folder, owner in leftovers.items():
@@ -115,7 +115,7 @@ class Node:
             Link(speed, includes_loopback=True) if speed else find_link(self._tcp.getsockname()[0])
         )
         stores = await stack.enter_async_context(open_stores(self._shares, open_folder, link))
-        stack.push_async_callback(grpc_door.stop)  # no call may outlast the stores
+        stack.push_async_callback(grpc_server.stop)  # no call may outlast the stores
         stack.callback(apis.clear)
         for name, store in stores.items():
             unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
@@ -128,9 +128,9 @@ class Node:
         place = address if asked_port else secrets.token_hex()
         folders = [settings.drive[number].folder for number in sorted(working)]
         hello.node_id = membership.identify(settings.node_id, folders, place)
-        self._door.serve(self._tcp)
-        self._door.serve(self._shm)
-        stack.push_async_callback(self._door.stop)
+        self._framed_server.serve(self._tcp)
+        self._framed_server.serve(self._shm)
+        stack.push_async_callback(self._framed_server.stop)
         if self._etcd:
             await stack.enter_async_context(
                 membership.registered(self._etcd, address, hello.node_id)
@@ -146,7 +146,7 @@ class Node:
             tenant.watchdog.check(starved=tenant.api.store.ram.starved)
         if sweep:
             self._secrets.check()
-            self._door.sweep()
+            self._framed_server.sweep()
             heap.trim()
 
     def _reread_certificate(self) -> None:

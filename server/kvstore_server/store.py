@@ -12,19 +12,19 @@ from kvstore.modes import Mode
 from kvstore.names import Names
 from kvstore.protocol import MAX_BLOCK_BYTES, SMALL_BYTES
 from kvstore_server.admission.control import LOCAL, Admission, Caller
-from kvstore_server.afterwards import Afterwards
 from kvstore_server.counters import Counters
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.erasure.notes import Notes
-from kvstore_server.erasure.screen import Screen, Sender
+from kvstore_server.erasure.state_file import StateFile
+from kvstore_server.erasure.visibility import Sender, Visibility
 from kvstore_server.eviction import Policy
+from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.flash import Flash
+from kvstore_server.holds.pins import Pins
+from kvstore_server.holds.reading import Part, Reading
 from kvstore_server.index import Index
-from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
-from kvstore_server.reading import Part, Reading
 from kvstore_server.space import footprints
 
 _PREFETCH_PATIENCE_S = 30.0
@@ -51,7 +51,7 @@ class Store:
         """Make it on the loop, once the drives are recovered. Follow it with `stop`."""
         self.index, self.ram, self.flash, self.admission = index, ram, flash, admission
         self.counters = Counters()
-        self._policy = Afterwards(policy)
+        self._policy = DeferredPolicy(policy)
         self._victims = Victims(index, index.alive)
 
         # Shares of the arena. Pins and views together leave a quarter for other work.
@@ -66,17 +66,17 @@ class Store:
         self._incoming_bytes = 0
 
         self.names, self.modes = Names(), Modes()
-        self.notes = Notes(flash.drives, self.modes, self.names)
+        self.state_file = StateFile(flash.drives, self.modes, self.names)
         self.eraser = Eraser(index, ram, flash, self.pins, max_age_s or 0.0)
-        self.screen = Screen(index, self.modes, self.eraser)
+        self.visibility = Visibility(index, self.modes, self.eraser)
 
     async def stop(self) -> None:
         await self.eraser.stop()
-        await self.notes.stop()
+        await self.state_file.stop()
 
     def match(self, digests: Array, spare: Array | None = None, model: int = 0) -> int:
         """`spare` masks the blocks that will be read from another node."""
-        slots = self.screen.find(digests)
+        slots = self.visibility.find(digests)
         count = leading(slots)
         if self.modes.of(model) is not Mode.OFF:  # or it would learn that it had evicted them
             self._policy.matched(digests, slots)
@@ -90,17 +90,17 @@ class Store:
 
     def estimate(self, digests: Array, caller: Caller) -> tuple[int, int, float]:
         """The leading blocks that are held: their count, bytes, and seconds to read."""
-        slots = self.screen.find(digests)
+        slots = self.visibility.find(digests)
         slots = slots[: leading(slots)]
         seconds, _ = self.admission.arrivals(caller, slots, np.inf)
         return len(slots), total(self.index.size[slots]), seconds.max(initial=0)
 
     def contains(self, digests: Array) -> Array:
-        return self.screen.find(digests).astype(bool)
+        return self.visibility.find(digests).astype(bool)
 
     def offer(self, digests: Array, model: int = 0) -> Array:
         """The first half of a put: blocks that are held count as written again."""
-        slots = self.screen.find(digests)
+        slots = self.visibility.find(digests)
         if self.modes.of(model) is not Mode.OFF:
             self._policy.offered(digests, slots)
         if self.flash.drives:
@@ -162,14 +162,16 @@ class Store:
                 await self.ram.changed.until(lambda: self._make_index_room(keys), deadline)
                 self._policy.settle()
                 new = self._new(keys)[: self.index.room]
-                barred = self.screen.barred(keys, checksums, sender)
+                barred = self.visibility.barred(keys, checksums, sender)
                 if barred is not None and barred.any():
                     new, reason = new[~barred[new]], "erased"
                 slots = self._add(keys, sizes, checksums, sender, new)
         finally:
             self._incoming_bytes -= needed
             if reservation:
-                if len(new) < len(keys) and self.screen.overtaken(sender):  # its wipe missed these
+                if len(new) < len(keys) and self.visibility.overtaken(
+                    sender
+                ):  # its wipe missed these
                     self.ram.zero(np.delete(reservation.offsets, new), np.delete(sizes, new))
                 self.ram.settle(reservation, new, slots)
         if len(new):
@@ -195,7 +197,7 @@ class Store:
         window = self._window_bytes // 4 if borrow else self._window_bytes
         reading = Reading(
             self.index,
-            self.screen.find,
+            self.visibility.find,
             self.flash.loader,
             self.admission.quota,
             self.counters.of(model),
@@ -211,7 +213,7 @@ class Store:
     def read_small(self, key: bytes, size: int, model: int = 0) -> tuple[bytes, int] | None:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `read`."""
         index, traffic = self.index, self.counters.of(model)
-        if not (slot := self.screen.find_one(key)):
+        if not (slot := self.visibility.find_one(key)):
             traffic.misses += 1
             return None
         offset, held_size = index.ram.item(slot), index.size.item(slot)
@@ -252,11 +254,11 @@ class Store:
         if corrupt:
             self.counters.corrupt_blocks += len(held)
         else:
-            self.screen.tombstones.add(digests, monotonic())
+            self.visibility.tombstones.add(digests, monotonic())
         return seen
 
     def prefetch(self, digests: Array) -> Array:
-        slots = self.screen.find(digests)
+        slots = self.visibility.find(digests)
         self._policy.prefetched(held := slots[slots != 0])
         self.flash.loader.prefetch(held, monotonic() + _PREFETCH_PATIENCE_S)
         return slots.astype(bool)
@@ -264,7 +266,7 @@ class Store:
     def pin(self, client: bytes, digests: Array, seconds: float) -> Array:
         now = monotonic()
         self.pins.expire(now)
-        seen = self.screen.find(digests)
+        seen = self.visibility.find(digests)
         # The pins of a model that is off can still be ended.
         pinned = self.pins.pin(client, seen if seconds else self.index.find(digests), now + seconds)
         self.pins.expire(now)
@@ -285,7 +287,7 @@ class Store:
 
     def _add(self, keys: Keys, sizes: Array, checksums: Array, sender: Sender, new: Array) -> Array:
         which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
-        stamps = self.screen.stamps(sender, which)
+        stamps = self.visibility.stamps(sender, which)
         slots = self.index.add(
             keys.digests[which], sizes[which], checksums[which], keys.lineage[which], *stamps
         )
@@ -294,7 +296,7 @@ class Store:
         return slots
 
     def _new(self, keys: Keys) -> Array:
-        missing = (self.screen.find_held(keys.digests) == 0).nonzero()[0]
+        missing = (self.visibility.find_held(keys.digests) == 0).nonzero()[0]
         new: Array = missing[first_of_each(keys.digests.take(missing, axis=0))]
         return new
 

@@ -16,9 +16,9 @@ from kvstore_server.errors import SetupError
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.flash import Flash
-from kvstore_server.flash.drive import Drive
-from kvstore_server.flash.files import Files
-from kvstore_server.flash.keyfile import read_key, tenant_key
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.index import Index
 from kvstore_server.quota import Quota
 from kvstore_server.ram import Ram

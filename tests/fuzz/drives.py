@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from kvstore import checksums
-from kvstore_server.erasure import notes
+from kvstore_server.erasure import state_file
 from kvstore_server.errors import SetupError
-from kvstore_server.flash import format as disk
 from kvstore_server.flash.check import check
-from kvstore_server.flash.keyfile import tenant_key
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.keyfile import tenant_key
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks, hits, store
 from tests.server.flash.direct import Direct
@@ -40,47 +40,47 @@ def _healthy(encrypted):
 
 
 def _overwrite(choices, files):
-    file = files[choices.pick(disk.FILES)]
-    at = choices.pick([0, 512, 1024, disk.HEADER_BYTES]) + choices.below(1024)
+    file = files[choices.pick(layout.FILES)]
+    at = choices.pick([0, 512, 1024, layout.HEADER_BYTES]) + choices.below(1024)
     file[at : at + len(blob)] = (blob := choices.blob())
 
 
 def _cut(choices, files):
-    del files[choices.pick(disk.FILES)][choices.below(choices.pick([64, 5000, 1 << 17])) :]
+    del files[choices.pick(layout.FILES)][choices.below(choices.pick([64, 5000, 1 << 17])) :]
 
 
 def _forge_label(choices, files):
-    version = choices.pick([disk.VERSION, disk.ENCRYPTED_VERSION, choices.number(32)])
-    label = disk.sealed(disk.LABEL.pack(disk.MAGIC, version, choices.take(16)))
-    files[choices.pick(disk.FILES)][: len(label)] = label
+    version = choices.pick([layout.VERSION, layout.ENCRYPTED_VERSION, choices.number(32)])
+    label = layout.sealed(layout.LABEL.pack(layout.MAGIC, version, choices.take(16)))
+    files[choices.pick(layout.FILES)][: len(label)] = label
 
 
 def _forge_wear(choices, files):
     day = choices.pick([int(time.time()) // 86_400, choices.number(64)])
-    wear = disk.sealed(disk.WEAR.pack(day, choices.number(64)))
-    files[disk.INDEX][disk.WEAR_OFFSET : disk.WEAR_OFFSET + len(wear)] = wear
+    wear = layout.sealed(layout.WEAR.pack(day, choices.number(64)))
+    files[layout.INDEX][layout.WEAR_OFFSET : layout.WEAR_OFFSET + len(wear)] = wear
 
 
 def _forge_record(choices, files):
     """Copies a record to some place, with one of its words changed and a check to match."""
-    source, target = (disk.record_position(choices.below(12)) for _ in range(2))
-    raw = files[disk.INDEX][source:][: disk.RECORD.itemsize].ljust(disk.RECORD.itemsize)
+    source, target = (layout.record_position(choices.below(12)) for _ in range(2))
+    raw = files[layout.INDEX][source:][: layout.RECORD.itemsize].ljust(layout.RECORD.itemsize)
     words = np.frombuffer(raw, choices.pick(["<u4", "<u8"]))
     words[choices.below(len(words))] = choices.number(8 * words.itemsize)
-    record = np.frombuffer(raw, disk.RECORD)
-    record["check"] = disk.record_checks(record)
-    files[disk.INDEX][target : target + len(raw)] = raw
+    record = np.frombuffer(raw, layout.RECORD)
+    record["check"] = layout.record_checks(record)
+    files[layout.INDEX][target : target + len(raw)] = raw
 
 
 def _forge_roster(choices, files):
-    drive_id = choices.pick([files[disk.ROSTER][16:32], choices.take(16)])
+    drive_id = choices.pick([files[layout.ROSTER][16:32], choices.take(16)])
     body = drive_id + choices.number(64).to_bytes(8, "little") + choices.spoil(KEYS[0])
-    raw = disk.sealed(disk.ROSTER_LENGTH.pack(len(body)) + body)
-    files[disk.ROSTER][disk.HEADER_BYTES : disk.HEADER_BYTES + len(raw)] = raw
+    raw = layout.sealed(layout.ROSTER_LENGTH.pack(len(body)) + body)
+    files[layout.ROSTER][layout.HEADER_BYTES : layout.HEADER_BYTES + len(raw)] = raw
 
 
 def _forge_notes(choices, files):
-    files[notes.FILE] = choices.spoil(b'{"modes": [], "names": ["flash", "#1"]}')
+    files[state_file.FILE] = choices.spoil(b'{"modes": [], "names": ["flash", "#1"]}')
 
 
 _HARMS = _overwrite, _cut, _forge_label, _forge_wear, _forge_record, _forge_roster, _forge_notes

@@ -7,11 +7,11 @@ import numpy as np
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import chunks, framing
-from kvstore_server.flash import format as disk
-from kvstore_server.flash.cipher import Cipher
-from kvstore_server.flash.coding import Coding
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.cipher import Cipher
+from kvstore_server.flash.format.layout import Coding
+from kvstore_server.flash.format.roster import Roster
 from kvstore_server.flash.recovery import readable
-from kvstore_server.flash.roster import Roster
 
 _CIPHER = Cipher(bytes(32))
 _CIPHER.adopt(bytes(16))
@@ -54,7 +54,7 @@ def address(data):
 def roster(data):
     """A check is no signature, so the entries behind a good one may be anything."""
     known = Roster(4096)
-    for raw in data, disk.sealed(disk.ROSTER_LENGTH.pack(len(data)) + data):
+    for raw in data, layout.sealed(layout.ROSTER_LENGTH.pack(len(data)) + data):
         known.merge(raw)
     known.missed(data[:16])
     (again := Roster(4096)).merge(raw := known.encode())

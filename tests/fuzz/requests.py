@@ -11,10 +11,10 @@ import numpy as np
 from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
-from kvstore_server.api import Api
-from kvstore_server.lanes.door import Door
+from kvstore_server.api.dispatch import Api
 from kvstore_server.monitoring import lane_stats
-from kvstore_server.security.access import Access
+from kvstore_server.transport.access import Access
+from kvstore_server.transport.framed_server import FramedServer
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks
 from tests.server.flash.direct import Direct
@@ -76,12 +76,12 @@ class _Node:
     def _open(self):
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: self.faults.append(fault))
         self._access.open({"": Api(self.direct.store, pb.HelloReply(protocol=protocol.VERSION))})
-        self._door = Door(self._access, None, lane_stats.for_each_lane())
+        self._server = FramedServer(self._access, None, lane_stats.for_each_lane())
         for listener in self.listeners:
-            self._door.serve(listener)
+            self._server.serve(listener)
 
     def _close(self):
-        self.direct.run(self._door.stop())
+        self.direct.run(self._server.stop())
         self.direct.close()
         for listener in self.listeners:
             listener.close()

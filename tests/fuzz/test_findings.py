@@ -8,8 +8,8 @@ import pytest
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.cluster.members import View
-from kvstore_server.flash import format as disk
-from kvstore_server.flash.roster import Roster
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.roster import Roster
 from tests.fuzz import drives, parsers, replies, requests
 
 
@@ -26,8 +26,8 @@ def test_seeded_inputs(target, count):
     [(0, b"half an entry", False), (1, b"half", True), (2**62, b"", True)],
 )
 def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
-    body, roster = disk.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
-    roster.merge(disk.sealed(disk.ROSTER_LENGTH.pack(len(body)) + body))
+    body, roster = layout.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
+    roster.merge(layout.sealed(layout.ROSTER_LENGTH.pack(len(body)) + body))
     assert (roster.missed(bytes(16)) is None) == emptied
 
 

@@ -13,9 +13,9 @@ from kvstore.modes import Mode
 from kvstore.names import UNKNOWN, tag
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.api import Api
-from kvstore_server.erasure import eraser, notes, screen
-from kvstore_server.erasure.screen import Sender
+from kvstore_server.api.dispatch import Api
+from kvstore_server.erasure import eraser, state_file, visibility
+from kvstore_server.erasure.visibility import Sender
 from tests.blocks import KIB, chain, contents
 from tests.server.flash.direct import Direct
 
@@ -34,7 +34,7 @@ def start(tmp_path):
 @pytest.fixture
 def later(monkeypatch):
     def later(seconds):
-        for module in eraser, screen:
+        for module in eraser, visibility:
             monkeypatch.setattr(module, "time", lambda: time.time() + seconds)
 
     return later
@@ -226,7 +226,7 @@ def test_age_outlives_a_restart_and_expired_bytes_leave_unasked(start, later, tm
 
 
 def test_the_latest_mode_on_any_drive_outlives_a_crash(start, tmp_path):
-    node, (first, second) = start(2), (tmp_path / n / notes.FILE for n in "01")
+    node, (first, second) = start(2), (tmp_path / n / state_file.FILE for n in "01")
     node.put(keys := chain(2), contents(2, 8))
     assert node.flush() and set_mode(node, "test", "off").saved
     node.crash()

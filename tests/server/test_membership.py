@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvstore_server import membership, settings
-from kvstore_server.erasure.tombstones import LIFE_S, Tombstones
+from kvstore_server.erasure.visibility import TOMBSTONE_S, Tombstones
 from kvstore_server.errors import SetupError
 from kvstore_server.membership import ID_FILE, identify
 
@@ -53,6 +53,6 @@ def test_tombstones_cover_every_delete_for_their_life_and_little_else():
     tombstones = Tombstones()
     for part in np.split(deleted, 5):
         tombstones.add(part, 100)
-    assert tombstones.cover(deleted, 99 + LIFE_S).all()
+    assert tombstones.cover(deleted, 99 + TOMBSTONE_S).all()
     assert tombstones.cover(others, 100).mean() < 0.02
-    assert not tombstones.cover(deleted, 101 + LIFE_S).any()
+    assert not tombstones.cover(deleted, 101 + TOMBSTONE_S).any()

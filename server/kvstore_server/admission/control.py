@@ -9,13 +9,13 @@ import numpy as np
 
 from kvstore.arrays import Array, total
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.conversations import ConversationEnds
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
-from kvstore_server.admission.tips import Tips
 from kvstore_server.flash import Flash
+from kvstore_server.holds.reading import Reading
 from kvstore_server.index import Index
 from kvstore_server.quota import Quota
-from kvstore_server.reading import Reading
 
 # Prefetches stop short of the budget, so that guesses never close the gate on real work.
 _BACKGROUND_SHARE = 0.9
@@ -40,7 +40,7 @@ class Admission:
         self.neighbours: list[Gate] = []  # of the other tenants, who use the same drives and link
         self.shares_flash = True  # unless it has its own part of a limit on the drives
         self.gate = Gate(headroom, monotonic())
-        self.tips = Tips(index)
+        self.conversation_ends = ConversationEnds(index)
         self.refusals: Counter[str] = Counter()  # blocks, by reason
         self._sending: dict[Reading, int] = {}  # the bytes of each read that is using the link
         self._index, self._flash = index, flash
@@ -65,7 +65,9 @@ class Admission:
 
     def admit(self, parent: int, model: int, *, continuing: bool) -> float:
         """0 if blocks may be stored below this slot, or else when to ask again."""
-        return 0.0 if continuing or self.tips.is_tip(parent) else self.gate.admit(model)
+        return (
+            0.0 if continuing or self.conversation_ends.is_end(parent) else self.gate.admit(model)
+        )
 
     def begin_read(self, reading: Reading, earlier: Array, caller: Caller, deadline: float) -> None:
         """Begins a read, cut to the leading blocks that can arrive in time after `earlier` keys."""
@@ -86,7 +88,7 @@ class Admission:
             reading.on_close = lambda: self._sending.pop(reading)
 
     def stored(self, slots: Array, count_bytes: int, caller: Caller) -> None:
-        self.tips.added(slots)
+        self.conversation_ends.added(slots)
         if self._flash.drives:
             self.charge(slots, Resource.FLASH, count_bytes)
         if caller.over_link:

@@ -11,7 +11,7 @@ from kvstore_server import settings as config_module
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.keyfile import read_key
+from kvstore_server.flash.format.keyfile import read_key
 from kvstore_server.security import exposure, tenants
 from kvstore_server.security.certificate import Certificate
 

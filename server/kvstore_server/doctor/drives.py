@@ -12,8 +12,8 @@ from kvstore.units import show_size
 from kvstore_server.doctor import speed
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.files import Files
-from kvstore_server.flash.format import FILES
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.format.layout import FILES
 from kvstore_server.host import numa
 from kvstore_server.security import tenants
 

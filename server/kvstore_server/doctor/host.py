@@ -8,8 +8,8 @@ from pathlib import Path
 from kvstore import memory as shared_memory
 from kvstore.units import show_size
 from kvstore_server.doctor.finding import Finding
-from kvstore_server.flash import aio
-from kvstore_server.flash.scheduler import THREADS
+from kvstore_server.flash.device import aio
+from kvstore_server.flash.device.scheduler import THREADS
 from kvstore_server.host import numa, room
 from kvstore_server.index import BYTES_PER_BLOCK
 from kvstore_server.settings import Settings

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore_server.flash import aio
+from kvstore_server.flash.device import aio
 from kvstore_server.space import PAGE
 
 PIECE_BYTES = 1 << 20

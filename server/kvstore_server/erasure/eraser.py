@@ -3,19 +3,19 @@
 import asyncio
 import math
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from time import monotonic, time
+from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Array, among, batches
 from kvstore.names import UNKNOWN
-from kvstore_server.erasure.selection import Selection
-from kvstore_server.erasure.wiping import wipe_free_space
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash import Flash
+from kvstore_server.holds.pins import Pins
 from kvstore_server.index import Index
-from kvstore_server.pins import Pins
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks
 
@@ -24,6 +24,37 @@ EXPIRE_EVERY_S = 60.0  # or a quarter of the maximum age, if that is less
 _STEP_SLOTS = 1 << 14  # between two turns of the loop
 _MOST_CLEARS = 4096  # that puts under way are checked against
 _RELEASE_S = 1.0  # reads and writes have let go of removed blocks by then, and views may not have
+
+_WIPE_WINDOWS = 32  # one at a time is kept from puts
+_WIPE_STEP_BYTES = 8 << 20  # between two turns of the loop
+_LEAST_WIPE_BYTES = 2 << 10  # a smaller extent takes as long as this
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The blocks that a clear is for. Each array has sorted tags, and an empty one allows any."""
+
+    models: Array
+    salts: Array
+    writers: Array
+
+    @classmethod
+    def of(cls, request: pb.ClearRequest) -> Self:
+        # A block whose source the index had no room for might be from any model or writer.
+        models, writers = (
+            [*tags, UNKNOWN] * bool(tags) for tags in (request.models, request.writers)
+        )
+        return cls(*(np.unique(np.array(t, np.uint32)) for t in (models, request.salts, writers)))
+
+    def covers(self, models: Array, salts: Array, writers: Array) -> Array:
+        covered = np.ones(len(models), bool)
+        for tags, wanted in (models, self.models), (salts, self.salts), (writers, self.writers):
+            if len(wanted):
+                covered &= among(tags, wanted)
+        return covered
+
+    def covers_slots(self, index: Index, slots: Array | slice) -> Array:
+        return self.covers(index.models(slots), index.salt[slots], index.writers(slots))
 
 
 @dataclass(eq=False)
@@ -112,7 +143,7 @@ class Eraser:
         await self._ram.changed.until(lambda: not self._index.lingering, monotonic() + _RELEASE_S)
         async with self._wiping:
             self._lingering = await self._held()
-            await wipe_free_space(self._ram)
+            await _wipe_free_space(self._ram)
             return len(self._lingering)
 
     async def _wipe_after_views(self) -> None:
@@ -166,3 +197,23 @@ class Eraser:
             if due := [drive.commit() for drive in self._flash.drives if drive.commit_is_due]:
                 await asyncio.shield(asyncio.gather(*due))
             await asyncio.sleep(0)
+
+
+async def _wipe_free_space(ram: Ram) -> None:
+    """Zeroes each byte of the arena that is no block's: evicted and moved blocks leave theirs."""
+    step = -(-ram.space.size // _WIPE_WINDOWS)
+    for start in range(0, ram.space.size, step):
+        holes = ram.reserve_holes(start, start + step)
+        try:
+            for offsets, lengths in _wipe_steps(holes.offsets, holes.lengths):
+                ram.zero(offsets, lengths)
+                await asyncio.sleep(0)
+        finally:
+            ram.cancel(holes)
+        await asyncio.sleep(0)
+
+
+def _wipe_steps(offsets: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:
+    for run in batches(lengths.clip(min=_LEAST_WIPE_BYTES), _WIPE_STEP_BYTES):
+        for done in range(0, int(lengths[run].max()), _WIPE_STEP_BYTES):  # cuts a long hole
+            yield offsets[run] + done, np.minimum(lengths[run] - done, _WIPE_STEP_BYTES)

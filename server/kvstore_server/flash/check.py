@@ -10,8 +10,8 @@ import numpy as np
 from kvstore import checksums
 from kvstore.arrays import Array, batches, starts_of
 from kvstore.protocol import MAX_BLOCK_BYTES
-from kvstore_server.flash import payloads
-from kvstore_server.flash.files import Files
+from kvstore_server.flash.device import payloads
+from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.recovery import readable
 from kvstore_server.space import LARGE_BYTES, footprints
 

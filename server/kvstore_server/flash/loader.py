@@ -9,10 +9,10 @@ from time import monotonic
 import numpy as np
 
 from kvstore.arrays import Array, batches, total
-from kvstore_server.flash import order
-from kvstore_server.flash.drive import Drive
-from kvstore_server.flash.meter import LEAST_BYTES
-from kvstore_server.flash.order import BACKGROUND, Entry, ReadQueue
+from kvstore_server.flash import read_order
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.scheduler import LEAST_METERED_BYTES
+from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.ram import Ram
 from kvstore_server.space import LARGE_BYTES
@@ -69,7 +69,7 @@ class Loader:
             backlog_s = max(
                 backlog_s, self._queues[drive].bytes_for(client) / drive.read_bytes_per_s
             )
-        due = order.due_time(now, seconds.max(), backlog_s, deadline)
+        due = read_order.due_time(now, seconds.max(), backlog_s, deadline)
         for drive, which in shares:
             seconds[cold[which]] += self._queues[drive].bytes_before(due) / drive.read_bytes_per_s
         return seconds, due
@@ -127,7 +127,9 @@ class Loader:
     def _jobs(self, slots: Array) -> Iterator[tuple[Drive, Array]]:
         sizes, locations = self._index.size[slots], self._index.flash[slots]
         for drive, here in self._stripe.by_drive(slots):
-            limit = min(self._job_bytes, max(int(drive.read_bytes_per_s * _JOB_S), 2 * LEAST_BYTES))
+            limit = min(
+                self._job_bytes, max(int(drive.read_bytes_per_s * _JOB_S), 2 * LEAST_METERED_BYTES)
+            )
             small = here[sizes[here] < LARGE_BYTES]
             for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
                 for part in batches(sizes[which].clip(min=limit // _JOB_BLOCKS), limit):

@@ -9,9 +9,9 @@ import numpy as np
 from kvstore.arrays import Array, total
 from kvstore.keys import fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
-from kvstore_server.flash import format as disk
-from kvstore_server.flash.blanks import Blanks
-from kvstore_server.flash.drive import Drive
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.records import RecordAllocator
+from kvstore_server.flash.format import layout
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
 from kvstore_server.index import NOWHERE
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
@@ -56,7 +56,7 @@ class Recovery:
         limit = self._record_limit()
         drive.space = self._map(drive.data_bytes(limit), sample)
         drive.records = self._number(limit)
-        files.sync(disk.INDEX)
+        files.sync(layout.INDEX)
         files.resize(drive.space.size, limit)
         drive.keep_spare()
         if self._dropped:
@@ -94,14 +94,14 @@ class Recovery:
         limit = min(self._files.record_limit, fitting, drive.most_records)
         return max(2 * count if count < limit // 4 else limit, drive.least_records)
 
-    def _number(self, limit: int) -> Blanks:
+    def _number(self, limit: int) -> RecordAllocator:
         """Moves records from beyond the limit to blanks. A crash meanwhile leaves duplicates."""
         index, drive = self._index, self._drive
         blank = np.ones(limit, bool)
         for slots in self._stripe.each_on(drive):
             numbers = index.record[slots]
             blank[numbers[numbers < limit]] = False
-        free = Blanks(blank)
+        free = RecordAllocator(blank)
         for slots in self._stripe.each_on(drive):
             moving, homeless = np.split(slots[index.record[slots] >= limit], [free.free])
             drive.space.give(*self._stripe.extents(drive, homeless))

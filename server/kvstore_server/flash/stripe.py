@@ -8,7 +8,7 @@ import numpy as np
 from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
 from kvstore_server.eviction.victims import Victims
-from kvstore_server.flash.drive import OFFSET_BITS, Drive
+from kvstore_server.flash.device.drive import OFFSET_BITS, Drive
 from kvstore_server.index import NOWHERE, Index
 from kvstore_server.space import footprints
 

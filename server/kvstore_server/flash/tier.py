@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore_server.flash import aio, privacy
-from kvstore_server.flash.drive import STALLED_S, Drive
-from kvstore_server.flash.eraser import Eraser
+from kvstore_server.flash.device import aio
+from kvstore_server.flash.device.drive import STALLED_S, Drive
+from kvstore_server.flash.device.files import make_folder
+from kvstore_server.flash.device.probe import probe
+from kvstore_server.flash.flusher import Flusher
+from kvstore_server.flash.format.roster import Roster
 from kvstore_server.flash.loader import Loader
-from kvstore_server.flash.probe import probe
 from kvstore_server.flash.recovery import Recovery
-from kvstore_server.flash.roster import Roster
 from kvstore_server.flash.stripe import SKIPPED, Stripe
-from kvstore_server.flash.writer import Writer
+from kvstore_server.flash.wiper import Wiper
 from kvstore_server.index import NOWHERE, Index
 from kvstore_server.ram import Ram
 from kvstore_server.waiting import Tasks
@@ -40,8 +41,8 @@ class Flash:
         self._tasks = Tasks()
         self._stripe = Stripe(index, drives)
         self.loader = Loader(self._stripe, ram, self._tasks)
-        self._writer = Writer(self._stripe, self.loader, ram, self._tasks)
-        self._erasers = {drive: Eraser(drive) for drive in drives}
+        self._flusher = Flusher(self._stripe, self.loader, ram, self._tasks)
+        self._wipers = {drive: Wiper(drive) for drive in drives}
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
         self._roster = Roster(min(rooms, default=0))
         self._deletes: bytearray | None = bytearray()  # keys not yet synced; None is "too many"
@@ -51,7 +52,7 @@ class Flash:
 
     @property
     def unwritten_bytes(self) -> int:
-        return self._writer.unwritten_bytes
+        return self._flusher.unwritten_bytes
 
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
@@ -64,12 +65,12 @@ class Flash:
                 with _starting(drive):
                     await asyncio.to_thread(step, drive)
         for drive in self._stripe.healthy:
-            if self._erasers[drive].was_due:
+            if self._wipers[drive].was_due:
                 self._tasks.start(self._resume_erasure(drive))
             for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
                 self._tasks.start(work)
         if self.drives:
-            self._tasks.start(self._writer.run())
+            self._tasks.start(self._flusher.run())
             self._tasks.start(self._sync_deletes_regularly())
 
     async def stop(self) -> None:
@@ -81,7 +82,7 @@ class Flash:
         """Queues those of these distinct blocks that are in RAM alone."""
         if self.drives:
             state = self._index.flash[slots]
-            self._writer.write(slots[(state == NOWHERE) | (state == SKIPPED)])
+            self._flusher.write(slots[(state == NOWHERE) | (state == SKIPPED)])
 
     def deleted(self, digests: Array) -> None:
         if self.drives and self._deletes is not None:
@@ -95,7 +96,7 @@ class Flash:
             return True
         self.write_behind(self._skipped())
         while healthy := self._stripe.healthy:
-            if not await self._writer.drain(deadline):
+            if not await self._flusher.drain(deadline):
                 return False
             if not await self._in_time(self._sync(), deadline):
                 return False
@@ -130,33 +131,33 @@ class Flash:
     def _ready(self, drive: Drive) -> None:
         drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
         probe(drive, self._ram.memory)
-        self._erasers[drive].was_due = drive.files.erasure_is_due()
+        self._wipers[drive].was_due = drive.files.erasure_is_due()
 
     async def _erase(self) -> bool:
-        erasers = self._erasers.values()
-        await asyncio.gather(*(eraser.promise() for eraser in erasers))
+        wipers = self._wipers.values()
+        await asyncio.gather(*(wiper.promise() for wiper in wipers))
         await self._sync()
-        await self._writer.drain(None)  # dead blocks may be on their way to a drive
+        await self._flusher.drain(None)  # dead blocks may be on their way to a drive
         for part in self._index.stretches():
             slots = np.arange(part.start, part.stop)
             while len(slots := self._stripe.free_dead(slots)):
                 await asyncio.sleep(_READER_POLL_S)
             await asyncio.sleep(0)
-        return all(await asyncio.gather(*(eraser.erase() for eraser in erasers)))
+        return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))
 
     async def _resume_erasure(self, drive: Drive) -> None:
-        eraser = self._erasers[drive]
-        await eraser.promise()
-        if await eraser.erase():
+        wiper = self._wipers[drive]
+        await wiper.promise()
+        if await wiper.erase():
             log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
 
     def _skipped(self) -> Array:
         index = self._index
-        if not self._writer.has_skipped:
+        if not self._flusher.has_skipped:
             return index.flash[:0]
         skipped = index.where(lambda slots: index.flash[slots] == SKIPPED)
         skipped = skipped[index.alive(skipped)]
-        self._writer.has_skipped = len(skipped) > 0
+        self._flusher.has_skipped = len(skipped) > 0
         return skipped
 
     async def _sync(self) -> None:
@@ -186,12 +187,12 @@ class Flash:
                 await self._sync()
 
     def _lose(self, drive: Drive) -> None:
-        self._writer.rewrite(self._stripe.lose(drive))
-        self._writer.changed.notify()
+        self._flusher.rewrite(self._stripe.lose(drive))
+        self._flusher.changed.notify()
 
 
 def _claim(drive: Drive) -> None:
-    privacy.make_folder(drive.files.folder)
+    make_folder(drive.files.folder)
     drive.files.claim()
 
 

@@ -16,7 +16,7 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from kvstore import protocol
 from kvstore.latency import BOUNDS_S
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.api import Api
+from kvstore_server.api.dispatch import Api
 from kvstore_server.monitoring.health import Health, State
 from kvstore_server.monitoring.lane_stats import LaneStats
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvstore_server.api import Api
+from kvstore_server.api.dispatch import Api
 from kvstore_server.monitoring import metrics
 from kvstore_server.monitoring.health import Health
 from kvstore_server.monitoring.lane_stats import LaneStats

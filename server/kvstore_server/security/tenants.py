@@ -20,7 +20,7 @@ from pydantic import (
 from kvstore.tokens import TENANT_NAME, checked_token
 from kvstore.units import Rate, Size, show_size
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.format import DATA
+from kvstore_server.flash.format.layout import DATA
 from kvstore_server.settings import (
     MIN_TIER_BYTES,
     DriveSpec,

@@ -15,9 +15,10 @@ import numpy as np
 
 from kvstore_client.local import LocalNode
 from kvstore_server import main
-from kvstore_server.flash import aio, tier
-from kvstore_server.flash.files import Files
-from kvstore_server.flash.format import DATA, HEADER_BYTES
+from kvstore_server.flash import tier
+from kvstore_server.flash.device import aio
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.format.layout import DATA, HEADER_BYTES
 
 SECTOR = 512
 HUNG_S = 3.0  # in place of the node's own patience

@@ -13,10 +13,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from kvstore_server.errors import SetupError
-from kvstore_server.flash import format as disk
-from kvstore_server.flash import staging
-from kvstore_server.flash.cipher import Nonces
-from kvstore_server.flash.keyfile import read_key
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.cipher import Nonces
+from kvstore_server.flash.format.keyfile import read_key
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
 from kvstore_server.stores import open_stores
@@ -54,7 +53,7 @@ def archived(tmp_path):
 
 def places(node, keys):
     index = node.store.index
-    return (index.flash[index.find(keys.digests)] + disk.HEADER_BYTES).tolist()
+    return (index.flash[index.find(keys.digests)] + layout.HEADER_BYTES).tolist()
 
 
 def test_blocks_come_back_and_the_files_show_nothing_of_them(encrypted, folders):
@@ -65,7 +64,7 @@ def test_blocks_come_back_and_the_files_show_nothing_of_them(encrypted, folders)
     assert node.flush()
     assert not any(traces(folders, keys))
     model = keys.lineage["model"][:1].tobytes() + keys.lineage["salt"][:1].tobytes()
-    assert model not in (folders[0] / disk.INDEX).read_bytes()
+    assert model not in (folders[0] / layout.INDEX).read_bytes()
     node.crash(drive=flags(folders[:2], "4MiB"))
     assert hits(node, keys, MIXED) == [n >= len(gone) for n in range(len(keys))]
 
@@ -80,10 +79,10 @@ def test_blocks_around_the_size_of_the_staging_buffer(encrypted, size):
 
 @pytest.mark.parametrize("size", [1, 512, 3000, 40_000, 300_001])
 def test_a_changed_bit_or_swapped_blocks_give_misses(encrypted, folders, monkeypatch, size):
-    monkeypatch.setattr(staging, "_STAGE_BYTES", 128 * KIB)
+    monkeypatch.setattr("kvstore_server.flash.device.encrypted._STAGE_BYTES", 128 * KIB)
     node = encrypted(1, "4MiB")
     keys = store(node, "block", 6, size)
-    at, path = places(node, keys), folders[0] / disk.DATA
+    at, path = places(node, keys), folders[0] / layout.DATA
     node.stop()
     data = path.read_bytes()
     flip(path, at[0] + size - 1)
@@ -102,7 +101,11 @@ def test_a_changed_bit_anywhere_in_a_record_costs_that_block(encrypted, folders)
     keys = store(node, "block", 2 * RECORD_BYTES, 512)
     node.stop()
     for byte in range(RECORD_BYTES):
-        flip(folders[0] / disk.INDEX, disk.record_position(2 * byte, RECORD_BYTES) + byte, byte % 8)
+        flip(
+            folders[0] / layout.INDEX,
+            layout.record_position(2 * byte, RECORD_BYTES) + byte,
+            byte % 8,
+        )
     node.start()
     assert hits(node, keys, 512) == [n % 2 == 1 for n in range(len(keys))]
 
@@ -112,7 +115,7 @@ def test_a_bad_sector_costs_only_its_blocks(encrypted, folders):
     keys = store(node, "block", 8, 4096)
     start = places(node, keys)[3]
     node.restart()
-    set_fault(folders[0], bad=[disk.DATA, start, start + 1])
+    set_fault(folders[0], bad=[layout.DATA, start, start + 1])
     assert hits(node, keys, 4096) == [n != 3 for n in range(8)]
 
 
@@ -145,8 +148,8 @@ def test_erasure_leaves_no_ciphertext(encrypted, folders):
     assert hits(node, keys, MIXED) == [n % 2 == 1 for n in range(len(keys))]
     node.delete(keys)
     assert node.erase()
-    for name in disk.DATA, disk.INDEX:
-        assert not (folders[0] / name).read_bytes()[disk.HEADER_BYTES :].strip(b"\0")
+    for name in layout.DATA, layout.INDEX:
+        assert not (folders[0] / name).read_bytes()[layout.HEADER_BYTES :].strip(b"\0")
 
 
 def test_format_101_opens(archived, encrypted):
@@ -157,7 +160,7 @@ def test_format_101_has_the_documented_layout(archived, folders):
     def derive(key, info):
         return HKDFExpand(SHA256(), 32, b"kvstore " + info).derive(key)
 
-    index, data = ((folders[0] / name).read_bytes() for name in (disk.INDEX, disk.DATA))
+    index, data = ((folders[0] / name).read_bytes() for name in (layout.INDEX, layout.DATA))
     tenant, drive_id = derive(KEY, b"tenant default"), index[16:32]
     assert index[8:12] == (101).to_bytes(4, "little")
     assert drive_id[8:] == derive(tenant, b"id " + drive_id[:8])[:8]
@@ -208,7 +211,7 @@ def test_the_command_serves_checks_and_refuses(start_node, connect, drives, fold
     node.start()
     assert all(hits(connect(node), keys, 100_000))
     node.stop()
-    flip(folders[0] / disk.DATA, disk.HEADER_BYTES + 150_000)
+    flip(folders[0] / layout.DATA, layout.HEADER_BYTES + 150_000)
     result = server("--check", *drives(1), f"--encryption-key={key}")
     assert (result.returncode, ", 1 damaged" in result.stdout) == (1, True)
     result = server(*drives(1))

@@ -7,7 +7,7 @@ from time import monotonic
 import numpy as np
 import pytest
 
-from kvstore_server.flash import format as disk
+from kvstore_server.flash.format import layout
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store, traces
 from tests.server.flash.faulty import set_fault
 from tests.server.flash.test_format import patch
@@ -71,8 +71,8 @@ def test_evicted_and_moved_blocks_leave_nothing(direct, folders):
     assert node.store.index.evicted_blocks
     drop(node, kept + large)
     assert node.erase()
-    for name in disk.DATA, disk.INDEX:
-        assert not (folders[0] / name).read_bytes()[disk.HEADER_BYTES :].strip(b"\0")
+    for name in layout.DATA, layout.INDEX:
+        assert not (folders[0] / name).read_bytes()[layout.HEADER_BYTES :].strip(b"\0")
 
 
 def test_a_large_block_takes_no_bytes_of_an_earlier_one_along(direct, folders):
@@ -88,7 +88,7 @@ def test_a_torn_record_goes(direct, folders):
     node, old = direct(1, "4MiB"), named("old", 2)
     keys = store(node, "block", 1, 40_000)
     node.stop()
-    patch(folders[0] / disk.INDEX, disk.record_position(7) + 8, old[1])
+    patch(folders[0] / layout.INDEX, layout.record_position(7) + 8, old[1])
     node.start()
     assert node.erase()
     assert not any(traces(folders, old))
@@ -274,6 +274,6 @@ def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):
     node = direct(1, "1MiB")
     keys = store(node, "block", 1, 512)
     node.stop()
-    patch(folders[0] / disk.INDEX, disk.record_position(0) + 7, b"\x30")
+    patch(folders[0] / layout.INDEX, layout.record_position(0) + 7, b"\x30")
     node.start()
     assert node.store.index.born[node.store.index.find(keys.digests)] == 0

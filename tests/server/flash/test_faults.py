@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from kvstore_server.flash import format as disk
 from kvstore_server.flash import tier
+from kvstore_server.flash.format import layout
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 from tests.server.flash.faulty import FaultyNode, set_fault
 
@@ -25,7 +25,7 @@ def flip(path, offset, bit=0):
 
 
 def place_of(folder, key, size):
-    return (folder / disk.DATA).read_bytes().index(blocks([key], size)[0])
+    return (folder / layout.DATA).read_bytes().index(blocks([key], size)[0])
 
 
 def states(node):
@@ -57,7 +57,7 @@ def test_a_flipped_payload_bit_is_a_miss(start_node, connect, drives, folders):
     keys = store(connect(node), "block", 20, sizes)
     node.stop()
     for n in 3, 13:
-        flip(folders[0] / disk.DATA, place_of(folders[0], keys[n], sizes[n]) + 100)
+        flip(folders[0] / layout.DATA, place_of(folders[0], keys[n], sizes[n]) + 100)
     node.start()
     client = connect(node)
     assert hits(client, keys, sizes) == [n not in (3, 13) for n in range(20)]
@@ -66,18 +66,18 @@ def test_a_flipped_payload_bit_is_a_miss(start_node, connect, drives, folders):
 
 
 def test_a_flipped_bit_anywhere_in_a_record_costs_one_block_at_most(direct, folders):
-    node, size = direct(), disk.RECORD.itemsize
+    node, size = direct(), layout.RECORD.itemsize
     keys = store(node, "block", 2 * size, 512)
     node.stop()
     for byte in range(size):
-        flip(folders[0] / disk.INDEX, disk.record_position(2 * byte) + byte, byte % 8)
+        flip(folders[0] / layout.INDEX, layout.record_position(2 * byte) + byte, byte % 8)
     node.start()
     # The first 8 bytes only order the blocks for eviction.
     assert hits(node, keys, 512) == [n % 2 == 1 or n < 2 * 8 for n in range(len(keys))]
     assert_heals(node, keys, 512)
 
 
-@pytest.mark.parametrize("name", disk.FILES)
+@pytest.mark.parametrize("name", layout.FILES)
 def test_a_flipped_bit_in_a_label_is_mended(direct, folders, name):
     node = direct()
     keys = store(node, "block", 4, LARGE)
@@ -95,7 +95,7 @@ def test_a_drive_is_emptied_only_if_no_label_is_left(direct, folders, labels, ke
     node = direct()
     keys = store(node, "block", 4, LARGE)
     node.stop()
-    for name in disk.FILES[:labels]:
+    for name in layout.FILES[:labels]:
         flip(folders[0] / name, 20)
     node.start()
     assert hits(node, keys, LARGE) == [kept] * 4
@@ -106,7 +106,7 @@ def test_a_drive_is_emptied_only_if_no_label_is_left(direct, folders, labels, ke
 @pytest.mark.parametrize("size", [700, LARGE])
 def test_a_truncated_data_file(cold, folders, size, running):
     node, keys = cold(1, 20, size)
-    os.truncate(folders[0] / disk.DATA, place_of(folders[0], keys[12], size) + size // 2)
+    os.truncate(folders[0] / layout.DATA, place_of(folders[0], keys[12], size) + size // 2)
     if not running:
         node.restart()
     assert hits(node, keys, size) == [True] * 12 + [False] * 8
@@ -119,11 +119,11 @@ def test_a_truncated_data_file(cold, folders, size, running):
 @pytest.mark.parametrize(
     ("name", "length", "kept"),
     [
-        (disk.INDEX, disk.record_position(12) + 40, 12),
-        (disk.INDEX, 5, 0),
-        (disk.DATA, 0, 0),
-        (disk.ROSTER, 0, 20),
-        (disk.ROSTER, 4100, 20),
+        (layout.INDEX, layout.record_position(12) + 40, 12),
+        (layout.INDEX, 5, 0),
+        (layout.DATA, 0, 0),
+        (layout.ROSTER, 0, 20),
+        (layout.ROSTER, 4100, 20),
     ],
 )
 def test_a_file_found_truncated(cold, folders, name, length, kept):
@@ -140,7 +140,7 @@ def test_random_junk_gives_no_wrong_record(direct, folders, seed):
     node, chance = direct(1, "1MiB"), random.Random(seed)
     keys = store(node, "block", 200, 1000)
     node.stop()
-    for name in disk.INDEX, disk.ROSTER:
+    for name in layout.INDEX, layout.ROSTER:
         with open(folders[0] / name, "r+b") as file:
             for _ in range(5):
                 file.seek(chance.randrange(12_000))
@@ -153,13 +153,13 @@ def test_random_junk_gives_no_wrong_record(direct, folders, seed):
 def test_records_that_overlap_do_not_share_space(direct, folders):
     node = direct(1, "1MiB")
     old = store(node, "old", 1, LARGE)
-    stale = (folders[0] / disk.INDEX).read_bytes()[disk.record_position(0) :][:80]
+    stale = (folders[0] / layout.INDEX).read_bytes()[layout.record_position(0) :][:80]
     node.delete(old)
     node.restart()
     new = store(node, "new", 1, LARGE)
     node.stop()
-    with open(folders[0] / disk.INDEX, "r+b") as file:
-        file.seek(disk.record_position(5))
+    with open(folders[0] / layout.INDEX, "r+b") as file:
+        file.seek(layout.record_position(5))
         file.write(stale)
     node.start()
     assert hits(node, old + new, LARGE) == [False, True]
@@ -170,7 +170,7 @@ def test_records_that_overlap_do_not_share_space(direct, folders):
 def test_a_bad_sector_in_a_merged_read_costs_only_its_blocks(cold, folders, size):
     node, keys = cold(1, 40, size)
     start = place_of(folders[0], keys[20], size)
-    set_fault(folders[0], bad=[disk.DATA, start + 100, start + 101])
+    set_fault(folders[0], bad=[layout.DATA, start + 100, start + 101])
     found = hits(node, keys, size)
     assert not found[20]
     assert sum(found) >= 40 - 1 - (node.drives[0].files.sector_bytes + 511) // size
@@ -182,7 +182,7 @@ def test_a_bad_sector_in_a_merged_read_costs_only_its_blocks(cold, folders, size
 
 def test_an_unreadable_index_page_costs_only_its_records(cold, folders):
     node, keys = cold(1, 300, 512)
-    set_fault(folders[0], bad=[disk.INDEX, 8192 + 512, 8192 + 1024])
+    set_fault(folders[0], bad=[layout.INDEX, 8192 + 512, 8192 + 1024])
     node.restart()
     assert hits(node, keys, 512) == [not 51 <= n <= 102 for n in range(300)]
     assert_heals(node, keys, 512)

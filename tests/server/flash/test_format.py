@@ -12,8 +12,8 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore_client.local import LocalNode
 from kvstore_server.errors import SetupError
-from kvstore_server.flash import format as disk
 from kvstore_server.flash.check import check
+from kvstore_server.flash.format import layout
 from tests.server.flash.blocks import KIB, SPACE, blocks, hits, store
 
 # Never write this file again. It has two 1 MiB drives that hold CHAIN, but for DELETED, which
@@ -67,33 +67,33 @@ def test_version_1_has_the_documented_layout(version_1, folders):
 
 
 def later_format(folder):
-    for name in disk.FILES:
-        patch(folder / name, 0, disk.sealed(disk.LABEL.pack(disk.MAGIC, 2, bytes(16))))
+    for name in layout.FILES:
+        patch(folder / name, 0, layout.sealed(layout.LABEL.pack(layout.MAGIC, 2, bytes(16))))
 
 
 def half_upgraded(folder):
-    patch(folder / disk.INDEX, 0, disk.sealed(disk.LABEL.pack(disk.MAGIC, 2, bytes(16))))
+    patch(folder / layout.INDEX, 0, layout.sealed(layout.LABEL.pack(layout.MAGIC, 2, bytes(16))))
 
 
 def later_label_layout(folder):
-    for name in disk.INDEX, disk.DATA:
+    for name in layout.INDEX, layout.DATA:
         patch(folder / name, 8, struct.pack("<I", 2))
 
 
 def foreign(folder):
     shutil.rmtree(folder)
     folder.mkdir()
-    (folder / disk.DATA).write_text("someone else's")
+    (folder / layout.DATA).write_text("someone else's")
 
 
 def linked(folder):
-    (folder / disk.ROSTER).rename(folder / "elsewhere")
-    (folder / disk.ROSTER).symlink_to("elsewhere")
+    (folder / layout.ROSTER).rename(folder / "elsewhere")
+    (folder / layout.ROSTER).symlink_to("elsewhere")
 
 
 def piped(folder):
-    (folder / disk.INDEX).unlink()
-    os.mkfifo(folder / disk.INDEX)
+    (folder / layout.INDEX).unlink()
+    os.mkfifo(folder / layout.INDEX)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_other_files_in_the_folder_are_left_alone(direct, folders):
     node = direct(1, "1MiB")
     store(node, "block", 64, 64 * KIB)
     node.restart()
-    assert contents(folders[0]).keys() == others.keys() | set(disk.FILES)
+    assert contents(folders[0]).keys() == others.keys() | set(layout.FILES)
     assert others.items() <= contents(folders[0]).items()
 
 
@@ -160,9 +160,9 @@ def test_check_finds_damage_and_changes_nothing(version_1, folders, drives):
     result = server("--check", *drives(2))
     assert (result.returncode, result.stdout.count(", 0 damaged")) == (0, 2)
     good = check(folders[0]).good_blocks
-    data = (folders[0] / disk.DATA).read_bytes()
-    patch(folders[0] / disk.DATA, data.index(blocks(CHAIN, CHAIN_SIZES)[0]) + 99, b"flip")
-    patch(folders[0] / disk.INDEX, disk.record_position(1) + 20, b"flip")
+    data = (folders[0] / layout.DATA).read_bytes()
+    patch(folders[0] / layout.DATA, data.index(blocks(CHAIN, CHAIN_SIZES)[0]) + 99, b"flip")
+    patch(folders[0] / layout.INDEX, layout.record_position(1) + 20, b"flip")
     before = contents(folders[0])
     result = server("--check", *drives(2))
     assert result.returncode == 1
@@ -173,7 +173,7 @@ def test_check_finds_damage_and_changes_nothing(version_1, folders, drives):
 
 def test_check_counts_the_blocks_of_a_lost_data_file(version_1, folders):
     good = check(folders[0]).good_blocks
-    (folders[0] / disk.DATA).unlink()
+    (folders[0] / layout.DATA).unlink()
     report = check(folders[0])
     assert (report.good_blocks, report.bad_blocks) == (0, good)
 

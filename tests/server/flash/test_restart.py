@@ -5,8 +5,8 @@ import errno
 import numpy as np
 import pytest
 
-from kvstore_server.flash import format as disk
 from kvstore_server.flash import recovery
+from kvstore_server.flash.format import layout
 from tests.server.flash.blocks import KIB, MIB, SPACE, blocks, hits, named, store
 
 MIXED = [1, 511, 512, 513, 4096, 32 * KIB - 1, 32 * KIB, 100_000] * 10
@@ -83,8 +83,8 @@ def test_a_delete_holds_for_a_drive_that_was_away(direct, folders, damaged_half)
     node.power.cut()
     node.stop()
     if damaged_half is not None:
-        with open(folders[1] / disk.ROSTER, "r+b") as file:
-            file.seek(disk.HEADER_BYTES + damaged_half * node.drives[0].roster_bytes // 2 + 30)
+        with open(folders[1] / layout.ROSTER, "r+b") as file:
+            file.seek(layout.HEADER_BYTES + damaged_half * node.drives[0].roster_bytes // 2 + 30)
             file.write(b"junk")
     node.start(drive=flags(folders[:2]))
     assert hits(node, keys, 64 * KIB) == [False] * 10 + [True] * 10
@@ -119,10 +119,10 @@ def test_a_drive_may_grow_and_shrink(direct, folders, size):
 def test_an_index_that_is_mostly_blank_gives_its_room_back(direct, folders):
     node = direct(1, "8MiB")
     keys = store(node, "tiny", 16_000, 16)
-    assert (folders[0] / disk.INDEX).stat().st_size > MIB
+    assert (folders[0] / layout.INDEX).stat().st_size > MIB
     node.delete(keys[:-100])
     node.restart()
-    assert (folders[0] / disk.INDEX).stat().st_size < 32 * KIB
+    assert (folders[0] / layout.INDEX).stat().st_size < 32 * KIB
     node.crash()
     assert all(hits(node, keys[-100:], 16))
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvstore_server.flash import format as disk
 from kvstore_server.flash.check import check
-from kvstore_server.flash.pool import Pool
+from kvstore_server.flash.device.pool import Pool
+from kvstore_server.flash.format import layout
 from tests.server.flash.blocks import KIB, MIB, hits, store
 from tests.server.flash.direct import Direct
 from tests.server.flash.test_limits import bytes_on_disk
@@ -69,7 +69,7 @@ def test_a_much_smaller_share_shrinks_all_the_files(direct, folders, size):
     keys = store(node, "block", min(11 * MIB // size, 16_000), size)
     node.restart(drive=[f"{folders[0]}:1MiB"])
     assert bytes_on_disk(folders[0]) <= MIB
-    assert sum(hits(node, keys, size)) * (size + disk.RECORD.itemsize) > 0.5 * MIB
+    assert sum(hits(node, keys, size)) * (size + layout.RECORD.itemsize) > 0.5 * MIB
     assert node.erase()
     assert all(hits(node, store(node, "new", 4, size), size))
 

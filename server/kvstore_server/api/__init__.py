@@ -1,0 +1,1 @@
+"""The contract's calls, checked and handed to the Store. All lanes share them."""

@@ -1,0 +1,377 @@
+"""One drive: its free space, its records, and its health.
+
+Two orders make a crash harmless, and `commit` keeps both. A block's bytes are synced before its
+record points at them, and no space is used again until the record that pointed at it has been
+changed and synced. So each record on the drive describes bytes that are there.
+"""
+
+import asyncio
+import errno
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic, time
+from typing import Any
+
+import numpy as np
+
+from kvstore.arrays import Array, round_up, total
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.flash.device import payloads
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.device.records import RecordAllocator
+from kvstore_server.flash.device.scheduler import (
+    LEAST_METERED_BYTES,
+    DriveFailedError,
+    Kind,
+    Scheduler,
+)
+from kvstore_server.flash.device.stale import Fence, Stale
+from kvstore_server.flash.device.transfers import ReadOutcome
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.layout import HEADER_BYTES
+from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
+
+log = logging.getLogger(__name__)
+
+OFFSET_BITS = 48  # a location is a drive's number above an offset of this many bits
+STALLED_S = 1.0  # a call this old makes new writes go to other drives
+_FULL_S = 1.0  # how long writes stay away after the file system had no room for one
+_ERRORS_IN_A_ROW = 8
+_CRUMBLED = 1 / 48
+_MOST_RECORDS_WAITING = 16_384
+_OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
+
+_DAY_S = 86_400
+
+
+class Wear:
+    """A drive's daily write budget."""
+
+    def __init__(self, daily_bytes: int | None) -> None:
+        self._daily_bytes = daily_bytes or math.inf
+        self.day = self.day_bytes = 0
+
+    @property
+    def left_bytes(self) -> float:
+        """What may still be written today (UTC)."""
+        self.charge(0)
+        return self._daily_bytes - self.day_bytes
+
+    def charge(self, count_bytes: int) -> None:
+        if self.day != (today := int(time()) // _DAY_S):
+            self.day, self.day_bytes = today, 0
+        self.day_bytes += count_bytes
+
+
+@dataclass
+class _Changes:
+    """What the next commit will make durable, and what it will then set free."""
+
+    records: list[tuple[Array, Array]] = field(default_factory=list)
+    record_count: int = 0
+    erased: list[Array] = field(default_factory=list)
+    superseded: list[Array] = field(default_factory=list)  # erased once their copies are synced
+    extents: list[tuple[Array, Array]] = field(default_factory=list)
+
+
+class Drive:
+    def __init__(
+        self,
+        number: int,
+        files: Files,
+        size: int,
+        bytes_per_s: int | None,
+        daily_bytes: int | None,
+        key: bytes | None = None,
+    ) -> None:
+        files.use_key(key)
+        self.record_bytes = files.coding.record_bytes
+        self.number, self.files, self.size = number, files, size
+        self.base = number << OFFSET_BITS
+        self.roster_bytes = round_up(min(size // 256, 4 << 20), 2 * PAGE)
+        self.least_records = min(size // 1024, 64 << 20) // self.record_bytes
+        self.most_records = min(size // 2 // self.record_bytes, 2**31 - 1)
+        self.space = Space(0)
+        self.records = RecordAllocator(np.ones(0, bool))
+        self.scheduler = Scheduler(bytes_per_s)
+        self.wear = Wear(daily_bytes)
+        self.stale, self.fence = Stale(size), Fence()
+        self.fault = ""
+        self.on_fail: Callable[[Drive], None] = lambda _: None
+        self.writes = 0  # queued or running
+        self.clearing = False  # the reclaimer has the drive's free space to itself
+        self.freeing_bytes = 0
+        # Room that only moved blocks may use, since they are moved when there is no other.
+        self.spare_bytes = round_up(min(size // 256, 4 << 20), PAGE)
+        self.spare = np.empty((2, 0), np.int64)  # offsets and lengths
+        self._changes = _Changes()
+        self._committing = asyncio.Lock()
+        self._full_until = 0.0
+        self._errors_in_a_row: Counter[Kind] = Counter()
+        self._stats = pb.DriveStats(
+            path=str(files.folder), size_bytes=size, write_budget_bytes=daily_bytes
+        )
+
+    def data_bytes(self, record_limit: int) -> int:
+        """What is left for blocks, beside an index file of this many records."""
+        index_bytes = round_up(record_limit * self.record_bytes, PAGE)
+        file_system_bytes = 4 * PAGE + self.size // 8192  # the folder and the extent trees
+        rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
+        return int(rest - rest % PAGE)
+
+    @property
+    def block_count(self) -> int:
+        return self.records.limit - self.records.free
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.scheduler.meter.bytes_per_s
+
+    @property
+    def read_bytes_per_s(self) -> float:
+        return self.scheduler.read_meter.bytes_per_s
+
+    @property
+    def responsive(self) -> bool:
+        return not self.fault and self.scheduler.stuck_s < STALLED_S
+
+    @property
+    def writable(self) -> bool:
+        return self.responsive and not self.clearing
+
+    @property
+    def uncommitted(self) -> bool:
+        return bool(self._changes.records or self._changes.extents or self._committing.locked())
+
+    @property
+    def commit_is_due(self) -> bool:
+        """Whether waiting for the regular commit would let records take too much memory."""
+        return self._changes.record_count >= _MOST_RECORDS_WAITING
+
+    def could_take(self, length: int) -> bool:
+        """Whether a block this long can go here, once room has been made."""
+        return (
+            not self.fault
+            and monotonic() >= self._full_until
+            and length + PAGE + self.spare_bytes <= self.space.size
+            and length + self.record_bytes + _OVERHEAD_BYTES <= self.wear.left_bytes
+        )
+
+    def allocate(self, lengths: Array, *, small_holes: bool = False) -> Array:
+        """Offsets for as many of the leading blocks as there is room and budget for. Write them."""
+        costs = (lengths + self.record_bytes).cumsum() + _OVERHEAD_BYTES
+        count = int(costs.searchsorted(self.wear.left_bytes, "right"))
+        # Leaving small holes to grow keeps writes large, until they add up to too much.
+        crumbled = self.space.free > self.space.size * _CRUMBLED
+        least = 0 if small_holes else min(self.size // 1024, 16 << 10 if crumbled else 256 << 10)
+        offsets = self.space.take(lengths[:count], PAGE, least)
+        if len(offsets):
+            self.wear.charge(int(costs[len(offsets) - 1]))
+            self.fence.allocated(offsets, lengths[: len(offsets)])
+        return offsets
+
+    def keep_spare(self) -> None:
+        if not self.spare.size:
+            offsets = self.space.take(lengths := np.array([self.spare_bytes]), PAGE)
+            self.spare = np.array((offsets, lengths[: len(offsets)]))
+
+    def release_spare(self) -> None:
+        self.space.give(*self.spare)
+        self.spare = self.spare[:, :0]
+
+    async def write(
+        self, arena: memoryview, ram: Array, offsets: Array, sizes: Array
+    ) -> Array | None:
+        """Writes to allocated space, and returns the seals. If that fails, the space is freed."""
+        async with self.fence.wiping:
+            pass
+        outcome: tuple[int, Array] | None = await self._transfer(
+            Kind.WRITE, sizes, lambda: payloads.write(self.files, arena, ram, offsets, sizes)
+        )
+        self.fence.written(offsets, well=bool(outcome))
+        if self.fault or not outcome:
+            self.free(offsets, footprints(sizes))
+            return None
+        written, seals = outcome
+        self._stats.written_bytes += written
+        self._errors_in_a_row[Kind.WRITE] = 0
+        return seals
+
+    async def read(
+        self,
+        arena: memoryview,
+        ram: Array,
+        offsets: Array,
+        sizes: Array,
+        seals: Array,
+        wanted: Callable[[], bool],
+    ) -> Array | None:
+        """Which blocks could be read, or None if the read did not take place."""
+        outcome: ReadOutcome | None = await self._transfer(
+            Kind.READ,
+            sizes,
+            lambda: payloads.read(self.files, arena, ram, offsets, sizes, seals),
+            wanted,
+        )
+        if outcome is None:
+            return None
+        self._stats.read_bytes += outcome.read_bytes
+        if outcome.good.any():
+            self._errors_in_a_row[Kind.READ] = 0
+        if lost := np.count_nonzero(~outcome.good):
+            # Reads past the end of a truncated file say nothing about the rest of the drive.
+            kind = Kind.READ if outcome.error else None
+            self._note_error(f"{lost} blocks could not be read: {outcome.cause}", kind)
+        return outcome.good
+
+    def record(self, numbers: Array, records: Array) -> None:
+        self._changes.records.append((numbers, records))
+        self._changes.record_count += len(numbers)
+
+    def erase(self, numbers: Array) -> None:
+        self.record(numbers, np.zeros(len(numbers), self.files.coding.record))
+        self._changes.erased.append(numbers)
+
+    def supersede(self, numbers: Array) -> None:
+        """Erases records beyond the limit, whose blocks have just been given new ones."""
+        self._changes.superseded.append(numbers)
+
+    def free(self, offsets: Array, lengths: Array) -> None:
+        """The space comes back after the next commit."""
+        self._changes.extents.append((offsets, lengths))
+        self.freeing_bytes += total(lengths)
+
+    async def commit(self) -> None:
+        """Makes all changes so far durable, or else takes the drive out."""
+        async with self._committing:
+            changes, self._changes = self._changes, _Changes()
+            wear = self.wear.day, self.wear.day_bytes
+            index_bytes = await self.must(lambda: self._commit(changes, wear))
+            if self.fault:
+                return
+            self._stats.written_bytes += index_bytes
+            if changes.erased:  # new records were paid for in advance
+                self.records.give(erased := np.concatenate(changes.erased))
+                self.wear.charge(_index_bytes(erased, self.record_bytes))
+            if changes.extents:
+                offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
+                self.space.give(offsets, lengths)
+                self.stale.mark(offsets, offsets + lengths)
+                self.freeing_bytes -= total(lengths)
+
+    async def save_roster(self, roster: bytes) -> None:
+        await self.must(lambda: self.files.write_roster(roster, self.roster_bytes))
+        self.count_upkeep(2 * round_up(len(roster), PAGE))
+
+    def count_upkeep(self, written_bytes: int, read_bytes: int = 0) -> None:
+        self._stats.read_bytes += read_bytes
+        self._stats.written_bytes += written_bytes
+        self.wear.charge(written_bytes)
+
+    async def resize(self, data_bytes: int, record_limit: int) -> bool:
+        """Moves the border between the two files. What one of them gives up must be unused."""
+        async with self.fence.wiping, self._committing:
+            try:
+                await self.scheduler.run(
+                    Kind.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
+                )
+            except OSError as error:
+                self._note_error(f"cannot resize its files: {error.strerror}", None)
+            except DriveFailedError:
+                pass
+            else:
+                return True
+        return False
+
+    def fail(self, reason: str) -> None:
+        if not self.fault:
+            self.fault = reason
+            log.error("drive %r is out until the node restarts: %s", self._stats.path, reason)
+            self.scheduler.fail()
+            self.on_fail(self)
+
+    def close(self) -> None:
+        # A call that is stuck may yet write, so the folder stays locked until the process ends.
+        if self.scheduler.close():
+            self.files.close()
+
+    def stats(self) -> pb.DriveStats:
+        stats = self._stats
+        stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
+        stats.fault, stats.bytes_per_s = self.fault, self.bytes_per_s
+        self.wear.charge(0)  # a new day may have begun
+        stats.written_today_bytes = self.wear.day_bytes
+        used_bytes = self.space.used - self.freeing_bytes - total(self.spare[1])
+        stats.used_bytes = 0 if self.fault else used_bytes
+        return stats
+
+    def _commit(self, changes: _Changes, wear: tuple[int, int]) -> int:
+        """Runs in a thread. Returns the bytes written."""
+        written = 0
+        if changes.records:
+            numbers = np.concatenate([numbers for numbers, _ in changes.records])
+            # NumPy is slow to join arrays that have fields.
+            raw = bytearray().join(records.data for _, records in changes.records)
+            records = np.frombuffer(raw, self.files.coding.record)
+            if records["size"].any():
+                self.files.sync(layout.DATA)
+            self.files.write_records(numbers, records)
+            self.files.write_wear(*wear)
+            self.files.sync(layout.INDEX)
+            written = _index_bytes(numbers, self.record_bytes)
+        for numbers in changes.superseded:
+            self.files.erase_records(numbers)
+            self.files.sync(layout.INDEX)
+        self.files.check_present()
+        return written
+
+    async def must(self, work: Callable[[], Any]) -> Any:
+        # After a failed sync nothing says what is on the drive, so it cannot be tried again.
+        try:
+            return await self.scheduler.run(Kind.SYNC, 0, work)
+        except OSError as error:
+            self._stats.errors += 1
+            self.fail(str(error.strerror))
+        except DriveFailedError:
+            pass
+        return None
+
+    async def _transfer(self, kind: Kind, sizes: Array, *job: Callable[[], Any]) -> Any:
+        count = total(sizes)
+        metered = count >= LEAST_METERED_BYTES and sizes.item(0) >= LARGE_BYTES
+        return await self.io(kind, count, *job, metered=metered)
+
+    async def io(
+        self, kind: Kind, count: int, *job: Callable[[], Any], metered: bool = False
+    ) -> Any:
+        """Runs a job as the scheduler does, but an error is counted and gives None."""
+        try:
+            return await self.scheduler.run(kind, count, *job, metered=metered)
+        except OSError as error:
+            if full := error.errno in (errno.ENOSPC, errno.EDQUOT):  # its blocks are still good
+                self._full_until = monotonic() + _FULL_S
+            self._note_error(
+                f"a {kind.name.lower()} failed: {error.strerror}", None if full else kind
+            )
+        except DriveFailedError:
+            pass
+        return None
+
+    def _note_error(self, message: str, kind: Kind | None) -> None:
+        """Errors of one kind, with no success between them, take the drive out."""
+        log.warning("drive %r: %s", self._stats.path, message)
+        self._stats.errors += 1
+        if kind:
+            self._errors_in_a_row[kind] += 1
+            if self._errors_in_a_row[kind] >= _ERRORS_IN_A_ROW:
+                self.fail(f"{_ERRORS_IN_A_ROW} errors in a row, the last: {message}")
+
+
+def _index_bytes(numbers: Array, record_bytes: int) -> int:
+    """What writing these records costs: the pages that they lie in, and the header."""
+    starts = layout.record_position(numbers.astype(np.int64), record_bytes)
+    pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)
+    return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE

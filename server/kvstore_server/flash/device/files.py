@@ -1,0 +1,352 @@
+"""One drive's folder: its lock, label and sizes, and the system calls on its three files."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from kvstore.arrays import Array, run_starts
+from kvstore.units import show_size
+from kvstore_server.errors import SetupError
+from kvstore_server.flash.device import aio
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.layout import DATA, HEADER_BYTES, INDEX, ROSTER, Coding
+from kvstore_server.space import PAGE
+
+log = logging.getLogger(__name__)
+
+_RECORDS_A_READ = 16_384
+_EXTENTS_A_CALL = 32
+_OTHER_KIND = {
+    layout.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
+    layout.ENCRYPTED_VERSION: "it is encrypted; give its key with --encryption-key",
+}
+_CURES = {
+    errno.ENOSPC: "free some space, or give the drive a smaller size",
+    errno.EDQUOT: "raise the quota, or give the drive a smaller size",
+    errno.EFBIG: "give the drive a smaller size",
+    errno.EINVAL: "it needs a file system with O_DIRECT, such as ext4 or XFS",
+    errno.EAGAIN: "raise the system's fs.aio-max-nr",
+    errno.ENOSYS: "it needs a kernel with AIO",
+    errno.EIO: "replace the device",
+    errno.ELOOP: "its files must not be symbolic links",
+}
+
+_OUR_PREFIX = "kvstore."
+_USUAL_NEIGHBOURS = {"tenants", "lost+found"}
+
+
+class Files:
+    """Call `claim`, which changes nothing, and then `open`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id = b""  # stays empty until `open` if no label is intact
+        self.sector_bytes = PAGE
+        self.coding = Coding()
+        self._fds: dict[str, int] = {}
+
+    @property
+    def data_bytes(self) -> int:
+        return self._body_bytes(DATA)
+
+    @property
+    def record_limit(self) -> int:
+        return self._body_bytes(INDEX) // self.coding.record_bytes
+
+    def use_key(self, key: bytes | None) -> None:
+        self.coding = Coding()
+        if key is not None:
+            from kvstore_server.flash.format.cipher import Cipher  # payloads.py says why
+
+            self.coding = Cipher(key)
+
+    def refusal(self, reason: str) -> SetupError:
+        return SetupError(f"cannot use drive {str(self.folder)!r}: {reason}")
+
+    def explain(self, error: OSError) -> SetupError:
+        cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
+        return self.refusal(f"{error.strerror}; {cure}")
+
+    def vet(self, key: bytes | None) -> None:
+        """Refuses now what `claim` would. An error of the system is left for that to report."""
+        with contextlib.closing(self), contextlib.suppress(OSError):
+            self.use_key(key)
+            self.claim()
+
+    def claim(self) -> None:
+        """Locks the folder, and checks that it is empty or in our format and under our key."""
+        self._fds["."] = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._fds["."], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self.refusal(
+                "it is in use by another node, or listed twice; stop that one, or choose another"
+            ) from None
+        self.id = self._identify({name: self._head(name) for name in layout.FILES})
+        if self.id and not self.coding.adopt(self.id):
+            raise self.refusal(
+                "it was encrypted with another key, or for another tenant; "
+                "give that key with --encryption-key, or use another folder"
+            )
+
+    def open(self, *, writable: bool = True) -> None:
+        """Opens the files. If writable, it also makes them, private and with good labels."""
+        for name in layout.FILES:
+            if writable or (self.folder / name).exists():
+                flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
+                self._fds[name] = self._open(name, flags | (os.O_DIRECT if name == DATA else 0))
+        if writable:
+            _make_private(self.folder)
+            self._label()
+        # A drive with larger sectors refuses this.
+        with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
+            if DATA in self._fds and os.preadv(self._fds[DATA], [sector], 512):
+                self.sector_bytes = 512
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.popitem()[1])
+
+    def read(self, name: str, length: int, offset: int) -> bytes:
+        return os.pread(self._fds[name], length, offset)
+
+    def write(self, name: str, data: bytes | mmap.mmap, offset: int) -> None:
+        if os.pwrite(self._fds[name], data, offset) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def transfer(self, operation: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
+        return aio.transfer(operation, self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES)
+
+    def sync(self, name: str) -> None:
+        os.fdatasync(self._fds[name])
+
+    def written_extents(self, start: int) -> list[tuple[int, int]]:
+        """The starts and ends of the next few stretches of the data file that were ever written."""
+        fd, end, extents = self._fds[DATA], HEADER_BYTES + start, []
+        try:
+            for _ in range(_EXTENTS_A_CALL):
+                start = os.lseek(fd, end, os.SEEK_DATA)
+                end = os.lseek(fd, start, os.SEEK_HOLE)
+                extents.append((start - HEADER_BYTES, end - HEADER_BYTES))
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # there are no more
+                raise
+        return extents
+
+    def check_present(self) -> None:
+        """I/O on a deleted file still succeeds, but nothing would be there after a restart."""
+        for name in layout.FILES:
+            if not os.fstat(self._fds[name]).st_nlink:
+                raise OSError(errno.ENOENT, f"{name} has been removed")
+
+    def resize(self, data_bytes: int, record_limit: int) -> None:
+        self._resize({INDEX: record_limit * self.coding.record_bytes, DATA: data_bytes})
+
+    def read_records(self, *, mend: bool = False) -> Iterator[tuple[Array, Array, Array]]:
+        """Numbers, records and whether each is intact, for all that are not blank."""
+        limit, size = self.record_limit, self.coding.record_bytes
+        for first in range(0, limit, _RECORDS_A_READ):
+            length = min(_RECORDS_A_READ, limit - first) * size
+            raw = self._salvage(INDEX, length, layout.record_position(first, size), mend)
+            used, records, intact = self.coding.decode_records(raw)
+            yield used + first, records, intact
+
+    def write_records(self, numbers: Array, records: Array) -> None:
+        """Of several records with one number, the last is written."""
+        if not len(numbers):
+            return
+        numbers, last = np.unique(numbers[::-1].astype(np.int64), return_index=True)
+        raw = self.coding.encode_records(records.take(len(records) - 1 - last))
+        size = self.coding.record_bytes
+        first = run_starts(numbers[1:] == numbers[:-1] + 1)
+        edges = (np.append(first, len(numbers)) * size).tolist()
+        for run, position in enumerate(layout.record_position(numbers[first], size).tolist()):
+            self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
+
+    def erase_records(self, numbers: Array) -> None:
+        self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
+
+    def read_wear(self) -> tuple[int, int]:
+        header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)
+        day, written_bytes = layout.unpack_sealed(layout.WEAR, header[layout.WEAR_OFFSET :]) or (
+            0,
+            0,
+        )
+        return day, written_bytes
+
+    def write_wear(self, day: int, written_bytes: int) -> None:
+        self.write(INDEX, layout.sealed(layout.WEAR.pack(day, written_bytes)), layout.WEAR_OFFSET)
+
+    def erasure_is_due(self) -> bool:
+        return any(self._salvage(INDEX, HEADER_BYTES, 0, mend=False)[layout.ERASURE_OFFSET :][:1])
+
+    def note_erasure(self, due: bool) -> None:
+        self.write(INDEX, bytes([due]), layout.ERASURE_OFFSET)
+        self.sync(INDEX)
+
+    def read_rosters(self) -> list[bytes]:
+        """The two halves of the roster file, each of which starts with a copy."""
+        body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=True)
+        return [self.coding.decode_roster(half) for half in (body, body[len(body) // 2 :])]
+
+    def write_roster(self, roster: bytes, room_bytes: int) -> None:
+        """One copy at a time, so that a crash leaves the other whole."""
+        roster = self.coding.encode_roster(roster)
+        self.write(ROSTER, roster, HEADER_BYTES)
+        self.sync(ROSTER)
+        if self._body_bytes(ROSTER) != room_bytes:
+            self._resize({ROSTER: room_bytes})
+        self.write(ROSTER, roster, HEADER_BYTES + (half := room_bytes // 2))
+        for start in HEADER_BYTES, HEADER_BYTES + half:  # the keys of a longer list must not stay
+            rest = self._salvage(ROSTER, half, start, mend=False)[len(roster) :]
+            if rest != bytes(len(rest)):
+                self.write(ROSTER, bytes(len(rest.rstrip(b"\0"))), start + len(roster))
+        self.sync(ROSTER)
+
+    def _open(self, name: str, flags: int) -> int:
+        # Without O_NONBLOCK, a pipe under one of our names would hang the start.
+        fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self._fds["."])
+        os.set_blocking(fd, True)
+        return fd
+
+    def _body_bytes(self, name: str) -> int:
+        length = os.fstat(self._fds[name]).st_size if name in self._fds else 0
+        return max(length - HEADER_BYTES, 0)
+
+    def _head(self, name: str) -> bytes:
+        try:
+            fd = self._open(name, os.O_RDONLY)
+        except FileNotFoundError:
+            return b""
+        try:
+            return os.pread(fd, layout.LABEL.size + layout.CHECK_BYTES, 0)
+        finally:
+            os.close(fd)
+
+    def _identify(self, heads: dict[str, bytes]) -> bytes:
+        labels = [label for h in heads.values() if (label := layout.unpack_sealed(layout.LABEL, h))]
+        versions = [
+            int.from_bytes(head[8:12], "little")
+            for head in heads.values()
+            if head.startswith(layout.MAGIC) and len(head) >= 12
+        ]
+        ours = {self.coding.version}
+        for version in set(versions) - ours:
+            # A flipped bit spoils one label's check, and leaves the others as they were.
+            if {label[1] for label in labels} != ours or versions.count(version) > 1:
+                raise self.refusal(
+                    _OTHER_KIND.get(version)
+                    or f"it has format {version}, and this kvstore reads {self.coding.version}; "
+                    "upgrade kvstore, or use another folder"
+                )
+        if labels:
+            return bytes(labels[0][2])
+        for name, head in heads.items():
+            if not head.startswith(layout.MAGIC[: len(head)]):
+                raise self.refusal(
+                    f"{name} is not in a format we know; move it, or use another folder"
+                )
+        return b""
+
+    def _label(self) -> None:
+        if not self.id:  # nothing says which deletes such a drive has missed, so it starts empty
+            os.ftruncate(self._fds[INDEX], 0)
+            self.id = self.coding.new_id()
+            self.coding.adopt(self.id)
+        label = layout.sealed(layout.LABEL.pack(layout.MAGIC, self.coding.version, self.id))
+        with mmap.mmap(-1, HEADER_BYTES) as header:  # aligned, for O_DIRECT
+            header.write(label)
+            for name in layout.FILES:
+                if self._head(name) != label:
+                    self.write(name, header, 0)
+                self.sync(name)  # also settles what a killed node left in the page cache
+        os.fsync(self._fds["."])
+
+    def _salvage(self, name: str, length: int, offset: int, mend: bool) -> bytes:
+        """Reads, giving junk for unreadable pages. Writing over one makes a drive replace it."""
+        try:
+            return self.read(name, length, offset)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            if length <= PAGE:
+                if mend:
+                    self.write(name, b"\xff" * PAGE, offset)
+                return b"\xff" * length
+        starts = range(offset, offset + length, PAGE)
+        return b"".join(self._salvage(name, min(PAGE, starts.stop - s), s, mend) for s in starts)
+
+    def _resize(self, bodies: dict[str, int]) -> None:
+        """Takes all the space now, so that a file system that fills up later is harmless."""
+        lengths = {self._fds[name]: HEADER_BYTES + body for name, body in bodies.items()}
+        before = {fd: os.fstat(fd) for fd in lengths}
+        growth = sum(lengths[fd] - 512 * stat.st_blocks for fd, stat in before.items())
+        system = os.fstatvfs(self._fds["."])
+        if growth > (free := system.f_bavail * system.f_frsize) + PAGE:
+            message = f"it needs {show_size(growth)} more, and only {show_size(free)} is free"
+            raise OSError(errno.ENOSPC, message)
+
+        # Shrinking comes first, so that the files never exceed the drive's size.
+        kept = {fd: min(stat.st_size, lengths[fd]) for fd, stat in before.items()}
+        for fd, length in kept.items():
+            os.ftruncate(fd, length)
+        try:
+            for fd, length in lengths.items():
+                sparse = 512 * before[fd].st_blocks < before[fd].st_size
+                if (start := 0 if sparse else kept[fd]) < length:
+                    os.posix_fallocate(fd, start, length - start)
+                os.fsync(fd)
+        except OSError:
+            for fd, length in kept.items():
+                os.ftruncate(fd, length)
+            raise
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a private folder. `Path.mkdir` would leave the parents that it makes to the umask."""
+    for path in reversed((folder, *folder.parents)):
+        if not path.exists():
+            with contextlib.suppress(FileExistsError):
+                path.mkdir(0o700)
+                path.chmod(0o700)
+
+
+def _make_private(folder: Path) -> None:
+    """Keeps a drive's folder and files to the node's user.
+
+    A folder that others use too stays open, since closing one such as /tmp breaks them.
+    """
+    shared = bool(folder.stat().st_mode & stat.S_ISVTX)
+    for path in folder.iterdir():
+        if not path.name.startswith(_OUR_PREFIX):
+            shared |= path.name not in _USUAL_NEIGHBOURS
+        elif stat.S_ISREG(path.lstat().st_mode):
+            _restrict(path, 0o600)
+    if not shared:
+        _restrict(folder, 0o700)
+    elif folder.stat().st_mode & 0o077:
+        log.warning(
+            "%r is shared, so only the files in it are private; give the drive its own folder",
+            str(folder),
+        )
+
+
+def _restrict(path: Path, mode: int) -> None:
+    if (before := stat.S_IMODE(path.stat().st_mode)) != mode:
+        try:
+            path.chmod(mode)
+        except PermissionError:
+            if before & 0o077:
+                log.warning(
+                    "%r is open to other users, and is not ours to close; chown it to user %d",
+                    str(path),
+                    os.geteuid(),
+                )

@@ -1,0 +1,34 @@
+"""Writes and reads blocks, plain or encrypted. These run in the drive's threads.
+
+A block takes the same room either way, since its *seal* (the nonce and the tag) is kept in its
+record. A plain block's seal is empty. `cryptography` takes 8 MiB, so a plain node never imports it.
+"""
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore_server.flash.device import transfers
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.device.transfers import ReadOutcome
+
+
+def write(
+    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array
+) -> tuple[int, Array]:
+    """Like `transfers.write`, and also returns the blocks' seals."""
+    if not files.coding.encrypts:
+        return transfers.write(files, arena, ram, offsets, sizes), np.empty((len(ram), 0), np.uint8)
+    from kvstore_server.flash.device import encrypted
+
+    return encrypted.write(files, arena, ram, offsets, sizes)
+
+
+def read(
+    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array, seals: Array
+) -> ReadOutcome:
+    """Like `transfers.read`. A block that is not as it was written counts as unread."""
+    if not files.coding.encrypts:
+        return transfers.read(files, arena, ram, offsets, sizes)
+    from kvstore_server.flash.device import encrypted
+
+    return encrypted.read(files, arena, ram, offsets, sizes, seals)

@@ -1,0 +1,42 @@
+"""Hands out the blank records of one index file."""
+
+import numpy as np
+
+from kvstore.arrays import Array, run_starts
+from kvstore_server.flash.format.layout import RECORD
+from kvstore_server.space import PAGE, Space
+
+
+class RecordAllocator:
+    """Gives neighbours where it can, since changing one record rewrites a whole page."""
+
+    def __init__(self, blank: Array) -> None:
+        """`blank` has a flag for each record in the file."""
+        self._space = Space(len(blank))
+        edges = np.diff(blank, prepend=False, append=False).nonzero()[0]
+        self._space.set_holes(edges.reshape(-1, 2).T)
+
+    @property
+    def limit(self) -> int:
+        return self._space.size
+
+    @property
+    def free(self) -> int:
+        return self._space.free
+
+    def take(self, count: int) -> Array:
+        ones = np.ones(count, np.int64)
+        in_pages = self._space.take(ones, least=PAGE // RECORD.itemsize)
+        return np.append(in_pages, self._space.take(ones[len(in_pages) :], least=1))
+
+    def give(self, numbers: Array) -> None:
+        if len(numbers := np.sort(numbers[numbers < self.limit]).astype(np.int64)):
+            first = run_starts(np.diff(numbers) == 1)
+            self._space.give(numbers[first], np.diff(first, append=len(numbers)))
+
+    def resize(self, limit: int) -> None:
+        if limit > self.limit:
+            self._space.grow(limit)
+        else:
+            self._space.seize(limit, self.limit)
+            self._space.size = limit

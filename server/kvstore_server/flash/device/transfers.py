@@ -1,0 +1,147 @@
+"""Moves blocks between the arena and a drive. These run in the drive's threads.
+
+Blocks that are aligned on both sides, as large ones always are, move directly. Small ones are
+packed, so they may have to pass through an aligned buffer.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvstore.arrays import Array, batches, round_up, run_starts, starts_of
+from kvstore.protocol import MAX_KEYS
+from kvstore_server.flash.device import aio
+from kvstore_server.flash.device.files import Files
+from kvstore_server.space import LARGE_BYTES, PAGE, footprints
+
+_BOUNCE_BYTES = 1 << 20
+_SMALL_WRITE_BYTES = 2 << 20
+
+
+@dataclass
+class ReadOutcome:
+    good: Array
+    read_bytes: int = 0
+    error: int = 0  # an errno
+    altered: bool = False
+
+    @property
+    def cause(self) -> str:
+        if self.error:
+            return os.strerror(self.error)
+        return "they are damaged or forged" if self.altered else "the file is truncated"
+
+
+def in_writing_order(sizes: Array) -> Iterator[Array]:
+    """The positions of the blocks for each call of `write`."""
+    large, small = (sizes >= LARGE_BYTES).nonzero()[0], (sizes < LARGE_BYTES).nonzero()[0]
+    if len(large):
+        yield large
+    # Whole sectors first, so that odd sizes do not push them across sector borders.
+    small = small[(sizes[small] % 512 > 0).argsort(kind="stable")]
+    for part in batches(sizes[small].clip(min=_SMALL_WRITE_BYTES // MAX_KEYS), _SMALL_WRITE_BYTES):
+        yield small[part]
+
+
+def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> int:
+    """Writes blocks that are all large or all small. Returns the bytes written."""
+    lengths = footprints(sizes)
+    if sizes[0] >= LARGE_BYTES:
+        padded = sizes < lengths
+        for start, end in np.stack((ram + sizes, ram + lengths), 1)[padded].tolist():
+            arena[start:end] = bytes(end - start)  # or bytes of an earlier block would go along
+        first, lengths = _runs(lengths, ram, offsets)
+        addresses = _address(arena) + ram[first]
+    else:
+        first, lengths = _runs(lengths, offsets)
+        lengths = round_up(lengths, PAGE)
+        bounce = aligned_buffer(int(lengths.sum()))
+        _copy(bounce, _places(offsets, offsets[first], first, lengths), arena, ram, sizes)
+        addresses = _address(bounce) + starts_of(lengths)
+    return write_runs(files, addresses, lengths, offsets[first])
+
+
+def write_runs(files: Files, addresses: Array, lengths: Array, offsets: Array) -> int:
+    results = files.transfer(aio.WRITE, addresses, lengths, offsets)
+    if (results != lengths).any():
+        code = -int(results.min())
+        raise OSError(code, os.strerror(code)) if code > 0 else OSError(0, "a write was cut short")
+    return int(lengths.sum())
+
+
+def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> ReadOutcome:
+    """Reads blocks that are all large, or all small and in the drive's order."""
+    outcome = ReadOutcome(np.zeros(len(sizes), bool))
+    lengths, sector = footprints(sizes), files.sector_bytes
+
+    def transfer(
+        addresses: Array, run_lengths: Array, starts: Array, first: Array, part: slice
+    ) -> None:
+        results = files.transfer(aio.READ, addresses, run_lengths, starts)
+        outcome.read_bytes += int(results.clip(min=0).sum())
+        outcome.error = max(outcome.error, -int(results.min()))
+        ends = offsets[part] + sizes[part]
+        outcome.good[part] = ends <= (starts + results).repeat(np.diff(first, append=len(ends)))
+
+    def directly(part: slice) -> None:
+        first, run_lengths = _runs(lengths[part], ram[part], offsets[part])
+        transfer(_address(arena) + ram[part][first], run_lengths, offsets[part][first], first, part)
+
+    def bouncing(part: slice) -> None:
+        starts = offsets[part] - offsets[part] % sector
+        ends = round_up(offsets[part] + sizes[part], sector)
+        first = run_starts(starts[1:] <= ends[:-1])
+        run_lengths = np.maximum.reduceat(ends, first) - starts[first]
+        bounce = aligned_buffer(int(run_lengths.sum()))
+        transfer(_address(bounce) + starts_of(run_lengths), run_lengths, starts[first], first, part)
+        places = _places(offsets[part], starts[first], first, run_lengths)
+        _copy(arena, ram[part], bounce, places, sizes[part])
+
+    aligned = not np.bitwise_or.reduce(ram | offsets | lengths) % sector
+    # Neighbours on the drive are worth a copy, if the arena's holes would split their read.
+    if sizes[0] >= LARGE_BYTES or (
+        aligned and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
+    ):
+        fetch, parts = directly, iter([slice(None)])
+    else:
+        fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
+    for part in parts:
+        fetch(part)
+    if outcome.error:  # one bad sector fails a whole merged read
+        for one in (~outcome.good).nonzero()[0].tolist():
+            fetch(slice(one, one + 1))
+    return outcome
+
+
+def _runs(lengths: Array, *sides: Array) -> tuple[Array, Array]:
+    """The first extent and the length of each run that lies back to back on all these sides."""
+    adjacent = [offsets[1:] == (offsets + lengths)[:-1] for offsets in sides]
+    first = run_starts(np.logical_and.reduce(adjacent))
+    return first, np.add.reduceat(lengths, first)
+
+
+def _places(offsets: Array, run_offsets: Array, first: Array, lengths: Array) -> Array:
+    """Where each block lies in a buffer that holds the runs back to back."""
+    shifts = starts_of(lengths) - run_offsets
+    places: Array = offsets + shifts.repeat(np.diff(first, append=len(offsets)))
+    return places
+
+
+def _copy(target: memoryview, to: Array, source: memoryview, starts: Array, sizes: Array) -> None:
+    first, lengths = _runs(sizes.astype(np.int64), to, starts)
+    for a, b, length in zip(
+        to[first].tolist(), starts[first].tolist(), lengths.tolist(), strict=True
+    ):
+        target[a : a + length] = source[b : b + length]
+
+
+def aligned_buffer(length: int) -> memoryview:
+    buffer = np.zeros(length + PAGE, np.uint8)
+    start = -buffer.ctypes.data % PAGE
+    return buffer[start : start + length].data
+
+
+def _address(view: memoryview) -> int:
+    return np.asarray(view).ctypes.data

@@ -1,0 +1,1 @@
+"""The bytes on a drive, and the keys that encrypt them."""

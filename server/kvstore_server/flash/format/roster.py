@@ -1,0 +1,74 @@
+"""Keeps a delete true for a drive that was away when it happened.
+
+Each drive has a file that lists all the drives the node has known, and for each one that is
+missing or failed, the keys deleted since. A drive that returns drops those keys. If they became
+too many to list, it is emptied.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from kvstore.arrays import Array
+from kvstore.keys import DIGEST, KEY_BYTES, first_of_each
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.layout import ROSTER_ENTRY, ROSTER_LENGTH
+
+
+class Roster:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._missed: dict[bytes, bytes | None] = {}  # by drive id; None is "too many"
+
+    def merge(self, raw: bytes) -> None:
+        """Adds what one copy on a drive says, if it is intact."""
+        length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
+        body, start = layout.unsealed(raw, length) or b"", ROSTER_LENGTH.size
+        while start + ROSTER_ENTRY.size <= len(body):
+            drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
+            keys_at = start + ROSTER_ENTRY.size
+            start = keys_at + max(count, 0) * KEY_BYTES
+            listed = count >= 0 and start <= len(body)
+            self._add(drive_id, body[keys_at:start] if listed else None)
+
+    def missed(self, drive_id: bytes) -> Array | None:
+        """The keys that a returning drive must drop, or None for all that it has."""
+        keys = self._missed.get(drive_id, b"")
+        return None if keys is None else np.frombuffer(keys, DIGEST)
+
+    def caught_up(self, drive_id: bytes) -> None:
+        self._missed.pop(drive_id, None)  # so that the drives seen last are listed last
+        self._missed[drive_id] = b""
+
+    def note(self, keys: bytes | None, present: Iterable[bytes]) -> bool:
+        """Notes deletes, or too many of them, against the other drives. False if no news."""
+        before = dict(self._missed)
+        for drive_id in self._missed.keys() - set(present):
+            self._add(drive_id, keys)
+        return self._missed != before
+
+    def encode(self) -> bytes:
+        """Gives up the longest lists, and at last the oldest drives, until the rest fits."""
+        missed = self._missed
+        while len(raw := self._encode()) > self._limit_bytes:
+            if any(missed.values()):
+                missed[max(missed, key=lambda drive_id: len(missed[drive_id] or b""))] = None
+            else:
+                del missed[next(iter(missed))]
+        return raw
+
+    def _add(self, drive_id: bytes, keys: bytes | None) -> None:
+        known = self._missed.setdefault(drive_id, b"")
+        if known is None or keys is None:
+            self._missed[drive_id] = None
+        elif keys:
+            digests = np.frombuffer(known + keys, DIGEST)
+            self._missed[drive_id] = digests[first_of_each(digests)].tobytes()
+
+    def _encode(self) -> bytes:
+        body = b"".join(
+            ROSTER_ENTRY.pack(drive_id, -1 if keys is None else len(keys) // KEY_BYTES)
+            + (keys or b"")
+            for drive_id, keys in self._missed.items()
+        )
+        return layout.sealed(ROSTER_LENGTH.pack(len(body)) + body)

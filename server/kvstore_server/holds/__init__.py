@@ -1,0 +1,1 @@
+"""What keeps a block where it is: a read under way, or a pin."""

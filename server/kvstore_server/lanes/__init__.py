@@ -1,1 +1,0 @@
-"""Lanes move bytes between clients and the Store. They hold no rule of their own."""

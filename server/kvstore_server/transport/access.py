@@ -1,0 +1,130 @@
+"""Who may enter the node, and whose blocks they then see."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+from kvstore import AccessError, ProtocolError, protocol
+from kvstore.protocol import Method
+from kvstore.tokens import acting_on
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.api.dispatch import Api
+from kvstore_server.monitoring.lane_stats import Reason
+from kvstore_server.security import tenants as tenants_file
+from kvstore_server.transport.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+WITHDRAWN = "this token has been withdrawn"
+
+
+class TurnedAwayError(ProtocolError):
+    """A client is refused for something other than breaking the contract."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(eq=False)
+class Tenant:
+    """What the lanes keep apart for each tenant, so that none can use up another's."""
+
+    api: Api
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    connections: int = 0
+    grpc_calls: int = 0
+    awaited_bytes: int = 0  # of messages that have been announced, but have not yet arrived
+
+
+@dataclass(eq=False)
+class Grant:
+    """What one token allows."""
+
+    tenant: Tenant
+    admin: bool
+    tenants: tuple[str, ...] = ()  # that it may know of
+    revoked: bool = False
+
+    def allow(self, method: Method) -> None:
+        if self.revoked:
+            raise AccessError(WITHDRAWN)
+        if method.admin and not self.admin:
+            raise TurnedAwayError("token", f"{method.name} needs the admin token")
+
+    def __post_init__(self) -> None:
+        self.instant = self.tenant.api.instant | {protocol.STATS: self._stats}
+
+    def _stats(self, request: object) -> pb.StatsReply:
+        reply: pb.StatsReply = self.tenant.api.instant[protocol.STATS](request)
+        reply.tenants.extend(self.tenants)
+        return reply
+
+
+class Access:
+    """Without a tenants file there is one tenant, with no name, and anyone is its admin."""
+
+    def __init__(self, file: tenants_file.TenantsFile | None) -> None:
+        self.tenants: dict[str, Tenant] = {}
+        self.needs_token = file is not None
+        self._at_start = file
+        # By a token's SHA-256, so that the time of a lookup says nothing about the token.
+        self._grants: dict[bytes, Grant] = {}
+
+    def open(self, apis: Mapping[str, Api]) -> None:
+        self.tenants = {name: Tenant(api) for name, api in apis.items()}
+        if self._at_start:
+            self._adopt(self._at_start)
+        else:
+            self._anyone = Grant(self.tenants[""], admin=True)
+
+    def share_of(self, limit: int) -> int:
+        """Each tenant's part of one of the node's limits. Among many, few are busy at once."""
+        return limit // min(len(self.tenants), 4)
+
+    def enter(self, token: str) -> Grant:
+        if not self.needs_token:
+            return self._anyone
+        if grant := self._grants.get(_digest(token)):
+            return grant
+        raise AccessError(
+            "the node does not know this token" if token else "the node needs a token"
+        )
+
+    def reread(self, path: Path) -> None:
+        self._adopt(file := tenants_file.read(path))
+        log.info("took up the tokens in %r", str(path))
+        if self._at_start and _quotas(file) != _quotas(self._at_start):
+            log.warning("new tenants and changed quotas in %r wait for a restart", str(path))
+
+    def _adopt(self, file: tenants_file.TenantsFile) -> None:
+        wanted, names = {}, tuple(self.tenants)
+        for name, tenant in self.tenants.items():
+            for token in file.tenants[name].token if name in file.tenants else ():
+                wanted[_digest(token)] = Grant(tenant, admin=False)
+        for token in file.admin_token:
+            for name, tenant in self.tenants.items():
+                wanted[_digest(acting_on(name, token))] = Grant(tenant, admin=True, tenants=(name,))
+            wanted[_digest(token)] = Grant(self.tenants[names[0]], admin=True, tenants=names)
+        for digest, old in self._grants.items():
+            if (new := wanted.get(digest)) and (new.tenant, new.admin) == (old.tenant, old.admin):
+                wanted[digest] = old
+            else:
+                old.revoked = True
+        self._grants = wanted
+
+
+def _digest(token: str) -> bytes:
+    return sha256(token.encode(errors="replace")).digest()
+
+
+def _quotas(file: tenants_file.TenantsFile) -> dict[str, object]:
+    return {name: entry.model_dump(exclude={"token"}) for name, entry in file.tenants.items()}
+
+
+def reason_for(error: ProtocolError | AccessError) -> Reason:
+    if isinstance(error, TurnedAwayError):
+        return error.reason
+    return "token" if isinstance(error, AccessError) else "malformed"

@@ -1,0 +1,167 @@
+"""A client's socket. The loop moves small messages itself, and hands bulk to a thread."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from socket import MSG_DONTWAIT, MSG_WAITALL
+
+from kvstore import ProtocolError
+from kvstore.protocol import METHODS, Method
+from kvstore.views import Views, drain, pieces, skip
+from kvstore.wire import framing
+from kvstore.wire.framing import MAX_VIEWS
+from kvstore.wire.tls import TlsSocket
+from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.transport.movers import Movers
+from kvstore_server.transport.watchdog import Watch
+
+_READ_BYTES = 64 << 10
+_LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself
+_CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees progress
+
+
+class Pipe:
+    """The socket blocks, for the threads' sake. The loop always passes MSG_DONTWAIT."""
+
+    def __init__(self, sock: socket.socket, movers: Movers, stats: LaneStats) -> None:
+        self.sock, self.stats = sock, stats
+        self.local = sock.family == socket.AF_UNIX
+        self.peer = "this host"
+        with contextlib.suppress(OSError):  # it has gone already, as the first read will show
+            self.peer = self.peer if self.local else sock.getpeername()[0]
+        self.watch = Watch(self.abort, stats)
+        self._tls = sock if isinstance(sock, TlsSocket) else None
+        self._movers = movers
+        self._loop = asyncio.get_running_loop()
+        self._buffer = b""
+        self._readable: asyncio.Future[None] | None = None
+        self._listening = False
+        sock.setblocking(True)
+
+    @property
+    def encrypted(self) -> bool:
+        return self._tls is not None
+
+    @property
+    def buffered(self) -> bool:
+        return bool(self._buffer)
+
+    async def read_header(self) -> tuple[Method, int]:
+        """A frame's method, and the length of its message."""
+        code, length = framing.parse_header(await self.read(framing.HEADER.size))
+        if (method := METHODS.get(code)) is None:
+            raise ProtocolError(f"there is no method {code}")
+        return method, length
+
+    async def read(self, count: int) -> bytes:
+        """Memory grows only as bytes arrive, whatever length the client has announced."""
+        while len(self._buffer) < count:
+            await self.fill()
+        data, self._buffer = self._buffer[:count], self._buffer[count:]
+        return data
+
+    async def fill(self) -> None:
+        """Waits for more bytes."""
+        if not self._listening:
+            self._listening = True
+            self._loop.add_reader(self.sock.fileno(), self._on_readable)
+            self.sock.setblocking(True)  # uvloop has just turned that off
+        if self._tls and self._tls.buffered:
+            await asyncio.sleep(0)
+        else:
+            self._readable = self._loop.create_future()
+            await self._readable
+        try:
+            data = self.sock.recv(_READ_BYTES, MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        if not data:
+            raise EOFError
+        self._buffer += data
+
+    async def read_into(self, views: Views, count: int) -> None:
+        views, self._buffer = drain(self._buffer, views)
+        if views and count <= _LOOP_BYTES:
+            with contextlib.suppress(BlockingIOError):
+                views = skip(views, self.sock.recvmsg_into(views[:MAX_VIEWS], 0, MSG_DONTWAIT)[0])
+        if views:
+            await self._in_thread(self._receive, views)
+
+    async def read_ring_into(self, views: Views, ring_fd: int) -> None:
+        await self._in_thread(self._receive_ring, views, ring_fd)
+
+    async def write(self, views: Views, count: int = 0) -> None:
+        if count <= _LOOP_BYTES:
+            try:
+                sent = self.sock.sendmsg(views[:MAX_VIEWS], (), MSG_DONTWAIT)
+            except BlockingIOError:
+                sent = 0
+            views = skip(views, sent)
+        if views:
+            await self._in_thread(self._send, views)
+
+    async def write_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
+        await self._in_thread(self._send_file, fd, extents)
+
+    def abort(self) -> None:
+        """Makes whatever waits on the socket fail, on the loop or in a thread."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._stop_listening()
+        self.sock.close()
+
+    def _on_readable(self) -> None:
+        if self._readable is None or self._readable.done():
+            self._stop_listening()  # or the loop would spin until someone reads
+        else:
+            self._readable.set_result(None)
+
+    def _stop_listening(self) -> None:
+        if self._listening:
+            self._listening = False
+            self._loop.remove_reader(self.sock.fileno())
+
+    async def _in_thread(self, move: Callable[..., None], *args: object) -> None:
+        # Never cancel this wait: the thread would go on using extents that we had released.
+        self.watch.expect_client()
+        await self._movers.run(partial(move, *args))
+
+    def _send(self, views: Views) -> None:
+        for piece in pieces(views, _CALL_BYTES):
+            while piece:
+                piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
+            self.watch.expect_client()
+
+    def _send_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
+        for start, end in extents:
+            while start < end:
+                start += os.sendfile(self.sock.fileno(), fd, start, min(end - start, _CALL_BYTES))
+                self.watch.expect_client()
+
+    def _receive(self, views: Views) -> None:
+        for piece in pieces(views, _CALL_BYTES):
+            while piece:
+                if not (count := self.sock.recvmsg_into(piece[:MAX_VIEWS], 0, MSG_WAITALL)[0]):
+                    raise EOFError
+                piece = skip(piece, count)
+            self.watch.expect_client()
+
+    def _receive_ring(self, views: Views, ring_fd: int) -> None:
+        """Reads the ring with preadv: were it mapped, each client would add to our memory."""
+        slots = list(pieces(views, framing.RING_SLOT_BYTES))
+        for turn, piece in enumerate(slots):
+            if self._buffer:
+                self._buffer = self._buffer[1:]
+            elif not self.sock.recv(1):
+                raise EOFError
+            offset = turn % framing.RING_SLOTS * framing.RING_SLOT_BYTES
+            for start in range(0, len(piece), MAX_VIEWS):
+                offset += os.preadv(ring_fd, piece[start : start + MAX_VIEWS], offset)
+            if turn + framing.RING_SLOTS < len(slots):
+                self.sock.send(framing.DONE)
+            self.watch.expect_client()

@@ -1,0 +1,134 @@
+"""The gate, the meter and the read order, on a made-up clock."""
+
+import heapq
+import math
+
+import numpy as np
+import pytest
+
+from kvstore_server.admission.gate import Gate, Resource
+from kvstore_server.flash.device.scheduler import Meter
+from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue, due_time
+
+CAPACITY = 1e9
+TICK_S = 0.1
+
+
+def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1):
+    """Conversations of five turns. `offered(t, model)` is their load, as a share of capacity.
+
+    Returns, for each tick, the share of capacity that was asked for, and who was let in or not.
+    """
+    rng, gate, turns = np.random.default_rng(0), Gate(headroom, 0.0), []
+    turn_bytes = CAPACITY / 100
+    ticks = int(seconds / TICK_S)
+    load, admitted, refused = np.zeros(ticks), np.zeros((ticks, models)), np.zeros((ticks, models))
+    for tick in range(ticks):
+        gate.update(now := tick * TICK_S, [CAPACITY, math.inf, math.inf])
+        for model in range(models):
+            for _ in range(rng.poisson(offered(now, model) * CAPACITY / (5 * turn_bytes) * TICK_S)):
+                if gate.admit(model):
+                    refused[tick, model] += 1
+                    continue
+                admitted[tick, model] += 1
+                for at in now + np.append(0, rng.uniform(0.5, 1.5, 4).cumsum()) * think_s:
+                    heapq.heappush(turns, (at, model))
+        while turns and turns[0][0] <= now:
+            # The drives cannot do more than their capacity, whatever is asked.
+            if load[tick] < 1:
+                gate.charge(turns[0][1], Resource.FLASH, turn_bytes)
+            load[tick] += turn_bytes / CAPACITY / TICK_S
+            heapq.heappop(turns)
+    return load, admitted, refused
+
+
+def by_second(values, seconds=1):
+    return values.reshape(-1, int(seconds / TICK_S)).mean(axis=1)
+
+
+def test_bursts_within_the_headroom_are_all_admitted():
+    _, admitted, refused = simulate(lambda t, _: 0.84 * (t % 4 < 2), 180)
+    assert admitted.sum() > 1000 and not refused.any()
+
+
+@pytest.mark.parametrize("think_s", [0.2, 2, 20])
+def test_overload_settles_near_the_budget_without_swinging(think_s):
+    load, _, _ = simulate(lambda *_: 3, 400, think_s=think_s)
+    settled = by_second(load, 10)[20:]
+    assert settled.min() > 0.25 and settled.max() < 0.65
+    assert 0.35 < settled.mean() <= 0.52
+
+
+def test_the_gate_reopens_by_itself():
+    _, admitted, refused = simulate(lambda t, _: 3 if t < 60 else 0.3, 150)
+    assert refused[:600].sum() > admitted[:600].sum() and not refused[900:].any()
+
+
+def test_a_new_model_warms_up_beside_one_that_takes_everything():
+    _, admitted, refused = simulate(lambda t, model: [3, 0.08 * (t > 60)][model], 160, models=2)
+    assert refused[600:, 0].sum() > 3 * admitted[600:, 0].sum()
+    assert admitted[:, 1].sum() > 9 * refused[:, 1].sum()
+
+
+def test_a_headroom_of_one_turns_the_gate_off():
+    assert not simulate(lambda *_: 3, 30, headroom=1)[2].any()
+
+
+def test_the_retry_hint_says_when_the_gate_reopens():
+    gate, capacity = Gate(2, 0.0), [CAPACITY, math.inf, math.inf]
+    gate.charge(1, Resource.FLASH, 9 * CAPACITY)
+    gate.update(0.1, capacity)
+    retry_s = gate.admit(1)
+    gate.update(retry_s - 0.2, capacity)
+    assert gate.admit(1) and gate.state == "closed"
+    gate.update(retry_s + 0.2, capacity)
+    assert not gate.admit(1)
+
+
+def test_the_meter_follows_a_slowdown_but_not_a_hiccup():
+    meter, now = Meter(None), 0.0
+
+    def transfer(seconds, times=1):
+        nonlocal now
+        for _ in range(times):
+            meter.record(10**7, now, now := now + seconds, alone=True)
+            now += 0.5  # idle time is not slowness
+
+    transfer(0.01, 5)
+    transfer(3.0)
+    assert meter.bytes_per_s == pytest.approx(1e9)
+    transfer(0.04, 4)
+    assert meter.bytes_per_s == pytest.approx(0.25e9)
+
+
+def test_the_meter_counts_overlapping_transfers_once_and_keeps_to_the_limit():
+    meter, limited = Meter(None), Meter(1e6)
+    for each in meter, limited:
+        each.record(10**7, 0.5, 1.0, alone=False)
+        each.record(10**7, 0.0, 2.0, alone=True)
+    assert (meter.bytes_per_s, limited.bytes_per_s) == (pytest.approx(1e7), 1e6)
+
+
+def test_short_reads_pass_long_ones_but_not_for_ever():
+    long = due_time(0, 1.0, 0, math.inf)
+    assert due_time(0.5, 0.01, 0, math.inf) < long < due_time(5, 0.01, 0, math.inf)
+
+
+def test_a_read_is_not_put_back_past_its_deadline():
+    assert due_time(0, 0.5, 9, 2.0) + 0.5 < 2.0
+
+
+def test_a_client_with_a_backlog_yields_to_one_without():
+    assert due_time(0.1, 0.01, 0, math.inf) < due_time(0, 0.01, 0.5, math.inf)
+
+
+def test_the_queue_runs_the_earliest_drops_the_late_and_holds_background_work():
+    queue = ReadQueue()
+    guess, second, first, late = queue.waiting = [
+        Entry(10**6, b"", due, deadline)
+        for due, deadline in [(BACKGROUND, 9), (2, 9), (1, 9), (0, 1)]
+    ]
+    assert queue.drop_late(1, CAPACITY) == [late]
+    begun = [queue.begin_next(CAPACITY, background=False) for _ in range(3)]
+    assert begun == [first, second, None]
+    assert queue.begin_next(CAPACITY, background=True) is guess
