@@ -21,13 +21,14 @@ from kvstore_server.host import heap, room
 from kvstore_server.host.listeners import abstract_name, listen, listen_locally
 from kvstore_server.monitoring import lane_stats
 from kvstore_server.monitoring.health import Health, State
-from kvstore_server.security import exposure, rereading, tenants
-from kvstore_server.security.certificate import Certificate
+from kvstore_server.security import exposure, tenants
+from kvstore_server.security.credentials import Credentials
 from kvstore_server.settings import Settings
 from kvstore_server.stores import OpenFolder, open_stores
 from kvstore_server.transport.access import Access
 from kvstore_server.transport.framed_server import FramedServer
 from kvstore_server.transport.grpc_server import GrpcServer
+from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,10 @@ async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
     stopping = asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    credentials = Credentials(settings)
+    await credentials.read()
     async with contextlib.AsyncExitStack() as stack:
-        node = Node(settings, stack)
+        node = Node(settings, credentials, stack)
         # Programs that start a node wait for this line.
         print(f"kvstore-server listening on {await node.start(open_folder)}", flush=True)
         for tick in itertools.takewhile(lambda _: not stopping.is_set(), itertools.count()):
@@ -53,19 +56,15 @@ async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
 class Node:
     """Making one checks the settings and takes the ports, before any drive is touched."""
 
-    def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self, settings: Settings, credentials: Credentials, stack: contextlib.AsyncExitStack
+    ) -> None:
         self._settings, self._stack = settings, stack
         exposure.check(settings)
         self._etcd = membership.open_etcd(settings)
-        self._secrets = rereading.Rereader()
-        files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-        self._secrets.follow(files, self._reread_certificate)
-        self._certificate = Certificate.of(settings)
-        if path := settings.tenants:
-            self._secrets.follow([path], lambda: self._access.reread(path))
-        file = tenants.read(path) if path else None
-        self._access = Access(file)
-        self._shares = tenants.divide(settings, file)
+        self._credentials = credentials
+        self._access = Access(credentials.tenants)
+        self._shares = tenants.divide(settings, credentials.tenants)
         ram = sum(share.settings.ram for share in self._shares.values())
         room.require(ram + _TENANT_BYTES * (len(self._shares) - 1), settings.numa_node)
 
@@ -87,7 +86,7 @@ class Node:
             data_host=data_host,
         )
         self._health, self._lanes = Health(), lane_stats.for_each_lane()
-        self._framed_server = FramedServer(self._access, self._certificate, self._lanes)
+        self._framed_server = FramedServer(self._access, credentials.certificate, self._lanes)
 
     async def start(self, open_folder: OpenFolder) -> str:
         """Returns the address. Health checks are answered while the drives are recovered."""
@@ -100,7 +99,9 @@ class Node:
             await stack.enter_async_context(monitor.serving(http, self._health, self._lanes, apis))
         grpc_server = GrpcServer(self._access, self._health, self._lanes["grpc"])
         host, asked_port = split_address(settings.listen)
-        port = await grpc_server.start(join_address(host, asked_port), self._certificate)
+        port = await grpc_server.start(
+            join_address(host, asked_port), self._credentials.certificate
+        )
         stack.push_async_callback(grpc_server.stop)
 
         leftovers = tenants.leftovers(settings, self._shares)
@@ -121,6 +122,7 @@ class Node:
             unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
             apis[name] = Api(store, hello, name, unused)
         self._access.open(apis)
+        self._follow_credentials()
 
         working = {d.number for s in stores.values() for d in s.flash.drives if not d.fault}
         address = membership.public_address(settings, port)
@@ -145,10 +147,14 @@ class Node:
             tenant.api.store.tick()
             tenant.watchdog.check(starved=tenant.api.store.ram.starved)
         if sweep:
-            self._secrets.check()
             self._framed_server.sweep()
             heap.trim()
 
-    def _reread_certificate(self) -> None:
-        if self._certificate:
-            self._certificate.reread()
+    def _follow_credentials(self) -> None:
+        credentials, tasks = self._credentials, Tasks()
+        for work in (
+            credentials.follow_certificate(),
+            credentials.follow_tenants(self._access.update),
+        ):
+            # A stop does not wait for them to end, since closing a file that hangs may hang too.
+            self._stack.callback(tasks.start(work).cancel)

@@ -1,5 +1,6 @@
 """The daemon's settings: flags, then KVSTORE_* variables, then the --config file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -142,11 +143,13 @@ def explain(problem: Any) -> str:
     return f"{problem['msg'].lower()}, not {problem['input']!r}"
 
 
-def read_toml(path: Path, flag: str) -> dict[str, Any]:
+def unreadable(path: Path, flag: str, error: OSError) -> SetupError:
+    return SetupError(f"cannot read {flag} {str(path)!r}: {error.strerror}")
+
+
+def parse_toml(path: Path, flag: str, raw: bytes) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"cannot read {flag} {str(path)!r}: {error.strerror}") from None
+        return tomllib.loads(re.sub("\r\n?", "\n", raw.decode("utf-8-sig")))  # any line end
     except ValueError as error:
         raise SetupError(f"{flag} {str(path)!r} is not TOML in UTF-8: {error}") from None
 
@@ -157,7 +160,10 @@ def respelled(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    table = read_toml(path, "--config")
+    try:
+        table = parse_toml(path, "--config", path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, "--config", error) from None
     settings = respelled(table)
     if len(settings) < len(table):
         raise SetupError(f"--config {str(path)!r} gives one setting under two spellings; keep one")

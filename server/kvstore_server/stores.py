@@ -40,7 +40,7 @@ _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
 async def open_stores(
     shares: Mapping[str, Share], open_folder: OpenFolder = Files, link: Link = _NO_LINK
 ) -> AsyncIterator[dict[str, Store]]:
-    key = read_key(next(iter(shares.values())).settings.encryption_key)
+    key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
     # A refusal comes before any change, or a new tenant's folder would be made with a wrong key.
     for name, share in shares.items():

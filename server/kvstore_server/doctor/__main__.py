@@ -1,5 +1,6 @@
 """Takes the node's flags as JSON, and prints the findings as JSON."""
 
+import asyncio
 import json
 import signal
 import sys
@@ -13,15 +14,15 @@ from kvstore_server.doctor.finding import Finding
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.format.keyfile import read_key
 from kvstore_server.security import exposure, tenants
-from kvstore_server.security.certificate import Certificate
+from kvstore_server.security.credentials import Credentials
 
 
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     try:
         settings = config_module.load(flags, config)
-        file = tenants.read(settings.tenants) if settings.tenants else None
-        shares = tenants.divide(settings, file)
-        Certificate.of(settings)
+        credentials = Credentials(settings)
+        asyncio.run(credentials.read())
+        shares = tenants.divide(settings, credentials.tenants)
         read_key(settings.encryption_key)
     except SetupError as error:
         yield Finding.refusal("settings", error)

@@ -1,36 +1,22 @@
 """The node's TLS identity, in the forms that gRPC and the `tcp` lane need."""
 
-import logging
+import contextlib
+import os
 import ssl
-from pathlib import Path
-from typing import Any, NoReturn, Self
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import grpc
 
 from kvstore_server.errors import SetupError
-from kvstore_server.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 class Certificate:
-    """With `client_ca`, each client must show a certificate too."""
+    """Takes PEM. With `client_ca`, each client must show a certificate too."""
 
-    def __init__(self, chain: Path, key: Path, client_ca: Path | None) -> None:
-        self._chain, self._key, self._client_ca = chain, key, client_ca
-        self._load()
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self | None:
-        if settings.tls_cert and settings.tls_key:
-            return cls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-        if settings.tls_cert or settings.tls_key or settings.tls_client_ca:
-            raise SetupError("TLS needs both --tls-cert and --tls-key")
-        return None
-
-    def reread(self) -> None:
-        self._load()
-        log.info("new connections get the certificate in %r", str(self._chain))
+    def __init__(self, chain: bytes, key: bytes, client_ca: bytes | None = None) -> None:
+        self._checks_clients = client_ca is not None
+        self.replace(chain, key, client_ca)
 
     def for_grpc(self) -> grpc.ServerCredentials:
         given = self._for_grpc
@@ -40,37 +26,40 @@ class Certificate:
             before, given = given, self._for_grpc
             return None if given is before else given
 
-        return grpc.dynamic_ssl_server_credentials(given, changed, self._client_ca is not None)
+        return grpc.dynamic_ssl_server_credentials(given, changed, self._checks_clients)
 
-    def _load(self) -> None:
+    def replace(self, chain: bytes, key: bytes, client_ca: bytes | None = None) -> None:
+        """New connections get these. If they are bad, it raises and keeps the old ones."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.num_tickets = 0
-        chain, key = _read(self._chain, "--tls-cert"), _read(self._key, "--tls-key")
-        client_ca = _read(self._client_ca, "--tls-client-ca") if self._client_ca else None
         try:
-            context.load_cert_chain(self._chain, self._key, _no_passphrase)
+            with _as_file(chain) as chain_file, _as_file(key) as key_file:
+                context.load_cert_chain(chain_file, key_file, _no_passphrase)
         except OSError as error:
             mismatch = getattr(error, "reason", "") == "KEY_VALUES_MISMATCH"
             cause = "do not belong together" if mismatch else "are not a certificate and key in PEM"
             raise SetupError(f"--tls-cert and --tls-key {cause}") from None
         if not _suits_grpc(chain):
             raise SetupError("--tls-cert must have an RSA or ECDSA key, as gRPC takes no other")
-        if self._client_ca:
+        if client_ca is not None:
             context.verify_mode = ssl.CERT_REQUIRED
             try:
-                context.load_verify_locations(self._client_ca)
+                with _as_file(client_ca) as file:
+                    context.load_verify_locations(file)
             except OSError:
                 raise SetupError("--tls-client-ca is not a certificate in PEM") from None
         self.for_tcp = context
         self._for_grpc = grpc.ssl_server_certificate_configuration([(key, chain)], client_ca)
 
 
-def _read(path: Path, flag: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"cannot read {flag} {str(path)!r}: {error.strerror}") from None
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` loads only from paths, and the real files may hang. This one is in memory."""
+    with open(os.memfd_create("pem"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _suits_grpc(chain: bytes) -> bool:

@@ -26,7 +26,7 @@ from kvstore_server.settings import (
     DriveSpec,
     Settings,
     explain,
-    read_toml,
+    parse_toml,
     respelled,
 )
 
@@ -79,9 +79,9 @@ class TenantsFile(_Table):
         return self
 
 
-def read(path: Path) -> TenantsFile:
+def parse(path: Path, raw: bytes) -> TenantsFile:
     try:
-        return TenantsFile.model_validate(read_toml(path, "--tenants"))
+        return TenantsFile.model_validate(parse_toml(path, "--tenants", raw))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(part for part in problem["loc"] if isinstance(part, str))

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from pathlib import Path
 
 from kvstore import AccessError, ProtocolError, protocol
 from kvstore.protocol import Method
@@ -93,11 +92,10 @@ class Access:
             "the node does not know this token" if token else "the node needs a token"
         )
 
-    def reread(self, path: Path) -> None:
-        self._adopt(file := tenants_file.read(path))
-        log.info("took up the tokens in %r", str(path))
+    def update(self, file: tenants_file.TenantsFile) -> None:
+        self._adopt(file)
         if self._at_start and _quotas(file) != _quotas(self._at_start):
-            log.warning("new tenants and changed quotas in %r wait for a restart", str(path))
+            log.warning("new tenants and changed quotas in --tenants wait for a restart")
 
     def _adopt(self, file: tenants_file.TenantsFile) -> None:
         wanted, names = {}, tuple(self.tenants)

@@ -12,11 +12,7 @@ CLEAN = 'admin_token = "root"\n\n[tenants.a]\ntoken = "Secret"\nram = "64GiB"\n'
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text):
-        (tmp_path / "tenants.toml").write_bytes(text.encode())
-        return tenants.read(tmp_path / "tenants.toml")
-
-    return read
+    return lambda text: tenants.parse(tmp_path / "tenants.toml", text.encode())
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def strangers(tmp_path_factory):
 @contextlib.contextmanager
 def tls_pair(secrets):
     """Little fits between the two, so a send often has to wait."""
-    identity = Certificate(secrets.folder / "node.pem", secrets.folder / "node.key", None)
+    identity = Certificate(
+        *((secrets.folder / f"node.{end}").read_bytes() for end in ("pem", "key"))
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 * KIB)
         near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
