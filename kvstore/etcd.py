@@ -1,6 +1,8 @@
 """The few calls to etcd that membership needs, over its JSON gateway.
 
 A cluster is the keys /kvstore/CLUSTER/nodes/ADDRESS, each under its node's lease.
+
+No library serves: aetcd has no TLS, and etcd3gw takes no password and only one endpoint.
 """
 
 import base64
