@@ -6,11 +6,13 @@ import os
 import resource
 import sys
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import typer
 import uvloop
+from pydantic.fields import FieldInfo
 from typer import Option
 
 from kvstore.commands import Version, new_app, run_command
@@ -24,102 +26,35 @@ from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.host import heap, numa
 from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants
-from kvstore_server.settings import Settings
+from kvstore_server.settings import Settings, flag_name
 
 app = new_app()
 
 
-def _text(metavar: str, description: str) -> Any:
-    return Option(metavar=metavar, help=description, show_default=False)
+def _flag_for(name: str, setting: FieldInfo) -> Parameter:
+    """A flag's value stays text, so that Settings checks it as it does a variable's."""
+    kinds: dict[Any, Any] = {bool: bool, list: list[str]}
+    kind = kinds.get(get_origin(setting.annotation) or setting.annotation, str)
+    option = Option(
+        flag_name(name), metavar=setting.title, help=setting.description, show_default=False
+    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+
+
+def _with_flags_of_settings(command: Any) -> Any:
+    """Typer makes flags from a signature. This puts the settings there, in place of `**flags`."""
+    *own, _ = signature(command).parameters.values()
+    fields = Settings.model_fields.items()
+    parameters = [*(_flag_for(name, field) for name, field in fields if field.description), *own]
+    command.__signature__ = Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 @app.command()
+@_with_flags_of_settings
 def serve(
-    context: typer.Context,
-    listen: Annotated[
-        str | None, _text("HOST:PORT", "gRPC address. Default 127.0.0.1:7400.")
-    ] = None,
-    ram: Annotated[
-        str | None, _text("SIZE", "RAM for blocks, taken at start. Default 1GiB.")
-    ] = None,
-    drive: Annotated[
-        list[str] | None, _text("FOLDER:SIZE", "A drive to stripe over. Repeat it for each one.")
-    ] = None,
-    max_blocks: Annotated[
-        str | None,
-        _text(
-            "N", "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more."
-        ),
-    ] = None,
-    max_age: Annotated[
-        str | None, _text("DURATION", "Expire each block this long after it was stored: 12h, 7d.")
-    ] = None,
-    eviction: Annotated[
-        str | None, _text("POLICY", "adaptive, the default, or lru to compare it with.")
-    ] = None,
-    drive_limit: Annotated[
-        str | None, _text("RATE", "Cap on each drive's bandwidth, such as 200MB/s.")
-    ] = None,
-    drive_write_budget: Annotated[
-        str | None, _text("SIZE", "The most to write to each drive in a day (UTC).")
-    ] = None,
-    encryption_key: Annotated[
-        str | None, _text("FILE", "Encrypt the drives with this key: 64 hex digits.")
-    ] = None,
-    headroom: Annotated[
-        str | None,
-        _text(
-            "X", "Bandwidth kept for bursts, as a multiple of average demand. Default 2; 1 is off."
-        ),
-    ] = None,
-    link_speed: Annotated[
-        str | None, _text("RATE", "Such as 25Gbit/s. Default: what the system reports.")
-    ] = None,
-    tcp_port: Annotated[
-        str | None, _text("PORT", "Port of the tcp lane, for a firewall. Default: any free one.")
-    ] = None,
-    socket: Annotated[
-        str | None, _text("PATH", "Unix socket of the shm lane, to share between containers.")
-    ] = None,
-    node_id: Annotated[
-        str | None, _text("NAME", "Places blocks in a cluster. Default: the one on the drives.")
-    ] = None,
-    advertise: Annotated[
-        str | None, _text("HOST[:PORT]", "Where clients should reach this node, if not --listen.")
-    ] = None,
-    etcd: Annotated[
-        str | None, _text("HOST:PORT,...", "Register in this etcd, for etcd:// clients.")
-    ] = None,
-    cluster: Annotated[str | None, _text("NAME", "The cluster in etcd. Default: default.")] = None,
-    etcd_ca: Annotated[str | None, _text("FILE", "Use TLS to etcd, and trust this CA.")] = None,
-    etcd_cert: Annotated[str | None, _text("FILE", "A client certificate for etcd.")] = None,
-    etcd_key: Annotated[str | None, _text("FILE", "That certificate's key.")] = None,
-    etcd_user: Annotated[
-        str | None, _text("NAME", "A user of etcd. Its password is KVSTORE_ETCD_PASSWORD.")
-    ] = None,
-    numa_node: Annotated[
-        str | None, _text("N", "Keep the threads and memory on this NUMA node.")
-    ] = None,
-    tenants: Annotated[
-        str | None, _text("FILE", "Tokens and quotas, in TOML. `kvstore secrets` makes one.")
-    ] = None,
-    tls_cert: Annotated[str | None, _text("FILE", "Use TLS, with this certificate chain.")] = None,
-    tls_key: Annotated[str | None, _text("FILE", "That certificate's key.")] = None,
-    tls_client_ca: Annotated[
-        str | None, _text("FILE", "Admit only clients with a certificate from this CA.")
-    ] = None,
-    allow_unauthenticated: Annotated[
-        bool,
-        Option("--allow-unauthenticated", help="Let anyone on the network read, write and erase."),
-    ] = False,
-    allow_unencrypted: Annotated[
-        bool,
-        Option("--allow-unencrypted", help="Send blocks and tokens over the network in the clear."),
-    ] = False,
-    metrics: Annotated[
-        str | None, _text("HOST:PORT", "Serve /metrics, /healthz and /readyz here, over HTTP.")
-    ] = None,
-    log_level: Annotated[str | None, _text("LEVEL", "debug, info, warning or error.")] = None,
+    *,
     config: Annotated[
         Path | None,
         Option(metavar="FILE", envvar="KVSTORE_CONFIG", help="TOML file with any of these flags."),
@@ -128,19 +63,16 @@ def serve(
         bool, Option("--check", help="Verify every block on the drives, change nothing, and exit.")
     ] = False,
     version: Version = False,
+    **flags: Any,
 ) -> None:
     """A kvstore node: KV-cache blocks in RAM and on striped flash.
 
     Each setting is also a KVSTORE_* variable, such as KVSTORE_RAM. Flags come first, then
     variables, then the file.
     """
-    flags = {
-        k: v
-        for k, v in context.params.items()
-        if k in Settings.model_fields and v not in (None, (), False)
-    }
+    given = {name: value for name, value in flags.items() if value is not None}
     try:
-        settings = config_module.load(flags, config)
+        settings = config_module.load(given, config)
         logs.configure(settings.log_level)
         if check:
             raise typer.Exit(_check(settings))

@@ -52,42 +52,100 @@ def _host_or_address(text: str) -> str:
     return _address(text if ":" in text and not text.endswith("]") else f"{text}:0")
 
 
+def _flag(default: Any, value_name: str, description: str, **limits: Any) -> Any:
+    """A setting that is a flag too. `--help` shows the name of its value, and the description."""
+    return Field(default, title=value_name, description=description, **limits)
+
+
 class Settings(BaseSettings):
+    """Each setting is declared here alone. Its flag, variable and config key follow from it."""
+
     model_config = SettingsConfigDict(env_prefix="KVSTORE_", env_ignore_empty=True)
 
-    listen: Annotated[str, AfterValidator(_address)] = DEFAULT_ADDRESS
-    ram: Size = Size(1 << 30)
-    drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = []
-    max_blocks: int | None = Field(None, ge=1, lt=2**31 - 1)
-    max_age: Duration | None = None
-    eviction: Literal["adaptive", "lru"] = "adaptive"
-    drive_limit: Rate | None = None
-    drive_write_budget: Size | None = None
-    encryption_key: Path | None = None
-    headroom: float = Field(2, ge=1, le=100)
-    link_speed: Rate | None = None
-    tcp_port: int = Field(0, ge=0, lt=65536)
-    socket: Path | None = None
-    node_id: str | None = Field(None, pattern=f"^{NODE_ID}$")
-    advertise: Annotated[str, AfterValidator(_host_or_address)] | None = None
-    etcd: str | None = None
-    cluster: str = "default"
-    etcd_ca: Path | None = None
-    etcd_cert: Path | None = None
-    etcd_key: Path | None = None
-    etcd_user: str | None = None
+    listen: Annotated[str, AfterValidator(_address)] = _flag(
+        DEFAULT_ADDRESS, "HOST:PORT", "gRPC address. Default 127.0.0.1:7400."
+    )
+    ram: Size = _flag(Size(1 << 30), "SIZE", "RAM for blocks, taken at start. Default 1GiB.")
+    drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = _flag(
+        [], "FOLDER:SIZE", "A drive to stripe over. Repeat it for each one."
+    )
+    max_blocks: int | None = _flag(
+        None,
+        "N",
+        "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more.",
+        ge=1,
+        lt=2**31 - 1,
+    )
+    max_age: Duration | None = _flag(
+        None, "DURATION", "Expire each block this long after it was stored: 12h, 7d."
+    )
+    eviction: Literal["adaptive", "lru"] = _flag(
+        "adaptive", "POLICY", "adaptive, the default, or lru to compare it with."
+    )
+    drive_limit: Rate | None = _flag(
+        None, "RATE", "Cap on each drive's bandwidth, such as 200MB/s."
+    )
+    drive_write_budget: Size | None = _flag(
+        None, "SIZE", "The most to write to each drive in a day (UTC)."
+    )
+    encryption_key: Path | None = _flag(
+        None, "FILE", "Encrypt the drives with this key: 64 hex digits."
+    )
+    headroom: float = _flag(
+        2,
+        "X",
+        "Bandwidth kept for bursts, as a multiple of average demand. Default 2; 1 is off.",
+        ge=1,
+        le=100,
+    )
+    link_speed: Rate | None = _flag(
+        None, "RATE", "Such as 25Gbit/s. Default: what the system reports."
+    )
+    tcp_port: int = _flag(
+        0, "PORT", "Port of the tcp lane, for a firewall. Default: any free one.", ge=0, lt=65536
+    )
+    socket: Path | None = _flag(
+        None, "PATH", "Unix socket of the shm lane, to share between containers."
+    )
+    node_id: str | None = _flag(
+        None,
+        "NAME",
+        "Places blocks in a cluster. Default: the one on the drives.",
+        pattern=f"^{NODE_ID}$",
+    )
+    advertise: Annotated[str, AfterValidator(_host_or_address)] | None = _flag(
+        None, "HOST[:PORT]", "Where clients should reach this node, if not --listen."
+    )
+    etcd: str | None = _flag(None, "HOST:PORT,...", "Register in this etcd, for etcd:// clients.")
+    cluster: str = _flag("default", "NAME", "The cluster in etcd. Default: default.")
+    etcd_ca: Path | None = _flag(None, "FILE", "Use TLS to etcd, and trust this CA.")
+    etcd_cert: Path | None = _flag(None, "FILE", "A client certificate for etcd.")
+    etcd_key: Path | None = _flag(None, "FILE", "That certificate's key.")
+    etcd_user: str | None = _flag(
+        None, "NAME", "A user of etcd. Its password is KVSTORE_ETCD_PASSWORD."
+    )
     etcd_password: SecretStr | None = None  # no flag, which every user of the host could read
-    numa_node: int | None = Field(None, ge=0)
-    tenants: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
-    allow_unauthenticated: bool = False
-    allow_unencrypted: bool = False
-    metrics: Annotated[str, AfterValidator(_address)] | None = None
+    numa_node: int | None = _flag(None, "N", "Keep the threads and memory on this NUMA node.", ge=0)
+    tenants: Path | None = _flag(
+        None, "FILE", "Tokens and quotas, in TOML. `kvstore secrets` makes one."
+    )
+    tls_cert: Path | None = _flag(None, "FILE", "Use TLS, with this certificate chain.")
+    tls_key: Path | None = _flag(None, "FILE", "That certificate's key.")
+    tls_client_ca: Path | None = _flag(
+        None, "FILE", "Admit only clients with a certificate from this CA."
+    )
+    allow_unauthenticated: bool = _flag(
+        False, "", "Let anyone on the network read, write and erase."
+    )
+    allow_unencrypted: bool = _flag(
+        False, "", "Send blocks and tokens over the network in the clear."
+    )
+    metrics: Annotated[str, AfterValidator(_address)] | None = _flag(
+        None, "HOST:PORT", "Serve /metrics, /healthz and /readyz here, over HTTP."
+    )
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
-    ] = "info"
+    ] = _flag("info", "LEVEL", "debug, info, warning or error.")
 
     @property
     def block_limit(self) -> int:
@@ -115,6 +173,10 @@ class Settings(BaseSettings):
         return value
 
 
+def flag_name(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
 def load(flags: dict[str, Any], config: Path | None) -> Settings:
     from_file = _read_config(config) if config else {}
     from_environment = EnvSettingsSource(Settings)()
@@ -124,7 +186,7 @@ def load(flags: dict[str, Any], config: Path | None) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         source = (
-            f"--{name.replace('_', '-')}"
+            flag_name(name)
             if name in flags
             else f"KVSTORE_{name.upper()}"
             if name in from_environment
