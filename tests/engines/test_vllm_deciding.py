@@ -101,6 +101,20 @@ def test_always_load_ignores_the_times(gpu_with_a_hit, link):
     assert [loads(engine, prompt) for _ in range(2)] == [True] * 2
 
 
+def test_a_request_that_resumes_is_not_timed_as_a_prefill(gpu_with_a_hit, monkeypatch):
+    engine, _ = gpu_with_a_hit()
+    running = engine.add(new_prompt(1000), 30, {"kvstore_save": False})
+    engine.run(lambda: len(running.tokens) > 3)
+    engine.core.pause_scheduler("keep", clear_cache=False)
+    engine.run(lambda: not engine.core.batch_queue)
+    engine.core.pause_scheduler("keep")
+    engine.core.resume_scheduler()
+    timed = []
+    monkeypatch.setattr(PrefillRate, "began", lambda _, *prefill: timed.append(prefill))
+    engine.settle()
+    assert running.computed_tokens > 2000 and not timed
+
+
 seconds = st.floats(0.001, 100)
 timed_loads = st.lists(st.tuples(st.integers(0, 5000), seconds), min_size=1, max_size=10)
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import pytest
 import torch
+from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvstore_client import Client, staging
@@ -199,6 +200,12 @@ def test_routed_expert_output_is_refused(stand_in, store):
 
 
 @newest_only
-def test_look_ahead_is_denied(stand_in, store):
-    connector = stand_in(store.address).scheduler.connector
-    assert not connector.supports_lookahead_block_hashes(connector._kv_transfer_config)
+def test_vllm_is_told_that_keys_do_not_look_ahead(stand_in, store, monkeypatch):
+    scheduler, warnings = stand_in(store.address).scheduler, []
+    monkeypatch.setattr(factory.logger, "warning", lambda text, *_: warnings.append(text))
+    config = scheduler.vllm_config
+    monkeypatch.setattr(type(config), "num_hash_lookahead_tokens", 1)
+    vars(config).pop("num_hash_lookahead_tokens", None)
+    arguments = config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config
+    factory.KVConnectorFactory.create_connector(*arguments).shutdown()
+    assert any("does not support hash lookahead" in text for text in warnings)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvstore_client import Client
+from kvstore_client.metrics import problems
 from tests.engines.vllm_models import new_prompt
 from tests.engines.vllm_stand_in import BLOCK_TOKENS
 from tests.engines.vllm_stand_in_worker import OLDEST
@@ -91,13 +92,38 @@ def test_a_save_may_outlast_the_timeout_while_its_blocks_keep_coming(pair, saves
 def test_a_prefiller_that_never_saves_costs_at_most_the_timeout(pair, saves):
     prefiller, decoder = pair()
     saves.delay_s, prompts = 600, [new_prompt(100) for _ in range(10)]
-    promises = [prefill(prefiller, prompt) for prompt in prompts]
+    prefills = [prefiller.add(prompt, 1, TO_PREFILLER) for prompt in prompts]
+    prefiller.run(lambda: all(answer.finished for answer in prefills))
+    promises, timeouts = [answer.kv_transfer_params for answer in prefills], problems["timeouts"]
     started = time.monotonic()
     answers = [decoder.add(*request) for request in zip(prompts, [1] * 10, promises, strict=True)]
     decoder.run(lambda: all(answer.computed_tokens for answer in answers))
     assert TIMEOUT_S / 2 < time.monotonic() - started < TIMEOUT_S
     decoder.settle()
     assert decoder.stats["failed_handovers"] == 10
+    assert problems["timeouts"] == timeouts, "the store is not to blame"
+
+
+def test_a_prefiller_slows_down_to_the_pace_of_its_saves(pair, saves):
+    prefiller, decoder = pair(engine_options={"max_num_batched_tokens": 128}, step_s=0.05)
+    saves.delay_s = 0.2
+    prefills = [prefiller.add(new_prompt(128), 1, TO_PREFILLER) for _ in range(30)]
+    while prefills:
+        prefiller.step()
+        decoder.step()
+        for answer in [answer for answer in prefills if answer.finished]:
+            prefills.remove(answer)
+            decoder.add(answer.request.prompt_token_ids, 1, answer.kv_transfer_params)
+    decoder.settle()
+    assert (decoder.stats["handovers"], decoder.stats["failed_handovers"]) == (30, 0)
+
+
+def test_another_connectors_handover_is_not_held_up(pair, saves):
+    prefiller, decoder = pair()
+    saves.delay_s, prompt = 600, new_prompt(100)
+    timed(decoder, prompt, prefill(prefiller, prompt) | {"remote_engine_id": "prefiller"})
+    decoder.settle()
+    assert decoder.stats["handovers"] == 0
 
 
 def test_a_handover_does_not_queue_behind_other_saves(stand_in, store, monkeypatch):

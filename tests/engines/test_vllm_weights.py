@@ -4,6 +4,8 @@ The stand-in's one weight is in every slot that it writes, so a block from other
 read, which fails `settle`.
 """
 
+import time
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from kvstore_client.engines.vllm import weights
 from tests.engines.vllm_models import new_prompt
+from tests.engines.vllm_stand_in_worker import OLDEST
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
@@ -26,9 +29,9 @@ def shares(writer, reader):
     return computed == 1
 
 
-def pause(engine, meanwhile=lambda: None):
+def pause(engine, meanwhile=lambda: None, **options):
     engine.settle()
-    engine.core.pause_scheduler()
+    engine.core.pause_scheduler(**options)
     meanwhile()
     engine.core.resume_scheduler()
 
@@ -37,13 +40,21 @@ def reload(engine, weight):
     engine.core.collective_rpc("reload_weights", args=(weight,))
 
 
-def test_a_pause_does_not_end_sharing(engines):
+each_pause = pytest.mark.parametrize(
+    "options", [{}, {"clear_cache": False}, *[{"reset_connector": False}] * (not OLDEST)], ids=str
+)
+
+
+@each_pause
+def test_a_pause_does_not_end_sharing(engines, options):
     one, other = engines
     assert shares(other, one)
-    pause(one)
+    pause(one, **options)
     assert shares(other, one)
-    pause(one)
-    assert shares(one, other)
+    pause(one, **options)
+    one.generate(prompt := new_prompt(161), 8)
+    one.settle()
+    assert other.generate(prompt).computed_tokens == 1
 
 
 @pytest.mark.parametrize("paused", [True, False])
@@ -54,7 +65,6 @@ def test_nor_does_a_reload_of_the_same_weights(engines, paused):
         pause(one, lambda: reload(one, 0))
     else:
         reload(one, 0)
-        one.generate(new_prompt(5))  # only a step can tell the scheduler of it
     assert shares(other, one)
     assert shares(one, other)
 
@@ -76,23 +86,43 @@ def test_going_back_to_the_first_weights_finds_their_blocks(engines):
     one.settle()
 
 
-def test_a_change_that_no_method_announces_is_found_after_a_pause(engines):
+@each_pause
+def test_a_change_that_no_method_announces_is_found_after_a_pause(engines, options):
     one, other = engines
-    pause(one, lambda: one.workers[-1].get_model().weight.fill_(1))
-    assert not shares(other, one) and not shares(one, other)
+    assert shares(other, one)
+    pause(one, lambda: one.workers[-1].get_model().weight.fill_(1), **options)
+    assert not shares(one, other) and not shares(other, one)
 
 
-@pytest.mark.parametrize("steps", [1, 2, 3, 30])
-def test_blocks_left_from_other_weights_are_not_shared(engines, steps):
+def test_an_update_and_a_reset_need_no_pause(engines):
+    for engine in engines:
+        engine.generate(new_prompt(161))
+        engine.settle()
+        reload(engine, 1)
+        engine.forget()
+        engine.add(new_prompt(161))
+        time.sleep(
+            0.1
+        )  # so that it is looked up, and runs before the scheduler hears of the update
+        engine.settle()
+    assert shares(*engines)
+
+
+@pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 30])
+def test_blocks_left_from_other_weights_are_not_shared(engines, steps, reset):
     """Without a pause, vLLM keeps its own cache and its running requests across an update."""
     one, other = engines
     one.generate(new_prompt(5))
     reload(one, 1)
     running = one.add(prompt := new_prompt(161), 40)
+    time.sleep(0.1)  # for its lookup
     for _ in range(steps):
         one.step()
     one.core.collective_rpc("synchronize_device")
     reload(one, 0)
+    if reset:
+        one.core.reset_prefix_cache(reset_connector=True)  # which fails, as a request is running
     one.run(lambda: running.finished)
     one.generate(prompt + running.tokens)
     one.run(lambda: not one.busy)

@@ -80,7 +80,7 @@ class StandInWorker:
     def reload_weights(self, weight=0):
         self._model.weight.fill_(weight)
 
-    update_weights = reload_weights
+    update_weights = finish_weight_update = reload_weights
 
     def get_kv_cache_layer_configs(self):
         return {name: self._describe_layer(window) for name, window in self._windows.items()}
@@ -120,6 +120,7 @@ class StandInWorker:
         return SimpleNamespace(language_model=0.0, encoder=0.0)
 
     def notify_kv_cache_ready(self):
+        self.synchronize_device()
         self.connector.on_kv_cache_ready()
 
     def get_kv_connector_handshake_metadata(self):

@@ -100,7 +100,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.holds.will_free_blocks()
 
     def reset_cache(self) -> bool:
-        """Every pause and sleep calls this, in case the weights change before the next step."""
+        """vLLM's sign that the weights may change. Whether they have is for the workers to find."""
         self._scheduler.epoch.doubt()
         return True
 
@@ -108,6 +108,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
+
+    def on_kv_cache_ready(self) -> None:
+        self._worker.end_start_up()
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()

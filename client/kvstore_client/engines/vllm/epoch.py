@@ -1,9 +1,12 @@
 """The part of each key that follows the engine's weights, which can change while it runs.
 
-    known ----- the caches are reset, or a worker sees an update -----> in doubt
-    in doubt -- a request needs the model, so each worker hashes its weights --> known
+    known ------ a pause, a sleep, a reset of the caches or an update -------> in doubt
+    in doubt --- a request needs the model, so each worker hashes its weights --> known
 
-Nothing is looked up, loaded or saved while it is in doubt.
+Nothing is looked up or saved while it is in doubt.
+
+vLLM keeps its own cache across an update, and would save those blocks as if the new weights had
+made them. So after a change, the engine has keys of its own until that cache has been empty.
 """
 
 import uuid
@@ -17,45 +20,51 @@ from kvstore_client.engines.vllm.metrics import logger
 class Epoch:
     def __init__(self, pool: Any, workers: int) -> None:
         self.check = 0  # the number of the last one that the workers were asked for
-        self._needed = 0
+        self._needed_check = 0
+        self._unanswered: set[int] = set()  # the ranks that have yet to answer that one
         self._pool = pool
-        self._workers = workers
-        self._answers: dict[int, str] = {}  # to the needed check, by rank
-        self._known = True
-        self._weights = ""  # empty for those that the engine started with
-        self._name = ""
+        self._weights = dict.fromkeys(range(workers), "")  # by rank; empty if never changed
+        self._shared_name = self._private_name = ""
+        self._changed_at = 0  # the first step with the present weights
+        self._empty_at = 0  # the last step that began with nothing in the engine's cache
 
     @property
     def name(self) -> str | None:
         """None while in doubt."""
-        if not self._known:
+        if self._unanswered:
             return None
-        if self._name != self._weights and self._cache_is_empty():
-            self._name = self._weights
-        return self._name
+        return self._shared_name if self._empty_at >= self._changed_at else self._private_name
 
     def doubt(self) -> None:
-        self._needed, self._known = self._needed + 1, False
-        self._answers.clear()
+        self._needed_check += 1
+        self._unanswered = set(self._weights)
 
-    def settle_soon(self) -> None:
-        """Call this when the model is about to run. A sleeping engine cannot read its weights."""
-        self.check = self._needed
+    def before_admission(self, step: int) -> None:
+        """A request is about to be given blocks in this step."""
+        self.before_forward()
+        if not self._pool.get_usage() and not len(self._pool.cached_block_hash_to_block):
+            self._empty_at = step
+
+    def before_forward(self) -> None:
+        """Only now are the workers asked, since a sleeping engine cannot read its weights."""
+        self.check = self._needed_check
 
     def receive(self, report: Report) -> None:
-        self._answers |= {w.rank: w.name for w in report.weights if w.check == self._needed}
-        if not self._known and len(self._answers) == self._workers:
-            self._settle(digest(self._answers) if any(self._answers.values()) else "")
-        if self._needed in report.updated_since:
+        for answer in report.weights:
+            if answer.name != self._weights[answer.rank]:
+                self._change(answer.rank, answer.name, answer.step)
+            if answer.check == self._needed_check:
+                self._unanswered.discard(answer.rank)
+        if self._needed_check in report.outdated_checks:
             self.doubt()
 
-    def _settle(self, weights: str) -> None:
-        self._known = True
-        if weights != self._weights:
-            # The engine's own cache may hold blocks from the old weights, and would save them. So
-            # until that has been emptied, it uses keys that no other engine has.
-            self._weights, self._name = weights, uuid.uuid4().hex
+    def _change(self, rank: int, name: str, step: int) -> None:
+        if step > self._changed_at:
             logger.info("kvstore: the weights have changed, and so have this engine's keys")
-
-    def _cache_is_empty(self) -> bool:
-        return not self._pool.get_usage() and not len(self._pool.cached_block_hash_to_block)
+            if step > self._empty_at:
+                logger.warning(
+                    "kvstore: this engine shares nothing until its prefix cache is reset"
+                )
+        self._weights[rank], self._changed_at = name, max(self._changed_at, step)
+        self._shared_name = digest(self._weights) if any(self._weights.values()) else ""
+        self._private_name = uuid.uuid4().hex

@@ -18,7 +18,7 @@ from kvstore_client.engines.vllm.chain import Chain
 
 _PARAMETER = "kvstore_promise"
 _POLL_S = 0.002  # between two questions to the store, however many requests are waiting
-_WAIT_SHARE = 0.9  # of the timeout; the rest is for looking up the blocks that did arrive
+_SPARE = 0.05  # of the timeout: for the last poll, and again for looking up what did arrive
 
 
 def transfer_parameter(request: Request, name: str, default: Any = None) -> Any:
@@ -40,6 +40,8 @@ class Promise(NamedTuple):
 
     @classmethod
     def given_to(cls, request: Request) -> Self | None:
+        if transfer_parameter(request, "remote_engine_id"):  # another connector hands it over
+            return None
         match transfer_parameter(request, _PARAMETER):
             case {"tokens": int(tokens), "seal": str(seal)} if tokens > 0:
                 return cls(tokens, seal)
@@ -65,17 +67,17 @@ class Arrivals:
         """
         self._waiters.add(threading.get_ident())
         try:
-            first_look = True
-            while (left_s := since + _WAIT_SHARE * self._timeout_s - time.monotonic()) > 0:
-                held = self._client.contains(keys, timeout=Deadline(left_s))
+            first_look, spare_s = True, _SPARE * self._timeout_s
+            while (left_s := since + self._timeout_s - time.monotonic()) > 2 * spare_s:
+                held = self._client.contains(keys, timeout=Deadline(left_s - spare_s))
                 if held.all():
                     return self._timeout_s
                 if held.any() and not first_look:
                     since = time.monotonic()
                 keys, first_look = keys[~held], False
-                if self._closed.wait(min(_POLL_S * len(self._waiters), left_s / 2)):
+                if self._closed.wait(min(_POLL_S * len(self._waiters), left_s - 2 * spare_s)):
                     break
-            return (1 - _WAIT_SHARE) * self._timeout_s
+            return max(left_s, spare_s)
         finally:
             self._waiters.remove(threading.get_ident())
 

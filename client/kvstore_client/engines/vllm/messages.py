@@ -63,6 +63,7 @@ class Transfer:
 
 @dataclass
 class Step(KVConnectorMetadata):
+    number: int
     loads: list[Transfer]
     saves: list[Transfer]
     weights_check: int  # each time that this grows, the workers name their weights
@@ -88,11 +89,12 @@ class Saved(NamedTuple):
 
 
 class WeightsName(NamedTuple):
-    """One worker's answer to a check of its weights."""
+    """One worker's weights, as it found them at the start of a step."""
 
-    check: int
     rank: int
-    name: str
+    name: str  # empty for those that the engine started with
+    step: int
+    check: int  # the last that the worker was asked for
 
 
 @dataclass
@@ -101,7 +103,8 @@ class Report(KVConnectorWorkerMetadata):
     loaded: list[Loaded] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     weights: list[WeightsName] = field(default_factory=list)
-    updated_since: list[int] = field(default_factory=list)  # checks that an update has outdated
+    outdated_checks: list[int] = field(default_factory=list)  # by a pause or an update
+    behind: list[tuple[int, bool]] = field(default_factory=list)  # on hand-overs, by rank
     faults: list[str] = field(default_factory=list)  # why a worker failed its self-test
 
     def aggregate(self, other: Self) -> "Report":

@@ -37,6 +37,7 @@ class Job:
         self.missing = {block for part in blocks for block in part.ids}  # not moved so far
         self.moved_bytes = 0
         self.seconds = 0.0
+        self.after: Any = None  # an event on the device that it must wait for
 
 
 class _Queue:
@@ -57,18 +58,22 @@ class _Queue:
         self.threads = ThreadPoolExecutor(threads, name, self._module.set_device, (device,))
         self._last_failed = False
         self._device_ready_at = 0.0
+        self._last_job_s = 0.0
+
+    def backlog_s(self, jobs: list[Job]) -> float:
+        """About how long these will take, leaving out those that still wait for the device."""
+        return self._last_job_s * sum(job.after.query() for job in jobs)
 
     def start(self, job: Job, move: Callable[[Job], None], *, after_device: bool) -> None:
         queued = time.monotonic()
-        launched = self._channel.record_current_stream() if after_device else None
+        job.after = self._channel.record_current_stream() if after_device else None
 
         def run() -> None:
-            if launched and not launched.query():
-                launched.synchronize()
+            if job.after and not job.after.query():
+                job.after.synchronize()
                 self._device_ready_at = time.monotonic()  # a long step is not the store's fault
-            started = time.monotonic()
-            overdue = started > max(queued, self._device_ready_at) + self._timeout_s
-            if overdue and (self._last_failed or not self._awaited):
+            started, due = time.monotonic(), max(queued, self._device_ready_at)
+            if started > due + self._timeout_s and (self._last_failed or not self._awaited):
                 return
             try:
                 # The client waits for its caller's stream, so that must not be the model's.
@@ -76,6 +81,7 @@ class _Queue:
                     move(job)
             finally:
                 job.seconds, self._last_failed = time.monotonic() - started, bool(job.missing)
+                self._last_job_s = job.seconds
 
         job.transfer.running = job.future = self.threads.submit(run)
 
@@ -85,7 +91,8 @@ class Mover:
         self._pages = pages
         self._shard = shard
         self._client = client
-        place = pages.device, client.deadline().remaining_s
+        self._timeout_s = client.deadline().remaining_s
+        place = pages.device, self._timeout_s
         self._loads = _Queue("kvstore-load", _LOAD_THREADS, *place, awaited=True)
         # One thread each, so that the head of a prompt is stored before its tail.
         self._saves = _Queue("kvstore-save", 1, *place, awaited=False)
@@ -106,6 +113,11 @@ class Mover:
         queue = self._handovers if transfer.promised else self._saves
         queue.start(job := self._job(transfer), self._save, after_device=True)
         return job
+
+    def is_behind_on_handovers(self, saves: list[Job]) -> bool:
+        """Whether a decoder might give up on a save that joined the queue now."""
+        promised = [job for job in saves if job.transfer.promised]
+        return self._handovers.backlog_s(promised) > self._timeout_s / 4
 
     def skip(self, transfer: Transfer) -> Job:
         """A job that has already ended, with nothing moved."""

@@ -69,7 +69,9 @@ class Scheduler:
         self._loads: list[Transfer] = []  # for the next step
         self._arriving: dict[str, set[bytes]] = {}  # the keys that each request is loading
         self._numbers = itertools.count()
+        self._step = 1  # the one that is being planned
         self._doubtful_steps = 0
+        self._behind: dict[int, bool] = {}  # on hand-overs, by rank
         self._failed_saves = 0  # in a row
         self._off = False
 
@@ -97,10 +99,10 @@ class Scheduler:
 
     def loadable_tokens(self, request: Request, cached_tokens: int) -> int | None:
         """How many tokens the store adds to those that the engine has. `None`: ask again later."""
+        self.epoch.before_admission(self._step)
         if (tracked := self._tracked.get(request.request_id)) is None:
             return 0
         self._arriving.pop(request.request_id, None)
-        self.epoch.settle_soon()
         if tracked.admitted and getattr(request, "skip_reading_external_kv", False):
             # Its load failed, and this vLLM will compute it now rather than wait for a lookup.
             tracked.cached_tokens, tracked.saved_tokens = cached_tokens, 0
@@ -114,7 +116,7 @@ class Scheduler:
             tracked.start_over()
             found = self._found(tracked)
         tracked.cached_tokens = cached_tokens
-        if found is None:
+        if found is None or self._must_let_saves_catch_up(request):
             return None
         if found.tokens <= cached_tokens:
             return 0
@@ -149,7 +151,7 @@ class Scheduler:
     def plan(self, output: Any) -> Step:
         """The transfers that go with this step of the engine."""
         if computes := bool(output.num_scheduled_tokens):
-            self.epoch.settle_soon()
+            self.epoch.before_forward()
         may_wait = (
             self._may_wait
             and not computes
@@ -162,7 +164,8 @@ class Scheduler:
             wait(lookups, IDLE_WAIT_S, FIRST_COMPLETED)
         resumable = len(self._groups) == 1 and self._groups[0].needs_all
         saves = self._plan_saves(output)
-        return Step(loads, saves, self.epoch.check, computes, may_wait, resumable)
+        number, self._step = self._step, self._step + 1
+        return Step(number, loads, saves, self.epoch.check, computes, may_wait, resumable)
 
     def receive(self, report: Report) -> None:
         if report.faults:
@@ -177,7 +180,11 @@ class Scheduler:
             self._failed_saves = 0 if whole else self._failed_saves + 1
             if not whole and (tracked := self._tracked.get(save.request_id)):
                 tracked.failed_save = True
+        self._behind.update(report.behind)
         self.epoch.receive(report)
+        if report.outdated_checks:  # the workers have been refusing saves, so plan those again
+            for tracked in self._tracked.values():
+                tracked.saved_tokens = 0
 
     def promise(self, request: Request) -> Promise | None:
         """What a decoder can count on finding, once this request's saves have ended."""
@@ -280,7 +287,8 @@ class Scheduler:
             if self._requests[name].num_output_tokens:
                 prefill.ended(name, now, completed=True)
         for new in output.scheduled_new_reqs:
-            if request := self._requests.get(new.req_id):
+            # A request that resumes after a preemption will give no first token to end its timing.
+            if (request := self._requests.get(new.req_id)) and not request.num_output_tokens:
                 prefill.began(new.req_id, request.num_tokens - new.num_computed_tokens, now)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
@@ -333,6 +341,11 @@ class Scheduler:
         """A proxy marks the requests that it will send on to a decoder."""
         marked = bool(transfer_parameter(request, "do_remote_decode"))
         return marked or self._config.kv_transfer_config.kv_role == "kv_producer"
+
+    def _must_let_saves_catch_up(self, request: Request) -> bool:
+        """A prefill is wasted if its decoder gives up. A store that fails is not waited for."""
+        behind = any(self._behind.values()) and not self._failed_saves
+        return behind and self._hands_over(request)
 
     def _transfer(self, tracked: _Tracked, found: Lookup, blocks: list[Blocks]) -> Transfer:
         return Transfer(

@@ -1,10 +1,9 @@
-"""Notices when a worker's weights or adapters change, of which vLLM tells no connector.
+"""Notices when a worker's weights or adapters may change, of which vLLM tells no connector.
 
 It wraps the methods that make those changes. It does not alter what they do.
 """
 
 import traceback
-import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -25,34 +24,37 @@ class Watch:
     """Make it within a call from vLLM's worker, since that is the only way to reach the model."""
 
     def __init__(self, config: Any) -> None:
-        self.updated = False  # since the weights were last named
-        self._ran_unnamed = False  # the model has run since then
-        self._lost_track = False  # and has been updated again, so nothing can name what it ran with
+        self.doubted = False  # the weights may have changed since the scheduler's last check
+        self.unnamed = False  # or even since they were last named
+        self._name = self._checked_name = ""
         self._adapters: dict[int, str] = {}  # fingerprints by id, as they were when loaded
         self._versions: dict[str, set[str]] = defaultdict(set)  # all that each name has meant
         self._wrappers = ExitStack()
 
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
         self._weights = Weights(_caller(worker))
-        self._before(worker, "reload_weights", self._note_update)
-        self._before(worker, "update_weights", self._note_update)
+        # Every pause and sleep calls this, even one that leaves the caches as they are.
+        self._before(worker, "synchronize_device", self._doubt)
+        for method in "reload_weights", "update_weights", "finish_weight_update":
+            self._before(worker, method, self._note_update)
         # Trainers' worker extensions go straight to the model. Its first load is over by now.
         self._before(get_model_cls(config.model_config), "load_weights", self._note_update)
         self._before(WorkerLoRAManager, "_load_adapter", self._note_adapter)
 
-    def note_forward(self) -> None:
-        self._ran_unnamed = self.updated
-
-    def name_weights(self) -> str:
+    def name_weights(self, *, for_check: bool) -> str:
         """Empty if they are the ones that the engine started with."""
-        name = uuid.uuid4().hex if self._lost_track else self._weights.name()
-        self.updated = self._ran_unnamed = self._lost_track = False
-        return name
+        self._name, self.unnamed = self._weights.name(), False
+        if for_check:
+            self._checked_name, self.doubted = self._name, False
+        return self._name
+
+    def forget_doubts(self) -> None:
+        self.doubted = self.unnamed = False
 
     def allows_load(self, transfer: Transfer) -> bool:
         """Whether the transfer's keys name the weights that this worker computes with."""
         adapter = transfer.adapter
-        return not self.updated and (
+        return self._name == self._checked_name and (
             adapter is None
             or self._adapters.get(adapter.id, adapter.fingerprint) == adapter.fingerprint
         )
@@ -64,14 +66,18 @@ class Watch:
             and transfer.on_cached_prefix
             and bool(self._versions[transfer.adapter.name] - {transfer.adapter.fingerprint})
         )
-        return self.allows_load(transfer) and not may_be_stale
+        # A change in another rank's weights changes this one's KV, and only a check finds that.
+        return self.allows_load(transfer) and not may_be_stale and not self.doubted
 
     def close(self) -> None:
         self._wrappers.close()
 
+    def _doubt(self) -> None:
+        self.doubted = self.unnamed = True
+
     def _note_update(self, *_args: Any, **_kwargs: Any) -> None:
         self._weights.before_update()
-        self.updated, self._lost_track = True, self._ran_unnamed
+        self._doubt()
 
     def _note_adapter(self, lora_request: Any) -> None:
         get_adapter_absolute_path(lora_request.lora_path)  # downloads it, if it is on the hub

@@ -39,7 +39,7 @@ class Worker:
         self._report = Report()
         self._invalid: set[int] = set()
         self._weights_check = 0
-        self._resumable = False
+        self._resumable = self._behind = False
         if is_name(name := model_name(config)):
             SEEN.learn(name)  # the scheduler's keys bring only its tag
 
@@ -61,16 +61,20 @@ class Worker:
         else:
             self._report.layouts.append(Layout(shard, tuple(pages.paged), pages.digest))
 
+    def end_start_up(self) -> None:
+        """vLLM has just waited for the device, which was no pause."""
+        self._watch.forget_doubts()
+
     def begin_step(self, step: Step) -> None:
         """Before the model is launched."""
         assert self._mover
         self._resumable = step.resumable
-        if step.weights_check > self._weights_check:
-            self._weights_check = step.weights_check
-            name = WeightsName(step.weights_check, self._rank, self._watch.name_weights())
-            self._report.weights.append(name)
-        if step.computes:
-            self._watch.note_forward()
+        asked, self._weights_check = step.weights_check > self._weights_check, step.weights_check
+        if asked or (self._watch.unnamed and (step.computes or step.loads)):
+            name = self._watch.name_weights(for_check=asked)
+            self._report.weights.append(
+                WeightsName(self._rank, name, step.number, step.weights_check)
+            )
         for load in step.loads:
             start = self._mover.load if self._watch.allows_load(load) else self._mover.skip
             self._loads.append(start(load))
@@ -113,8 +117,11 @@ class Worker:
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, Report()
-        if self._watch.updated:
-            report.updated_since.append(self._weights_check)
+        if self._watch.doubted:
+            report.outdated_checks.append(self._weights_check)
+        if self._mover and self._mover.is_behind_on_handovers(self._saves) != self._behind:
+            self._behind = not self._behind
+            report.behind.append((self._rank, self._behind))
         return None if report == Report() else report
 
     def drain(self) -> None:
