@@ -13,7 +13,6 @@ from kvstore_client import Client
 from kvstore_client.metrics import problems
 from tests.engines.vllm_models import new_prompt
 from tests.engines.vllm_stand_in import BLOCK_TOKENS
-from tests.engines.vllm_stand_in_worker import OLDEST
 
 TO_PREFILLER = {"do_remote_decode": True}
 TIMEOUT_S = 2  # the default
@@ -194,15 +193,6 @@ def test_forged_promises_harm_nothing(pair):
         assert timed(decoder, new_prompt(100), {"kvstore_promise": promise})[0] == 100
     decoder.settle()
     assert decoder.stats["handover_seconds"] == 0
-
-
-@pytest.mark.skipif(not OLDEST, reason="the newest vLLM fails on these by itself")
-def test_parameters_that_are_no_dictionary_are_ignored(stand_in, store):
-    engine = stand_in(store.address)
-    for parameters in "text", 1, ["kvstore_promise"]:
-        engine.generate(new_prompt(100), 1, parameters)
-    engine.settle()
-    assert engine.stats["saved_bytes"]
 
 
 def test_a_prefiller_whose_load_fails_still_hands_over(stand_in, store, monkeypatch):

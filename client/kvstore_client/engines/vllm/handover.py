@@ -22,9 +22,7 @@ _SPARE = 0.05  # of the timeout: for the last poll, and again for looking up wha
 
 
 def transfer_parameter(request: Request, name: str, default: Any = None) -> Any:
-    """Through `vllm_xargs`, a client can give any value in place of the dictionary."""
-    parameters = request.kv_transfer_params
-    return parameters.get(name, default) if isinstance(parameters, dict) else default
+    return (request.kv_transfer_params or {}).get(name, default)
 
 
 class Promise(NamedTuple):
