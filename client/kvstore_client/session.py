@@ -117,7 +117,7 @@ class Session:
             self._settled.set()
             if self.ended:
                 lane.close()
-            lane.wait_until_closed()
+            lane.wait_until_closed(self.end)
         except AccessError as error:
             self._failure = partial(AccessError, str(error))
         except (OSError, ProtocolError, UnicodeError) as error:

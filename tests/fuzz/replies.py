@@ -33,7 +33,7 @@ class _Node:
         self.choices, self.count = choices, count
         self.replies_left = _MOST_REPLIES
         self._closed = threading.Event()
-        self.wait_until_closed, self.close = self._closed.wait, self._closed.set
+        self.wait_until_closed, self.close = lambda _: self._closed.wait(), self._closed.set
 
     def connect(self, _):
         ours, theirs = socket.socketpair()

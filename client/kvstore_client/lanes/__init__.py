@@ -41,7 +41,8 @@ class Lane(Protocol):
 
     def connect(self, deadline: Deadline) -> Connection: ...
 
-    def wait_until_closed(self) -> None: ...
+    def wait_until_closed(self, on_closed: Callable[[], None]) -> None:
+        """Calls `on_closed` before it frees anything, so that no new call finds it half gone."""
 
     def close(self) -> None: ...
 

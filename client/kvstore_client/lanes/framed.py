@@ -45,13 +45,15 @@ class FramedLane:
     def connect(self, deadline: Deadline) -> "FramedConnection":
         return self._open(protocol.HELLO, deadline)
 
-    def wait_until_closed(self) -> None:
-        with contextlib.closing(self._anchor), contextlib.suppress(OSError):
-            self._anchor.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
-            while True:
-                with contextlib.suppress(BlockingIOError):  # a TLS record with no data
-                    self._anchor.sock.recv(1)
-                    return
+    def wait_until_closed(self, on_closed: Callable[[], None]) -> None:
+        with contextlib.closing(self._anchor):
+            with contextlib.suppress(OSError):
+                self._anchor.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
+                while True:
+                    with contextlib.suppress(BlockingIOError):  # a TLS record with no data
+                        self._anchor.sock.recv(1)
+                        break
+            on_closed()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -51,10 +51,12 @@ class GrpcLane:
     def connect(self, deadline: Deadline) -> "GrpcConnection":
         return GrpcConnection(self._channel, self._token)
 
-    def wait_until_closed(self) -> None:
-        with self._channel, contextlib.suppress(grpc.RpcError):
-            for _ in self._anchor:
-                pass
+    def wait_until_closed(self, on_closed: Callable[[], None]) -> None:
+        with self._channel:
+            with contextlib.suppress(grpc.RpcError):
+                for _ in self._anchor:
+                    pass
+            on_closed()
 
     def close(self) -> None:
         self._anchor.cancel()

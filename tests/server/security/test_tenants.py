@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import stat
+import threading
 import time
 
 import grpc
@@ -19,6 +20,7 @@ from kvstore_cli.erasure import erase
 from kvstore_client import AsyncClient, Client
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
+from kvstore_client.session import Session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.server.raw import bearer, greeting, lane_socket, next_frame, rpc
 
@@ -229,6 +231,28 @@ def test_tokens_rotate_without_a_restart(connect, tenants, tmp_path):
         for client in following:
             assert holds(client, keys, blocks).all()
     assert "-secret" not in log.read_text()
+
+
+def test_a_withdrawn_token_raises_while_the_client_is_still_letting_go(
+    start_node, connect, tenants, lane, monkeypatch
+):
+    node = start_node("--ram=8MiB", tenants('[tenants.a]\ntoken = "old"'))
+    client = connect(node, lane=lane, token="old")
+    assert client.put(chain(1), [b"x"]).all()
+    end, letting_go, done = Session.end, threading.Event(), threading.Event()
+
+    def slow_end(session):
+        if threading.current_thread() is not threading.main_thread():
+            letting_go.set()
+            done.wait(1)
+        end(session)
+
+    monkeypatch.setattr(Session, "end", slow_end)
+    tenants('[tenants.a]\ntoken = "new"')
+    assert letting_go.wait(20)
+    with pytest.raises(AccessError):
+        client.get(chain(1))
+    done.set()
 
 
 def test_a_clear_names_the_folders_that_it_cannot_reach(
