@@ -178,10 +178,13 @@ def test_every_thread_that_touches_the_device_has_chosen_it(
 ):
     chosen, waiting = set(), set()
     monkeypatch.setattr(torch.cpu, "set_device", lambda _: chosen.add(threading.current_thread()))
-    query = gpu.Event.query
-    monkeypatch.setattr(
-        gpu.Event, "query", lambda event: waiting.add(threading.current_thread()) or query(event)
-    )
+
+    def watched_query(event, query=gpu.Event.query):
+        if not gpu.this_thread.stream:  # vLLM chooses for the thread that runs the model
+            waiting.add(threading.current_thread())
+        return query(event)
+
+    monkeypatch.setattr(gpu.Event, "query", watched_query)
     engine = stand_in(store.address)
     engine.generate(prompt := new_prompt(161))
     engine.generate(new_prompt(161), 1, {"do_remote_decode": True})
