@@ -54,16 +54,19 @@ class Channel:
             event.record(self._module.current_stream(self._device))
         return event
 
+    def has_ended(self, event: Any) -> bool:
+        with self._on_device():
+            return bool(event.query())
+
     def wait(self, event: Any) -> None:
-        """Only for our own stream's events, since this wait has no deadline."""
+        """This wait has no deadline. A call that has one uses `watch` for another stream's."""
         with self._on_device():
             event.synchronize()
 
     def watch(self, event: Any) -> "Future[None] | None":
         """Waits on another thread, as CUDA's own wait has no timeout. None if there is no need."""
-        with self._on_device():
-            if event.query():
-                return None
+        if self.has_ended(event):
+            return None
         return submit(self._waiters, lambda: self.wait(event))
 
     def take_stage(self, deadline: Deadline) -> Stage:

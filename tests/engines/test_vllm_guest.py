@@ -180,8 +180,7 @@ def test_every_thread_that_touches_the_device_has_chosen_it(
     monkeypatch.setattr(torch.cpu, "set_device", lambda _: chosen.add(threading.current_thread()))
 
     def watched_query(event, query=gpu.Event.query):
-        if not gpu.this_thread.stream:  # vLLM chooses for the thread that runs the model
-            waiting.add(threading.current_thread())
+        waiting.add(threading.current_thread())
         return query(event)
 
     monkeypatch.setattr(gpu.Event, "query", watched_query)

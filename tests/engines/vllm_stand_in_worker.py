@@ -61,6 +61,7 @@ class StandInWorker:
     """Its public methods are those that the engine calls on a worker."""
 
     def __init__(self, config, hardware, rank):
+        torch.cpu.set_device(torch.device("cpu"))  # as vLLM does in each worker
         self.vllm_config = config
         self.rank = this_rank.rank_in_group = rank
         this_rank.world_size = config.parallel_config.tensor_parallel_size

@@ -62,15 +62,15 @@ class _Queue:
 
     def backlog_s(self, jobs: list[Job]) -> float:
         """About how long these will take, leaving out those that still wait for the device."""
-        return self._last_job_s * sum(job.after.query() for job in jobs)
+        return self._last_job_s * sum(self._channel.has_ended(job.after) for job in jobs)
 
     def start(self, job: Job, move: Callable[[Job], None], *, after_device: bool) -> None:
         queued = time.monotonic()
         job.after = self._channel.record_current_stream() if after_device else None
 
         def run() -> None:
-            if job.after and not job.after.query():
-                job.after.synchronize()
+            if job.after and not self._channel.has_ended(job.after):
+                self._channel.wait(job.after)
                 self._device_ready_at = time.monotonic()  # a long step is not the store's fault
             started, due = time.monotonic(), max(queued, self._device_ready_at)
             if started > due + self._timeout_s and (self._last_failed or not self._awaited):

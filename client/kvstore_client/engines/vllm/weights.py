@@ -57,7 +57,7 @@ class Weights:
 
 
 def hash_tensor(tensor: Any) -> str:
-    """A GPU reads its weights in well under a second, but would take many to copy them out.
+    """A GPU reads its own memory many times quicker than it can copy that to the host.
 
     So the device reduces each row of 32-bit words to their sum, weighted by random 64-bit factors.
     A changed row keeps its sum with a chance of at most 1 in 2**33.
