@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from kvstore import Keys
 from kvstore_client import Client
 from tests.engines import vllm_stand_in_gpu as gpu
-from tests.engines.vllm_stand_in import BLOCK_TOKENS, stand_in_engines
+from tests.engines.vllm_stand_in import BLOCK_TOKENS
 
 WINDOW = 40  # not a whole number of blocks
 KINDS = {
@@ -28,10 +28,9 @@ KINDS = {
 
 
 @pytest.fixture(params=KINDS.values(), ids=KINDS)
-def start(request, store):
+def start(request, stand_in, store):
     """Starts engines of one kind, on the module's node."""
-    with stand_in_engines() as start:
-        yield partial(start, store.address, **request.param)
+    return partial(stand_in, store.address, **request.param)
 
 
 @pytest.fixture
@@ -291,7 +290,7 @@ def test_all_of_it_at_once(start, text, rng, store, puts, drafts):
     answers, aborts = [], 0
     with store.client() as client:
         # Threads decide when loads end, so the same requests do not always cause a preemption.
-        while len(answers) < 20 or not aborts or sum(map(preemptions, answers)) < 2:
+        while len(answers) < 24 or not aborts or sum(map(preemptions, answers)) < 2:
             assert len(answers) < 200
             prompt = rng.choice(prefixes) + text(rng.randrange(20))
             answers.append(engine.add(prompt, rng.randrange(40, 80)))
