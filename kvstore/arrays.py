@@ -1,4 +1,7 @@
-"""Batches are NumPy arrays. These are the few operations that many files need."""
+"""A batch is a set of NumPy arrays, each with one entry for each block.
+
+This file names the kinds of array that both sides use, and has the operations that many files need.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,20 +9,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array = NDArray[Any]  # of any kind; prefer a name below
+Mask = NDArray[np.bool_]  # yes or no for each block
+Positions = NDArray[np.signedinteger[Any]]  # indices into a batch
+Sizes = NDArray[np.signedinteger[Any]]  # in bytes
+Offsets = NDArray[np.signedinteger[Any]]  # in bytes, from the start of a buffer, arena or file
+Seconds = NDArray[np.floating[Any]]
+Bytes = NDArray[np.uint8]  # raw memory
+Digests = NDArray[np.uint64]  # keys without their lineage: a row of two halves for each
+Fingerprints = NDArray[np.uint64]  # digests folded to 64 bits; see `keys.fingerprints`
+Hashes = NDArray[np.uint64]  # of blocks' bytes
+Checksums = NDArray[np.uint64]  # hashes bound to their keys; see `checksums.bind`
+Lineage = NDArray[np.void]  # records of `keys.LINEAGE`
+Origins = NDArray[np.void]  # records of `protocol.ORIGIN`
 
 
 def round_up(value: Any, unit: int) -> Any:
     return -(-value // unit) * unit
 
 
-def starts_of(sizes: Array) -> Array:
+def starts_of(sizes: Sizes) -> Offsets:
     """Where each item starts when all lie back to back."""
-    starts: Array = sizes.cumsum() - sizes
+    starts: Offsets = sizes.cumsum() - sizes
     return starts
 
 
-def total(sizes: Array) -> int:
+def total(sizes: Sizes) -> int:
     # NumPy takes a microsecond to start a sum, which a single small get would feel.
     return sum(sizes.tolist()) if len(sizes) < 32 else int(sizes.sum())
 
@@ -29,15 +44,15 @@ def leading(held: Array) -> int:
     return len(held) if held.all() else int(held.argmin())
 
 
-def among(values: Array, ordered: Array) -> Array:
+def among(values: Array, ordered: Array) -> Mask:
     """Like `np.isin` for a sorted second array, and much quicker to start."""
     if not len(ordered):
         return np.zeros(len(values), bool)
-    found: Array = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    found: Mask = ordered.take(ordered.searchsorted(values), mode="clip") == values
     return found
 
 
-def batches(sizes: Array, limit: int) -> Iterator[slice]:
+def batches(sizes: Sizes, limit: int) -> Iterator[slice]:
     """Cuts items into runs of at most `limit` in total. A larger item gets a run to itself."""
     if total(sizes) <= limit:
         if len(sizes):
@@ -51,12 +66,12 @@ def batches(sizes: Array, limit: int) -> Iterator[slice]:
         start, done = stop, int(ends[stop - 1])
 
 
-def run_starts(continues: Array) -> Array:
+def run_starts(continues: Mask) -> Positions:
     """The first index of each run, given whether each item but the first continues the last."""
     return np.concatenate(([True], ~continues)).nonzero()[0]
 
 
-def joined(offsets: Array, sizes: Array) -> list[tuple[int, int]]:
+def joined(offsets: Offsets, sizes: Sizes) -> list[tuple[int, int]]:
     """The start and end of each extent, with neighbours joined."""
     ends = offsets + sizes
     breaks = (offsets[1:] != ends[:-1]).nonzero()[0]
@@ -66,5 +81,5 @@ def joined(offsets: Array, sizes: Array) -> list[tuple[int, int]]:
     return list(zip(starts, [*ends[breaks].tolist(), ends.item(-1)], strict=True))
 
 
-def spans(memory: memoryview, offsets: Array, sizes: Array) -> list[memoryview]:
+def spans(memory: memoryview, offsets: Offsets, sizes: Sizes) -> list[memoryview]:
     return [memory[start:end] for start, end in joined(offsets, sizes)]
