@@ -17,7 +17,8 @@ import torch
 
 from benchmarks.report import print_table, verdict
 from kvstore import Keys, Namespace, views
-from kvstore_client import Client, Paged, channel, node, staging, transfer
+from kvstore_client import Client, Paged, node
+from kvstore_client.buffers import channel, staging, transfer
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 

@@ -1,8 +1,8 @@
 """The client of a kvstore node or cluster."""
 
 from kvstore_client.async_client import AsyncClient
+from kvstore_client.buffers.paged import Paged
 from kvstore_client.client import Client
 from kvstore_client.dialer import Tls
-from kvstore_client.paged import Paged
 
 __all__ = ["AsyncClient", "Client", "Paged", "Tls"]

@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Array
+from kvstore_client.buffers.staging import capture
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
-from kvstore_client.staging import capture
 from kvstore_client.threads import submit
 
 T = TypeVar("T")

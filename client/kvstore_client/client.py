@@ -11,13 +11,13 @@ from kvstore import AccessError, Keys, protocol
 from kvstore.arrays import Array
 from kvstore.protocol import Method
 from kvstore_client import metrics
+from kvstore_client.buffers.staging import as_batch
 from kvstore_client.cluster import Cluster
 from kvstore_client.cluster.targets import node_address
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer, File, Tls
 from kvstore_client.node import Node
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import as_batch
 
 T = TypeVar("T")
 Timeout = float | Deadline | None

@@ -16,14 +16,14 @@ from kvstore.protocol import MAX_KEYS, SIZE, SMALL_BYTES, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import drain
 from kvstore_client.asking import Located, ask_mask, locating, requests
-from kvstore_client.buffers import Blocks
+from kvstore_client.buffers.host import Blocks
+from kvstore_client.buffers.staging import Batch
 from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.reads import Read, read_small
 from kvstore_client.session import Session
-from kvstore_client.staging import Batch
 from kvstore_client.writer import default_writer
 from kvstore_client.writes import Write
 

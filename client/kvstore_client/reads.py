@@ -12,13 +12,13 @@ from kvstore import Keys, ProtocolError, checksums, protocol
 from kvstore.arrays import Array, batches, spans, total
 from kvstore.protocol import CHECKSUM, MAX_BLOCK_BYTES, OFFSET, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.buffers import Blocks, Scattered
+from kvstore_client.buffers.host import Blocks, Scattered
+from kvstore_client.buffers.staging import Batch
+from kvstore_client.buffers.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.session import Session
-from kvstore_client.staging import Batch
-from kvstore_client.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
 

@@ -12,12 +12,12 @@ from kvstore.protocol import MASK, MAX_COPIED_NAMES, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.framing import INLINE_BYTES
 from kvstore_client.asking import ask_mask, requests
+from kvstore_client.buffers.staging import Batch
+from kvstore_client.buffers.transfer import Move, hash_all
 from kvstore_client.deadline import Deadline
 from kvstore_client.lanes import Connection
 from kvstore_client.node import Node, shares
 from kvstore_client.session import Session
-from kvstore_client.staging import Batch
-from kvstore_client.transfer import Move, hash_all
 
 
 class Write:

@@ -88,13 +88,13 @@ def test_the_first_write_wins(client, fresh):
 def test_no_bytes_are_sent_for_a_block_that_the_node_has(client, fresh, monkeypatch):
     keys, blocks, moved = fresh(4), contents(4, MIB), []
     client.put(keys[:3], blocks[:3])
-    monkeypatch.setattr("kvstore_client.buffers.Rows.views", _spy(moved))
+    monkeypatch.setattr("kvstore_client.buffers.host.Rows.views", _spy(moved))
     assert client.put(keys, blocks).all()
     assert moved == [3]
 
 
 def _spy(seen):
-    from kvstore_client.buffers import Rows
+    from kvstore_client.buffers.host import Rows
 
     views = Rows.views
     return lambda self, which: seen.extend(which.tolist()) or views(self, which)

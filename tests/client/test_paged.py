@@ -11,7 +11,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvstore_client import AsyncClient, Client, Paged, page_map, staging, transfer
+from kvstore_client import AsyncClient, Client, Paged
+from kvstore_client.buffers import page_map, staging, transfer
 from kvstore_client.cluster.sinks import Into
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common

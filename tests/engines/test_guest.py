@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvstore_client import AsyncClient, Paged, channel, node, transfer
+from kvstore_client import AsyncClient, Paged, node
+from kvstore_client.buffers import channel, transfer
 from tests.blocks import eventually
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
     STAGE_BYTES,

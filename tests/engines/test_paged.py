@@ -14,7 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from benchmarks import paged as benchmark
-from kvstore_client import Client, Paged, channel, node, staging
+from kvstore_client import Client, Paged, node
+from kvstore_client.buffers import channel, staging
 from kvstore_client.engines import common
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
     DTYPES,

@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore import Namespace
-from kvstore_client import AsyncClient, Client, channel, staging
+from kvstore_client import AsyncClient, Client
+from kvstore_client.buffers import channel, staging
 from tests.blocks import eventually
 
 pytestmark = pytest.mark.usefixtures("one_thread")

@@ -12,9 +12,10 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector import factory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from kvstore_client import Client, staging
+from kvstore_client import Client
+from kvstore_client.buffers import staging
+from kvstore_client.buffers.page_map import Copier
 from kvstore_client.engines.vllm import KVStoreConnector, scheduler, worker
-from kvstore_client.page_map import Copier
 from tests.engines import vllm_stand_in_gpu as gpu
 from tests.engines.vllm_models import new_prompt
 from tests.engines.vllm_stand_in_worker import OLDEST

@@ -14,6 +14,7 @@ from kvstore.arrays import Array, leading
 from kvstore.modes import Mode
 from kvstore.protocol import Method
 from kvstore_client.asking import masking
+from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.cluster.copying import Copier
 from kvstore_client.cluster.heat import Heat
 from kvstore_client.cluster.jobs import ask_each, finish, on_each
@@ -28,7 +29,6 @@ from kvstore_client.conversations import Conversations
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Dialer
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch, Subset
 
 
 class Cluster:

@@ -9,12 +9,12 @@ import numpy as np
 from kvstore import Keys
 from kvstore.arrays import Array
 from kvstore.protocol import COPY_S
-from kvstore_client.buffers import as_blocks
+from kvstore_client.buffers.host import as_blocks
+from kvstore_client.buffers.staging import Batch
 from kvstore_client.cluster.peer import Peer
 from kvstore_client.cluster.writing import write
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch
 
 _BLOCKS_AT_ONCE = 4  # their sizes are not known, and may be 256 MiB
 _LONGEST_S = 30.0

@@ -11,6 +11,7 @@ from kvstore import Keys, protocol
 from kvstore.arrays import Array, batches, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.asking import masking
+from kvstore_client.buffers.staging import Batch
 from kvstore_client.cluster.calls import Cluster
 from kvstore_client.cluster.copying import copy
 from kvstore_client.cluster.lookup import Lookup
@@ -19,7 +20,6 @@ from kvstore_client.cluster.peer import PROBE_EVERY_S
 from kvstore_client.cluster.writing import write
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch
 
 _CALL_S = 10.0
 _NOTICE_S = 3 * PROBE_EVERY_S  # for every client to stop putting here

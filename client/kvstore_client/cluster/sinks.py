@@ -7,11 +7,11 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Array
-from kvstore_client.buffers import as_blocks
+from kvstore_client.buffers.host import as_blocks
+from kvstore_client.buffers.staging import Batch, Subset, as_source
+from kvstore_client.buffers.transfer import copy_from, move_and_hash
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch, Subset, as_source
-from kvstore_client.transfer import copy_from, move_and_hash
 
 
 class Sink(Protocol):

@@ -6,11 +6,11 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Array, total
+from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.cluster.jobs import on_each
 from kvstore_client.cluster.peer import Peer, Work
 from kvstore_client.deadline import Deadline
 from kvstore_client.node_client import NodeClient
-from kvstore_client.staging import Batch, Subset
 
 
 def write(

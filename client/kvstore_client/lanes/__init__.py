@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
-from kvstore_client.transfer import Move
 
 
 class Connection(Protocol):

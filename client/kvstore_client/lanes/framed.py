@@ -14,9 +14,9 @@ from kvstore.views import Cursor, Views, drain, skip
 from kvstore.wire import framing
 from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.wire.tls import TlsSocket
+from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Entry
-from kvstore_client.transfer import Move
 
 _READ_BYTES = 32 << 10
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0

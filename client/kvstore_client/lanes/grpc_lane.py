@@ -13,9 +13,9 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views
 from kvstore.wire import chunks, framing
+from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
 from kvstore_client.dialer import Entry
-from kvstore_client.transfer import Move
 
 _OPTIONS = [
     *chunks.KEEPALIVE,

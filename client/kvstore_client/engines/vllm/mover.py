@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvstore import Keys
 from kvstore_client import Client, Paged
-from kvstore_client.channel import channel_for
+from kvstore_client.buffers.channel import channel_for
 from kvstore_client.engines.common import CALL_BYTES
 from kvstore_client.engines.vllm.chain import part_keys
 from kvstore_client.engines.vllm.messages import Blocks, Shard, Transfer

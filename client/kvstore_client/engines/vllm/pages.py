@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Paged
-from kvstore_client.channel import channel_for
+from kvstore_client.buffers.channel import channel_for
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm.refusals import UnsupportedError
 

@@ -10,11 +10,12 @@ import torch
 
 from kvstore.arrays import Array
 from kvstore.views import Cursor
-from kvstore_client import Paged, channel
+from kvstore_client import Paged
+from kvstore_client.buffers import channel
+from kvstore_client.buffers.staging import as_batch
+from kvstore_client.buffers.transfer import Move, hash_all
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines.vllm.pages import Pages
-from kvstore_client.staging import as_batch
-from kvstore_client.transfer import Move, hash_all
 
 _TIMEOUT_S = 60.0
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from kvstore.arrays import Array
 from kvstore.views import Views
-from kvstore_client.buffers import checked_size
+from kvstore_client.buffers.host import checked_size
 
 _WIDEST_WORD_BYTES = 8  # a GPU's thread copies one word, so wide words take fewer threads
 _MOST_ARRAY_BYTES = 1 << 62  # NumPy and torch count an array's bytes in 63 bits

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Array
-from kvstore_client.page_map import PageMap
+from kvstore_client.buffers.page_map import PageMap
 
 
 class Paged:

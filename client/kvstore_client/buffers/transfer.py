@@ -10,8 +10,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kvstore.arrays import Array, batches
 from kvstore.views import Cursor, Views, pieces
+from kvstore_client.buffers.staging import Batch, Staged, Subset
 from kvstore_client.deadline import Deadline
-from kvstore_client.staging import Batch, Staged, Subset
 
 # Each piece is hashed right after its move, while it is still in the CPU's cache.
 PIECE_BYTES = 1 << 20

@@ -21,12 +21,12 @@ import numpy as np
 
 from kvstore.arrays import Array, batches, round_up, run_starts, total
 from kvstore.protocol import SIZE
-from kvstore_client import channel
-from kvstore_client.buffers import Blocks, Scattered, as_blocks, check_count, checked_sizes
-from kvstore_client.channel import Stage, StreamPoint, channel_for
+from kvstore_client.buffers import channel
+from kvstore_client.buffers.channel import Stage, StreamPoint, channel_for
+from kvstore_client.buffers.host import Blocks, Scattered, as_blocks, check_count, checked_sizes
+from kvstore_client.buffers.page_map import Copier
+from kvstore_client.buffers.paged import Paged
 from kvstore_client.deadline import Deadline
-from kvstore_client.page_map import Copier
-from kvstore_client.paged import Paged
 
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
 IN_PLACE_BYTES = 64 << 10  # pages in pieces this large are quicker to use in place than to stage
