@@ -1,5 +1,27 @@
 """What a node knows of each block, and how it finds a block by its key."""
 
+from kvstore_server.index.arrays import (
+    OFFSET_BITS,
+    Births,
+    Locations,
+    Ranks,
+    RecordNumbers,
+    Rows,
+    Slots,
+    Tags,
+)
 from kvstore_server.index.columns import BYTES_PER_BLOCK, NOWHERE, Index
 
-__all__ = ["BYTES_PER_BLOCK", "NOWHERE", "Index"]
+__all__ = [
+    "BYTES_PER_BLOCK",
+    "NOWHERE",
+    "OFFSET_BITS",
+    "Births",
+    "Index",
+    "Locations",
+    "Ranks",
+    "RecordNumbers",
+    "Rows",
+    "Slots",
+    "Tags",
+]

@@ -1,0 +1,16 @@
+"""The kinds of array that only the node has. `kvstore.arrays` names those that both sides use."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Slots = NDArray[np.signedinteger[Any]]  # rows of the index; 0 stands for a miss
+Rows = Slots | slice  # some slots, or a range of them in a scan of the index
+Ranks = NDArray[np.floating[Any]]  # given by the eviction policy; the lowest leaves first
+Tags = NDArray[np.uint32]  # names of models, salts or writers, hashed; see `kvstore.names`
+Births = NDArray[np.integer[Any]]  # when blocks were first stored, in seconds since 1970
+Locations = NDArray[np.signedinteger[Any]]  # on flash: a drive's number above an offset
+RecordNumbers = NDArray[np.signedinteger[Any]]  # places in one drive's index file
+
+OFFSET_BITS = 48  # of a location
