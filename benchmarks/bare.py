@@ -17,7 +17,7 @@ from kvstore import memory
 from kvstore.arrays import Array
 from kvstore.checksums import hash_each
 from kvstore.wire import framing
-from kvstore_client.node import STREAMS
+from kvstore_client.node.remote import STREAMS
 
 PIECE_BYTES = 1 << 20
 RING_SLOTS = 4  # of a piece each, so as large in all as the node's ring

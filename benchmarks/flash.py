@@ -34,9 +34,9 @@ from kvstore.units import show_size
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
 from kvstore_client.local import LocalNode
-from kvstore_client.node import Node as Peer
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
 
 MIB, GIB = 1 << 20, 1 << 30
 LARGE = 32 * MIB
@@ -72,8 +72,8 @@ def beside_fio(
     what: str, target: float, ours: Callable[[], float], fio: Callable[[], float]
 ) -> Row:
     turns = [(ours(), fio()) for _ in range(TURNS)]
-    rate, peer = map(statistics.median, zip(*turns, strict=True))
-    return at_least(what, f"{rate / 1e6:,.0f} MB/s; fio {peer / 1e6:,.0f}", rate / peer, target)
+    rate, remote = map(statistics.median, zip(*turns, strict=True))
+    return at_least(what, f"{rate / 1e6:,.0f} MB/s; fio {remote / 1e6:,.0f}", rate / remote, target)
 
 
 def new_keys(count: int) -> Keys:
@@ -322,16 +322,16 @@ def erasure(folder: Path) -> Iterator[Row]:
             keys.lineage["salt"] = np.arange(count) % 2
             node.fill(keys, noise(min(2 * LARGE // size, MAX_KEYS), size))
             request = pb.ClearRequest(salts=[1], timeout_ms=60_000)
-            with contextlib.closing(Peer(node.address, Dialer.of())) as peer:
-                taken_s = [seconds(partial(clear, peer, request)) for _ in range(2)]
+            with contextlib.closing(RemoteNode(node.address, Dialer.of())) as remote:
+                taken_s = [seconds(partial(clear, remote, request)) for _ in range(2)]
             require(node.stat("blocks") == count // 2)
         measured = f"{size * count / 2e6 / taken_s[0]:,.0f} MB/s; again {taken_s[1] * 1e3:.0f} ms"
         what = f"clearing every other one of {count:,} blocks of {show_size(size)}, seconds"
         yield what, measured, f"{taken_s[0]:.2f}", "none", ""
 
 
-def clear(peer: Peer, request: pb.ClearRequest) -> None:
-    require(peer.call(protocol.CLEAR, request, Deadline(60)).erased)
+def clear(remote: RemoteNode, request: pb.ClearRequest) -> None:
+    require(remote.call(protocol.CLEAR, request, Deadline(60)).erased)
 
 
 def probe(address: str, pipe: Connection) -> None:

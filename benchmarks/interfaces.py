@@ -24,9 +24,9 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.chunks import CHUNK_BYTES
 from kvstore_client import AsyncClient, Client
-from kvstore_client.asking import requests
-from kvstore_client.dialer import LANES
 from kvstore_client.local import LocalNode
+from kvstore_client.node.dialer import LANES
+from kvstore_client.node.queries import parts_of
 
 _BULK = rows((1 << 20) + 1, 32, "1 MiB + 1 x 32")
 _FLASH_RAM = 64 << 20
@@ -45,7 +45,7 @@ class Plain:
         return sum(reply.count for reply in self._ask(protocol.MATCH, keys))
 
     def put(self, keys: Keys, blocks: Any) -> None:
-        for part in requests(keys):
+        for part in parts_of(keys):
             sizes = np.full(len(keys[part]), blocks.shape[1], protocol.SIZE).tobytes()
             data = blocks[part].reshape(-1)
             messages = [pb.PutRequest(keys=bytes(keys[part]), sizes=sizes)]
@@ -55,7 +55,7 @@ class Plain:
 
     def get_into(self, keys: Keys, out: Any) -> None:
         memory, size = memoryview(out.reshape(-1)), out.shape[1]
-        for part in requests(keys):
+        for part in parts_of(keys):
             for reply in self._rpc("unary_stream", protocol.GET)(
                 pb.GetRequest(keys=bytes(keys[part]))
             ):
@@ -79,7 +79,7 @@ class Plain:
 
     def _ask(self, method: Method, keys: Keys) -> list[Any]:
         call = self._rpc("unary_unary", method)
-        return [call(method.request(keys=bytes(keys[part]))) for part in requests(keys)]
+        return [call(method.request(keys=bytes(keys[part]))) for part in parts_of(keys)]
 
     def _rpc(self, kind: str, method: Method) -> Any:
         coding = method.request.SerializeToString, method.reply.FromString

@@ -17,10 +17,11 @@ import torch
 
 from benchmarks.report import print_table, verdict
 from kvstore import Keys, Namespace, views
-from kvstore_client import Client, Paged, node
+from kvstore_client import Client, Paged
 from kvstore_client.buffers import channel, staging, transfer
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
+from kvstore_client.node import remote
 
 TURNS = 7  # after one to warm up; the median counts
 MOST_OVERHEAD_S = 0.05
@@ -30,7 +31,7 @@ LAYOUTS = "LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"
 SHRINK = 512
 _SIZES_TO_SHRINK = [
     (common, "CALL_BYTES"),
-    (node, "_LEAST_SHARE_BYTES"),
+    (remote, "_LEAST_STREAM_BYTES"),
     (channel, "STAGE_BYTES"),
     (staging, "HOST_STAGE_BYTES"),
     (staging, "IN_PLACE_BYTES"),
@@ -74,7 +75,7 @@ def shrunk() -> Iterator[None]:
         for module, name in _SIZES_TO_SHRINK:
             stack.enter_context(patch.object(module, name, getattr(module, name) // SHRINK))
         # With no bytes to move, several threads would only fight over the GIL.
-        stack.enter_context(patch.object(node, "STREAMS", 1))
+        stack.enter_context(patch.object(remote, "STREAMS", 1))
         yield
 
 

@@ -7,8 +7,8 @@ from hypothesis import settings
 
 from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client
-from kvstore_client.dialer import LANES
 from kvstore_client.local import LocalNode
+from kvstore_client.node.dialer import LANES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

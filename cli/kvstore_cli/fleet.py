@@ -10,8 +10,8 @@ from kvstore.protocol import Method
 from kvstore_cli import options
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable
-from kvstore_client.cluster.everyone import Answers, ask_everyone, lists_absent_nodes
-from kvstore_client.dialer import Dialer
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.routing.broadcast import Answers, broadcast, lists_absent_nodes
 
 PATIENCE_S = 10.0
 
@@ -44,7 +44,7 @@ def ask(
     timeout_s: float = PATIENCE_S,
 ) -> Answers:
     try:
-        return ask_everyone(target, tenants, method, request, timeout_s)
+        return broadcast(target, tenants, method, request, timeout_s)
     except ConnectionError as error:
         raise CommandError(str(error)) from None
 

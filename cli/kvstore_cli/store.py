@@ -20,8 +20,8 @@ from kvstore_cli.options import DEFAULT_SCRATCH
 from kvstore_cli.output import Report
 from kvstore_cli.signals import guarded
 from kvstore_client.client import Client
-from kvstore_client.dialer import TLS_VARIABLES, Dialer, File
 from kvstore_client.local import LocalNode
+from kvstore_client.node.dialer import TLS_VARIABLES, Dialer, File
 
 # Long enough that a slow call is measured, instead of being counted as a miss.
 _PATIENCE_S = 10.0

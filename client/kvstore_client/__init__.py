@@ -3,6 +3,6 @@
 from kvstore_client.async_client import AsyncClient
 from kvstore_client.buffers.paged import Paged
 from kvstore_client.client import Client
-from kvstore_client.dialer import Tls
+from kvstore_client.node.dialer import Tls
 
 __all__ = ["AsyncClient", "Client", "Paged", "Tls"]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Array
+from kvstore.arrays import Mask
 from kvstore_client.buffers.staging import capture
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
@@ -55,13 +55,15 @@ class AsyncClient:
     async def estimate(self, keys: Keys, *, copying: bool = True, timeout: Timeout = None) -> float:
         return await self._run(partial(self._client.estimate, copying=copying), timeout, keys)
 
-    async def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    async def contains(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.contains, timeout, keys)
 
-    async def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
-        return await self._run(self._client.put, timeout, keys, capture(blocks))
+    async def put(
+        self, keys: Keys, blocks: Any, *, sent: Mask | None = None, timeout: Timeout = None
+    ) -> Mask:
+        return await self._run(partial(self._client.put, sent=sent), timeout, keys, capture(blocks))
 
-    async def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
+    async def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.get_into, timeout, keys, capture(out))
 
     async def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
@@ -81,13 +83,13 @@ class AsyncClient:
         finally:
             await asyncio.shield(asyncio.to_thread(stack.close))
 
-    async def delete(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    async def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.delete, timeout, keys)
 
-    async def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    async def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.prefetch, timeout, keys)
 
-    async def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Array:
+    async def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.pin, timeout, keys, seconds)
 
     async def flush(self, timeout: Timeout = 60) -> bool:
@@ -103,8 +105,7 @@ class AsyncClient:
         try:
             await asyncio.wait([done], timeout=deadline.remaining_s)
             if job.cancel():  # it never got a thread; past the deadline it misses without waiting
-                deadline.cancel()
-                return method(*args, timeout=deadline)
+                return method(*args, timeout=deadline.branch(0))
             return await asyncio.shield(done)
         except asyncio.CancelledError:
             deadline.cancel()

@@ -3,21 +3,17 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any, Self, TypeVar
 
 from kvstore import AccessError, Keys, protocol
-from kvstore.arrays import Array
-from kvstore.protocol import Method
+from kvstore.arrays import Mask
 from kvstore_client import metrics
 from kvstore_client.buffers.staging import as_batch
-from kvstore_client.cluster import Cluster
-from kvstore_client.cluster.targets import node_address
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer, File, Tls
-from kvstore_client.node import Node
-from kvstore_client.node_client import NodeClient
+from kvstore_client.node.dialer import Dialer, File, Tls
+from kvstore_client.routing.router import Router
 
 T = TypeVar("T")
 Timeout = float | Deadline | None
@@ -51,13 +47,9 @@ class Client:
             raise ValueError(f"replicas must be a whole number, 1 or more, not {replicas!r}")
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
-        self._store = store = open_target(target, dialer, replicas, near)
-        self._denial: Callable[[], str] = (
-            (lambda: store.members.denial)
-            if isinstance(store, Cluster)
-            else lambda: store.node.denial
-        )
-        self._finalizer = weakref.finalize(self, self._store.close)
+        self._router = Router(target, dialer, replicas, near)
+        self._forgiving = False
+        self._finalizer = weakref.finalize(self, self._router.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call
 
     def __enter__(self) -> Self:
@@ -73,7 +65,7 @@ class Client:
     def forgiving(self) -> Self:
         """This same client, except that a refused token gives misses. An engine must not stop."""
         twin = copy.copy(self)
-        twin._denial = lambda: ""
+        twin._forgiving = True
         vars(twin)["_original"] = self  # which closes the connections when it is collected
         return twin
 
@@ -91,7 +83,7 @@ class Client:
         if not cached >= 0:
             raise ValueError(f"cached must be 0 or more, not {cached}")
         began = monotonic()
-        held = self._store.match(_checked(keys), self.deadline(timeout), cached)
+        held = self._router.match(_checked(keys), cached, self.deadline(timeout))
         metrics.count("match", keys, began, held)
         return self._allowed(held)
 
@@ -101,37 +93,46 @@ class Client:
         Infinite if the store does not answer. Without `copying`, it is only the time of the nodes'
         drives and links, for a client that plans the reads of others.
         """
-        return self._allowed(self._store.estimate(_checked(keys), self.deadline(timeout), copying))
+        return self._allowed(self._router.estimate(_checked(keys), copying, self.deadline(timeout)))
 
-    def contains(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    def contains(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks are held. It does not count as a use."""
-        return self._ask(protocol.CONTAINS, keys, timeout)
+        return self._allowed(self._router.contains(_checked(keys), self.deadline(timeout)))
 
-    def put(self, keys: Keys, blocks: Any, *, timeout: Timeout = None) -> Array:
-        """Which blocks are stored, or were there already. The first write of a key wins."""
+    def put(
+        self, keys: Keys, blocks: Any, *, sent: Mask | None = None, timeout: Timeout = None
+    ) -> Mask:
+        """Which blocks are stored, or were there already. The first write of a key wins.
+
+        `sent`, if given, is filled with which of those had their bytes moved by this call.
+        """
         began, deadline = monotonic(), self.deadline(timeout)
         source = as_batch(blocks, len(_checked(keys)), deadline, writable=False)
+        if sent is not None and sent.shape != (len(keys),):
+            raise ValueError(f"sent must have one entry for each of the {len(keys)} keys")
         try:
-            stored = self._store.put(keys, source, deadline)
+            written = self._router.put(keys, source, deadline)
         finally:
             source.finish()
-        metrics.count_moved("put", keys, began, stored, source.sizes)
-        return self._allowed(stored)
+        if sent is not None:
+            sent[:] = written.sent
+        metrics.count_moved("put", keys, began, written.stored, source.sizes)
+        return self._allowed(written.stored)
 
-    def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Array:
+    def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Mask:
         """Which buffers now hold their blocks. The others may hold anything."""
         began, deadline = monotonic(), self.deadline(timeout)
-        target = as_batch(out, len(_checked(keys)), deadline, writable=True)
+        buffers = as_batch(out, len(_checked(keys)), deadline, writable=True)
         try:
-            hit = self._store.get_into(keys, target, deadline)
+            hit = self._router.get_into(keys, buffers, deadline)
         finally:
-            target.finish()
-        metrics.count_moved("get", keys, began, hit, target.sizes)
+            buffers.finish()
+        metrics.count_moved("get", keys, began, hit, buffers.sizes)
         return self._allowed(hit)
 
     def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
         began = monotonic()
-        found = self._store.get(_checked(keys), self.deadline(timeout))
+        found = self._router.get(_checked(keys), self.deadline(timeout))
         metrics.count_found(keys, began, found)
         return self._allowed(found)
 
@@ -143,7 +144,7 @@ class Client:
         """
         with contextlib.ExitStack() as loans:
             began = monotonic()
-            found = self._store.borrow(_checked(keys), loans, self.deadline(timeout))
+            found = self._router.borrow(_checked(keys), loans, self.deadline(timeout))
             metrics.count_found(keys, began, found)
             views = [None if block is None else memoryview(block) for block in self._allowed(found)]
             try:
@@ -151,45 +152,33 @@ class Client:
             finally:
                 _release(view for view in views if view is not None)
 
-    def delete(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks were held."""
-        return self._ask(protocol.DELETE, keys, timeout)
+        return self._allowed(self._router.delete(_checked(keys), self.deadline(timeout)))
 
-    def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Array:
+    def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks are held. The node starts to bring those on flash into RAM."""
-        return self._ask(protocol.PREFETCH, keys, timeout)
+        return self._allowed(self._router.prefetch(_checked(keys), self.deadline(timeout)))
 
-    def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Array:
+    def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Mask:
         """Which blocks will not be evicted for `seconds`, or until this client goes. 0 unpins."""
         if not seconds >= 0:
             raise ValueError(f"seconds must be 0 or more, not {seconds}")
-        return self._ask(protocol.PIN, keys, timeout, seconds=seconds)
+        return self._allowed(self._router.pin(_checked(keys), seconds, self.deadline(timeout)))
 
     def flush(self, timeout: Timeout = 60) -> bool:
         """True once every earlier put and delete is synced to flash, or evicted."""
-        return self._allowed(self._store.flush(self.deadline(timeout)))
+        return self._allowed(self._router.flush(self.deadline(timeout)))
 
     def stats(self, *, timeout: Timeout = None) -> dict[str, dict[str, Any]]:
         """Figures for each node, by address. docs/client.md lists them."""
-        return self._allowed(self._store.stats(self.deadline(timeout)))
-
-    def _ask(self, method: Method, keys: Keys, timeout: Timeout, **fields: Any) -> Array:
-        answers = self._store.ask(method, _checked(keys), self.deadline(timeout), **fields)
-        return self._allowed(answers)
+        return self._allowed(self._router.stats(self.deadline(timeout)))
 
     def _allowed(self, result: T) -> T:
-        """Below this, a refused token is a miss like any other, so no thread has to pass it on."""
-        if denial := self._denial():
+        """Raises if the token is refused. The router treats that as a miss like any other."""
+        if not self._forgiving and (denial := self._router.membership.denial):
             raise AccessError(denial)
         return result
-
-
-def open_target(
-    target: str, dialer: Dialer, replicas: int = 1, near: str | None = None
-) -> NodeClient | Cluster:
-    if near or "," in target or "://" in target:
-        return Cluster(target, dialer, replicas, near)
-    return NodeClient(Node(node_address(target), dialer))
 
 
 def _release(views: Iterator[memoryview]) -> None:

@@ -7,22 +7,24 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def submit(pool: Executor, work: Callable[[], T]) -> Future[T]:
-    """The future is cancelled if the pool has shut down, or cannot start a thread.
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    """Does the work on this thread, unless the future has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 (the future raises it again)
+            future.set_exception(error)
 
-    A pool queues the work before it starts one. That work would run later, in a caller's buffers.
+
+def submit(pool: Executor, work: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
+    """Like `pool.submit`, but cancels the future if the pool is shut or cannot start a thread.
+
+    A pool queues the work before it starts a thread. If that start fails, the work would still run
+    some time later, and write to buffers that the caller has taken back.
     """
-    future: Future[T] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:  # noqa: BLE001 (the future raises it again)
-                future.set_exception(error)
-
+    future = future or Future()
     try:
-        pool.submit(run)
+        pool.submit(fulfil, future, work)
     except RuntimeError:
         future.cancel()
     except BaseException:  # such as Ctrl-C

@@ -241,32 +241,36 @@ class FlushReply(_message.Message):
     def __init__(self, synced: bool = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("keys", "owned", "spare", "origins", "model")
+    __slots__ = ("keys", "owned", "spare", "origins", "offered", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     OWNED_FIELD_NUMBER: _ClassVar[int]
     SPARE_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    OFFERED_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     owned: bytes
     spare: bytes
     origins: bool
+    offered: bytes
     model: str
-    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    clock: float
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor",)

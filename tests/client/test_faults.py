@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from kvstore import checksums
-from kvstore_client import AsyncClient, reads
+from kvstore_client import AsyncClient
+from kvstore_client.node import reads
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 
 # A call that ignored its deadline would take far longer than this. A loaded machine may take some.

@@ -6,10 +6,10 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.names import tag
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client import writes
-from kvstore_client.cluster.everyone import ask_everyone
-from kvstore_client.dialer import Dialer
 from kvstore_client.local import LocalNode
+from kvstore_client.node import writes
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.routing.broadcast import broadcast
 from tests.blocks import KIB, contents, figures, holds
 
 
@@ -25,7 +25,7 @@ def space(request):
 
 
 def tell(node, method, request):
-    assert ask_everyone(node.address, {"": Dialer()}, method, request, 20).replies
+    assert broadcast(node.address, {"": Dialer()}, method, request, 20).replies
 
 
 def set_mode(node, space, mode):
@@ -62,14 +62,14 @@ def test_read_only_serves_what_it_has_and_leaves_other_models_alone(node, connec
 
 
 def test_a_clear_between_an_offer_and_its_put_is_not_undone(node, connect, space, monkeypatch):
-    def offer_then_clear(*arguments, **fields):
-        answer = offer(*arguments, **fields)
+    def offer_then_clear(*arguments):
+        answer = offer(*arguments)
         tell(node, protocol.CLEAR, pb.ClearRequest(models=[tag(space.model)], timeout_ms=9000))
         return answer
 
-    client, keys, offer = connect(node), space.keys(range(4)), writes.ask_mask
+    client, keys, offer = connect(node), space.keys(range(4)), writes._Write._offer
     with monkeypatch.context() as patch:
-        patch.setattr(writes, "ask_mask", offer_then_clear)
+        patch.setattr(writes._Write, "_offer", offer_then_clear)
         assert not client.put(keys, contents(4, 64 * KIB)).any() and not client.contains(keys).any()
     assert client.put(keys, contents(4, 64 * KIB)).all()
 

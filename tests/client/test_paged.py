@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from kvstore_client import AsyncClient, Client, Paged
 from kvstore_client.buffers import page_map, staging, transfer
-from kvstore_client.cluster.sinks import Into
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common
+from kvstore_client.routing.sinks import BufferSink
 from tests.blocks import KIB, MIB, chain, contents
 from tests.paged import PAGES, cache_plans, page_ids
 
@@ -107,7 +107,9 @@ def test_a_cluster_fills_it_and_its_near_cache(start_node, connect, path):
 def test_it_adopts_the_blocks_that_a_hedge_has_read(path):
     source, rows = layers_of(3, 6, 2000), np.array([1, 2, 5])
     target, deadline = blank(source), Deadline(20)
-    sink = Into(chain(6), staging.as_batch(Paged(target, range(6)), 6, deadline, writable=True))
+    sink = BufferSink(
+        chain(6), staging.as_batch(Paged(target, range(6)), 6, deadline, writable=True)
+    )
     for _ in range(2):  # the second time, none is wanted
         sink.adopt(rows, block_bytes(source, rows), deadline)
     assert np.array_equal(sink.hit.nonzero()[0], rows)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvstore_client import Client
-from kvstore_client.writer import chosen_writer, default_writer
+from kvstore_client.node.writer import chosen_writer, default_writer
 
 
 class Cuda:

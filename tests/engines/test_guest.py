@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvstore_client import AsyncClient, Paged, node
+from kvstore_client import AsyncClient, Paged
 from kvstore_client.buffers import channel, transfer
+from kvstore_client.node import remote
 from tests.blocks import eventually
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
     STAGE_BYTES,
@@ -112,7 +113,9 @@ def cuda(staged, monkeypatch):
 
     monkeypatch.setattr(torch, "get_device_module", lambda _: strict)
     monkeypatch.setattr(torch, "empty", allocate)
-    monkeypatch.setattr(node, "_LEAST_SHARE_BYTES", STAGE_BYTES)  # so that helper threads take part
+    monkeypatch.setattr(
+        remote, "_LEAST_STREAM_BYTES", STAGE_BYTES
+    )  # so that helper threads take part
     yield strict
     strict.caller_is_idle.set()
     assert strict.faults == []
@@ -144,7 +147,7 @@ def test_a_get_fills_its_stages_while_the_callers_stream_is_busy(store, cuda, mo
     target, filled, carry = torch.zeros_like(source), [], transfer._carry
     assert store.put(keys_for(12), source).all()
     monkeypatch.setattr(transfer, "_carry", lambda *run: filled.append(carry(*run)) or filled[-1])
-    monkeypatch.setattr(node, "STREAMS", 1)
+    monkeypatch.setattr(remote, "STREAMS", 1)
     monkeypatch.setattr(channel, "STAGES", 8)
     channel.channel_for.cache_clear()
 

@@ -14,9 +14,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from benchmarks import paged as benchmark
-from kvstore_client import Client, Paged, node
+from kvstore_client import Client, Paged
 from kvstore_client.buffers import channel, staging
 from kvstore_client.engines import common
+from kvstore_client.node import remote
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
     DTYPES,
     device,
@@ -170,7 +171,7 @@ def test_a_long_load_takes_few_operations(operations, store, staged, monkeypatch
     arguments = keys_for(len(blocks)), blocks, blocks.block_bytes
     monkeypatch.setattr(channel, "STAGE_BYTES", (16 << 20) // benchmark.SHRINK)
     monkeypatch.setattr(common, "CALL_BYTES", common.CALL_BYTES // benchmark.SHRINK)
-    monkeypatch.setattr(node, "_LEAST_SHARE_BYTES", 4096)
+    monkeypatch.setattr(remote, "_LEAST_STREAM_BYTES", 4096)
 
     save = operations(common.in_calls, store.put, *arguments)
     for layer in layers:

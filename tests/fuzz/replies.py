@@ -12,8 +12,8 @@ from kvstore.arrays import starts_of
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_client import Client
-from kvstore_client.lanes.framed import FramedConnection
-from kvstore_client.session import Session
+from kvstore_client.node.lanes.framed import FramedConnection
+from kvstore_client.node.session import Session
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks
 

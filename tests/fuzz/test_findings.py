@@ -7,7 +7,7 @@ import pytest
 
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.cluster.members import View
+from kvstore_client.routing.membership import Topology
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.roster import Roster
 from tests.fuzz import drives, parsers, replies, requests
@@ -37,4 +37,4 @@ def test_a_mask_holds_only_zeros_and_ones():
 
 
 def test_a_node_that_gives_no_weight_is_still_placed():
-    assert View([mock.Mock(hello=pb.HelloReply(node_id="a"))]).weights.tolist() == [1]
+    assert Topology([mock.Mock(last_probe=pb.HelloReply(node_id="a"))]).weights.tolist() == [1]

@@ -25,7 +25,7 @@ from kvstore_cli.traffic.bench_client import BenchClient, Timing
 from kvstore_cli.traffic.content import require_right_bytes
 from kvstore_cli.traffic.workers import Worker, call_all, start_workers
 from kvstore_client.client import Client
-from kvstore_client.dialer import LANES
+from kvstore_client.node.dialer import LANES
 
 T = TypeVar("T")
 

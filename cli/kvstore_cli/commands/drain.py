@@ -14,11 +14,10 @@ from kvstore.units import show_size
 from kvstore_cli import options, output, store
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable, show_time
-from kvstore_client.cluster import Cluster
-from kvstore_client.cluster.draining import Drain, Progress, set_draining
-from kvstore_client.cluster.targets import node_address
-from kvstore_client.node import Node
-from kvstore_client.node_client import NodeClient
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing.draining import Drain, Progress, set_draining
+from kvstore_client.routing.router import Router
+from kvstore_client.routing.targets import node_address
 
 
 def drain(
@@ -40,12 +39,12 @@ def drain(
     began, done = monotonic(), Counter[str]()
     try:
         for _, dialer in store.each_tenant(address := node_address(node), admin=True):
-            with contextlib.closing(NodeClient(Node(address, dialer))) as source:
+            with contextlib.closing(RemoteNode(address, dialer)) as source:
                 if undo or not target:
                     set_draining(source, False)
                     continue
-                with contextlib.closing(Cluster(target, dialer, replicas)) as cluster:
-                    done.update(asdict(_hand_over(Drain(cluster, source, patience))))
+                with contextlib.closing(Router(target, dialer, replicas)) as router:
+                    done.update(asdict(_hand_over(Drain(router, source, patience))))
     except ValueError as error:
         raise BadParameter(str(error)) from None
     except ConnectionError as error:

@@ -10,7 +10,6 @@ import pytest
 
 from kvstore import Namespace
 from kvstore_client import Client
-from kvstore_client.cluster import Cluster
 from kvstore_client.local import LocalNode
 from tests.blocks import eventually
 
@@ -50,10 +49,10 @@ def sees(client, nodes, seconds=20):
     """A node answers `stats` a moment before the first probe lets other calls use it."""
 
     def probed():
-        return all(peer.up or peer.down for peer in client._store.members.peers)
+        return all(node.up or node.down for node in client._router.membership.nodes)
 
     eventually(lambda: up(client) == {node.address for node in nodes}, seconds)
-    if isinstance(client._store, Cluster):
+    if len(client.stats()) > 1:
         eventually(probed, seconds)
 
 

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 from kvstore import Keys, Namespace
 from kvstore_cli.main import build_app
 from kvstore_client import AsyncClient, Client
-from kvstore_client.asking import Question
-from kvstore_client.cluster import targets
+from kvstore_client.node.queries import Query
+from kvstore_client.routing import targets
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, target, up
 
@@ -97,19 +97,19 @@ def test_a_node_is_matched_only_for_its_own_keys(four, join):
 
 
 def test_a_read_that_hits_asks_only_the_owner(four, join, monkeypatch):
-    client, keys, asked, ask = join(four), chain(1, "owner"), [], Question.ask
+    client, keys, asked, ask = join(four), chain(1, "owner"), [], Query.ask
     client.put(keys, [b"x"])
 
-    def watched(question, node, *args):
+    def watched(query, node, *args, **options):
         asked.append(node.address)
-        return ask(question, node, *args)
+        return ask(query, node, *args, **options)
 
     def nodes_asked(keys):
         asked.clear()
         client.contains(keys)
         return len(asked)
 
-    monkeypatch.setattr(Question, "ask", watched)
+    monkeypatch.setattr(Query, "ask", watched)
     eventually(lambda: nodes_asked(keys) == 1)  # a slow owner has the others asked too
     eventually(lambda: nodes_asked(chain(1, "nobody's")) == 4)
 

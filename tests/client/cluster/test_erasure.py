@@ -8,12 +8,13 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_cli.erasure import erase
-from kvstore_client.cluster import Cluster, draining
-from kvstore_client.cluster.everyone import ask_everyone
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
-from kvstore_client.node import Node
-from kvstore_client.node_client import NodeClient
+from kvstore_client.node import queries
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing import draining
+from kvstore_client.routing.broadcast import broadcast
+from kvstore_client.routing.router import Router
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, start_nodes, target
 
@@ -25,13 +26,13 @@ def pair():
 
 
 def origins(node, keys):
-    with contextlib.closing(NodeClient(Node(node.address, Dialer()))) as client:
-        return client.locate(keys.digests, Deadline(20), origins=True).origins.tolist()
+    with contextlib.closing(RemoteNode(node.address, Dialer())) as remote:
+        return queries.locate(keys.digests, origins=True).ask(remote, Deadline(20)).origins.tolist()
 
 
 def set_mode(nodes, model, mode):
     request = pb.SetModeRequest(model=model, mode=mode)
-    assert ask_everyone(target(nodes), {"": Dialer()}, protocol.SET_MODE, request, 20).replies
+    assert broadcast(target(nodes), {"": Dialer()}, protocol.SET_MODE, request, 20).replies
 
 
 def test_a_near_copy_keeps_its_writer_and_age(pair, join, connect):
@@ -65,9 +66,9 @@ def test_a_drain_keeps_origins_and_a_clear_reaches_both_copies(pair, stack, conn
     (leaving,), keys = start_nodes(stack, [[]]), Namespace("drained", "uint8", 1).keys(range(8))
     connect(leaving, writer="faulty").put(keys, contents(8, KIB))
     set_mode(nodes := [leaving, pair[0]], "drained", "read-only")
-    stack.callback((cluster := Cluster(target(nodes), Dialer(), 1)).close)
-    stack.callback((source := NodeClient(Node(leaving.address, Dialer()))).close)
-    assert draining.Drain(cluster, source, 20).run().copied_blocks == 8
+    stack.callback((router := Router(target(nodes), Dialer(), 1)).close)
+    stack.callback((source := RemoteNode(leaving.address, Dialer())).close)
+    assert draining.Drain(router, source, 20).run().copied_blocks == 8
     assert origins(pair[0], keys) == origins(leaving, keys)
     assert erase(target(nodes), writers=["faulty"])["blocks"] == 16
     assert not holders(nodes, keys).any()

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from kvstore import Keys, Namespace, protocol
+from kvstore import Keys, Namespace
 from kvstore_cli.main import build_app
 from kvstore_client import Client
-from kvstore_client.cluster import Cluster, copying, draining, missed
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
-from kvstore_client.lanes.framed import FramedConnection
-from kvstore_client.node import Node
-from kvstore_client.node_client import NodeClient
+from kvstore_client.node import queries, writes
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.lanes.framed import FramedConnection
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing import copying, draining
+from kvstore_client.routing.router import Router
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
 from tests.client.test_faults import assert_all_miss, frozen
@@ -28,8 +29,8 @@ from tests.client.test_faults import assert_all_miss, frozen
 @pytest.fixture
 def alone(stack):
     def alone(node):
-        stack.callback((client := NodeClient(Node(node.address, Dialer()))).close)
-        return client
+        stack.callback((remote := RemoteNode(node.address, Dialer())).close)
+        return remote
 
     return alone
 
@@ -68,14 +69,14 @@ def test_a_frozen_node_costs_nothing_once_it_is_known(four, join, monkeypatch):
         assert holds(client, keys, blocks).all() and client.match(keys) == 60
         sees(client, four[1:])
 
-        called, run = [], Node.run_and_keep
+        called, run = [], RemoteNode.run
 
-        def watched(node, work, deadline, taken=None):
+        def watched(node, work, deadline, *args, **options):
             if deadline.remaining_s > 5:  # not a probe
                 called.append(node.address)
-            return run(node, work, deadline, taken)
+            return run(node, work, deadline, *args, **options)
 
-        monkeypatch.setattr(Node, "run_and_keep", watched)
+        monkeypatch.setattr(RemoteNode, "run", watched)
         assert holds(client, keys, blocks).all() and client.delete(keys[:20]).all()
         assert client.put(scattered(60, "thawed"), blocks).all()
         assert set(called) == {node.address for node in four[1:]}
@@ -128,10 +129,10 @@ def test_a_copy_that_crosses_a_delete_is_refused(four, join, alone):
 
     def store(some, blocks, origins, deadline):
         client.delete(keys[:2])
-        return other.put(some, blocks, deadline, origins=origins)
+        return writes.put(other, some, blocks, deadline, origins=origins).stored
 
-    read, stored = copying.copy(keys, source, store)
-    assert read.all() and stored.tolist() == client.contains(keys).tolist() == [0, 0, 1, 1]
+    stored = copying.copy(keys, source, store)
+    assert stored.tolist() == client.contains(keys).tolist() == [0, 0, 1, 1]
     assert client.put(keys, contents(4, KIB)).all()
 
 
@@ -139,8 +140,8 @@ def described(node):
     """Each block's lineage, size and checksum."""
     blocks, cursor = {}, 0
     while True:
-        keys, sizes, cursor = node.scan(cursor, Deadline(20))
-        checksums = node.locate(keys.digests, Deadline(20)).checksums
+        keys, sizes, cursor = queries.scan(cursor).ask(node, Deadline(20))
+        checksums = queries.locate(keys.digests).ask(node, Deadline(20)).checksums
         figures = zip(keys.lineage.tolist(), sizes, checksums, strict=True)
         blocks |= zip(keys, figures, strict=True)
         if not cursor:
@@ -175,32 +176,22 @@ def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, 
     connect(leaving).put(keys, blocks)
     (pinner := connect(full)).put(pinned, blocks)
     pinner.pin(pinned, 60)
-    stack.callback((cluster := Cluster(target(nodes), Dialer(), 1)).close)
+    stack.callback((router := Router(target(nodes), Dialer(), 1)).close)
     monkeypatch.setattr(draining, "_NOTICE_S", 0)
 
     with pytest.raises(TimeoutError, match="no other node has taken a block"):
-        draining.Drain(cluster, alone(leaving), 0).run()
+        draining.Drain(router, alone(leaving), 0).run()
     assert holds(join(nodes), keys, blocks).all()
 
     def unpin():
         eventually(lambda: drain.progress.retries)
-        cluster.ask(protocol.DELETE, keys[:1], Deadline(20))
+        router.delete(keys[:1], Deadline(20))
         pinner.pin(pinned, 0)
 
-    drain = draining.Drain(cluster, alone(leaving), 20)
+    drain = draining.Drain(router, alone(leaving), 20)
     threading.Thread(target=unpin).start()
     assert drain.run().copied_blocks == 7
     assert holds(connect(full), keys, blocks).tolist() == [False] + [True] * 7
-
-
-def test_missed_deletes_are_bounded_and_the_newest_stay(caplog):
-    log, keys = missed.MissedDeletes(), chain(1)
-    for _ in range(5000):
-        log.end(newest := log.begin(keys), complete=False)
-    log.end(log.begin(keys), complete=True)
-    newest.done_by.add("b")
-    assert len(log.of("a")) == len(log.of("b")) + 1 == 4096 and log.of("a")[-1] is newest
-    assert len(caplog.records) == 1
 
 
 def test_without_headroom_a_conversation_still_grows_onto_another_node(stack, join):
@@ -256,8 +247,8 @@ def test_a_thread_that_cannot_start_leaves_no_work_behind(four, join, monkeypatc
     blocks = contents(64, 64 * KIB)
     assert join(four).put(keys, blocks).all()
     client, out = join(four, lane="tcp"), np.zeros_like(blocks)
-    for peer in client._store.members.peers:
-        peer._threads = ThreadPoolExecutor()
+    for node in client._router.membership.nodes:
+        node.threads = ThreadPoolExecutor()
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert not client.get_into(keys, out).all()
@@ -270,9 +261,9 @@ def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(start_n
     nodes = {node.address: node for node in (start_node("--ram=4MiB") for _ in range(3))}
     client = join(nodes.values(), lane="tcp")
     keys = Namespace("test", "uint8", 1).named(map(str, range(64)))
-    view = client._store.members.view(client.deadline())
-    frozen, fallback, _ = (nodes[peer.address] for peer in view.peers)
-    owners = view.candidates(keys.lineage["route"], 1)[:, 0].tolist()
+    topology = client._router.membership.topology(client.deadline())
+    frozen, fallback, _ = (nodes[node.address] for node in topology.nodes)
+    owners = topology.candidates(keys, 1)[:, 0].tolist()
     keys = keys[[owners.index(2), owners.index(0)]]
     assert client.put(keys[:1], [bytes(100)]).all()
     assert connect(fallback).put(keys[1:], [bytes(300)]).all()  # not the size that is asked for

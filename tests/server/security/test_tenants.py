@@ -20,7 +20,7 @@ from kvstore_cli.erasure import erase
 from kvstore_client import AsyncClient, Client
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
-from kvstore_client.session import Session
+from kvstore_client.node.session import Session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.server.raw import bearer, greeting, lane_socket, next_frame, rpc
 

@@ -19,9 +19,9 @@ from kvstore.wire.tls import TlsSocket
 from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client, Tls
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
-from kvstore_client.lanes.grpc_lane import say_hello
 from kvstore_client.local import LocalNode
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.lanes.grpc_lane import say_hello
 from kvstore_server.security.certificate import Certificate
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.server.raw import greeting, hello, lane_socket, next_frame, refusal
@@ -126,7 +126,7 @@ def test_mutual_tls(start_node, connect, secrets, strangers):
     ours = Tls(secrets.ca, secrets.folder / "client.pem", secrets.folder / "client.key")
     for lane in "shm", "tcp", "grpc":
         assert connect(node, lane=lane, tls=ours).put(chain(1, lane), [b"x"]).all()
-    tcp_port = say_hello(Dialer(tls=ours).entry(node.address), HELLO, Deadline(20)).tcp_port
+    tcp_port = say_hello(Dialer(tls=ours).endpoint(node.address), HELLO, Deadline(20)).tcp_port
     for tls in Tls(secrets.ca), Tls(secrets.ca, strangers / "client.pem", strangers / "client.key"):
         assert not figures(connect(node, tls=tls))["up"]
         plain = socket.create_connection(("127.0.0.1", tcp_port), 20)

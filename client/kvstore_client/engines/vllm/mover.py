@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
@@ -146,12 +147,8 @@ class Mover:
 
     def _save(self, job: Job) -> None:
         for _, keys, blocks in self._calls(job):
-            deadline = self._client.deadline()
-            held = self._client.contains(keys, timeout=deadline)
-            if (lacking := ~held).any():
-                stored = self._client.put(keys[lacking], blocks[lacking], timeout=deadline)
-                held[lacking] = stored
-                job.moved_bytes += int(stored.sum()) * blocks.block_bytes
+            held = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
+            job.moved_bytes += int(sent.sum()) * blocks.block_bytes
             job.missing -= {*blocks.ids[held].tolist()}
             if not held.all():
                 break

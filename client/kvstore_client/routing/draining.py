@@ -8,18 +8,18 @@ from time import monotonic
 import numpy as np
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Mask, Origins, Positions, Sizes, batches, total
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.asking import masking
 from kvstore_client.buffers.staging import Batch
-from kvstore_client.cluster.calls import Cluster
-from kvstore_client.cluster.copying import copy
-from kvstore_client.cluster.lookup import Lookup
-from kvstore_client.cluster.members import View
-from kvstore_client.cluster.peer import PROBE_EVERY_S
-from kvstore_client.cluster.writing import write
 from kvstore_client.deadline import Deadline
-from kvstore_client.node_client import NodeClient
+from kvstore_client.node import queries
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing.copying import copy
+from kvstore_client.routing.lookup import Lookup, Purpose
+from kvstore_client.routing.member import PROBE_EVERY_S
+from kvstore_client.routing.membership import Topology
+from kvstore_client.routing.router import Router
+from kvstore_client.routing.writing import write
 
 _CALL_S = 10.0
 _NOTICE_S = 3 * PROBE_EVERY_S  # for every client to stop putting here
@@ -35,9 +35,9 @@ class Progress:
     retries: int = 0
 
 
-def set_draining(node: NodeClient, draining: bool) -> pb.HelloReply:
+def set_draining(node: RemoteNode, draining: bool) -> pb.HelloReply:
     request = pb.DrainRequest(draining=draining)
-    hello: pb.HelloReply | None = node.node.call(protocol.DRAIN, request, Deadline(_CALL_S))
+    hello: pb.HelloReply | None = node.call(protocol.DRAIN, request, Deadline(_CALL_S))
     if hello is None:
         raise _lost(node)
     return hello
@@ -48,23 +48,26 @@ class Drain:
     the rate. The node keeps its blocks, and serves reads until it is stopped.
     """
 
-    def __init__(self, cluster: Cluster, node: NodeClient, patience_s: float) -> None:
+    def __init__(self, router: Router, node: RemoteNode, patience_s: float) -> None:
         self.progress = Progress()
-        self._cluster, self._node, self._patience_s = cluster, node, patience_s
+        self._router, self._node, self._patience_s = router, node, patience_s
 
     def run(self, report: Callable[[Progress], object] = lambda _: None) -> Progress:
         """Raises ConnectionError if the node goes, and TimeoutError if no other takes a batch."""
         self._node_id = set_draining(self._node, True).node_id
         time.sleep(_NOTICE_S)
         deadline = Deadline(_CALL_S)
-        while self._takes_puts(self._cluster.members.view(deadline)) and deadline.remaining_s > 0:
+        while (
+            self._takes_puts(self._router.membership.topology(deadline))
+            and deadline.remaining_s > 0
+        ):
             time.sleep(_FIRST_PAUSE_S)
         cursor = 0
         while True:
-            if (page := self._node.scan(cursor, Deadline(_CALL_S))) is None:
+            if (page := queries.scan(cursor).ask(self._node, Deadline(_CALL_S))) is None:
                 raise _lost(self._node)
             keys, sizes, cursor = page
-            order = np.lexsort((keys.lineage["depth"], keys.lineage["route"]))  # as prompts come
+            order = np.lexsort((keys.lineage["depth"], keys.lineage["route"]))  # chains, in order
             for batch in batches(sizes[order], _BATCH_BYTES):
                 self._hand_over(keys[order[batch]], sizes[order[batch]])
                 self.progress.blocks += batch.stop - batch.start
@@ -72,11 +75,11 @@ class Drain:
             if not cursor:
                 return self.progress
 
-    def _hand_over(self, keys: Keys, sizes: Array) -> None:
+    def _hand_over(self, keys: Keys, sizes: Sizes) -> None:
         gives_up_at, pause_s = monotonic() + self._patience_s, _FIRST_PAUSE_S
         while len(rows := self._lacking(keys)):
             keys, sizes = keys[rows], sizes[rows]
-            stored = copy(keys, self._node, self._store)[1]
+            stored = copy(keys, self._node, self._put)
             self.progress.copied_blocks += int(stored.sum())
             self.progress.copied_bytes += total(sizes[stored])
             if stored.all():
@@ -90,34 +93,35 @@ class Drain:
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    def _lacking(self, keys: Keys) -> Array:
+    def _lacking(self, keys: Keys) -> Positions:
         """The rows that are still here, and have too few copies elsewhere."""
-        here = masking(protocol.CONTAINS, keys.digests).ask(self._node.node, Deadline(_CALL_S))
+        here = queries.mask(protocol.CONTAINS, keys.digests).ask(self._node, Deadline(_CALL_S))
         if here is None:
             raise _lost(self._node)
         lookup, held = self._look_up(keys, Deadline(_CALL_S))
         return np.flatnonzero(here & (held.sum(axis=1) < _copies_wanted(lookup)))
 
-    def _store(self, keys: Keys, blocks: Batch, origins: Array, deadline: Deadline) -> Array:
+    def _put(self, keys: Keys, blocks: Batch, origins: Origins, deadline: Deadline) -> Mask:
         lookup, held = self._look_up(keys, deadline)
-        shares = lookup.shares(lookup.homes(held))
-        return write(shares, keys, blocks, deadline, origins=origins) >= _copies_wanted(lookup)
+        by_node = lookup.rows_by_node(lookup.cells_to_put(held))
+        written = write(by_node, keys, blocks, deadline, origins=origins)
+        return written.copies >= _copies_wanted(lookup)
 
-    def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Array]:
+    def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Mask]:
         """A copy on a node that drains does not count."""
-        lookup = self._cluster.look_up(keys, deadline, everyone=True)
-        if self._takes_puts(lookup.view):
-            raise ConnectionError(f"{self._node.node.address} has restarted, or no longer drains")
+        lookup = self._router.look_up(keys, deadline, Purpose.EVERY_COPY)
+        if self._takes_puts(lookup.topology):
+            raise ConnectionError(f"{self._node.address} has restarted, or no longer drains")
         lookup.wait(lookup.width)
         return lookup, lookup.held & lookup.writable
 
-    def _takes_puts(self, view: View) -> bool:
-        return any(peer.hello.node_id == self._node_id for peer in view.peers[: view.active])
+    def _takes_puts(self, topology: Topology) -> bool:
+        return any(node.id == self._node_id for node in topology.nodes[: topology.writable])
 
 
 def _copies_wanted(lookup: Lookup) -> int:
-    return max(min(lookup.replicas, lookup.view.active), 1)
+    return max(min(lookup.replicas, lookup.topology.writable), 1)
 
 
-def _lost(node: NodeClient) -> ConnectionError:
-    return ConnectionError(f"no node answers at {node.node.address} ({node.node.last_problem})")
+def _lost(node: RemoteNode) -> ConnectionError:
+    return ConnectionError(f"no node answers at {node.address} ({node.last_problem})")

@@ -1,4 +1,4 @@
-"""How a client enters a node: its lane, its token and its TLS."""
+"""How a client connects to a node: its lane, its token and its TLS."""
 
 import os
 import ssl
@@ -11,7 +11,7 @@ import grpc
 from kvstore.protocol import split_address
 from kvstore.system import LINUX
 from kvstore.tokens import checked_token
-from kvstore_client.writer import chosen_writer
+from kvstore_client.node.writer import chosen_writer
 
 LANES = ("shm", "tcp", "grpc")  # fastest first
 TLS_VARIABLES = "KVSTORE_CA", "KVSTORE_CLIENT_CERT", "KVSTORE_CLIENT_KEY", "KVSTORE_TLS_NAME"
@@ -92,14 +92,14 @@ class Dialer:
         except ValueError as error:
             raise OSError(f"{str(self.token)!r} holds no token: {error}") from None
 
-    def entry(self, address: str) -> "Entry":
+    def endpoint(self, address: str) -> "Endpoint":
         name = (self.tls and self.tls.name) or split_address(address)[0]
-        return Entry(address, self.read_token(), self.tls, name)
+        return Endpoint(address, self.read_token(), self.tls, name)
 
 
 @dataclass(frozen=True)
-class Entry:
-    """What one session shows to a node, and expects of it."""
+class Endpoint:
+    """A node's address, the token to show there, and the name that its certificate must have."""
 
     address: str
     token: str = field(repr=False)

@@ -1,4 +1,4 @@
-"""One call to every node of a target, draining or not, with word of each that did not answer."""
+"""One call to every node of a target, draining or not, noting each that does not answer."""
 
 import contextlib
 import threading
@@ -10,10 +10,10 @@ from typing import Any
 from kvstore import protocol
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.cluster import targets
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer
-from kvstore_client.node import Node
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing import targets
 
 _HELLO_S = 5.0  # so that a frozen node does not take all of a long call's time
 
@@ -24,14 +24,14 @@ class Answers:
     unreachable: dict[str, str] = field(default_factory=dict)  # the cause, by address
 
 
-def ask_everyone(
+def broadcast(
     target: str, tenants: Mapping[str, Dialer], method: Method, request: Any, timeout_s: float
 ) -> Answers:
     """All at once. Raises ConnectionError if the target cannot say which nodes there are."""
     answers, deadline = Answers(), Deadline(_HELLO_S + timeout_s)
 
     def ask(address: str, tenant: str) -> None:
-        with contextlib.closing(Node(address, tenants[tenant])) as node:
+        with contextlib.closing(RemoteNode(address, tenants[tenant])) as node:
             hello = pb.HelloRequest(protocol=protocol.VERSION)
             greeted = node.call(protocol.HELLO, hello, deadline.branch(_HELLO_S))
             if (reply := greeted and node.call(method, request, deadline)) is None:
@@ -51,7 +51,7 @@ def ask_everyone(
 
 def lists_absent_nodes(target: str) -> bool:
     """etcd and DNS forget a node that is down, so nobody can name it."""
-    return isinstance(targets.parse(target), targets.Listed)
+    return isinstance(targets.parse(target), targets.AddressList)
 
 
 def _addresses(target: str) -> set[str]:

@@ -23,11 +23,11 @@ class Connection(Protocol):
         """`send` passes the `count` bytes of payload to its argument, and returns the checksums."""
 
     def get(
-        self, request: pb.GetRequest, deadline: Deadline, meanwhile: Callable[[], None]
+        self, request: pb.GetRequest, deadline: Deadline, on_sent: Callable[[], None]
     ) -> Iterator[tuple[pb.GetReply, Move]]:
         """Each part, and what receives its payload if it has one. Take all of that first.
 
-        `meanwhile` is called once the request is on its way.
+        `on_sent` is called once the request is on its way.
         """
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The client's tie to one run of a node: the chosen lane, and a pool of its connections."""
+"""A session lasts while one run of a node can be reached: a lane, and a pool of its connections."""
 
 import contextlib
 import logging
@@ -14,10 +14,10 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Dialer, Entry
-from kvstore_client.lanes import Connection, Lane
-from kvstore_client.lanes.framed import FramedLane
-from kvstore_client.lanes.grpc_lane import GrpcLane, say_hello
+from kvstore_client.node.dialer import Dialer, Endpoint
+from kvstore_client.node.lanes import Connection, Lane
+from kvstore_client.node.lanes.framed import FramedLane
+from kvstore_client.node.lanes.grpc_lane import GrpcLane, say_hello
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Session:
     def __init__(self, address: str, dialer: Dialer) -> None:
         self.client_id = secrets.token_bytes(16)
         self.hello = pb.HelloReply()
+        self.node_id = ""
         self.lane: Lane | None = None
         self.ended = False
         self.token = ""
@@ -47,7 +48,7 @@ class Session:
             target=self._run, args=(address, dialer), name="kvstore", daemon=True
         ).start()
 
-    def ready(self, deadline: Deadline) -> Lane:
+    def _ready(self, deadline: Deadline) -> Lane:
         while not self._settled.is_set():
             self._settled.wait(deadline.next_wait_s())
         if (lane := self.lane) is None:
@@ -68,11 +69,13 @@ class Session:
     def take(self, deadline: Deadline) -> Connection:
         if connection := self.take_idle():
             return connection
-        lane = self.ready(deadline)
+        lane = self._ready(deadline)
         try:
             return lane.connect(deadline)
         except (ConnectionError, FileNotFoundError, ssl.SSLError):
-            self.end()  # the next one reads the certificates anew; a mere refusal keeps the pins
+            # The next session reads the certificates anew. Any other error, such as a node that
+            # has too many connections, leaves this session and its pins as they are.
+            self.end()
             raise
 
     def give(self, connection: Connection) -> None:
@@ -81,7 +84,10 @@ class Session:
             self.close_idle()
 
     def give_after_loans(self, connection: Connection) -> None:
-        """Any request ends a connection's loans. So does closing it, if the node is slow."""
+        """Gives back a connection that borrowed blocks for a view, and ends those loans.
+
+        Any request ends them. If the node is slow to answer one, closing the connection does.
+        """
         try:
             if self.lane and self.lane.arena:
                 connection.call(protocol.CONTAINS, pb.KeysRequest(), Deadline(_RETURN_S))
@@ -111,9 +117,10 @@ class Session:
 
     def _run(self, address: str, dialer: Dialer) -> None:
         try:
-            entry = dialer.entry(address)
-            self.token = entry.token
-            self.lane = lane = self._attach(entry, dialer.lane)
+            endpoint = dialer.endpoint(address)
+            self.token = endpoint.token
+            self.lane = lane = self._attach(endpoint, dialer.lane)
+            self.node_id = self.hello.node_id
             self._settled.set()
             if self.ended:
                 lane.close()
@@ -126,43 +133,46 @@ class Session:
             self.end()
             self._settled.set()
 
-    def _attach(self, entry: Entry, wanted: str) -> Lane:
+    def _attach(self, endpoint: Endpoint, wanted: str) -> Lane:
         """Every lane shows the token, and all that leave the host have the same TLS."""
         request = pb.HelloRequest(protocol=protocol.VERSION, client_id=self.client_id)
-        self.hello = say_hello(entry, request, Deadline(_HELLO_S))
+        self.hello = say_hello(endpoint, request, Deadline(_HELLO_S))
         request.run_id = self.hello.run_id
         framed = {"shm": self._attach_shm, "tcp": self._attach_tcp}
         for name in framed if wanted == "auto" else framed.keys() & {wanted}:
             try:
-                return framed[name](entry, request)
+                return framed[name](endpoint, request)
             except (OSError, ProtocolError) as error:
                 if wanted != "auto":
                     raise ConnectionError(f"cannot enter the {name} lane: {error}") from None
-                level = logging.DEBUG if name == "shm" else logging.WARNING  # shm: another host
-                log.log(level, "%s: cannot enter the %s lane: %s", entry.address, name, error)
-        return GrpcLane(entry, request)
+                # It is usual that `shm` fails: the node is on another host.
+                level = logging.DEBUG if name == "shm" else logging.WARNING
+                log.log(level, "%s: cannot enter the %s lane: %s", endpoint.address, name, error)
+        return GrpcLane(endpoint, request)
 
-    def _attach_shm(self, entry: Entry, request: pb.HelloRequest) -> Lane:
+    def _attach_shm(self, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
         name, place = self.hello.shm_socket, self.hello.shm_place
-        if place != framing.place_of(name):  # anyone here could have taken the name
+        # If the node is elsewhere, any program here could have taken its socket's name, and would
+        # be sent the token.
+        if place != framing.place_of(name):
             raise ConnectionError("the node is on another host, or in another network namespace")
         path = framing.unix_address(name)
-        return FramedLane(socket.AF_UNIX, path, entry, request, Deadline(_ATTACH_S))
+        return FramedLane(socket.AF_UNIX, path, endpoint, request, Deadline(_ATTACH_S))
 
-    def _attach_tcp(self, entry: Entry, request: pb.HelloRequest) -> Lane:
-        host = protocol.split_address(entry.address)[0]
+    def _attach_tcp(self, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
+        host = protocol.split_address(endpoint.address)[0]
         if (data_host := self.hello.data_host) not in ("", host):
             try:
-                return self._attach_at(data_host, entry, request)
+                return self._attach_at(data_host, endpoint, request)
             except (OSError, ProtocolError, UnicodeError) as error:
                 log.warning(
-                    "%s: cannot reach its advertised %r: %s", entry.address, data_host, error
+                    "%s: cannot reach its advertised %r: %s", endpoint.address, data_host, error
                 )
-        return self._attach_at(host, entry, request)
+        return self._attach_at(host, endpoint, request)
 
-    def _attach_at(self, host: str, entry: Entry, request: pb.HelloRequest) -> Lane:
+    def _attach_at(self, host: str, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
         *others, last = socket.getaddrinfo(host, self.hello.tcp_port, type=socket.SOCK_STREAM)
         for family, *_, place in others:
             with contextlib.suppress(OSError, ProtocolError):
-                return FramedLane(family, place, entry, request, Deadline(_ATTACH_S))
-        return FramedLane(last[0], last[4], entry, request, Deadline(_ATTACH_S))
+                return FramedLane(family, place, endpoint, request, Deadline(_ATTACH_S))
+        return FramedLane(last[0], last[4], endpoint, request, Deadline(_ATTACH_S))

@@ -16,7 +16,7 @@ from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.wire.tls import TlsSocket
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Entry
+from kvstore_client.node.dialer import Endpoint
 
 _READ_BYTES = 32 << 10
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0
@@ -25,19 +25,24 @@ _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling afte
 
 
 class FramedLane:
-    """An idle connection ties this client to the node. Its end shows that either has gone."""
+    """One connection, the anchor, stays idle. When it ends, each side knows the other is gone."""
 
     def __init__(
-        self, family: int, address: Any, entry: Entry, hello: pb.HelloRequest, deadline: Deadline
+        self,
+        family: int,
+        address: Any,
+        endpoint: Endpoint,
+        hello: pb.HelloRequest,
+        deadline: Deadline,
     ) -> None:
         self.name = "shm" if family == socket.AF_UNIX else "tcp"
-        self._tls = entry.tls.for_tcp() if entry.tls and self.name == "tcp" else None
-        self._node_name = entry.node_name
+        self._tls = endpoint.tls.for_tcp() if endpoint.tls and self.name == "tcp" else None
+        self._node_name = endpoint.node_name
         self.arena: memoryview | None = None
         self._family, self._address, self._hello = (
             family,
             address,
-            pb.HelloRequest(token=entry.token),
+            pb.HelloRequest(token=endpoint.token),
         )
         self._hello.MergeFrom(hello)
         self._anchor = self._open(protocol.ATTACH, deadline)
@@ -109,9 +114,12 @@ class FramedConnection:
             self._unsent = skip(views, self.sock.sendmsg(views, (), _AT_ONCE))
 
     def has_reply(self, patience: Deadline) -> bool:
-        """Whether that call would now end at once. Any failure is left for it to find."""
+        """Waits for the reply to `send_ahead`. True if `call` would now return it at once.
+
+        Any failure gives False, and is left for `call` to raise.
+        """
         try:
-            if patience.remaining_s <= 0:  # another node used it up, so this one has had as long
+            if patience.remaining_s <= 0:  # spent on another node, but the reply may be here by now
                 self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
             return not self._unsent and self._await_frame(patience)[0] != framing.REFUSAL
         except (OSError, ProtocolError):
@@ -138,10 +146,10 @@ class FramedConnection:
         return reply
 
     def get(
-        self, request: pb.GetRequest, deadline: Deadline, meanwhile: Callable[[], None]
+        self, request: pb.GetRequest, deadline: Deadline, on_sent: Callable[[], None]
     ) -> Iterator[tuple[pb.GetReply, Move]]:
         self.send_frame(protocol.GET, request, deadline)
-        meanwhile()
+        on_sent()
         while True:
             reply = self.receive_frame(protocol.GET, deadline)
             yield reply, lambda views: self._receive(views, deadline)
@@ -158,7 +166,7 @@ class FramedConnection:
 
     def connect(self, address: Any, deadline: Deadline) -> None:
         while True:
-            self._allow(deadline)
+            self._bound_next_wait(deadline)
             with contextlib.suppress(BlockingIOError):  # still under way; asking again waits on
                 self.sock.connect(address)
                 return
@@ -166,7 +174,7 @@ class FramedConnection:
     def share_memory(self, arena: memoryview | None, deadline: Deadline) -> memoryview | None:
         """Takes the descriptors that come with the node's greeting. Returns the mapped arena."""
         while True:
-            self._allow(deadline)
+            self._bound_next_wait(deadline)
             with contextlib.suppress(BlockingIOError):
                 self._buffer, fds, *_ = socket.recv_fds(self.sock, _READ_BYTES, 2)
                 break
@@ -193,8 +201,7 @@ class FramedConnection:
             raise (AccessError if refusal.denied else ProtocolError)(refusal.reason)
         raise ProtocolError(f"{method.name} was answered with method {code}")
 
-    def _allow(self, deadline: Deadline) -> None:
-        """Bounds the next blocking call."""
+    def _bound_next_wait(self, deadline: Deadline) -> None:
         if (wait_s := deadline.next_wait_s()) != self._patience_s:
             framing.set_patience(self.sock, wait_s)
             self._patience_s = wait_s
@@ -214,7 +221,7 @@ class FramedConnection:
         return code, end
 
     def _poll(self, until: float) -> None:
-        """Waking a sleeping CPU takes as long as a near node takes to answer."""
+        """Spins for the reply, since waking a sleeping CPU takes as long as a quick node does."""
         while monotonic() < until:
             try:
                 self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
@@ -229,7 +236,7 @@ class FramedConnection:
 
     def _fill(self, count: int, deadline: Deadline) -> None:
         while len(self._buffer) < count:
-            self._allow(deadline)
+            self._bound_next_wait(deadline)
             try:
                 data = self.sock.recv(max(_READ_BYTES, count - len(self._buffer)))
             except BlockingIOError:
@@ -240,7 +247,7 @@ class FramedConnection:
 
     def _send(self, views: Views, deadline: Deadline) -> None:
         while views:
-            self._allow(deadline)
+            self._bound_next_wait(deadline)
             try:
                 views = skip(views, self.sock.sendmsg(views[:MAX_VIEWS], (), socket.MSG_NOSIGNAL))
             except BlockingIOError:
@@ -250,7 +257,7 @@ class FramedConnection:
         if self._buffer:
             views, self._buffer = drain(self._buffer, views)
         while views:
-            self._allow(deadline)
+            self._bound_next_wait(deadline)
             try:
                 count = self.sock.recvmsg_into(views[:MAX_VIEWS], 0, socket.MSG_WAITALL)[0]
             except BlockingIOError:

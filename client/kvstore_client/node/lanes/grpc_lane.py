@@ -15,7 +15,7 @@ from kvstore.views import Cursor, Views
 from kvstore.wire import chunks, framing
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
-from kvstore_client.dialer import Entry
+from kvstore_client.node.dialer import Endpoint
 
 _OPTIONS = [
     *chunks.KEEPALIVE,
@@ -24,17 +24,17 @@ _OPTIONS = [
 ]
 
 
-def say_hello(entry: Entry, request: pb.HelloRequest, deadline: Deadline) -> pb.HelloReply:
+def say_hello(endpoint: Endpoint, request: pb.HelloRequest, deadline: Deadline) -> pb.HelloReply:
     """Leaves no channel open, so that a client on a faster lane can fork."""
-    with _channel(entry) as channel:
-        connection = GrpcConnection(channel, entry.token)
+    with _channel(endpoint) as channel:
+        connection = GrpcConnection(channel, endpoint.token)
         try:
             reply: pb.HelloReply = connection.call(protocol.HELLO, request, deadline)
         except ConnectionError as error:
             # gRPC tells of a mismatch in TLS only in these words of its own.
             if not re.search(r"(?i)handshake|socket closed|reset by peer|verification", str(error)):
                 raise
-            hint = "check the node's TLS against" if entry.tls else "if the node has TLS, set"
+            hint = "check the node's TLS against" if endpoint.tls else "if the node has TLS, set"
             raise ConnectionError(f"{error}; {hint} KVSTORE_CA, or tls=") from None
         return reply
 
@@ -43,10 +43,10 @@ class GrpcLane:
     name = "grpc"
     arena: memoryview | None = None
 
-    def __init__(self, entry: Entry, hello: pb.HelloRequest) -> None:
-        self._channel, self._token = _channel(entry), entry.token
+    def __init__(self, endpoint: Endpoint, hello: pb.HelloRequest) -> None:
+        self._channel, self._token = _channel(endpoint), endpoint.token
         attach: Any = self._channel.unary_stream(protocol.ATTACH.path)
-        self._anchor = attach(hello.SerializeToString(), None, _metadata(entry.token))
+        self._anchor = attach(hello.SerializeToString(), None, _metadata(endpoint.token))
 
     def connect(self, deadline: Deadline) -> "GrpcConnection":
         return GrpcConnection(self._channel, self._token)
@@ -111,7 +111,7 @@ class GrpcConnection:
                     outbox.put_nowait(None)  # in case gRPC's thread is waiting for more
 
     def get(
-        self, request: pb.GetRequest, deadline: Deadline, meanwhile: Callable[[], None]
+        self, request: pb.GetRequest, deadline: Deadline, on_sent: Callable[[], None]
     ) -> Iterator[tuple[pb.GetReply, Move]]:
         def start(timeout: float) -> Any:
             return self._channel.unary_stream(protocol.GET.path)(
@@ -129,7 +129,7 @@ class GrpcConnection:
                 data = Cursor([chunks.decode(pb.GetReply, raw)[1]])
 
         with _running(start, deadline) as call:
-            meanwhile()
+            on_sent()
             for raw in call:
                 reply = self._parse(protocol.GET, raw)
                 data = Cursor([memoryview(reply.data)])
@@ -143,12 +143,12 @@ class GrpcConnection:
         return framing.parse_message(method.reply, raw)
 
 
-def _channel(entry: Entry) -> grpc.Channel:
-    target = f"dns:///{entry.address}"
-    if entry.tls is None:
+def _channel(endpoint: Endpoint) -> grpc.Channel:
+    target = f"dns:///{endpoint.address}"
+    if endpoint.tls is None:
         return grpc.insecure_channel(target, _OPTIONS)
-    name = ("grpc.ssl_target_name_override", entry.node_name)
-    return grpc.secure_channel(target, entry.tls.for_grpc(), [*_OPTIONS, name])
+    name = ("grpc.ssl_target_name_override", endpoint.node_name)
+    return grpc.secure_channel(target, endpoint.tls.for_grpc(), [*_OPTIONS, name])
 
 
 def _metadata(token: str) -> list[tuple[str, str]] | None:

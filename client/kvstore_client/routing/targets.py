@@ -19,12 +19,12 @@ _RESOLVE_S = 2.0
 _WATCH_S = 10.0  # a watch cannot tell silence from a lost etcd, so it is renewed this often
 
 
-class Source(Protocol):
+class Discovery(Protocol):
     def updates(self, closed: threading.Event) -> Iterator[set[str]]:
         """The addresses now, and again whenever they may have changed. May raise OSError."""
 
 
-class Listed:
+class AddressList:
     def __init__(self, text: str) -> None:
         self.addresses = {node_address(entry) for entry in text.split(",")}
 
@@ -33,7 +33,7 @@ class Listed:
         closed.wait()
 
 
-class Resolved:
+class DnsName:
     def __init__(self, text: str) -> None:
         self.name, self._port = split_address(node_address(text))
 
@@ -44,7 +44,7 @@ class Resolved:
             closed.wait(_RESOLVE_S)
 
 
-class Registered:
+class EtcdCluster:
     def __init__(self, text: str) -> None:
         endpoints, slash, cluster = text.partition("/")
         if "@" in endpoints:
@@ -65,14 +65,14 @@ class Registered:
             self._etcd.wait_for_change(revision, _WATCH_S)
 
 
-def parse(target: str) -> Source:
+def parse(target: str) -> Discovery:
     match target.strip().split("://", 1):
         case [addresses]:
-            return Listed(addresses)
+            return AddressList(addresses)
         case ["dns", rest]:
-            return Resolved(rest)
+            return DnsName(rest)
         case ["etcd", rest]:
-            return Registered(rest)
+            return EtcdCluster(rest)
     raise ValueError(
         "a target is HOST:PORT, several joined by commas, dns://NAME:PORT or "
         f"etcd://HOST:PORT/CLUSTER, not {target!r}"
@@ -86,12 +86,12 @@ def node_address(text: str) -> str:
     return join_address(host, port)
 
 
-def follow(source: Source, closed: threading.Event) -> Iterator[set[str] | str]:
-    """The source's updates, or why there is none, until `closed` is set."""
+def follow(discovery: Discovery, closed: threading.Event) -> Iterator[set[str] | str]:
+    """Each update of the addresses, or why there is none, until `closed` is set."""
     failing = False
     while not closed.is_set():
         try:
-            for addresses in source.updates(closed):
+            for addresses in discovery.updates(closed):
                 failing = False
                 yield addresses
         except (OSError, UnicodeError) as error:

@@ -1,0 +1,204 @@
+"""The calls to a node that move no blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from kvstore import Keys, protocol
+from kvstore.arrays import Array, Checksums, Digests, Mask, Origins, Sizes, leading
+from kvstore.keys import DIGEST, LINEAGE
+from kvstore.names import SEEN
+from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, ORIGIN, SIZE, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.lanes import Connection
+from kvstore_client.node.remote import Checkout, RemoteNode, timeout_ms
+from kvstore_client.node.session import Session
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Query(Generic[T]):
+    """Some requests, and how to read their replies.
+
+    To ask many nodes from one thread, `send` to each of them first, and only then `ask` each.
+    """
+
+    method: Method
+    requests: list[Any]
+    parse: Callable[[list[Any]], T]
+
+    def send(self, node: RemoteNode) -> Checkout | None:
+        """Sends the request if that needs no waiting. Pass what it returns to `ask`."""
+        if len(self.requests) == 1 and (checkout := node.check_out()):
+            self._sign(checkout.session)
+            checkout.connection.send_ahead(self.method, self.requests[0])
+            return checkout
+        return None
+
+    def ask(self, node: RemoteNode, deadline: Deadline, sent: Checkout | None = None) -> T | None:
+        def work(session: Session, connection: Connection) -> T:
+            self._sign(session)
+            return self.parse([connection.call(self.method, r, deadline) for r in self.requests])
+
+        return node.run(work, deadline, sent) if self.requests else self.parse([])
+
+    def _sign(self, session: Session) -> None:
+        if self.method is protocol.PIN:  # a pin ends with the session that made it
+            for request in self.requests:
+                request.client_id = session.client_id
+
+
+class Located(NamedTuple):
+    """A LocateReply."""
+
+    held: Mask
+    checksums: Checksums
+    ends: Mask  # the blocks that end a stored conversation
+    origins: Origins
+    clock: float  # set if the node took the request as an offer
+
+
+class Matched(NamedTuple):
+    blocks: int
+    at_end: bool  # the last of them ends a stored conversation
+
+
+class Estimated(NamedTuple):
+    bytes: int
+    seconds: float  # of the node's drives and link
+
+
+class Page(NamedTuple):
+    """Some of the blocks that a node holds."""
+
+    keys: Keys
+    sizes: Sizes
+    next_cursor: int  # 0 after the last page
+
+
+def mask(method: Method, digests: Digests, **fields: Any) -> Query[Mask]:
+    """Contains, Delete, Prefetch or Pin."""
+    asked = [method.request(keys=digests[part].tobytes(), **fields) for part in parts_of(digests)]
+    return Query(method, asked, lambda replies: _joined(replies, "mask", MASK, len(digests)))
+
+
+def locate(
+    digests: Digests, *, model: str = "", origins: bool = False, **masks: Mask
+) -> Query[Located]:
+    """`masks` are those of a LocateRequest, which make it count as a match or as an offer."""
+
+    def request(part: slice) -> pb.LocateRequest:
+        fields = {name: mask[part].tobytes() for name, mask in masks.items()}
+        keys = digests[part].tobytes()
+        return pb.LocateRequest(keys=keys, model=model, origins=origins, **fields)
+
+    def parse(replies: list[pb.LocateReply]) -> Located:
+        count = len(digests)
+        for reply in replies:
+            for name in reply.names:
+                SEEN.learn(name)
+        return Located(
+            _joined(replies, "mask", MASK, count),
+            _joined(replies, "checksums", CHECKSUM, count),
+            _joined(replies, "tips", MASK, count),
+            _joined(replies, "origins", ORIGIN, count) if origins else np.empty(0, ORIGIN),
+            min((reply.clock for reply in replies), default=0.0),
+        )
+
+    return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)
+
+
+def estimate(digests: Digests) -> Query[Estimated]:
+    parts = parts_of(digests)
+
+    def parse(replies: list[pb.EstimateReply]) -> Estimated:
+        count_bytes, seconds = 0, 0.0
+        for part, reply in zip(parts, replies, strict=True):
+            count_bytes, seconds = count_bytes + reply.bytes, seconds + reply.seconds
+            if part.start + reply.count < part.stop:
+                break
+        return Estimated(count_bytes, seconds)
+
+    asked = [pb.KeysRequest(keys=digests[part].tobytes()) for part in parts]
+    return Query(protocol.ESTIMATE, asked, parse)
+
+
+def flush(deadline: Deadline) -> Query[bool]:
+    request = pb.FlushRequest(timeout_ms=timeout_ms(deadline))
+    return Query(protocol.FLUSH, [request], lambda replies: replies[0].synced)
+
+
+def stats() -> Query[dict[str, Any]]:
+    return Query(protocol.STATS, [pb.StatsRequest()], lambda replies: _plain(replies[0]))
+
+
+def scan(cursor: int) -> Query[Page]:
+    def parse(replies: list[pb.ScanReply]) -> Page:
+        (reply,) = replies
+        digests = unpack("keys", reply.keys, DIGEST)
+        keys = Keys(digests, unpack("lineage", reply.lineage, LINEAGE, len(digests)))
+        return Page(keys, unpack("sizes", reply.sizes, SIZE, len(keys)), reply.cursor)
+
+    return Query(protocol.SCAN, [pb.ScanRequest(cursor=cursor)], parse)
+
+
+def match(node: RemoteNode, keys: Keys, cached: int, deadline: Deadline) -> Matched:
+    """This is no `Query`, since what follows a miss must not be sent: it would count as a use."""
+    blocks = 0
+    for part in parts_of(keys):
+        digests = keys.digests[part]
+        found = _match_part(node, digests, keys.model, cached - part.start, deadline)
+        blocks += min(found.blocks, len(digests))
+        if blocks < part.stop:
+            return Matched(blocks, found.at_end)
+    return Matched(blocks, False)
+
+
+def _match_part(
+    node: RemoteNode, digests: Digests, model: str, cached: int, deadline: Deadline
+) -> Matched:
+    if cached <= 0:
+        request = pb.KeysRequest(keys=digests.tobytes(), model=model)
+        reply = node.call(protocol.MATCH, request, deadline)
+        return Matched(reply.count, reply.tip) if reply else Matched(0, False)
+    # Only a Locate can tell the node which blocks to leave on flash.
+    owned, spare = np.ones(len(digests), bool), np.arange(len(digests)) < cached
+    located = locate(digests, model=model, owned=owned, spare=spare).ask(node, deadline)
+    if located is None or not (blocks := leading(located.held)):
+        return Matched(0, False)
+    return Matched(blocks, bool(located.ends[blocks - 1]))
+
+
+def parts_of(keys: Keys | Digests) -> list[slice]:
+    """Cuts a batch into parts that each fit in one request."""
+    count = len(keys)
+    return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
+
+
+def _joined(replies: list[Any], field: str, dtype: np.dtype[Any], count: int) -> Array:
+    if len(replies) == 1:
+        return unpack(field, getattr(replies[0], field), dtype, count)
+    parts = [
+        unpack(field, getattr(reply, field), dtype, min(count - number * MAX_KEYS, MAX_KEYS))
+        for number, reply in enumerate(replies)
+    ]
+    return np.concatenate([np.empty(0, dtype), *parts])
+
+
+def _plain(value: Any) -> Any:
+    """Nested messages and repeated fields, as JSON's types."""
+    match value:
+        case Message():
+            return {f.name: _plain(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
+        case Mapping():
+            return {str(key): _plain(item) for key, item in value.items()}
+        case bytes():
+            return value.hex()
+        case Sequence() if not isinstance(value, str):
+            return list(map(_plain, value))
+    return value

@@ -1,0 +1,316 @@
+"""The ways to read from one node. A block counts only once its checksum has been verified."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from kvstore import Keys, ProtocolError, checksums, protocol
+from kvstore.arrays import (
+    Checksums,
+    Digests,
+    Hashes,
+    Mask,
+    Offsets,
+    Positions,
+    Sizes,
+    batches,
+    spans,
+    total,
+)
+from kvstore.protocol import (
+    CHECKSUM,
+    MAX_BLOCK_BYTES,
+    MAX_KEYS,
+    OFFSET,
+    POSITION,
+    SIZE,
+    SMALL_BYTES,
+    unpack,
+)
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import drain
+from kvstore_client.buffers.host import Blocks, Scattered
+from kvstore_client.buffers.staging import Batch
+from kvstore_client.buffers.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.lanes import Connection
+from kvstore_client.node.queries import parts_of
+from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
+from kvstore_client.node.session import Session
+
+_OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
+_LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
+_FIRST = np.zeros(1, np.intp)
+_NEEDS_FULL_READ = b""  # no block is empty
+
+
+def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Mask:
+    hit = np.zeros(len(keys), bool)
+    if len(keys) == 1 and isinstance(out, Blocks) and (size := out.sizes.item(0)) <= SMALL_BYTES:
+        if (block := _get_small(node, keys, size, deadline)) is None:
+            return hit
+        if block != _NEEDS_FULL_READ:
+            drain(block, out.views(_FIRST))
+            hit[0] = True
+            return hit
+
+    def read(part: slice) -> None:
+        earlier = keys.digests[part.start - part.start % MAX_KEYS : part.start].tobytes()
+        _Read(node, keys, part, deadline).into(out, hit, earlier)
+
+    began, parts = monotonic(), parts_of(keys)
+    if node.lane != "shm":  # one socket cannot keep several cores busy, so use a few
+        parts = [
+            slice(part.start + run.start, part.start + run.stop)
+            for part in parts
+            for run in split_for_streams(out.sizes[part])
+        ]
+    node.in_parallel(read, parts, deadline)
+    if (count_bytes := total(out.sizes)) >= _LEAST_SAMPLE_BYTES and hit.all():
+        node.read_rate.measured(count_bytes / (monotonic() - began))
+    return hit
+
+
+def get(node: RemoteNode, keys: Keys, deadline: Deadline) -> list[Any]:
+    if len(keys) == 1 and (block := _get_small(node, keys, 0, deadline)) != _NEEDS_FULL_READ:
+        return [block]
+    found: list[Any] = [None] * len(keys)
+    for part in parts_of(keys):
+        _Read(node, keys, part, deadline).copies(found)
+    return found
+
+
+def borrow(
+    node: RemoteNode, keys: Keys, loans: contextlib.ExitStack, deadline: Deadline
+) -> list[Any]:
+    """Like `get`, but some blocks may be the node's own memory, until `loans` closes."""
+    found: list[Any] = [None] * len(keys)
+    for part in parts_of(keys):
+        loans.enter_context(_Read(node, keys, part, deadline).borrowed(found))
+    return found
+
+
+@dataclass(slots=True)
+class _Reply:
+    """Some of a request's blocks. Their bytes are in the arena if there is one, or else follow."""
+
+    positions: Positions
+    sizes: Sizes
+    checksums: Checksums
+    offsets: Offsets
+    arena: memoryview | None
+    lent: bool
+    receive: Move
+
+
+class _Read:
+    """One request, for a part of the keys of a call."""
+
+    def __init__(self, node: RemoteNode, keys: Keys, part: slice, deadline: Deadline) -> None:
+        self._node, self._deadline, self._model = node, deadline, keys.model
+        self._digests, self._first = keys.digests[part], part.start
+        self._damaged: list[Digests] = []
+        self._finished = False
+
+    def into(self, out: Batch, hit: Mask, earlier: bytes) -> None:
+        """`earlier` are the keys before these that other connections are reading."""
+        mine = slice(self._first, self._first + len(self._digests))
+        expected = out.sizes[mine]
+
+        def prepare_buffers() -> None:
+            if isinstance(out, Blocks):
+                out.prepare(mine)
+
+        def take(reply: _Reply) -> None:
+            if reply.sizes.tobytes() != expected.take(reply.positions).tobytes():
+                raise ProtocolError("the node sent blocks of other sizes than were asked for")
+            which = reply.positions + self._first if self._first else reply.positions
+            hashes = np.empty(len(which), CHECKSUM)
+            moved = np.zeros(len(which), bool)
+
+            def fill(stream: slice) -> None:
+                for run, some in move_and_hash(out, which[stream], self._source(reply, stream)):
+                    hashes[stream][run], moved[stream][run] = some, True
+
+            try:
+                self._node.in_parallel(fill, self._streams(reply), self._deadline)
+            finally:  # what arrived before a deadline or a failure still counts
+                hit[which] = self._verify(reply, hashes, moved)
+
+        request = self._request(
+            take, prepare_buffers, sizes=expected.tobytes(), earlier_keys=earlier
+        )
+        self._node.run(request, self._deadline)
+        self._report_damage()
+
+    def copies(self, found: list[Any]) -> None:
+        self._node.run(self._request(lambda reply: self._copy(reply, found)), self._deadline)
+        self._report_damage()
+
+    @contextlib.contextmanager
+    def borrowed(self, found: list[Any]) -> Iterator[None]:
+        """Like `copies`, but on the `shm` lane the blocks stay in the arena, held until exit."""
+
+        def take(reply: _Reply) -> None:
+            if reply.arena is None or not reply.lent:
+                return self._copy(reply, found)
+            extents = zip(reply.offsets.tolist(), reply.sizes.tolist(), strict=True)
+            views = [reply.arena[start : start + size] for start, size in extents]
+            hashes = checksums.hash_each(view for view in views if self._deadline.check())
+            return self._keep(reply, hashes, views, found)
+
+        lender = self._node.run(self._request(take, borrow=True), self._deadline, keep=True)
+        mine = slice(self._first, self._first + len(self._digests))
+        if lender is None:  # the loans ended with the connection
+            found[mine] = [block if isinstance(block, bytes) else None for block in found[mine]]
+        try:
+            self._report_damage()
+            yield
+        finally:
+            if lender:
+                session, connection = lender
+                session.give_after_loans(connection)
+
+    def _request(
+        self,
+        take: Callable[[_Reply], None],
+        on_sent: Callable[[], None] = lambda: None,
+        **fields: Any,
+    ) -> Callable[[Session, Connection], tuple[Session, Connection]]:
+        """The work for `RemoteNode.run`, which passes each reply to `take`."""
+
+        def work(session: Session, connection: Connection) -> tuple[Session, Connection]:
+            keys, deadline = self._digests.tobytes(), self._deadline
+            request = pb.GetRequest(
+                keys=keys,
+                model=self._model,
+                timeout_ms=timeout_ms(deadline),
+                verifies=True,
+                **fields,
+            )
+            for number, (message, receive) in enumerate(connection.get(request, deadline, on_sent)):
+                if not number and (message.wrong_sizes or message.cut):
+                    self._note_misses(message)
+                if reply := _parse(message, len(self._digests), connection.arena, receive):
+                    take(reply)
+            # A node that drops a slow reader reuses its blocks' memory, and then good blocks fail
+            # their checksums. So see that the connection still stands before blaming them. On the
+            # `shm` lane, acknowledging the reply has shown that already.
+            if self._damaged and connection.arena is None:
+                connection.call(protocol.CONTAINS, pb.KeysRequest(), deadline)
+            self._finished = True
+            return session, connection
+
+        return work
+
+    def _note_misses(self, reply: pb.GetReply) -> None:
+        if count := reply.wrong_sizes:
+            self._node.note(
+                "wrong_sizes", f"{count} blocks differ in size from their buffers", count
+            )
+        if count := reply.cut:
+            self._node.note("cut", f"{count} blocks would have been late", count)
+
+    def _streams(self, reply: _Reply) -> list[slice]:
+        """Several threads can copy out of the arena, but only one can read a socket."""
+        return [slice(None)] if reply.arena is None else split_for_streams(reply.sizes)
+
+    def _source(self, reply: _Reply, stream: slice) -> Move:
+        if reply.arena is None:
+            return reply.receive
+        return copy_from(
+            spans(reply.arena, reply.offsets[stream], reply.sizes[stream]), self._deadline
+        )
+
+    def _copy(self, reply: _Reply, found: list[Any]) -> None:
+        if not 1 <= reply.sizes.min() <= reply.sizes.max() <= MAX_BLOCK_BYTES:
+            raise ProtocolError("the node sent a block of an impossible size")
+        blocks: list[Any] = [None] * len(reply.sizes)
+        hashes = np.empty(len(blocks), CHECKSUM)
+
+        def fill(stream: slice) -> None:
+            blocks[stream], hashes[stream] = _as_bytes(
+                reply.sizes[stream], self._source(reply, stream)
+            )
+
+        self._node.in_parallel(fill, self._streams(reply), self._deadline)
+        self._keep(reply, hashes, blocks, found)
+
+    def _keep(self, reply: _Reply, hashes: Hashes, blocks: list[Any], found: list[Any]) -> None:
+        good = self._verify(reply, hashes, np.ones(len(blocks), bool))
+        for position, block, ok in zip(
+            reply.positions.tolist(), blocks, good.tolist(), strict=True
+        ):
+            if ok:
+                found[self._first + position] = block
+
+    def _verify(self, reply: _Reply, hashes: Hashes, moved: Mask) -> Mask:
+        digests = self._digests
+        if len(reply.positions) < len(digests):
+            digests = digests[reply.positions]
+        good: Mask = (checksums.bind(hashes, digests) == reply.checksums) & moved
+        if good.tobytes() != moved.tobytes():
+            self._damaged.append(digests[moved & ~good])
+        return good
+
+    def _report_damage(self) -> None:
+        """Has the node drop its bad copies, so that it accepts those blocks again."""
+        if self._damaged and self._finished:
+            digests = np.concatenate(self._damaged)
+            message = f"{len(digests)} blocks failed their checksums"
+            self._node.note("corrupt", message, len(digests))
+            request = pb.DeleteRequest(keys=digests.tobytes(), corrupt=True)
+            self._node.call(protocol.DELETE, request, self._deadline)
+
+
+def _get_small(node: RemoteNode, keys: Keys, size: int, deadline: Deadline) -> bytes | None:
+    """One block, without the cost of arrays: its bytes, None for a miss, or _NEEDS_FULL_READ."""
+    request = pb.GetSmallRequest(key=(key := bytes(keys)), size=size, model=keys.model)
+    reply = node.call(protocol.GET_SMALL, request, deadline)
+    if reply is None or reply.absent:
+        return None
+    block: bytes = reply.data
+    right = size in (0, len(block)) and checksums.checksum_one(key, block) == reply.checksum
+    return block if right else _NEEDS_FULL_READ
+
+
+def _parse(
+    reply: pb.GetReply, asked: int, arena: memoryview | None, receive: Move
+) -> _Reply | None:
+    positions = unpack("positions", reply.positions, POSITION)
+    if not (count := len(positions)):
+        return None
+    inside = positions.item(0) >= 0 and positions.item(-1) < asked
+    if not inside or np.count_nonzero(positions[1:] <= positions[:-1]):
+        raise ProtocolError("the node sent blocks that were not asked for")
+    offsets = reply.offsets
+    return _Reply(
+        positions,
+        unpack("sizes", reply.sizes, SIZE, count),
+        unpack("checksums", reply.checksums, CHECKSUM, count),
+        unpack("offsets", offsets, OFFSET, count if offsets else 0),
+        arena if offsets else None,
+        reply.lent,
+        receive,
+    )
+
+
+def _as_bytes(sizes: Sizes, move: Move) -> tuple[list[bytes], Hashes]:
+    """The next blocks as `bytes`, and their hashes."""
+    if total(sizes) < _OWN_BUFFER_BYTES * len(sizes):
+        blocks: list[bytes] = []
+        for run in batches(sizes, PIECE_BYTES):
+            listed = sizes[run].tolist()
+            buffer = io.BytesIO(bytes(sum(listed)))
+            move([buffer.getbuffer()])
+            blocks += map(buffer.read, listed)
+        return blocks, checksums.hash_each(blocks)
+    # A BytesIO lets us fill a `bytes`, and then gives it up without a copy.
+    buffers = [io.BytesIO(bytes(size)) for size in sizes.tolist()]
+    hashes = hash_all(Scattered([b.getbuffer() for b in buffers]), np.arange(len(sizes)), move)
+    return [buffer.getvalue() for buffer in buffers], hashes

@@ -1,0 +1,253 @@
+"""One node as the client sees it. This is the one place that turns its failures into misses."""
+
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from kvstore import AccessError, ProtocolError, protocol, system
+from kvstore.arrays import Sizes, batches, total
+from kvstore.protocol import Method
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client import metrics
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.lanes import Connection
+from kvstore_client.node.lanes.framed import FramedConnection
+from kvstore_client.node.missed import MissedDeletes
+from kvstore_client.node.session import Session
+from kvstore_client.threads import submit
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STREAMS = min(system.usable_cores(), 8)  # threads that a large batch is spread over
+_LEAST_STREAM_BYTES = 2 << 20  # less than this is not worth another thread
+_THREADS = 32 + 4 * STREAMS  # for each node, so that a frozen one cannot use up another's
+_QUIET_S = 10.0  # between two warnings of one kind
+
+
+class Checkout(NamedTuple):
+    """A connection that is out of its session's pool. Give it back, or close it."""
+
+    session: Session
+    connection: FramedConnection
+
+
+class RemoteNode:
+    """Connects when it is first called, and again whenever the connection has been lost."""
+
+    def __init__(self, address: str, dialer: Dialer, missed: MissedDeletes | None = None) -> None:
+        self.address, self.dialer = address, dialer
+        self.id = ""  # known once it has answered, as is the next
+        self.hello = pb.HelloReply()
+        self.threads = ThreadPoolExecutor(_THREADS, "kvstore")
+        self.read_rate = ReadRate()
+        self.retry_at = 0.0  # when it will admit new conversations, if it has refused one
+        self.problems: Counter[str] = Counter()
+        self.last_problem = ""
+        self.denial = ""  # why the node refused the token, until it accepts one
+        self.closed = False
+        self._missed = missed or MissedDeletes()
+        self._warned: dict[str, float] = {}
+        self._session: Session | None = None
+        self._lock, self._replaying = threading.Lock(), threading.Lock()
+
+    @property
+    def lane(self) -> str:
+        """The name of the lane in use, or none while there is no connection."""
+        return lane.name if (session := self._session) and (lane := session.lane) else ""
+
+    @property
+    def lost(self) -> bool:
+        """Whether the node has gone, or could not be reached, since it was last called."""
+        return bool((session := self._session) and session.ended)
+
+    @property
+    def has_missed_deletes(self) -> bool:
+        return self._missed.has_for(self.id)
+
+    def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
+        """The reply, or None."""
+        return self.run(lambda _, connection: connection.call(method, request, deadline), deadline)
+
+    def run(
+        self,
+        work: Callable[[Session, Connection], T],
+        deadline: Deadline,
+        checkout: Checkout | None = None,
+        *,
+        keep: bool = False,
+    ) -> T | None:
+        """Does the work on a connection. Returns its result, or None if anything failed.
+
+        With `keep`, work that succeeds has to give the connection back to the session itself.
+        """
+        # A connection that lay idle may be to an earlier run of the node, so try a second one.
+        for second_try in False, True:
+            session: Session | None
+            connection: Connection | None
+            session, connection = checkout or (self._live_session(), None)
+            if session is None:
+                break
+            checkout, replies = None, 0
+            try:
+                if fresh := connection is None:
+                    connection = session.take(deadline)
+                    self.id, self.hello = session.node_id, session.hello
+                replies = connection.replies
+                if fresh and self._missed.has_for(session.node_id):
+                    self._replay_deletes(session.node_id, connection, deadline)
+                result = work(session, connection)
+                if not keep:
+                    session.give(connection)
+                connection, self.denial = None, ""
+                return result
+            except AccessError as error:
+                session.end()
+                if second_try or not self._has_newer_token(session):
+                    self.denial = f"{self.address} refused the token: {error}"
+                    self.note("denied", self.denial)
+                    break
+            except (OSError, ProtocolError) as error:
+                if deadline.cancelled:  # nobody wants the answer, so nothing is lost
+                    break
+                self.denial, timed_out = "", isinstance(error, TimeoutError)
+                if second_try or timed_out or (connection and connection.replies > replies):
+                    self.note("timeouts" if timed_out else "failures", str(error))
+                    break
+                session.close_idle()
+            finally:
+                if connection:
+                    connection.close()
+        return None
+
+    def check_out(self) -> Checkout | None:
+        """An idle connection on which a request can be sent without waiting, for a later `run`."""
+        session = self._session
+        if session is None or self._missed.has_for(session.node_id):
+            return None
+        if isinstance(connection := session.take_idle(), FramedConnection):
+            return Checkout(session, connection)
+        if connection:
+            session.give(connection)
+        return None
+
+    def in_parallel(
+        self, work: Callable[[T], object], items: Sequence[T], deadline: Deadline
+    ) -> None:
+        """Works through the items, leading ones first. No thread is still at it on return."""
+        if len(items) == 1:
+            work(items[0])
+            return
+        todo = deque(items)
+
+        def work_through() -> None:
+            while True:
+                try:
+                    item = todo.popleft()
+                except IndexError:
+                    return
+                work(item)
+
+        helpers: list[Future[None]] = []
+        try:
+            helpers += (submit(self.threads, work_through) for _ in items[1:STREAMS])
+            work_through()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+        except BaseException:
+            deadline.cancel()
+            wait([helper for helper in helpers if not helper.cancel()])
+            raise
+
+    def note(self, kind: str, message: str, count: int = 1) -> None:
+        """Counts and logs a cause of misses."""
+        self.problems[kind] += count
+        metrics.note(kind, count)
+        self.last_problem = message
+        loud = monotonic() >= self._warned.get(kind, -_QUIET_S) + _QUIET_S
+        if loud:
+            self._warned[kind] = monotonic()
+        log.log(logging.WARNING if loud else logging.DEBUG, "kvstore %s: %r", self.address, message)
+
+    def close(self) -> None:
+        """Any later call misses."""
+        with self._lock:
+            self.closed = True
+            if self._session:
+                self._session.end()
+        self.threads.shutdown(wait=False)
+
+    def abandon(self) -> None:
+        """In a forked child: lets go of the sockets, without ending them for the parent."""
+        if self._session:
+            self._session.abandon()
+
+    def _replay_deletes(self, node_id: str, connection: Connection, deadline: Deadline) -> None:
+        # One thread replays, and the others wait. If two did, the slower one's delete could arrive
+        # after a put that the quicker one went on to make.
+        while not self._replaying.acquire(timeout=deadline.next_wait_s()):
+            pass
+        try:
+            while self._missed.has_for(node_id):
+                digests, position = self._missed.next_for(node_id)
+                connection.call(protocol.DELETE, pb.DeleteRequest(keys=digests.tobytes()), deadline)
+                self._missed.applied(node_id, position)
+        finally:
+            self._replaying.release()
+
+    def _has_newer_token(self, session: Session) -> bool:
+        try:
+            return session.token != self.dialer.read_token()
+        except OSError:
+            return False
+
+    def _live_session(self) -> Session | None:
+        if (session := self._session) is None or session.ended:
+            with self._lock:
+                if self.closed:
+                    return None
+                if (session := self._session) is None or session.ended:
+                    session = self._session = Session(self.address, self.dialer)
+        return session
+
+
+class ReadRate:
+    """How fast this client reads from a node, for `estimate`."""
+
+    _FIRST_GUESS_BYTES_PER_S = 2e9
+    _STALE_S = 30.0
+
+    def __init__(self) -> None:
+        self._bytes_per_s, self._measured_at = self._FIRST_GUESS_BYTES_PER_S, 0.0
+
+    @property
+    def bytes_per_s(self) -> float:
+        """A low figure lapses. It may keep the caller from reading, and so from correcting it."""
+        if monotonic() - self._measured_at < self._STALE_S:
+            return self._bytes_per_s
+        return max(self._bytes_per_s, self._FIRST_GUESS_BYTES_PER_S)
+
+    def measured(self, bytes_per_s: float) -> None:
+        """A slow read counts for little: it may have waited for flash, which the node estimates."""
+        self._bytes_per_s = max(bytes_per_s, 0.9 * self.bytes_per_s + 0.1 * bytes_per_s)
+        self._measured_at = monotonic()
+
+
+def split_for_streams(sizes: Sizes, most_bytes: int = 1 << 62) -> list[slice]:
+    """Cuts a batch into about one run of blocks for each stream."""
+    if (count := total(sizes)) <= min(_LEAST_STREAM_BYTES, most_bytes):
+        return [slice(0, len(sizes))] if count else []
+    even = count // STREAMS + int(sizes.max()) - 1
+    return list(batches(sizes, min(max(even, _LEAST_STREAM_BYTES), most_bytes)))
+
+
+def timeout_ms(deadline: Deadline) -> int:
+    """What to tell the node, so that it gives up just before the client would."""
+    return max(int(deadline.remaining_s * 970), 1)

@@ -1,0 +1,186 @@
+"""A put to one node: first an offer of the keys, and then the blocks that the node lacks."""
+
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvstore import Keys, checksums, protocol
+from kvstore.arrays import Mask, Origins, Positions, total
+from kvstore.names import SEEN
+from kvstore.protocol import MASK, MAX_COPIED_NAMES, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.framing import INLINE_BYTES
+from kvstore_client.buffers.staging import Batch
+from kvstore_client.buffers.transfer import Move, hash_all
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.lanes import Connection
+from kvstore_client.node.queries import parts_of
+from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
+from kvstore_client.node.session import Session
+from kvstore_client.node.writer import default_writer
+
+
+class Written(NamedTuple):
+    stored: Mask  # now, or already
+    sent: Mask  # those of them whose bytes this call moved
+
+
+class Offered(NamedTuple):
+    """What a node said to a lookup that it took as an offer."""
+
+    held: Mask
+    clock: float
+
+
+def put(
+    node: RemoteNode,
+    keys: Keys,
+    source: Batch,
+    deadline: Deadline,
+    *,
+    continuing: bool = False,
+    origins: Origins | None = None,
+    offered: Offered | None = None,
+) -> Written:
+    """`continuing` says that the blocks grow a stored conversation, which a busy node still admits.
+
+    With `origins`, they are copies that have just been read from another node.
+    """
+    write = _Write(node, keys, source, deadline, continuing, origins)
+    for part in parts_of(keys):
+        rows = np.arange(part.start, part.stop)
+        if offered:
+            rows = write.after_lookup(rows, offered)
+        while len(rows):
+            rows = write.offer_and_send(rows)
+    return Written(write.stored, write.sent)
+
+
+class _Write:
+    """A method that returns rows returns those that have to be offered once more."""
+
+    def __init__(
+        self,
+        node: RemoteNode,
+        keys: Keys,
+        source: Batch,
+        deadline: Deadline,
+        continuing: bool,
+        origins: Origins | None,
+    ) -> None:
+        self.stored, self.sent = np.zeros((2, len(keys)), bool)
+        self._node, self._keys, self._source, self._deadline = node, keys, source, deadline
+        self._continuing, self._origins = continuing, origins
+        # By the node's clock. The node refuses blocks that a clear has covered since then.
+        self._offered_at = 0.0
+
+    def offer_and_send(self, rows: Positions) -> Positions:
+        if total(self._source.sizes.take(rows)) <= INLINE_BYTES:  # quicker to send than to offer
+            return self._after(self._put(rows, admitted=False), rows)
+        reply = self._offer(rows)
+        if reply is None or reply.retry_ms:
+            return self._after(reply, rows)
+        return self._send_missing(rows, admitted=True)
+
+    def after_lookup(self, rows: Positions, offered: Offered) -> Positions:
+        self.stored[rows], self._offered_at = offered.held.take(rows), offered.clock
+        return self._send_missing(rows, admitted=False)
+
+    def _send_missing(self, rows: Positions, *, admitted: bool) -> Positions:
+        """Sends them in several puts at once. Unless `admitted`, the first asks for admission."""
+        node, sizes, limits = self._node, self._source.sizes, self._node.hello
+        missing = rows[~self.stored.take(rows)]
+        if too_large := np.count_nonzero(oversized := sizes[missing] > limits.max_block_bytes):
+            message = f"the node's RAM is too small for blocks over {limits.max_block_bytes} bytes"
+            node.note("too_large", message, int(too_large))
+            missing = missing[~oversized]
+        again, out_of_order = [rows[:0]], []
+
+        def send(run: slice) -> None:
+            reply = self._put(missing[run], admitted=admitted or run.start > 0)
+            again.append(self._after(reply, missing[run]))
+            if reply and reply.before_parent and run.start > 0:
+                out_of_order.append(run)
+
+        node.in_parallel(send, split_for_streams(sizes[missing], limits.put_bytes), self._deadline)
+        if out_of_order:
+            # The node evicts a chain from its tail, so it has to hear the order that it missed.
+            request = pb.OfferRequest(keys=self._keys.digests[rows].tobytes(), continuing=True)
+            node.call(protocol.OFFER, request, self._deadline)
+        return np.sort(np.concatenate(again))
+
+    def _after(self, reply: pb.OfferReply | pb.PutReply | None, rows: Positions) -> Positions:
+        """Notes why any of these rows were refused.
+
+        A node refuses a whole request for the mode of its first key's model. The rows of other
+        models are then offered again.
+        """
+        node, nothing = self._node, rows[:0]
+        if reply is None or 0 not in reply.mask:
+            return nothing
+        refused = ~self.stored.take(rows)
+        if reply.mode:
+            models = self._keys.lineage["model"].take(rows)
+            others = models != models[0]
+            message = f"{SEEN.label(models.item(0))} is {reply.mode}"
+            node.note("mode", message, int((refused & ~others).sum()))
+            return rows.compress(others)
+        if reply.retry_ms:
+            node.retry_at = monotonic() + reply.retry_ms / 1000
+            message = f"no headroom for a new conversation; retry in {reply.retry_ms} ms"
+        else:
+            message = "no room in time, or the blocks were erased on their way"
+        node.note("refused", message, int(refused.sum()))
+        return nothing
+
+    def _offer(self, rows: Positions) -> pb.OfferReply | None:
+        keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
+        request = pb.OfferRequest(
+            keys=bytes(keys),
+            first_lineage=keys.lineage[:1].tobytes(),
+            continuing=self._continuing,
+            copy=self._origins is not None,
+            model=keys.model,
+        )
+
+        def work(_: Session, connection: Connection) -> pb.OfferReply:
+            reply: pb.OfferReply = connection.call(protocol.OFFER, request, self._deadline)
+            self.stored[rows] = unpack("mask", reply.mask, MASK, len(rows))
+            self._offered_at = self._offered_at or reply.clock
+            return reply
+
+        return self._node.run(work, self._deadline)
+
+    def _put(self, rows: Positions, *, admitted: bool) -> pb.PutReply | None:
+        keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
+        sizes = self._source.sizes.take(rows)
+
+        def send(move: Move) -> bytes:
+            return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
+
+        def work(_: Session, connection: Connection) -> pb.PutReply:
+            request = pb.PutRequest(
+                keys=bytes(keys),
+                sizes=sizes.tobytes(),
+                lineage=keys.lineage.tobytes(),
+                timeout_ms=timeout_ms(self._deadline),
+                offered_at=self._offered_at,
+                admitted=admitted,
+                continuing=self._continuing,
+                model=keys.model,
+                **self._provenance(keys, rows),
+            )
+            reply = connection.put(request, total(sizes), send, self._deadline)
+            self.stored[rows] = self.sent[rows] = unpack("mask", reply.mask, MASK, len(rows))
+            return reply
+
+        return self._node.run(work, self._deadline)
+
+    def _provenance(self, keys: Keys, rows: Positions) -> dict[str, Any]:
+        """The fields of a put that say who computed its blocks."""
+        if self._origins is None:
+            return {"writer": self._node.dialer.writer or default_writer()}
+        origins = self._origins[rows]
+        tags = np.union1d(origins["writer"], keys.lineage["model"])[:MAX_COPIED_NAMES]
+        return {"copy": True, "origins": origins.tobytes(), "names": map(SEEN.label, tags.tolist())}

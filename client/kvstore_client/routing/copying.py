@@ -1,0 +1,77 @@
+"""Copies of blocks from one node to another, which pass through this client's own memory."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+
+import numpy as np
+
+from kvstore import Keys
+from kvstore.arrays import Mask, Origins
+from kvstore.protocol import COPY_S
+from kvstore_client.buffers.host import as_blocks
+from kvstore_client.buffers.staging import Batch
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries, reads
+from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing.jobs import Job
+from kvstore_client.routing.member import Member
+from kvstore_client.routing.writing import write
+
+_BLOCKS_AT_ONCE = 4  # their sizes are not known, and may be 256 MiB
+_LONGEST_S = 30.0
+_PAUSE_S = 1.0  # after a copy has failed
+
+PutCopies = Callable[[Keys, Batch, Origins, Deadline], Mask]
+
+
+def copy(keys: Keys, holder: RemoteNode, put: PutCopies) -> Mask:
+    """Reads the blocks from the holder, and returns which of them `put` then stored.
+
+    Each is verified as it is read, so it arrives with the checksum that its writer gave it. It
+    keeps its writer and its age too.
+    """
+    deadline = Deadline(COPY_S)
+    reading, stored = deadline.branch(COPY_S / 2), np.zeros(len(keys), bool)
+    if not (located := queries.locate(keys.digests, origins=True).ask(holder, reading)):
+        return stored
+    blocks = reads.get(holder, keys, reading)
+    read = located.held & np.array([block is not None for block in blocks])
+    if present := [blocks[row] for row in read.nonzero()[0]]:
+        source = as_blocks(present, len(present), writable=False)
+        stored[read] = put(keys[read], source, located.origins[read], deadline)
+    return stored
+
+
+class BackgroundCopier:
+    """Makes one copy at a time. It drops what it is asked for meanwhile."""
+
+    def __init__(self) -> None:
+        self._busy_until = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return monotonic() >= self._busy_until
+
+    def start(self, keys: Keys, holder: Member, receiver: Member) -> None:
+        if self.idle:
+            self._busy_until = monotonic() + _LONGEST_S
+            job = Job(holder, partial(_copy_in_turn, keys, holder, receiver), Deadline(_LONGEST_S))
+            job.future.add_done_callback(self._end)
+            job.start()
+
+    def _end(self, future: Future[bool | None]) -> None:
+        copied = not (future.cancelled() or future.exception()) and future.result()
+        self._busy_until = monotonic() + (0 if copied else _PAUSE_S)
+
+
+def _copy_in_turn(keys: Keys, holder: Member, receiver: Member, deadline: Deadline) -> bool:
+    def put(some: Keys, blocks: Batch, origins: Origins, deadline: Deadline) -> Mask:
+        rows = {receiver: np.arange(len(some))}
+        return write(rows, some, blocks, deadline, origins=origins).copies > 0
+
+    return all(
+        deadline.remaining_s > 0 and copy(keys[at : at + _BLOCKS_AT_ONCE], holder, put).all()
+        for at in range(0, len(keys), _BLOCKS_AT_ONCE)
+    )

@@ -1,0 +1,239 @@
+"""Where a batch's blocks are.
+
+A lookup is a table with a row for each key, and a column for each of that key's candidates:
+
+             owners       fallbacks     draining
+    key 0  | c    a   |  d    b    e  |  f
+    key 1  | b    e   |  a    c    d  |  f
+
+A *cell* is a place in that table, numbered row by row. Each node gets one query, about all of its
+cells. The table fills in as the answers come, and a caller waits only for those that matter.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore import Keys, protocol
+from kvstore.arrays import Mask, Positions
+from kvstore.modes import Mode
+from kvstore.protocol import CHECKSUM, ORIGIN
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.node.queries import Located, Query
+from kvstore_client.node.writes import Offered
+from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_one
+from kvstore_client.routing.member import Member
+from kvstore_client.routing.membership import Topology
+
+Cells = NDArray[np.signedinteger[Any]]
+Preferences = NDArray[np.int32]  # for each column or cell; the lowest is chosen
+
+# Once an owner has said no, the other nodes get this share of the call's time to say yes.
+_PATIENCE = 1 / 8
+_NEVER = np.int32(1 << 30)
+
+
+class Purpose(Enum):
+    """Reads usually hit, so they ask the owners first. The others ask every candidate at once."""
+
+    READ = auto()
+    COPY = auto()  # a read that also needs the blocks' checksums and origins
+    MATCH = auto()  # the nodes count it as a use
+    PUT = auto()  # the nodes take it as the put's offer
+    EVERY_COPY = auto()
+
+
+class Lookup:
+    """Only one thread at a time may use it. The jobs that it starts never touch its arrays."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        keys: Keys,
+        replicas: int,
+        deadline: Deadline,
+        purpose: Purpose = Purpose.READ,
+        cached: int = 0,
+    ) -> None:
+        """`cached` is for a match: the caller has so many leading blocks already."""
+        self.topology, self.keys, self.replicas = topology, keys, replicas
+        self.candidates = topology.candidates(keys, replicas)
+        self.width: int = self.candidates.shape[1]
+        shape = self.candidates.shape
+        self.held: Mask = np.zeros(shape, bool)
+        self.replied: Mask = np.zeros(shape, bool)
+        if purpose is Purpose.COPY:
+            self.checksums, self.origins = np.zeros(shape, CHECKSUM), np.zeros(shape, ORIGIN)
+        self._conversation_ends = np.zeros(shape, bool)
+        self._offer_clocks: dict[Member, float] = {}
+        self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
+        self._deadline, self._purpose, self._cached = deadline, purpose, cached
+        self._switched_off = topology.overruled(keys, Mode.OFF)
+        self._pending: list[tuple[Job[Any], Cells]] = []
+        owners_first = purpose in (Purpose.READ, Purpose.COPY)
+        self._first_columns = min(replicas, self.width) if owners_first else self.width
+        self._widened = np.zeros(len(keys), bool)
+        self._ask(self._cells(np.arange(len(keys)), np.arange(self._first_columns)))
+
+    @property
+    def writable(self) -> Mask:
+        """The cells whose node has answered, and does not drain."""
+        if self.topology.writable == len(self.topology.nodes):
+            return self.replied
+        return self.replied & (self.candidates < self.topology.writable)
+
+    def wait(self, copies: int = 1, *, prefix: bool = False) -> Mask:
+        """Which keys have so many copies. With `prefix`, all after a miss may be wrongly False."""
+        while True:
+            self.take_answers()
+            found: Mask = count_each(self.held) >= copies
+            rows = (~found).nonzero()[0]
+            if not len(rows):
+                return found
+            if not self.widen(rows) and not (
+                self._in_doubt(rows[:1] if prefix else rows)
+                and wait_for_one((job for job, _ in self._pending), self._deadline)
+            ):
+                return found
+
+    def widen(self, rows: Positions) -> bool:
+        """Asks the other candidates of these rows too. False if they had all been asked."""
+        if self._first_columns == self.width or not len(rows := rows[~self._widened[rows]]):
+            return False
+        self._widened[rows] = True
+        self._ask(self._cells(rows, np.arange(self._first_columns, self.width)))
+        return True
+
+    def take_answers(self) -> None:
+        """Enters those that have come late."""
+        pending, self._pending = self._pending, []
+        for job, cells in pending:
+            if not job.done:
+                self._pending.append((job, cells))
+            elif (answer := job.result()) is not None:
+                self._enter(job.node, cells, answer)
+
+    def shuffle(self, rows: Positions) -> None:
+        """Spreads these rows' load: draws the order of their candidates anew, by weight."""
+        if len(rows):
+            self.widen(rows)
+            draws = np.random.default_rng().exponential(1 / self.topology.weights)
+            self._preferences = np.tile(self._preferences, (len(self.held), 1))
+            self._preferences[rows] = draws.argsort().argsort()[self.candidates[rows]]
+
+    def ends_conversation(self, count: int) -> bool:
+        """Whether the first so many keys, which are held, end where a stored conversation does."""
+        return count > 0 and bool(self._conversation_ends[count - 1, self.held[count - 1]].all())
+
+    def cells_to_read(self, rows: Positions, but: Cells | None = None) -> Cells:
+        """One cell for each of these rows that has a holder, other than those in `but`."""
+        held, preferences = self.held, self._preferences
+        if but is not None:
+            (held := held.copy()).put(but, False)
+        preferences = preferences if preferences.ndim == 1 else preferences[rows]
+        return self._best(rows, held.take(rows, axis=0), preferences, 1)
+
+    def cells_to_put(self, held: Mask) -> Cells:
+        """`replicas` cells for each row. Those that are `held` come first, needing no bytes."""
+        preferences = self._preferences - held * np.int32(len(self.topology.nodes))
+        return self._best(np.arange(len(held)), held | self.writable, preferences, self.replicas)
+
+    def cells_by_node(self, cells: Cells) -> Iterator[tuple[Member, Cells]]:
+        numbers = self.candidates.take(cells)
+        counts = np.bincount(numbers)
+        if len(present := counts.nonzero()[0].tolist()) > 1:
+            cells = cells.take(numbers.astype(np.uint16).argsort(kind="stable"))  # a radix sort
+        start = 0
+        for number in present:
+            stop = start + counts.item(number)
+            yield self.topology.nodes[number], cells[start:stop]
+            start = stop
+
+    def rows_by_node(self, cells: Cells) -> dict[Member, Positions]:
+        return {node: its // self.width for node, its in self.cells_by_node(cells)}
+
+    def offers(self, cells: Cells) -> dict[Member, Offered]:
+        """What each node that took this lookup as an offer said of its part of these cells."""
+        return {
+            node: Offered(self.held.take(its), self._offer_clocks[node])
+            for node, its in self.cells_by_node(cells)
+            if node in self._offer_clocks
+        }
+
+    def _cells(self, rows: Positions, columns: Positions) -> Cells:
+        cells: Cells = (rows[:, None] * self.width + columns).ravel()
+        return cells
+
+    def _best(self, rows: Positions, allowed: Mask, preferences: Preferences, count: int) -> Cells:
+        """Each row's `count` most preferred cells, of those that are allowed."""
+        if not allowed.size:
+            return rows[:0]
+        ranks = np.where(allowed, preferences, _NEVER)
+        columns = ranks.argsort()[:, :count] if count > 1 else ranks.argmin(1, keepdims=True)
+        taken = allowed.take(self._cells(np.arange(len(rows)), columns))
+        return self._cells(rows, columns).compress(taken)
+
+    def _ask(self, cells: Cells) -> None:
+        patience_s = self._deadline.remaining_s * _PATIENCE
+        self._patient_until = monotonic() + patience_s
+        by_node = dict(self.cells_by_node(cells))
+        answers, late = ask_briefly(
+            ((node, self._query(its)) for node, its in by_node.items()),
+            self._deadline,
+            min(patience_s, BRIEF_S),
+            silent={job.node for job, _ in self._pending},
+        )
+        for node, answer in answers.items():
+            self._enter(node, by_node[node], answer)
+        self._pending += ((job, by_node[job.node]) for job in late)
+        self.take_answers()
+
+    def _query(self, cells: Cells) -> Query[Any]:
+        rows, purpose = cells // self.width, self._purpose
+        digests, model = self.keys.digests.take(rows, axis=0), self.keys.model
+        if purpose is Purpose.COPY:
+            return queries.locate(digests, origins=True)
+        if purpose in (Purpose.READ, Purpose.EVERY_COPY):
+            return queries.mask(protocol.CONTAINS, digests)
+        columns = cells - rows * self.width
+        owned = columns < min(self.replicas, self.topology.writable)
+        if purpose is Purpose.PUT:
+            return queries.locate(digests, model=model, offered=owned)
+        spare = (owned & (columns > 0)) | (rows < self._cached)
+        return queries.locate(digests, model=model, owned=owned, spare=spare)
+
+    def _enter(self, node: Member, cells: Cells, answer: Mask | Located) -> None:
+        if isinstance(answer, Located):
+            self._conversation_ends.ravel()[cells] = answer.ends
+            if answer.clock:
+                self._offer_clocks[node] = answer.clock
+            if self._purpose is Purpose.COPY:
+                self.checksums.ravel()[cells] = answer.checksums
+                self.origins.ravel()[cells] = answer.origins
+            answer = answer.held
+        if self._switched_off is not None:
+            answer = answer & ~self._switched_off[cells // self.width]
+        self.held.ravel()[cells], self.replied.ravel()[cells] = answer, True
+
+    def _in_doubt(self, rows: Positions) -> bool:
+        """Whether a node that has yet to answer is worth waiting for."""
+        if not self._pending:
+            return False
+        awaited = np.zeros_like(self.held)
+        for _, cells in self._pending:
+            awaited.put(cells, True)
+        in_doubt = awaited[rows].any(axis=1)
+        if monotonic() >= self._patient_until:
+            in_doubt &= ~self.replied[rows, : self.replicas].any(axis=1)
+        return bool(in_doubt.any())
+
+
+def count_each(mask: Mask) -> NDArray[np.uint8]:
+    """How many are True in each row. For short rows this is several times quicker than `sum`."""
+    counts: NDArray[np.uint8] = np.einsum("ij->i", mask.view(np.uint8))
+    return counts

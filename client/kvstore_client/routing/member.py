@@ -1,0 +1,112 @@
+"""A node of the client's target, and whether it is up."""
+
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+from kvstore import protocol
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.missed import MissedDeletes
+from kvstore_client.node.remote import RemoteNode
+
+T = TypeVar("T")
+
+PROBE_EVERY_S = 0.5
+PROBE_S = 1.0  # a node that takes longer to say hello is down
+_FIRST_PROBE_S = 4.0  # it may have to try several lanes
+
+
+class Member(RemoteNode):
+    """A thread of its own probes the node, and calls never wait for one that it has found down.
+
+    That is to turn to other nodes in time. So the only node of a target, which has no `on_change`,
+    is never down: each call tries it, for as long as its own deadline allows.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        dialer: Dialer,
+        missed: MissedDeletes | None = None,
+        on_change: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(address, dialer, missed)
+        self.last_probe = pb.HelloReply()
+        self.down = False
+        self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
+        self._on_change = on_change
+        self._calls: set[Deadline] = set()  # under way
+        self._wake = threading.Event()
+        self._prober: threading.Thread | None = None
+        if on_change:
+            self.probe_now()
+
+    @property
+    def up(self) -> bool:
+        """Until the first probe ends, a node is neither up nor down."""
+        return bool(self.last_probe.node_id) and not self.down
+
+    def while_up(self, work: Callable[[Deadline], T | None], deadline: Deadline) -> T | None:
+        """None if the node is down. Cancels the deadline if it is found down meanwhile."""
+        self._calls.add(deadline)
+        try:
+            if self.down:
+                return None
+            result = work(deadline)
+            if self._on_change and self.lost:
+                self._mark_down()
+                self.probe_now()
+            return result
+        finally:
+            self._calls.discard(deadline)
+
+    def probe_now(self) -> None:
+        """A probe also brings the node the deletes that it has missed, as any call does."""
+        self._wake.set()
+        if self._prober is None:
+            self._prober = threading.Thread(target=self._keep_probing, name="kvstore", daemon=True)
+            self._prober.start()
+
+    def close(self) -> None:
+        super().close()
+        self._wake.set()
+        self._cancel_calls()
+
+    def _keep_probing(self) -> None:
+        while not (self.closed or self._has_left()):
+            self._wake.clear()
+            if self._on_change or self.has_missed_deletes:
+                self._probe()
+            self._wake.wait(PROBE_EVERY_S)
+        self.close()
+        self._mark_down()
+
+    def _has_left(self) -> bool:
+        if self.down:
+            return self.listed_until < math.inf
+        return monotonic() > self.listed_until and not self.last_probe.draining
+
+    def _probe(self) -> None:
+        deadline = Deadline(PROBE_S if self.up or self.down else _FIRST_PROBE_S)
+        reply = self.call(protocol.HELLO, pb.HelloRequest(protocol=protocol.VERSION), deadline)
+        if self._on_change is None:
+            return
+        if reply is None:
+            self._mark_down()
+            self._cancel_calls()
+        elif self.down or reply != self.last_probe:
+            self.last_probe, self.down = reply, False
+            self._on_change()
+
+    def _mark_down(self) -> None:
+        if self._on_change and (not self.down or self.closed):
+            self.down = True
+            self._on_change()
+
+    def _cancel_calls(self) -> None:
+        for deadline in self._calls.copy():
+            deadline.cancel()

@@ -1,0 +1,53 @@
+"""A put to several nodes at once."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore import Keys
+from kvstore.arrays import Mask, Origins, Positions, total
+from kvstore_client.buffers.staging import Batch, Subset
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import writes
+from kvstore_client.routing.jobs import run_all
+from kvstore_client.routing.member import Member
+
+
+class Replicated(NamedTuple):
+    copies: NDArray[np.intp]  # on how many of the nodes each block now is
+    sent: Mask  # the blocks whose bytes this call moved to any of them
+
+
+def write(
+    rows_by_node: Mapping[Member, Positions],
+    keys: Keys,
+    source: Batch,
+    deadline: Deadline,
+    *,
+    origins: Origins | None = None,
+    continuing: bool = False,
+    offers: Mapping[Member, writes.Offered] = {},
+) -> Replicated:
+    """Takes the options of `writes.put`. `offers` are the answers of nodes that need no other."""
+
+    def put(node: Member, deadline: Deadline) -> writes.Written:
+        rows = rows_by_node[node]
+        return writes.put(
+            node,
+            keys[rows],
+            Subset(source, rows),
+            deadline,
+            origins=None if origins is None else origins[rows],
+            continuing=continuing,
+            offered=offers.get(node),
+        )
+
+    copies, sent = np.zeros(len(keys), np.intp), np.zeros(len(keys), bool)
+    work = {node: partial(put, node) for node in rows_by_node}
+    for node, written in run_all(work, total(source.sizes), deadline).items():
+        copies[rows_by_node[node]] += written.stored
+        sent[rows_by_node[node]] |= written.sent
+    return Replicated(copies, sent)
