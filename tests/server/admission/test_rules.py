@@ -14,14 +14,16 @@ CAPACITY = 1e9
 TICK_S = 0.1
 
 
-def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1):
+def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1, turn_share=0.01, seed=0):
     """Conversations of five turns. `offered(t, model)` is their load, as a share of capacity.
 
     Returns, for each tick, the share of capacity that was asked for, and who was let in or not.
     """
-    rng, gate, turns = np.random.default_rng(0), Gate(headroom, 0.0), []
-    turn_bytes = CAPACITY / 100
+    rng, gate, turns = np.random.default_rng(seed), Gate(headroom, 0.0), []
+    turn_bytes = CAPACITY * turn_share
     ticks = int(seconds / TICK_S)
+    served = np.zeros(ticks)
+    span = round(10 * turn_share / TICK_S)  # the ticks in which the drives can do ten turns
     load, admitted, refused = np.zeros(ticks), np.zeros((ticks, models)), np.zeros((ticks, models))
     for tick in range(ticks):
         gate.update(now := tick * TICK_S, [CAPACITY, math.inf, math.inf])
@@ -35,7 +37,8 @@ def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1):
                     heapq.heappush(turns, (at, model))
         while turns and turns[0][0] <= now:
             # The drives cannot do more than their capacity, whatever is asked.
-            if load[tick] < 1:
+            if served[max(tick + 1 - span, 0) : tick + 1].sum() < span:
+                served[tick] += turn_bytes / CAPACITY / TICK_S
                 gate.charge(turns[0][1], Resource.FLASH, turn_bytes)
             load[tick] += turn_bytes / CAPACITY / TICK_S
             heapq.heappop(turns)
@@ -46,9 +49,22 @@ def by_second(values, seconds=1):
     return values.reshape(-1, int(seconds / TICK_S)).mean(axis=1)
 
 
-def test_bursts_within_the_headroom_are_all_admitted():
-    _, admitted, refused = simulate(lambda t, _: 0.84 * (t % 4 < 2), 180)
+@pytest.mark.parametrize("seed", range(5))
+def test_bursts_within_the_headroom_are_all_admitted(seed):
+    _, admitted, refused = simulate(lambda t, _: 0.9 * (t % 4 < 2), 180, seed=seed)
     assert admitted.sum() > 1000 and not refused.any()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_chance_does_not_close_the_gate_on_few_large_conversations(seed):
+    _, admitted, refused = simulate(lambda *_: 0.45, 300, turn_share=0.1, seed=seed)
+    assert admitted.sum() > 200 and not refused.any()
+
+
+@pytest.mark.parametrize("turn_share", [0.01, 0.1])
+def test_a_small_excess_closes_the_gate_if_it_lasts(turn_share):
+    load, _, refused = simulate(lambda *_: 0.65, 600, turn_share=turn_share)
+    assert refused.any() and load[3000:].mean() < 0.52
 
 
 @pytest.mark.parametrize("think_s", [0.2, 2, 20])
