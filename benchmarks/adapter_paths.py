@@ -15,7 +15,7 @@ from kvstore_client import Client
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.engines.transformers.prefix import StoredPrefix
 from kvstore_client.engines.transformers.prompt import Prompt
-from kvstore_client.engines.vllm.messages import Blocks, Shard, Transfer
+from kvstore_client.engines.vllm.messages import GroupBlocks, Shard, Transfer
 from kvstore_client.engines.vllm.mover import Mover
 from tests.engines import sglang_pools as pools
 from tests.engines.lmcache_tier import Tier, chunk_keys, plugin_config
@@ -108,7 +108,7 @@ class Vllm(Cache):
         self._mover.close()
 
     def _transfer(self) -> Any:
-        return Transfer(0, "", [Blocks(0, self._keys, self._ids)])
+        return Transfer(0, "", [GroupBlocks(0, self._keys, self._ids)])
 
 
 class Transformers(Cache):

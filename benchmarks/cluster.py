@@ -24,12 +24,12 @@ from benchmarks.report import print_table, verdict
 from benchmarks.traffic import generate
 from kvstore import Keys, Namespace
 from kvstore.arrays import Array
-from kvstore.namespace import run_start
+from kvstore.namespace import route_depth
 from kvstore.placement import Placement
 from kvstore_cli.commands.drain import drain
 from kvstore_cli.simulator.simulation import keys_of
 from kvstore_cli.traffic.content import Content
-from kvstore_cli.traffic.engine import Engine
+from kvstore_cli.traffic.engine import StandInEngine
 from kvstore_cli.traffic.trace import read_trace
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
@@ -84,7 +84,7 @@ def reads(client: Client, keys: Keys, content: Content) -> bool:
     return bool(hit.all())
 
 
-def served(engine: Engine, requests: Sequence[Keys]) -> Array:
+def served(engine: StandInEngine, requests: Sequence[Keys]) -> Array:
     outcomes = [engine.serve(keys) for keys in requests]
     assert not any(outcome.wrong for outcome in outcomes)
     return np.array([outcome.hits for outcome in outcomes])
@@ -165,7 +165,7 @@ def failover(_: list[Keys]) -> Rows:
 def loss(requests: list[Keys]) -> Rows:
     earlier, later = requests[: 4 * WINDOW], requests[4 * WINDOW : 6 * WINDOW]
     with running(4, drive="64MiB") as nodes:
-        engine = Engine(target(nodes), SMALL_BYTES)
+        engine = StandInEngine(target(nodes), SMALL_BYTES)
         with engine.client as client:
             served(engine, earlier)
             assert client.flush()
@@ -186,12 +186,12 @@ def loss(requests: list[Keys]) -> Rows:
 def growth(requests: list[Keys]) -> Rows:
     windows = [requests[start : start + WINDOW] for start in range(0, 8 * WINDOW, WINDOW)]
     with running(1, "--ram=64MiB") as (node,):
-        engine = Engine(node.address, SMALL_BYTES)
+        engine = StandInEngine(node.address, SMALL_BYTES)
         with engine.client:
             steady = [served(engine, window).sum() for window in windows]
     with running(4, "--ram=64MiB") as nodes, ThreadPoolExecutor() as threads:
         nodes[3].stop()
-        engine = Engine(target(nodes), SMALL_BYTES)
+        engine = StandInEngine(target(nodes), SMALL_BYTES)
         with engine.client:
             hits = [served(engine, window).sum() for window in windows[:3]]
             nodes[3].start()
@@ -212,7 +212,7 @@ def hit_rate(requests: list[Keys]) -> Rows:
     rates = []
     for count in 1, 4:
         with running(count, f"--max-blocks={capacity // count}") as nodes:
-            engine = Engine(target(nodes), SMALL_BYTES)
+            engine = StandInEngine(target(nodes), SMALL_BYTES)
             with engine.client:
                 rates.append(served(engine, requests).sum() / len(every))
     yield [
@@ -281,7 +281,7 @@ def runs(requests: list[Keys]) -> Rows:
     place, rows = Placement({f"node-{number}": 1 for number in range(4)}), []
     prompts = [SPACE.keys([number] * 256) for number in range(200)]
     schemes = {f"{n}": np.maximum(depth - depth % n, depth > 0) for n in (1, 8, 16, 64)}
-    schemes |= {"32, as built": run_start(depth), "32, first block not alone": depth - depth % 32}
+    schemes |= {"32, as built": route_depth(depth), "32, first block not alone": depth - depth % 32}
 
     def owners(keys: Keys, starts: Array) -> Array:
         return place.rank(keys.digests[starts[: len(keys)], 0].astype(np.uint32), 1)[:, 0]

@@ -15,7 +15,7 @@ from benchmarks.report import print_table
 from benchmarks.traffic import SHAPES, generate
 from kvstore.arrays import Array
 from kvstore_cli.simulator.simulation import keys_of, simulate
-from kvstore_cli.traffic.engine import Engine
+from kvstore_cli.traffic.engine import StandInEngine
 from kvstore_cli.traffic.trace import read_trace
 from kvstore_client.local import LocalNode
 from kvstore_server.eviction.adaptive import Adaptive
@@ -33,7 +33,7 @@ def through_a_node(policy: str, requests: list[Array], blocks: int, flash: bool)
     with tempfile.TemporaryDirectory() as folder:
         tiers = [f"--ram={size // 10}", f"--drive={folder}:{size}"] if flash else [f"--ram={size}"]
         with LocalNode(*tiers, f"--eviction={policy}", "--log-level=warning") as node:
-            engine = Engine(node.address, block_bytes)
+            engine = StandInEngine(node.address, block_bytes)
             with engine.client:
                 outcomes = [engine.serve(keys) for keys in keys_of(requests)]
     assert not any(outcome.wrong for outcome in outcomes)

@@ -39,9 +39,9 @@ def total(sizes: Sizes) -> int:
     return sum(sizes.tolist()) if len(sizes) < 32 else int(sizes.sum())
 
 
-def leading(held: Array) -> int:
+def leading(values: Array) -> int:
     """How many items come before the first that is zero or False. None may be negative."""
-    return len(held) if held.all() else int(held.argmin())
+    return len(values) if values.all() else int(values.argmin())
 
 
 def among(values: Array, ordered: Array) -> Mask:
@@ -67,7 +67,7 @@ def batches(sizes: Sizes, limit: int) -> Iterator[slice]:
 
 
 def run_starts(continues: Mask) -> Positions:
-    """The first index of each run, given whether each item but the first continues the last."""
+    """Where each run of items starts. `continues[n]` says that item n + 1 is in item n's run."""
     return np.concatenate(([True], ~continues)).nonzero()[0]
 
 
@@ -82,4 +82,5 @@ def joined(offsets: Offsets, sizes: Sizes) -> list[tuple[int, int]]:
 
 
 def spans(memory: memoryview, offsets: Offsets, sizes: Sizes) -> list[memoryview]:
+    """Views of these extents of the memory, with neighbours joined."""
     return [memory[start:end] for start, end in joined(offsets, sizes)]

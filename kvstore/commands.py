@@ -1,4 +1,4 @@
-"""What the two commands have in common."""
+"""What the `kvstore` and `kvstore-server` commands have in common."""
 
 import os
 import re
@@ -32,7 +32,8 @@ Version = Annotated[
 
 def run_command(app: typer.Typer, name: str) -> None:
     """Runs a command, with one line instead of a usage page for a mistake in its flags."""
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it prints each failed TLS handshake
+    # By default gRPC prints a line for each failed TLS handshake, on top of our own message.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         sys.exit(app(prog_name=name, standalone_mode=False))
     except typer.TyperException as error:
@@ -44,5 +45,5 @@ def run_command(app: typer.Typer, name: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Keeps a path or a node's message on one line, and from steering the terminal."""
+    """Escapes control characters, so that text from outside cannot send codes to the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

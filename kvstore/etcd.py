@@ -18,11 +18,11 @@ from typing import Any
 
 from kvstore.protocol import join_address, split_address
 
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 
 
 @dataclass(frozen=True)
-class Access:
+class EtcdAccess:
     """How to get into etcd. Giving `ca` or `cert` turns TLS on."""
 
     ca: Path | str | None = None
@@ -49,7 +49,7 @@ class Access:
 class Etcd:
     """For one thread. Any failure is a ConnectionError, and moves on to the next endpoint."""
 
-    def __init__(self, endpoints: str, cluster: str, access: Access) -> None:
+    def __init__(self, endpoints: str, cluster: str, access: EtcdAccess) -> None:
         if not re.fullmatch(r"\w[\w.-]*", cluster, re.ASCII):
             raise ValueError(f"a cluster's name takes letters, digits and ._-, not {cluster!r}")
         if bool(access.user) != bool(access.password):
@@ -61,7 +61,7 @@ class Etcd:
         self._token = ""
 
     def register(self, address: str, node_id: str, ttl_s: int) -> str:
-        """Returns the lease."""
+        """Adds a node under a new lease, and returns the lease's id."""
         lease: str = self._call("lease/grant", TTL=ttl_s)["ID"]
         key = _encode(self._prefix + address)
         self._call("kv/put", key=key, value=_encode(node_id), lease=lease)
@@ -75,15 +75,15 @@ class Etcd:
         self._call("lease/revoke", ID=lease)
 
     def members(self) -> tuple[set[str], int]:
-        """The nodes' addresses, and the revision that they are of."""
+        """The nodes' addresses, and etcd's revision at that moment, for `wait_for_change`."""
         reply = self._call("kv/range", **self._range, keys_only=True)
         keys = (base64.b64decode(entry["key"]) for entry in reply.get("kvs", ()))
         addresses = {key.decode(errors="replace").removeprefix(self._prefix) for key in keys}
         return addresses, int(reply["header"]["revision"])
 
-    def wait_for_change(self, revision: int, most_s: float) -> None:
+    def wait_for_change(self, revision: int, timeout_s: float) -> None:
         request = {"create_request": {**self._range, "start_revision": revision + 1}}
-        with self._post("watch", request, most_s) as replies, contextlib.suppress(TimeoutError):
+        with self._post("watch", request, timeout_s) as replies, contextlib.suppress(TimeoutError):
             if (opened := next(replies)).get("canceled"):
                 raise ConnectionError(opened.get("cancel_reason", "the watch was refused"))
             next(replies)
@@ -98,9 +98,9 @@ class Etcd:
     def _call_once(self, method: str, request: dict[str, Any]) -> Any:
         if self._access.user and not self._token:
             login = {"name": self._access.user, "password": self._access.password}
-            with self._post("auth/authenticate", login, _PATIENCE_S) as replies:
+            with self._post("auth/authenticate", login, _TIMEOUT_S) as replies:
                 self._token = next(replies)["token"]
-        with self._post(method, request, _PATIENCE_S) as replies:
+        with self._post(method, request, _TIMEOUT_S) as replies:
             return next(replies)
 
     @contextlib.contextmanager
@@ -125,7 +125,7 @@ class Etcd:
 
 
 def _replies(response: http.client.HTTPResponse) -> Iterator[Any]:
-    """One on each line. Those of a stream are wrapped in "result"."""
+    """The gateway sends one JSON reply on each line. In a stream it wraps each in "result"."""
     for line in response:
         match json.loads(line) if line.startswith(b"{") else None:
             case {"result": {"header": _} as reply} | ({"header": _} as reply):

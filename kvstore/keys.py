@@ -1,23 +1,28 @@
-"""Block keys, with the lineage that travels beside them."""
+"""Block keys, with the lineage that travels beside them.
+
+A key is a 16-byte *digest*. Its *lineage* says where its block stands among the others: after which
+block, how deep in the prompt, on which route through a cluster, and for which model and salt.
+"""
 
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+from kvstore.arrays import Digests, Fingerprints, Lineage, Mask, Positions
 from kvstore.names import SEEN
 
 KEY_BYTES = 16
-DIGEST = np.dtype(("<u8", 2))
+DIGEST: np.dtype[Any] = np.dtype(("<u8", 2))  # an array of these has a row of two for each key
 LINEAGE = np.dtype(
     [
         ("parent", "<u8"),  # the fingerprint of the key before; 0 for none
-        ("depth", "<u4"),
-        ("route", "<u4"),
-        ("model", "<u4"),
-        ("salt", "<u4"),
+        ("depth", "<u4"),  # how many blocks of its prompt come before it
+        ("route", "<u4"),  # chooses its nodes; see placement.py
+        ("model", "<u4"),  # a tag; see names.py
+        ("salt", "<u4"),  # a tag
     ]
 )
 
@@ -26,9 +31,9 @@ _FOLD = np.uint64(_FACTOR)
 _HALVES = struct.Struct("<QQ")
 
 
-def fingerprints(digests: Array) -> Array:
-    """64 bits that depend on the whole key. They bind checksums to keys, and name parents."""
-    folded: Array = digests[:, 1] * _FOLD + digests[:, 0]
+def fingerprints(digests: Digests) -> Fingerprints:
+    """Each key folded into 64 bits. Fingerprints bind checksums to keys, and name parents."""
+    folded: Fingerprints = digests[:, 1] * _FOLD + digests[:, 0]
     return folded
 
 
@@ -38,12 +43,12 @@ def fold_one(key: bytes) -> tuple[int, int]:
     return (low + high * _FACTOR) % 2**64, high
 
 
-def unfold(prints: Array, highs: Array) -> Array:
+def unfold(folded: Fingerprints, highs: NDArray[np.uint64]) -> Digests:
     """The keys that have these fingerprints and these high halves."""
-    return np.stack((prints - highs * _FOLD, highs), axis=1)
+    return np.stack((folded - highs * _FOLD, highs), axis=1)
 
 
-def first_of_each(digests: Array) -> Array:
+def first_of_each(digests: Digests) -> Positions:
     """The positions of the distinct keys, each where it first appears."""
     if len(digests) < 2 or np.diff(np.sort(fingerprints(digests))).all():
         return np.arange(len(digests))
@@ -59,7 +64,7 @@ class Keys:
 
     __slots__ = ("_model", "digests", "lineage")
 
-    def __init__(self, digests: Array, lineage: Array) -> None:
+    def __init__(self, digests: Digests, lineage: Lineage) -> None:
         self.digests = digests
         self.lineage = lineage
         self._model = ""
@@ -80,7 +85,7 @@ class Keys:
     def model(self) -> str:
         """The label of the first key's model."""
         if not self._model and len(self.lineage):
-            self._model = SEEN.label(self.lineage.item(0)[3])
+            self._model = SEEN.label(self.lineage["model"].item(0))
         return self._model
 
     def __len__(self) -> int:
@@ -89,7 +94,7 @@ class Keys:
     @overload
     def __getitem__(self, which: int | np.integer[Any]) -> bytes: ...
     @overload
-    def __getitem__(self, which: slice | Array | list[int]) -> "Keys": ...
+    def __getitem__(self, which: slice | Positions | Mask | list[int]) -> "Keys": ...
     def __getitem__(self, which: Any) -> "bytes | Keys":
         if isinstance(which, slice):
             return Keys(self.digests[which], self.lineage[which])

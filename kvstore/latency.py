@@ -4,14 +4,18 @@ from bisect import bisect_left
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Seconds
 
 # 1, 2.5 and 5 in each decade, from 25 us to 10 s.
 BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))[1:-2]
 
 
 class Latency:
-    """prometheus_client's own takes two locks for each call, and searches its buckets in Python."""
+    """Counts calls by their duration.
+
+    prometheus_client's histogram is too slow here: it takes two locks for each call, and searches
+    its buckets in Python.
+    """
 
     __slots__ = ("counts", "total_s")
 
@@ -23,8 +27,9 @@ class Latency:
         self.counts[bisect_left(BOUNDS_S, seconds)] += 1
         self.total_s += seconds
 
-    def add_many(self, times_s: Array) -> None:
+    def add_many(self, times_s: Seconds) -> None:
         for bucket, count in enumerate(np.bincount(np.searchsorted(BOUNDS_S, times_s)).tolist()):
             self.counts[bucket] += count
-        sum_s = float(times_s.sum())  # apart, so that no thread can cut into the addition
+        # NumPy may release the GIL. Inside the `+=`, that could lose another thread's addition.
+        sum_s = float(times_s.sum())
         self.total_s += sum_s

@@ -24,7 +24,7 @@ if sys.platform == "linux":  # elsewhere, a client imports this module and never
 
 
 def create(name: str, size: int) -> int:
-    """A descriptor of zeroed memory that nobody can resize under another's map."""
+    """A file of zeros in memory. Its size is sealed: shrinking it would crash those who map it."""
     fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, size)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
@@ -40,7 +40,8 @@ def attach_for_writing(fd: int) -> memoryview:
     """Maps a new file with every page present: a first touch costs more than a copy."""
     memory = attach(fd, writable=True)
     pages = np.asarray(memory)
-    # Collapsing needs a page in each stretch. It is best effort, and needs no system setting.
+    # MADV_COLLAPSE asks for huge pages whatever the system's settings, but skips any 2 MiB that
+    # has no page yet. If it fails, the last line faults in ordinary pages.
     pages[::_HUGE_PAGE] = 0
     _libc.madvise(pages.ctypes.data, len(pages), _MADV_COLLAPSE)
     pages[:: mmap.PAGESIZE] = 0
@@ -57,10 +58,10 @@ def attach(fd: int, *, writable: bool = False) -> memoryview:
     address = round_up(base, _HUGE_PAGE)
     if _libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Window(reserved, address, size, not writable)).data
+    return np.asarray(_AlignedMap(reserved, address, size, not writable)).data
 
 
-class _Window:
+class _AlignedMap:
     """Shows NumPy the aligned part of a reservation, and keeps the reservation alive."""
 
     def __init__(self, reserved: memoryview, address: int, size: int, read_only: bool) -> None:

@@ -11,5 +11,6 @@ class Mode(StrEnum):
     OFF = "off"
 
 
-MODES = tuple(Mode)  # by their numbers in a SETTING
+MODES = tuple(Mode)  # on the wire, a mode is its position here
+# One model's mode as nodes and clients exchange it. Of two for one model, the one set later wins.
 SETTING = np.dtype([("model", "<u4"), ("mode", "<u4"), ("set_ns", "<i8")])

@@ -8,12 +8,13 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints
 from kvstore.names import SEEN, is_name, tag
 
 Text = str | bytes | None
+Depths = NDArray[np.integer[Any]]  # how many blocks of its prompt come before each
 
 # This many consecutive blocks of a chain share a route, so a lost node breaks few prefixes.
 ROUTE_RUN = 32
@@ -22,12 +23,13 @@ ROUTE_RUN = 32
 _NAMESPACE, _BLOCK, _NAME = b"\0", b"\1", b"\2"
 
 
-def run_start(depth: Array) -> Array:
+def route_depth(depth: Depths) -> Depths:
     """The depth of the block whose key gives this one its route: 0, 1, 32, 64 and so on.
 
-    The first block stands alone. Most prompts share it, so its run would put them on one node.
+    The first block has a route of its own. Most prompts share that block, so if the next 31 took
+    its route, one node would get the start of every prompt.
     """
-    start: Array = np.maximum(depth - depth % ROUTE_RUN, depth > 0)
+    start: Depths = np.maximum(depth - depth % ROUTE_RUN, depth > 0)
     return start
 
 
@@ -67,14 +69,14 @@ class Namespace:
             if operator.index(block) < 0:
                 raise ValueError(f"extras has the negative block index {block}")
             if block < count:
-                blocks[block] += _framed(_encode(extra))
+                blocks[block] += _with_length(_encode(extra))
 
         key = self._root
         keys = self._pack([key := sha256(_BLOCK + key + b).digest()[:KEY_BYTES] for b in blocks])
         depth = np.arange(count)
         keys.lineage["parent"][1:] = fingerprints(keys.digests[:-1])
         keys.lineage["depth"] = depth
-        keys.lineage["route"] = keys.lineage["route"][run_start(depth)]
+        keys.lineage["route"] = keys.lineage["route"][route_depth(depth)]
         return keys
 
     def named(self, names: Iterable[str | bytes]) -> Keys:
@@ -87,7 +89,7 @@ class Namespace:
     @cached_property
     def _root(self) -> bytes:
         message = b"".join(
-            _framed(field.name.encode()) + _framed(_encode(getattr(self, field.name)))
+            _with_length(field.name.encode()) + _with_length(_encode(getattr(self, field.name)))
             for field in fields(self)
         )
         return sha256(_NAMESPACE + message).digest()[:KEY_BYTES]
@@ -103,7 +105,7 @@ class Namespace:
         return Keys(digests, lineage)
 
 
-def _token_array(token_ids: Any) -> Array:
+def _token_array(token_ids: Any) -> NDArray[np.int64]:
     tokens = np.asarray(token_ids)
     if tokens.ndim != 1:
         raise ValueError(f"token_ids must be one sequence of integers, not of shape {tokens.shape}")
@@ -127,5 +129,5 @@ def _encode(value: Text | int) -> bytes:
     return b"%d" % value if isinstance(value, int | np.integer) else _name(value)
 
 
-def _framed(data: bytes) -> bytes:
+def _with_length(data: bytes) -> bytes:
     return len(data).to_bytes(4, "little") + data

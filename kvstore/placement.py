@@ -8,9 +8,13 @@ the others as it was. So a block's previous owner is simply the next in rank.
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from kvstore.arrays import Array, run_starts
+from kvstore.arrays import run_starts
+
+Routes = NDArray[np.uint32]  # the `route` field of a lineage
+Rankings = NDArray[np.intp]  # a row for each route: its nodes, best first, as indexes into `ids`
 
 _SCORES_AT_ONCE = 1 << 17  # so that they stay in the CPU's cache
 
@@ -24,17 +28,18 @@ class Placement:
         self._offsets = (seeds >> np.uint64(32)).astype(np.uint32)
         self._scales = np.array([1 / weights[name] for name in self.ids], np.float32)
 
-    def rank(self, routes: Array, count: int) -> Array:
+    def rank(self, routes: Routes, count: int) -> Rankings:
         """For each route, its first `count` nodes (or all there are), as indexes into `ids`."""
         count = min(count, len(self.ids))
         if not (count and len(routes)):
             return np.empty((len(routes), count), np.intp)
+        # Consecutive blocks mostly share a route, so rank each run of them once.
         starts = run_starts(routes[1:] == routes[:-1])
         distinct, step = routes.take(starts), max(_SCORES_AT_ONCE // len(self.ids), 1)
         ranks = [self._rank(distinct[at : at + step], count) for at in range(0, len(starts), step)]
         return np.concatenate(ranks).repeat(np.diff(starts, append=len(routes)), axis=0)
 
-    def _rank(self, routes: Array, count: int) -> Array:
+    def _rank(self, routes: Routes, count: int) -> Rankings:
         # A route is already a hash, so a multiply and an add give each node a draw of its own.
         draws = routes[:, None] * self._factors
         draws += self._offsets

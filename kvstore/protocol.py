@@ -15,16 +15,17 @@ SERVICE = "kvstore.v1.KVStore"
 
 MAX_KEYS = 16_384
 MAX_BLOCK_BYTES = 256 << 20
-SMALL_BYTES = 32 << 10
+SMALL_BYTES = 32 << 10  # the most payload in a reply to GetSmall
 MAX_COPIED_NAMES = 64  # of writers and models, that travel with a copy
 MAX_WAIT_S = 60.0
-COPY_S = 5.0  # the most from reading a block on one node to storing its copy on another
+COPY_S = 5.0  # the longest time from reading a block on one node to storing its copy on another
 
 # Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
 SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
 CHECKSUM = np.dtype("<u8")
 MASK = np.dtype(bool)
+# What a copy keeps of the original: its checksum, who wrote it, and when (in seconds since 1970).
 ORIGIN = np.dtype([("checksum", "<u8"), ("writer", "<u4"), ("born", "<u4")])
 
 

@@ -2,14 +2,14 @@
 
 TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 METADATA_KEY, SCHEME = "authorization", "Bearer"
-_MOST_LETTERS = 512
+_MAX_LENGTH = 512
 
 
 def checked_token(text: str) -> str:
-    """No message shows the text."""
+    """The token without surrounding space. The error never quotes it, since it is a secret."""
     token = text.strip()
-    if not (0 < len(token) <= _MOST_LETTERS and token.isascii() and token.isprintable()):
-        raise ValueError(f"a token is 1 to {_MOST_LETTERS} printable ASCII characters, on one line")
+    if not (0 < len(token) <= _MAX_LENGTH and token.isascii() and token.isprintable()):
+        raise ValueError(f"a token is 1 to {_MAX_LENGTH} printable ASCII characters, on one line")
     return token
 
 

@@ -30,13 +30,13 @@ class Size(ByteSize):
     byte_string_re = re.compile(byte_string_pattern)
 
 
-def _one_second(rate: object) -> str:
-    """`25Gb/s` and `25Gbps` are bits, as links are sold."""
+def _as_size_per_second(rate: object) -> str:
+    """Drops the `/s` of a rate. `25Gb/s` and `25Gbps` are bits, as links are sold."""
     size = re.sub(r"(?i)\s*(/\s*|(?<=b)p)s\s*$", "", str(rate))
     return re.sub(r"(?<=[KMGT])b$", "bit", size)
 
 
-Rate = Annotated[Size, BeforeValidator(_one_second)]
+Rate = Annotated[Size, BeforeValidator(_as_size_per_second)]
 
 
 def parse_size(text: str) -> int:

@@ -40,7 +40,7 @@ class Cursor:
         return taken
 
     def read_into(self, targets: Views) -> Views:
-        """Copies the next bytes out. Returns what is left of the targets if they run short."""
+        """Copies the next bytes into the targets. Returns any part of them that stays unfilled."""
         sources = self._views
         for place, target in enumerate(targets):
             while wanted := len(target):
@@ -56,6 +56,7 @@ class Cursor:
 
 
 def pieces(views: Views, piece_bytes: int) -> Iterator[Views]:
+    """Cuts a payload into pieces of this size. The last may be shorter."""
     if len(views) == 1:  # the usual case, which needs no cursor
         for start in range(0, len(view := views[0]), piece_bytes):
             yield [view[start : start + piece_bytes]]
@@ -75,7 +76,10 @@ def skip(views: Views, count: int) -> Views:
 
 
 def drain(data: bytes, targets: Views) -> tuple[Views, bytes]:
-    """Copies bytes that were read ahead to where they belong. Returns what is left of each."""
+    """Copies bytes that were read ahead into the targets, in order.
+
+    Returns the targets that are still to be filled, and the bytes that did not fit.
+    """
     done = 0
     for place, target in enumerate(targets):
         piece = data[done : done + len(target)]

@@ -12,7 +12,17 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 VALID_FOR = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(days=1)
-_SIGNING_ONLY = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+_SIGNING_ONLY = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=True,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def overview(context: typer.Context, version: Version = False) -> None:
 
 
 def build_app(*wanted: str) -> typer.Typer:
-    """Imports only a command that is wanted, so that none slows another's start; or else all."""
+    """Imports only the wanted command, so that it starts quickly. With none named, imports all."""
     app = new_app()
     app.callback(invoke_without_command=True)(overview)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
@@ -34,8 +34,10 @@ def build_app(*wanted: str) -> typer.Typer:
 
 def main() -> None:
     unwind_on_signals()
-    logging.disable(logging.WARNING)  # the reports count what the client would warn of
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # and a failure's own line gives its cause
+    # The reports count what the client would warn of, and an error's message gives its cause. So
+    # neither the client nor gRPC needs to log.
+    logging.disable(logging.WARNING)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         run_command(build_app(*sys.argv[1:2]), "kvstore")
     except CommandError as error:

@@ -80,7 +80,7 @@ def facts(lines: Mapping[str, str]) -> Table:
 
 
 def percentiles(times_s: Sequence[float]) -> Report:
-    """Each is the time of a real call, or None if there were no calls."""
+    """Each is the time of one of the calls, not interpolated. None if there were no calls."""
     return {"calls": len(times_s)} | {
         name: float(np.percentile(times_s, rank, method="inverted_cdf")) if times_s else None
         for name, rank in PERCENTILES.items()

@@ -12,6 +12,7 @@ _STOPS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", 
 
 
 def unwind_on_signals() -> None:
+    """Turns each signal to stop into SystemExit, so that `finally` and `with` blocks run."""
     for stop in _STOPS:
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
@@ -32,6 +33,7 @@ def guarded(resource: contextlib.AbstractContextManager[T]) -> Iterator[T]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
+    """Holds back the signals to stop until the block has ended."""
     caught: list[int] = []
     before = {
         stop: signal.signal(stop, lambda number, _: caught.append(number))

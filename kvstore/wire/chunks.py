@@ -17,7 +17,7 @@ KEEPALIVE = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
 
-_DATA_TAG = 15 << 3 | 2
+_DATA_TAG = 15 << 3 | 2  # protobuf's tag for field 15, `data`, which is a length and then bytes
 
 
 def encode(views: Views) -> bytes:
@@ -26,7 +26,7 @@ def encode(views: Views) -> bytes:
 
 
 def decode(kind: Any, raw: bytes) -> tuple[Any, memoryview]:
-    """The message, or None if it holds only data, and its data."""
+    """The parsed message and its data. If it holds nothing but data, the message is None."""
     for length in range(2, 6):
         if len(raw) > length and raw[:length] == _prefix(len(raw) - length):
             return None, memoryview(raw)[length:]
@@ -35,6 +35,7 @@ def decode(kind: Any, raw: bytes) -> tuple[Any, memoryview]:
 
 
 def _prefix(length: int) -> bytes:
+    """The field's tag, and then its length as a protobuf varint."""
     prefix = [_DATA_TAG]
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)

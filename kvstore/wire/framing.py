@@ -19,7 +19,7 @@ from kvstore.errors import ProtocolError
 
 HEADER = struct.Struct("<2sHI")
 MAGIC = b"KV"
-REFUSAL = 0
+REFUSAL = 0  # in place of a method: the reply says why the node will not serve the request
 MAX_MESSAGE_BYTES = 1 << 20
 IDLE_S = 300.0  # a node then closes a connection, unless it is attached or has a view open
 MAX_VIEWS = 1024  # IOV_MAX: the most buffers that one system call takes
@@ -29,7 +29,9 @@ INLINE_BYTES = 32 << 10
 # A put's bytes pass through a ring of slots in the client's memory: small, so it stays in cache.
 RING_SLOTS = 2
 RING_SLOT_BYTES = 2 << 20
-DONE = b"."  # a slot is full, a slot is free again, or a part has been copied
+# The one signal of the ring and of shared reads. Its meaning follows from whose turn it is: "this
+# slot is full", "this slot is free again", or "I have copied that part".
+DONE = b"."
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -65,7 +67,7 @@ def peer_user(sock: socket.socket) -> int:
     return int(struct.unpack("iII", credentials)[1])
 
 
-def set_patience(sock: socket.socket, seconds: float) -> None:
+def set_timeouts(sock: socket.socket, seconds: float) -> None:
     """Bounds each blocking call. Python's own timeouts would defeat MSG_WAITALL."""
     timeval = struct.pack("ll", *divmod(max(int(seconds * 1e6), 1), 1_000_000))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
@@ -88,6 +90,9 @@ def tune_tcp(sock: socket.socket, host: str) -> None:
 
 
 def place_of(name: str) -> str:
-    """Tells a Unix socket from another of the same name, on this host or elsewhere."""
+    """Identifies a Unix socket, since one of the same name may exist in another container or host.
+
+    A client uses the `shm` lane only if it gets the same answer as the node did.
+    """
     stat = os.stat("/proc/self/ns/net" if name.startswith("@") else name)
     return f"{_BOOT_ID.read_text().strip()}:{stat.st_dev}:{stat.st_ino}"

@@ -18,8 +18,8 @@ class TlsSocket(socket.socket):
     """The handshake happens within the first calls. After BlockingIOError, repeat the call."""
 
     _has_waited = False
-    _unsent = memoryview(b"")
-    _sealed = 0  # how many of the caller's bytes are in those records
+    _unsent = memoryview(b"")  # TLS records that the kernel has not taken yet
+    _encrypted_bytes = 0  # how many of the caller's bytes are in those records
 
     @classmethod
     def over(cls, plain: socket.socket, context: ssl.SSLContext, node_name: str | None) -> Self:
@@ -39,7 +39,7 @@ class TlsSocket(socket.socket):
             try:
                 return self._tls.read(min(count, _RECORD_BYTES))
             except ssl.SSLError as error:
-                if not self._carry_on(error, flags):
+                if not self._feed_openssl(error, flags):
                     return b""
 
     def recvmsg_into(self, views: Any, _: int = 0, flags: int = 0, /) -> tuple[int, Any, int, Any]:
@@ -53,7 +53,7 @@ class TlsSocket(socket.socket):
                             return count, [], 0, None
                         view, count = view[length:], count + length
                     except ssl.SSLError as error:
-                        if not self._carry_on(error, socket.MSG_DONTWAIT if count else flags):
+                        if not self._feed_openssl(error, socket.MSG_DONTWAIT if count else flags):
                             return count, [], 0, None
         except BlockingIOError:
             if not count:
@@ -66,47 +66,48 @@ class TlsSocket(socket.socket):
     def sendmsg(self, views: Any, _: Any = (), flags: int = 0, address: Any = None, /) -> int:
         """Bytes count as sent only once their records have gone to the kernel."""
         self._has_waited = False
-        while not self._sealed:
+        while not self._encrypted_bytes:
             try:
-                self._sealed = self._seal(views)
+                self._encrypted_bytes = self._encrypt(views)
             except ssl.SSLError as error:
-                if not self._carry_on(error, flags):
+                if not self._feed_openssl(error, flags):
                     raise ConnectionError("the connection closed in its TLS handshake") from None
         self._flush(flags)
-        count, self._sealed = self._sealed, 0
+        count, self._encrypted_bytes = self._encrypted_bytes, 0
         return count
 
     def _begin(self, context: ssl.SSLContext, node_name: str | None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, node_name is None, node_name)
 
-    def _seal(self, views: Iterable[memoryview]) -> int:
+    def _encrypt(self, views: Iterable[memoryview]) -> int:
         count, batch = 0, []
         for view in views:
             batch.append(view[: _BATCH_BYTES - count])
             if (count := count + len(batch[-1])) == _BATCH_BYTES:
                 break
-        rest = batch[0] if len(batch) == 1 else memoryview(b"".join(batch))  # records stay full
+        # Joined, since OpenSSL would make a short record of each small view.
+        rest = batch[0] if len(batch) == 1 else memoryview(b"".join(batch))
         while rest:
             rest = rest[self._tls.write(rest) :]
         return count
 
-    def _carry_on(self, error: ssl.SSLError, flags: int) -> bool:
-        """Gives OpenSSL what it was waiting for. False if the other side has closed."""
+    def _feed_openssl(self, error: ssl.SSLError, flags: int) -> bool:
+        """Receives the bytes that OpenSSL is waiting for. False if the other side has closed."""
         if not isinstance(error, ssl.SSLWantReadError):
             with contextlib.suppress(OSError):  # an alert, which tells the other side why
                 self._flush(socket.MSG_DONTWAIT)
             raise error
         self._flush(flags)
-        return self._incoming.write(super().recv(_BATCH_BYTES, self._waiting(flags))) > 0
+        return self._incoming.write(super().recv(_BATCH_BYTES, self._socket_flags(flags))) > 0
 
     def _flush(self, flags: int) -> None:
         while self._unsent or self._outgoing.pending:
             self._unsent = self._unsent or memoryview(self._outgoing.read())
-            self._unsent = self._unsent[super().send(self._unsent, self._waiting(flags)) :]
+            self._unsent = self._unsent[super().send(self._unsent, self._socket_flags(flags)) :]
 
-    def _waiting(self, flags: int) -> int:
-        """A client waits once in a call at most, since it has a deadline to look at in between."""
+    def _socket_flags(self, flags: int) -> int:
+        """Lets a client block only once in a call, so that it gets to check its deadline."""
         flags = socket.MSG_DONTWAIT if self._has_waited else flags & socket.MSG_DONTWAIT
         self._has_waited = not self._tls.server_side
         return flags | socket.MSG_NOSIGNAL

@@ -6,13 +6,11 @@ import os
 import resource
 import sys
 from collections.abc import Callable
-from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any
 
 import typer
 import uvloop
-from pydantic.fields import FieldInfo
 from typer import Option
 
 from kvstore.commands import Version, new_app, run_command
@@ -20,45 +18,23 @@ from kvstore.units import show_size
 from kvstore_server import node
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
+from kvstore_server.flags import Config, with_flags
 from kvstore_server.flash.check import check as check_drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.host import heap, numa
 from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants
-from kvstore_server.settings import Settings, flag_name
+from kvstore_server.settings import NODE_FLAGS, Settings
 
 app = new_app()
 
 
-def _flag_for(name: str, setting: FieldInfo) -> Parameter:
-    """A flag's value stays text, so that Settings checks it as it does a variable's."""
-    kinds: dict[Any, Any] = {bool: bool, list: list[str]}
-    kind = kinds.get(get_origin(setting.annotation) or setting.annotation, str)
-    option = Option(
-        flag_name(name), metavar=setting.title, help=setting.description, show_default=False
-    )
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
-
-
-def _with_flags_of_settings(command: Any) -> Any:
-    """Typer makes flags from a signature. This puts the settings there, in place of `**flags`."""
-    *own, _ = signature(command).parameters.values()
-    fields = Settings.model_fields.items()
-    parameters = [*(_flag_for(name, field) for name, field in fields if field.description), *own]
-    command.__signature__ = Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
 @app.command()
-@_with_flags_of_settings
+@with_flags(NODE_FLAGS)
 def serve(
     *,
-    config: Annotated[
-        Path | None,
-        Option(metavar="FILE", envvar="KVSTORE_CONFIG", help="TOML file with any of these flags."),
-    ] = None,
+    config: Config = None,
     check: Annotated[
         bool, Option("--check", help="Verify every block on the drives, change nothing, and exit.")
     ] = False,
@@ -91,7 +67,8 @@ def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> Non
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(node.run(settings, open_folder))
-    # All is synced. An ordinary exit would wait for every thread, even one on a hung drive.
+    # Everything is synced by now. An ordinary exit would wait for every thread, and one that is
+    # stuck on a hung drive would keep the process alive.
     logging.shutdown()
     os._exit(0)
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from hashlib import sha256
 from pathlib import Path
 
-from kvstore.etcd import Access, Etcd
+from kvstore.etcd import Etcd, EtcdAccess
 from kvstore.protocol import join_address, split_address
 from kvstore_server.errors import SetupError
 from kvstore_server.settings import NODE_ID, Settings
@@ -22,14 +22,15 @@ log = logging.getLogger(__name__)
 ID_FILE = "kvstore.node"
 _LEASE_S = 10
 _RENEW_S = 1.0
-_LAST_WORD_S = 2.0
+_LEAVE_S = 2.0  # how long a stopping node waits for etcd to take its entry out
 
 
 def identify(chosen: str | None, folders: list[Path], address: str) -> str:
     """The id that places blocks on this node. Every drive keeps it, so that any may be lost."""
     kept = {folder: _read_id(folder) for folder in folders}
     votes = Counter(sorted(filter(None, kept.values())))
-    # With RAM alone there is nothing to find again, but a steady id leaves the placement as it was.
+    # A node with no drives has nowhere to keep an id. One made from its address is the same after a
+    # restart, so the other nodes' blocks stay where placement looks for them.
     by_address = sha256(f"{socket.gethostname()} {address}".encode()).hexdigest()[:16]
     fresh = secrets.token_hex(8) if folders else by_address
     node_id = chosen or max(votes, key=votes.__getitem__, default=fresh)
@@ -45,7 +46,7 @@ def open_etcd(settings: Settings) -> Etcd | None:
     password = settings.etcd_password and settings.etcd_password.get_secret_value()
     files = settings.etcd_ca, settings.etcd_cert, settings.etcd_key
     try:
-        access = Access(*files, settings.etcd_user, password or None)
+        access = EtcdAccess(*files, settings.etcd_user, password or None)
         return Etcd(settings.etcd, settings.cluster, access)
     except ValueError as error:
         raise SetupError(f"cannot use --etcd: {error}") from None
@@ -61,16 +62,16 @@ def public_address(settings: Settings, port: int) -> str:
 async def registered(etcd: Etcd, address: str, node_id: str) -> AsyncIterator[None]:
     """Keeps the node in etcd. The node serves on whether or not etcd answers."""
     leaving = asyncio.Event()
-    task = asyncio.create_task(_stay(etcd, address, node_id, leaving))
+    task = asyncio.create_task(_stay_registered(etcd, address, node_id, leaving))
     try:
         yield
     finally:
         leaving.set()
-        await asyncio.wait([task], timeout=_LAST_WORD_S)
+        await asyncio.wait([task], timeout=_LEAVE_S)
         task.cancel()
 
 
-async def _stay(etcd: Etcd, address: str, node_id: str, leaving: asyncio.Event) -> None:
+async def _stay_registered(etcd: Etcd, address: str, node_id: str, leaving: asyncio.Event) -> None:
     lease, failing = "", False
     while not leaving.is_set():
         try:

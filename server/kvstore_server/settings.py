@@ -52,9 +52,17 @@ def _host_or_address(text: str) -> str:
     return _address(text if ":" in text and not text.endswith("]") else f"{text}:0")
 
 
-def _flag(default: Any, value_name: str, description: str, **limits: Any) -> Any:
-    """A setting that is a flag too. `--help` shows the name of its value, and the description."""
-    return Field(default, title=value_name, description=description, **limits)
+def _flag(
+    default: Any, value_name: str, description: str, *, doctor: bool = False, **limits: Any
+) -> Any:
+    """A setting that is a flag too. `--help` shows the name of its value, and the description.
+
+    With `doctor`, `kvstore doctor` takes the flag as well.
+    """
+    extra: dict[str, Any] = {"doctor": True} if doctor else {}
+    return Field(
+        default, title=value_name, description=description, json_schema_extra=extra, **limits
+    )
 
 
 class Settings(BaseSettings):
@@ -63,11 +71,13 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVSTORE_", env_ignore_empty=True)
 
     listen: Annotated[str, AfterValidator(_address)] = _flag(
-        DEFAULT_ADDRESS, "HOST:PORT", "gRPC address. Default 127.0.0.1:7400."
+        DEFAULT_ADDRESS, "HOST:PORT", "gRPC address. Default 127.0.0.1:7400.", doctor=True
     )
-    ram: Size = _flag(Size(1 << 30), "SIZE", "RAM for blocks, taken at start. Default 1GiB.")
+    ram: Size = _flag(
+        Size(1 << 30), "SIZE", "RAM for blocks, taken at start. Default 1GiB.", doctor=True
+    )
     drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = _flag(
-        [], "FOLDER:SIZE", "A drive to stripe over. Repeat it for each one."
+        [], "FOLDER:SIZE", "A drive to stripe over. Repeat it for each one.", doctor=True
     )
     max_blocks: int | None = _flag(
         None,
@@ -75,6 +85,7 @@ class Settings(BaseSettings):
         "Cap on the index. Default: what fits in 256MiB or a quarter of --ram, if more.",
         ge=1,
         lt=2**31 - 1,
+        doctor=True,
     )
     max_age: Duration | None = _flag(
         None, "DURATION", "Expire each block this long after it was stored: 12h, 7d."
@@ -83,7 +94,7 @@ class Settings(BaseSettings):
         "adaptive", "POLICY", "adaptive, the default, or lru to compare it with."
     )
     drive_limit: Rate | None = _flag(
-        None, "RATE", "Cap on each drive's bandwidth, such as 200MB/s."
+        None, "RATE", "Cap on each drive's bandwidth, such as 200MB/s.", doctor=True
     )
     drive_write_budget: Size | None = _flag(
         None, "SIZE", "The most to write to each drive in a day (UTC)."
@@ -99,7 +110,7 @@ class Settings(BaseSettings):
         le=100,
     )
     link_speed: Rate | None = _flag(
-        None, "RATE", "Such as 25Gbit/s. Default: what the system reports."
+        None, "RATE", "Such as 25Gbit/s. Default: what the system reports.", doctor=True
     )
     tcp_port: int = _flag(
         0, "PORT", "Port of the tcp lane, for a firewall. Default: any free one.", ge=0, lt=65536
@@ -125,7 +136,9 @@ class Settings(BaseSettings):
         None, "NAME", "A user of etcd. Its password is KVSTORE_ETCD_PASSWORD."
     )
     etcd_password: SecretStr | None = None  # no flag, which every user of the host could read
-    numa_node: int | None = _flag(None, "N", "Keep the threads and memory on this NUMA node.", ge=0)
+    numa_node: int | None = _flag(
+        None, "N", "Keep the threads and memory on this NUMA node.", ge=0, doctor=True
+    )
     tenants: Path | None = _flag(
         None, "FILE", "Tokens and quotas, in TOML. `kvstore secrets` makes one."
     )
@@ -173,6 +186,10 @@ class Settings(BaseSettings):
         return value
 
 
+NODE_FLAGS = [name for name, field in Settings.model_fields.items() if field.description]
+DOCTOR_FLAGS = [name for name, field in Settings.model_fields.items() if field.json_schema_extra]
+
+
 def flag_name(setting: str) -> str:
     return f"--{setting.replace('_', '-')}"
 
@@ -196,6 +213,7 @@ def load(flags: dict[str, Any], config: Path | None) -> Settings:
 
 
 def explain(problem: Any) -> str:
+    """One of pydantic's errors, in words for an operator."""
     if problem["type"] == "extra_forbidden":
         return f"no such setting; there are {', '.join(Settings.model_fields)}"
     if problem["type"].startswith("byte_size"):
@@ -217,7 +235,7 @@ def parse_toml(path: Path, flag: str, raw: bytes) -> dict[str, Any]:
 
 
 def respelled(table: dict[str, Any]) -> dict[str, Any]:
-    """Keys as fields are named. Two spellings of one key leave fewer entries."""
+    """Keys in lower case, with underscores for hyphens. Two spellings of one key merge."""
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from threading import Semaphore
-from time import monotonic
+from time import monotonic, time
 
 from kvstore.units import show_size
 from kvstore_server.admission.control import Admission
@@ -45,7 +45,7 @@ async def open_stores(
     # A refusal comes before any change, or a new tenant's folder would be made with a wrong key.
     for name, share in shares.items():
         for folder, _ in share.settings.drive:
-            await asyncio.to_thread(open_folder(folder).vet, keys[name])
+            await asyncio.to_thread(open_folder(folder).check_claim, keys[name])
     async with contextlib.AsyncExitStack() as stack:
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
@@ -79,7 +79,9 @@ async def _open_store(
         drives = []
         for number, (folder, size) in enumerate(settings.drive):
             limits = settings.drive_limit, settings.drive_write_budget
-            drive = Drive(number, open_folder(folder), size, *limits, key)
+            drive = Drive(
+                number, open_folder(folder), size, *limits, key, clock=monotonic, wall_clock=time
+            )
             drives.append(stack.enter_context(contextlib.closing(drive)))
         try:
             index = Index(settings.block_limit)

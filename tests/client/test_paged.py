@@ -159,7 +159,7 @@ def test_a_deep_copy_has_memory_of_its_own(store):
 
 
 def test_layers_too_far_apart_for_one_array_still_move(store, monkeypatch):
-    monkeypatch.setattr(page_map, "_MOST_ARRAY_BYTES", 1)
+    monkeypatch.setattr(page_map, "_MAX_ARRAY_BYTES", 1)
     assert store.put(chain(3), Paged(source := layers_of(5, 3, 24), [2, 0, 1])).all()
     assert store.get(chain(3)) == block_bytes(source, [2, 0, 1])
 

@@ -144,9 +144,11 @@ def test_every_call_is_on_the_device_and_no_wait_spins(start_node, cuda):
 @each_form
 def test_a_get_fills_its_stages_while_the_callers_stream_is_busy(store, cuda, monkeypatch, form):
     source = noise(12, 3, STAGE_BYTES // 8)  # a stage for each block
-    target, filled, carry = torch.zeros_like(source), [], transfer._carry
+    target, filled, carry = torch.zeros_like(source), [], transfer._move_stage
     assert store.put(keys_for(12), source).all()
-    monkeypatch.setattr(transfer, "_carry", lambda *run: filled.append(carry(*run)) or filled[-1])
+    monkeypatch.setattr(
+        transfer, "_move_stage", lambda *run: filled.append(carry(*run)) or filled[-1]
+    )
     monkeypatch.setattr(remote, "STREAMS", 1)
     monkeypatch.setattr(channel, "STAGES", 8)
     channel.channel_for.cache_clear()

@@ -16,8 +16,8 @@ from kvstore_client.engines.transformers import (
     StoredModel,
     UnsupportedModelError,
     Usage,
-    limits,
     naming,
+    unsupported,
 )
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.local import LocalNode
@@ -83,7 +83,7 @@ def test_a_block_is_each_layers_keys_and_then_its_values(shared_client):
     assert shared_client.get(keys) == [block.numpy().tobytes() for block in blocks]
 
 
-@pytest.mark.parametrize("family", limits.RECURRENT_FAMILIES)
+@pytest.mark.parametrize("family", unsupported.RECURRENT_FAMILIES)
 def test_recurrent_layers_go_on_from_a_stored_state(checked, family):
     assert family in RECURRENT
     first, second = checked(tiny(family)), checked(tiny(family))
@@ -99,7 +99,7 @@ def test_recurrent_layers_go_on_from_a_stored_state(checked, family):
     assert second(branch(2)) == Usage(32, 32)
 
 
-@pytest.mark.parametrize("family", limits.IMAGE_FAMILIES)
+@pytest.mark.parametrize("family", unsupported.IMAGE_FAMILIES)
 def test_another_image_misses_from_its_block_on(checked, family):
     model = checked(tiny(family))
     before = 0 if family == "gemma3" else 32  # its images are always computed from the start

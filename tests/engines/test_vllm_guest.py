@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvstore_client import Client
 from kvstore_client.buffers import staging
-from kvstore_client.buffers.page_map import Copier
+from kvstore_client.buffers.page_map import PageCopier
 from kvstore_client.engines.vllm import KVStoreConnector, scheduler, worker
 from tests.engines import vllm_stand_in_gpu as gpu
 from tests.engines.vllm_models import new_prompt
@@ -51,11 +51,11 @@ def reversing(method, axis):
 
 
 FAULTS = {
-    "a gather mixes blocks up": {"gather": reversing(Copier.gather, 0)},
-    "a scatter mixes layers up": {"scatter": reversing(Copier.scatter, 1)},
+    "a gather mixes blocks up": {"gather": reversing(PageCopier.gather, 0)},
+    "a scatter mixes layers up": {"scatter": reversing(PageCopier.scatter, 1)},
     "both are wrong in the same way": {
-        "gather": reversing(Copier.gather, 1),
-        "scatter": reversing(Copier.scatter, 1),
+        "gather": reversing(PageCopier.gather, 1),
+        "scatter": reversing(PageCopier.scatter, 1),
     },
     "a scatter does nothing": {"scatter": lambda _: None},
     "there is no room for scratch": {"gather": out_of_memory},
@@ -70,7 +70,7 @@ def test_an_engine_that_fails_it_serves_without_the_store(
     healthy.generate(stored := new_prompt(161))
     healthy.settle()
     for name, method in FAULTS[fault].items():
-        monkeypatch.setattr(Copier, name, method)
+        monkeypatch.setattr(PageCopier, name, method)
     engine = stand_in(store.address)
     with store.traffic() as traffic:
         for prompt in stored, new_prompt(161):

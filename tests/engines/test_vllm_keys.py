@@ -65,7 +65,7 @@ def test_a_snapshot_in_the_hubs_cache_has_the_hubs_name_and_commit():
 
 
 def paged(order, blocks, rows_per_block=1):
-    """Pages over [layer, block, head, token, channel], laid out in memory in this order."""
+    """A cache over [layer, block, head, token, channel], laid out in memory in this order."""
     shape = (3, blocks * rows_per_block, 2, 4, 8)
     memory = torch.zeros([shape[axis] for axis in order], dtype=torch.bfloat16)
     cache = memory.permute(*np.argsort(order).tolist())

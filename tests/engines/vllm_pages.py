@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from kvstore_client.engines.vllm.pages import Pages
+from kvstore_client.engines.vllm.pages import WorkerCache
 
 
 def pages_over(cache, rows_per_block=1):
@@ -15,4 +15,4 @@ def pages_over(cache, rows_per_block=1):
     cache_config = SimpleNamespace(
         kv_cache_tensors=[placement], kv_cache_groups=[SimpleNamespace(layer_names=[*caches])]
     )
-    return Pages(SimpleNamespace(compilation_config=compilation), cache_config, caches)
+    return WorkerCache(SimpleNamespace(compilation_config=compilation), cache_config, caches)

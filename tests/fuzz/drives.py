@@ -51,13 +51,13 @@ def _cut(choices, files):
 
 def _forge_label(choices, files):
     version = choices.pick([layout.VERSION, layout.ENCRYPTED_VERSION, choices.number(32)])
-    label = layout.sealed(layout.LABEL.pack(layout.MAGIC, version, choices.take(16)))
+    label = layout.with_check(layout.LABEL.pack(layout.MAGIC, version, choices.take(16)))
     files[choices.pick(layout.FILES)][: len(label)] = label
 
 
 def _forge_wear(choices, files):
     day = choices.pick([int(time.time()) // 86_400, choices.number(64)])
-    wear = layout.sealed(layout.WEAR.pack(day, choices.number(64)))
+    wear = layout.with_check(layout.WEAR.pack(day, choices.number(64)))
     files[layout.INDEX][layout.WEAR_OFFSET : layout.WEAR_OFFSET + len(wear)] = wear
 
 
@@ -75,7 +75,7 @@ def _forge_record(choices, files):
 def _forge_roster(choices, files):
     drive_id = choices.pick([files[layout.ROSTER][16:32], choices.take(16)])
     body = drive_id + choices.number(64).to_bytes(8, "little") + choices.spoil(KEYS[0])
-    raw = layout.sealed(layout.ROSTER_LENGTH.pack(len(body)) + body)
+    raw = layout.with_check(layout.ROSTER_LENGTH.pack(len(body)) + body)
     files[layout.ROSTER][layout.HEADER_BYTES : layout.HEADER_BYTES + len(raw)] = raw
 
 

@@ -54,7 +54,7 @@ def address(data):
 def roster(data):
     """A check is no signature, so the entries behind a good one may be anything."""
     known = Roster(4096)
-    for raw in data, layout.sealed(layout.ROSTER_LENGTH.pack(len(data)) + data):
+    for raw in data, layout.with_check(layout.ROSTER_LENGTH.pack(len(data)) + data):
         known.merge(raw)
     known.missed(data[:16])
     (again := Roster(4096)).merge(raw := known.encode())

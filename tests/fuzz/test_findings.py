@@ -27,7 +27,7 @@ def test_seeded_inputs(target, count):
 )
 def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
     body, roster = layout.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
-    roster.merge(layout.sealed(layout.ROSTER_LENGTH.pack(len(body)) + body))
+    roster.merge(layout.with_check(layout.ROSTER_LENGTH.pack(len(body)) + body))
     assert (roster.missed(bytes(16)) is None) == emptied
 
 

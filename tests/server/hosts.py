@@ -46,6 +46,6 @@ class TwoSockets:
         return folder
 
     def mount(self, device, folder):
-        folder.in_sys.parent.mkdir(parents=True, exist_ok=True)
-        folder.in_sys.symlink_to(device)
+        folder.sysfs_path.parent.mkdir(parents=True, exist_ok=True)
+        folder.sysfs_path.symlink_to(device)
         return folder

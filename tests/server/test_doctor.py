@@ -31,7 +31,7 @@ def troubles(*folders):
     [(1600, False, "ok"), (1300, False, "warn"), (1100, False, "fail"), (1100, True, "warn")],
 )
 def test_memory_counts_the_process_and_its_index(monkeypatch, free_mib, running, status):
-    monkeypatch.setattr(room, "tightest", lambda _: room.Room(free_mib * MIB, "here"))
+    monkeypatch.setattr(room, "tightest", lambda _: room.FreeMemory(free_mib * MIB, "here"))
     assert host.memory(Settings(ram="1GiB"), running).status == status
 
 

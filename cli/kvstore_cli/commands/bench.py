@@ -30,9 +30,10 @@ from kvstore_client.node.dialer import LANES
 T = TypeVar("T")
 
 _CALL_BYTES, _CALL_BLOCKS = 8 << 20, 1024  # the default batch stops at either
-_ROUND_BYTES, _ROUND_CALLS = 64 << 20, 32  # for all clients together, if each still gets a call
+# A round's limits, for all clients together. Each client still gets at least one call.
+_ROUND_BYTES, _ROUND_CALLS = 64 << 20, 32
 _MATCH_KEYS, _MATCH_BLOCK_BYTES = 1024, 64
-_MOST_CLIENTS = 256
+_MAX_CLIENTS = 256
 _OPERATIONS = "get", "put", "match"
 
 
@@ -43,17 +44,17 @@ class Case(NamedTuple):
     clients: int
 
     @property
-    def least_ram_bytes(self) -> int:
+    def min_ram_bytes(self) -> int:
         """With less, a round's blocks could leave RAM before they are read."""
         return 2 * self.clients * self.batch * self.block_bytes
 
     def fitted(self, ram_bytes: int) -> "Case":
         """With a smaller batch, if the store is too small for this one."""
-        fitting = self.batch * ram_bytes // self.least_ram_bytes
+        fitting = self.batch * ram_bytes // self.min_ram_bytes
         return self._replace(batch=max(min(self.batch, fitting), 1))
 
     def calls(self, ram_bytes: int) -> int:
-        """For each client, in a round."""
+        """How many calls each client makes in a round."""
         if "match" in self.operations:
             return 1
         fitting = min(_ROUND_BYTES, ram_bytes // 2) // (self.batch * self.block_bytes)
@@ -105,7 +106,7 @@ def bench(
         for clients in client_counts
     ]
     cases += (Case(("match",), _MATCH_BLOCK_BYTES, batch or _MATCH_KEYS, n) for n in client_counts)
-    enough_bytes = max(2 * _ROUND_BYTES, *(case.least_ram_bytes for case in cases))
+    enough_bytes = max(2 * _ROUND_BYTES, *(case.min_ram_bytes for case in cases))
     with (
         store.open_store(target, store.Throwaway(enough_bytes + (1 << 20))) as address,
         store.connect(address) as client,
@@ -120,7 +121,7 @@ def bench(
 
 
 def _require_room(cases: list[Case], ram_bytes: int) -> None:
-    if (largest := max(cases, key=lambda case: case.least_ram_bytes)).least_ram_bytes > ram_bytes:
+    if (largest := max(cases, key=lambda case: case.min_ram_bytes)).min_ram_bytes > ram_bytes:
         raise CommandError(
             f"{largest.clients} x {largest.batch} blocks of {show_size(largest.block_bytes)} would "
             f"fill over half of the store's {show_size(ram_bytes)} of RAM; "
@@ -183,7 +184,8 @@ def _result(operation: str, lane: str, case: Case, rounds: list[list[Timing]]) -
     timings = [timing for clients in rounds for timing in clients]
     done = sum(timing.done_blocks for timing in timings)
     elapsed_s = sum(
-        max(timing.marks_s[-1] for timing in clients) - min(timing.marks_s[0] for timing in clients)
+        max(timing.instants_s[-1] for timing in clients)
+        - min(timing.instants_s[0] for timing in clients)
         for clients in rounds
     )
     moves_bytes = operation != "match"
@@ -196,7 +198,7 @@ def _result(operation: str, lane: str, case: Case, rounds: list[list[Timing]]) -
         "bytes_per_s": done * case.block_bytes / elapsed_s if moves_bytes else None,
         "blocks_per_s": done / elapsed_s,
         "missed_blocks": sum(timing.asked_blocks for timing in timings) - done,
-        **output.percentiles([b - a for timing in timings for a, b in pairwise(timing.marks_s)]),
+        **output.percentiles([b - a for timing in timings for a, b in pairwise(timing.instants_s)]),
     }
 
 
@@ -220,8 +222,8 @@ def _parse_list(text: str, flag: str, parse: Callable[[str], T]) -> list[T]:
 
 
 def _client_count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _MOST_CLIENTS):
-        raise BadParameter(f"{text!r} is not a number from 1 to {_MOST_CLIENTS}")
+    if not (text.isdecimal() and 1 <= int(text) <= _MAX_CLIENTS):
+        raise BadParameter(f"{text!r} is not a number from 1 to {_MAX_CLIENTS}")
     return int(text)
 
 

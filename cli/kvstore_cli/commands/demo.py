@@ -13,7 +13,7 @@ from kvstore.units import show_size
 from kvstore_cli import options, output, store
 from kvstore_cli.output import Report, show_rate, show_time
 from kvstore_cli.traffic.content import require_right_bytes
-from kvstore_cli.traffic.engine import Engine, Outcome, summarize, tier_hits
+from kvstore_cli.traffic.engine import PromptOutcome, StandInEngine, summarize, tier_hits
 from kvstore_cli.traffic.workers import Worker, call_all, start_workers
 
 _CHATS, _TURNS = 64, 8
@@ -36,13 +36,13 @@ def demo(
     with (
         store.open_store(None, node) as address,
         store.connect(address) as client,
-        start_workers(2, Engine, address, _BLOCK_BYTES) as workers,
+        start_workers(2, StandInEngine, address, _BLOCK_BYTES) as workers,
     ):
         before = store.live_stats(client)
         outcomes, handed_over = _converse(workers)
         client.flush()
         after = store.live_stats(client)
-        problems = sum(call_all(workers, Engine.problems), Counter[str]())
+        problems = sum(call_all(workers, StandInEngine.problems), Counter[str]())
     report = summarize(outcomes, _BLOCK_BYTES)
     report |= {
         "chats": _CHATS,
@@ -78,8 +78,8 @@ def _generate_steps() -> Iterator[list[_Turn]]:
     histories = [random.integers(_VOCABULARY, size=_SYSTEM_TOKENS)] * _CHATS
 
     def next_turn(chat: int, turn: int) -> _Turn:
-        news = random.integers(_VOCABULARY, size=random.integers(*_TURN_TOKENS))
-        histories[chat] = np.concatenate([histories[chat], news])
+        new_tokens = random.integers(_VOCABULARY, size=random.integers(*_TURN_TOKENS))
+        histories[chat] = np.concatenate([histories[chat], new_tokens])
         return _Turn((chat + turn) % 2, space.keys(histories[chat]))
 
     for turn in range(_TURNS):
@@ -87,13 +87,13 @@ def _generate_steps() -> Iterator[list[_Turn]]:
             yield [next_turn(even, turn), next_turn(even + 1, turn)]
 
 
-def _converse(workers: list[Worker]) -> tuple[list[Outcome], int]:
+def _converse(workers: list[Worker]) -> tuple[list[PromptOutcome], int]:
     """Also counts the blocks that a worker read, and that only the other one had computed."""
     outcomes, handed_over = [], 0
     computed: list[set[bytes]] = [set() for _ in workers]
     for step in output.track(list(_generate_steps()), "Chatting"):
         for worker, prompt in step:
-            workers[worker].send(Engine.serve, prompt)
+            workers[worker].send(StandInEngine.serve, prompt)
         for worker, prompt in step:
             outcomes.append(outcome := workers[worker].receive())
             handed_over += len(set(prompt[: outcome.hits]) - computed[worker])

@@ -4,36 +4,24 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.text import Text
-from typer import Context, Exit, Option
+from typer import Exit
 
 from kvstore.system import why_no_node
 from kvstore_cli import options, output
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable
+from kvstore_server.flags import Config, with_flags
+from kvstore_server.settings import DOCTOR_FLAGS
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 
 
-def _as_node(metavar: str, **more: Any) -> Any:
-    return Option(metavar=metavar, help="As for kvstore-server.", **more)
-
-
-def doctor(
-    context: Context,
-    ram: Annotated[str | None, _as_node("SIZE")] = None,
-    drive: Annotated[list[str] | None, _as_node("FOLDER:SIZE")] = None,
-    listen: Annotated[str | None, _as_node("HOST:PORT")] = None,
-    max_blocks: Annotated[str | None, _as_node("N")] = None,
-    drive_limit: Annotated[str | None, _as_node("RATE")] = None,
-    link_speed: Annotated[str | None, _as_node("RATE")] = None,
-    numa_node: Annotated[str | None, _as_node("N")] = None,
-    config: Annotated[str | None, _as_node("FILE", envvar="KVSTORE_CONFIG")] = None,
-    as_json: options.Json = False,
-) -> None:
+@with_flags(DOCTOR_FLAGS)
+def doctor(*, config: Config = None, as_json: options.Json = False, **flags: Any) -> None:
     """Check this host for a node, and say what to change.
 
     It reads the node's flags, KVSTORE_* variables and config file. Run it as the node's user, in
@@ -42,10 +30,14 @@ def doctor(
     """
     if obstacle := why_no_node():
         raise CommandError(obstacle)
-    flags = {k: v for k, v in context.params.items() if k != "as_json" and v not in (None, ())}
+    given = {
+        name: value for name, value in (flags | {"config": config}).items() if value is not None
+    }
     with Console(stderr=True).status("Checking"):
-        # A process of its own, since the checks are the node's code.
-        command = [sys.executable, "-P", "-m", "kvstore_server.doctor", json.dumps(flags)]
+        # In a process of its own: the checks need Linux, which the other commands do not, and
+        # Ctrl-C must end them even in the middle of a slow drive's I/O.
+        arguments = json.dumps(given, default=str)
+        command = [sys.executable, "-P", "-m", "kvstore_server.doctor", arguments]
         checks = subprocess.run(command, stdout=subprocess.PIPE)
     if checks.returncode:
         raise CommandError(f"the checks ended with status {checks.returncode}")

@@ -14,15 +14,16 @@ from typer import Argument, BadParameter, Context, Option
 
 from kvstore.units import Rate
 from kvstore_cli import options, output
-from kvstore_cli.load import paper, ramp, runs, words
+from kvstore_cli.load import paper, ramp, setups
 from kvstore_cli.load.gpu import GpuModel
-from kvstore_cli.load.report import Files, begin, conclude, render
+from kvstore_cli.load.report import ReportFiles, begin, conclude, render
+from kvstore_cli.load.text import step_line
 from kvstore_cli.load.users import Workload
 from kvstore_cli.output import Report
 from kvstore_cli.signals import uninterrupted
 from kvstore_cli.traffic.content import require_right_bytes
 
-_MOST_USERS = 100_000
+_MAX_USERS = 100_000
 _THROWAWAY_ONLY = "ram", "drives", "drive_size", "drive_bandwidth"
 _MODELLED_ONLY = "scale", "gpus", "gpu_link", *_THROWAWAY_ONLY
 _DEFAULT = paper.WORKLOAD
@@ -57,9 +58,7 @@ def load(
     ] = f"{paper.USERS[0]}:{paper.USERS[-1]}:{paper.USERS.step}",
     max_users: Annotated[
         int,
-        Option(
-            min=1, max=_MOST_USERS, help="The ramp goes on until the target is missed, or here."
-        ),
+        Option(min=1, max=_MAX_USERS, help="The ramp goes on until the target is missed, or here."),
     ] = 10_000,
     latency: Annotated[float, _time_option("The target for the first token.")] = _DEFAULT.latency_s,
     interval: Annotated[float, _time_option("Between a user's requests.")] = _DEFAULT.interval_s,
@@ -157,13 +156,13 @@ def load(
     if not listed:
         raise BadParameter("--max-users is below the first step of --users")
 
-    mode: runs.Real | runs.Modelled
+    setup: setups.RealEngines | setups.ModelledGpus
     if endpoint:
         _refuse(invocation, _MODELLED_ONLY, "is for modelled GPUs, not for --endpoint")
         urls, baseline = _urls(endpoint + (more_endpoints or [])), _urls(baseline_endpoint or [])
         if baseline and len(baseline) != len(urls):
             raise BadParameter("give one --baseline-endpoint for each --endpoint")
-        mode = runs.Real(urls, baseline, model, target)
+        setup = setups.RealEngines(urls, baseline, model, target)
     else:
         if more_endpoints:
             raise BadParameter(f"unexpected {more_endpoints[0]!r}; URLs follow --endpoint")
@@ -173,27 +172,32 @@ def load(
         gpu = GpuModel(link_bytes_per_s=gpu_link)
         if workload.longest_tokens * gpu.token_bytes > gpu.memory_bytes:
             raise BadParameter("the longest request does not fit a modelled GPU; lower --context")
-        mode = runs.Modelled(
+        setup = setups.ModelledGpus(
             gpu, gpus, scale, target, ram, drives, drive_size, drive_bandwidth, scratch
         )
     plan = ramp.Ramp(workload, listed, max_users, hold * interval, overload=not endpoint)
-    _run(mode, plan, Files(name), as_json)
+    _run(setup, plan, ReportFiles(name), as_json)
 
 
-def _run(mode: runs.Real | runs.Modelled, plan: ramp.Ramp, files: Files, as_json: bool) -> None:
+def _run(
+    setup: setups.RealEngines | setups.ModelledGpus,
+    plan: ramp.Ramp,
+    files: ReportFiles,
+    as_json: bool,
+) -> None:
     report = begin(plan)
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     try:
         with (
             _progress(console) as progress,
-            mode.running(plan.workload, report, progress) as open_side,
+            setup.running(plan.workload, report, progress) as open_side,
             contextlib.closing(plan.run(open_side)) as steps,
         ):
             for step in steps:
                 report["holds" if step["hold"] else "steps"].append(step)
                 conclude(report)
                 files.write_json(report)
-                console.print(words.step_line(step, report["gpus_modelled"]))
+                console.print(step_line(step, report["gpus_modelled"]))
             report["complete"] = True
     finally:
         if report["steps"]:
@@ -204,7 +208,7 @@ def _run(mode: runs.Real | runs.Modelled, plan: ramp.Ramp, files: Files, as_json
     require_right_bytes(report["wrong_blocks"])
 
 
-def _publish(report: Report, files: Files, as_json: bool) -> None:
+def _publish(report: Report, files: ReportFiles, as_json: bool) -> None:
     conclude(report)
     try:
         files.write_json(report)
@@ -229,7 +233,7 @@ def _steps(text: str) -> list[int]:
     with contextlib.suppress(ValueError):
         if ":" in text:
             first, last, stride = map(int, text.split(":"))
-            steps = list(range(first, last + 1, stride)) if 0 < first <= last <= _MOST_USERS else []
+            steps = list(range(first, last + 1, stride)) if 0 < first <= last <= _MAX_USERS else []
         else:
             steps = [int(count) for count in text.split(",")]
         if steps and steps[0] > 0 and steps == sorted(set(steps)):

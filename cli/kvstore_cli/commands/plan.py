@@ -14,8 +14,8 @@ from kvstore_cli.errors import CommandError, PlanError
 from kvstore_cli.plan import text
 from kvstore_cli.plan.cache import Cache
 from kvstore_cli.plan.config import complete
-from kvstore_cli.plan.engine import Engine
-from kvstore_cli.plan.inputs import GPUS, Money, Parts, Workload
+from kvstore_cli.plan.engine import EngineModel
+from kvstore_cli.plan.inputs import GPUS, Demand, Prices, StoreHardware
 from kvstore_cli.plan.report import report
 from kvstore_cli.plan.source import read_config
 from kvstore_cli.plan.weights import Weights
@@ -137,8 +137,8 @@ def plan(
         "watts": gpu_watts,
     }
     card = replace(GPUS[gpu.lower()], **{k: v for k, v in overrides.items() if v is not None})
-    workload = Workload(users, context, interval, new_tokens, output_tokens, busy_hours)
-    parts = Parts(
+    workload = Demand(users, context, interval, new_tokens, output_tokens, busy_hours)
+    parts = StoreHardware(
         drive_bytes_per_s=drive_bandwidth,
         drive_bytes=drive_size,
         drive_writes_per_day=drive_dwpd,
@@ -151,11 +151,13 @@ def plan(
         headroom=headroom,
         replicas=replicas,
     )
-    money = Money(years, kwh_price, host_price, host_watts)
+    money = Prices(years, kwh_price, host_price, host_watts)
     try:
         config = complete(read_config(model))
         cache = Cache.of(config, kv_dtype)
-        engine = Engine.fitted(cache, Weights.of(config, weights), workload, card, tensor_parallel)
+        engine = EngineModel.fitted(
+            cache, Weights.of(config, weights), workload, card, tensor_parallel
+        )
         result = report(config, engine, gpus, parts, money, mount, secrets)
     except PlanError as error:
         raise CommandError(str(error)) from None

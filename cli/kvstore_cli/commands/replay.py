@@ -15,7 +15,7 @@ from kvstore_cli.errors import CommandError
 from kvstore_cli.output import PERCENTILES, Report, show_rate, show_time
 from kvstore_cli.simulator import simulate
 from kvstore_cli.traffic.content import require_right_bytes
-from kvstore_cli.traffic.engine import Engine, Outcome, summarize, tier_hits
+from kvstore_cli.traffic.engine import PromptOutcome, StandInEngine, summarize, tier_hits
 from kvstore_cli.traffic.trace import Trace, read_trace
 
 _THROWAWAY_OPTIONS = "ram", "drives", "drive_size"
@@ -69,7 +69,7 @@ def replay(
         _refuse(context, _THROWAWAY_OPTIONS, f"is for a throwaway node, but the target is {target}")
     trace = read_trace(path, limit)
     with store.open_store(target, store.Throwaway(ram, drives, drive_size, scratch)) as address:
-        report = _replay(trace, Engine(address, block_size, lane), block_size, bool(target))
+        report = _replay(trace, StandInEngine(address, block_size, lane), block_size, bool(target))
     output.emit({"trace": str(path), "target": target} | report, _render, as_json)
     require_right_bytes(report["wrong_blocks"])
 
@@ -80,16 +80,16 @@ def _refuse(context: Context, names: Iterable[str], reason: str) -> None:
             raise BadParameter(f"--{name.replace('_', '-')} {reason}")
 
 
-def play(trace: Trace, serve: Callable[[Keys], Outcome]) -> list[Outcome]:
+def play(trace: Trace, serve: Callable[[Keys], PromptOutcome]) -> list[PromptOutcome]:
     """A block's number stands in for its tokens, so each key has its parent and depth."""
     space = store.fresh_namespace("replay")
     return [serve(space.keys(r.blocks)) for r in output.track(trace.requests, "Replaying")]
 
 
-def _replay(trace: Trace, engine: Engine, block_bytes: int, clean_up: bool) -> Report:
+def _replay(trace: Trace, engine: StandInEngine, block_bytes: int, clean_up: bool) -> Report:
     used: list[Keys] = []
 
-    def serve(keys: Keys) -> Outcome:
+    def serve(keys: Keys) -> PromptOutcome:
         if clean_up:
             used.append(keys)
         outcome = engine.serve(keys)

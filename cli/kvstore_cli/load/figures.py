@@ -5,44 +5,51 @@ from collections import Counter
 
 import numpy as np
 
-from kvstore_cli.load.records import Sample, Transfer, Window
+from kvstore_cli.load.records import Sample, StepRecord, TimedTransfer
 from kvstore_cli.output import Report, percentiles, ratio
 
 SIDES = "without_store", "with_store"
-RANKS = "p50", "p99"
+PERCENTILES = "p50", "p99"
 
-_MOST_FAILED = 0.01  # or a dead engine could hide behind the median
-_MOST_DELAY = 0.1  # of the latency target
-_MOST_CPU = 0.9
+# A step with a larger share of failed requests misses the target. Otherwise one dead engine among
+# several would not move the median.
+_MAX_FAILED = 0.01
+# Beyond these, the load generator itself may have been the limit.
+_MAX_DELAY = 0.1  # the delay that it added, as a share of the latency target
+_MAX_CPU = 0.9  # its host's busy share
 
 
-def step_figures(window: Window, latency_s: float) -> Report:
-    samples = window.log.samples
+def step_figures(record: StepRecord, latency_s: float) -> Report:
+    samples = record.log.samples
     first_token = _times([sample.first_token_s for sample in samples])
     failures = Counter(sample.failure for sample in samples if sample.failure)
-    answered = failures.total() <= _MOST_FAILED * len(samples)
-    readings = window.readings
-    gained = readings[-1].counters - readings[0].counters if readings else Counter[str]()
+    answered = failures.total() <= _MAX_FAILED * len(samples)
+    snapshots = record.snapshots
+    gained = snapshots[-1].counters - snapshots[0].counters if snapshots else Counter[str]()
     return {
         "requests": len(samples),
         "failures": dict(failures),
         "first_token": first_token,
         "met": {
-            rank: answered and (first_token[rank + "_s"] or math.inf) < latency_s for rank in RANKS
+            percentile: answered and (first_token[percentile + "_s"] or math.inf) < latency_s
+            for percentile in PERCENTILES
         },
-        "tokens_per_s": window.tokens_per_s,
+        "tokens_per_s": record.tokens_per_s,
         "hit_rate": _hit_rates(samples, gained),
         "load": _times([sample.load_s for sample in samples if sample.load_s]),
-        "traffic": _traffic(window, gained) if window.log.transfers else None,
-        "wrong_blocks": window.log.wrong_blocks,
-        "generator": _generator(samples, gained, latency_s) if readings else None,
+        "traffic": _traffic(record, gained) if record.log.transfers else None,
+        "wrong_blocks": record.log.wrong_blocks,
+        "generator": _generator(samples, gained, latency_s) if snapshots else None,
     }
 
 
-def most_users(steps: list[Report], side: str, rank: str) -> Report:
-    """The last step before the first miss. It is only a floor if that miss cannot be trusted."""
+def most_users(steps: list[Report], side: str, percentile: str) -> Report:
+    """The users in the last step before the first miss.
+
+    Unless `limit` is "latency", that is only a floor: no step missed, or the generator fell behind.
+    """
     run = [step for step in steps if step[side]]
-    misses = [step for step in run if not step[side]["met"][rank]]
+    misses = [step for step in run if not step[side]["met"][percentile]]
     miss = min(misses, key=lambda step: step["users"], default=None)
     met = [step for step in run if not miss or step["users"] < miss["users"]]
     users = max((step["users"] for step in met), default=0)
@@ -59,11 +66,11 @@ def kept_up(figures: Report) -> bool:
 
 def verdict(steps: list[Report]) -> Report:
     result = {}
-    for rank in RANKS:
-        without, ours = (most_users(steps, side, rank) for side in SIDES)
+    for percentile in PERCENTILES:
+        without, ours = (most_users(steps, side, percentile) for side in SIDES)
         known = without["users"] and without["limit"] == "latency"
         gain = ours["users"] / without["users"] if known else None
-        result[rank] = {"without_store": without, "with_store": ours, "ratio": gain}
+        result[percentile] = {"without_store": without, "with_store": ours, "ratio": gain}
     return result
 
 
@@ -79,8 +86,8 @@ def _hit_rates(samples: list[Sample], gained: Counter[str]) -> Report:
     tokens = sum(sample.prompt_tokens for sample in answered)
     if answered and all(sample.reused_tokens is not None for sample in answered):
         rates["all"] = sum(sample.reused_tokens or 0 for sample in answered) / tokens
-    if answered and all(sample.own_tokens is not None for sample in answered):
-        rates["gpu"] = sum(sample.own_tokens or 0 for sample in answered) / tokens
+    if answered and all(sample.gpu_hit_tokens is not None for sample in answered):
+        rates["gpu"] = sum(sample.gpu_hit_tokens or 0 for sample in answered) / tokens
         rates["store"] = rates["all"] - rates["gpu"]
         if (blocks := gained["ram_hits"] + gained["flash_hits"]) or not rates["store"]:
             for tier in "ram", "flash":
@@ -88,9 +95,9 @@ def _hit_rates(samples: list[Sample], gained: Counter[str]) -> Report:
     return rates
 
 
-def _traffic(window: Window, gained: Counter[str]) -> Report:
-    transfers, seconds = window.log.transfers, window.end - window.start
-    edges = np.linspace(window.start, window.end, max(round(seconds), 1) + 1)
+def _traffic(record: StepRecord, gained: Counter[str]) -> Report:
+    transfers, seconds = record.log.transfers, record.end - record.start
+    edges = np.linspace(record.start, record.end, max(round(seconds), 1) + 1)
     read, written = np.zeros((2, len(edges) - 1))
     for each in transfers:
         shares = np.diff(np.interp(edges, (each.start, each.end), (0, 1)))
@@ -102,29 +109,31 @@ def _traffic(window: Window, gained: Counter[str]) -> Report:
         "write_share": ratio(float(written.sum()), moved),
         "average_bytes_per_s": moved / seconds,
         "peak_bytes_per_s": float(((read + written) / np.diff(edges)).max()),
-        "outstanding_blocks": _outstanding(transfers, window),
-        "peak_queued_reads": max((reading.queued_reads for reading in window.readings), default=0),
+        "outstanding_blocks": _outstanding(transfers, record),
+        "peak_queued_reads": max(
+            (snapshot.queued_reads for snapshot in record.snapshots), default=0
+        ),
         **{name: gained[name] for name in ("ram_hits", "flash_hits", "drive_read_bytes")},
         **{name: gained[name] for name in ("refused_blocks", "cut_blocks", "node_silences")},
     }
 
 
-def _outstanding(transfers: list[Transfer], window: Window) -> Report | None:
-    """A block counts for as long as the call that moves it."""
+def _outstanding(transfers: list[TimedTransfer], record: StepRecord) -> Report | None:
+    """How many blocks are in transit. Each counts for as long as the call that moves it."""
     changes = sorted(
         change
         for each in transfers
         if each.blocks
         for change in (
-            (max(each.start, window.start), each.blocks),
-            (min(each.end, window.end), -each.blocks),
+            (max(each.start, record.start), each.blocks),
+            (min(each.end, record.end), -each.blocks),
         )
     )
     if not changes:
         return None
     times, counts = np.array(changes).T
     levels = counts.cumsum()
-    average = float(levels[:-1] @ np.diff(times)) / (window.end - window.start)
+    average = float(levels[:-1] @ np.diff(times)) / (record.end - record.start)
     return {"average": average, "peak": int(levels.max())}
 
 
@@ -132,9 +141,9 @@ def _generator(samples: list[Sample], gained: Counter[str], latency_s: float) ->
     delay_s = percentiles([sample.delay_s for sample in samples])["p99_s"] or 0.0
     cpu = ratio(gained["cpu_busy_ms"], gained["cpu_busy_ms"] + gained["cpu_idle_ms"])
     # Real engines may rightly fill this host's CPUs. Under modelled ones, only the test does.
-    starved = cpu > _MOST_CPU and any(sample.load_s for sample in samples)
+    starved = cpu > _MAX_CPU and any(sample.load_s for sample in samples)
     return {
         "delay_p99_s": delay_s,
         "host_cpu_share": cpu,
-        "kept_up": delay_s <= _MOST_DELAY * latency_s and not starved,
+        "kept_up": delay_s <= _MAX_DELAY * latency_s and not starved,
     }

@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvstore_cli.load.records import GAVE_UP, Sample
+from kvstore_cli.load.records import GAVE_UP, Output, Sample
 from kvstore_cli.load.users import Request, Workload
 
 _CHUNK_TOKENS = 8192  # vLLM's default when it serves on an H100
@@ -39,24 +39,25 @@ class GpuModel:
 
 
 @dataclass(eq=False)
-class Job:
+class GpuJob:
     request: Request
     prompt_tokens: int
-    own_tokens: int = 0  # found in this GPU's memory
+    gpu_hit_tokens: int = 0  # found in this GPU's memory
     loaded_tokens: int = 0
     ready_tokens: int = 0  # those two, and what has been computed
     admitted: float = math.inf
     load_s: float = 0.0
-    delay_s: float = 0.0  # the load generator's own doing
+    delay_s: float = 0.0  # added by the load generator itself
     first_token: float = math.inf
+    last_pass: int = 0  # the number of the pass that ends its reply
 
     def sample(self) -> Sample:
         return Sample(
             self.request.due,
             self.first_token - self.request.due,
             self.prompt_tokens,
-            own_tokens=self.own_tokens,
-            reused_tokens=self.own_tokens + self.loaded_tokens,
+            gpu_hit_tokens=self.gpu_hit_tokens,
+            reused_tokens=self.gpu_hit_tokens + self.loaded_tokens,
             load_s=self.load_s,
             delay_s=self.delay_s,
             failure="" if self.first_token < math.inf else GAVE_UP,
@@ -74,28 +75,29 @@ class Gpu:
         self,
         model: GpuModel,
         workload: Workload,
-        answered: Callable[[Job], None],
-        produced: Callable[[tuple[float, int]], None],
-        load: Callable[[Job], None] | None = None,
+        answered: Callable[[GpuJob], None],
+        produced: Callable[[Output], None],
+        load: Callable[[GpuJob], None] | None = None,
     ) -> None:
         self.pass_ends = math.inf
         self._produced = produced
         self._model, self._workload, self._answered = model, workload, answered
-        self._waiting: deque[Job] = deque()
-        self._prefilling: deque[Job] = deque()
-        self._decoding: deque[tuple[int, Job]] = deque()  # each with the number of its last pass
+        self._waiting: deque[GpuJob] = deque()
+        self._prefilling: deque[GpuJob] = deque()
+        self._decoding: deque[GpuJob] = deque()
         self._load = load or self._prefilling.append
         self._passes = self._context_tokens = self._kept_tokens = 0
         self._free_tokens = int(model.memory_bytes // model.token_bytes)
-        self._kept: OrderedDict[int, tuple[int, int]] = OrderedDict()  # user: thread and tokens
+        # The prefix cache. For each user: the last conversation, and its tokens.
+        self._kept: OrderedDict[int, tuple[int, int]] = OrderedDict()
 
     def submit(self, request: Request, now: float) -> None:
         self.advance(now)
-        job = Job(request, self._workload.prompt_tokens(request.turn), delay_s=now - request.due)
+        job = GpuJob(request, self._workload.prompt_tokens(request.turn), delay_s=now - request.due)
         self._waiting.append(job)
         self._schedule(now)
 
-    def resume(self, job: Job, loaded_tokens: int, now: float) -> None:
+    def resume(self, job: GpuJob, loaded_tokens: int, now: float) -> None:
         self.advance(now)
         job.loaded_tokens, job.load_s = loaded_tokens, now - job.admitted
         job.ready_tokens += loaded_tokens
@@ -112,7 +114,7 @@ class Gpu:
     def _schedule(self, now: float) -> None:
         while self._waiting:
             job = self._waiting[0]
-            if now - job.request.due > self._workload.patience_s:
+            if now - job.request.due > self._workload.give_up_s:
                 self._answered(self._waiting.popleft())
             elif self._size(job) <= self._free_tokens:
                 self._admit(self._waiting.popleft(), now)
@@ -121,11 +123,11 @@ class Gpu:
         if self.pass_ends == math.inf and (self._prefilling or self._decoding):
             self.pass_ends = now + self._start_pass()
 
-    def _admit(self, job: Job, now: float) -> None:
-        thread, tokens = self._forget(job.request.user)
-        if thread != job.request.thread:
+    def _admit(self, job: GpuJob, now: float) -> None:
+        conversation, tokens = self._forget(job.request.user)
+        if conversation != job.request.conversation:
             tokens = min(tokens, self._workload.document_tokens)
-        job.own_tokens = job.ready_tokens = tokens - tokens % self._model.block_tokens
+        job.gpu_hit_tokens = job.ready_tokens = tokens - tokens % self._model.block_tokens
         job.admitted = now
         self._free_tokens -= self._size(job)
         while self._kept_tokens > self._free_tokens:
@@ -147,21 +149,22 @@ class Gpu:
         while self._prefilling and (job := self._prefilling[0]).ready_tokens >= job.prompt_tokens:
             job.first_token = now
             self._answered(self._prefilling.popleft())
-            self._decoding.append((self._passes + self._workload.reply_tokens - 1, job))
+            job.last_pass = self._passes + self._workload.reply_tokens - 1
+            self._decoding.append(job)
             self._context_tokens += job.prompt_tokens
-        self._produced((now, len(self._decoding)))
-        while self._decoding and self._decoding[0][0] == self._passes:
-            _, job = self._decoding.popleft()
+        self._produced(Output(now, len(self._decoding)))
+        while self._decoding and self._decoding[0].last_pass == self._passes:
+            job = self._decoding.popleft()
             self._context_tokens -= job.prompt_tokens
             self._free_tokens += self._size(job)
             self._forget(job.request.user)
-            self._kept[job.request.user] = job.request.thread, job.prompt_tokens
+            self._kept[job.request.user] = job.request.conversation, job.prompt_tokens
             self._kept_tokens += job.prompt_tokens
 
     def _forget(self, user: int) -> tuple[int, int]:
-        thread, tokens = self._kept.pop(user, (0, 0))
+        conversation, tokens = self._kept.pop(user, (0, 0))
         self._kept_tokens -= tokens
-        return thread, tokens
+        return conversation, tokens
 
-    def _size(self, job: Job) -> int:
+    def _size(self, job: GpuJob) -> int:
         return job.prompt_tokens + self._workload.reply_tokens

@@ -7,22 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from kvstore import Keys, Namespace
-from kvstore_cli.load.gpu import Gpu, GpuModel, Job
-from kvstore_cli.load.records import Transfer
-from kvstore_cli.load.sender import Sender
+from kvstore_cli.load.gpu import Gpu, GpuJob, GpuModel
+from kvstore_cli.load.records import TimedTransfer
+from kvstore_cli.load.sender import RequestSender
 from kvstore_cli.load.users import Request, Workload
-from kvstore_cli.traffic.engine import Engine, Outcome
+from kvstore_cli.traffic.engine import PromptOutcome, StandInEngine
 
-_MOST_THREADS = 64  # more than the loads that a GPU has memory for, at the usual sizes
+_MAX_THREADS = 64  # more than the loads that a GPU has memory for, at the usual sizes
 _BUFFER_BYTES = 512 << 20  # for all of a worker's threads
 
 
-class GpuSender(Sender):
+class GpuSender(RequestSender):
     def __init__(
         self, target: str, space: Namespace, block_bytes: int, model: GpuModel, workload: Workload
     ) -> None:
         super().__init__()
-        self._engine = Engine(target, block_bytes)
+        self._engine = StandInEngine(target, block_bytes)
         self._space, self._block_bytes = space, block_bytes
         self._model, self._workload = model, workload
         self._gpu = Gpu(
@@ -34,8 +34,8 @@ class GpuSender(Sender):
         )
         blocks = min(workload.longest_tokens // model.block_tokens + 1, self._engine.window_blocks)
         threads = _BUFFER_BYTES // (blocks * block_bytes)
-        self._threads = ThreadPoolExecutor(min(threads, _MOST_THREADS))
-        self._unsaved: dict[Job, Keys] = {}
+        self._threads = ThreadPoolExecutor(min(threads, _MAX_THREADS))
+        self._unsaved: dict[GpuJob, Keys] = {}
         self._link_free = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -45,7 +45,9 @@ class GpuSender(Sender):
     async def serve(self, request: Request) -> None:
         if request.opening:
             keys = self._keys(request)
-            await self.loop.run_in_executor(self._threads, self._engine.write, keys, Outcome(0))
+            await self.loop.run_in_executor(
+                self._threads, self._engine.write, keys, PromptOutcome(0)
+            )
         else:
             self._gpu.submit(request, monotonic())
             self._run_gpu()
@@ -57,16 +59,20 @@ class GpuSender(Sender):
         if self._gpu.pass_ends < math.inf:
             self._timer = self.loop.call_later(self._gpu.pass_ends - monotonic(), self._run_gpu)
 
-    async def _load(self, job: Job) -> None:
+    async def _load(self, job: GpuJob) -> None:
         model, keys = self._model, self._keys(job.request)
-        own, outcome = job.own_tokens // model.block_tokens, Outcome(len(keys))
+        on_gpu, outcome = job.gpu_hit_tokens // model.block_tokens, PromptOutcome(len(keys))
         start = monotonic()
-        held = await self.loop.run_in_executor(self._threads, self._engine.read, keys, outcome, own)
+        stored = await self.loop.run_in_executor(
+            self._threads, self._engine.read, keys, outcome, on_gpu
+        )
         end = monotonic()
-        asked = max(held - own, 0)
+        asked = max(stored - on_gpu, 0)
         self.log.wrong_blocks += outcome.wrong
-        self.log.transfers.append(Transfer(start, end, outcome.hits * self._block_bytes, 0, asked))
-        self._unsaved[job] = keys[held if outcome.hits == asked else own + outcome.hits :]
+        self.log.transfers.append(
+            TimedTransfer(start, end, outcome.hits * self._block_bytes, 0, asked)
+        )
+        self._unsaved[job] = keys[stored if outcome.hits == asked else on_gpu + outcome.hits :]
 
         # Blocks cross to the GPU as they come, one request's at a time.
         tokens = outcome.hits * model.block_tokens
@@ -78,16 +84,16 @@ class GpuSender(Sender):
         self._gpu.resume(job, tokens, now)
         self._run_gpu()
 
-    def _answered(self, job: Job) -> None:
+    def _answered(self, job: GpuJob) -> None:
         self.log.samples.append(job.sample())
         if keys := self._unsaved.pop(job, None):
             self.spawn(self._save(keys))
 
     async def _save(self, keys: Keys) -> None:
-        start, outcome = monotonic(), Outcome(len(keys))
+        start, outcome = monotonic(), PromptOutcome(len(keys))
         await self.loop.run_in_executor(self._threads, self._engine.write, keys, outcome)
         written = (len(keys) - outcome.refused) * self._block_bytes
-        self.log.transfers.append(Transfer(start, monotonic(), 0, written, len(keys)))
+        self.log.transfers.append(TimedTransfer(start, monotonic(), 0, written, len(keys)))
 
     def _keys(self, request: Request) -> Keys:
         return self._space.keys(self._workload.prompt(request))

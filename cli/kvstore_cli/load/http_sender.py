@@ -13,17 +13,17 @@ from pydantic import BaseModel, ValidationError
 
 from kvstore_cli.errors import CommandError
 from kvstore_cli.load.records import GAVE_UP, Sample
-from kvstore_cli.load.sender import Sender
+from kvstore_cli.load.sender import RequestSender
 from kvstore_cli.load.users import Request, Workload
 from kvstore_cli.output import printable
 
 KEY_VARIABLE = "KVSTORE_ENDPOINT_KEY"
-_OPENING_PATIENCE_S = 600.0
-_LISTING_PATIENCE_S = 10.0
+_OPENING_TIMEOUT_S = 600.0
+_LISTING_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
-class Asking:
+class RequestTemplate:
     """What one side's requests have in common."""
 
     workload: Workload
@@ -62,19 +62,19 @@ class _EngineError(Exception):
 _FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValidationError, _EngineError
 
 
-class HttpSender(Sender):
-    def __init__(self, asking: Asking) -> None:
+class HttpSender(RequestSender):
+    def __init__(self, template: RequestTemplate) -> None:
         super().__init__()
-        self._asking = asking
+        self._template = template
         self._session = asyncio.run_coroutine_threadsafe(_session(), self.loop).result()
 
-    def aim(self, url: str) -> None:
+    def set_url(self, url: str) -> None:
         self._url = url
 
     async def serve(self, request: Request) -> None:
-        workload = self._asking.workload
-        prompt = workload.prompt(request, self._asking.seed).tolist()
-        body = self._asking.fields | {
+        workload = self._template.workload
+        prompt = workload.prompt(request, self._template.seed).tolist()
+        body = self._template.fields | {
             "prompt": prompt,
             "max_tokens": 1 if request.opening else workload.reply_tokens,
             "ignore_eos": True,
@@ -84,19 +84,19 @@ class HttpSender(Sender):
         }
         payload = aiohttp.JsonPayload(body)
         sample = Sample(request.due, math.inf, len(prompt), delay_s=monotonic() - request.due)
-        patience_s = _OPENING_PATIENCE_S if request.opening else workload.patience_s
+        give_up_s = _OPENING_TIMEOUT_S if request.opening else workload.give_up_s
         try:
-            sample = await self._stream(payload, sample, patience_s)
+            sample = await self._stream(payload, sample, give_up_s)
         except TimeoutError:
             sample = sample._replace(failure=GAVE_UP)
         except _FAULTS as error:
             sample = sample._replace(failure=_cause(error))
         self.log.samples.append(sample)
 
-    async def _stream(self, body: aiohttp.Payload, sample: Sample, patience_s: float) -> Sample:
+    async def _stream(self, body: aiohttp.Payload, sample: Sample, give_up_s: float) -> Sample:
         first, chunks, usage = math.inf, 0, None
         async with (
-            asyncio.timeout_at(sample.due + patience_s) as timeout,
+            asyncio.timeout_at(sample.due + give_up_s) as timeout,
             self._session.post(
                 f"{self._url}/completions", data=body, allow_redirects=False
             ) as reply,
@@ -114,7 +114,7 @@ class HttpSender(Sender):
                 usage = chunk.usage or usage
                 if chunk.choices:
                     first, chunks = min(first, monotonic()), chunks + 1
-                    timeout.reschedule(monotonic() + patience_s)
+                    timeout.reschedule(monotonic() + give_up_s)
             else:
                 raise _EngineError("the stream ended early")
         if not chunks:
@@ -131,7 +131,7 @@ class HttpSender(Sender):
 async def list_models(url: str) -> list[Model]:
     try:
         async with (
-            asyncio.timeout(_LISTING_PATIENCE_S),
+            asyncio.timeout(_LISTING_TIMEOUT_S),
             await _session() as session,
             session.get(f"{url}/models", allow_redirects=False) as reply,
         ):
@@ -151,7 +151,8 @@ def _key() -> str:
 async def _session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {_key()}"} if _key() else {},
-        # A cap would close the loop, and a kept connection may be shut just as it is reused.
+        # No cap on connections, or a slow engine would hold back the requests that test it. And
+        # none is reused, since an engine may close an idle one just as a request goes out.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(),
     )

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from kvstore import Keys, Namespace
 from kvstore_cli import store
+from kvstore_cli.load.counters import POLL_S, CounterReader
 from kvstore_cli.load.gpu import Gpu, GpuModel
 from kvstore_cli.load.gpu_sender import GpuSender
 from kvstore_cli.load.ramp import Progress
-from kvstore_cli.load.records import Log, Window
-from kvstore_cli.load.sender import gather, hand_out
-from kvstore_cli.load.users import Crowd, Request, Workload
-from kvstore_cli.load.watch import POLL_S, Watch
+from kvstore_cli.load.records import Log, StepRecord
+from kvstore_cli.load.sender import gather, send_requests
+from kvstore_cli.load.users import Request, Users, Workload
 from kvstore_cli.signals import guarded
 from kvstore_cli.traffic.workers import Worker, call_all, start_workers
 from kvstore_client.client import Client
@@ -24,38 +24,39 @@ from kvstore_client.client import Client
 _LEAD_S = 0.5  # for the first requests to reach the workers
 
 
-class _Step(NamedTuple):
+class _PlannedStep(NamedTuple):
     users: int
     start: float  # of its measured part
     end: float
     requests: list[Request]
 
 
-def _timetable(workload: Workload, gpus: int, levels: Iterable[int]) -> Iterator[_Step]:
-    """Newcomers' histories are stored during the step before they first ask."""
-    crowd, settle_s = Crowd(workload, gpus), workload.settle_s
+def _timetable(workload: Workload, gpus: int, levels: Iterable[int]) -> Iterator[_PlannedStep]:
+    """Each step's requests. New users' histories are stored in the step before they first ask."""
+    crowd, settle_s = Users(workload, gpus), workload.settle_s
     begin = 0.0
     for users, coming in pairwise(chain(levels, [0])):
         openings = []
         if not begin:
-            begin = workload.interval_s  # so the first users are stored no faster than they read
+            # Spread the first histories over an interval, or storing them would be a burst.
+            begin = workload.interval_s
             openings = crowd.join(users, 0, begin)
         end = begin + settle_s + workload.step_s
         requests = crowd.requests(begin, end)
         if coming:
             openings += crowd.join(coming, begin, workload.step_s)
-        yield _Step(users, begin + settle_s, end, openings + requests)
+        yield _PlannedStep(users, begin + settle_s, end, openings + requests)
         begin = end
 
 
-class _Side:
+class _ModelledSide:
     """Runs a timetable one step ahead, so that arrivals go on while a step's answers come in."""
 
     def __init__(self, workload: Workload, gpus: int) -> None:
         self._workload, self._count = workload, gpus
         self._log = Log()
 
-    def steps(self, levels: Iterable[int]) -> Iterator[Window]:
+    def steps(self, levels: Iterable[int]) -> Iterator[StepRecord]:
         origin = self._origin()
         timetable = (_shifted(s, origin) for s in _timetable(self._workload, self._count, levels))
         started = False
@@ -72,7 +73,7 @@ class _Side:
             log.wrong_blocks = self._log.wrong_blocks
             self._log = self._log.between(step.end, math.inf)
             tokens_per_s = sum(tokens for _, tokens in log.output) / (step.end - step.start)
-            yield Window(step.users, step.start, step.end, log, tokens_per_s)
+            yield StepRecord(step.users, step.start, step.end, log, tokens_per_s)
 
     def _origin(self) -> float:
         raise NotImplementedError
@@ -80,21 +81,21 @@ class _Side:
     def _submit(self, requests: list[Request]) -> None:
         raise NotImplementedError
 
-    def _wait(self, step: _Step, count: int) -> None:
+    def _wait(self, step: _PlannedStep, count: int) -> None:
         """Until the step is over, and its `count` requests have their samples."""
         raise NotImplementedError
 
-    def _answered(self, step: _Step) -> int:
+    def _answered(self, step: _PlannedStep) -> int:
         return sum(step.start <= sample.due < step.end for sample in self._log.samples)
 
 
-def _shifted(step: _Step, origin: float) -> _Step:
+def _shifted(step: _PlannedStep, origin: float) -> _PlannedStep:
     requests = [each._replace(due=each.due + origin) for each in step.requests]
-    return _Step(step.users, step.start + origin, step.end + origin, requests)
+    return _PlannedStep(step.users, step.start + origin, step.end + origin, requests)
 
 
-class WithoutStore(_Side):
-    """Nothing here is real, so it does not wait for the clock."""
+class WithoutStore(_ModelledSide):
+    """This side is all model, so it runs in simulated time, as fast as it can be computed."""
 
     def __init__(self, workload: Workload, model: GpuModel, gpus: int) -> None:
         super().__init__(workload, gpus)
@@ -116,7 +117,7 @@ class WithoutStore(_Side):
             if not request.opening:
                 self._gpus[request.engine].submit(request, request.due)
 
-    def _wait(self, step: _Step, count: int) -> None:
+    def _wait(self, step: _PlannedStep, count: int) -> None:
         now = step.end
         while True:
             for gpu in self._gpus:
@@ -126,19 +127,19 @@ class WithoutStore(_Side):
             now += POLL_S
 
 
-class WithStore(_Side):
+class WithStore(_ModelledSide):
     def __init__(
         self, workload: Workload, workers: list[Worker], client: Client, progress: Progress
     ) -> None:
         super().__init__(workload, len(workers))
         self._workers, self._progress = workers, progress
-        self._watch = Watch(client)
-        self.longest: dict[tuple[int, int], Request] = {}  # of each user's each thread
+        self._counters = CounterReader(client)
+        self.longest: dict[tuple[int, int], Request] = {}  # by user and conversation
 
-    def steps(self, levels: Iterable[int]) -> Iterator[Window]:
-        for window in super().steps(levels):
-            window.readings = self._watch.take(window.start, window.end)
-            yield window
+    def steps(self, levels: Iterable[int]) -> Iterator[StepRecord]:
+        for record in super().steps(levels):
+            record.snapshots = self._counters.take(record.start, record.end)
+            yield record
 
     def problems(self) -> Counter[str]:
         return sum(call_all(self._workers, GpuSender.problems), Counter[str]())
@@ -148,13 +149,13 @@ class WithStore(_Side):
 
     def _submit(self, requests: list[Request]) -> None:
         for each in sorted(requests, key=lambda each: each.turn):
-            self.longest[each.user, each.thread] = each
-        hand_out(self._workers, requests)
+            self.longest[each.user, each.conversation] = each
+        send_requests(self._workers, requests)
 
-    def _wait(self, step: _Step, count: int) -> None:
+    def _wait(self, step: _PlannedStep, count: int) -> None:
         while True:
             over = monotonic() > step.end
-            self._watch.read()
+            self._counters.read()
             gather(self._workers, self._log)
             answered = self._answered(step)
             self._progress(f"{step.users:,} users on modelled GPUs", answered, count)
@@ -171,11 +172,11 @@ def with_store(
     gpus: int,
     scale: int,
     progress: Progress,
-    left: Callable[[str], None],
+    on_left_behind: Callable[[str], None],
 ) -> Iterator[WithStore]:
     """On the way out it stops the workers, and then deletes every block that they may have put.
 
-    If a node misses that, `left` gets the blocks' salt.
+    If a node misses those deletes, `on_left_behind` gets the blocks' salt.
     """
     space = store.fresh_namespace("load", model.block_tokens)
     arguments = target, space, block_bytes(model, scale), model, workload
@@ -184,7 +185,7 @@ def with_store(
         store.live_stats(client)
         with guarded(cleanup), start_workers(gpus, GpuSender, *arguments) as workers:
             side = WithStore(workload, workers, client, progress)
-            cleanup.callback(_delete, client, space, workload, side.longest, left)
+            cleanup.callback(_delete, client, space, workload, side.longest, on_left_behind)
             yield side
 
 
@@ -197,15 +198,15 @@ def _delete(
     space: Namespace,
     workload: Workload,
     longest: dict[tuple[int, int], Request],
-    left: Callable[[str], None],
+    on_left_behind: Callable[[str], None],
 ) -> None:
     before = store.client_problems(client.stats())
     document = workload.document_tokens // space.block_tokens
     client.delete(
         Keys.join(
-            space.keys(workload.prompt(request))[document if request.thread else 0 :]
+            space.keys(workload.prompt(request))[document if request.conversation else 0 :]
             for request in longest.values()
         )
     )
     if store.client_problems(client.stats()) - before:
-        left(str(space.salt))
+        on_left_behind(str(space.salt))

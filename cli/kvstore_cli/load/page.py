@@ -4,7 +4,7 @@ from base64 import b64encode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kvstore_cli.load import words
+from kvstore_cli.load import text
 from kvstore_cli.load.plots import plots
 from kvstore_cli.output import Report
 
@@ -19,7 +19,7 @@ def render_page(report: Report) -> str:
     )
     return templates.get_template("page.html").render(
         report=report,
-        verdict=words.verdict(report),
-        tables=words.step_tables(report),
+        verdict=text.verdict(report),
+        tables=text.step_tables(report),
         plots=[(plot.title, b64encode(plot.svg).decode()) for plot in plots(report)],
     )

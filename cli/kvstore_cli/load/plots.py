@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from kvstore_cli.load.words import RANK_NAMES, SIDE_NAMES
+from kvstore_cli.load.text import PERCENTILE_NAMES, SIDE_NAMES
 from kvstore_cli.output import Report
 
 _COLOURS = {"without_store": "#d55e00", "with_store": "#0072b2"}
@@ -72,16 +72,17 @@ def _series(report: Report, side: str, *path: str) -> tuple[list[int], list[floa
 
 
 def _line(axes: Axes, series: tuple[list[int], list[float]], style: str, **options: Any) -> None:
-    if not all(map(math.isnan, series[1])):
+    _, values = series
+    if not all(map(math.isnan, values)):
         axes.plot(*series, style, **options)
 
 
 def _first_token(axes: Axes, report: Report) -> None:
     latency_s = report["workload"]["latency_s"]
     for side, colour in _COLOURS.items():
-        for rank, style in ("p50", "o-"), ("p99", ".:"):
-            users, times_s = _series(report, side, "first_token", f"{rank}_s")
-            label = f"{SIDE_NAMES[side].lower()}, {RANK_NAMES[rank]}"
+        for percentile, style in ("p50", "o-"), ("p99", ".:"):
+            users, times_s = _series(report, side, "first_token", f"{percentile}_s")
+            label = f"{SIDE_NAMES[side].lower()}, {PERCENTILE_NAMES[percentile]}"
             _line(axes, (users, times_s), style, color=colour, label=label)
             never = [n for n, t in zip(users, times_s, strict=True) if math.isnan(t)]
             axes.plot(never, [16 * latency_s] * len(never), "x", color=colour)
@@ -127,9 +128,9 @@ def _bandwidth(axes: Axes, report: Report) -> None:
 
 
 def _loads(axes: Axes, report: Report) -> None:
-    for rank, style in ("p50", "o-"), ("p99", ".:"):
-        series = _series(report, "with_store", "load", f"{rank}_s")
-        _line(axes, series, style, color=_OURS, label=RANK_NAMES[rank])
+    for percentile, style in ("p50", "o-"), ("p99", ".:"):
+        series = _series(report, "with_store", "load", f"{percentile}_s")
+        _line(axes, series, style, color=_OURS, label=PERCENTILE_NAMES[percentile])
     if axes.has_data():
         series = _series(report, "with_store", "generator", "delay_p99_s")
         _line(axes, series, ".:", color=_GREY, label="the load generator's own delay, p99")

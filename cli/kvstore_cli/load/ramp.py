@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from kvstore_cli.load.figures import SIDES, most_users, step_figures
-from kvstore_cli.load.records import Window
+from kvstore_cli.load.records import StepRecord
 from kvstore_cli.load.users import Workload
 from kvstore_cli.output import Report
 
@@ -16,7 +16,7 @@ Progress = Callable[[str, int, int], None]  # what is being done, how much of it
 
 
 class Side(Protocol):
-    def steps(self, levels: Iterable[int]) -> Iterator[Window]: ...
+    def steps(self, levels: Iterable[int]) -> Iterator[StepRecord]: ...
 
 
 OpenSide = Callable[[str, Workload], contextlib.AbstractContextManager[Side]]
@@ -25,10 +25,10 @@ OpenSide = Callable[[str, Workload], contextlib.AbstractContextManager[Side]]
 @dataclass(frozen=True)
 class Ramp:
     workload: Workload
-    listed: Sequence[int]
-    most_users: int
+    listed: Sequence[int]  # the steps that were asked for, in users
+    max_users: int
     hold_s: float
-    overload: bool  # a side that has missed the target runs on, which real engines are spared
+    overload: bool  # whether a side runs on after missing the target; real engines do not
 
     def run(self, open_side: OpenSide) -> Generator[Report, None, None]:
         """Yields each step as it ends, and after those the holds."""
@@ -40,15 +40,15 @@ class Ramp:
                 yield steps[-1]
 
     def _climb(self, open_side: OpenSide, steps: list[Report]) -> Iterator[Report]:
-        levels, missed = extended(self.listed, self.most_users), set[str]()
+        levels, missed = extended(self.listed, self.max_users), set[str]()
         with contextlib.ExitStack() as stack:
             sides = {name: stack.enter_context(open_side(name, self.workload)) for name in SIDES}
             running = {name: side.steps(levels) for name, side in sides.items()}
             for users in levels:
                 step: Report = {"users": users, "hold": False} | dict.fromkeys(SIDES)
-                for name, windows in running.items():
+                for name, records in running.items():
                     if self.overload or name not in missed:
-                        step[name] = step_figures(next(windows), self.workload.latency_s)
+                        step[name] = step_figures(next(records), self.workload.latency_s)
                         if not step[name]["met"]["p50"]:
                             missed.add(name)
                 steps.append(step)

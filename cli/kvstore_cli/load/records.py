@@ -1,4 +1,4 @@
-"""What a run notes down. Times are on the monotonic clock, which a host's processes share."""
+"""What a run measures. Times are on the monotonic clock, which a host's processes share."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,16 +13,25 @@ class Sample(NamedTuple):
     due: float
     first_token_s: float  # infinite if none came
     prompt_tokens: int
-    own_tokens: int | None = None  # from the engine's own cache, if known
+    gpu_hit_tokens: int | None = None  # from the engine's own cache, if known
     reused_tokens: int | None = None  # from there or from the store
     load_s: float | None = None
-    delay_s: float = 0.0  # the load generator's own doing
+    delay_s: float = 0.0  # the part of its time that the load generator itself added
     failure: str = ""
-    reply_tokens: int = 0  # this and the next are known only if the sample is taken at the end
+    reply_tokens: int = 0  # this and `total_s` are known only for real engines
     total_s: float = 0.0
 
 
-class Transfer(NamedTuple):
+class Output(NamedTuple):
+    """The tokens that one pass of a modelled GPU produced."""
+
+    time: float
+    tokens: int
+
+
+class TimedTransfer(NamedTuple):
+    """Traffic with the store between two moments."""
+
     start: float
     end: float
     read_bytes: int = 0
@@ -30,7 +39,7 @@ class Transfer(NamedTuple):
     blocks: int = 0  # asked for, where that is known
 
 
-class Reading(NamedTuple):
+class Snapshot(NamedTuple):
     """The host's and the nodes' counters at one moment."""
 
     time: float
@@ -41,8 +50,8 @@ class Reading(NamedTuple):
 @dataclass
 class Log:
     samples: list[Sample] = field(default_factory=list)
-    output: list[tuple[float, int]] = field(default_factory=list)  # when, and how many tokens
-    transfers: list[Transfer] = field(default_factory=list)
+    output: list[Output] = field(default_factory=list)
+    transfers: list[TimedTransfer] = field(default_factory=list)
     wrong_blocks: int = 0
 
     def add(self, other: "Log") -> None:
@@ -54,13 +63,13 @@ class Log:
     def between(self, start: float, end: float) -> "Log":
         return Log(
             [sample for sample in self.samples if start <= sample.due < end],
-            [entry for entry in self.output if start <= entry[0] < end],
+            [entry for entry in self.output if start <= entry.time < end],
             [each for each in self.transfers if each.start < end and each.end > start],
         )
 
 
 @dataclass
-class Window:
+class StepRecord:
     """The measured part of one step, on one side."""
 
     users: int
@@ -68,4 +77,4 @@ class Window:
     end: float
     log: Log
     tokens_per_s: float
-    readings: list[Reading] = field(default_factory=list)  # none for a side with nothing real
+    snapshots: list[Snapshot] = field(default_factory=list)  # none for a side with nothing real

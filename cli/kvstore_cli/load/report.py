@@ -14,7 +14,7 @@ from rich.text import Text
 
 from kvstore_cli import output
 from kvstore_cli.errors import CommandError
-from kvstore_cli.load import figures, paper, words
+from kvstore_cli.load import figures, paper, text
 from kvstore_cli.load.figures import SIDES
 from kvstore_cli.load.ramp import Ramp
 from kvstore_cli.output import Report, printable
@@ -36,19 +36,19 @@ def begin(ramp: Ramp) -> Report:
 
 def conclude(report: Report) -> None:
     """Adds all that follows from the steps so far."""
-    steps = words.every_step(report)
+    steps = text.every_step(report)
     report["wrong_blocks"] = sum(
         s[side]["wrong_blocks"] for s in steps for side in SIDES if s[side]
     )
     report["most_users"] = figures.verdict(steps)
-    report["scenario"] = printable(words.scenario(report))
+    report["scenario"] = printable(text.scenario(report))
     report["paper"] = paper.compare(report) if report["paper_scenario"] else []
-    report["warnings"] = list(map(printable, words.warnings(report)))
-    report["notes"] = list(map(printable, words.notes(report)))
+    report["warnings"] = list(map(printable, text.warnings(report)))
+    report["notes"] = list(map(printable, text.notes(report)))
 
 
-class Files:
-    """Finds out at once whether they can be written, and not at the end of a long run."""
+class ReportFiles:
+    """The JSON file and the page. It checks at once that they can be written, before a long run."""
 
     def __init__(self, name: Path | None) -> None:
         stamped = f"kvstore-load-{datetime.now():%Y%m%d-%H%M%S}"
@@ -72,10 +72,10 @@ class Files:
         _replace(self.html, render_page(report))
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, "utf-8")
+        draft.write_text(content, "utf-8")
         draft.replace(path)
     except OSError as error:
         raise _unwritable(path, error) from None
@@ -90,17 +90,17 @@ def _unwritable(path: Path, error: OSError) -> CommandError:
 
 def render(report: Report) -> Iterator[RenderableType]:
     yield report["scenario"]
-    for table in words.step_tables(report):
+    for table in text.step_tables(report):
         yield _table(table)
     if rows := report["paper"]:
         title = "Beside Samsung's white paper, which had real GPUs"
         cells = [[f"{n}. {r['figure']}", r["paper"], r["here"]] for n, r in enumerate(rows, 1)]
-        yield _table(words.Table(title, ["", "paper", "here (modelled)"], cells, labels=1))
+        yield _table(text.Table(title, ["", "paper", "here (modelled)"], cells, labels=1))
         yield output.facts({f"{n}.": row["why"] for n, row in enumerate(rows, 1)})
     yield from report["notes"]
-    yield _table(words.verdict(report))
+    yield _table(text.verdict(report))
     yield from (Text(warning, "yellow") for warning in report["warnings"])
 
 
-def _table(table: words.Table) -> RenderableType:
+def _table(table: text.Table) -> RenderableType:
     return Group(Text(table.title, "bold"), output.table(table.headers, table.rows, table.labels))

@@ -12,7 +12,7 @@ from kvstore_cli.load.users import Request
 from kvstore_cli.traffic.workers import Worker, call_all
 
 
-class Sender:
+class RequestSender:
     """The command's calls come on the main thread, and all else runs on a loop beside it."""
 
     def __init__(self) -> None:
@@ -41,19 +41,19 @@ class Sender:
     async def _swap_log(self) -> Log:
         for task in [task for task in self._tasks if task.done()]:
             self._tasks.remove(task)
-            task.result()  # or a fault would leave the command waiting for a sample
+            task.result()  # raises a task's error, or the command would wait for ever for a sample
         log, self.log = self.log, Log()
         return log
 
 
-def hand_out(workers: list[Worker], requests: list[Request]) -> None:
+def send_requests(workers: list[Worker], requests: list[Request]) -> None:
     """Each engine has one worker."""
     for number, worker in enumerate(workers):
-        worker.send(Sender.submit, [each for each in requests if each.engine == number])
+        worker.send(RequestSender.submit, [each for each in requests if each.engine == number])
     for worker in workers:
         worker.receive()
 
 
 def gather(workers: list[Worker], log: Log) -> None:
-    for news in call_all(workers, Sender.collect):
-        log.add(news)
+    for latest in call_all(workers, RequestSender.collect):
+        log.add(latest)

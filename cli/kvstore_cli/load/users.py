@@ -1,14 +1,18 @@
-"""Who asks what, when, and of which engine. None of it depends on the answers: the loop is open."""
+"""Who asks what, when, and of which engine.
+
+None of it depends on the answers. Such an *open loop* keeps up the load when the engines slow down.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+Tokens = NDArray[np.int64]
 
-THREAD_TURNS = 4
+CONVERSATION_TURNS = 4
 _TOKEN_IDS = 100, 256  # ordinary tokens in any vocabulary
 
 
@@ -17,16 +21,16 @@ class Request(NamedTuple):
     engine: int
     user: int
     turn: int
-    opening: bool = False  # lays down the history that a user arrives with, and is not measured
+    opening: bool = False  # not measured: it stores the history that a new user arrives with
 
     @property
-    def thread(self) -> int:
-        return self.turn // THREAD_TURNS
+    def conversation(self) -> int:
+        return self.turn // CONVERSATION_TURNS
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each user has a long document of their own, and talks about it in threads of four turns.
+    """Each user has a long document of their own, and talks about it four turns at a time.
 
     So a turn needs what the turn before computed, and yet the mean prompt never changes.
     """
@@ -41,26 +45,28 @@ class Workload:
 
     @property
     def document_tokens(self) -> int:
-        return self.context_tokens - self.turn_tokens * (THREAD_TURNS + 1) // 2
+        return self.context_tokens - self.turn_tokens * (CONVERSATION_TURNS + 1) // 2
 
     @property
     def longest_tokens(self) -> int:
-        return self.prompt_tokens(THREAD_TURNS - 1) + self.reply_tokens
+        return self.prompt_tokens(CONVERSATION_TURNS - 1) + self.reply_tokens
 
     @property
-    def patience_s(self) -> float:
+    def give_up_s(self) -> float:
         """A user gives up on a first token after this long, which bounds every queue."""
         return 10 * self.latency_s
 
     def prompt_tokens(self, turn: int) -> int:
-        return self.document_tokens + (turn % THREAD_TURNS + 1) * self.turn_tokens
+        return self.document_tokens + (turn % CONVERSATION_TURNS + 1) * self.turn_tokens
 
-    def prompt(self, request: Request, seed: int = 0) -> Array:
-        def text(count: int, thread: int) -> Array:
-            return np.random.default_rng((seed, request.user, thread)).integers(*_TOKEN_IDS, count)
+    def prompt(self, request: Request, seed: int = 0) -> Tokens:
+        def text(count: int, conversation: int) -> Tokens:
+            return np.random.default_rng((seed, request.user, conversation)).integers(
+                *_TOKEN_IDS, count
+            )
 
         talk = self.prompt_tokens(request.turn) - self.document_tokens
-        return np.concatenate((text(self.document_tokens, 0), text(talk, 1 + request.thread)))
+        return np.concatenate((text(self.document_tokens, 0), text(talk, 1 + request.conversation)))
 
 
 @dataclass
@@ -70,21 +76,21 @@ class _User:
     engine: int = -1
 
 
-class Crowd:
+class Users:
     """Users keep to their own random moment in the interval. Equal seeds give equal requests."""
 
     def __init__(self, workload: Workload, engines: int, seed: int = 0) -> None:
         self._interval_s = workload.interval_s
         self._random = np.random.default_rng(seed)
         self._users: list[_User] = []
-        self._rota = list(range(engines))
+        self._engine_order = list(range(engines))
 
     def join(self, count: int, start: float, seconds: float = 0.0) -> list[Request]:
         """Grows to `count` users. Gives the newcomers' openings, spread over `seconds`."""
         openings = []
         for due in np.linspace(start, start + seconds, count - len(self._users), endpoint=False):
-            number, turn = len(self._users), int(self._random.integers(THREAD_TURNS))
-            engine = number % len(self._rota)
+            number, turn = len(self._users), int(self._random.integers(CONVERSATION_TURNS))
+            engine = number % len(self._engine_order)
             self._users.append(_User(self._random.uniform(0, self._interval_s), turn, engine))
             openings.append(Request(float(due), engine, number, turn, opening=True))
         return openings
@@ -101,10 +107,10 @@ class Crowd:
         return math.ceil((moment - user.phase_s) / self._interval_s)
 
     def _ask(self, due: float, number: int) -> Request:
-        """Engines take turns, but none serves a conversation twice running."""
+        """Engines take turns, but none serves a user twice running."""
         user = self._users[number]
-        skip = len(self._rota) > 1 and self._rota[0] == user.engine
-        user.engine = self._rota.pop(int(skip))
-        self._rota.append(user.engine)
+        skip = len(self._engine_order) > 1 and self._engine_order[0] == user.engine
+        user.engine = self._engine_order.pop(int(skip))
+        self._engine_order.append(user.engine)
         user.turn += 1
         return Request(due, user.engine, number, user.turn)

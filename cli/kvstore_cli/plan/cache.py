@@ -24,7 +24,7 @@ class Cache:
     def of(cls, config: Config, dtype: str = "auto") -> Self:
         heads = config.num_attention_heads
         dtype = _dtype(config) if dtype == "auto" else dtype
-        layers = dict(Counter(_windows(config)))
+        layers = dict(Counter(_layer_windows(config)))
         if config.kv_lora_rank:
             attended = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
             values = config.kv_lora_rank + config.qk_rope_head_dim
@@ -77,8 +77,8 @@ def _dtype(config: Config) -> str:
     raise PlanError(f"the planner does not understand the KV cache scheme {scheme!r}")
 
 
-def _windows(config: Config) -> list[int | None]:
-    kinds = config.layer_types or [_kind(config, n) for n in range(config.num_hidden_layers)]
+def _layer_windows(config: Config) -> list[int | None]:
+    kinds = config.layer_types or [_layer_type(config, n) for n in range(config.num_hidden_layers)]
     if len(kinds) != config.num_hidden_layers:
         raise PlanError(
             f"the config has {config.num_hidden_layers} layers, but {len(kinds)} layer_types"
@@ -96,7 +96,7 @@ def _windows(config: Config) -> list[int | None]:
     return [windows.get(kind) for kind in kinds]
 
 
-def _kind(config: Config, layer: int) -> str:
+def _layer_type(config: Config, layer: int) -> str:
     if config.attention_chunk_size:
         chunked = (layer + 1) % config.no_rope_layer_interval != 0
         if config.no_rope_layers:

@@ -11,7 +11,8 @@ Count = Annotated[int, Field(gt=0, lt=1 << 32)]
 Whole = Annotated[int, Field(ge=0, lt=1 << 32)]
 
 _ESSENTIAL = "num_hidden_layers", "num_attention_heads", "hidden_size"
-# These count only in a family that has a default for them. Others ignore them, as engines do.
+# A config's value for one of these counts only if its family has a default for it. Engines ignore
+# it in any other family.
 _FAMILY_KEYS = "attention_chunk_size", "max_window_layers", "mlp_matrices", "sliding_window"
 
 

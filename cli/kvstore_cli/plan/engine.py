@@ -6,48 +6,55 @@ from typing import Self
 
 from kvstore_cli.errors import PlanError
 from kvstore_cli.plan.cache import Cache
-from kvstore_cli.plan.inputs import Gpu, Workload
+from kvstore_cli.plan.inputs import Demand, GpuSpec
 from kvstore_cli.plan.weights import Weights
 
 OVERHEAD_BYTES = 4e9  # on each GPU
 BANDWIDTH_SHARE = 0.7
 COMPUTE_SHARE = 0.5
-_LEAST_STREAMS = 4
-_MOST_STREAMS = 1024
-_WIDTHS = 1, 2, 4, 8, 16
+_MIN_STREAMS = 4
+_MAX_STREAMS = 1024
+_TENSOR_PARALLEL = 1, 2, 4, 8, 16
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineModel:
     cache: Cache
     weights: Weights
-    workload: Workload
-    gpu: Gpu
-    width: int  # GPUs, by tensor parallelism
+    workload: Demand
+    gpu: GpuSpec
+    tensor_parallel: int  # how many GPUs it spans
 
     @classmethod
     def fitted(
-        cls, cache: Cache, weights: Weights, workload: Workload, gpu: Gpu, width: int | None
+        cls,
+        cache: Cache,
+        weights: Weights,
+        workload: Demand,
+        gpu: GpuSpec,
+        tensor_parallel: int | None,
     ) -> Self:
-        """Without a width: the narrowest with room for a few conversations, or else for one."""
-        if width and not cache.splits_over(width):
+        """By default, on the fewest GPUs with room for a few conversations, or else for one."""
+        if tensor_parallel and not cache.splits_over(tensor_parallel):
             raise PlanError(
-                f"{cache.heads} heads and {cache.kv_heads} KV heads do not split over {width} "
-                "GPUs; change --tensor-parallel"
+                f"{cache.heads} heads and {cache.kv_heads} KV heads do not split over "
+                f"{tensor_parallel} GPUs; change --tensor-parallel"
             )
-        widths = [width] if width else filter(cache.splits_over, _WIDTHS)
-        engines = [cls(cache, weights, workload, gpu, n) for n in widths]
-        best = max(engines, key=lambda engine: min(engine.conversations, _LEAST_STREAMS))
+        choices = (
+            [tensor_parallel] if tensor_parallel else filter(cache.splits_over, _TENSOR_PARALLEL)
+        )
+        engines = [cls(cache, weights, workload, gpu, n) for n in choices]
+        best = max(engines, key=lambda engine: min(engine.conversations, _MIN_STREAMS))
         return best if best.conversations else engines[-1]
 
     @property
     def weight_bytes_per_gpu(self) -> int:
-        return self.weights.size_bytes // self.width
+        return self.weights.size_bytes // self.tensor_parallel
 
     @property
     def conversation_bytes_per_gpu(self) -> int:
         one_copy = self.cache.bytes_to_resume(self.workload.context_tokens)
-        return one_copy * self.cache.copies_on_gpus(self.width) // self.width
+        return one_copy * self.cache.copies_on_gpus(self.tensor_parallel) // self.tensor_parallel
 
     @property
     def conversations(self) -> int:
@@ -58,10 +65,16 @@ class Engine:
     @property
     def decode_tokens_per_s(self) -> float:
         """Of one stream with a short context."""
-        return self.gpu.bytes_per_s * BANDWIDTH_SHARE * self.width / self.weights.step_bytes(1)
+        return (
+            self.gpu.bytes_per_s
+            * BANDWIDTH_SHARE
+            * self.tensor_parallel
+            / self.weights.step_bytes(1)
+        )
 
     def step_s(self, streams: int) -> float:
-        read = self.weights.step_bytes(streams) / self.width
+        """The time to decode one token for each of so many streams."""
+        read = self.weights.step_bytes(streams) / self.tensor_parallel
         read += streams * self.conversation_bytes_per_gpu
         compute_s = streams * 2 * self.weights.active_parameters / self._flops
         return max(read / (self.gpu.bytes_per_s * BANDWIDTH_SHARE), compute_s)
@@ -80,7 +93,7 @@ class Engine:
     def most_users(self, hit_rate: float) -> float:
         """At the largest batch that fits in memory, and ends each turn before the next is due."""
         interval_s = self.workload.interval_s
-        batches = range(1, min(self.conversations, _MOST_STREAMS) + 1)
+        batches = range(1, min(self.conversations, _MAX_STREAMS) + 1)
         streams = bisect_right(batches, interval_s, key=lambda n: self.round_s(n, hit_rate)) or 1
         return interval_s * streams / self.round_s(streams, hit_rate)
 
@@ -90,4 +103,4 @@ class Engine:
 
     @property
     def _flops(self) -> float:
-        return self.gpu.flops * COMPUTE_SHARE * self.width
+        return self.gpu.flops * COMPUTE_SHARE * self.tensor_parallel

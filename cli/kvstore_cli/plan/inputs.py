@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Workload:
+class Demand:
     users: int
     context_tokens: int
     interval_s: float
@@ -14,7 +14,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     name: str
     memory_bytes: float
     bytes_per_s: float
@@ -24,7 +24,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Parts:
+class StoreHardware:
     """What the store is built from."""
 
     drive_bytes_per_s: float
@@ -41,7 +41,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Money:
+class Prices:
     years: float
     kwh_price: float
     host_price: float
@@ -52,12 +52,12 @@ class Money:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("a100", 80e9, 2039e9, 312e12, 400, 15_000),
-        Gpu("h100", 80e9, 3350e9, 989e12, 700, 30_000),
-        Gpu("h100-nvl", 94e9, 3900e9, 835e12, 400, 30_000),
-        Gpu("h200", 141e9, 4800e9, 989e12, 700, 35_000),
-        Gpu("l40s", 48e9, 864e9, 362e12, 350, 8_000),
-        Gpu("rtx-4090", 24e9, 1008e9, 165e12, 450, 2_000),
-        Gpu("rtx-5090", 32e9, 1792e9, 209e12, 575, 2_500),
+        GpuSpec("a100", 80e9, 2039e9, 312e12, 400, 15_000),
+        GpuSpec("h100", 80e9, 3350e9, 989e12, 700, 30_000),
+        GpuSpec("h100-nvl", 94e9, 3900e9, 835e12, 400, 30_000),
+        GpuSpec("h200", 141e9, 4800e9, 989e12, 700, 35_000),
+        GpuSpec("l40s", 48e9, 864e9, 362e12, 350, 8_000),
+        GpuSpec("rtx-4090", 24e9, 1008e9, 165e12, 450, 2_000),
+        GpuSpec("rtx-5090", 32e9, 1792e9, 209e12, 575, 2_500),
     )
 }

@@ -11,34 +11,36 @@ from kvstore_cli.errors import PlanError
 from kvstore_cli.plan import economics, storage
 from kvstore_cli.plan import engine as engine_model
 from kvstore_cli.plan.config import Config
-from kvstore_cli.plan.economics import GPUS_A_HOST, Fleet
-from kvstore_cli.plan.engine import Engine
-from kvstore_cli.plan.inputs import Money, Parts
-from kvstore_cli.plan.storage import Storage, whole
+from kvstore_cli.plan.economics import GPUS_PER_HOST, Deployment
+from kvstore_cli.plan.engine import EngineModel
+from kvstore_cli.plan.inputs import Prices, StoreHardware
+from kvstore_cli.plan.storage import Storage, count_up
 
 _RAM_SIZES_GIB = 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096
 
 
 def report(
     config: Config,
-    engine: Engine,
+    engine: EngineModel,
     gpus: int | None,
-    parts: Parts,
-    money: Money,
+    parts: StoreHardware,
+    money: Prices,
     mount: str,
     secrets: Path,
 ) -> dict[str, Any]:
     cache, weights, work = engine.cache, engine.weights, engine.workload
     store = Storage.of(engine, parts, money.years)
-    if gpus and gpus % engine.width:
+    if gpus and gpus % engine.tensor_parallel:
         raise PlanError(
-            f"each engine takes {engine.width} GPUs, and {gpus} is no multiple of that; "
+            f"each engine takes {engine.tensor_parallel} GPUs, and {gpus} is no multiple of that; "
             "change --gpus or --tensor-parallel"
         )
     fleet, loads = None, store.loads
     if engine.conversations:
         needed = work.users / engine.most_users(1)
-        fleet = Fleet(engine, gpus // engine.width if gpus else whole(needed), store, money)
+        fleet = Deployment(
+            engine, gpus // engine.tensor_parallel if gpus else count_up(needed), store, money
+        )
         loads["GPUs"] = needed / fleet.engines
     return {
         "kv_bytes_per_token": cache.bytes_per_token,
@@ -78,9 +80,9 @@ def report(
         },
         "gpu": _gpu(engine, fleet),
         "decode_tokens_per_s": engine.decode_tokens_per_s,
-        "system_ram_bytes": _system_ram(engine, fleet.gpus if fleet else engine.width),
-        "with_offload": fleet and asdict(fleet.outcome(work.users, offload=True)),
-        "without_offload": fleet and asdict(fleet.outcome(work.users, offload=False)),
+        "system_ram_bytes": _system_ram(engine, fleet.gpus if fleet else engine.tensor_parallel),
+        "with_offload": fleet and asdict(fleet.costs(work.users, offload=True)),
+        "without_offload": fleet and asdict(fleet.costs(work.users, offload=False)),
         "break_even_users": fleet and fleet.break_even_users(),
         "warnings": list(_warnings(config, engine, store, loads)),
         "inputs": {
@@ -99,12 +101,12 @@ def _largest(figures: dict[str, float]) -> str:
     return max(figures, key=figures.__getitem__)
 
 
-def _gpu(engine: Engine, fleet: Fleet | None) -> dict[str, Any]:
+def _gpu(engine: EngineModel, fleet: Deployment | None) -> dict[str, Any]:
     return {
         "fits": engine.conversations > 0,
         "count": fleet and fleet.gpus,
         "hosts": fleet and fleet.hosts,
-        "tensor_parallel": engine.width,
+        "tensor_parallel": engine.tensor_parallel,
         "weight_bytes": engine.weight_bytes_per_gpu,
         "conversation_bytes": engine.conversation_bytes_per_gpu,
         "overhead_bytes": engine_model.OVERHEAD_BYTES,
@@ -115,20 +117,21 @@ def _gpu(engine: Engine, fleet: Fleet | None) -> dict[str, Any]:
     }
 
 
-def _system_ram(engine: Engine, gpus: int) -> int:
+def _system_ram(engine: EngineModel, gpus: int) -> int:
     """For each GPU host."""
-    least_gib = 1.5 * min(gpus, GPUS_A_HOST) * engine.gpu.memory_bytes / 2**30
-    return next((size for size in _RAM_SIZES_GIB if size >= least_gib), whole(least_gib)) << 30
+    least_gib = 1.5 * min(gpus, GPUS_PER_HOST) * engine.gpu.memory_bytes / 2**30
+    return next((size for size in _RAM_SIZES_GIB if size >= least_gib), count_up(least_gib)) << 30
 
 
 def _warnings(
-    config: Config, engine: Engine, store: Storage, loads: dict[str, float]
+    config: Config, engine: EngineModel, store: Storage, loads: dict[str, float]
 ) -> Iterator[str]:
     work, parts = engine.workload, store.parts
     if not engine.conversations:
         yield (
-            f"The weights and one conversation do not fit on {engine.width} x {engine.gpu.name}, "
-            "so there are no costs. Change --gpu or --tensor-parallel, or quantise the model."
+            f"The weights and one conversation do not fit on {engine.tensor_parallel} x "
+            f"{engine.gpu.name}, so there are no costs. "
+            "Change --gpu or --tensor-parallel, or quantise the model."
         )
     elif (turn_s := engine.round_s(1, 1)) > work.interval_s:
         yield f"A turn takes {turn_s:.1f} s on an idle engine, which is longer than the interval."
@@ -146,7 +149,9 @@ def _warnings(
         )
 
 
-def _assumptions(config: Config, engine: Engine, parts: Parts, money: Money) -> Iterator[str]:
+def _assumptions(
+    config: Config, engine: EngineModel, parts: StoreHardware, money: Prices
+) -> Iterator[str]:
     work, gpu = engine.workload, engine.gpu
     yield "This is a model, not a measurement. `kvstore doctor`, `bench` and `load` measure."
     yield (
@@ -180,14 +185,14 @@ def _assumptions(config: Config, engine: Engine, parts: Parts, money: Money) -> 
         f"{parts.headroom:g} times the average, and each block is on {parts.replicas} of them."
     )
     yield (
-        f"A host for {GPUS_A_HOST} GPUs costs {money.host_price:,.0f} and draws "
+        f"A host for {GPUS_PER_HOST} GPUs costs {money.host_price:,.0f} and draws "
         f"{money.host_watts:g} W. Hardware lasts {money.years:g} years, and a kWh costs "
         f"{money.kwh_price:g}. Only the busy hours' energy counts."
     )
     if any(engine.cache.layers):
         yield "Windowed layers write every token, but need and read only their last window."
-    if (copies := engine.cache.copies_on_gpus(engine.width)) > 1:
-        stored = engine.cache.copies_stored(engine.width)
+    if (copies := engine.cache.copies_on_gpus(engine.tensor_parallel)) > 1:
+        stored = engine.cache.copies_stored(engine.tensor_parallel)
         yield f"An engine's GPUs hold and load {copies} copies of the cache, and store {stored}."
     if config.multimodal:
         yield "Images count as their tokens. The image encoder's weights are left out."

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kvstore_cli.plan.engine import Engine
-from kvstore_cli.plan.inputs import Parts
+from kvstore_cli.plan.engine import EngineModel
+from kvstore_cli.plan.inputs import StoreHardware
 from kvstore_server.index import BYTES_PER_BLOCK
 
 WRITE_AMPLIFICATION = 1.12  # the most that the node's moves add
 WARRANTY_YEARS = 5
 USABLE_SHARE = 0.9
-MOST_DRIVES_A_NODE = 12
+MAX_DRIVES_PER_NODE = 12
 _FILE_SYSTEM_SHARE = 0.93  # ext4 keeps 5% for root, and some for itself
 _BLOCK_TOKENS = 16  # vLLM's default, and the smallest in use
 _BUFFER_S = 1
@@ -21,7 +21,7 @@ _BUFFER_S = 1
 
 @dataclass(frozen=True)
 class Storage:
-    parts: Parts
+    parts: StoreHardware
     conversation_bytes: int
     capacity_bytes: int
     read_bytes_per_s: float
@@ -32,18 +32,19 @@ class Storage:
     years: float
 
     @classmethod
-    def of(cls, engine: Engine, parts: Parts, years: float) -> Self:
+    def of(cls, engine: EngineModel, parts: StoreHardware, years: float) -> Self:
         cache, work = engine.cache, engine.workload
-        copies = cache.copies_stored(engine.width)
+        copies = cache.copies_stored(engine.tensor_parallel)
         turns_per_s = work.users / work.interval_s
         conversation = cache.bytes_to_resume(work.context_tokens) * copies
         reads = turns_per_s * cache.bytes_to_resume(work.context_tokens - work.new_tokens)
         # Every new token is saved in every layer, windowed or not.
         writes = turns_per_s * cache.bytes_per_token * work.new_tokens * copies * parts.replicas
-        # Each rank keeps a block for each group of layers, which are as many as the rarest kind.
+        # vLLM stores a block for each group of layers. A group has as many layers as the rarest
+        # kind of layer does.
         groups = math.ceil(sum(cache.layers.values()) / min(cache.layers.values()))
         blocks = math.ceil(work.context_tokens / _BLOCK_TOKENS) * groups
-        ranks = 1 if cache.latent else engine.width
+        ranks = 1 if cache.latent else engine.tensor_parallel
         return cls(
             parts,
             conversation,
@@ -51,7 +52,7 @@ class Storage:
             read_bytes_per_s=reads * copies,
             write_bytes_per_s=writes,
             # Ranks that share one stored copy share its read from flash, but each is sent it.
-            link_bytes_per_s=max(reads * cache.copies_on_gpus(engine.width), writes),
+            link_bytes_per_s=max(reads * cache.copies_on_gpus(engine.tensor_parallel), writes),
             written_bytes_a_day=writes * WRITE_AMPLIFICATION * work.busy_hours * 3600,
             blocks=work.users * blocks * ranks * parts.replicas,
             years=years,
@@ -88,21 +89,23 @@ class Storage:
 
     @property
     def drives(self) -> int:
-        return max(whole(max(self.drive_needs.values())), self.parts.replicas)
+        return max(count_up(max(self.drive_needs.values())), self.parts.replicas)
 
     @property
     def nodes(self) -> int:
         return max(
-            whole(self.node_need), whole(self.drives / MOST_DRIVES_A_NODE), self.parts.replicas
+            count_up(self.node_need),
+            count_up(self.drives / MAX_DRIVES_PER_NODE),
+            self.parts.replicas,
         )
 
     @property
     def drives_per_node(self) -> int:
-        return whole(self.drives / self.nodes)
+        return count_up(self.drives / self.nodes)
 
     @property
     def links_per_node(self) -> int:
-        return whole(self.link_need / self.nodes)
+        return count_up(self.link_need / self.nodes)
 
     @property
     def drives_to_buy(self) -> int:
@@ -111,7 +114,7 @@ class Storage:
 
     @property
     def ram_bytes_per_node(self) -> int:
-        """A second of peak traffic and two conversations. The index may take a quarter more."""
+        """The most of: a second of peak traffic, two conversations, and four times the index."""
         passing = self.provisioned_bytes_per_s * _BUFFER_S / self.nodes
         index = self.blocks / self.nodes * BYTES_PER_BLOCK
         least = max(passing, 2 * self.conversation_bytes, 4 * index, 1 << 30)
@@ -145,6 +148,6 @@ class Storage:
         return shlex.join(["kvstore-server", *words])
 
 
-def whole(count: float) -> int:
-    """Rounds up, but not for an error of rounding."""
+def count_up(count: float) -> int:
+    """Rounds up to 1 or more. A float that is only a rounding error over 3 still gives 3."""
     return max(math.ceil(count - 1e-9), 1)

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from kvstore_cli import output
 from kvstore_cli.output import Report, printable, show_rate
-from kvstore_cli.status_views import figures
-from kvstore_cli.status_views.figures import summed
+from kvstore_cli.status_views import cells
+from kvstore_cli.status_views.cells import summed
 
 _MODEL_COUNTERS = (
     *("ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes"),
@@ -52,16 +52,16 @@ def _node_rates(node: Report, last: Report | None) -> Report:
 def render(nodes: Report) -> Iterator[RenderableType]:
     """Trouble comes first, as a short terminal cuts off the end."""
     up = {name: node for name, node in nodes.items() if node["up"]}
-    yield from (figures.down(name, node) for name, node in nodes.items() if name not in up)
+    yield from (cells.down(name, node) for name, node in nodes.items() if name not in up)
     if not up:
         return
-    distinct = figures.distinct(nodes)
+    distinct = cells.distinct(nodes)
     rows = [[name, *_traffic([node])] for name, node in up.items()]
     total = [["all", *_traffic(distinct)]] if len(up) > 1 else []
     yield output.table(["node", *_TRAFFIC], rows + total, fold_first=True)
     headers = "node", "state", "admission", "RAM", "flash", "evicted/s", "refused/s"
     yield output.table(headers, [[n, *_room(up[n])] for n in up], labels=3, fold_first=True)
-    if models := figures.by_model(distinct):
+    if models := cells.by_model(distinct):
         rows = [[_model(name, parts), *_traffic(parts)] for name, parts in models.items()]
         yield output.table(["model", *_TRAFFIC], rows, fold_first=True)
     drives = [
@@ -78,29 +78,29 @@ def _traffic(parts: list[Report]) -> list[str | Text]:
     rates = [part["per_s"] for part in parts]
     return [
         *(show_rate(summed(rates, name)) for name in ("read_bytes", "stored_bytes")),
-        figures.matched(rates),
+        cells.matched(rates),
         *(f"{summed(rates, name):,.0f}" for name in ("ram_hits", "flash_hits", "misses")),
     ]
 
 
 def _room(node: Report) -> list[str | Text]:
     return [
-        figures.node_state(node),
-        figures.state(node["admission"]["state"]),
-        *(figures.share(node[f"{t}_used_bytes"], node[f"{t}_bytes"]) for t in ("ram", "flash")),
+        cells.node_state(node),
+        cells.state(node["admission"]["state"]),
+        *(cells.share(node[f"{t}_used_bytes"], node[f"{t}_bytes"]) for t in ("ram", "flash")),
         *(f"{node['per_s'][name]:,.0f}" for name in ("evicted_blocks", "refused_blocks")),
     ]
 
 
 def _model(name: str, parts: list[Report]) -> Text:
-    mode = figures.mode(parts)
+    mode = cells.mode(parts)
     return Text(name) if mode.plain == "on" else Text.assemble(name, " (", mode, ")")
 
 
 def _drive(drive: Report) -> list[str | Text]:
     return [
-        figures.state(drive["state"]),
-        figures.share(drive["used_bytes"], drive["size_bytes"]),
+        cells.state(drive["state"]),
+        cells.share(drive["used_bytes"], drive["size_bytes"]),
         *(show_rate(drive["per_s"][name]) for name in ("read_bytes", "written_bytes")),
         f"{drive['errors']:,}",
     ]

@@ -10,8 +10,8 @@ from rich.text import Text
 from kvstore.units import show_size
 from kvstore_cli import output
 from kvstore_cli.output import Report, printable, ratio
-from kvstore_cli.status_views import figures
-from kvstore_cli.status_views.figures import label, show, summed
+from kvstore_cli.status_views import cells
+from kvstore_cli.status_views.cells import label, show, summed
 
 
 def render(nodes: Report) -> Iterator[RenderableType]:
@@ -19,29 +19,28 @@ def render(nodes: Report) -> Iterator[RenderableType]:
         if node["up"]:
             yield from _render_node(address, dict(node))
         else:
-            yield figures.down(address, node)
+            yield cells.down(address, node)
 
 
 def render_cluster(nodes: Report) -> Iterator[RenderableType]:
     up = {name: node for name, node in nodes.items() if node["up"]}
     rows: list[list[str | Text]] = [
-        [name, figures.node_state(node), node["lane"], *_summary([node])]
-        for name, node in up.items()
+        [name, cells.node_state(node), node["lane"], *_summary([node])] for name, node in up.items()
     ]
-    distinct = figures.distinct(nodes)
+    distinct = cells.distinct(nodes)
     rows.append([f"{len(up)} of {len(nodes)} up", "", "", *_summary(distinct)])
     headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
     yield output.table(headers, rows, labels=3, fold_first=True)
     yield from _models(distinct)
-    yield from (figures.down(name, node) for name, node in nodes.items() if name not in up)
+    yield from (cells.down(name, node) for name, node in nodes.items() if name not in up)
 
 
 def _summary(nodes: list[Report]) -> list[str]:
-    cells = [f"{summed(nodes, 'blocks'):,}"]
+    row = [f"{summed(nodes, 'blocks'):,}"]
     for tier in "ram", "flash":
         size, used = summed(nodes, f"{tier}_bytes"), summed(nodes, f"{tier}_used_bytes")
-        cells += [show_size(size) if size else "none", figures.share(used, size)]
-    return [*cells, figures.matched(nodes)]
+        row += [show_size(size) if size else "none", cells.share(used, size)]
+    return [*row, cells.matched(nodes)]
 
 
 def _models(nodes: list[Report]) -> Iterator[RenderableType]:
@@ -49,11 +48,11 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
     rows: list[list[str | Text]] = [
         [
             name,
-            figures.mode(parts),
-            figures.matched(parts),
+            cells.mode(parts),
+            cells.matched(parts),
             *(show(column, summed(parts, column)) for column in columns),
         ]
-        for name, parts in figures.by_model(nodes).items()
+        for name, parts in cells.by_model(nodes).items()
     ]
     if rows:
         headers = "model", "mode", "matched", "RAM hits", "flash hits", "misses", "stored"
@@ -61,7 +60,7 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
 
 
 def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
-    """Takes figures out as it shows them, and lists the rest by their names' units."""
+    """Pops each figure that has a place of its own, and lists whatever is left at the end."""
     models = list(_models([node]))
     del node["up"], node["models"]
     for name in "tenant", "tenants", "max_age_s":
@@ -70,7 +69,7 @@ def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     yield Text.assemble(
         (address, "bold"),
         "  ",
-        figures.state("draining" if node.pop("draining") else "up"),
+        cells.state("draining" if node.pop("draining") else "up"),
         f" {timedelta(seconds=int(node.pop('uptime_s')))}, version "
         f"{printable(node.pop('version'))}, lane {node.pop('lane')}, {node.pop('blocks'):,} blocks",
     )
@@ -110,9 +109,8 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
     rows: list[list[str | Text]] = []
     notes = []
     for drive in map(dict, drives):
-        path, state = printable(drive.pop("path")), figures.state(drive.pop("state"))
-        cells = [show(name, drive.pop(name)) for name in columns]
-        rows.append([path, state, *cells])
+        path, state = printable(drive.pop("path")), cells.state(drive.pop("state"))
+        rows.append([path, state, *(show(name, drive.pop(name)) for name in columns)])
         del drive["bytes_per_s"]  # the bandwidth table has their sum
         if not drive["write_budget_bytes"]:
             del drive["written_today_bytes"]
@@ -129,7 +127,7 @@ def _admission(admission: Report) -> Iterator[RenderableType]:
     budget = f", {max(admission['budget_left'], 0):.0%} of the budget left" * (state != "off")
     yield Text.assemble(
         ("admission ", "bold"),
-        figures.state(state),
+        cells.state(state),
         f", headroom {admission['headroom']:g}x{budget}",
         f", {admission['queued_reads']:,} reads queued",
         f"\nblocks refused: {refused}",

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore import Keys
-from kvstore.arrays import Array
+from kvstore.arrays import Bytes, Mask
 from kvstore_cli.store import client_problems, connect
 from kvstore_cli.traffic.content import Content
 from kvstore_client.client import Client
 
-_MATCHES_A_ROUND = 64
+_MATCHES_PER_ROUND = 64
 
 
 class Timing(NamedTuple):
-    marks_s: list[float]  # the start, then the end of each call
+    instants_s: list[float]  # the start, then the end of each call
     done_blocks: int
     asked_blocks: int
 
@@ -35,7 +35,7 @@ class BenchClient:
         self._content = Content(block_bytes)
         self._blocks = [self._content.make(keys) for keys in batches]
         self._outs = [np.zeros_like(blocks) for blocks in self._blocks]
-        self._hits: list[Array] = []
+        self._hits: list[Mask] = []
 
     def put(self) -> Timing:
         return self._move(self._client.put, self._blocks)[0]
@@ -45,14 +45,17 @@ class BenchClient:
         return timing
 
     def match(self) -> Timing:
-        keys, marks_s, held = self._batches[0], [monotonic()], 0
-        for _ in range(_MATCHES_A_ROUND):
-            held += self._client.match(keys)
-            marks_s.append(monotonic())
-        return Timing(marks_s, held, _MATCHES_A_ROUND * len(keys))
+        keys, instants_s, matched = self._batches[0], [monotonic()], 0
+        for _ in range(_MATCHES_PER_ROUND):
+            matched += self._client.match(keys)
+            instants_s.append(monotonic())
+        return Timing(instants_s, matched, _MATCHES_PER_ROUND * len(keys))
 
     def end_round(self) -> int:
-        """Counts the wrong blocks. Deletes all, or the next round's puts would send no bytes."""
+        """Returns the number of wrong blocks.
+
+        It deletes all blocks, since a put of one that is already stored would send no bytes.
+        """
         wrong = sum(map(self._content.count_wrong, self._batches, self._outs, self._hits))
         for out in self._outs:
             out.fill(0)
@@ -63,10 +66,10 @@ class BenchClient:
         return sum((client_problems(c.stats()) for c in self._clients.values()), Counter())
 
     def _move(
-        self, call: Callable[[Keys, Array], Array], buffers: list[Array]
-    ) -> tuple[Timing, list[Array]]:
-        marks_s, masks = [monotonic()], []
+        self, call: Callable[[Keys, Bytes], Mask], buffers: list[Bytes]
+    ) -> tuple[Timing, list[Mask]]:
+        instants_s, masks = [monotonic()], []
         for keys, buffer in zip(self._batches, buffers, strict=True):
             masks.append(call(keys, buffer))
-            marks_s.append(monotonic())
-        return Timing(marks_s, int(np.count_nonzero(masks)), np.size(masks)), masks
+            instants_s.append(monotonic())
+        return Timing(instants_s, int(np.count_nonzero(masks)), np.size(masks)), masks

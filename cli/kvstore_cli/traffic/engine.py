@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvstore import Keys
-from kvstore.arrays import Array
+from kvstore.arrays import Bytes
 from kvstore_cli.output import Report, percentiles, ratio
 from kvstore_cli.store import client_problems, connect, live_stats, summed
 from kvstore_cli.traffic.content import Content
@@ -21,7 +21,7 @@ _WINDOW_BYTES = 256 << 20  # bounds the buffers: a long prompt of real blocks is
 
 
 @dataclass
-class Outcome:
+class PromptOutcome:
     """Of one prompt. The counts are of blocks."""
 
     blocks: int
@@ -37,7 +37,7 @@ class Outcome:
         return result
 
 
-class Engine:
+class StandInEngine:
     """Reads and checks the prefix that the store holds, then makes and stores the rest.
 
     Threads may share one.
@@ -50,16 +50,16 @@ class Engine:
         self._thread = threading.local()
         live_stats(self.client)  # so that no prompt is charged for connecting
 
-    def serve(self, keys: Keys) -> Outcome:
-        outcome = Outcome(len(keys))
+    def serve(self, keys: Keys) -> PromptOutcome:
+        outcome = PromptOutcome(len(keys))
         self.read(keys, outcome)
         self.write(keys[outcome.hits :], outcome)
         return outcome
 
-    def read(self, keys: Keys, outcome: Outcome, skipped: int = 0) -> int:
-        """Leaves out the first `skipped` blocks. Returns how many the store said that it held."""
-        held = outcome.timed("match", self.client.match, keys)
-        for part in self._windows(keys[skipped:held]):
+    def read(self, keys: Keys, outcome: PromptOutcome, skipped: int = 0) -> int:
+        """Reads the stored prefix but its first `skipped` blocks. Returns the match's length."""
+        matched = outcome.timed("match", self.client.match, keys)
+        for part in self._windows(keys[skipped:matched]):
             out = self._buffers()[: len(part)]
             out.fill(0)  # or the last prompt's copy of a shared block could pass for this one's
             hit = outcome.timed("get", self.client.get_into, part, out)
@@ -67,9 +67,9 @@ class Engine:
             outcome.hits += int(hit.cumprod().sum())
             if not hit.all():
                 break
-        return held
+        return matched
 
-    def write(self, keys: Keys, outcome: Outcome) -> None:
+    def write(self, keys: Keys, outcome: PromptOutcome) -> None:
         for part in self._windows(keys):
             stored = outcome.timed("put", self.client.put, part, self._content.make(part))
             outcome.refused += int(np.count_nonzero(~stored))
@@ -77,12 +77,12 @@ class Engine:
     def problems(self) -> Counter[str]:
         return client_problems(self.client.stats())
 
-    def _buffers(self) -> Array:
+    def _buffers(self) -> Bytes:
         if not hasattr(self._thread, "buffers"):
             self._thread.buffers = np.empty(
                 (self.window_blocks, self._content.block_bytes), np.uint8
             )
-        buffers: Array = self._thread.buffers
+        buffers: Bytes = self._thread.buffers
         return buffers
 
     def _windows(self, keys: Keys) -> Iterator[Keys]:
@@ -90,7 +90,7 @@ class Engine:
         return (keys[start : start + step] for start in range(0, len(keys), step))
 
 
-def summarize(outcomes: list[Outcome], block_bytes: int) -> Report:
+def summarize(outcomes: list[PromptOutcome], block_bytes: int) -> Report:
     blocks, hits = sum(o.blocks for o in outcomes), sum(o.hits for o in outcomes)
     refused = sum(o.refused for o in outcomes)
     operations = {}

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, FiniteFloat, StrictInt, ValidationError
 
-from kvstore.arrays import Array
 from kvstore_cli.errors import CommandError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     timestamp_ms: float
-    blocks: Array  # numbers below the trace's `distinct_blocks`, in prefix order
+    blocks: NDArray[np.int64]  # numbers below the trace's `distinct_blocks`, in prefix order
 
 
 @dataclass(frozen=True)
 class Trace:
-    requests: list[Request]
+    requests: list[TraceRequest]
     distinct_blocks: int
 
     @property
@@ -52,7 +52,7 @@ def read_trace(path: Path, limit: int | None = None) -> Trace:
         blocks = [
             block := numbers.setdefault((block, name), len(numbers)) for name in line.hash_ids
         ]
-        requests.append(Request(line.timestamp or 0.0, np.array(blocks, np.int64)))
+        requests.append(TraceRequest(line.timestamp or 0.0, np.array(blocks, np.int64)))
     if not numbers:
         raise CommandError(f"{path} has no request with a block in its hash_ids")
     return Trace(requests, len(numbers))

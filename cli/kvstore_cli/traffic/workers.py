@@ -13,7 +13,10 @@ from kvstore_cli.signals import guarded
 
 
 class Worker:
-    """Each `send` has one `receive`. The first call makes the object, and the others are on it."""
+    """A process that holds one object. Follow each `send` with a `receive`.
+
+    The first function sent makes the object. Each later one is a method to call on it.
+    """
 
     def __init__(self) -> None:
         if sys.platform == "win32":

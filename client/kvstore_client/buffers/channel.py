@@ -1,4 +1,8 @@
-"""One direction of one device: a side stream, pinned stages, and scratch memory on the device.
+"""The client's way to one GPU. A *channel* serves one direction of one device.
+
+It has a CUDA stream of its own, so that its copies run beside the model. It has *stages*: buffers
+of pinned host memory, which a socket can fill and the GPU can copy from. And it has *scratch*
+memory on the device, where a stage's bytes land before they are scattered to the caller's tensors.
 
 Every call into CUDA is made here, by two rules. It runs under the channel's device, because a new
 thread starts on device 0, and a call there would create a context that takes hundreds of MiB. And a
@@ -14,7 +18,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from kvstore.arrays import Array
+from kvstore.arrays import Bytes
 from kvstore_client.deadline import Deadline
 from kvstore_client.threads import submit
 
@@ -25,7 +29,7 @@ STAGES = 12  # one for each of a call's threads, and some in flight
 class Stage:
     memory: Any = None  # pinned, and made on first use
     tensor: Any = None  # the part of it that holds the current run
-    array: Array  # the same part
+    array: Bytes  # the same part
     copied: Any = None  # an event after the last copy to or from it
 
 
@@ -59,18 +63,18 @@ class Channel:
             return bool(event.query())
 
     def wait(self, event: Any) -> None:
-        """This wait has no deadline. A call that has one uses `watch` for another stream's."""
+        """Waits with no deadline. For an event of the caller's stream, use `wait_in_thread`."""
         with self._on_device():
             event.synchronize()
 
-    def watch(self, event: Any) -> "Future[None] | None":
-        """Waits on another thread, as CUDA's own wait has no timeout. None if there is no need."""
+    def wait_in_thread(self, event: Any) -> "Future[None] | None":
+        """A future for the event, as CUDA's own wait has no timeout. None if it has ended."""
         if self.has_ended(event):
             return None
         return submit(self._waiters, lambda: self.wait(event))
 
     def take_stage(self, deadline: Deadline) -> Stage:
-        """The one that has been idle longest."""
+        """Waits for a stage, and gives the one that has been idle longest."""
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._stages.get(timeout=deadline.next_wait_s())
@@ -81,7 +85,7 @@ class Channel:
         return None
 
     def give_back(self, stage: Stage) -> None:
-        """Its copy may still be under way."""
+        """Its copy may still be under way: `reserve` makes the next user wait for that."""
         self._stages.put(stage)
 
     def reserve(self, stage: Stage, size: int) -> None:
@@ -95,16 +99,18 @@ class Channel:
             stage.array = stage.tensor.numpy()
 
     def scratch(self, size: int) -> Any:
-        """Only for the work that `enqueue` is running."""
+        """Memory on the device. Call this only from within the `work` of `enqueue`."""
         if self._scratch is None or self._scratch.nbytes < size:
             self._scratch = None  # first, so that the old and the new need not both fit
             self._scratch = self._allocate(size, self._device)
         return self._scratch[:size]
 
     def enqueue(self, work: Callable[[], None], done: Any) -> None:
+        """Runs `work`, which launches copies on our stream, and records `done` behind them."""
         with (
             self._lock,
-            self._torch.inference_mode(),  # nothing else may write to a tensor that was made in it
+            # An engine makes its cache in this mode, and torch refuses writes to it from outside.
+            self._torch.inference_mode(),
             self._on_device(),
             self._module.stream(self._stream),
         ):
@@ -132,16 +138,16 @@ class StreamPoint:
     """A point in the calling thread's current stream, which any thread can then wait for."""
 
     def __init__(self, channel: Channel) -> None:
-        self._watch = channel.watch(channel.record_current_stream())
+        self._waiting = channel.wait_in_thread(channel.record_current_stream())
 
     @property
     def reached(self) -> bool:
-        return self._watch is None or self._watch.done()
+        return self._waiting is None or self._waiting.done()
 
     def wait(self, deadline: Deadline) -> None:
-        while self._watch:
+        while self._waiting:
             try:
-                return self._watch.result(deadline.next_wait_s())
+                return self._waiting.result(deadline.next_wait_s())
             except CancelledError:
                 raise TimeoutError("no thread was free to wait for the caller's stream") from None
             except TimeoutError:

@@ -10,29 +10,30 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
-from kvstore.arrays import Array, spans
+from kvstore.arrays import Array, Bytes, Hashes, Positions, Sizes, spans
 from kvstore.checksums import hash_each
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
 from kvstore.views import Views
 
-_TINY_BYTES, _MOST_PREPARED = 1024, 1024  # so that they arrive as one piece
-_LEAST_SEGMENT_BYTES = 1024  # a strided array in finer pieces than this is quicker to copy
+# Views are made ahead only for a run that will arrive as one piece (see transfer.py).
+_TINY_BYTES, _MAX_PREPARED = 1024, 1024
+_MIN_SEGMENT_BYTES = 1024  # a strided array in finer pieces than this is quicker to copy
 
 
 class Blocks(ABC):
-    """`which` is always an increasing array of positions."""
+    """Blocks in host memory that a socket can reach in place. `which` is always increasing."""
 
-    sizes: Array
+    sizes: Sizes
 
     @abstractmethod
-    def views(self, which: Array) -> Views:
+    def views(self, which: Positions) -> Views:
         """These blocks' bytes, in order."""
 
     @abstractmethod
-    def hashes(self, which: Array) -> Array: ...
+    def hashes(self, which: Positions) -> Hashes: ...
 
     def prepare(self, run: slice) -> None:  # noqa: B027
-        """These blocks have been asked for, so there is idle time until they come."""
+        """Uses the idle time between asking for these blocks and their arrival."""
 
     def finish(self) -> None:  # noqa: B027
         """Called once all has been moved."""
@@ -41,7 +42,7 @@ class Blocks(ABC):
 class Rows(Blocks):
     """Blocks of one size, back to back."""
 
-    def __init__(self, flat: Array, count: int) -> None:
+    def __init__(self, flat: Bytes, count: int) -> None:
         self._size = len(flat) // count
         self._rows = flat.reshape(count, self._size)
         self._memory = flat.data
@@ -49,12 +50,12 @@ class Rows(Blocks):
         self.sizes = np.empty(count, SIZE)
         self.sizes.fill(checked_size(self._size))
 
-    def views(self, which: Array) -> Views:
+    def views(self, which: Positions) -> Views:
         if run := _as_slice(which):
             return [self._memory[run.start * self._size : run.stop * self._size]]
         return spans(self._memory, which.astype(np.int64) * self._size, self.sizes[which])
 
-    def hashes(self, which: Array) -> Array:
+    def hashes(self, which: Positions) -> Hashes:
         if run := _as_slice(which):
             prepared, views = self._prepared
             return hash_each(views if run == prepared else self._rows[run])
@@ -63,13 +64,17 @@ class Rows(Blocks):
     def prepare(self, run: slice) -> None:
         # For a small block, making its view takes as long as hashing it.
         size, memory = self._size, self._memory
-        if size <= _TINY_BYTES and run.stop - run.start <= _MOST_PREPARED:
+        if size <= _TINY_BYTES and run.stop - run.start <= _MAX_PREPARED:
             starts = range(run.start * size, run.stop * size, size)
             self._prepared = run, [memory[start : start + size] for start in starts]
 
 
 class Scattered(Blocks):
-    """Each block is the next so many of the segments: `counts`, or else one."""
+    """Blocks in separate buffers. Block `n` is the next `counts[n]` segments, or else just one.
+
+    A finely strided output is filled through a contiguous copy. `copies` pairs each such original
+    with its copy, for `finish` to write back.
+    """
 
     def __init__(
         self,
@@ -84,14 +89,14 @@ class Scattered(Blocks):
             sizes = [sum(sizes[start:stop]) for start, stop in pairwise(self._bounds)]
         self.sizes = checked_sizes(sizes)
 
-    def views(self, which: Array) -> Views:
+    def views(self, which: Positions) -> Views:
         segments, bounds = self._segments, self._bounds
         if bounds:
             return list(chain.from_iterable(self._each(which, bounds)))
         run = _as_slice(which)
         return segments[run] if run else list(map(segments.__getitem__, which.tolist()))
 
-    def hashes(self, which: Array) -> Array:
+    def hashes(self, which: Positions) -> Hashes:
         if self._bounds:
             return np.fromiter(map(_hash_segments, self._each(which, self._bounds)), "<u8")
         return hash_each(self.views(which))
@@ -100,7 +105,7 @@ class Scattered(Blocks):
         for original, copy in self._copies:
             original[...] = copy
 
-    def _each(self, which: Array, bounds: list[int]) -> list[Views]:
+    def _each(self, which: Positions, bounds: list[int]) -> list[Views]:
         return [self._segments[bounds[block] : bounds[block + 1]] for block in which.tolist()]
 
 
@@ -135,7 +140,7 @@ def check_count(given: Any, count: int) -> None:
         raise ValueError(f"there are {count} keys but {len(given)} buffers")
 
 
-def checked_sizes(sizes: list[int]) -> Array:
+def checked_sizes(sizes: list[int]) -> Sizes:
     checked_size(min(sizes, default=1))
     checked_size(max(sizes, default=1))
     return np.array(sizes, SIZE)
@@ -188,7 +193,7 @@ def _segments(buffer: Any, writable: bool, copies: list[tuple[Array, Array]]) ->
     inner = array
     while not inner.flags.c_contiguous:
         inner = inner[0, ...]
-    if inner.nbytes >= _LEAST_SEGMENT_BYTES:
+    if inner.nbytes >= _MIN_SEGMENT_BYTES:
         outer = array.shape[: array.ndim - inner.ndim]
         return [_flat(array[*index, ...], writable).data for index in np.ndindex(outer)]
     copy = array.copy()
@@ -197,7 +202,7 @@ def _segments(buffer: Any, writable: bool, copies: list[tuple[Array, Array]]) ->
     return [_flat(copy, writable).data]
 
 
-def _flat(array: Array, writable: bool) -> Array:
+def _flat(array: Array, writable: bool) -> Bytes:
     _check_writable(array, writable)
     return array.reshape(-1).view(np.uint8)
 
@@ -213,7 +218,7 @@ def checked_size(size: int) -> int:
     return size
 
 
-def _as_slice(which: Array) -> slice | None:
+def _as_slice(which: Positions) -> slice | None:
     first, last = which.item(0), which.item(-1)
     return slice(first, last + 1) if last - first + 1 == len(which) else None
 

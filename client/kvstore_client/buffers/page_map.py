@@ -23,13 +23,17 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+from kvstore.arrays import Array, Bytes, Offsets, Sizes
 from kvstore.views import Views
 from kvstore_client.buffers.host import checked_size
 
+PageIds = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]  # in a group's array of rows
+
 _WIDEST_WORD_BYTES = 8  # a GPU's thread copies one word, so wide words take fewer threads
-_MOST_ARRAY_BYTES = 1 << 62  # NumPy and torch count an array's bytes in 63 bits
+_MAX_ARRAY_BYTES = 1 << 62  # NumPy and torch count an array's bytes in 63 bits
 
 
 class Axis(NamedTuple):
@@ -60,7 +64,7 @@ class Region(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    page: Region  # its first
+    page: Region  # its first page
     page_stride: int
     offset: int  # of its page, in a block
 
@@ -70,7 +74,7 @@ class _Group(NamedTuple):
 
     rows: Region  # in the cache: [row, *page]
     place: Region  # in one block: [layer, *page]
-    first_rows: Array  # each layer's page 0
+    first_rows: RowNumbers  # each layer's page 0
     rows_per_page: int
 
 
@@ -102,12 +106,12 @@ class PageMap:
         self._columns = [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
         self.index_bytes = self._first_rows.nbytes  # of `rows`, for each block
 
-    def rows(self, ids: Array) -> Array:
-        """The index for a `Copier`: for each of these pages, its row in each layer."""
-        rows: Array = ids[:, None] * self._rows_per_page + self._first_rows
+    def rows(self, ids: PageIds) -> RowNumbers:
+        """The index for a `PageCopier`: for each of these pages, its row in each layer."""
+        rows: RowNumbers = ids[:, None] * self._rows_per_page + self._first_rows
         return rows
 
-    def copier(self, stage: Any, rows: Any) -> "Copier":
+    def copier(self, stage: Any, rows: Any) -> "PageCopier":
         """`stage` has room for a run's bytes, and `rows` for its index.
 
         Both are arrays, or both are tensors on the layers' device.
@@ -118,9 +122,9 @@ class PageMap:
         for group, cache, columns in zip(self._groups, caches, self._columns, strict=True):
             place = Region(group.place.start, (blocks, *group.place.axes))
             copies.append((cache, rows[:, columns], view(stage, place, self._word)))
-        return Copier(stage, rows, copies)
+        return PageCopier(stage, rows, copies)
 
-    def views(self, ids: Array) -> Views:
+    def views(self, ids: PageIds) -> Views:
         """Every contiguous piece of these pages, in order. On the host only."""
         memory, starts, strides, sizes = self._pieces
         starts = ids[:, None] * strides + starts
@@ -136,7 +140,7 @@ class PageMap:
         return [_tensor_at(group.rows, self._word, self.layers[0].device) for group in self._groups]
 
     @cached_property
-    def _pieces(self) -> tuple[memoryview, Array, Array, Array]:
+    def _pieces(self) -> tuple[memoryview, Offsets, Offsets, Sizes]:
         """A view that spans all layers, and in it each piece's start, page stride and size."""
         starts, strides, sizes = np.array(
             [
@@ -163,11 +167,11 @@ class PageMap:
         return np.asarray(SimpleNamespace(__array_interface__=interface, owners=self.layers))
 
 
-class Copier:
+class PageCopier:
     """Copies between a stage and whichever pages are in `rows`. It can be used again and again."""
 
     def __init__(self, stage: Any, rows: Any, copies: list[tuple[Any, Any, Any]]) -> None:
-        """A copy is a group's array of rows, its part of the index, and its part of the stage."""
+        """`copies` has, for each group: its array of rows, its part of `rows`, and of the stage."""
         self.stage, self.rows, self._copies = stage, rows, copies
         self._torch: Any = None if isinstance(stage, np.ndarray) else sys.modules["torch"]
 
@@ -194,7 +198,7 @@ class Copier:
 
 
 def _checked_layer(layer: Any) -> Any:
-    """A new view, which still has this memory and shape if the caller's is given others."""
+    """A view of our own, which keeps this memory and shape even if the caller resizes theirs."""
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     if torch and isinstance(layer, torch.Tensor):
         if not (layer.is_cpu or layer.is_cuda):
@@ -214,7 +218,7 @@ def _checked_layer(layer: Any) -> Any:
 
 
 def _first_page(layer: Any) -> tuple[Region, int]:
-    """With as few axes as can be. Also returns the stride from one page to the next."""
+    """The layer's first page, with as few axes as can be, and the stride to the next page."""
     if isinstance(layer, np.ndarray):
         address, strides = layer.ctypes.data, layer.strides
     else:
@@ -229,7 +233,7 @@ def _first_page(layer: Any) -> tuple[Region, int]:
 
 
 def _joined(given: Iterable[Any]) -> list[_Layer]:
-    """A layer whose pages each go on where those of the last one end becomes a part of that one."""
+    """Merges neighbouring layers whose pages lie back to back, which makes for larger pieces."""
     layers: list[_Layer] = []
     offset = 0
     for page, page_stride in map(_first_page, given):
@@ -280,7 +284,7 @@ def _groups(layers: list[_Layer], pages: int) -> list[_Group]:
     lowest, highest = min(starts) + min(reach, 0), max(starts) + max(reach, 0)
     row_stride = math.gcd(page_stride, *(start - lowest for start in starts)) or _WIDEST_WORD_BYTES
     rows = Region(lowest, (Axis((highest - lowest) // row_stride + 1, row_stride), *page.axes))
-    if rows.size > _MOST_ARRAY_BYTES and (half := len(layers) // 2):
+    if rows.size > _MAX_ARRAY_BYTES and (half := len(layers) // 2):
         return _groups(layers[:half], pages) + _groups(layers[half:], pages)
     packed = [
         Axis(axis.length, math.prod(inner.length for inner in page.axes[n + 1 :]))
@@ -292,7 +296,7 @@ def _groups(layers: list[_Layer], pages: int) -> list[_Group]:
     return [_Group(rows, place, first_rows, page_stride // row_stride)]
 
 
-def _array_in(run: Array, region: Region, word: int) -> Array:
+def _array_in(run: Bytes, region: Region, word: int) -> Array:
     shape, strides = region.in_words(word)
     return np.ndarray(shape, f"<u{word}", run.data, region.start, strides)
 
@@ -306,7 +310,7 @@ def _tensor_in(run: Any, region: Region, word: int) -> Any:
 
 
 def _tensor_at(region: Region, word: int, device: Any) -> Any:
-    """It does not own its memory. A kernel can reach all of its device's, by the same addresses."""
+    """A tensor over a range of device addresses, which may span allocations. It owns nothing."""
     torch = sys.modules["torch"]
     size = 1 + sum((axis.length - 1) * axis.stride for axis in region.axes)
     storage = torch._C._construct_storage_from_data_pointer(region.start, device, size)

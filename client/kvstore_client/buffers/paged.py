@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore.arrays import Array
-from kvstore_client.buffers.page_map import PageMap
+from kvstore_client.buffers.page_map import PageIds, PageMap
 
 
 class Paged:
@@ -54,7 +53,7 @@ class Paged:
             raise ValueError(f"page {repeated[0]} is in the output more than once")
 
 
-def _checked_ids(given: Any, pages: int) -> Array:
+def _checked_ids(given: Any, pages: int) -> PageIds:
     """A copy, since the caller may change its own while a call is running."""
     ids = np.asarray(given)
     if ids.ndim != 1:

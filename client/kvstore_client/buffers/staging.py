@@ -19,32 +19,32 @@ from typing import Any
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, round_up, run_starts, total
+from kvstore.arrays import Hashes, Positions, Sizes, batches, round_up, run_starts, total
 from kvstore.protocol import SIZE
 from kvstore_client.buffers import channel
 from kvstore_client.buffers.channel import Stage, StreamPoint, channel_for
 from kvstore_client.buffers.host import Blocks, Scattered, as_blocks, check_count, checked_sizes
-from kvstore_client.buffers.page_map import Copier
+from kvstore_client.buffers.page_map import PageCopier, RowNumbers
 from kvstore_client.buffers.paged import Paged
 from kvstore_client.deadline import Deadline
 
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
 IN_PLACE_BYTES = 64 << 10  # pages in pieces this large are quicker to use in place than to stage
 
-_MOST_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
+_MAX_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
 
 # Sends or fills a stage, given its bytes and its blocks' sizes. Returns the blocks' hashes.
-Carry = Callable[[memoryview, list[int]], Array]
+MoveStage = Callable[[memoryview, list[int]], Hashes]
 
 
 class Staged(ABC):
     """Like `Blocks`, but its bytes can be reached only through `transfer`."""
 
-    sizes: Array
+    sizes: Sizes
 
     @abstractmethod
-    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
-        """Yields each run of `which`, with its hashes, once it is sure to arrive."""
+    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
+        """Yields each run of `which` with its hashes. A copy may be under way until `finish`."""
 
     def finish(self) -> None:  # noqa: B027
         """Once this returns, nothing touches the caller's memory."""
@@ -53,9 +53,9 @@ class Staged(ABC):
 class Subset:
     """Some of a batch's blocks, at increasing positions."""
 
-    def __init__(self, whole: "Batch", positions: Array) -> None:
+    def __init__(self, whole: "Batch", positions: Positions) -> None:
         self.whole, self.positions = whole, positions
-        self.sizes: Array = whole.sizes.take(positions)
+        self.sizes: Sizes = whole.sizes.take(positions)
 
 
 Batch = Blocks | Staged | Subset
@@ -90,7 +90,10 @@ class DeviceTensors:
 
 
 def capture(given: Any) -> Any:
-    """Anything not on a device is returned as it is. Call this on the caller's own thread."""
+    """Wraps tensors on a device as DeviceTensors, and returns anything else as it is.
+
+    Call it on the caller's own thread, since each thread has its own current stream.
+    """
     if (torch := sys.modules.get("torch")) is None:  # whoever has a tensor has imported it
         return given
     first = given.map.layers if isinstance(given, Paged) else given
@@ -109,23 +112,23 @@ def needs_staging(tensor: Any) -> bool:
 class HostPages(Staged):
     """A paged cache in host memory."""
 
-    def __init__(self, paged: Paged, sizes: Array, writable: bool) -> None:
+    def __init__(self, paged: Paged, sizes: Sizes, writable: bool) -> None:
         self.paged, self.sizes, self._writable = paged, sizes, writable
 
-    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
+    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
         pages, size = self.paged.map, self.paged.block_bytes
-        most = max(min(HOST_STAGE_BYTES // size, len(which)), 1)
-        rows, stage = pages.rows(self.paged.ids.take(which)), np.empty(most * size, np.uint8)
-        copier = pages.copier(stage, rows[:most].copy())
-        for start in range(0, len(rows), most):
-            if (count := min(most, len(rows) - start)) < most:
+        run_blocks = max(min(HOST_STAGE_BYTES // size, len(which)), 1)
+        rows, stage = pages.rows(self.paged.ids.take(which)), np.empty(run_blocks * size, np.uint8)
+        copier = pages.copier(stage, rows[:run_blocks].copy())
+        for start in range(0, len(rows), run_blocks):
+            if (count := min(run_blocks, len(rows) - start)) < run_blocks:
                 copier = pages.copier(stage, copier.rows[:count])
             copier.rows[:] = rows[run := slice(start, start + count)]
             if self._writable:
-                hashes = carry(stage.data, [size] * count)
+                hashes = move_stage(stage.data, [size] * count)
                 copier.scatter()
             else:
-                hashes = carry(copier.gather().data, [size] * count)
+                hashes = move_stage(copier.gather().data, [size] * count)
             yield run, hashes
 
 
@@ -139,17 +142,17 @@ class DeviceBlocks(Staged):
         self._channel = channel_for(tensors.device, writable)
         self._copies: list[Any] = []  # an event for each
 
-    def transfer(self, which: Array, carry: Carry) -> Iterator[tuple[slice, Array]]:
+    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
         runs = batches(self.sizes[which].astype(np.int64) + self._extra_bytes, channel.STAGE_BYTES)
-        return (self._fill if self._writable else self._send)(which, runs, carry)
+        return (self._fill if self._writable else self._send)(which, runs, move_stage)
 
     def finish(self) -> None:
         for event in self._copies:
             self._channel.wait(event)
 
     def _send(
-        self, which: Array, runs: Iterator[slice], carry: Carry
-    ) -> Iterator[tuple[slice, Array]]:
+        self, which: Positions, runs: Iterator[slice], move_stage: MoveStage
+    ) -> Iterator[tuple[slice, Hashes]]:
         self._ready.wait(self._deadline)
         for run in runs:
             stage = self._channel.take_stage(self._deadline)
@@ -157,24 +160,29 @@ class DeviceBlocks(Staged):
                 self._reserve(stage, sizes := self.sizes[which[run]])
                 self._start_copy(stage, which[run])
                 self._channel.wait(stage.copied)
-                hashes = carry(stage.array.data, sizes.tolist())
+                hashes = move_stage(stage.array.data, sizes.tolist())
             finally:
                 self._channel.give_back(stage)
             yield run, hashes
 
     def _fill(
-        self, which: Array, runs: Iterator[slice], carry: Carry
-    ) -> Iterator[tuple[slice, Array]]:
-        """While the caller's stream is busy, this fills idle stages, but leaves half to others."""
-        stages: deque[Stage] = deque()
-        filled: deque[tuple[slice, Array]] = deque()  # the run in each, and its hashes
+        self, which: Positions, runs: Iterator[slice], move_stage: MoveStage
+    ) -> Iterator[tuple[slice, Hashes]]:
+        """Receives runs into stages, and copies each to the device.
 
-        def copy_filled() -> Iterator[tuple[slice, Array]]:
+        No copy may start until the caller's stream is ready. Meanwhile this receives ahead into
+        more stages, but leaves half of them to other threads.
+        """
+        stages: deque[Stage] = deque()
+        filled: deque[tuple[slice, Hashes]] = deque()  # the run in each, and its hashes
+
+        def copy_filled() -> Iterator[tuple[slice, Hashes]]:
             while filled:
-                # Not left to our stream: a copy queued behind the caller's work could not be
-                # called off at the deadline.
+                # Wait here, and not in our stream. A copy queued behind the caller's work could
+                # not be cancelled, and would write to the tensors after the deadline.
                 self._ready.wait(self._deadline)
-                self._start_copy(stages[0], which[filled[0][0]])
+                run, _ = filled[0]
+                self._start_copy(stages[0], which[run])
                 self._channel.give_back(stages.popleft())
                 yield filled.popleft()
 
@@ -186,7 +194,7 @@ class DeviceBlocks(Staged):
                     stage = self._channel.take_stage(self._deadline)
                 stages.append(stage)
                 self._reserve(stage, sizes := self.sizes[which[run]])
-                filled.append((run, carry(stage.array.data, sizes.tolist())))
+                filled.append((run, move_stage(stage.array.data, sizes.tolist())))
                 if self._ready.reached or 2 * len(stages) >= channel.STAGES:
                     yield from copy_filled()
             yield from copy_filled()
@@ -194,20 +202,21 @@ class DeviceBlocks(Staged):
             for stage in stages:
                 self._channel.give_back(stage)
 
-    def _reserve(self, stage: Stage, sizes: Array) -> None:
+    def _reserve(self, stage: Stage, sizes: Sizes) -> None:
         self._channel.reserve(stage, total(sizes) + len(sizes) * self._extra_bytes)
 
-    def _start_copy(self, stage: Stage, which: Array) -> None:
+    def _start_copy(self, stage: Stage, which: Positions) -> None:
         work = self._prepare_copy(stage, which)
         stage.copied = self._channel.new_event()
         self._copies.append(stage.copied)
         self._channel.enqueue(work, stage.copied)
 
     @abstractmethod
-    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+    def _prepare_copy(self, stage: Stage, which: Positions) -> Callable[[], None]:
         """The work for our stream that copies these blocks to or from the stage."""
 
     def _move(self, nearer_caller: list[Any], nearer_host: list[Any]) -> None:
+        """Copies towards the caller's tensors in a get, and towards the host in a put."""
         targets, sources = nearer_caller, nearer_host
         if not self._writable:
             targets, sources = sources, targets
@@ -218,7 +227,7 @@ class DeviceBlocks(Staged):
 
 
 class DevicePages(DeviceBlocks):
-    """A paged cache. A run's index follows its blocks in the stage, so it too is pinned."""
+    """A paged cache. A run's row numbers follow its blocks in the stage, to share their copy."""
 
     def __init__(self, tensors: DeviceTensors, count: int, writable: bool, deadline: Deadline):
         super().__init__(tensors, writable, deadline)
@@ -226,14 +235,14 @@ class DevicePages(DeviceBlocks):
         self.sizes = _page_sizes(self._paged, count, writable)
         padding = round_up(self._paged.block_bytes, 8) - self._paged.block_bytes  # aligns the index
         self._extra_bytes = padding + self._paged.map.index_bytes
-        self._copiers: dict[int, Copier] = {}  # by the length of a run, which most runs share
+        self._copiers: dict[int, PageCopier] = {}  # by the length of a run, which most runs share
 
-    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+    def _prepare_copy(self, stage: Stage, which: Positions) -> Callable[[], None]:
         rows = self._paged.map.rows(self._paged.ids.take(which))
         stage.array[-rows.nbytes :] = rows.ravel().view(np.uint8)
         return partial(self._copy, stage.tensor, rows)
 
-    def _copy(self, host: Any, rows: Array) -> None:
+    def _copy(self, host: Any, rows: RowNumbers) -> None:
         if (copier := self._copiers.get(len(rows))) is None:
             scratch = self._channel.scratch(host.nbytes)
             index = scratch[-rows.nbytes :].view(sys.modules["torch"].int64).view(rows.shape)
@@ -260,10 +269,10 @@ class DeviceViews(DeviceBlocks):
             self._whole = given
             self.sizes = checked_sizes([given.nbytes // max(count, 1)] * count)
 
-    def _prepare_copy(self, stage: Stage, which: Array) -> Callable[[], None]:
+    def _prepare_copy(self, stage: Stage, which: Positions) -> Callable[[], None]:
         return partial(self._copy, stage.tensor, self._pieces(which))
 
-    def _pieces(self, which: Array) -> list[Any]:
+    def _pieces(self, which: Positions) -> list[Any]:
         """Views of bytes, contiguous and flat wherever that can be had."""
         if self._whole is None:
             blocks = map(self._blocks.__getitem__, which.tolist())
@@ -282,14 +291,16 @@ class DeviceViews(DeviceBlocks):
         if flat:
             self._move([pieces[n] for n in flat], [places[n] for n in flat])
         for piece, place in zip(pieces, places, strict=True):
-            if piece.ndim > 1:  # on its own, as it would slow the others to one kernel each
+            # A strided piece goes by itself. Among the flat ones, it would make torch give up its
+            # single kernel for the batch, and launch one for each.
+            if piece.ndim > 1:
                 self._move([piece], [place.view(piece.shape)])
         if not self._writable:
             self._move([scratch], [host])
         return None
 
 
-def _page_sizes(paged: Paged, count: int, writable: bool) -> Array:
+def _page_sizes(paged: Paged, count: int, writable: bool) -> Sizes:
     """Checks the pages for this call, and returns the size of each block."""
     check_count(paged, count)
     if writable:
@@ -305,12 +316,12 @@ def _checked_pieces(block: Any, device: Any) -> list[Any]:
 
 
 def _segments(piece: Any) -> list[Any]:
-    """A view such as `cache[:, block]` is a few contiguous ones."""
+    """Splits a strided view, such as `cache[:, block]`, into contiguous ones if they are few."""
     inner = piece
     while not inner.is_contiguous():
         inner = inner[0]
     outer = piece.shape[: piece.ndim - inner.ndim]
-    if not outer or math.prod(outer) > _MOST_SEGMENTS:
+    if not outer or math.prod(outer) > _MAX_SEGMENTS:
         return [_as_bytes(piece)]
     return [_as_bytes(piece[index]) for index in np.ndindex(outer)]
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from kvstore.arrays import Array, batches
+from kvstore.arrays import Hashes, Positions, batches
 from kvstore.views import Cursor, Views, pieces
 from kvstore_client.buffers.staging import Batch, Staged, Subset
 from kvstore_client.deadline import Deadline
@@ -29,12 +29,12 @@ def copy_from(memory: Views, deadline: Deadline) -> Move:
     return copy
 
 
-def move_and_hash(blocks: Batch, which: Array, move: Move) -> Iterator[tuple[slice, Array]]:
+def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
     """Yields each run of `which` that has been moved, with its hashes."""
     while isinstance(blocks, Subset):
         which, blocks = blocks.positions.take(which), blocks.whole
     if isinstance(blocks, Staged):
-        yield from blocks.transfer(which, partial(_carry, move))
+        yield from blocks.transfer(which, partial(_move_stage, move))
         return
     sizes = blocks.sizes.take(which)
     for run in batches(sizes, PIECE_BYTES):
@@ -46,7 +46,7 @@ def move_and_hash(blocks: Batch, which: Array, move: Move) -> Iterator[tuple[sli
         yield run, np.array([_move_large(views, move)], "<u8")
 
 
-def hash_all(blocks: Batch, which: Array, move: Move) -> Array:
+def hash_all(blocks: Batch, which: Positions, move: Move) -> Hashes:
     return np.concatenate([hashes for _, hashes in move_and_hash(blocks, which, move)])
 
 
@@ -60,7 +60,7 @@ def _move_large(block: Views, move: Move) -> int:
     return hasher.intdigest()
 
 
-def _carry(move: Move, stage: memoryview, sizes: list[int]) -> Array:
+def _move_stage(move: Move, stage: memoryview, sizes: list[int]) -> Hashes:
     """Moves a stage's blocks, which lie back to back, and returns their hashes."""
     bounds, hashes, moved = [0, *accumulate(sizes)], [], 0
     for start, stop in pairwise(bounds):

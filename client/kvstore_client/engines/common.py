@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys
-from kvstore.arrays import Array, batches
+from kvstore.arrays import Mask, batches
 from kvstore_client import Client
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     return Client(**options).forgiving()
 
 
-def in_calls(move: Callable[[Keys, Any], Array], keys: Keys, blocks: Any, sizes: Any) -> Array:
+def in_calls(move: Callable[[Keys, Any], Mask], keys: Keys, blocks: Any, sizes: Any) -> Mask:
     """Runs a client's `put` or `get_into` over all the blocks, until a call falls short."""
     moved = np.zeros(len(keys), bool)
     for run in batches(np.broadcast_to(sizes, len(keys)), CALL_BYTES):

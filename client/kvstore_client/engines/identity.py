@@ -78,7 +78,7 @@ def _visible_files(root: Path) -> Iterator[Path]:
 
 
 def _version(file: Path) -> tuple[int, ...]:
-    """What any write to a file changes. Its change time cannot be set back, as `mtime` can."""
+    """A value that any write changes. It has ctime, which unlike mtime cannot be set back."""
     stat = file.stat()
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -106,5 +106,5 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
-    # Such as a torch.dtype. One whose text holds an address causes misses, never a false hit.
+    # Such as a torch.dtype. A repr that holds an address only causes misses, never a false hit.
     return repr(value)

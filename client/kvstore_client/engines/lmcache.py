@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import Array
+from kvstore.arrays import Mask
 from kvstore_client.engines import common, identity
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class KVStorePlugin:
             layout=identity.digest({"lmcache": version("lmcache"), "engine": settings["engine"]}),
         )
         self._client = common.connect(settings, _REQUIRED)
-        # Apart, so that a lookup never waits behind bytes, nor a load behind a save.
+        # Separate pools, so that a lookup never waits behind a load, nor a load behind a save.
         self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
         self._loads = ThreadPoolExecutor(_READ_THREADS, "kvstore-load")
         self._writes = ThreadPoolExecutor(1, "kvstore-write")  # one, so that they stay in order
@@ -97,21 +97,22 @@ class KVStorePlugin:
         self,
         threads: ThreadPoolExecutor,
         names: list[str],
-        work: Callable[[Keys], Array],
+        work: Callable[[Keys], Mask],
         needs_all: bool = False,
     ) -> int:
         batch = next(self._batches)
         # A batch holds LMCache's memory, so it may not queue behind a frozen node for ever.
-        patience = self._client.deadline()
+        queue_deadline = self._client.deadline()
 
-        def run() -> Array:
-            # A chunk without a salt could come from any adapter.
+        def run() -> Mask:
+            # With lora="salted" only the salt names the adapter, so a chunk without one could
+            # have come from any of them.
             unnamed = self._needs_salt and not all(_model_and_salt(name)[1] for name in names)
-            if unnamed or patience.remaining_s <= 0:
+            if unnamed or queue_deadline.remaining_s <= 0:
                 return np.zeros(len(names), bool)
             return work(self._keys(names))
 
-        def complete(job: Future[Array]) -> None:
+        def complete(job: Future[Mask]) -> None:
             if error := job.exception():
                 log.warning("kvstore: a batch from LMCache failed: %r", error)
                 outcome = Completion(batch, False, repr(error), [False] * len(names))
@@ -137,7 +138,5 @@ def _model_and_salt(name: str) -> tuple[str, str]:
     return model, "".join(salt)
 
 
-def _mover(
-    move: Callable[[Keys, Any], Array], buffers: list[memoryview]
-) -> Callable[[Keys], Array]:
+def _mover(move: Callable[[Keys, Any], Mask], buffers: list[memoryview]) -> Callable[[Keys], Mask]:
     return lambda keys: common.in_calls(move, keys, buffers, [view.nbytes for view in buffers])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Protocol
 
-from kvstore.etcd import Access, Etcd
+from kvstore.etcd import Etcd, EtcdAccess
 from kvstore.protocol import join_address, split_address
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,10 @@ class EtcdCluster:
             raise ValueError("give etcd's login in KVSTORE_ETCD_USER and KVSTORE_ETCD_PASSWORD")
         if not slash:
             raise ValueError(f"etcd://{text} lacks the cluster's name: etcd://HOST:PORT/CLUSTER")
-        access = (os.environ.get(f"KVSTORE_ETCD_{field.name.upper()}") for field in fields(Access))
-        self._etcd = Etcd(endpoints, cluster, Access(*(value or None for value in access)))
+        access = (
+            os.environ.get(f"KVSTORE_ETCD_{field.name.upper()}") for field in fields(EtcdAccess)
+        )
+        self._etcd = Etcd(endpoints, cluster, EtcdAccess(*(value or None for value in access)))
 
     def updates(self, closed: threading.Event) -> Iterator[set[str]]:
         while not closed.is_set():

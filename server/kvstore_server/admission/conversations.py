@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvstore.arrays import Array
-from kvstore_server.index import Index
+from kvstore.arrays import Mask
+from kvstore_server.index import Index, Slots
 
 _MANY = 2
 
@@ -12,7 +12,8 @@ class ConversationEnds:
     """Knows which blocks end a stored conversation. The contract calls such a block a `tip`.
 
     A conversation grows from its last block, or from the one before if the last was partial. So
-    this counts each block's stored descendants, up to two. A shared system prompt has more.
+    this counts each block's stored descendants, up to two, and a block with fewer is an end. A
+    shared system prompt has many, so a put below it starts a new conversation.
     """
 
     def __init__(self, index: Index) -> None:
@@ -22,15 +23,16 @@ class ConversationEnds:
     def is_end(self, slot: int) -> bool:
         return slot != 0 and self._descendants.item(slot) < _MANY
 
-    def are_ends(self, slots: Array) -> Array:
-        ends: Array = (slots != 0) & (self._descendants.take(slots) < _MANY)
+    def are_ends(self, slots: Slots) -> Mask:
+        ends: Mask = (slots != 0) & (self._descendants.take(slots) < _MANY)
         return ends
 
-    def added(self, slots: Array) -> None:
+    def added(self, slots: Slots) -> None:
         """These new blocks came in one put, in prefix order."""
         if not len(slots):
             return
         self._descendants[slots] = _MANY
-        self._descendants[slots[-2:]] = (1, 0)[-len(slots[-2:]) :]
+        last_two = slots[-2:]
+        self._descendants[last_two] = (1, 0)[-len(last_two) :]
         parent = self._index.parent(slots.item(0))
         self._descendants[parent] = min(self._descendants.item(parent) + len(slots), _MANY)

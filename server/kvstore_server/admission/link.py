@@ -1,4 +1,4 @@
-"""The network link, as a resource."""
+"""The network link: how fast it is, and which clients' bytes cross it."""
 
 import ipaddress
 import math
@@ -42,5 +42,5 @@ def find_link(host: str) -> Link:
 
 
 def _has_hardware(interface: Path) -> bool:
-    """A container's interface, or a bridge of them, says 10 Gbit/s whatever is behind it."""
+    """Only then is its speed true. A container's interface says 10 Gbit/s whatever is behind it."""
     return (interface / "device").exists() or any(map(_has_hardware, interface.glob("lower_*")))

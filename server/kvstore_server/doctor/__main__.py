@@ -29,7 +29,8 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
         return
     try:
         exposure.check(settings)
-    except SetupError as error:  # only a warning, as the doctor has no flags to give these by
+    except SetupError as error:
+        # Only a warning: the node may get --tenants or --tls-cert, which the doctor does not take.
         yield Finding("security", "warn", "the node would not start as it is", str(error))
     folders = [drives.Folder(*drive) for drive in settings.drive]
     running = any(folder.in_use for folder in folders)
@@ -38,7 +39,7 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     yield host.huge_pages()
     yield host.open_files()
     if folders:
-        # A running node's events are among those in use.
+        # A running node's AIO events are already counted as in use, so it needs no more.
         parts = 0 if running else sum(len(share.settings.drive) for share in shares.values())
         yield (aio := host.kernel_aio(parts))
         yield from drives.examine(folders, measure=aio.status != "fail")

@@ -28,6 +28,8 @@ _UNFIT = {
 
 
 class Folder:
+    """One `--drive`, and what was found there."""
+
     def __init__(self, path: Path, size: int) -> None:
         self.path, self.size = path, size
         self.name = f"drive {path}"
@@ -36,7 +38,7 @@ class Folder:
         self.existing = next(p for p in (self.real, *self.real.parents) if os.path.exists(p))
         self.device = self.existing.stat().st_dev
         self.read_bytes_per_s = 0.0
-        self.held_bytes = 0
+        self.allocated_bytes = 0
         self.in_use = False
         self.refusal: SetupError | None = None
         try:
@@ -48,12 +50,12 @@ class Folder:
             self.refusal = Files(path).explain(error)
 
     @property
-    def in_sys(self) -> Path:
+    def sysfs_path(self) -> Path:
         return numa.SYS / f"dev/block/{os.major(self.device)}:{os.minor(self.device)}"
 
     def _inspect(self, folder: Path) -> None:
         ours = [folder / name for name in FILES if (folder / name).exists()]
-        self.held_bytes += sum(512 * path.stat().st_blocks for path in ours)
+        self.allocated_bytes += sum(512 * path.stat().st_blocks for path in ours)
         with contextlib.closing(Files(folder)) as files:
             try:
                 files.claim()
@@ -91,7 +93,7 @@ def _space(folder: Folder, neighbours: list[Folder]) -> Iterator[Finding]:
         found = f"it shares a device with {neighbours[0].path}, so it adds no speed"
         yield Finding(folder.name, "warn", found, "give one folder for each device")
         return
-    need = sum(max(other.size - other.held_bytes, 0) for other in neighbours)
+    need = sum(max(other.size - other.allocated_bytes, 0) for other in neighbours)
     if need > (free := shutil.disk_usage(folder.existing).free):
         found = f"its file system needs {show_size(need)} more, and {show_size(free)} is free"
         change = f"free some space, or give the drives on it {show_size(need - free)} less"
@@ -105,7 +107,7 @@ def _hardware(folder: Folder) -> Iterator[Finding]:
         found = f"it is on {kind}, which {_UNFIT[kind]}"
         yield Finding(folder.name, "warn", found, "mount a local drive there, with XFS or ext4")
     # The nearest PCIe device above the drive is its controller.
-    for port in folder.in_sys.resolve().parents:
+    for port in folder.sysfs_path.resolve().parents:
         with contextlib.suppress(OSError):  # not PCIe
             now, best = (
                 "{} x{}".format(

@@ -16,6 +16,7 @@ class Finding:
 
     @classmethod
     def refusal(cls, check: str, error: SetupError) -> Self:
+        """A failed check. The node words such an error as "cause; cure"."""
         cause, split, cure = str(error).rpartition("; ")
         return cls(check, "fail", cause, cure) if split else cls(check, "fail", cure)
 

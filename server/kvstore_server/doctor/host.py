@@ -18,7 +18,7 @@ PROC = Path("/proc")
 
 _PROCESS_BYTES = 200 << 20
 _ENOUGH_FILES = 16_384
-_EVENTS_A_DRIVE = (THREADS + 2) * 128
+_EVENTS_PER_DRIVE = (THREADS + 2) * 128
 _SAMPLE_BYTES = 4 << 20
 
 
@@ -47,14 +47,17 @@ def huge_pages() -> Finding:
     fd = shared_memory.create("doctor", _SAMPLE_BYTES)
     try:
         with shared_memory.attach_for_writing(fd):
-            mapped = _figure("self/smaps_rollup", "ShmemPmdMapped")
+            mapped = _proc_figure("self/smaps_rollup", "ShmemPmdMapped")
     finally:
         os.close(fd)
     if not mapped:
         change = "echo within_size > /sys/kernel/mm/transparent_hugepage/shmem_enabled"
         found = "a trial arena got none, which slows copies and drive transfers"
         return Finding("huge pages", "warn", found, change)
-    if idle := _figure("meminfo", "HugePages_Free") * _figure("meminfo", "Hugepagesize") << 10:
+    if (
+        idle := _proc_figure("meminfo", "HugePages_Free") * _proc_figure("meminfo", "Hugepagesize")
+        << 10
+    ):
         found = f"{show_size(idle)} is reserved and unused, and the node cannot use that pool"
         change = "lower vm.nr_hugepages, unless another program needs them"
         return Finding("huge pages", "warn", found, change)
@@ -72,7 +75,7 @@ def open_files() -> Finding:
 
 def kernel_aio(drives: int) -> Finding:
     """Each tenant's part of a drive counts as a drive."""
-    need = drives * _EVENTS_A_DRIVE
+    need = drives * _EVENTS_PER_DRIVE
     try:
         used, most = (int((PROC / "sys/fs" / n).read_text()) for n in ("aio-nr", "aio-max-nr"))
         found = f"the drives may need {need:,} events, and {most - used:,} are left"
@@ -85,6 +88,6 @@ def kernel_aio(drives: int) -> Finding:
         return Finding("kernel AIO", "fail", str(error), change)
 
 
-def _figure(file: str, name: str) -> int:
+def _proc_figure(file: str, name: str) -> int:
     match = re.search(rf"^{name}: +(\d+)", (PROC / file).read_text(), re.MULTILINE)
     return int(match[1]) if match else 0

@@ -1,4 +1,4 @@
-"""The link, against the drives behind it."""
+"""Whether the network link keeps up with the drives."""
 
 import ipaddress
 import math
@@ -13,7 +13,7 @@ from kvstore_server.settings import Settings
 
 
 def interfaces(listen: str) -> list[str]:
-    """Those that other hosts could reach the node through."""
+    """The network interfaces through which other hosts could reach the node."""
     host = _resolve(listen)
     everywhere = host is not None and host.is_unspecified
     return [

@@ -1,4 +1,4 @@
-"""Whether the node would run on the socket that its drives and links hang from."""
+"""Whether the node would run on the NUMA node that its drives and links are attached to."""
 
 import shlex
 
@@ -17,7 +17,7 @@ def examine(bound: int | None, folders: list[Folder], interfaces: list[str]) -> 
     if len(numa.nodes()) < 2:
         return Finding("NUMA", "ok", "this host has one node, so there is nothing to bind")
 
-    drives = {str(folder.path): numa.nodes_of(folder.in_sys) for folder in folders}
+    drives = {str(folder.path): numa.nodes_of(folder.sysfs_path) for folder in folders}
     devices = drives | {name: numa.nodes_of(numa.SYS / "class/net" / name) for name in interfaces}
     figures = {"devices": {name: sorted(nodes) for name, nodes in devices.items()}}
     far = {name: nodes for name, nodes in devices.items() if nodes - {bound}}

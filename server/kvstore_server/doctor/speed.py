@@ -1,4 +1,7 @@
-"""Times a file system as the node uses it, in a file with no name, which cannot be left behind."""
+"""Times a file system with the node's own kind of I/O.
+
+The test file has no name, so it cannot be left behind.
+"""
 
 import mmap
 import os
@@ -10,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Offsets
 from kvstore_server.flash.device import aio
 from kvstore_server.space import PAGE
 
@@ -42,7 +45,7 @@ def measure(folder: Path, most_bytes: int) -> Speed:
         limit = max(most_bytes // batch_bytes, 1) * batch_bytes
         os.posix_fallocate(fd, 0, limit)
 
-        def move(operation: int, length: int, offsets: Array) -> int:
+        def move(operation: int, length: int, offsets: Offsets) -> int:
             places = address + np.arange(len(offsets)) * length
             results = aio.transfer(operation, fd, places, np.full(len(offsets), length), offsets)
             if (code := -int(results.min())) > 0:

@@ -1,20 +1,24 @@
-"""Sorts the stretches of a request into kinds, by what may predict their return.
+"""Sorts the stretches of a request into *kinds*, by what may predict their reuse.
 
-Nothing here says how a kind behaves. That is learned from the traffic, in `returns.py`.
+A kind is a stretch's role and three rounded measures, packed into one number. Nothing here says how
+a kind behaves. That is learned from the traffic, in reuse.py.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+Kinds = NDArray[np.intp]
+Groups = NDArray[np.intp]  # for each kind, the number of a group that it belongs to
 
-# A request is up to four stretches, in this order.
+# The roles. A request is up to four stretches, in this order.
 SHARED = 0  # last used by some other request: a system prompt
-THREAD = 1  # last used by the request that this one continues
+CONTINUED = 1  # last used by the request that this one continues
 FRESH = 2  # never seen before
-TIP = 3  # the last fresh block, which the next turn may replace
+LAST = 3  # the last fresh block, which the next turn may replace
 
-_SHAPE = 4, 16, 40, 8  # role, standing, gap, growth
-_SHARED_STANDING = 8
+_SHAPE = _ROLES, _USE_LEVELS, _GAPS, _GROWTHS = 4, 16, 40, 8
+# Use levels below this count a conversation's turns. The rest count a prefix's sharers.
+_FIRST_SHARED_LEVEL = 8
 KINDS = int(np.prod(_SHAPE))
 
 
@@ -25,23 +29,29 @@ def kind_of(role: int, turn: int = 0, uses: int = 0, gap: int = 0, growth: int =
     those that shared the prefix. `gap` is the time since the last of them, and `growth` is the
     number of fresh blocks.
     """
-    if turn:
-        standing = turn if turn < 4 else min((turn * turn).bit_length() - 1, _SHARED_STANDING - 1)
-    else:
-        standing = _SHARED_STANDING + min(uses.bit_length(), 7)
-    gap, growth = min(gap.bit_length(), 39), min(growth.bit_length(), 7)
-    return ((role * 16 + standing) * 40 + gap) * 8 + growth
+    if not turn:
+        use_level = _FIRST_SHARED_LEVEL + min(uses.bit_length(), 7)
+    elif turn < 4:
+        use_level = turn
+    else:  # two levels for each doubling
+        use_level = min((turn * turn).bit_length() - 1, _FIRST_SHARED_LEVEL - 1)
+    gap, growth = min(gap.bit_length(), _GAPS - 1), min(growth.bit_length(), _GROWTHS - 1)
+    return ((role * _USE_LEVELS + use_level) * _GAPS + gap) * _GROWTHS + growth
 
 
-def traits(kinds: Array) -> tuple[Array, list[Array]]:
-    """Each kind's family, and its value of each trait. Kinds with a value in common share data."""
-    role, standing, gap, growth = np.unravel_index(kinds, _SHAPE)
-    outside = standing >= _SHARED_STANDING
-    family = np.where(role == TIP, 2, (role == FRESH) | ~outside)
-    group = 2 * family + outside
+def traits(kinds: Kinds) -> tuple[Groups, list[Groups]]:
+    """Each kind's family, and its group under each of four traits. A group pools its evidence.
+
+    The families are 0 for a shared prefix, 1 for a conversation or fresh blocks, and 2 for the last
+    block. The traits are the use level, the growth, the role and the gap.
+    """
+    role, use_level, gap, growth = np.unravel_index(kinds, _SHAPE)
+    shared = use_level >= _FIRST_SHARED_LEVEL
+    family = np.where(role == LAST, 2, (role == FRESH) | ~shared)
+    group = 2 * family + shared
     return family, [
-        family * 16 + standing,
-        group * 8 + growth,
-        role * 2 + outside,
-        group * 40 + gap,
+        family * _USE_LEVELS + use_level,
+        group * _GROWTHS + growth,
+        role * 2 + shared,
+        group * _GAPS + gap,
     ]

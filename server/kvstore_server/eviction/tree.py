@@ -2,40 +2,47 @@
 
 import numpy as np
 
-from kvstore.namespace import run_start
+from kvstore.namespace import route_depth
 from kvstore_server.index import Index
 
 STEP = 2**-10  # how far a block ranks below its parent
 _LONGEST_WALK = 1024
-_STEPS_A_CALL = 16
+_STEPS_PER_CALL = 16
 
 
-class Chains:
-    """Keeps a call that starts inside a chain from leaving the head below the tail."""
+class AncestorLifter:
+    """Keeps a chain's head ranked above its tail, when a call uses only the tail.
+
+    Raising the tail alone would have the head evicted first, which makes the tail useless. So the
+    ancestors are lifted too. Each step up takes a lookup, so each call earns only a few steps.
+    """
 
     def __init__(self, index: Index, step: float) -> None:
         self._index, self._step = index, step
-        self._allowance = 4 * _LONGEST_WALK  # steps; each takes a lookup
+        self._steps_left = 4 * _LONGEST_WALK
 
     def ceiling(self, slot: int, wanted: float, slack: float, *, new: bool) -> float:
-        """The highest rank for a block. Ancestors over `slack` below `wanted` are lifted first."""
+        """The highest rank, up to `wanted`, that keeps this block below its parent.
+
+        Ancestors that rank more than `slack` below `wanted` are lifted first.
+        """
         index = self._index
-        self._allowance = min(self._allowance + _STEPS_A_CALL, 4 * _LONGEST_WALK)
-        if not slot or not (above := index.parent(slot)):
+        self._steps_left = min(self._steps_left + _STEPS_PER_CALL, 4 * _LONGEST_WALK)
+        if not slot or not (parent := index.parent(slot)):
             return wanted
-        rank: float = index.rank.item(above)
+        rank: float = index.rank.item(parent)
         if rank >= wanted - slack:
             return rank - self._step
-        if self._allowance < _LONGEST_WALK:
+        if self._steps_left < _LONGEST_WALK:
             return rank - self._step if new else wanted
         stale: list[int] = []
-        # A client could make a loop of parents.
-        while above and index.rank.item(above) < wanted - slack and len(stale) < _LONGEST_WALK:
-            stale.append(above)
-            above = index.parent(above)
-        self._allowance -= len(stale)
-        if above:
-            wanted = min(wanted, index.rank.item(above) - self._step * (len(stale) + 1))
+        # The walk is bounded, since a client could send parents that form a loop.
+        while parent and index.rank.item(parent) < wanted - slack and len(stale) < _LONGEST_WALK:
+            stale.append(parent)
+            parent = index.parent(parent)
+        self._steps_left -= len(stale)
+        if parent:
+            wanted = min(wanted, index.rank.item(parent) - self._step * (len(stale) + 1))
         lifted = wanted + self._step * np.arange(1, len(stale) + 1)
         index.rank[stale] = np.maximum(index.rank[stale], lifted)
         return wanted
@@ -48,17 +55,17 @@ def rank_by_age(index: Index) -> float:
         return 0.0
     rank = index.rank[: parts[-1].stop]
     oldest, newest = rank[1:].min(), rank[1:].max()
-    above = np.zeros(len(rank), np.int32)
+    ancestor = np.zeros(len(rank), np.int32)
     for part in parts:
         rank[part] = (rank[part] - oldest) * (index.count / max(newest - oldest, 1)) // 1
-        above[part] = index.parents(part) * index.alive(part)
+        ancestor[part] = index.parents(part) * index.alive(part)
     # Pointer doubling: each pass lifts the ancestors twice as far up as the one before.
-    for doubling in range(32):  # a client could make a loop of parents
-        if not above.any():
+    for doubling in range(32):  # bounded, since parents could form a loop
+        if not ancestor.any():
             break
         for part in parts:
-            np.maximum.at(rank, above[part], rank[part] + STEP * 2**doubling)
-        above = above[above]
+            np.maximum.at(rank, ancestor[part], rank[part] + STEP * 2**doubling)
+        ancestor = ancestor[ancestor]
     return float(rank[1:].max())
 
 
@@ -77,7 +84,7 @@ def orphaned_share(
             break
         parents = index.parents(slots)
         depth = index.depth[slots]
-        lost = (parents == 0) & (depth != (0 if alone else run_start(depth)))
+        lost = (parents == 0) & (depth != (0 if alone else route_depth(depth)))
         orphaned += int(sizes[lost].sum())
         slots, sizes = parents[parents != 0], sizes[parents != 0]
     return orphaned / whole if whole else 0.0

@@ -11,7 +11,7 @@ import numpy as np
 from kvstore.arrays import Array, batches, total
 from kvstore_server.flash import read_order
 from kvstore_server.flash.device.drive import Drive
-from kvstore_server.flash.device.scheduler import LEAST_METERED_BYTES
+from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES
 from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.ram import Ram
@@ -128,7 +128,7 @@ class Loader:
         sizes, locations = self._index.size[slots], self._index.flash[slots]
         for drive, here in self._stripe.by_drive(slots):
             limit = min(
-                self._job_bytes, max(int(drive.read_bytes_per_s * _JOB_S), 2 * LEAST_METERED_BYTES)
+                self._job_bytes, max(int(drive.read_bytes_per_s * _JOB_S), 2 * MIN_METERED_BYTES)
             )
             small = here[sizes[here] < LARGE_BYTES]
             for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:

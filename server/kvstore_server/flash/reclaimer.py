@@ -76,12 +76,12 @@ class Reclaimer:
         step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_STEP_BYTES)
         step = step_bytes // drive.record_bytes
         if records.free < count:
-            limit = min(records.limit + step, drive.most_records)
+            limit = min(records.limit + step, drive.max_records)
             if limit > records.limit and space.used <= drive.data_bytes(limit):
                 await self._alone(drive, partial(self._grow_index, drive, limit))
         elif space.free < space.size // 8:
             limit = records.limit - step
-            if limit >= max(2 * (drive.block_count + count), drive.least_records):
+            if limit >= max(2 * (drive.block_count + count), drive.min_records):
                 await self._alone(drive, partial(self._shrink_index, drive, limit))
 
     async def _grow_index(self, drive: Drive, limit: int) -> bool:
@@ -109,10 +109,10 @@ class Reclaimer:
                 return not drive.fault and await work()
             finally:
                 drive.keep_spare()
-                drive.clearing = False
+                drive.compacting = False
                 self._writes_changed.notify()
 
-        drive.clearing = True
+        drive.compacting = True
         task = self._tasks.start(run())
         while drive.responsive and not task.done():
             await asyncio.wait([task], timeout=STALLED_S / 4)

@@ -91,8 +91,8 @@ class Recovery:
         """As before, unless the drive has shrunk or the index file is mostly blank."""
         drive, count = self._drive, self._loaded
         fitting = drive.size // (self._loaded_bytes // max(count, 1) + drive.record_bytes)
-        limit = min(self._files.record_limit, fitting, drive.most_records)
-        return max(2 * count if count < limit // 4 else limit, drive.least_records)
+        limit = min(self._files.record_limit, fitting, drive.max_records)
+        return max(2 * count if count < limit // 4 else limit, drive.min_records)
 
     def _number(self, limit: int) -> RecordAllocator:
         """Moves records from beyond the limit to blanks. A crash meanwhile leaves duplicates."""

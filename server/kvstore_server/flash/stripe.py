@@ -128,7 +128,7 @@ class Stripe:
         """Frees the space of dead blocks whose readers have them in RAM. Returns the others."""
         slots = self.dead(slots)
         for drive, which in list(self.by_drive(slots)):
-            if not drive.clearing:  # or it may be moving them
+            if not drive.compacting:  # or it may be moving them
                 self._free(slots[which][self.index.ram[slots[which]] >= 0])
         return self.dead(slots)
 

@@ -10,7 +10,7 @@ from kvstore.arrays import Array, batches, round_up, run_starts
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
-from kvstore_server.flash.device.scheduler import Kind
+from kvstore_server.flash.device.scheduler import Operation
 from kvstore_server.flash.device.stale import inside
 from kvstore_server.flash.device.transfers import aligned_buffer, write_runs
 from kvstore_server.flash.format import layout
@@ -47,7 +47,7 @@ class Wiper:
                 await self._survey()
             done = await self._wipe_holes()
             await drive.fence.unwatch()
-            await drive.must(partial(drive.files.sync, layout.DATA))
+            await drive.run_or_fail(partial(drive.files.sync, layout.DATA))
         self._promises -= 1
         # A write that failed has not replaced what was there.
         if done := done and failed_writes == drive.fence.failed_writes:
@@ -56,12 +56,14 @@ class Wiper:
 
     async def _note(self) -> None:
         async with self._noting:
-            await self._drive.must(partial(self._drive.files.note_erasure, self._promises > 0))
+            await self._drive.run_or_fail(
+                partial(self._drive.files.note_erasure, self._promises > 0)
+            )
 
     async def _survey(self) -> None:
         """Nothing says what earlier runs left behind, so all that they wrote is suspect."""
         drive, start = self._drive, 0
-        while extents := await drive.must(partial(drive.files.written_extents, start)):
+        while extents := await drive.run_or_fail(partial(drive.files.written_extents, start)):
             drive.stale.mark(*np.array(extents).T)
             start = extents[-1][1]
         self._surveyed = True
@@ -101,7 +103,7 @@ class Wiper:
             starts, ends = starts[left], ends[left]
             work = partial(_overwrite, drive.files, starts, ends, drive.fence.taken())
             count = 2 * int(round_up(ends - starts, PAGE).sum())  # read, and then written
-            wiped: Wiped | None = await drive.io(Kind.WRITE, count, work)
+            wiped: Wiped | None = await drive.try_run(Operation.WRITE, count, work)
         if wiped:
             drive.count_upkeep(wiped.written_bytes, wiped.read_bytes)
         return bool(wiped and wiped.whole)

@@ -39,11 +39,13 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def abstract_name() -> str:
+    """A new name for a Unix socket that has no file."""
     return f"@kvstore-{secrets.token_hex(16)}"
 
 
 @contextlib.contextmanager
 def listen_locally(name: str) -> Iterator[socket.socket]:
+    """Listens on a Unix socket: a path, or `@` and an abstract name."""
     path = None if name.startswith("@") else Path(name)
     with socket.socket(socket.AF_UNIX) as sock, socket.socket(socket.AF_UNIX) as probe:
         try:

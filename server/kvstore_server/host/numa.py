@@ -20,7 +20,7 @@ _WORD_BITS = 64
 
 
 def nodes() -> list[int]:
-    """Those with cores, so not a GPU's or an expander's memory. A kernel without NUMA has none."""
+    """The NUMA nodes that have cores, so not a GPU's memory. A kernel without NUMA has none."""
     listing = SYS / "devices/system/node/has_cpu"
     return sorted(_numbers(listing)) if listing.exists() else []
 
@@ -45,7 +45,7 @@ def available_bytes(node: int) -> int:
 
 
 def nodes_of(device: Path) -> set[int]:
-    """For a folder under /sys. An array, a bond or a multipath drive may be on several."""
+    """The NUMA nodes of a device in /sys. A RAID array, a bond or the like may have several."""
     device = device.resolve()
     if (device / "partition").exists():
         device = device.parent
@@ -59,7 +59,7 @@ def nodes_of(device: Path) -> set[int]:
 
 
 def bind(node: int) -> None:
-    """Call before the arena is made. Later threads inherit both the cores and the memory."""
+    """Keeps this process's threads and memory on one NUMA node. Call it before making the arena."""
     cores = usable_cores(node)
     for thread in os.listdir("/proc/self/task"):  # NumPy has started some already
         with contextlib.suppress(ProcessLookupError):
@@ -67,7 +67,7 @@ def bind(node: int) -> None:
 
     mask = (ctypes.c_ulong * (node // _WORD_BITS + 1))()
     mask[-1] = 1 << node % _WORD_BITS
-    bits = len(mask) * _WORD_BITS + 1  # the kernel leaves out the last
+    bits = len(mask) * _WORD_BITS + 1  # set_mempolicy ignores the last bit that it is told of
     arguments = _SET_MEMPOLICY[platform.machine()], _MPOL_BIND, ctypes.addressof(mask), bits
     if ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, arguments)):
         # A page comes from the node of the core that first touches it, so little is lost.

@@ -17,31 +17,33 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Room(NamedTuple):
+class FreeMemory(NamedTuple):
     free_bytes: int
-    place: str
+    place: str  # for messages, such as "on this host"
     cure: str = "lower --ram"
 
 
-class _Version(NamedTuple):
+class _CgroupFiles(NamedTuple):
     limits: tuple[str, ...]
     usage: str
     cache: tuple[str, str]  # counted in the usage, but given back on demand
 
 
-# With no swap, a process over memory.high is held back for good.
-_V2 = _Version(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
-_V1 = _Version(
+# memory.high counts as a limit too: with no swap, the kernel throttles a process over it for good.
+_V2 = _CgroupFiles(
+    ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
+)
+_V1 = _CgroupFiles(
     ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
     ("total_active_file", "total_inactive_file"),
 )
 
 
-def tightest(numa_node: int | None = None) -> Room:
-    rooms = [Room(psutil.virtual_memory().available, "on this host"), *_cgroup_rooms()]
+def tightest(numa_node: int | None = None) -> FreeMemory:
+    rooms = [FreeMemory(psutil.virtual_memory().available, "on this host"), *_cgroup_rooms()]
     if numa_node is not None:
-        rooms.append(Room(numa.available_bytes(numa_node), f"on NUMA node {numa_node}"))
+        rooms.append(FreeMemory(numa.available_bytes(numa_node), f"on NUMA node {numa_node}"))
     return min(rooms)
 
 
@@ -54,7 +56,7 @@ def require(ram_bytes: int, numa_node: int | None = None) -> None:
         )
 
 
-def _cgroup_rooms() -> Iterator[Room]:
+def _cgroup_rooms() -> Iterator[FreeMemory]:
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)
         if controllers in ("", "memory"):
@@ -64,17 +66,17 @@ def _cgroup_rooms() -> Iterator[Room]:
                 yield from _rooms(CGROUPS / controllers / group, _V1 if controllers else _V2)
 
 
-def _rooms(group: Path, version: _Version) -> Iterator[Room]:
-    for name in version.limits:
+def _rooms(group: Path, files: _CgroupFiles) -> Iterator[FreeMemory]:
+    for name in files.limits:
         try:
             limit = (group / name).read_text().strip()
-            usage = int((group / version.usage).read_text())
+            usage = int((group / files.usage).read_text())
             stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
         except (FileNotFoundError, PermissionError):
             continue
         if limit != "max":
-            held = usage - sum(int(stat[key]) for key in version.cache)
-            yield Room(
+            held = usage - sum(int(stat[key]) for key in files.cache)
+            yield FreeMemory(
                 max(int(limit) - held, 0),
                 f"under the container's or service's limit of {show_size(int(limit))}",
                 "raise that limit, or lower --ram",

@@ -19,6 +19,7 @@ class Certificate:
         self.replace(chain, key, client_ca)
 
     def for_grpc(self) -> grpc.ServerCredentials:
+        """gRPC calls `changed` for each new connection, and so follows `replace`."""
         given = self._for_grpc
 
         def changed() -> Any:
@@ -35,7 +36,7 @@ class Certificate:
         context.num_tickets = 0
         try:
             with _as_file(chain) as chain_file, _as_file(key) as key_file:
-                context.load_cert_chain(chain_file, key_file, _no_passphrase)
+                context.load_cert_chain(chain_file, key_file, _refuse_passphrase)
         except OSError as error:
             mismatch = getattr(error, "reason", "") == "KEY_VALUES_MISMATCH"
             cause = "do not belong together" if mismatch else "are not a certificate and key in PEM"
@@ -55,7 +56,7 @@ class Certificate:
 
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` loads only from paths, and the real files may hang. This one is in memory."""
+    """A path to these bytes in memory. `ssl` loads only from paths, and the real ones may hang."""
     with open(os.memfd_create("pem"), "wb") as file:
         file.write(content)
         file.flush()
@@ -70,5 +71,5 @@ def _suits_grpc(chain: bytes) -> bool:
     return isinstance(key, rsa.RSAPublicKey | ec.EllipticCurvePublicKey)
 
 
-def _no_passphrase() -> NoReturn:
+def _refuse_passphrase() -> NoReturn:
     raise SetupError("--tls-key has a passphrase; remove it with `openssl pkey`")

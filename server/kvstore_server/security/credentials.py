@@ -20,7 +20,7 @@ from kvstore_server.settings import Settings, unreadable
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 0.5
+_POLL_S = 0.5
 _SLOW_S = 10.0
 
 
@@ -47,9 +47,9 @@ class Credentials:
         if certificate := self.certificate:
             await self._tls.follow(certificate.replace)
 
-    async def follow_tenants(self, take_up: Callable[[TenantsFile], None]) -> None:
+    async def follow_tenants(self, on_change: Callable[[TenantsFile], None]) -> None:
         if path := self._settings.tenants:
-            await self._tenants.follow(lambda raw: take_up(tenants.parse(path, raw)))
+            await self._tenants.follow(lambda raw: on_change(tenants.parse(path, raw)))
 
 
 class _FileGroup:
@@ -64,17 +64,17 @@ class _FileGroup:
         self._last_read = await self._versions()  # first, so that no change is missed
         return [await _read(path, flag) for flag, path in self._paths.items()]
 
-    async def follow(self, take_up: Callable[..., None]) -> None:
-        """Calls `take_up` with the files' contents after each change."""
+    async def follow(self, on_change: Callable[..., None]) -> None:
+        """Calls `on_change` with the files' contents after each change."""
         loop, seen = asyncio.get_running_loop(), None
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_S)
             warning = loop.call_later(_SLOW_S, self._warn_of_hang)
             try:
                 before, seen = seen, await self._versions()
-                # A file that changed since the last look may be half written.
+                # Wait until two polls agree, since a file that just changed may be half written.
                 if seen == before != self._last_read:
-                    take_up(*await self.read())
+                    on_change(*await self.read())
                     log.info("took up the change to %s", self._names)
             except SetupError as error:
                 log.error("%s; keeping what was read before", error)
@@ -85,6 +85,7 @@ class _FileGroup:
         log.warning("reading %s hangs; keeping what was read before", self._names)
 
     async def _versions(self) -> object:
+        """A value that changes whenever one of the files does, or whether it can be found."""
         try:
             stats = [await aiofiles.os.stat(path) for path in self._paths.values()]
         except OSError as error:

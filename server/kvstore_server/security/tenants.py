@@ -40,6 +40,8 @@ Tokens = Annotated[
 
 
 class _Table(BaseModel):
+    """A TOML table, whose keys may have any case, and hyphens for underscores."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -50,12 +52,13 @@ class _Table(BaseModel):
         spelled = respelled(table)
         if len(spelled) < len(table):
             raise ValueError("it gives one key under two spellings; keep one")
-        if spelled.keys() - cls.model_fields.keys():  # not named, as it may be a misplaced token
+        # The message does not quote the key, which could be a token in the wrong place.
+        if spelled.keys() - cls.model_fields.keys():
             raise ValueError(f"it has a key that is none of {', '.join(cls.model_fields)}")
         return spelled
 
 
-class Entry(_Table):
+class TenantEntry(_Table):
     token: Tokens = Field(repr=False)
     ram: Size | None = None
     flash: Size | None = None
@@ -65,7 +68,7 @@ class Entry(_Table):
 
 class TenantsFile(_Table):
     admin_token: Tokens = Field([], repr=False)
-    tenants: dict[str, Entry] = Field(min_length=1, max_length=64)
+    tenants: dict[str, TenantEntry] = Field(min_length=1, max_length=64)
 
     @model_validator(mode="after")
     def _distinct(self) -> "TenantsFile":
@@ -103,6 +106,7 @@ class Share:
 
 
 def divide(node: Settings, file: TenantsFile | None) -> dict[str, Share]:
+    """Each tenant's share, by name. With no tenants file, the one tenant "" has the whole node."""
     if file is None:
         return {"": Share(node)}
     entries = file.tenants
@@ -162,7 +166,7 @@ def growth(share: Share) -> int:
 
 
 def _split(key: str, whole: int, asked: Mapping[str, int | None]) -> dict[str, int]:
-    """Those without a quota get equal shares of the rest."""
+    """Divides `whole` by the tenants' quotas. Those without one get equal shares of the rest."""
     given = [size for size in asked.values() if size is not None]
     if sum(given) > whole:
         raise SetupError(

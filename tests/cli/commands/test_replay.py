@@ -81,7 +81,7 @@ def test_a_wrong_byte_fails_the_command(invoke, write_trace, start_node, connect
 
 def test_only_an_unbroken_leading_run_counts(start_node, monkeypatch):
     monkeypatch.setattr(engine, "_WINDOW_BYTES", 3 * 64)
-    worker, keys = engine.Engine(start_node().address, 64), SPACE.keys(range(10))
+    worker, keys = engine.StandInEngine(start_node().address, 64), SPACE.keys(range(10))
     with worker.client as client:
         assert [worker.serve(keys).hits for _ in range(2)] == [0, 10]
         client.delete(keys[7:8])
@@ -101,14 +101,14 @@ def test_keys_keep_their_parents(write_trace):
 
 
 def test_it_stops_when_the_node_dies(invoke, write_trace, start_node, monkeypatch):
-    node, serve, served = start_node(), engine.Engine.serve, []
+    node, serve, served = start_node(), engine.StandInEngine.serve, []
 
     def kill_and_serve(self, keys):
         node.kill()
         served.append(keys)
         return serve(self, keys)
 
-    monkeypatch.setattr(engine.Engine, "serve", kill_and_serve)
+    monkeypatch.setattr(engine.StandInEngine, "serve", kill_and_serve)
     result = invoke("replay", write_trace(SHORT), "--target", node.address)
     assert f"no node answers at {node.address}" in str(result.exception)
     assert len(served) == 1

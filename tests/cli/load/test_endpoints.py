@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from kvstore import Keys, Namespace
-from kvstore_cli.load import paper, runs
-from kvstore_cli.load.http_sender import Asking, HttpSender
+from kvstore_cli.load import paper, setups
+from kvstore_cli.load.http_sender import HttpSender, RequestTemplate
 from kvstore_cli.load.records import GAVE_UP, Log
 from kvstore_cli.load.users import Request
 from tests.cli.load.fake_engine import event, whole_reply
@@ -51,9 +51,9 @@ def test_the_runs_blocks_are_cleared_if_the_token_may(
 ):
     node = start_node(*secrets.tenants)
     monkeypatch.setenv("KVSTORE_TOKEN", getattr(secrets, token))
-    monkeypatch.setattr(runs, "_SAVE_S", 0)
+    monkeypatch.setattr(setups, "_SAVE_S", 0)
     client, report = connect(node, token=secrets.a), {"steps": [{}]}
-    real = runs.Real([f"{start_engine().url}/v1"], [], None, node.address)
+    real = setups.RealEngines([f"{start_engine().url}/v1"], [], None, node.address)
     with real.running(replace(paper.WORKLOAD, context_tokens=100, turn_tokens=8), report, print):
         salts = report["salt"], "a user's"
         keys = Keys.join(Namespace("tiny", "uint8", 1, salt=salt).keys([1]) for salt in salts)
@@ -64,8 +64,8 @@ def test_the_runs_blocks_are_cleared_if_the_token_may(
 
 def ask(engine, count=1, latency_s=30):
     workload = replace(paper.WORKLOAD, context_tokens=100, turn_tokens=8, latency_s=latency_s)
-    sender, log = HttpSender(Asking(workload, 0)), Log()
-    sender.aim(f"{engine.url}/v1")
+    sender, log = HttpSender(RequestTemplate(workload, 0)), Log()
+    sender.set_url(f"{engine.url}/v1")
     sender.submit([Request(time.monotonic(), 0, user, 0) for user in range(count)])
     while len(log.samples) < count:
         time.sleep(0.01)

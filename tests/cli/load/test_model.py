@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from benchmarks import load_fit
 from kvstore_cli.load import paper
 from kvstore_cli.load.gpu import Gpu, GpuModel
-from kvstore_cli.load.users import Crowd, Request
+from kvstore_cli.load.users import Request, Users
 
 WORKLOAD, MODEL = paper.WORKLOAD, GpuModel()
 
 
 def crowd_requests(users, engines, seconds, seed=0):
-    crowd = Crowd(WORKLOAD, engines, seed)
+    crowd = Users(WORKLOAD, engines, seed)
     crowd.join(users, 0)
     return crowd.requests(0, seconds / 3) + crowd.requests(seconds / 3, seconds)
 
@@ -61,8 +61,8 @@ def test_a_gpu_computes_only_what_it_neither_kept_nor_loaded():
     gpu.advance(100)
     cold, warm = jobs
     assert cold.first_token == pytest.approx(MODEL.prefill_s(0, cold.prompt_tokens), rel=0.05)
-    assert warm.own_tokens == cold.prompt_tokens // 256 * 256
-    rest_s = MODEL.prefill_s(warm.own_tokens + 2048, warm.prompt_tokens) + MODEL.decode_s(0)
+    assert warm.gpu_hit_tokens == cold.prompt_tokens // 256 * 256
+    rest_s = MODEL.prefill_s(warm.gpu_hit_tokens + 2048, warm.prompt_tokens) + MODEL.decode_s(0)
     assert warm.sample().first_token_s == pytest.approx(0.25 + rest_s)
     assert sum(tokens for _, tokens in output) == 2 * WORKLOAD.reply_tokens
 

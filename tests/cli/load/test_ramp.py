@@ -8,13 +8,13 @@ import pytest
 
 from kvstore_cli.load import figures, paper
 from kvstore_cli.load.ramp import Ramp, extended
-from kvstore_cli.load.records import Log, Reading, Sample, Transfer, Window
+from kvstore_cli.load.records import Log, Sample, Snapshot, StepRecord, TimedTransfer
 
 
 def window(samples, transfers=(), busy_ms=100):
     cpu = Counter(cpu_busy_ms=busy_ms, cpu_idle_ms=1000 - busy_ms)
-    readings = [Reading(0, Counter()), Reading(10, cpu)]
-    return Window(1, 0, 10, Log(samples, [], list(transfers)), 0, readings)
+    snapshots = [Snapshot(0, Counter()), Snapshot(10, cpu)]
+    return StepRecord(1, 0, 10, Log(samples, [], list(transfers)), 0, snapshots)
 
 
 class Side:
@@ -70,9 +70,9 @@ def test_failures_count_as_slow_and_cannot_hide_behind_the_median():
 
 def test_traffic_is_spread_over_the_time_that_it_took():
     transfers = (
-        Transfer(-1, 1, 200, 0, 4),
-        Transfer(0.5, 2.5, 800, 0, 10),
-        Transfer(5, 6, 0, 100, 1),
+        TimedTransfer(-1, 1, 200, 0, 4),
+        TimedTransfer(0.5, 2.5, 800, 0, 10),
+        TimedTransfer(5, 6, 0, 100, 1),
     )
     traffic = figures.step_figures(window([], transfers), 1)["traffic"]
     assert (traffic["average_bytes_per_s"], traffic["peak_bytes_per_s"]) == (100, 400)

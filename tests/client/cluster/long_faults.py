@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvstore.etcd import Access, Etcd
+from kvstore.etcd import Etcd, EtcdAccess
 from kvstore_client import Client
 from tests.blocks import eventually
 from tests.client.cluster.load import CONTENT, KEPT, Load
@@ -125,7 +125,7 @@ def test_a_rolling_restart_onto_new_addresses(nodes, client):
 def test_etcd_hangs_dies_and_returns_empty(nodes, client, etcd):
     def registered():
         with contextlib.suppress(ConnectionError):
-            return Etcd(etcd.address, "default", Access()).members()[0]
+            return Etcd(etcd.address, "default", EtcdAccess()).members()[0]
 
     with Load(client(1)) as load:
         etcd.process.send_signal(signal.SIGSTOP)

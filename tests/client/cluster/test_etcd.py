@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from kvstore.etcd import Access, Etcd
+from kvstore.etcd import Etcd, EtcdAccess
 from kvstore_client import Client
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import EtcdServer, free_port, scattered, sees, start_nodes
@@ -18,14 +18,14 @@ def listed(etcd):
 def test_nodes_come_and_go_and_all_outlive_etcd(tmp_path, stack):
     server = stack.enter_context(EtcdServer(tmp_path / "etcd"))
     endpoints = f"127.0.0.1:{free_port()},{server.address}"
-    flags, etcd = [f"--etcd={endpoints}", "--cluster=kv"], Etcd(endpoints, "kv", Access())
+    flags, etcd = [f"--etcd={endpoints}", "--cluster=kv"], Etcd(endpoints, "kv", EtcdAccess())
     client = stack.enter_context(Client(f"etcd://{endpoints}/kv", timeout=20))
     keys, blocks = scattered(50, "etcd"), contents(50, KIB)
     assert not client.put(keys, blocks).any()
     assert [node["up"] for node in client.stats().values()] == [False]
     eventually(lambda: listed(etcd) == set())
     etcd.register("not an address", "", 60)
-    Etcd(endpoints, "kv2", Access()).register("127.0.0.1:1", "", 60)
+    Etcd(endpoints, "kv2", EtcdAccess()).register("127.0.0.1:1", "", 60)
 
     nodes = start_nodes(stack, [flags] * 2)
     sees(client, nodes, 8)  # sooner than the watch is renewed
@@ -59,7 +59,7 @@ def test_tls_and_a_login(tmp_path, stack, certificate, monkeypatch):
     server = stack.enter_context(
         EtcdServer(tmp_path / "etcd", *tls, "--client-cert-auth", "--bcrypt-cost=4", scheme="https")
     )
-    admin = Etcd(server.address, "default", Access(cert, cert, key))
+    admin = Etcd(server.address, "default", EtcdAccess(cert, cert, key))
     eventually(lambda: listed(admin) == set())
     admin._call("auth/user/add", name="root", password="secret")
     admin._call("auth/role/add", name="root")
@@ -81,4 +81,4 @@ def test_tls_and_a_login(tmp_path, stack, certificate, monkeypatch):
         ({"cert": None, "key": None}, "etcd at"),
     ]:
         with pytest.raises(ConnectionError, match=cause):
-            Etcd(server.address, "default", Access(**settings | wrong)).members()
+            Etcd(server.address, "default", EtcdAccess(**settings | wrong)).members()

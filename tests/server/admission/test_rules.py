@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvstore_server.admission.gate import Gate, Resource
-from kvstore_server.flash.device.scheduler import Meter
+from kvstore_server.flash.device.scheduler import BandwidthMeter
 from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue, due_time
 
 CAPACITY = 1e9
@@ -102,7 +102,7 @@ def test_the_retry_hint_says_when_the_gate_reopens():
 
 
 def test_the_meter_follows_a_slowdown_but_not_a_hiccup():
-    meter, now = Meter(None), 0.0
+    meter, now = BandwidthMeter(None), 0.0
 
     def transfer(seconds, times=1):
         nonlocal now
@@ -118,7 +118,7 @@ def test_the_meter_follows_a_slowdown_but_not_a_hiccup():
 
 
 def test_the_meter_counts_overlapping_transfers_once_and_keeps_to_the_limit():
-    meter, limited = Meter(None), Meter(1e6)
+    meter, limited = BandwidthMeter(None), BandwidthMeter(1e6)
     for each in meter, limited:
         each.record(10**7, 0.5, 1.0, alone=False)
         each.record(10**7, 0.0, 2.0, alone=True)

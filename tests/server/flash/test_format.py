@@ -68,11 +68,13 @@ def test_version_1_has_the_documented_layout(version_1, folders):
 
 def later_format(folder):
     for name in layout.FILES:
-        patch(folder / name, 0, layout.sealed(layout.LABEL.pack(layout.MAGIC, 2, bytes(16))))
+        patch(folder / name, 0, layout.with_check(layout.LABEL.pack(layout.MAGIC, 2, bytes(16))))
 
 
 def half_upgraded(folder):
-    patch(folder / layout.INDEX, 0, layout.sealed(layout.LABEL.pack(layout.MAGIC, 2, bytes(16))))
+    patch(
+        folder / layout.INDEX, 0, layout.with_check(layout.LABEL.pack(layout.MAGIC, 2, bytes(16)))
+    )
 
 
 def later_label_layout(folder):

@@ -227,7 +227,8 @@ def test_a_block_too_large_for_any_drive_stays_in_ram(direct):
 
 @pytest.mark.parametrize("size", [512, 64 * KIB])
 def test_the_write_budget_holds_across_restarts_until_the_next_day(direct, monkeypatch, size):
-    monkeypatch.setattr("kvstore_server.flash.device.drive.time", lambda: 1e9)
+    now = 1e9
+    monkeypatch.setattr("kvstore_server.stores.time", lambda: now)
     node, written = direct(drive_write_budget="2MiB"), 0
     for batch in range(8):
         node.restart()
@@ -237,7 +238,7 @@ def test_the_write_budget_holds_across_restarts_until_the_next_day(direct, monke
         assert all(hits(node, keys, size))
         written += written_bytes(node)
     assert 1.7 * MIB < written <= 2 * MIB
-    monkeypatch.setattr("kvstore_server.flash.device.drive.time", lambda: 1e9 + 86_400)
+    now += 86_400
     assert node.flush()
     node.crash()
     assert all(hits(node, keys, size))

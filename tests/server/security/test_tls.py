@@ -188,7 +188,7 @@ def test_a_trickle_gives_a_client_its_turn_to_look_at_its_deadline(secrets):
             with contextlib.suppress(BlockingIOError):
                 client.send(b".")
                 break
-        framing.set_patience(client, 0.05)
+        framing.set_timeouts(client, 0.05)
         with pytest.raises(BlockingIOError):
             client.send(bytes(256 * KIB))
 

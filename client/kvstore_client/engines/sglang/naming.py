@@ -47,7 +47,8 @@ _DRAFT = (
 def namespace(config: Any, revision: str | None) -> Namespace:
     """What all of a rank's pools share. `config` is a HiCacheStorageConfig."""
     model = context.get_model()
-    # Those loaded later get a random id, and these an id from their name and path alone.
+    # SGLang's keys have an adapter's id. One given at start gets its id from its name and path, so
+    # its content must be hashed here. One loaded later gets a random id, and needs nothing.
     adapters = {
         adapter.lora_id: _weights(adapter.lora_path)
         for adapter in context.get_lora().lora_paths or ()

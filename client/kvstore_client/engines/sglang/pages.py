@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvstore import Namespace
-from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Paged
 from kvstore_client.engines import identity
@@ -34,10 +34,10 @@ _FIRST_ADDRESS = 1  # a view cannot start at 0
 _MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_ADDRESS)).cast("B")
 
 
-class Pages:
+class PoolPages:
     def __init__(self, name: str, pool: Any, engine: Namespace, replicated: bool) -> None:
         self._pool = pool
-        self.span = l3_page_span(pool)
+        self.span = l3_page_span(pool)  # tokens in a page
         sizes = self._probe(name)
         self.page_bytes = sum(sizes)
         geometry = {field: getattr(pool, field, None) for field in _GEOMETRY}
@@ -49,8 +49,8 @@ class Pages:
             tp_rank=engine.tp_rank if sharded else 0,
             part=identity.digest([name, type(pool).__name__, geometry, sizes]),
         )
-        self._cache: Paged | None = None
-        self._find_layers(sizes)
+        self._paged: Paged | None = None
+        self._map_layers(sizes)
 
     def buffers(self, indices: Any) -> Paged | list[list[memoryview]]:
         """The pages with these slots, in the pool's own memory."""
@@ -62,10 +62,11 @@ class Pages:
             for extents in map(self._extents, slots)
         ]
 
-    def _find_layers(self, sizes: list[int]) -> None:
-        """A pool that keeps its layers apart gives addresses for every layer of every page.
+    def _map_layers(self, sizes: list[int]) -> None:
+        """Makes a `Paged` of a pool that keeps its layers apart, if it is one.
 
-        Its pages lie at even intervals, so the first two show where all the others are.
+        Asking such a pool for the address of every layer of every page would be slow. Its pages
+        lie at even intervals, so the first two show where all the others are.
         """
         by_layer = str(getattr(self._pool, "layout", "")).startswith("layer_first")
         count = getattr(self._pool, "size", 0) // self.span
@@ -77,20 +78,20 @@ class Pages:
             np.ndarray((count, size), np.uint8, _MEMORY, start - _FIRST_ADDRESS, (stride, 1))
             for start, stride, size in zip(self._starts, self._strides, sizes, strict=True)
         ]
-        self._cache = Paged(layers, range(count))
+        self._paged = Paged(layers, range(count))
 
     def _as_paged(self, slots: Any) -> Paged | None:
-        """None unless the pool agrees on where the furthest of these pages is."""
-        if self._cache is None or not len(slots):
+        """These pages of the `Paged`. None unless the pool confirms the furthest one's address."""
+        if self._paged is None or not len(slots):
             return None
         ids, into_page = np.divmod(slots[:, 0].cpu().numpy(), self.span)
-        if into_page.any() or ids.max() >= len(self._cache):
+        if into_page.any() or ids.max() >= len(self._paged):
             return None
         expected = self._starts + ids.max() * self._strides
         agrees = np.array_equal(self._addresses(slots[ids.argmax()]), expected)
-        return self._cache[ids] if agrees else None
+        return self._paged[ids] if agrees else None
 
-    def _addresses(self, page: Any) -> Array:
+    def _addresses(self, page: Any) -> NDArray[np.int64]:
         return np.array([address for address, _ in self._extents(page)])
 
     def _extents(self, page: Any) -> Iterator[tuple[int, int]]:
@@ -98,6 +99,7 @@ class Pages:
         return zip(_flatten(addresses), _flatten(sizes), strict=True)
 
     def _probe(self, name: str) -> list[int]:
+        """The sizes of a page's buffers. It raises if the pool cannot be stored."""
         refusal = f"kvstore cannot store SGLang's {name} pool, a {type(self._pool).__name__}"
         if hasattr(self._pool, "owned_storage_pages"):
             raise ValueError(f"{refusal}: its pages are dealt out among the ranks")

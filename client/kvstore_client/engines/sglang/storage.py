@@ -15,15 +15,15 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from kvstore import Keys
-from kvstore.arrays import Array
+from kvstore.arrays import Mask
 from kvstore.names import UNKNOWN
 from kvstore_client.engines import common
 from kvstore_client.engines.sglang import naming
-from kvstore_client.engines.sglang.pages import Pages
+from kvstore_client.engines.sglang.pages import PoolPages
 
 log = logging.getLogger(__name__)
 
-Move = Callable[[Keys, Any], Array]
+Move = Callable[[Keys, Any], Mask]
 
 _KV = PoolName.KV.value
 _SETTINGS = ("revision", "backend_name", "module_path", "class_name", "interface_v1", "allocator")
@@ -40,7 +40,7 @@ class KVStoreStorage(HiCacheStorage):
         self._client = common.connect(config.extra_config, _SETTINGS)
         self._engine = naming.namespace(config, config.extra_config.get("revision"))
         self._replicated = config.is_rank_replicated
-        self._pools: dict[str, Pages] = {}
+        self._pools: dict[str, PoolPages] = {}
         self._epoch = ""
         self._stale = False
 
@@ -50,7 +50,7 @@ class KVStoreStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         name = str(host_pool_name)
-        self._pools[name] = Pages(name, host_pool, self._engine, self._replicated)
+        self._pools[name] = PoolPages(name, host_pool, self._engine, self._replicated)
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return 0 if self._is_stale() else self._client.match(self._keys(_KV, keys))
@@ -69,16 +69,16 @@ class KVStoreStorage(HiCacheStorage):
         self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
     ) -> Any:
         """The prefixes for which every pool has what it needs."""
-        held = self.batch_exists(keys)
-        usable = np.ones(held, bool)  # by length, from 1
-        hits = {_KV: held}
+        stored = self.batch_exists(keys)
+        usable = np.ones(stored, bool)  # by length, from 1
+        hits = {_KV: stored}
         for transfer in pool_transfers or ():
             if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:
                 continue  # which is a miss for that pool alone
             trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-            window = max(len(transfer.keys or ()), 1) if trailing else held
+            window = max(len(transfer.keys or ()), 1) if trailing else stored
             whole = _whole_windows(
-                self._client.contains(self._keys(transfer.name, keys[:held])), window
+                self._client.contains(self._keys(transfer.name, keys[:stored])), window
             )
             hits[transfer.name] = _longest(whole)
             usable &= whole
@@ -123,7 +123,7 @@ class KVStoreStorage(HiCacheStorage):
         return all(self._move(self._client.put, _KV, keys, values))
 
     def clear(self) -> None:
-        """Other engines may be using the pages, so this one moves to keys of its own instead."""
+        """Moves to keys of its own. It deletes nothing, as other engines may use the pages."""
         self._epoch = secrets.token_hex(16)
 
     def close(self) -> None:
@@ -153,7 +153,9 @@ class KVStoreStorage(HiCacheStorage):
     def _keys(self, pool: str, names: list[str]) -> Keys:
         space = self._pools[pool].space
         keys = (replace(space, salt=self._epoch) if self._epoch else space).named(names)
-        keys.lineage["salt"] = UNKNOWN  # it is inside SGLang's hash, and `kvstore clear` says so
+        # A request's salt is hidden inside SGLang's hash. This lets `kvstore clear --salt` report
+        # that it cannot tell whose these blocks are.
+        keys.lineage["salt"] = UNKNOWN
         return keys
 
     def _is_stale(self) -> bool:
@@ -164,12 +166,12 @@ class KVStoreStorage(HiCacheStorage):
         return self._stale
 
 
-def _whole_windows(held: Array, window: int) -> Array:
-    """For each page, whether the `window` pages that end with it are held, or all there are."""
-    missing = np.concatenate(([0], np.cumsum(~held)))
-    whole: Array = missing[1:] == missing[np.maximum(np.arange(1, len(missing)) - window, 0)]
+def _whole_windows(stored: Mask, window: int) -> Mask:
+    """For each page, whether the `window` pages that end with it are stored, or all there are."""
+    missing = np.concatenate(([0], np.cumsum(~stored)))
+    whole: Mask = missing[1:] == missing[np.maximum(np.arange(1, len(missing)) - window, 0)]
     return whole
 
 
-def _longest(usable: Array) -> int:
+def _longest(usable: Mask) -> int:
     return int(np.flatnonzero(usable).max(initial=-1)) + 1

@@ -3,7 +3,7 @@
 See docs/transformers.md.
 """
 
-from kvstore_client.engines.transformers.limits import UnsupportedModelError
 from kvstore_client.engines.transformers.model import StoredModel, Usage
+from kvstore_client.engines.transformers.unsupported import UnsupportedModelError
 
 __all__ = ["StoredModel", "UnsupportedModelError", "Usage"]

@@ -22,7 +22,7 @@ def cache_argument(model: Any) -> str | None:
 
 
 class PrefillCache(DynamicCache):
-    """Lets a prefill's keys and values be saved, though a windowed layer keeps only the last."""
+    """Records all the keys and values of a prefill, since a windowed layer keeps only the last."""
 
     attended: dict[int, tuple[Any, Any]] | None = None  # by layer, while recording
 

@@ -9,9 +9,9 @@ import torch
 from kvstore import Namespace
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Client
-from kvstore_client.engines.transformers import limits
+from kvstore_client.engines.transformers import unsupported
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache, cache_argument
-from kvstore_client.engines.transformers.naming import Naming
+from kvstore_client.engines.transformers.naming import NamespaceBuilder
 from kvstore_client.engines.transformers.prefix import StoredPrefix
 from kvstore_client.engines.transformers.prompt import Prompt
 
@@ -37,11 +37,11 @@ class StoredModel:
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_argument = cache_argument(self._base) or ""
         self._store = store.forgiving()
-        self._naming = Naming(self._base, block_tokens)
-        self._probed: tuple[Namespace, Layout] | None = None
+        self._namespaces = NamespaceBuilder(self._base, block_tokens)
+        self._probed_space: Namespace | None = None  # the one that `_layout` was found for
         self._warned: set[str] = set()
         if self._base is not model and model.active_peft_config.is_prompt_learning:
-            raise limits.refusal(model, "its adapter adds tokens of its own")
+            raise unsupported.refusal(model, "its adapter adds tokens of its own")
         self._identify()
 
     def generate(
@@ -56,7 +56,7 @@ class StoredModel:
         settings, others = self._base._prepare_generation_config(
             others.pop("generation_config", None), **others
         )
-        if reason := limits.call_obstacle(self._base, ids, settings, others):
+        if reason := unsupported.call_obstacle(self._base, ids, settings, others):
             self._bypass(reason)
             return self._model.generate(inputs=ids, **arguments)
 
@@ -76,12 +76,12 @@ class StoredModel:
 
     def _prefill(self, prompt: Prompt, prefix: StoredPrefix, save: bool) -> PrefillCache:
         cache = PrefillCache(config=self._base.config)
-        held = prompt.cut_at_most(prefix.match())
-        done = restored = prefix.restore(held, cache)
+        matched = prompt.cut_at_most(prefix.match())
+        done = restored = prefix.restore(matched, cache)
         saved = 0
-        # Where a prompt leaves the stored ones, others are likely to. If a recurrent state was
-        # lacking there, stopping to save it lets them start from it.
-        for stop in held, prompt.storable:
+        # Other prompts are likely to branch off where this one does. If no recurrent state was
+        # stored at that point, the prefill stops there to save one.
+        for stop in matched, prompt.storable:
             if stop > done:
                 self._forward(prompt.prefill_inputs(done, stop), cache)
                 saved += prefix.save(done, stop, cache) if save else 0
@@ -91,12 +91,13 @@ class StoredModel:
         return cache
 
     def _identify(self) -> tuple[Namespace, Layout]:
-        if reason := limits.model_obstacle(self._base):
-            raise limits.refusal(self._base, reason)
-        space, probed = self._naming.namespace(), self._probed
-        if probed is None or probed[0] != space:
-            probed = self._probed = space, self._probe(space.block_tokens)
-        return probed
+        if reason := unsupported.model_obstacle(self._base):
+            raise unsupported.refusal(self._base, reason)
+        space = self._namespaces.namespace()
+        if space != self._probed_space:
+            self._layout = self._probe(space.block_tokens)
+            self._probed_space = space
+        return space, self._layout
 
     def _probe(self, block_tokens: int) -> Layout:
         """Only a prefill shows what a model puts in its cache."""
@@ -104,8 +105,8 @@ class StoredModel:
         ids = torch.arange(_PROBE_TOKENS).unsqueeze(0)
         with torch.no_grad():
             self._forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, cache)
-        if reason := limits.probe_obstacle(self._base.config, cache, _PROBE_TOKENS):
-            raise limits.refusal(self._base, reason)
+        if reason := unsupported.probe_obstacle(self._base.config, cache, _PROBE_TOKENS):
+            raise unsupported.refusal(self._base, reason)
         layout = Layout(cache, block_tokens)
         if layout.block_bytes > MAX_BLOCK_BYTES:
             raise ValueError(
@@ -119,7 +120,8 @@ class StoredModel:
         accepted = inspect.signature(self._base.forward).parameters
         if "logits_to_keep" in accepted:
             inputs["logits_to_keep"] = 1
-        if "position_ids" in accepted:  # as `generate` does; some models' own start elsewhere
+        # Give positions as `generate` does. Left to themselves, some models do not count from 0.
+        if "position_ids" in accepted:
             stop = inputs["attention_mask"].shape[1]
             start = stop - inputs["input_ids"].shape[1]
             inputs["position_ids"] = torch.arange(start, stop, device=device).unsqueeze(0)

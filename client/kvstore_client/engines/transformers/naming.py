@@ -16,7 +16,7 @@ _ADAPTER_PROVENANCE = ("base_model_name_or_path", "inference_mode", "init_lora_w
 _HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
 
 
-class Naming:
+class NamespaceBuilder:
     def __init__(self, model: Any, block_tokens: int) -> None:
         self._model = model
         self._block_tokens = block_tokens
@@ -66,7 +66,7 @@ class Naming:
 
 
 def tensors_of(model: Any) -> dict[str, Any]:
-    """With RoPE's frequencies, which are not saved, and quantisers' scales, which only are."""
+    """The state dict, which has quantisers' scales, and the buffers, with RoPE's frequencies."""
     saved = {name: item for name, item in model.state_dict().items() if torch.is_tensor(item)}
     return saved | dict(model.named_buffers())
 
@@ -77,9 +77,10 @@ def tensor_hash(tensor: Any) -> str:
 
 
 def _stamp(tensor: Any) -> tuple[Any, ...]:
-    """Changes with a tensor's content, at the cost of reading it once where it lies.
+    """A cheap value that changes with a tensor's content, and so says when to hash it again.
 
-    Torch's count of writes misses those through `.data`, which is how PEFT merges an adapter.
+    Torch's count of writes is not enough: it misses those through `.data`, which is how PEFT merges
+    an adapter. So this also sums the tensor, on its own device.
     """
     raw = _bytes(tensor)
     aligned = len(raw) % 8 == raw.storage_offset() % 8 == 0

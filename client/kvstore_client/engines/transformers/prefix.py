@@ -24,10 +24,10 @@ class StoredPrefix:
     def match(self) -> int:
         return self._store.match(self._keys)
 
-    def restore(self, held: int, cache: PrefillCache) -> int:
+    def restore(self, matched: int, cache: PrefillCache) -> int:
         """Fills an empty cache with as many of the leading blocks as can be used."""
         layout = self._layout
-        if not (length := self._usable(held)):
+        if not (length := self._usable(matched)):
             return 0
         blocks = layout.last_blocks(tensors := layout.empty(length), length)
         hit = in_calls(self._store.get_into, self._keys[:length], blocks, layout.block_bytes)

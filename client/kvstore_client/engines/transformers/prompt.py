@@ -19,31 +19,32 @@ class Prompt:
     def __init__(self, ids: Any, inputs: dict[str, Any], config: Any, block_tokens: int) -> None:
         self.ids = ids
         self._block_tokens = block_tokens
-        self._extra = {
+        self._image_inputs = {
             name: inputs[name]
             for name in (*IMAGE_INPUTS, TOKEN_TYPES)
             if inputs.get(name) is not None
         }
         self._images = range(0)  # the blocks from the first image to the last
-        if "pixel_values" in self._extra:
+        if "pixel_values" in self._image_inputs:
             blocks = (ids[0] == config.image_token_id).nonzero().flatten() // block_tokens
             # A model reads token types from position 0, whatever its cache holds.
-            first = 0 if TOKEN_TYPES in self._extra else int(blocks[0])
+            first = 0 if TOKEN_TYPES in self._image_inputs else int(blocks[0])
             self._images = range(first, int(blocks[-1]) + 1)
-        # `generate` needs a token to compute.
+        # The last token is never stored, since `generate` needs one to compute.
         self.storable = self.cut_at_most((ids.shape[1] - 1) // block_tokens)
 
     def keys(self, space: Namespace) -> Keys:
         hashes = {
-            name: tensor_hash(torch.as_tensor(self._extra[name]))
+            name: tensor_hash(torch.as_tensor(self._image_inputs[name]))
             for name in IMAGE_INPUTS
-            if name in self._extra
+            if name in self._image_inputs
         }
-        images = identity.digest([hashes, TOKEN_TYPES in self._extra]).encode()
+        images = identity.digest([hashes, TOKEN_TYPES in self._image_inputs]).encode()
         extras = {self._images.start: images} if self._images else {}
         return space.keys(self.ids[0].cpu().numpy(), extras)[: self.storable]
 
     def cut_at_most(self, blocks: int) -> int:
+        """The last place, up to this many blocks, where the prompt may be cut."""
         return self._images.start if blocks in self._images else blocks
 
     def prefill_inputs(self, start: int, stop: int) -> dict[str, Any]:
@@ -53,11 +54,11 @@ class Prompt:
             "attention_mask": torch.ones_like(self.ids[:, : span.stop]),
         }
         if self._images and start <= self._images.start < stop:
-            inputs |= self._extra
+            inputs |= self._image_inputs
             if TOKEN_TYPES in inputs:
                 inputs[TOKEN_TYPES] = inputs[TOKEN_TYPES][:, span]
         return inputs
 
     def spent_inputs(self) -> list[str]:
         """Those that `generate` must not see again, once the storable blocks are in its cache."""
-        return list(self._extra) if self._images.stop <= self.storable else []
+        return list(self._image_inputs) if self._images.stop <= self.storable else []

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,15 @@ from kvstore_client.engines.vllm.messages import Shard
 _SEGMENT_BLOCKS = 2 * ROUTE_RUN
 
 
+class _Media(NamedTuple):
+    """An image or the like. These fields, in this order, are hashed into its block's key."""
+
+    offset: int  # of its first token
+    length: int
+    modality: str
+    identifier: str
+
+
 class Chain:
     """The keys of a growing sequence of tokens, for blocks of any size."""
 
@@ -32,7 +41,7 @@ class Chain:
         self._space = space
         self._tokens = tokens
         self._media = [
-            (item.mm_position.offset, item.mm_position.length, item.modality, item.identifier)
+            _Media(item.mm_position.offset, item.mm_position.length, item.modality, item.identifier)
             for item in media
         ]
         self._hashers: dict[int, _Hasher] = {}
@@ -42,7 +51,7 @@ class Chain:
         if block_tokens not in self._hashers:
             extras: dict[int, bytes] = defaultdict(bytes)
             for item in self._media:
-                extras[item[0] // block_tokens] += digest(item).encode()
+                extras[item.offset // block_tokens] += digest(item).encode()
             space = replace(self._space, block_tokens=block_tokens)
             self._hashers[block_tokens] = _Hasher(space, self._tokens, extras)
         return self._hashers[block_tokens].keys(start, end)
@@ -69,13 +78,16 @@ class _Hasher:
     def _segment(self, start: int, end: int) -> Keys:
         extras = {block - start: e for block, e in self._extras.items() if start <= block < end}
         if self._segments:
+            # The previous segment's last key goes into this one's first, which chains them.
             extras[0] = self._segments[-1][-1] + extras.get(0, b"")
         size = self._space.block_tokens
         keys = self._space.keys(self._tokens[start * size : end * size], extras)
         keys.lineage["depth"] += start
         if self._segments:
             keys.lineage["parent"][:1] = fingerprints(self._segments[-1].digests[-1:])
-            keys.lineage["route"][:ROUTE_RUN] = keys.lineage["route"][:1]  # it is no chain's first
+            # `Namespace.keys` gives the first block a route of its own, as the start of a prompt.
+            # This is only the start of a segment, so the whole run shares that route.
+            keys.lineage["route"][:ROUTE_RUN] = keys.lineage["route"][:1]
         return keys
 
 
@@ -86,6 +98,6 @@ def part_keys(keys: Keys, shard: Shard, group: int) -> Keys:
     """
     name = np.frombuffer(sha256(b"%d %d %d" % (*shard, group)).digest()[:KEY_BYTES], DIGEST)
     lineage = keys.lineage.copy()
-    # The fingerprint of a sum is the sum of the fingerprints.
+    # Point each parent at the same part. The fingerprint of a sum is the sum of the fingerprints.
     lineage["parent"][lineage["parent"] != 0] += fingerprints(name)
     return Keys(keys.digests + name, lineage)

@@ -14,12 +14,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import Request
 
 from kvstore_client.engines.common import connect
-from kvstore_client.engines.vllm import refusals
-from kvstore_client.engines.vllm.lookup import Finder
-from kvstore_client.engines.vllm.messages import Report, Step
+from kvstore_client.engines.vllm import unsupported
+from kvstore_client.engines.vllm.lookup import LookupRunner
+from kvstore_client.engines.vllm.messages import StepPlan, WorkerReport
 from kvstore_client.engines.vllm.metrics import Metrics, Stats
-from kvstore_client.engines.vllm.scheduler import Scheduler
-from kvstore_client.engines.vllm.worker import Worker
+from kvstore_client.engines.vllm.scheduler import SchedulerHalf
+from kvstore_client.engines.vllm.worker import WorkerHalf
 
 
 class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
@@ -31,7 +31,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
-        """A key leaves out the token after its block, on which a draft layer's KV depends."""
+        """No: a draft layer's KV depends on the token after its block, which our keys leave out."""
         return False
 
     def __init__(
@@ -40,18 +40,18 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         settings = vllm_config.kv_transfer_config.kv_connector_extra_config
         client = self._client = connect(settings, ["revision", "always_load"])
-        self._half: Scheduler | Worker
+        self._half: SchedulerHalf | WorkerHalf
         if role == KVConnectorRole.SCHEDULER:
-            refusals.check(vllm_config, kv_cache_config)
+            unsupported.check(vllm_config, kv_cache_config)
             _recompute_failed_loads()
-            self._half = self._scheduler = Scheduler(
+            self._half = self._scheduler = SchedulerHalf(
                 vllm_config,
                 kv_cache_config,
-                Finder(vllm_config, client, settings.get("revision")),
+                LookupRunner(vllm_config, client, settings.get("revision")),
                 always_load=settings.get("always_load") is True,
             )
         else:
-            self._half = self._worker = Worker(vllm_config, kv_cache_config, client)
+            self._half = self._worker = WorkerHalf(vllm_config, kv_cache_config, client)
 
     def shutdown(self) -> None:
         self._half.close()
@@ -79,7 +79,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self._scheduler.admit(request, blocks.blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> StepPlan:
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -101,7 +101,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         """vLLM's sign that the weights may change. Whether they have is for the workers to find."""
-        self._scheduler.epoch.doubt()
+        self._scheduler.epoch.mark_unverified()
         return True
 
     # In a worker
@@ -115,7 +115,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepPlan) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)
 
@@ -137,7 +137,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_blocks()
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> WorkerReport | None:
         return self._worker.take_report()
 
     # Metrics
@@ -155,9 +155,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _recompute_failed_loads() -> None:
-    """vLLM's default is to fail the user's request. It reads this once its connector is made.
+    """Makes vLLM compute the blocks of a failed load. Its default is to fail the user's request.
 
-    MultiConnector hands its children a copy of the config, so the one that counts is a caller's.
+    vLLM reads this setting just after it has made the connector. Under MultiConnector our own
+    config is only a copy, so the setting is changed in every config on the call stack.
     """
     for frame, _ in traceback.walk_stack(None):
         config = frame.f_locals.get("vllm_config")

@@ -1,26 +1,28 @@
-"""The part of each key that follows the engine's weights, which can change while it runs.
+"""The *epoch*: the part of each key that names the engine's weights, which can change as it runs.
 
-    known ------ a pause, a sleep, a reset of the caches or an update -------> in doubt
-    in doubt --- a request needs the model, so each worker hashes its weights --> known
+    verified ---- a pause, a sleep, a reset of the caches or an update --------> unverified
+    unverified -- a request needs the model, so each worker hashes its weights --> verified
 
-Nothing is looked up or saved while it is in doubt.
+That round of hashing is a *check*. Checks are numbered, so that a late answer to an old one is not
+taken for the latest. Nothing is looked up or saved while the epoch is unverified.
 
-vLLM keeps its own cache across an update, and would save those blocks as if the new weights had
-made them. So after a change, the engine has keys of its own until that cache has been empty.
+vLLM keeps its own prefix cache across an update. Blocks computed on top of those would mix old and
+new weights, and must not reach other engines. So after a change, this engine uses a private name
+until its cache has been empty.
 """
 
 import uuid
 from typing import Any
 
 from kvstore_client.engines.identity import digest
-from kvstore_client.engines.vllm.messages import Report
+from kvstore_client.engines.vllm.messages import WorkerReport
 from kvstore_client.engines.vllm.metrics import logger
 
 
 class Epoch:
     def __init__(self, pool: Any, workers: int) -> None:
-        self.check = 0  # the number of the last one that the workers were asked for
-        self._needed_check = 0
+        self.check = 0  # the latest check that the workers were asked for
+        self._needed_check = 0  # the check that would verify the epoch
         self._unanswered: set[int] = set()  # the ranks that have yet to answer that one
         self._pool = pool
         self._weights = dict.fromkeys(range(workers), "")  # by rank; empty if never changed
@@ -30,12 +32,12 @@ class Epoch:
 
     @property
     def name(self) -> str | None:
-        """None while in doubt."""
+        """None while unverified."""
         if self._unanswered:
             return None
         return self._shared_name if self._empty_at >= self._changed_at else self._private_name
 
-    def doubt(self) -> None:
+    def mark_unverified(self) -> None:
         self._needed_check += 1
         self._unanswered = set(self._weights)
 
@@ -49,14 +51,14 @@ class Epoch:
         """Only now are the workers asked, since a sleeping engine cannot read its weights."""
         self.check = self._needed_check
 
-    def receive(self, report: Report) -> None:
+    def receive(self, report: WorkerReport) -> None:
         for answer in report.weights:
             if answer.name != self._weights[answer.rank]:
                 self._change(answer.rank, answer.name, answer.step)
             if answer.check == self._needed_check:
                 self._unanswered.discard(answer.rank)
         if self._needed_check in report.outdated_checks:
-            self.doubt()
+            self.mark_unverified()
 
     def _change(self, rank: int, name: str, step: int) -> None:
         if step > self._changed_at:

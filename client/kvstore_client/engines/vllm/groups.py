@@ -17,8 +17,8 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 
 from kvstore import Keys
 from kvstore_client.engines.vllm.chain import Chain
-from kvstore_client.engines.vllm.messages import Blocks
-from kvstore_client.engines.vllm.refusals import UnsupportedError
+from kvstore_client.engines.vllm.messages import GroupBlocks
+from kvstore_client.engines.vllm.unsupported import UnsupportedError
 
 _KNOWN = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
 
@@ -27,7 +27,7 @@ _KNOWN = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManag
 class Group:
     index: int
     block_tokens: int
-    needs_all: bool
+    needs_all: bool  # full attention: it needs every block before a position
     recurrent: bool
     skipped_tokens: Callable[[int], int]  # how many leading tokens are of no use at a position
 
@@ -43,13 +43,13 @@ class Group:
             keys.lineage["parent"] = 0
         return keys
 
-    def blocks(self, chain: Chain, tables: Any, start: int, end: int) -> Blocks:
+    def blocks(self, chain: Chain, tables: Any, start: int, end: int) -> GroupBlocks:
         """A request's blocks between two tokens, less those that a window has left behind."""
         first, last = start // self.block_tokens, end // self.block_tokens
         table = tables[self.index][first:last]
         kept = [place for place, block in enumerate(table) if not block.is_null]
         ids = [table[place].block_id for place in kept]
-        return Blocks(self.index, self.keys(chain, first, last)[kept], ids)
+        return GroupBlocks(self.index, self.keys(chain, first, last)[kept], ids)
 
 
 def cache_groups(cache_manager: Any, cache_config: Any) -> list[Group]:

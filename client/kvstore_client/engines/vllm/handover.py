@@ -18,7 +18,7 @@ from kvstore_client.engines.vllm.chain import Chain
 
 _PARAMETER = "kvstore_promise"
 _POLL_S = 0.002  # between two questions to the store, however many requests are waiting
-_SPARE = 0.05  # of the timeout: for the last poll, and again for looking up what did arrive
+_RESERVE = 0.05  # of the timeout, kept for the last poll; as much again is for the lookup after it
 
 
 def transfer_parameter(request: Request, name: str, default: Any = None) -> Any:
@@ -26,10 +26,14 @@ def transfer_parameter(request: Request, name: str, default: Any = None) -> Any:
 
 
 class Promise(NamedTuple):
-    """It comes through the client, who may forge it, so it only ever makes that request wait."""
+    """A prefiller's word that it is saving the blocks of so many tokens.
+
+    It travels in the request, so a user could forge one. All that a false one can do is make its
+    own request wait.
+    """
 
     tokens: int
-    seal: str  # differs between engines that would not find each other's blocks
+    seal: str  # a hash of the last block's key, to see whether both engines make the same keys
 
     @classmethod
     def of(cls, chain: Chain, tokens: int, block_tokens: int) -> Self:
@@ -49,7 +53,7 @@ class Promise(NamedTuple):
         return {_PARAMETER: self._asdict()}
 
 
-class Arrivals:
+class PromiseWaiter:
     """Waits for promised blocks, in the caller's thread."""
 
     def __init__(self, client: Client, timeout_s: float) -> None:
@@ -59,23 +63,23 @@ class Arrivals:
         self._closed = threading.Event()
 
     def wait(self, keys: Keys, since: float) -> float:
-        """Until all are stored, or the timeout is nearly over. Returns what is left of it.
+        """Waits until all are stored, or the timeout is nearly over. Returns what is left of it.
 
-        It starts anew whenever a block arrives, so a long save may take long.
+        The timeout starts again whenever a block arrives, so a long save may take long.
         """
         self._waiters.add(threading.get_ident())
         try:
-            first_look, spare_s = True, _SPARE * self._timeout_s
-            while (left_s := since + self._timeout_s - time.monotonic()) > 2 * spare_s:
-                held = self._client.contains(keys, timeout=Deadline(left_s - spare_s))
-                if held.all():
+            first_look, reserve_s = True, _RESERVE * self._timeout_s
+            while (left_s := since + self._timeout_s - time.monotonic()) > 2 * reserve_s:
+                stored = self._client.contains(keys, timeout=Deadline(left_s - reserve_s))
+                if stored.all():
                     return self._timeout_s
-                if held.any() and not first_look:
+                if stored.any() and not first_look:
                     since = time.monotonic()
-                keys, first_look = keys[~held], False
-                if self._closed.wait(min(_POLL_S * len(self._waiters), left_s - 2 * spare_s)):
+                keys, first_look = keys[~stored], False
+                if self._closed.wait(min(_POLL_S * len(self._waiters), left_s - 2 * reserve_s)):
                     break
-            return max(left_s, spare_s)
+            return max(left_s, reserve_s)
         finally:
             self._waiters.remove(threading.get_ident())
 

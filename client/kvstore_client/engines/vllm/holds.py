@@ -11,18 +11,18 @@ from kvstore_client.engines.vllm.messages import Saved, Transfer
 
 
 @dataclass
-class _Hold:
+class _SaveHold:
     save: Transfer
     blocks: list[Any]
     workers: int  # that have not finished
-    whole: bool = True  # so far
+    whole: bool = True  # each worker that has finished stored all of its share
 
 
-class Holds:
+class SaveHolds:
     def __init__(self, pool: Any, workers: int) -> None:
         self._pool = pool
         self._workers = workers
-        self._holds: dict[int, _Hold] = {}
+        self._holds: dict[int, _SaveHold] = {}
 
     def __bool__(self) -> bool:
         return bool(self._holds)
@@ -30,7 +30,7 @@ class Holds:
     def take(self, save: Transfer) -> None:
         blocks = [self._pool.blocks[block] for part in save.blocks for block in part.ids]
         self._pool.touch(blocks)
-        self._holds[save.number] = _Hold(save, blocks, self._workers)
+        self._holds[save.number] = _SaveHold(save, blocks, self._workers)
 
     def release(self, saved: Saved) -> tuple[Transfer, bool] | None:
         """One worker has finished. After the last, gives the save and whether all was stored."""

@@ -17,39 +17,39 @@ from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm import naming
 from kvstore_client.engines.vllm.chain import Chain, part_keys
 from kvstore_client.engines.vllm.groups import Group
-from kvstore_client.engines.vllm.handover import Arrivals, Promise
-from kvstore_client.engines.vllm.messages import Adapter, Layout, Shard
+from kvstore_client.engines.vllm.handover import Promise, PromiseWaiter
+from kvstore_client.engines.vllm.messages import Adapter, Shard, WorkerLayout
 from kvstore_client.engines.vllm.metrics import logger
 
 _THREADS = 4
 _HANDOVER_THREADS = 256  # these mostly sleep, and must hold up no other lookup
 # For a while after the store has let a lookup time out, requests wait only briefly for it.
-_WARY_FOR_S = 10.0
-_WARY_TIMEOUT_S = 0.1
+_BACKOFF_S = 10.0
+_BACKOFF_TIMEOUT_S = 0.1
 _LATE = "the store did not answer in time"
 
 
 @dataclass
-class Lookup:
+class PrefixLookup:
     """A request's question to the store. A thread fills in the answer."""
 
     request: Request
     epoch: str
-    cached_tokens: int  # by the engine itself, when it asked
-    excuse: str | None  # for making the keys without asking the store
+    cached_tokens: int  # in the engine's own prefix cache, when the lookup began
+    skip_reason: str | None  # if set, the store is not asked, and only the keys are made
     promise: Promise | None
     started: float = field(default_factory=time.monotonic)
 
     chain: Chain = field(init=False)
     adapter: Adapter | None = None
-    tokens: int = 0
+    tokens: int = 0  # how far into the prompt the store can take the request
     reason: str = ""  # why there are no more
     forecast_s: float = 0.0  # for the store's drives and link to give what the engine lacks
     waited_s: float = 0.0  # for promised blocks
     seconds: float = 0.0  # besides that wait
 
 
-class Finder:
+class LookupRunner:
     def __init__(self, config: Any, client: Client, revision: str | None) -> None:
         self._config = config
         self._space = naming.namespace(config, revision)
@@ -57,9 +57,9 @@ class Finder:
         self._client = client
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-lookup")
         self._handover_threads = ThreadPoolExecutor(_HANDOVER_THREADS, "kvstore-handover")
-        self._arrivals = Arrivals(client, self._timeout_s)
-        self._wary_until = 0.0
-        self._layouts: list[Layout] = []
+        self._promise_waiter = PromiseWaiter(client, self._timeout_s)
+        self._backoff_until = 0.0
+        self._layouts: list[WorkerLayout] = []
         self._shards: dict[Group, list[Shard]] = {}
 
     @property
@@ -67,32 +67,33 @@ class Finder:
         """Keys depend on every worker's layout, which arrives with the engine's first step."""
         return bool(self._shards)
 
-    def add_layouts(self, layouts: list[Layout], groups: list[Group]) -> None:
+    def add_layouts(self, layouts: list[WorkerLayout], groups: list[Group]) -> None:
         self._layouts += layouts
         if len(self._layouts) == self._config.parallel_config.world_size:
             layout = digest((self._space.layout, sorted(self._layouts)))
             self._space = replace(self._space, layout=layout)
-            self._step = math.lcm(*(group.block_tokens for group in groups))
+            # A request can resume only where every group has a block border.
+            self._stride = math.lcm(*(group.block_tokens for group in groups))
             self._shards = {
                 group: sorted({each.shard for each in self._layouts if group.index in each.groups})
                 for group in groups
             }
 
-    def start(self, lookup: Lookup) -> Future[Lookup]:
+    def start(self, lookup: PrefixLookup) -> Future[PrefixLookup]:
         threads = self._handover_threads if lookup.promise else self._threads
         return threads.submit(self._find, lookup)
 
     def promise(self, chain: Chain, tokens: int, prompt_tokens: int) -> Promise | None:
-        """Of as many of these tokens as another engine could load for that prompt."""
+        """A promise of as many of these tokens as another engine could load for that prompt."""
         tokens = self._loadable(min(tokens + 1, prompt_tokens))
-        return Promise.of(chain, tokens, self._step) if tokens else None
+        return Promise.of(chain, tokens, self._stride) if tokens else None
 
     def close(self) -> None:
-        self._arrivals.close()
+        self._promise_waiter.close()
         self._handover_threads.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
 
-    def _find(self, lookup: Lookup) -> Lookup:
+    def _find(self, lookup: PrefixLookup) -> PrefixLookup:
         request = lookup.request
         space = replace(self._space, part=lookup.epoch, salt=request.cache_salt)
         if lora := request.lora_request:
@@ -102,20 +103,20 @@ class Finder:
                 space, lora=digest((fingerprint, naming.adapter_settings(self._config)))
             )
         lookup.chain = Chain(space, request.all_token_ids, request.mm_features)
-        if lookup.excuse:
-            lookup.reason = lookup.excuse
-        elif time.monotonic() >= self._wary_until:
+        if lookup.skip_reason:
+            lookup.reason = lookup.skip_reason
+        elif time.monotonic() >= self._backoff_until:
             lookup.tokens, lookup.reason = self._ask(lookup, self._await_promise(lookup))
         elif time.monotonic() > lookup.started + self._timeout_s:
             lookup.reason = _LATE
         else:
-            timeout_s = min(self._timeout_s, _WARY_TIMEOUT_S)
+            timeout_s = min(self._timeout_s, _BACKOFF_TIMEOUT_S)
             lookup.tokens, lookup.reason = self._ask(lookup, timeout_s)
         lookup.seconds = time.monotonic() - lookup.started - lookup.waited_s
         return lookup
 
-    def _await_promise(self, lookup: Lookup) -> float:
-        """Returns the seconds that the lookup itself may then take."""
+    def _await_promise(self, lookup: PrefixLookup) -> float:
+        """Waits for any promised blocks. Returns the seconds that the lookup may then take."""
         promise, chain = lookup.promise, lookup.chain
         if promise is None or promise.tokens <= lookup.cached_tokens:
             return self._timeout_s
@@ -127,13 +128,13 @@ class Finder:
             return self._timeout_s
         began = time.monotonic()
         needed = (self._parts(chain, g, g.needed_at(promise.tokens)) for g in self._shards)
-        left_s = self._arrivals.wait(Keys.join(needed), lookup.started)
+        left_s = self._promise_waiter.wait(Keys.join(needed), lookup.started)
         lookup.waited_s = time.monotonic() - began
         return left_s
 
-    def _ask(self, lookup: Lookup, timeout_s: float) -> tuple[int, str]:
-        """The last position where every shard of every group has all that it needs."""
-        step, deadline = self._step, Deadline(timeout_s)
+    def _ask(self, lookup: PrefixLookup, timeout_s: float) -> tuple[int, str]:
+        """The last position at which every shard of every group has all it needs, and why."""
+        stride, deadline = self._stride, Deadline(timeout_s)
         possible = end = self._loadable(lookup.request.num_tokens)
         parts = {
             group: self._parts(lookup.chain, group, slice(0, possible // group.block_tokens))
@@ -141,18 +142,20 @@ class Finder:
         }
         for group, keys in parts.items():
             if end and group.needs_all:
-                cached = self._count(group, lookup.cached_tokens)
-                held = self._client.match(keys, cached=cached, timeout=deadline)
-                end = min(end, held // len(self._shards[group]) * group.block_tokens // step * step)
+                cached = self._part_count(group, lookup.cached_tokens)
+                stored = self._client.match(keys, cached=cached, timeout=deadline)
+                end = min(
+                    end, stored // len(self._shards[group]) * group.block_tokens // stride * stride
+                )
         windows = {group: keys for group, keys in parts.items() if not group.needs_all}
         tokens = self._last_resumable(windows, end, deadline) if end and windows else end
 
         if deadline.remaining_s <= 0:
-            if time.monotonic() >= self._wary_until:
-                self._wary_until = time.monotonic() + _WARY_FOR_S
+            if time.monotonic() >= self._backoff_until:
+                self._backoff_until = time.monotonic() + _BACKOFF_S
             return tokens, _LATE
         if possible:
-            self._wary_until = 0.0
+            self._backoff_until = 0.0
         if tokens > lookup.cached_tokens and not lookup.promise:
             lookup.forecast_s = self._forecast_s(parts, lookup.cached_tokens, tokens, deadline)
         if tokens == possible:
@@ -166,9 +169,12 @@ class Finder:
     def _forecast_s(
         self, parts: dict[Group, Keys], start: int, end: int, deadline: Deadline
     ) -> float:
-        """Windows and recurrent states are left out, as they do not grow with the prompt."""
+        """How long the store would take to give these tokens' full-attention blocks.
+
+        Windows and recurrent states are left out, as they do not grow with the prompt.
+        """
         keys = Keys.join(
-            keys[self._count(group, start) : self._count(group, end)]
+            keys[self._part_count(group, start) : self._part_count(group, end)]
             for group, keys in parts.items()
             if group.needs_all
         )
@@ -177,18 +183,18 @@ class Finder:
     def _last_resumable(self, parts: dict[Group, Keys], end: int, deadline: Deadline) -> int:
         flags = self._client.contains(Keys.join(parts.values()), timeout=deadline)
         pieces = np.split(flags, np.cumsum([len(keys) for keys in parts.values()])[:-1])
-        held: dict[Group, Any] = {
+        stored: dict[Group, Any] = {
             group: piece.reshape(-1, len(self._shards[group])).all(axis=1)
             for group, piece in zip(parts, pieces, strict=True)
         }
-        for position in range(end, 0, -self._step):
-            if all(blocks[group.needed_at(position)].all() for group, blocks in held.items()):
+        for position in range(end, 0, -self._stride):
+            if all(blocks[group.needed_at(position)].all() for group, blocks in stored.items()):
                 return position
         return 0
 
     def _loadable(self, tokens: int) -> int:
-        """The last token is always computed, since only that gives logits."""
-        return (tokens - 1) // self._step * self._step
+        """The most of a prompt that can be loaded. Its last token must be computed, for logits."""
+        return (tokens - 1) // self._stride * self._stride
 
     def _parts(self, chain: Chain, group: Group, blocks: slice) -> Keys:
         """Every shard's key for the first block, then every shard's for the second, and so on."""
@@ -196,7 +202,7 @@ class Finder:
         parts = Keys.join(part_keys(keys, shard, group.index) for shard in shards)
         return parts[np.arange(len(parts)).reshape(len(shards), len(keys)).T.ravel()]
 
-    def _count(self, group: Group, tokens: int) -> int:
+    def _part_count(self, group: Group, tokens: int) -> int:
         """How many of a group's `_parts` cover so many tokens."""
         return tokens // group.block_tokens * len(self._shards[group])
 

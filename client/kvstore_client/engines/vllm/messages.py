@@ -24,7 +24,7 @@ class Shard(NamedTuple):
     rank: int
 
 
-class Layout(NamedTuple):
+class WorkerLayout(NamedTuple):
     """How one worker's cache is laid out, which the scheduler cannot see."""
 
     shard: Shard
@@ -40,7 +40,7 @@ class Adapter(NamedTuple):
     fingerprint: str
 
 
-class Blocks(NamedTuple):
+class GroupBlocks(NamedTuple):
     """Blocks of one cache group: their keys, and their places in the engine's cache."""
 
     group: int
@@ -54,15 +54,16 @@ class Transfer:
 
     number: int
     request_id: str
-    blocks: list[Blocks]
+    blocks: list[GroupBlocks]
     adapter: Adapter | None = None
     on_cached_prefix: bool = False  # the request started from the engine's own prefix cache
     promised: bool = False  # a decoder will be waiting for this save
-    running: Future[None] | None = None  # set by the worker, on its own copy if it has one
+    # Set by the worker. The scheduler sees it only if both are in one process.
+    running: Future[None] | None = None
 
 
 @dataclass
-class Step(KVConnectorMetadata):
+class StepPlan(KVConnectorMetadata):
     number: int
     loads: list[Transfer]
     saves: list[Transfer]
@@ -73,7 +74,7 @@ class Step(KVConnectorMetadata):
 
 
 class Loaded(NamedTuple):
-    """One worker's end of a load."""
+    """How a load ended on one worker."""
 
     request_id: str
     whole: bool
@@ -82,7 +83,7 @@ class Loaded(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """One worker's end of a save."""
+    """How a save ended on one worker."""
 
     number: int
     whole: bool
@@ -98,14 +99,16 @@ class WeightsName(NamedTuple):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
-    layouts: list[Layout] = field(default_factory=list)
+class WorkerReport(KVConnectorWorkerMetadata):
+    layouts: list[WorkerLayout] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     weights: list[WeightsName] = field(default_factory=list)
-    outdated_checks: list[int] = field(default_factory=list)  # by a pause or an update
-    behind: list[tuple[int, bool]] = field(default_factory=list)  # on hand-overs, by rank
-    faults: list[str] = field(default_factory=list)  # why a worker failed its self-test
+    # Checks of the weights that a later pause or update has made worthless. See epoch.py.
+    outdated_checks: list[int] = field(default_factory=list)
+    # A rank, and whether its saves for decoders are now falling behind.
+    behind: list[tuple[int, bool]] = field(default_factory=list)
+    self_test_errors: list[str] = field(default_factory=list)
 
-    def aggregate(self, other: Self) -> "Report":
-        return Report(*map(add, vars(self).values(), vars(other).values()))
+    def aggregate(self, other: Self) -> "WorkerReport":
+        return WorkerReport(*map(add, vars(self).values(), vars(other).values()))

@@ -18,8 +18,8 @@ from kvstore_client import Client, Paged
 from kvstore_client.buffers.channel import channel_for
 from kvstore_client.engines.common import CALL_BYTES
 from kvstore_client.engines.vllm.chain import part_keys
-from kvstore_client.engines.vllm.messages import Blocks, Shard, Transfer
-from kvstore_client.engines.vllm.pages import Pages
+from kvstore_client.engines.vllm.messages import GroupBlocks, Shard, Transfer
+from kvstore_client.engines.vllm.pages import WorkerCache
 from kvstore_client.engines.vllm.self_test import self_test
 
 _LOAD_THREADS = 4
@@ -27,12 +27,12 @@ _LOAD_THREADS = 4
 _LOADS_MUST_WAIT = not hasattr(KVConnectorBase_V1, "has_unordered_loads")
 
 
-class Job:
+class TransferJob:
     """This worker's part of a transfer. Its thread fills in the outcome."""
 
     future: Future[None]
 
-    def __init__(self, transfer: Transfer, blocks: list[Blocks]) -> None:
+    def __init__(self, transfer: Transfer, blocks: list[GroupBlocks]) -> None:
         self.transfer = transfer
         self.blocks = blocks
         self.missing = {block for part in blocks for block in part.ids}  # not moved so far
@@ -41,12 +41,14 @@ class Job:
         self.after: Any = None  # an event on the device that it must wait for
 
 
-class _Queue:
+class _JobQueue:
     """Jobs of one kind, and the threads that run them.
 
-    A job holds the engine's memory, so one that has queued for a whole timeout is dropped. If it is
-    `awaited`, that happens only after a failure: waiting for a busy store beats computing, but each
-    job timing out in turn does not.
+    A job ties up the engine's blocks, so one that has queued for a whole timeout is dropped.
+
+    If a request is waiting for these jobs (`awaited`), they are dropped only after one has failed.
+    A store that is merely busy is still quicker than computing. But with one that is down, each job
+    in the queue would take its own timeout in turn.
     """
 
     def __init__(
@@ -61,11 +63,13 @@ class _Queue:
         self._device_ready_at = 0.0
         self._last_job_s = 0.0
 
-    def backlog_s(self, jobs: list[Job]) -> float:
+    def backlog_s(self, jobs: list[TransferJob]) -> float:
         """About how long these will take, leaving out those that still wait for the device."""
         return self._last_job_s * sum(self._channel.has_ended(job.after) for job in jobs)
 
-    def start(self, job: Job, move: Callable[[Job], None], *, after_device: bool) -> None:
+    def start(
+        self, job: TransferJob, move: Callable[[TransferJob], None], *, after_device: bool
+    ) -> None:
         queued = time.monotonic()
         job.after = self._channel.record_current_stream() if after_device else None
 
@@ -77,7 +81,8 @@ class _Queue:
             if started > due + self._timeout_s and (self._last_failed or not self._awaited):
                 return
             try:
-                # The client waits for its caller's stream, so that must not be the model's.
+                # The client waits for all work on its caller's stream. On the model's stream that
+                # would include later steps, so the job gets an idle stream.
                 with self._module.stream(self._stream):
                     move(job)
             finally:
@@ -88,16 +93,16 @@ class _Queue:
 
 
 class Mover:
-    def __init__(self, client: Client, pages: Pages, shard: Shard) -> None:
+    def __init__(self, client: Client, pages: WorkerCache, shard: Shard) -> None:
         self._pages = pages
         self._shard = shard
         self._client = client
         self._timeout_s = client.deadline().remaining_s
         place = pages.device, self._timeout_s
-        self._loads = _Queue("kvstore-load", _LOAD_THREADS, *place, awaited=True)
+        self._loads = _JobQueue("kvstore-load", _LOAD_THREADS, *place, awaited=True)
         # One thread each, so that the head of a prompt is stored before its tail.
-        self._saves = _Queue("kvstore-save", 1, *place, awaited=False)
-        self._handovers = _Queue("kvstore-handover", 1, *place, awaited=True)
+        self._saves = _JobQueue("kvstore-save", 1, *place, awaited=False)
+        self._handovers = _JobQueue("kvstore-handover", 1, *place, awaited=True)
 
     def self_test(self) -> BaseException | None:
         """What went wrong, if anything. It runs where transfers do."""
@@ -106,21 +111,21 @@ class Mover:
         self._loads.start(job, lambda _: self_test(self._pages), after_device=False)
         return job.future.exception()
 
-    def load(self, transfer: Transfer) -> Job:
+    def load(self, transfer: Transfer) -> TransferJob:
         self._loads.start(job := self._job(transfer), self._load, after_device=_LOADS_MUST_WAIT)
         return job
 
-    def save(self, transfer: Transfer) -> Job:
+    def save(self, transfer: Transfer) -> TransferJob:
         queue = self._handovers if transfer.promised else self._saves
         queue.start(job := self._job(transfer), self._save, after_device=True)
         return job
 
-    def is_behind_on_handovers(self, saves: list[Job]) -> bool:
+    def is_behind_on_handovers(self, saves: list[TransferJob]) -> bool:
         """Whether a decoder might give up on a save that joined the queue now."""
         promised = [job for job in saves if job.transfer.promised]
         return self._handovers.backlog_s(promised) > self._timeout_s / 4
 
-    def skip(self, transfer: Transfer) -> Job:
+    def skip(self, transfer: Transfer) -> TransferJob:
         """A job that has already ended, with nothing moved."""
         job = self._job(transfer)
         transfer.running = job.future = Future()
@@ -132,10 +137,10 @@ class Mover:
         self._handovers.threads.shutdown()
         self._saves.threads.shutdown()
 
-    def _job(self, transfer: Transfer) -> Job:
-        return Job(transfer, [b for b in transfer.blocks if b.group in self._pages.paged])
+    def _job(self, transfer: Transfer) -> TransferJob:
+        return TransferJob(transfer, [b for b in transfer.blocks if b.group in self._pages.paged])
 
-    def _load(self, job: Job) -> None:
+    def _load(self, job: TransferJob) -> None:
         for group, keys, blocks in self._calls(job):
             hit = self._client.get_into(keys, blocks)
             job.missing -= {*blocks.ids[hit].tolist()}
@@ -145,15 +150,15 @@ class Mover:
                 self._pages.clear(group, blocks.ids[~hit])
                 break
 
-    def _save(self, job: Job) -> None:
+    def _save(self, job: TransferJob) -> None:
         for _, keys, blocks in self._calls(job):
-            held = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
+            stored = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
             job.moved_bytes += int(sent.sum()) * blocks.block_bytes
-            job.missing -= {*blocks.ids[held].tolist()}
-            if not held.all():
+            job.missing -= {*blocks.ids[stored].tolist()}
+            if not stored.all():
                 break
 
-    def _calls(self, job: Job) -> Iterator[tuple[int, Keys, Paged]]:
+    def _calls(self, job: TransferJob) -> Iterator[tuple[int, Keys, Paged]]:
         for group, keys, ids in job.blocks:
             own_keys, blocks = part_keys(keys, self._shard, group), self._pages.paged[group][ids]
             count = max(1, CALL_BYTES // blocks.block_bytes)

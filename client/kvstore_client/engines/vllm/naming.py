@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from kvstore import Namespace
 from kvstore_client.engines import identity
-from kvstore_client.engines.vllm.refusals import UnsupportedError
+from kvstore_client.engines.vllm.unsupported import UnsupportedError
 
 # The fields of vLLM's config that go into a key as they are. The functions below add a few more by
 # rules of their own. A test lists every other field, with the reason why it may be left out.

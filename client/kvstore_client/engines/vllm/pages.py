@@ -6,15 +6,15 @@ import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
-from kvstore.arrays import Array
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Paged
 from kvstore_client.buffers.channel import channel_for
+from kvstore_client.buffers.page_map import PageIds
 from kvstore_client.engines.identity import digest
-from kvstore_client.engines.vllm.refusals import UnsupportedError
+from kvstore_client.engines.vllm.unsupported import UnsupportedError
 
 
-class Pages:
+class WorkerCache:
     def __init__(self, config: Any, cache_config: Any, caches: dict[str, torch.Tensor]) -> None:
         # A layer that shares another's cache has no placement, and needs no copy.
         strides = {
@@ -42,7 +42,8 @@ class Pages:
             index: Paged(group, range(min(map(len, group)))) for index, group in layers.items()
         }
 
-    def clear(self, group: int, ids: Array) -> None:
+    def clear(self, group: int, ids: PageIds) -> None:
+        """Zeroes these blocks."""
         with torch.inference_mode():
             index = torch.from_numpy(ids).to(self.device)
             for layer in self.layers[group]:
@@ -50,13 +51,13 @@ class Pages:
         self.wait_for_stream()
 
     def wait_for_stream(self) -> None:
-        """For the calling thread's own work on the device, and no other's."""
+        """Waits for the calling thread's own work on the device, and for no other thread's."""
         channel = channel_for(self.device, False)
         channel.wait(channel.record_current_stream())
 
 
 def _by_block(cache: torch.Tensor, block_stride_bytes: int) -> torch.Tensor:
-    """Some kernels want smaller blocks than the scheduler's, so that several rows make up one."""
+    """Gives the cache one row for each of the scheduler's blocks. A kernel's may be smaller."""
     return cache.unflatten(0, (-1, block_stride_bytes // (cache.stride(0) * cache.itemsize)))
 
 

@@ -1,8 +1,9 @@
 """How fast this engine computes prompts and loads blocks, and so which of the two to do."""
 
-_LEAST_TOKENS = 256  # a shorter prefill shows the engine's overhead, not its rate
+_MIN_TOKENS = 256  # a shorter prefill shows the engine's overhead, not its rate
 _NEGLIGIBLE_S = 0.05  # a load this short is always made, and shows latency rather than bandwidth
 _RETRY_S = 30.0
+_DECAY = 0.8  # the weight of earlier prefills, after each new one
 
 
 class PrefillRate:
@@ -13,16 +14,17 @@ class PrefillRate:
 
     def __init__(self) -> None:
         self._tokens = self._seconds = 0.0
-        self._running: dict[str, tuple[int, float]] = {}
+        self._running: dict[str, tuple[int, float]] = {}  # by request: its tokens, and its start
 
     def began(self, request_id: str, tokens: int, now: float) -> None:
-        if tokens >= _LEAST_TOKENS:
+        if tokens >= _MIN_TOKENS:
             self._running.setdefault(request_id, (tokens, now))
 
     def ended(self, request_id: str, now: float, *, completed: bool) -> None:
         if (run := self._running.pop(request_id, None)) and completed:
-            self._tokens = 0.8 * self._tokens + run[0]
-            self._seconds = 0.8 * self._seconds + now - run[1]
+            tokens, started = run
+            self._tokens = _DECAY * self._tokens + tokens
+            self._seconds = _DECAY * self._seconds + now - started
 
     @property
     def running(self) -> list[str]:
@@ -48,7 +50,7 @@ class LoadRate:
         before, sample = self._block_s or 0.0, seconds / max(blocks, 1)
         # A wait for flash says nothing about the next load, which gets a forecast of its own.
         shows_our_limit = seconds > max(_NEGLIGIBLE_S, 2 * forecast_s)
-        # A quick load is believed at once, and a slow one by half.
+        # A quicker load replaces the estimate. A slower one moves it only half of the way.
         self._block_s = min(sample, (before + sample) / 2 if shows_our_limit else before)
         self._tried_at = now
 

@@ -19,6 +19,7 @@ class Relay:
         self._serves_metrics = False
 
     def serve_here(self) -> None:
+        """This is the process that answers /metrics."""
         self._serves_metrics = True
         importlib.import_module("kvstore_client.prometheus")
 
@@ -41,7 +42,7 @@ class Relay:
 
 
 def _totals() -> Counter[str]:
-    """By name, since vLLM sends stats as a flat dictionary."""
+    """Every count of this process, named in JSON, since vLLM sends stats as a flat dictionary."""
     totals: dict[tuple[str | int, ...], int]
     totals = {(kind,): count for kind, count in metrics.problems.copy().items()}
     for method, model, tally in metrics.settled():

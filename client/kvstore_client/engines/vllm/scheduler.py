@@ -12,73 +12,75 @@ from vllm.v1.request import Request, RequestStatus
 from kvstore_client.engines.vllm.epoch import Epoch
 from kvstore_client.engines.vllm.groups import cache_groups
 from kvstore_client.engines.vllm.handover import Promise, transfer_parameter
-from kvstore_client.engines.vllm.holds import Holds
-from kvstore_client.engines.vllm.lookup import Finder, Lookup
+from kvstore_client.engines.vllm.holds import SaveHolds
+from kvstore_client.engines.vllm.lookup import LookupRunner, PrefixLookup
 from kvstore_client.engines.vllm.messages import (
     IDLE_WAIT_S,
-    Blocks,
+    GroupBlocks,
     Loaded,
-    Report,
-    Step,
+    StepPlan,
     Transfer,
+    WorkerReport,
 )
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.rates import LoadRate, PrefillRate
 
-# A second load gets what came before a bad block. More could go on for ever.
+# After a failed load, one more can still get the blocks before the bad one. Without a limit, a
+# request could fail and retry for ever.
 _LOAD_ATTEMPTS = 2
 # After so many in a row the store is likely down or refusing, and a decoder would wait in vain.
 _FAILED_SAVES_THAT_END_PROMISES = 2
 
 
 @dataclass
-class _Tracked:
+class _TrackedRequest:
     request: Request
-    promise: Promise | None  # that it came with, until it has been waited for
-    lookup: Future[Lookup] | None = None
-    found: Lookup | None = None
-    declined: bool | None = None  # to load what was found; None until that is decided
-    admitted: bool = False  # it has been given blocks on the strength of `found`
-    cached_tokens: int = 0  # by the engine itself
+    promise: Promise | None  # from its prefiller, until its lookup has waited for that
+    lookup: Future[PrefixLookup] | None = None  # while it runs
+    found: PrefixLookup | None = None  # once it has ended
+    declined: bool | None = None  # whether to compute what was found instead; None until decided
+    admitted: bool = False  # vLLM has given it blocks, counting on `found`
+    cached_tokens: int = 0  # in the engine's own prefix cache
     loaded: list[Loaded] = field(default_factory=list)  # from the workers that have finished
     failed_loads: int = 0
-    saved_tokens: int = 0
-    state_tokens: int = 0  # where in the prompt recurrent states were last saved
+    saved_tokens: int = 0  # saves have been planned up to here
+    recurrent_tokens: int = 0  # where in the prompt recurrent states were last saved
     failed_save: bool = False
 
     def start_over(self) -> None:
         self.found, self.declined, self.admitted = None, None, False
-        self.saved_tokens = self.state_tokens = 0
+        self.saved_tokens = self.recurrent_tokens = 0
 
 
-class Scheduler:
+class SchedulerHalf:
     def __init__(
-        self, config: Any, cache_config: Any, finder: Finder, *, always_load: bool
+        self, config: Any, cache_config: Any, lookups: LookupRunner, *, always_load: bool
     ) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
-        self._finder = finder
+        self._lookups = lookups
         self._always_load = always_load
         self._workers = config.parallel_config.world_size
-        # A data-parallel rank with nothing to do still owes a dummy batch, which the others await.
+        # With data parallelism, even an idle rank must run a dummy batch that the others wait for.
+        # So it may never pause for the store.
         self._may_wait = config.parallel_config.data_parallel_size == 1
         self._prefill_rate, self._load_rate = PrefillRate(), LoadRate()
         self._requests: dict[str, Request] = {}
-        self._tracked: dict[str, _Tracked] = {}  # those of them that use the store
+        self._tracked: dict[str, _TrackedRequest] = {}  # those of them that use the store
         self._loads: list[Transfer] = []  # for the next step
-        self._arriving: dict[str, set[bytes]] = {}  # the keys that each request is loading
+        self._loading: dict[str, set[bytes]] = {}  # the keys that each request is loading
         self._numbers = itertools.count()
         self._step = 1  # the one that is being planned
-        self._doubtful_steps = 0
-        self._behind: dict[int, bool] = {}  # on hand-overs, by rank
+        self._steps_without_saves = 0
+        self._behind: dict[int, bool] = {}  # by rank: whether its saves for decoders lag
         self._failed_saves = 0  # in a row
-        self._off = False
+        self._off = False  # a worker failed its self-test
 
     def bind(self, cache_manager: Any) -> None:
         self._manager = cache_manager
         self._groups = cache_groups(cache_manager, self._cache_config)
-        self.holds = Holds(cache_manager.block_pool, self._workers)
+        self.holds = SaveHolds(cache_manager.block_pool, self._workers)
         self.epoch = Epoch(cache_manager.block_pool, self._workers)
 
     def add(self, request: Request) -> None:
@@ -87,13 +89,13 @@ class Scheduler:
         if request.prompt_embeds is not None or request.resumable:
             logger.debug("kvstore: %r has embeddings or streamed input: skipped", name)
         elif not self._off:
-            tracked = self._tracked[name] = _Tracked(request, Promise.given_to(request))
-            self._found(tracked)
+            tracked = self._tracked[name] = _TrackedRequest(request, Promise.given_to(request))
+            self._poll_lookup(tracked)
 
     def may_load(self, request: Request) -> bool:
         """A guess, since vLLM asks before the lookup has ended."""
         tracked = self._tracked.get(request.request_id)
-        if tracked is None or self._excuse(tracked):
+        if tracked is None or self._skip_reason(tracked):
             return False
         return bool(request.num_tokens - tracked.cached_tokens > self._groups[0].block_tokens)
 
@@ -102,7 +104,7 @@ class Scheduler:
         self.epoch.before_admission(self._step)
         if (tracked := self._tracked.get(request.request_id)) is None:
             return 0
-        self._arriving.pop(request.request_id, None)
+        self._loading.pop(request.request_id, None)
         if tracked.admitted and getattr(request, "skip_reading_external_kv", False):
             # Its load failed, and this vLLM will compute it now rather than wait for a lookup.
             tracked.cached_tokens, tracked.saved_tokens = cached_tokens, 0
@@ -110,17 +112,17 @@ class Scheduler:
         if tracked.lookup and len(self._requests) == 1 and self._may_wait:
             # There is nothing else to schedule, and this saves an empty step.
             wait([tracked.lookup], IDLE_WAIT_S)
-        found = self._found(tracked)
+        found = self._poll_lookup(tracked)
         if tracked.admitted or (found and found.epoch != self.epoch.name):
             # It was preempted, or its load failed, or the weights may have changed.
             tracked.start_over()
-            found = self._found(tracked)
+            found = self._poll_lookup(tracked)
         tracked.cached_tokens = cached_tokens
         if found is None or self._must_let_saves_catch_up(request):
             return None
         if found.tokens <= cached_tokens:
             return 0
-        if self._is_arriving(found, cached_tokens):
+        if self._is_being_loaded(found, cached_tokens):
             return None
         if tracked.declined is None:
             tracked.declined = self._computing_is_quicker(found, cached_tokens)
@@ -128,7 +130,7 @@ class Scheduler:
 
     def admit(self, request: Request, tables: Any, tokens: int) -> None:
         """The request has its blocks, and this many tokens are to come from the store."""
-        self._arriving.pop(request.request_id, None)
+        self._loading.pop(request.request_id, None)
         tracked = self._tracked.get(request.request_id)
         if tracked is None or tracked.admitted or (found := tracked.found) is None:
             return
@@ -146,9 +148,9 @@ class Scheduler:
             blocks = [group.blocks(found.chain, tables, start, end) for group in self._groups]
             self._loads.append(self._transfer(tracked, found, blocks))
             if self._manager.enable_caching:
-                self._arriving[request.request_id] = set(blocks[0].keys)
+                self._loading[request.request_id] = set(blocks[0].keys)
 
-    def plan(self, output: Any) -> Step:
+    def plan(self, output: Any) -> StepPlan:
         """The transfers that go with this step of the engine."""
         if computes := bool(output.num_scheduled_tokens):
             self.epoch.before_forward()
@@ -165,15 +167,17 @@ class Scheduler:
         resumable = len(self._groups) == 1 and self._groups[0].needs_all
         saves = self._plan_saves(output)
         number, self._step = self._step, self._step + 1
-        return Step(number, loads, saves, self.epoch.check, computes, may_wait, resumable)
+        return StepPlan(number, loads, saves, self.epoch.check, computes, may_wait, resumable)
 
-    def receive(self, report: Report) -> None:
-        if report.faults:
-            logger.error("kvstore: serving without the store. Self-test: %s", report.faults)
+    def receive(self, report: WorkerReport) -> None:
+        if report.self_test_errors:
+            logger.error(
+                "kvstore: serving without the store. Self-test: %s", report.self_test_errors
+            )
             self._off = True
             self._tracked.clear()
         if report.layouts:
-            self._finder.add_layouts(report.layouts, self._groups)
+            self._lookups.add_layouts(report.layouts, self._groups)
         for loaded in report.loaded:
             self._end_load(loaded)
         for save, whole in filter(None, map(self.holds.release, report.saved)):
@@ -194,12 +198,12 @@ class Scheduler:
         if tracked.failed_save or self._failed_saves >= _FAILED_SAVES_THAT_END_PROMISES:
             return None
         recurrent = any(group.recurrent for group in self._groups)
-        saved = tracked.state_tokens if recurrent else tracked.saved_tokens
+        saved = tracked.recurrent_tokens if recurrent else tracked.saved_tokens
         tokens = max(saved, tracked.found.tokens)
-        return self._finder.promise(tracked.found.chain, tokens, request.num_prompt_tokens)
+        return self._lookups.promise(tracked.found.chain, tokens, request.num_prompt_tokens)
 
     def remove(self, request: Request) -> None:
-        self._arriving.pop(request.request_id, None)
+        self._loading.pop(request.request_id, None)
         self._requests.pop(request.request_id, None)
         completed = request.num_output_tokens > 0
         self._prefill_rate.ended(request.request_id, time.monotonic(), completed=completed)
@@ -211,17 +215,19 @@ class Scheduler:
             self.holds.release_local()
 
     def close(self) -> None:
-        self._finder.close()
+        self._lookups.close()
 
-    def _found(self, tracked: _Tracked) -> Lookup | None:
+    def _poll_lookup(self, tracked: _TrackedRequest) -> PrefixLookup | None:
         """The outcome of the request's lookup, which this starts if need be."""
         epoch, request = self.epoch.name, tracked.request
-        if tracked.found or epoch is None or not self._finder.ready:
+        if tracked.found or epoch is None or not self._lookups.ready:
             return tracked.found
         if tracked.lookup is None:
             tracked.cached_tokens = cached = self._manager.get_computed_blocks(request)[1]
-            lookup = Lookup(request, epoch, cached, self._excuse(tracked), tracked.promise)
-            tracked.lookup = self._finder.start(lookup)
+            lookup = PrefixLookup(
+                request, epoch, cached, self._skip_reason(tracked), tracked.promise
+            )
+            tracked.lookup = self._lookups.start(lookup)
         elif tracked.lookup.done():
             ended, tracked.lookup = tracked.lookup, None
             if error := ended.exception():
@@ -237,7 +243,7 @@ class Scheduler:
                 tracked.promise = None
         return tracked.found
 
-    def _excuse(self, tracked: _Tracked) -> str | None:
+    def _skip_reason(self, tracked: _TrackedRequest) -> str | None:
         """Why the store should not be asked."""
         if not self._config.kv_transfer_config.is_kv_consumer:
             return "not asked, as kv_role is kv_producer"
@@ -247,16 +253,16 @@ class Scheduler:
             return "not asked, as its loads failed"
         return None
 
-    def _is_arriving(self, found: Lookup, cached_tokens: int) -> bool:
+    def _is_being_loaded(self, found: PrefixLookup, cached_tokens: int) -> bool:
         """Whether another request is loading the next block, which the engine will then have."""
-        if not self._arriving:
+        if not self._loading:
             return False
         block = cached_tokens // self._groups[0].block_tokens
         key = self._groups[0].keys(found.chain, block, block + 1)[0]
-        return any(key in keys for keys in self._arriving.values())
+        return any(key in keys for keys in self._loading.values())
 
-    def _computing_is_quicker(self, found: Lookup, cached_tokens: int) -> bool:
-        # A prefill on a decoder would stall all of its other requests.
+    def _computing_is_quicker(self, found: PrefixLookup, cached_tokens: int) -> bool:
+        # With a promise, this is a decoder, where a prefill would stall all other requests.
         if self._always_load or found.promise:
             return False
         needed = (group.needed_at(found.tokens, cached_tokens) for group in self._groups)
@@ -292,26 +298,29 @@ class Scheduler:
                 prefill.began(new.req_id, request.num_tokens - new.num_computed_tokens, now)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
-        # Another connector's blocking load may yet fail, and leave rubbish in these blocks.
-        self._doubtful_steps -= 1
+        # Another connector may be loading blocks within this step. If that fails, the steps under
+        # way compute from rubbish, and vLLM finds out only afterwards. So none of them is saved.
+        self._steps_without_saves -= 1
         if output.has_sync_kv_loads:
-            self._doubtful_steps = self._config.max_concurrent_batches
-        if self._doubtful_steps > 0 or not self._config.kv_transfer_config.is_kv_producer:
+            self._steps_without_saves = self._config.max_concurrent_batches
+        if self._steps_without_saves > 0 or not self._config.kv_transfer_config.is_kv_producer:
             return []
         states = output.kv_connector_block_state.boundary_state_offloads
         saves = []
         for name, scheduled in (dict.fromkeys(states, 0) | output.num_scheduled_tokens).items():
             tracked = self._tracked.get(name)
-            found = self._found(tracked) if tracked and _may_save(tracked.request) else None
+            found = self._poll_lookup(tracked) if tracked and _may_save(tracked.request) else None
             if tracked and found and found.epoch == self.epoch.name:
                 blocks = self._new_blocks(tracked, found, scheduled)
-                blocks += self._new_states(tracked, found, states.get(name, ()))
+                blocks += self._new_recurrent_states(tracked, found, states.get(name, ()))
                 if blocks:
                     saves.append(self._transfer(tracked, found, blocks))
                     self.holds.take(saves[-1])
         return saves
 
-    def _new_blocks(self, tracked: _Tracked, found: Lookup, scheduled: int) -> list[Blocks]:
+    def _new_blocks(
+        self, tracked: _TrackedRequest, found: PrefixLookup, scheduled: int
+    ) -> list[GroupBlocks]:
         """Attention blocks that are full after this step. The workers skip those already stored."""
         request, chain = tracked.request, found.chain
         # Draft tokens are scheduled too, but they are not the request's until they are accepted.
@@ -323,31 +332,41 @@ class Scheduler:
             if not group.recurrent and start // group.block_tokens < end // group.block_tokens
         ]
 
-    def _new_states(self, tracked: _Tracked, found: Lookup, offered: Any) -> list[Blocks]:
-        """Recurrent states are overwritten in place, so only those that vLLM offers will keep."""
+    def _new_recurrent_states(
+        self, tracked: _TrackedRequest, found: PrefixLookup, offered: Any
+    ) -> list[GroupBlocks]:
+        """The states to save. Only those that vLLM offers are safe: it overwrites the others."""
         states = []
         for index, block_id, position in offered:
             group = self._groups[index]
             count, partial = divmod(position, group.block_tokens)
             in_prompt = position < tracked.request.num_prompt_tokens
-            # With drafts, a state is put in its place after sampling, which a save may overtake.
+            # With draft tokens, vLLM puts a reply's state in its place only after sampling, and a
+            # save could read the block before that.
             if not partial and (in_prompt or not self._config.speculative_config):
-                states.append(Blocks(index, group.keys(found.chain, count - 1, count), [block_id]))
+                states.append(
+                    GroupBlocks(index, group.keys(found.chain, count - 1, count), [block_id])
+                )
                 if in_prompt:
-                    tracked.state_tokens = max(tracked.state_tokens, position)
+                    tracked.recurrent_tokens = max(tracked.recurrent_tokens, position)
         return states
 
     def _hands_over(self, request: Request) -> bool:
-        """A proxy marks the requests that it will send on to a decoder."""
+        """Whether a decoder will load what this request saves. A proxy marks such requests."""
         marked = bool(transfer_parameter(request, "do_remote_decode"))
         return marked or self._config.kv_transfer_config.kv_role == "kv_producer"
 
     def _must_let_saves_catch_up(self, request: Request) -> bool:
-        """A prefill is wasted if its decoder gives up. A store that fails is not waited for."""
+        """Whether to hold a prefill back, since its save would come too late for its decoder.
+
+        If saves are failing, waiting would not help.
+        """
         behind = any(self._behind.values()) and not self._failed_saves
         return behind and self._hands_over(request)
 
-    def _transfer(self, tracked: _Tracked, found: Lookup, blocks: list[Blocks]) -> Transfer:
+    def _transfer(
+        self, tracked: _TrackedRequest, found: PrefixLookup, blocks: list[GroupBlocks]
+    ) -> Transfer:
         return Transfer(
             next(self._numbers),
             tracked.request.request_id,

@@ -1,6 +1,7 @@
 """At start-up, a worker proves that the client copies the right bytes to and from its cache.
 
-A checksum is made after a gather and checked before a scatter, so it cannot see either go wrong.
+Checksums cannot show that. One is made after a block has been gathered from the cache's layers, and
+checked before the block is scattered to them, so a fault in either copy would go unseen.
 """
 
 from typing import Any
@@ -8,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvstore.arrays import Array
+from kvstore.arrays import Bytes
 from kvstore.views import Cursor
 from kvstore_client import Paged
 from kvstore_client.buffers import channel
 from kvstore_client.buffers.staging import as_batch
 from kvstore_client.buffers.transfer import Move, hash_all
 from kvstore_client.deadline import Deadline
-from kvstore_client.engines.vllm.pages import Pages
+from kvstore_client.engines.vllm.pages import WorkerCache
 
 _TIMEOUT_S = 60.0
 
 
 @torch.inference_mode()
-def self_test(pages: Pages) -> None:
+def self_test(pages: WorkerCache) -> None:
     """Raises if a copy is wrong. It overwrites some blocks, so the cache must still be unused."""
     for group, cache in pages.paged.items():
         # Enough to fill two stages, from both ends of the cache. vLLM reserves block 0.
@@ -63,5 +64,5 @@ def _move(blocks: Paged, move: Move, *, writable: bool) -> None:
         batch.finish()
 
 
-def _pattern(count: int, block_bytes: int, seed: int) -> Array:
+def _pattern(count: int, block_bytes: int, seed: int) -> Bytes:
     return np.random.default_rng(seed).integers(256, size=(count, block_bytes), dtype=np.uint8)

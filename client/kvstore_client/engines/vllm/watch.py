@@ -17,39 +17,40 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from kvstore_client.engines.vllm.messages import Transfer
 from kvstore_client.engines.vllm.naming import adapter_fingerprint
-from kvstore_client.engines.vllm.weights import Weights
+from kvstore_client.engines.vllm.weights import WeightsHasher
 
 
-class Watch:
+class UpdateWatcher:
     """Make it within a call from vLLM's worker, since that is the only way to reach the model."""
 
     def __init__(self, config: Any) -> None:
-        self.doubted = False  # the weights may have changed since the scheduler's last check
-        self.unnamed = False  # or even since they were last named
+        self.unverified = False  # the weights may have changed since the scheduler's last check
+        self.needs_hashing = False  # they may have changed since they were last hashed
         self._name = self._checked_name = ""
         self._adapters: dict[int, str] = {}  # fingerprints by id, as they were when loaded
         self._versions: dict[str, set[str]] = defaultdict(set)  # all that each name has meant
         self._wrappers = ExitStack()
 
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-        self._weights = Weights(_caller(worker))
-        # Every pause and sleep calls this, even one that leaves the caches as they are.
-        self._before(worker, "synchronize_device", self._doubt)
+        self._weights = WeightsHasher(_find_on_stack(worker))
+        # A trainer may write to the weights in any pause or sleep, and each of those calls this.
+        self._before(worker, "synchronize_device", self._mark_unverified)
         for method in "reload_weights", "update_weights", "finish_weight_update":
             self._before(worker, method, self._note_update)
-        # Trainers' worker extensions go straight to the model. Its first load is over by now.
+        # A trainer's extension of the worker calls the model's own `load_weights`. The load at
+        # start-up is over by now, so any further call is an update.
         self._before(get_model_cls(config.model_config), "load_weights", self._note_update)
         self._before(WorkerLoRAManager, "_load_adapter", self._note_adapter)
 
     def name_weights(self, *, for_check: bool) -> str:
         """Empty if they are the ones that the engine started with."""
-        self._name, self.unnamed = self._weights.name(), False
+        self._name, self.needs_hashing = self._weights.name(), False
         if for_check:
-            self._checked_name, self.doubted = self._name, False
+            self._checked_name, self.unverified = self._name, False
         return self._name
 
-    def forget_doubts(self) -> None:
-        self.doubted = self.unnamed = False
+    def mark_verified(self) -> None:
+        self.unverified = self.needs_hashing = False
 
     def allows_load(self, transfer: Transfer) -> bool:
         """Whether the transfer's keys name the weights that this worker computes with."""
@@ -66,18 +67,18 @@ class Watch:
             and transfer.on_cached_prefix
             and bool(self._versions[transfer.adapter.name] - {transfer.adapter.fingerprint})
         )
-        # A change in another rank's weights changes this one's KV, and only a check finds that.
-        return self.allows_load(transfer) and not may_be_stale and not self.doubted
+        # While unverified, another rank's weights may have changed, which changes this rank's KV.
+        return self.allows_load(transfer) and not may_be_stale and not self.unverified
 
     def close(self) -> None:
         self._wrappers.close()
 
-    def _doubt(self) -> None:
-        self.doubted = self.unnamed = True
+    def _mark_unverified(self) -> None:
+        self.unverified = self.needs_hashing = True
 
     def _note_update(self, *_args: Any, **_kwargs: Any) -> None:
         self._weights.before_update()
-        self._doubt()
+        self._mark_unverified()
 
     def _note_adapter(self, lora_request: Any) -> None:
         get_adapter_absolute_path(lora_request.lora_path)  # downloads it, if it is on the hub
@@ -99,6 +100,6 @@ class Watch:
         self._wrappers.callback(setattr, owner, name, method)
 
 
-def _caller(kind: type) -> Any:
+def _find_on_stack(kind: type) -> Any:
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
     return next((caller for caller in callers if isinstance(caller, kind)), None)

@@ -15,17 +15,18 @@ _ROW_BYTES = 256 << 10
 _CHUNK_BYTES = 16 << 20  # hashing takes twice this much of the device's memory
 
 
-class Weights:
-    """On a CPU, vLLM packs linear layers into handles that are slow to read.
+class WeightsHasher:
+    """Names a worker's weights by how they differ from those at start-up.
 
-    Only an update replaces those, so they are not read until there is one.
+    On a CPU, vLLM packs linear layers into opaque handles, which are slow to read back. Only an
+    update replaces those, so they are first hashed just before one.
     """
 
     def __init__(self, vllm_worker: Any) -> None:
         self._worker = vllm_worker
         self._first_tensors = self._hash(_tensors)
         self._first_packed: str | None = None
-        self._packed = ""  # empty while it is the first
+        self._packed = ""  # their hash, or empty while it equals `_first_packed`
         self._updated = False
 
     def before_update(self) -> None:
@@ -91,6 +92,7 @@ def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _packed(model: Any) -> Iterator[tuple[str, Any]]:
+    """The weights of each packed linear layer, read by passing an identity matrix through it."""
     for name, stub in model.named_parameters():
         if name.endswith("weight") and not stub.numel():
             layer = model.get_submodule(name.rpartition(".")[0])

@@ -11,37 +11,38 @@ from kvstore.names import SEEN, is_name
 from kvstore_client import Client
 from kvstore_client.engines.vllm.messages import (
     IDLE_WAIT_S,
-    Layout,
     Loaded,
-    Report,
     Saved,
     Shard,
-    Step,
+    StepPlan,
     WeightsName,
+    WorkerLayout,
+    WorkerReport,
 )
 from kvstore_client.engines.vllm.metrics import Stats, logger
-from kvstore_client.engines.vllm.mover import Job, Mover
+from kvstore_client.engines.vllm.mover import Mover, TransferJob
 from kvstore_client.engines.vllm.naming import model_name
-from kvstore_client.engines.vllm.pages import Pages
-from kvstore_client.engines.vllm.watch import Watch
+from kvstore_client.engines.vllm.pages import WorkerCache
+from kvstore_client.engines.vllm.watch import UpdateWatcher
 
 
-class Worker:
+class WorkerHalf:
     def __init__(self, config: Any, cache_config: Any, client: Client) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
         self._client = client
-        self._watch = Watch(config)
+        self._watcher = UpdateWatcher(config)
         self._mover: Mover | None = None
-        self._loads: list[Job] = []
-        self._saves: list[Job] = []
-        self._report = Report()
-        self._invalid: set[int] = set()
+        self._loads: list[TransferJob] = []
+        self._saves: list[TransferJob] = []
+        self._report = WorkerReport()
+        self._invalid: set[int] = set()  # blocks that a load left empty, for vLLM to compute
         self._weights_check = 0
         self._resumable = self._behind = False
         if is_name(name := model_name(config)):
-            SEEN.learn(name)  # the scheduler's keys bring only its tag
+            # Keys from the scheduler carry only the model's tag, and metrics need its name.
+            SEEN.learn(name)
 
     def register(self, caches: dict[str, torch.Tensor]) -> None:
         if not caches:  # the scheduler refuses such a model
@@ -51,39 +52,39 @@ class Worker:
         # With MLA, or fewer KV heads than ranks, neighbouring ranks hold the same bytes.
         rank, replica = divmod(tp_rank, self._cache_config.kv_tp_replicas)
         shard = Shard(stage, rank)
-        pages = Pages(self._config, self._cache_config, caches)
+        pages = WorkerCache(self._config, self._cache_config, caches)
         self._writes = replica == 0
         self._mover = Mover(self._client, pages, shard)
         if error := self._mover.self_test():
-            self._report.faults.append(f"rank {self._rank}: {error!r}")
+            self._report.self_test_errors.append(f"rank {self._rank}: {error!r}")
             logger.error("kvstore: this worker failed its self-test", exc_info=error)
             self.stats.add(failed_self_tests=1)
         else:
-            self._report.layouts.append(Layout(shard, tuple(pages.paged), pages.digest))
+            self._report.layouts.append(WorkerLayout(shard, tuple(pages.paged), pages.digest))
 
     def end_start_up(self) -> None:
-        """vLLM has just waited for the device, which was no pause."""
-        self._watch.forget_doubts()
+        """vLLM's start-up waits for the device, which the watcher would take for a pause."""
+        self._watcher.mark_verified()
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: StepPlan) -> None:
         """Before the model is launched."""
         assert self._mover
         self._resumable = step.resumable
         asked, self._weights_check = step.weights_check > self._weights_check, step.weights_check
-        if asked or (self._watch.unnamed and (step.computes or step.loads)):
-            name = self._watch.name_weights(for_check=asked)
+        if asked or (self._watcher.needs_hashing and (step.computes or step.loads)):
+            name = self._watcher.name_weights(for_check=asked)
             self._report.weights.append(
                 WeightsName(self._rank, name, step.number, step.weights_check)
             )
         for load in step.loads:
-            start = self._mover.load if self._watch.allows_load(load) else self._mover.skip
+            start = self._mover.load if self._watcher.allows_load(load) else self._mover.skip
             self._loads.append(start(load))
 
-    def end_step(self, step: Step) -> None:
+    def end_step(self, step: StepPlan) -> None:
         """After the model is launched, though the device may still be running it."""
         assert self._mover
         for save in step.saves:
-            if self._writes and self._watch.allows_save(save):
+            if self._writes and self._watcher.allows_save(save):
                 self._saves.append(self._mover.save(save))
             else:
                 self._mover.skip(save)
@@ -115,25 +116,25 @@ class Worker:
         invalid, self._invalid = self._invalid, set()
         return invalid
 
-    def take_report(self) -> Report | None:
-        report, self._report = self._report, Report()
-        if self._watch.doubted:
+    def take_report(self) -> WorkerReport | None:
+        report, self._report = self._report, WorkerReport()
+        if self._watcher.unverified:
             report.outdated_checks.append(self._weights_check)
         if self._mover and self._mover.is_behind_on_handovers(self._saves) != self._behind:
             self._behind = not self._behind
             report.behind.append((self._rank, self._behind))
-        return None if report == Report() else report
+        return None if report == WorkerReport() else report
 
     def drain(self) -> None:
         """Returns once nothing touches the cache."""
         wait([job.future for job in self._loads + self._saves])
 
     def close(self) -> None:
-        self._watch.close()
+        self._watcher.close()
         if self._mover:
             self._mover.close()
 
-    def _take_ended(self, jobs: list[Job]) -> list[Job]:
+    def _take_ended(self, jobs: list[TransferJob]) -> list[TransferJob]:
         ended = [job for job in jobs if job.future.done()]
         for job in ended:
             jobs.remove(job)

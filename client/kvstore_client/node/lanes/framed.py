@@ -203,7 +203,7 @@ class FramedConnection:
 
     def _bound_next_wait(self, deadline: Deadline) -> None:
         if (wait_s := deadline.next_wait_s()) != self._patience_s:
-            framing.set_patience(self.sock, wait_s)
+            framing.set_timeouts(self.sock, wait_s)
             self._patience_s = wait_s
 
     def _await_frame(self, deadline: Deadline) -> tuple[int, int]:

@@ -7,19 +7,30 @@ import ctypes
 import errno
 import os
 import platform
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+from kvstore.arrays import Offsets, Sizes
 from kvstore_server.flash.device.pool import Pool
+
+Addresses = NDArray[np.int64]  # in this process's memory
+Results = NDArray[np.int64]  # of requests: a count of bytes, or minus an errno
 
 READ, WRITE = 0, 1
 
-# io_setup, io_submit, io_getevents
-SYSTEM_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
+
+class _SystemCalls(NamedTuple):
+    io_setup: int
+    io_submit: int
+    io_getevents: int
+
+
+SYSTEM_CALLS = {"x86_64": _SystemCalls(206, 209, 208), "aarch64": _SystemCalls(0, 2, 4)}
 
 _DEPTH = 128
-_MOST_QUEUES = 128  # a quarter of the usual fs.aio-max-nr, which the whole host shares
+_MAX_QUEUES = 128  # a quarter of the usual fs.aio-max-nr, which the whole host shares
 _REQUEST = np.dtype(  # struct iocb
     {
         "names": ["number", "operation", "fd", "address", "length", "offset"],
@@ -29,24 +40,29 @@ _REQUEST = np.dtype(  # struct iocb
     }
 )
 
+_EVENT = np.dtype([("number", "i8"), ("request", "u8"), ("result", "i8"), ("unused", "i8")])
+
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_long] * 6
 
 
 def _new_queue() -> int:
-    setup, context = SYSTEM_CALLS[platform.machine()][0], ctypes.c_long()
+    setup, context = SYSTEM_CALLS[platform.machine()].io_setup, ctypes.c_long()
     if _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
         code = ctypes.get_errno()
         raise OSError(code, f"io_setup: {os.strerror(code)}")
     return context.value
 
 
-queue = Pool(_new_queue, _MOST_QUEUES).lease  # they are kept, as the kernel is slow to destroy one
+# `with queue() as context` borrows a queue. They are never destroyed, which the kernel does slowly.
+queue = Pool(_new_queue, _MAX_QUEUES).lease
 
 
-def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
-    """Runs all the requests to their end. Each result is a count of bytes, or minus an errno."""
+def transfer(
+    operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+) -> Results:
+    """Runs all the requests to their end, with up to _DEPTH of them in the kernel at a time."""
     _, submit, get_events = SYSTEM_CALLS[platform.machine()]
     count = len(offsets)
     requests = np.zeros(count, _REQUEST)
@@ -54,7 +70,7 @@ def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets:
     requests["operation"], requests["fd"] = operation, fd
     requests["address"], requests["length"], requests["offset"] = addresses, lengths, offsets
     pointers = requests.ctypes.data + numbers * _REQUEST.itemsize
-    events = np.zeros((count, 4), np.int64)  # struct io_event: number, request, result, unused
+    events = np.zeros(count, _EVENT)  # struct io_event
     pointers_at, events_at = pointers.ctypes.data, events.ctypes.data
     results = np.zeros(count, np.int64)
 
@@ -70,7 +86,9 @@ def transfer(operation: int, fd: int, addresses: Array, lengths: Array, offsets:
                     sent += 1
             if running:
                 least = running if sent == count else min(running, _DEPTH // 4)
-                got = _syscall(get_events, context, least, running, events_at + 32 * ended, 0)
-                running, ended = running - max(got, 0), ended + max(got, 0)  # -1 is a signal
-    results[events[:ended, 0]] = events[:ended, 2]
+                next_event = events_at + _EVENT.itemsize * ended
+                # The call returns -1 if a signal interrupts it.
+                got = max(_syscall(get_events, context, least, running, next_event, 0), 0)
+                running, ended = running - got, ended + got
+    results[events["number"][:ended]] = events["result"][:ended]
     return results

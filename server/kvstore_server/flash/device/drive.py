@@ -1,8 +1,12 @@
 """One drive: its free space, its records, and its health.
 
-Two orders make a crash harmless, and `commit` keeps both. A block's bytes are synced before its
-record points at them, and no space is used again until the record that pointed at it has been
-changed and synced. So each record on the drive describes bytes that are there.
+Changes gather in memory, and `commit` makes them durable. It keeps two rules, which make a crash at
+any moment harmless:
+
+1. A block's bytes are synced before the record that points at them is written.
+2. Space is not used again until the record that pointed at it has been changed and synced.
+
+So each record on the drive describes bytes that are there.
 """
 
 import asyncio
@@ -12,26 +16,25 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic, time
 from typing import Any
 
 import numpy as np
 
-from kvstore.arrays import Array, round_up, total
+from kvstore.arrays import Mask, Offsets, Sizes, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device import payloads
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.device.scheduler import (
-    LEAST_METERED_BYTES,
+    MIN_METERED_BYTES,
     DriveFailedError,
-    Kind,
+    Operation,
     Scheduler,
 )
-from kvstore_server.flash.device.stale import Fence, Stale
+from kvstore_server.flash.device.stale import StaleChunks, WipeFence
 from kvstore_server.flash.device.transfers import ReadOutcome
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.layout import HEADER_BYTES
+from kvstore_server.flash.format.layout import HEADER_BYTES, RecordNumbers, Records, Seals
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
@@ -40,8 +43,8 @@ OFFSET_BITS = 48  # a location is a drive's number above an offset of this many 
 STALLED_S = 1.0  # a call this old makes new writes go to other drives
 _FULL_S = 1.0  # how long writes stay away after the file system had no room for one
 _ERRORS_IN_A_ROW = 8
-_CRUMBLED = 1 / 48
-_MOST_RECORDS_WAITING = 16_384
+_FRAGMENTED_SHARE = 1 / 48  # with more of the drive than this in holes, smaller holes are used
+_MAX_RECORDS_WAITING = 16_384
 _OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
 
 _DAY_S = 86_400
@@ -50,7 +53,8 @@ _DAY_S = 86_400
 class Wear:
     """A drive's daily write budget."""
 
-    def __init__(self, daily_bytes: int | None) -> None:
+    def __init__(self, daily_bytes: int | None, wall_clock: Callable[[], float]) -> None:
+        self._wall_clock = wall_clock
         self._daily_bytes = daily_bytes or math.inf
         self.day = self.day_bytes = 0
 
@@ -61,7 +65,7 @@ class Wear:
         return self._daily_bytes - self.day_bytes
 
     def charge(self, count_bytes: int) -> None:
-        if self.day != (today := int(time()) // _DAY_S):
+        if self.day != (today := int(self._wall_clock()) // _DAY_S):
             self.day, self.day_bytes = today, 0
         self.day_bytes += count_bytes
 
@@ -70,11 +74,12 @@ class Wear:
 class _Changes:
     """What the next commit will make durable, and what it will then set free."""
 
-    records: list[tuple[Array, Array]] = field(default_factory=list)
+    records: list[tuple[RecordNumbers, Records]] = field(default_factory=list)
     record_count: int = 0
-    erased: list[Array] = field(default_factory=list)
-    superseded: list[Array] = field(default_factory=list)  # erased once their copies are synced
-    extents: list[tuple[Array, Array]] = field(default_factory=list)
+    erased: list[RecordNumbers] = field(default_factory=list)
+    # Records that have been copied to other numbers. They are erased once the copies are synced.
+    superseded: list[RecordNumbers] = field(default_factory=list)
+    extents: list[tuple[Offsets, Sizes]] = field(default_factory=list)
 
 
 class Drive:
@@ -86,31 +91,36 @@ class Drive:
         bytes_per_s: int | None,
         daily_bytes: int | None,
         key: bytes | None = None,
+        *,
+        clock: Callable[[], float],
+        wall_clock: Callable[[], float],
     ) -> None:
+        """`clock` is monotonic. `wall_clock` gives seconds since 1970, for the daily budget."""
+        self._clock = clock
         files.use_key(key)
         self.record_bytes = files.coding.record_bytes
         self.number, self.files, self.size = number, files, size
         self.base = number << OFFSET_BITS
         self.roster_bytes = round_up(min(size // 256, 4 << 20), 2 * PAGE)
-        self.least_records = min(size // 1024, 64 << 20) // self.record_bytes
-        self.most_records = min(size // 2 // self.record_bytes, 2**31 - 1)
+        self.min_records = min(size // 1024, 64 << 20) // self.record_bytes
+        self.max_records = min(size // 2 // self.record_bytes, 2**31 - 1)
         self.space = Space(0)
         self.records = RecordAllocator(np.ones(0, bool))
-        self.scheduler = Scheduler(bytes_per_s)
-        self.wear = Wear(daily_bytes)
-        self.stale, self.fence = Stale(size), Fence()
-        self.fault = ""
+        self.scheduler = Scheduler(bytes_per_s, clock)
+        self.wear = Wear(daily_bytes, wall_clock)
+        self.stale, self.fence = StaleChunks(size), WipeFence()
+        self.fault = ""  # why the drive was taken out, if it was
         self.on_fail: Callable[[Drive], None] = lambda _: None
         self.writes = 0  # queued or running
-        self.clearing = False  # the reclaimer has the drive's free space to itself
-        self.freeing_bytes = 0
-        # Room that only moved blocks may use, since they are moved when there is no other.
+        self.compacting = False  # the reclaimer is moving blocks, so nobody else may allocate
+        self.freeing_bytes = 0  # freed, but not usable until the next commit
+        # Room set aside for the reclaimer, which has to move blocks just when the drive is full.
         self.spare_bytes = round_up(min(size // 256, 4 << 20), PAGE)
         self.spare = np.empty((2, 0), np.int64)  # offsets and lengths
         self._changes = _Changes()
         self._committing = asyncio.Lock()
         self._full_until = 0.0
-        self._errors_in_a_row: Counter[Kind] = Counter()
+        self._errors_in_a_row: Counter[Operation] = Counter()
         self._stats = pb.DriveStats(
             path=str(files.folder), size_bytes=size, write_budget_bytes=daily_bytes
         )
@@ -140,7 +150,7 @@ class Drive:
 
     @property
     def writable(self) -> bool:
-        return self.responsive and not self.clearing
+        return self.responsive and not self.compacting
 
     @property
     def uncommitted(self) -> bool:
@@ -149,24 +159,28 @@ class Drive:
     @property
     def commit_is_due(self) -> bool:
         """Whether waiting for the regular commit would let records take too much memory."""
-        return self._changes.record_count >= _MOST_RECORDS_WAITING
+        return self._changes.record_count >= _MAX_RECORDS_WAITING
 
     def could_take(self, length: int) -> bool:
         """Whether a block this long can go here, once room has been made."""
         return (
             not self.fault
-            and monotonic() >= self._full_until
+            and self._clock() >= self._full_until
             and length + PAGE + self.spare_bytes <= self.space.size
             and length + self.record_bytes + _OVERHEAD_BYTES <= self.wear.left_bytes
         )
 
-    def allocate(self, lengths: Array, *, small_holes: bool = False) -> Array:
-        """Offsets for as many of the leading blocks as there is room and budget for. Write them."""
+    def allocate(self, lengths: Sizes, *, small_holes: bool = False) -> Offsets:
+        """Offsets for as many of the leading blocks as there is room and write budget for.
+
+        The caller must go on to `write` them, or an erasure would wait for that write for ever.
+        """
         costs = (lengths + self.record_bytes).cumsum() + _OVERHEAD_BYTES
         count = int(costs.searchsorted(self.wear.left_bytes, "right"))
-        # Leaving small holes to grow keeps writes large, until they add up to too much.
-        crumbled = self.space.free > self.space.size * _CRUMBLED
-        least = 0 if small_holes else min(self.size // 1024, 16 << 10 if crumbled else 256 << 10)
+        # Filling small holes would make writes small and slow. So leave them to join up as their
+        # neighbours are freed, unless they already waste too much of the drive.
+        fragmented = self.space.free > self.space.size * _FRAGMENTED_SHARE
+        least = 0 if small_holes else min(self.size // 1024, 16 << 10 if fragmented else 256 << 10)
         offsets = self.space.take(lengths[:count], PAGE, least)
         if len(offsets):
             self.wear.charge(int(costs[len(offsets) - 1]))
@@ -183,35 +197,35 @@ class Drive:
         self.spare = self.spare[:, :0]
 
     async def write(
-        self, arena: memoryview, ram: Array, offsets: Array, sizes: Array
-    ) -> Array | None:
+        self, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes
+    ) -> Seals | None:
         """Writes to allocated space, and returns the seals. If that fails, the space is freed."""
-        async with self.fence.wiping:
+        async with self.fence.wiping:  # a wipe under way may be zeroing this very space
             pass
-        outcome: tuple[int, Array] | None = await self._transfer(
-            Kind.WRITE, sizes, lambda: payloads.write(self.files, arena, ram, offsets, sizes)
+        outcome: tuple[int, Seals] | None = await self._transfer(
+            Operation.WRITE, sizes, lambda: payloads.write(self.files, arena, ram, offsets, sizes)
         )
-        self.fence.written(offsets, well=bool(outcome))
+        self.fence.written(offsets, succeeded=bool(outcome))
         if self.fault or not outcome:
             self.free(offsets, footprints(sizes))
             return None
         written, seals = outcome
         self._stats.written_bytes += written
-        self._errors_in_a_row[Kind.WRITE] = 0
+        self._errors_in_a_row[Operation.WRITE] = 0
         return seals
 
     async def read(
         self,
         arena: memoryview,
-        ram: Array,
-        offsets: Array,
-        sizes: Array,
-        seals: Array,
+        ram: Offsets,
+        offsets: Offsets,
+        sizes: Sizes,
+        seals: Seals,
         wanted: Callable[[], bool],
-    ) -> Array | None:
+    ) -> Mask | None:
         """Which blocks could be read, or None if the read did not take place."""
         outcome: ReadOutcome | None = await self._transfer(
-            Kind.READ,
+            Operation.READ,
             sizes,
             lambda: payloads.read(self.files, arena, ram, offsets, sizes, seals),
             wanted,
@@ -220,26 +234,26 @@ class Drive:
             return None
         self._stats.read_bytes += outcome.read_bytes
         if outcome.good.any():
-            self._errors_in_a_row[Kind.READ] = 0
+            self._errors_in_a_row[Operation.READ] = 0
         if lost := np.count_nonzero(~outcome.good):
             # Reads past the end of a truncated file say nothing about the rest of the drive.
-            kind = Kind.READ if outcome.error else None
-            self._note_error(f"{lost} blocks could not be read: {outcome.cause}", kind)
+            operation = Operation.READ if outcome.error else None
+            self._note_error(f"{lost} blocks could not be read: {outcome.cause}", operation)
         return outcome.good
 
-    def record(self, numbers: Array, records: Array) -> None:
+    def record(self, numbers: RecordNumbers, records: Records) -> None:
         self._changes.records.append((numbers, records))
         self._changes.record_count += len(numbers)
 
-    def erase(self, numbers: Array) -> None:
+    def erase(self, numbers: RecordNumbers) -> None:
         self.record(numbers, np.zeros(len(numbers), self.files.coding.record))
         self._changes.erased.append(numbers)
 
-    def supersede(self, numbers: Array) -> None:
-        """Erases records beyond the limit, whose blocks have just been given new ones."""
+    def supersede(self, numbers: RecordNumbers) -> None:
+        """Erases old records of blocks that have just been given new ones, to shrink the index."""
         self._changes.superseded.append(numbers)
 
-    def free(self, offsets: Array, lengths: Array) -> None:
+    def free(self, offsets: Offsets, lengths: Sizes) -> None:
         """The space comes back after the next commit."""
         self._changes.extents.append((offsets, lengths))
         self.freeing_bytes += total(lengths)
@@ -249,11 +263,11 @@ class Drive:
         async with self._committing:
             changes, self._changes = self._changes, _Changes()
             wear = self.wear.day, self.wear.day_bytes
-            index_bytes = await self.must(lambda: self._commit(changes, wear))
+            index_bytes = await self.run_or_fail(lambda: self._commit(changes, wear))
             if self.fault:
                 return
             self._stats.written_bytes += index_bytes
-            if changes.erased:  # new records were paid for in advance
+            if changes.erased:  # only these are charged here; `allocate` charged for new records
                 self.records.give(erased := np.concatenate(changes.erased))
                 self.wear.charge(_index_bytes(erased, self.record_bytes))
             if changes.extents:
@@ -263,7 +277,7 @@ class Drive:
                 self.freeing_bytes -= total(lengths)
 
     async def save_roster(self, roster: bytes) -> None:
-        await self.must(lambda: self.files.write_roster(roster, self.roster_bytes))
+        await self.run_or_fail(lambda: self.files.write_roster(roster, self.roster_bytes))
         self.count_upkeep(2 * round_up(len(roster), PAGE))
 
     def count_upkeep(self, written_bytes: int, read_bytes: int = 0) -> None:
@@ -272,11 +286,11 @@ class Drive:
         self.wear.charge(written_bytes)
 
     async def resize(self, data_bytes: int, record_limit: int) -> bool:
-        """Moves the border between the two files. What one of them gives up must be unused."""
+        """Shifts room between the data and index files. The end that is cut off must be unused."""
         async with self.fence.wiping, self._committing:
             try:
                 await self.scheduler.run(
-                    Kind.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
+                    Operation.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
                 )
             except OSError as error:
                 self._note_error(f"cannot resize its files: {error.strerror}", None)
@@ -328,10 +342,13 @@ class Drive:
         self.files.check_present()
         return written
 
-    async def must(self, work: Callable[[], Any]) -> Any:
-        # After a failed sync nothing says what is on the drive, so it cannot be tried again.
+    async def run_or_fail(self, work: Callable[[], Any]) -> Any:
+        """Runs a sync or the like at once. An error takes the drive out, and gives None.
+
+        There is no retry: after a failed sync, nothing says which writes reached the drive.
+        """
         try:
-            return await self.scheduler.run(Kind.SYNC, 0, work)
+            return await self.scheduler.run(Operation.SYNC, 0, work)
         except OSError as error:
             self._stats.errors += 1
             self.fail(str(error.strerror))
@@ -339,38 +356,39 @@ class Drive:
             pass
         return None
 
-    async def _transfer(self, kind: Kind, sizes: Array, *job: Callable[[], Any]) -> Any:
+    async def _transfer(self, operation: Operation, sizes: Sizes, *job: Callable[[], Any]) -> Any:
         count = total(sizes)
-        metered = count >= LEAST_METERED_BYTES and sizes.item(0) >= LARGE_BYTES
-        return await self.io(kind, count, *job, metered=metered)
+        metered = count >= MIN_METERED_BYTES and sizes.item(0) >= LARGE_BYTES
+        return await self.try_run(operation, count, *job, metered=metered)
 
-    async def io(
-        self, kind: Kind, count: int, *job: Callable[[], Any], metered: bool = False
+    async def try_run(
+        self, operation: Operation, count: int, *job: Callable[[], Any], metered: bool = False
     ) -> Any:
-        """Runs a job as the scheduler does, but an error is counted and gives None."""
+        """Queues a read or write with the scheduler. An error is counted, and gives None."""
         try:
-            return await self.scheduler.run(kind, count, *job, metered=metered)
+            return await self.scheduler.run(operation, count, *job, metered=metered)
         except OSError as error:
-            if full := error.errno in (errno.ENOSPC, errno.EDQUOT):  # its blocks are still good
-                self._full_until = monotonic() + _FULL_S
+            # A full file system is no fault of the drive, whose blocks can still be read.
+            if full := error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._full_until = self._clock() + _FULL_S
             self._note_error(
-                f"a {kind.name.lower()} failed: {error.strerror}", None if full else kind
+                f"a {operation.name.lower()} failed: {error.strerror}", None if full else operation
             )
         except DriveFailedError:
             pass
         return None
 
-    def _note_error(self, message: str, kind: Kind | None) -> None:
-        """Errors of one kind, with no success between them, take the drive out."""
+    def _note_error(self, message: str, operation: Operation | None) -> None:
+        """Logs an error. If it names an operation, too many in a row take the drive out."""
         log.warning("drive %r: %s", self._stats.path, message)
         self._stats.errors += 1
-        if kind:
-            self._errors_in_a_row[kind] += 1
-            if self._errors_in_a_row[kind] >= _ERRORS_IN_A_ROW:
+        if operation:
+            self._errors_in_a_row[operation] += 1
+            if self._errors_in_a_row[operation] >= _ERRORS_IN_A_ROW:
                 self.fail(f"{_ERRORS_IN_A_ROW} errors in a row, the last: {message}")
 
 
-def _index_bytes(numbers: Array, record_bytes: int) -> int:
+def _index_bytes(numbers: RecordNumbers, record_bytes: int) -> int:
     """What writing these records costs: the pages that they lie in, and the header."""
     starts = layout.record_position(numbers.astype(np.int64), record_bytes)
     pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)

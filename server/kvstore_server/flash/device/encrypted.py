@@ -1,4 +1,4 @@
-"""Moves an encrypted drive's blocks, through buffers in which they are sealed and opened."""
+"""Moves an encrypted drive's blocks. Their ciphertext passes through a buffer, the *stage*."""
 
 import contextlib
 import mmap
@@ -12,17 +12,18 @@ from cryptography.hazmat.primitives import ciphers
 from cryptography.hazmat.primitives.ciphers.algorithms import AES
 from cryptography.hazmat.primitives.ciphers.modes import GCM
 
-from kvstore.arrays import Array, batches, round_up, starts_of
+from kvstore.arrays import Mask, Offsets, Positions, Sizes, batches, round_up, starts_of
 from kvstore_server.flash.device import transfers
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.pool import Pool
 from kvstore_server.flash.device.transfers import ReadOutcome
-from kvstore_server.flash.format.cipher import Cipher, each_row
-from kvstore_server.flash.format.layout import NONCE_BYTES, TAG_BYTES
+from kvstore_server.flash.format.cipher import Cipher, rows_as_bytes
+from kvstore_server.flash.format.layout import NONCE_BYTES, TAG_BYTES, Seals
 from kvstore_server.space import PAGE, footprints
 
-_STAGE_BYTES = 8 << 20  # a call's small blocks must fit at once, as they share pages
-_MOST_STAGES = 64
+# The small blocks of one write must all fit at once: they share pages, and pages are written whole.
+_STAGE_BYTES = 8 << 20
+_MAX_STAGES = 64
 
 
 def _new_stage() -> memoryview:
@@ -32,22 +33,21 @@ def _new_stage() -> memoryview:
     return memoryview(stage)
 
 
-_stages = Pool(_new_stage, _MOST_STAGES)
+_stages = Pool(_new_stage, _MAX_STAGES)
 
 
 def write(
-    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array
-) -> tuple[int, Array]:
+    files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes
+) -> tuple[int, Seals]:
     cipher = cast(Cipher, files.coding)
     seals = np.hstack((cipher.nonces.take(len(ram)), np.empty((len(ram), TAG_BYTES), np.uint8)))
     with _stages.lease() as stage:
-        return _StagedTransfer(
-            files, cipher, stage, arena, ram, offsets, sizes, seals
-        ).write(), seals
+        written = _StagedTransfer(files, cipher, stage, arena, ram, offsets, sizes, seals).write()
+    return written, seals
 
 
 def read(
-    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array, seals: Array
+    files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes, seals: Seals
 ) -> ReadOutcome:
     cipher = cast(Cipher, files.coding)
     with _stages.lease() as stage:
@@ -58,18 +58,20 @@ def read(
 class _StagedTransfer:
     """Blocks that fit the stage take one call of the cipher each. Larger ones go in pieces.
 
-    They lie back to back, so that their transfers merge. The cipher wants each one's tag right
-    behind it, which for a moment takes the start of the next.
+    Blocks lie back to back in the stage, as on the drive, so that their transfers merge. But the
+    cipher puts a block's tag, or looks for it, right behind the block, where the next one starts.
+    So a write goes forwards, and saves each tag before the next block covers it. A read goes
+    backwards, and puts each tag over a block that is already decrypted.
     """
 
     files: Files
     cipher: Cipher
     stage: memoryview
     arena: memoryview
-    ram: Array
-    offsets: Array
-    sizes: Array
-    seals: Array
+    ram: Offsets
+    offsets: Offsets
+    sizes: Sizes
+    seals: Seals
 
     def __post_init__(self) -> None:
         self._nonces, self._tags = self.seals[:, :NONCE_BYTES], self.seals[:, NONCE_BYTES:]
@@ -79,11 +81,11 @@ class _StagedTransfer:
     def write(self) -> int:
         written, arena, stage = 0, self.arena, self.stage
         encrypt = self.cipher.payloads.encrypt_into
-        for which, places in self._layouts():
+        for which, places in self._stagefuls():
             tags = bytearray()
-            for nonce, a, b, c, d in self._spans(which, places):
-                encrypt(nonce, arena[a:b], None, stage[c:d])
-                tags += stage[d - TAG_BYTES : d]
+            for nonce, ram_start, ram_end, start, end in self._spans(which, places):
+                encrypt(nonce, arena[ram_start:ram_end], None, stage[start:end])
+                tags += stage[end - TAG_BYTES : end]
             self._tags[which] = np.frombuffer(tags, (np.uint8, TAG_BYTES))
             extents = places, self.offsets[which], self.sizes[which]
             written += transfers.write(self.files, stage, *extents)
@@ -99,14 +101,14 @@ class _StagedTransfer:
     def read(self) -> ReadOutcome:
         arena, stage, good = self.arena, self.stage, self._outcome.good
         decrypt = self.cipher.payloads.decrypt_into
-        for which, places in self._layouts():
+        for which, places in self._stagefuls():
             was_read = good[which] = self._read(places, self.offsets[which], self.sizes[which])
             which, places = which[was_read][::-1], places[was_read][::-1]
-            tags = each_row(self._tags[which])
-            for n, (nonce, a, b, c, d) in enumerate(self._spans(which, places)):
-                stage[d - TAG_BYTES : d] = tags[n]
+            tags = rows_as_bytes(self._tags[which])
+            for n, (nonce, ram_start, ram_end, start, end) in enumerate(self._spans(which, places)):
+                stage[end - TAG_BYTES : end] = tags[n]
                 try:
-                    decrypt(nonce, stage[c:d], None, arena[a:b])
+                    decrypt(nonce, stage[start:end], None, arena[ram_start:ram_end])
                 except InvalidTag:
                     good[which[n]], self._outcome.altered = False, True
         for block in (~self._fits).nonzero()[0].tolist():
@@ -126,32 +128,38 @@ class _StagedTransfer:
             return False
         return True
 
-    def _read(self, places: Array, offsets: Array, sizes: Array) -> Array:
+    def _read(self, places: Offsets, offsets: Offsets, sizes: Sizes) -> Mask:
         outcome = transfers.read(self.files, self.stage, places, offsets, sizes)
         self._outcome.read_bytes += outcome.read_bytes
         self._outcome.error = max(self._outcome.error, outcome.error)
         return outcome.good
 
-    def _layouts(self) -> Iterator[tuple[Array, Array]]:
+    def _stagefuls(self) -> Iterator[tuple[Positions, Offsets]]:
         """Blocks that fit together, and their places in the stage."""
         which = self._fits.nonzero()[0]
         rooms = footprints(self.sizes[which])
         for part in batches(rooms, _STAGE_BYTES):
             yield which[part], starts_of(rooms[part])
 
-    def _spans(self, which: Array, places: Array) -> Iterator[tuple[bytes, int, int, int, int]]:
-        """Each block's nonce, its start and end in the arena, and those in the stage."""
+    def _spans(
+        self, which: Positions, places: Offsets
+    ) -> Iterator[tuple[bytes, int, int, int, int]]:
+        """Each block's nonce, its start and end in the arena, and in the stage with its tag."""
         ram, sizes = self.ram[which], self.sizes[which]
-        a, b, c, d = np.array((ram, ram + sizes, places, places + sizes + TAG_BYTES)).tolist()
-        return zip(each_row(self._nonces[which]), a, b, c, d, strict=True)
+        edges = np.array((ram, ram + sizes, places, places + sizes + TAG_BYTES)).tolist()
+        return zip(rows_as_bytes(self._nonces[which]), *edges, strict=True)
 
     def _stream(self, block: int) -> ciphers.Cipher[GCM]:
         return ciphers.Cipher(AES(self.cipher.payload_key), GCM(self._nonces[block].tobytes()))
 
-    def _pieces(self, block: int) -> Iterator[tuple[memoryview, Array, Array, Array]]:
-        """Each piece in the arena, and as a block in the stage. They are even, so none is small."""
+    def _pieces(self, block: int) -> Iterator[tuple[memoryview, Offsets, Offsets, Sizes]]:
+        """Each piece of a large block: its bytes, and its place in the stage, offset and size.
+
+        The pieces are about equal. A short last one would be treated as a small, packed block.
+        """
         start, size = self.ram.item(block), self.sizes.item(block)
-        step = round_up(-(-size // -(-size // _STAGE_BYTES)), PAGE)
+        count = -(-size // _STAGE_BYTES)
+        step = round_up(-(-size // count), PAGE)
         for done in range(0, size, step):
             piece = self.arena[start + done : start + min(done + step, size)]
             offset = self.offsets.item(block) + done

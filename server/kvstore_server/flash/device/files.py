@@ -12,19 +12,28 @@ from pathlib import Path
 
 import numpy as np
 
-from kvstore.arrays import Array, run_starts
+from kvstore.arrays import Mask, Offsets, Sizes, run_starts
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.layout import DATA, HEADER_BYTES, INDEX, ROSTER, Coding
+from kvstore_server.flash.format.layout import (
+    DATA,
+    HEADER_BYTES,
+    INDEX,
+    ROSTER,
+    Coding,
+    Label,
+    RecordNumbers,
+    Records,
+)
 from kvstore_server.space import PAGE
 
 log = logging.getLogger(__name__)
 
-_RECORDS_A_READ = 16_384
-_EXTENTS_A_CALL = 32
-_OTHER_KIND = {
+_RECORDS_PER_READ = 16_384
+_EXTENTS_PER_CALL = 32
+_WRONG_ENCRYPTION = {
     layout.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
     layout.ENCRYPTED_VERSION: "it is encrypted; give its key with --encryption-key",
 }
@@ -64,7 +73,8 @@ class Files:
     def use_key(self, key: bytes | None) -> None:
         self.coding = Coding()
         if key is not None:
-            from kvstore_server.flash.format.cipher import Cipher  # payloads.py says why
+            # `cryptography` takes 8 MiB, so only a node that encrypts imports it.
+            from kvstore_server.flash.format.cipher import Cipher
 
             self.coding = Cipher(key)
 
@@ -75,8 +85,8 @@ class Files:
         cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
         return self.refusal(f"{error.strerror}; {cure}")
 
-    def vet(self, key: bytes | None) -> None:
-        """Refuses now what `claim` would. An error of the system is left for that to report."""
+    def check_claim(self, key: bytes | None) -> None:
+        """Raises the SetupError that `claim` would, and keeps no lock. An OSError is ignored."""
         with contextlib.closing(self), contextlib.suppress(OSError):
             self.use_key(key)
             self.claim()
@@ -90,7 +100,7 @@ class Files:
             raise self.refusal(
                 "it is in use by another node, or listed twice; stop that one, or choose another"
             ) from None
-        self.id = self._identify({name: self._head(name) for name in layout.FILES})
+        self.id = self._identify({name: self._read_label(name) for name in layout.FILES})
         if self.id and not self.coding.adopt(self.id):
             raise self.refusal(
                 "it was encrypted with another key, or for another tenant; "
@@ -105,8 +115,8 @@ class Files:
                 self._fds[name] = self._open(name, flags | (os.O_DIRECT if name == DATA else 0))
         if writable:
             _make_private(self.folder)
-            self._label()
-        # A drive with larger sectors refuses this.
+            self._write_labels()
+        # Find the sector size by trying: a drive with 4 KiB sectors refuses a direct read of 512.
         with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
             if DATA in self._fds and os.preadv(self._fds[DATA], [sector], 512):
                 self.sector_bytes = 512
@@ -122,17 +132,19 @@ class Files:
         if os.pwrite(self._fds[name], data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def transfer(self, operation: int, addresses: Array, lengths: Array, offsets: Array) -> Array:
+    def transfer(
+        self, operation: int, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets
+    ) -> aio.Results:
         return aio.transfer(operation, self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES)
 
     def sync(self, name: str) -> None:
         os.fdatasync(self._fds[name])
 
     def written_extents(self, start: int) -> list[tuple[int, int]]:
-        """The starts and ends of the next few stretches of the data file that were ever written."""
+        """The starts and ends of the next few parts of the data file that were ever written."""
         fd, end, extents = self._fds[DATA], HEADER_BYTES + start, []
         try:
-            for _ in range(_EXTENTS_A_CALL):
+            for _ in range(_EXTENTS_PER_CALL):
                 start = os.lseek(fd, end, os.SEEK_DATA)
                 end = os.lseek(fd, start, os.SEEK_HOLE)
                 extents.append((start - HEADER_BYTES, end - HEADER_BYTES))
@@ -150,16 +162,16 @@ class Files:
     def resize(self, data_bytes: int, record_limit: int) -> None:
         self._resize({INDEX: record_limit * self.coding.record_bytes, DATA: data_bytes})
 
-    def read_records(self, *, mend: bool = False) -> Iterator[tuple[Array, Array, Array]]:
-        """Numbers, records and whether each is intact, for all that are not blank."""
+    def read_records(self, *, mend: bool = False) -> Iterator[tuple[RecordNumbers, Records, Mask]]:
+        """The records in use, in batches: their numbers, themselves, and which are intact."""
         limit, size = self.record_limit, self.coding.record_bytes
-        for first in range(0, limit, _RECORDS_A_READ):
-            length = min(_RECORDS_A_READ, limit - first) * size
+        for first in range(0, limit, _RECORDS_PER_READ):
+            length = min(_RECORDS_PER_READ, limit - first) * size
             raw = self._salvage(INDEX, length, layout.record_position(first, size), mend)
             used, records, intact = self.coding.decode_records(raw)
             yield used + first, records, intact
 
-    def write_records(self, numbers: Array, records: Array) -> None:
+    def write_records(self, numbers: RecordNumbers, records: Records) -> None:
         """Of several records with one number, the last is written."""
         if not len(numbers):
             return
@@ -171,19 +183,19 @@ class Files:
         for run, position in enumerate(layout.record_position(numbers[first], size).tolist()):
             self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
 
-    def erase_records(self, numbers: Array) -> None:
+    def erase_records(self, numbers: RecordNumbers) -> None:
         self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
 
     def read_wear(self) -> tuple[int, int]:
         header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)
-        day, written_bytes = layout.unpack_sealed(layout.WEAR, header[layout.WEAR_OFFSET :]) or (
-            0,
-            0,
-        )
+        wear = layout.unpack_verified(layout.WEAR, header[layout.WEAR_OFFSET :])
+        day, written_bytes = wear or (0, 0)
         return day, written_bytes
 
     def write_wear(self, day: int, written_bytes: int) -> None:
-        self.write(INDEX, layout.sealed(layout.WEAR.pack(day, written_bytes)), layout.WEAR_OFFSET)
+        self.write(
+            INDEX, layout.with_check(layout.WEAR.pack(day, written_bytes)), layout.WEAR_OFFSET
+        )
 
     def erasure_is_due(self) -> bool:
         return any(self._salvage(INDEX, HEADER_BYTES, 0, mend=False)[layout.ERASURE_OFFSET :][:1])
@@ -205,7 +217,8 @@ class Files:
         if self._body_bytes(ROSTER) != room_bytes:
             self._resize({ROSTER: room_bytes})
         self.write(ROSTER, roster, HEADER_BYTES + (half := room_bytes // 2))
-        for start in HEADER_BYTES, HEADER_BYTES + half:  # the keys of a longer list must not stay
+        # An earlier roster may have been longer. Zero its end, which lists keys of erased blocks.
+        for start in HEADER_BYTES, HEADER_BYTES + half:
             rest = self._salvage(ROSTER, half, start, mend=False)[len(roster) :]
             if rest != bytes(len(rest)):
                 self.write(ROSTER, bytes(len(rest.rstrip(b"\0"))), start + len(roster))
@@ -221,7 +234,7 @@ class Files:
         length = os.fstat(self._fds[name]).st_size if name in self._fds else 0
         return max(length - HEADER_BYTES, 0)
 
-    def _head(self, name: str) -> bytes:
+    def _read_label(self, name: str) -> bytes:
         try:
             fd = self._open(name, os.O_RDONLY)
         except FileNotFoundError:
@@ -231,47 +244,54 @@ class Files:
         finally:
             os.close(fd)
 
-    def _identify(self, heads: dict[str, bytes]) -> bytes:
-        labels = [label for h in heads.values() if (label := layout.unpack_sealed(layout.LABEL, h))]
+    def _identify(self, raw_labels: dict[str, bytes]) -> bytes:
+        """The drive's id, or b"" if no label is intact. Refuses files in any other format."""
+        unpacked = (layout.unpack_verified(layout.LABEL, raw) for raw in raw_labels.values())
+        labels = [Label(*fields) for fields in unpacked if fields]
         versions = [
-            int.from_bytes(head[8:12], "little")
-            for head in heads.values()
-            if head.startswith(layout.MAGIC) and len(head) >= 12
+            int.from_bytes(raw[8:12], "little")
+            for raw in raw_labels.values()
+            if raw.startswith(layout.MAGIC) and len(raw) >= 12
         ]
         ours = {self.coding.version}
         for version in set(versions) - ours:
-            # A flipped bit spoils one label's check, and leaves the others as they were.
-            if {label[1] for label in labels} != ours or versions.count(version) > 1:
+            # One odd version, beside intact labels of ours, is a flipped bit and no other format.
+            if {label.version for label in labels} != ours or versions.count(version) > 1:
                 raise self.refusal(
-                    _OTHER_KIND.get(version)
+                    _WRONG_ENCRYPTION.get(version)
                     or f"it has format {version}, and this kvstore reads {self.coding.version}; "
                     "upgrade kvstore, or use another folder"
                 )
         if labels:
-            return bytes(labels[0][2])
-        for name, head in heads.items():
-            if not head.startswith(layout.MAGIC[: len(head)]):
+            return labels[0].drive_id
+        for name, raw in raw_labels.items():
+            if not raw.startswith(layout.MAGIC[: len(raw)]):
                 raise self.refusal(
                     f"{name} is not in a format we know; move it, or use another folder"
                 )
         return b""
 
-    def _label(self) -> None:
-        if not self.id:  # nothing says which deletes such a drive has missed, so it starts empty
+    def _write_labels(self) -> None:
+        if not self.id:
+            # Without its id, the roster cannot say which deletes the drive missed. So empty it.
             os.ftruncate(self._fds[INDEX], 0)
             self.id = self.coding.new_id()
             self.coding.adopt(self.id)
-        label = layout.sealed(layout.LABEL.pack(layout.MAGIC, self.coding.version, self.id))
+        label = layout.with_check(layout.LABEL.pack(layout.MAGIC, self.coding.version, self.id))
         with mmap.mmap(-1, HEADER_BYTES) as header:  # aligned, for O_DIRECT
             header.write(label)
             for name in layout.FILES:
-                if self._head(name) != label:
+                if self._read_label(name) != label:
                     self.write(name, header, 0)
-                self.sync(name)  # also settles what a killed node left in the page cache
+                # Even if unchanged: a node that was killed may have left writes in the page cache.
+                self.sync(name)
         os.fsync(self._fds["."])
 
     def _salvage(self, name: str, length: int, offset: int, mend: bool) -> bytes:
-        """Reads, giving junk for unreadable pages. Writing over one makes a drive replace it."""
+        """Reads, and gives 0xFF bytes for each page that the drive cannot read.
+
+        With `mend` it also writes over such a page, which makes the drive replace the bad sector.
+        """
         try:
             return self.read(name, length, offset)
         except OSError as error:

@@ -6,15 +6,16 @@ record. A plain block's seal is empty. `cryptography` takes 8 MiB, so a plain no
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Offsets, Sizes
 from kvstore_server.flash.device import transfers
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.transfers import ReadOutcome
+from kvstore_server.flash.format.layout import Seals
 
 
 def write(
-    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array
-) -> tuple[int, Array]:
+    files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes
+) -> tuple[int, Seals]:
     """Like `transfers.write`, and also returns the blocks' seals."""
     if not files.coding.encrypts:
         return transfers.write(files, arena, ram, offsets, sizes), np.empty((len(ram), 0), np.uint8)
@@ -24,7 +25,7 @@ def write(
 
 
 def read(
-    files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array, seals: Array
+    files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes, seals: Seals
 ) -> ReadOutcome:
     """Like `transfers.read`. A block that is not as it was written counts as unread."""
     if not files.coding.encrypts:

@@ -1,4 +1,4 @@
-"""Costly things that the threads of all drives, of all tenants, take turns with."""
+"""A bounded pool of things that are costly to make. The threads of all drives share each pool."""
 
 import contextlib
 from collections import deque
@@ -10,15 +10,15 @@ Item = TypeVar("Item")
 
 
 class Pool(Generic[Item]):
-    """Makes items as they are needed, up to `most`. After that a thread waits for one."""
+    """Makes items as they are needed, up to `limit`. After that a thread waits for one."""
 
-    def __init__(self, make: Callable[[], Item], most: int) -> None:
-        self._make, self._left = make, Semaphore(most)
+    def __init__(self, make: Callable[[], Item], limit: int) -> None:
+        self._make, self._available = make, Semaphore(limit)
         self._idle: deque[Item] = deque()
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[Item]:
-        with self._left:
+        with self._available:
             try:
                 item = self._idle.pop()
             except IndexError:

@@ -1,19 +1,19 @@
-"""Hands out the blank records of one index file."""
+"""Hands out the unused records of one index file."""
 
 import numpy as np
 
-from kvstore.arrays import Array, run_starts
-from kvstore_server.flash.format.layout import RECORD
+from kvstore.arrays import Mask, run_starts
+from kvstore_server.flash.format.layout import RECORD, RecordNumbers
 from kvstore_server.space import PAGE, Space
 
 
 class RecordAllocator:
-    """Gives neighbours where it can, since changing one record rewrites a whole page."""
+    """Prefers records that lie side by side, since changing one record rewrites a whole page."""
 
-    def __init__(self, blank: Array) -> None:
-        """`blank` has a flag for each record in the file."""
-        self._space = Space(len(blank))
-        edges = np.diff(blank, prepend=False, append=False).nonzero()[0]
+    def __init__(self, unused: Mask) -> None:
+        """`unused` has a flag for each record in the file."""
+        self._space = Space(len(unused))
+        edges = np.diff(unused, prepend=False, append=False).nonzero()[0]
         self._space.set_holes(edges.reshape(-1, 2).T)
 
     @property
@@ -24,12 +24,12 @@ class RecordAllocator:
     def free(self) -> int:
         return self._space.free
 
-    def take(self, count: int) -> Array:
+    def take(self, count: int) -> RecordNumbers:
         ones = np.ones(count, np.int64)
         in_pages = self._space.take(ones, least=PAGE // RECORD.itemsize)
         return np.append(in_pages, self._space.take(ones[len(in_pages) :], least=1))
 
-    def give(self, numbers: Array) -> None:
+    def give(self, numbers: RecordNumbers) -> None:
         if len(numbers := np.sort(numbers[numbers < self.limit]).astype(np.int64)):
             first = run_starts(np.diff(numbers) == 1)
             self._space.give(numbers[first], np.diff(first, append=len(numbers)))

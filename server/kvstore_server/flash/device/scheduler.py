@@ -1,4 +1,12 @@
-"""One drive's I/O queue: reads ahead of writes, within a rate limit, on the drive's own threads."""
+"""One drive's I/O queue: reads ahead of writes, within a rate limit, on the drive's own threads.
+
+An engine waits for each read, but not for a write, whose blocks are already in RAM. So reads go
+first, and writes may take only half of the threads. To keep writes from starving, each read that
+passes one earns the writes some credit, and the first write goes once that covers its size. A sync
+skips the queue and the limits, since free space comes back only after one.
+
+The queue belongs to the event loop. Only a job's `work` runs in a thread.
+"""
 
 import asyncio
 from collections import deque
@@ -13,17 +21,17 @@ from typing import Any
 from kvstore_server.waiting import Signal
 
 THREADS = 4
-_WRITERS = 2
+_MAX_RUNNING_WRITES = 2
 _WRITE_SHARE = 0.25  # bytes written for each one read while both wait, so that writes never starve
 _TIMER_SLACK_S = 0.005
 
-LEAST_METERED_BYTES = 1 << 20  # a smaller transfer shows the drive's latency, not its bandwidth
+MIN_METERED_BYTES = 1 << 20  # a smaller transfer shows the drive's latency, not its bandwidth
 _SAMPLES = 5
 _SAMPLE_TRANSFERS = 8
 _SAMPLE_S = 1.5
 
 
-class Meter:
+class BandwidthMeter:
     """What a drive delivers, learnt from the transfers that it does anyway.
 
     A sample is bytes over the time in which any transfer ran. The estimate is the second best of
@@ -38,20 +46,25 @@ class Meter:
         self._bytes = 0
 
     def record(self, count: int, start: float, end: float, *, alone: bool) -> None:
-        """`alone` says that no other transfer is running, so that none is half counted."""
+        """Adds a transfer that has ended. `alone` says that no other is still running.
+
+        That is the best moment to end a sample, since no transfer's bytes are then left out of it.
+        """
         self._spans.append((start, end))
         self._bytes += count
-        if alone or len(self._spans) >= _SAMPLE_TRANSFERS or end - self._spans[0][1] > _SAMPLE_S:
+        _, first_end = self._spans[0]
+        if alone or len(self._spans) >= _SAMPLE_TRANSFERS or end - first_end > _SAMPLE_S:
             busy_s, covered = 1e-9, 0.0
             for start, end in sorted(self._spans):
                 busy_s += max(end - max(start, covered), 0)
                 covered = max(covered, end)
             self._samples.append(self._bytes / busy_s)
             self._spans, self._bytes = [], 0
-            self.bytes_per_s = min(sorted(self._samples)[-2:][0], self._limit)
+            second_best = min(sorted(self._samples)[-2:])
+            self.bytes_per_s = min(second_best, self._limit)
 
 
-class Kind(Enum):
+class Operation(Enum):
     READ = 0
     WRITE = 1
     SYNC = 2
@@ -62,35 +75,37 @@ class DriveFailedError(Exception):
 
 
 @dataclass(eq=False)
-class _Job:
-    kind: Kind
+class _DriveJob:
+    operation: Operation
     bytes: int
     work: Callable[[], Any]
-    wanted: Callable[[], bool]
-    metered: bool
+    wanted: Callable[[], bool]  # asked when its turn comes
+    metered: bool  # whether its time counts towards the drive's bandwidth
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
-    started: float = 0.0
-    span: tuple[float, float] = (0.0, 0.0)
+    started: float = 0.0  # when it was handed to a thread
+    span: tuple[float, float] = (0.0, 0.0)  # when its work began and ended
 
     def run(self, turn: AbstractContextManager[object]) -> Any:
         """Timed in its thread, so that a busy loop is not taken for a slow drive."""
         start = monotonic()
-        with nullcontext() if self.kind is Kind.SYNC else turn:
+        with nullcontext() if self.operation is Operation.SYNC else turn:
             outcome = self.work()
         self.span = start, monotonic()
         return outcome
 
 
 class Scheduler:
-    def __init__(self, bytes_per_s: int | None) -> None:
-        self._bytes_per_s = bytes_per_s
-        self.meter = Meter(bytes_per_s)  # of the present mix of reads and writes
-        self.read_meter = Meter(bytes_per_s)
-        self.turns: AbstractContextManager[object] = nullcontext()  # shared with other tenants
-        self._threads = ThreadPoolExecutor(THREADS + 2, "drive")  # for a commit and a roster too
-        self._reads: deque[_Job] = deque()
-        self._writes: deque[_Job] = deque()
-        self._running: list[_Job] = []  # oldest first
+    def __init__(self, bytes_per_s: int | None, clock: Callable[[], float]) -> None:
+        self._bytes_per_s, self._clock = bytes_per_s, clock
+        self.meter = BandwidthMeter(bytes_per_s)  # of the present mix of reads and writes
+        self.read_meter = BandwidthMeter(bytes_per_s)
+        # Held during each read and write. Tenants on one drive share it, to bound their total.
+        self.turns: AbstractContextManager[object] = nullcontext()
+        # The two extra threads are for syncs: a commit, and a write of the roster.
+        self._threads = ThreadPoolExecutor(THREADS + 2, "drive")
+        self._reads: deque[_DriveJob] = deque()
+        self._writes: deque[_DriveJob] = deque()
+        self._running: list[_DriveJob] = []  # oldest first
         self._write_credit = 0.0
         self._paced_until = 0.0
         self._failed = False
@@ -99,11 +114,11 @@ class Scheduler:
     @property
     def stuck_s(self) -> float:
         """How long the oldest call into the kernel has been running."""
-        return monotonic() - self._running[0].started if self._running else 0.0
+        return self._clock() - self._running[0].started if self._running else 0.0
 
     async def run(
         self,
-        kind: Kind,
+        operation: Operation,
         count: int,
         work: Callable[[], Any],
         wanted: Callable[[], bool] = lambda: True,
@@ -113,38 +128,42 @@ class Scheduler:
         """The work's result, or None if it was no longer wanted when its turn came."""
         if self._failed:
             raise DriveFailedError
-        job = _Job(kind, count, work, wanted, metered)
-        if kind is Kind.SYNC:
+        job = _DriveJob(operation, count, work, wanted, metered)
+        if operation is Operation.SYNC:
             self._start(job)
         else:
-            (self._reads if kind is Kind.READ else self._writes).append(job)
+            (self._reads if operation is Operation.READ else self._writes).append(job)
             self._changed.notify()
         return await job.result
 
     async def dispatch(self) -> None:
+        """Starts each queued job when its turn comes. Runs for as long as the drive is in use."""
         while True:
             job = await self._changed.until(self._next)
             if not job.wanted():
-                _settle(job, None)
+                _finish(job, None)
                 continue
             if self._bytes_per_s:
-                self._paced_until = max(self._paced_until, monotonic() - _TIMER_SLACK_S)
+                self._paced_until = max(self._paced_until, self._clock() - _TIMER_SLACK_S)
                 self._paced_until += job.bytes / self._bytes_per_s
-                await asyncio.sleep(self._paced_until - monotonic())
+                await asyncio.sleep(self._paced_until - self._clock())
             self._start(job)
 
-    def measured(self, kind: Kind, count: int, start: float, end: float) -> None:
-        others = [job.kind for job in self._running if job.metered]
+    def measured(self, operation: Operation, count: int, start: float, end: float) -> None:
+        others = [job.operation for job in self._running if job.metered]
         self.meter.record(count, start, end, alone=not others)
-        if kind is Kind.READ:
-            self.read_meter.record(count, start, end, alone=Kind.READ not in others)
+        if operation is Operation.READ:
+            self.read_meter.record(count, start, end, alone=Operation.READ not in others)
 
     def fail(self) -> None:
-        """Ends all waits but those for running reads, which may yet write into the arena."""
+        """Makes every job raise DriveFailedError, except reads that are running.
+
+        Those may yet write into the arena, so their callers must keep the room until they end.
+        """
         self._failed = True
-        running = (job for job in self._running if job.kind is not Kind.READ)
+        running = (job for job in self._running if job.operation is not Operation.READ)
         for job in *self._reads, *self._writes, *running:
-            _settle(job, DriveFailedError())
+            _finish(job, DriveFailedError())
         self._reads.clear()
         self._writes.clear()
 
@@ -152,15 +171,15 @@ class Scheduler:
         await self._changed.until(lambda: not self._running, deadline)
 
     def close(self) -> bool:
-        """False if a call is still running."""
+        """Stops the threads without waiting for them. Returns False if a job is still running."""
         self._threads.shutdown(wait=False)
         return not self._running
 
-    def _next(self) -> _Job | None:
-        kinds = [job.kind for job in self._running]
-        if len(kinds) - kinds.count(Kind.SYNC) >= THREADS:
+    def _next(self) -> _DriveJob | None:
+        operations = [job.operation for job in self._running]
+        if len(operations) - operations.count(Operation.SYNC) >= THREADS:
             return None
-        may_write = self._writes and kinds.count(Kind.WRITE) < _WRITERS
+        may_write = self._writes and operations.count(Operation.WRITE) < _MAX_RUNNING_WRITES
         if may_write and (not self._reads or self._write_credit >= self._writes[0].bytes):
             self._write_credit = 0.0
             return self._writes.popleft()
@@ -169,25 +188,25 @@ class Scheduler:
         self._write_credit += _WRITE_SHARE * self._reads[0].bytes * bool(self._writes)
         return self._reads.popleft()
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _DriveJob) -> None:
         if self._failed:
-            _settle(job, DriveFailedError())
+            _finish(job, DriveFailedError())
             return
 
         def ended(future: asyncio.Future[Any]) -> None:
             self._running.remove(job)
             if job.metered and not future.exception():
-                self.measured(job.kind, job.bytes, *job.span)
-            _settle(job, future.exception() or future.result())
+                self.measured(job.operation, job.bytes, *job.span)
+            _finish(job, future.exception() or future.result())
             self._changed.notify()
 
-        job.started = monotonic()
+        job.started = self._clock()
         self._running.append(job)
         loop = asyncio.get_running_loop()
         loop.run_in_executor(self._threads, job.run, self.turns).add_done_callback(ended)
 
 
-def _settle(job: _Job, outcome: Any) -> None:
+def _finish(job: _DriveJob, outcome: Any) -> None:
     if job.result.done():
         return
     if isinstance(outcome, BaseException):

@@ -1,35 +1,43 @@
-"""Where a drive may still hold bytes of blocks that have left it. It does no I/O."""
+"""What an erasure needs to know of a drive: where dead bytes may lie, and where new ones are going.
+
+A block that leaves a drive leaves its bytes behind in free space. An erasure *wipes* that space
+with zeros (see wiper.py), while new blocks go on being written to it. Nothing here does I/O.
+"""
 
 import asyncio
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array, run_starts
+from kvstore.arrays import Offsets, Sizes, run_starts
 from kvstore_server.space import ranges
 from kvstore_server.waiting import Signal
 
+ChunkNumbers = NDArray[np.intp]
+Extents = NDArray[np.int64]  # two rows: the starts and the ends, as offsets in the data file
+
 CHUNK_BYTES = 1 << 20
-_CHUNKS_A_TAKE = 8192
+_CHUNKS_PER_TAKE = 8192
 
 
-class Stale:
+class StaleChunks:
     """A flag for each chunk in which space has been freed since it was last wiped."""
 
     def __init__(self, size: int) -> None:
         self._flags = np.zeros(size // CHUNK_BYTES + 1, bool)
 
-    def mark(self, starts: Array, ends: Array) -> None:
+    def mark(self, starts: Offsets, ends: Offsets) -> None:
         stops = np.minimum((ends - 1) // CHUNK_BYTES + 1, len(self._flags))
         self._flags[ranges(np.minimum(starts // CHUNK_BYTES, stops), stops)] = True
 
-    def take(self, first: int) -> Array:
+    def take(self, first: int) -> ChunkNumbers:
         """Unmarks some marked chunks, from this one on, and returns their numbers."""
-        chunks: Array = self._flags[first:].nonzero()[0][:_CHUNKS_A_TAKE] + first
+        chunks: ChunkNumbers = self._flags[first:].nonzero()[0][:_CHUNKS_PER_TAKE] + first
         self._flags[chunks] = False
         return chunks
 
 
-def inside(holes: Array, chunks: Array) -> Array:
+def inside(holes: Extents, chunks: ChunkNumbers) -> Extents:
     """The starts and ends of those parts of the holes that lie in these chunks."""
     starts, ends = np.sort(holes)
     lows, highs = chunks * CHUNK_BYTES, (chunks + 1) * CHUNK_BYTES
@@ -38,30 +46,33 @@ def inside(holes: Array, chunks: Array) -> Array:
     return np.array((starts[which], ends[which])).clip(lows.repeat(counts), highs.repeat(counts))
 
 
-class Fence:
-    """Keeps wipes and new blocks off each other's pages, without taking any hole out of use.
+class WipeFence:
+    """Keeps a wipe from zeroing a new block, without taking any free space out of use.
 
-    A write replaces whole pages, so a wipe skips those that were allocated since it looked.
-    A write that is allocated during a wipe waits for `wiping`.
+    A wipe lists the holes, and some time later zeroes them. A hole may be allocated in between:
+
+    - Before the wipe's job starts: the job skips the pages in `taken()`. That loses nothing, since
+      the new block's write replaces whole pages.
+    - While the job runs: the job holds `wiping`, and the write waits for that lock.
     """
 
     def __init__(self) -> None:
         self.wiping = asyncio.Lock()
         self.failed_writes = 0
         self._unwritten: set[int] = set()  # the first offset of each allocation
-        self._taken: list[Array] | None = None
+        self._taken: list[Extents] | None = None
         self._changed = Signal()
 
-    def allocated(self, offsets: Array, lengths: Array) -> None:
+    def allocated(self, offsets: Offsets, lengths: Sizes) -> None:
         self._unwritten.add(offsets.item(0))
         if self._taken is not None:
             first = run_starts(offsets[1:] == (offsets + lengths)[:-1])
             starts = offsets[first]
             self._taken.append(np.array((starts, starts + np.add.reduceat(lengths, first))))
 
-    def written(self, offsets: Array, *, well: bool) -> None:
+    def written(self, offsets: Offsets, *, succeeded: bool) -> None:
         self._unwritten.remove(offsets.item(0))
-        self.failed_writes += not well
+        self.failed_writes += not succeeded
         self._changed.notify()
 
     async def watch(self) -> None:
@@ -69,13 +80,13 @@ class Fence:
         self._taken = [np.empty((2, 0), np.int64)]
         await self._earlier_writes()
 
-    def taken(self) -> Array:
+    def taken(self) -> Extents:
         """The starts and ends of what has been allocated since `watch`."""
         self._taken = [np.hstack(self._taken or [])]
         return self._taken[0]
 
     async def unwatch(self) -> None:
-        """Waits for the writes that wipes have left their pages to."""
+        """Stops noting allocations, and waits for the writes whose pages the wipes skipped."""
         self._taken = None
         await self._earlier_writes()
 

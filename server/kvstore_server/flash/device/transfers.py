@@ -1,7 +1,10 @@
 """Moves blocks between the arena and a drive. These run in the drive's threads.
 
-Blocks that are aligned on both sides, as large ones always are, move directly. Small ones are
-packed, so they may have to pass through an aligned buffer.
+O_DIRECT needs aligned addresses, offsets and lengths. Large blocks are always aligned on both
+sides, and move directly. Small ones are packed, so they may have to pass through an aligned
+*bounce* buffer. Blocks that lie back to back form a *run*, which takes one request.
+
+Throughout, `ram` has the blocks' offsets in the arena, and `offsets` those in the data file.
 """
 
 import os
@@ -10,7 +13,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, round_up, run_starts, starts_of
+from kvstore.arrays import (
+    Mask,
+    Offsets,
+    Positions,
+    Sizes,
+    batches,
+    round_up,
+    run_starts,
+    starts_of,
+)
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.files import Files
@@ -22,10 +34,10 @@ _SMALL_WRITE_BYTES = 2 << 20
 
 @dataclass
 class ReadOutcome:
-    good: Array
+    good: Mask
     read_bytes: int = 0
     error: int = 0  # an errno
-    altered: bool = False
+    altered: bool = False  # an encrypted block failed its authentication
 
     @property
     def cause(self) -> str:
@@ -34,24 +46,26 @@ class ReadOutcome:
         return "they are damaged or forged" if self.altered else "the file is truncated"
 
 
-def in_writing_order(sizes: Array) -> Iterator[Array]:
-    """The positions of the blocks for each call of `write`."""
+def in_writing_order(sizes: Sizes) -> Iterator[Positions]:
+    """Splits blocks into groups that `write` can take: the large ones, then batches of small."""
     large, small = (sizes >= LARGE_BYTES).nonzero()[0], (sizes < LARGE_BYTES).nonzero()[0]
     if len(large):
         yield large
-    # Whole sectors first, so that odd sizes do not push them across sector borders.
+    # Blocks of whole sectors go first. After an odd size they would straddle sector borders, and
+    # each would cost one more sector to read.
     small = small[(sizes[small] % 512 > 0).argsort(kind="stable")]
     for part in batches(sizes[small].clip(min=_SMALL_WRITE_BYTES // MAX_KEYS), _SMALL_WRITE_BYTES):
         yield small[part]
 
 
-def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> int:
+def write(files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes) -> int:
     """Writes blocks that are all large or all small. Returns the bytes written."""
     lengths = footprints(sizes)
     if sizes[0] >= LARGE_BYTES:
+        # The padding is written too. Zero it, or bytes of an erased block could reach the drive.
         padded = sizes < lengths
         for start, end in np.stack((ram + sizes, ram + lengths), 1)[padded].tolist():
-            arena[start:end] = bytes(end - start)  # or bytes of an earlier block would go along
+            arena[start:end] = bytes(end - start)
         first, lengths = _runs(lengths, ram, offsets)
         addresses = _address(arena) + ram[first]
     else:
@@ -63,7 +77,7 @@ def write(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Ar
     return write_runs(files, addresses, lengths, offsets[first])
 
 
-def write_runs(files: Files, addresses: Array, lengths: Array, offsets: Array) -> int:
+def write_runs(files: Files, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets) -> int:
     results = files.transfer(aio.WRITE, addresses, lengths, offsets)
     if (results != lengths).any():
         code = -int(results.min())
@@ -71,13 +85,15 @@ def write_runs(files: Files, addresses: Array, lengths: Array, offsets: Array) -
     return int(lengths.sum())
 
 
-def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Array) -> ReadOutcome:
+def read(
+    files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes
+) -> ReadOutcome:
     """Reads blocks that are all large, or all small and in the drive's order."""
     outcome = ReadOutcome(np.zeros(len(sizes), bool))
     lengths, sector = footprints(sizes), files.sector_bytes
 
     def transfer(
-        addresses: Array, run_lengths: Array, starts: Array, first: Array, part: slice
+        addresses: aio.Addresses, run_lengths: Sizes, starts: Offsets, first: Positions, part: slice
     ) -> None:
         results = files.transfer(aio.READ, addresses, run_lengths, starts)
         outcome.read_bytes += int(results.clip(min=0).sum())
@@ -100,7 +116,8 @@ def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Arr
         _copy(arena, ram[part], bounce, places, sizes[part])
 
     aligned = not np.bitwise_or.reduce(ram | offsets | lengths) % sector
-    # Neighbours on the drive are worth a copy, if the arena's holes would split their read.
+    # Small blocks that are aligned could be read directly. But if neighbours on the drive go to
+    # scattered places in the arena, that takes many requests, and one read plus a copy is quicker.
     if sizes[0] >= LARGE_BYTES or (
         aligned and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
     ):
@@ -109,32 +126,33 @@ def read(files: Files, arena: memoryview, ram: Array, offsets: Array, sizes: Arr
         fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
     for part in parts:
         fetch(part)
-    if outcome.error:  # one bad sector fails a whole merged read
+    if outcome.error:  # one bad sector fails its whole run, so retry each block by itself
         for one in (~outcome.good).nonzero()[0].tolist():
             fetch(slice(one, one + 1))
     return outcome
 
 
-def _runs(lengths: Array, *sides: Array) -> tuple[Array, Array]:
+def _runs(lengths: Sizes, *sides: Offsets) -> tuple[Positions, Sizes]:
     """The first extent and the length of each run that lies back to back on all these sides."""
     adjacent = [offsets[1:] == (offsets + lengths)[:-1] for offsets in sides]
     first = run_starts(np.logical_and.reduce(adjacent))
     return first, np.add.reduceat(lengths, first)
 
 
-def _places(offsets: Array, run_offsets: Array, first: Array, lengths: Array) -> Array:
+def _places(offsets: Offsets, run_offsets: Offsets, first: Positions, lengths: Sizes) -> Offsets:
     """Where each block lies in a buffer that holds the runs back to back."""
     shifts = starts_of(lengths) - run_offsets
-    places: Array = offsets + shifts.repeat(np.diff(first, append=len(offsets)))
+    places: Offsets = offsets + shifts.repeat(np.diff(first, append=len(offsets)))
     return places
 
 
-def _copy(target: memoryview, to: Array, source: memoryview, starts: Array, sizes: Array) -> None:
+def _copy(
+    target: memoryview, to: Offsets, source: memoryview, starts: Offsets, sizes: Sizes
+) -> None:
     first, lengths = _runs(sizes.astype(np.int64), to, starts)
-    for a, b, length in zip(
-        to[first].tolist(), starts[first].tolist(), lengths.tolist(), strict=True
-    ):
-        target[a : a + length] = source[b : b + length]
+    runs = zip(to[first].tolist(), starts[first].tolist(), lengths.tolist(), strict=True)
+    for target_at, source_at, length in runs:
+        target[target_at : target_at + length] = source[source_at : source_at + length]
 
 
 def aligned_buffer(length: int) -> memoryview:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvstore_server.errors import SetupError
 
-_MOST_BYTES = 1024
+_MAX_FILE_BYTES = 1024
 
 
 def read_key(path: Path | None) -> bytes | None:
@@ -15,7 +15,7 @@ def read_key(path: Path | None) -> bytes | None:
         return None
     try:
         with path.open("rb") as file:
-            text = file.read(_MOST_BYTES).decode("utf-8-sig", "replace").strip()
+            text = file.read(_MAX_FILE_BYTES).decode("utf-8-sig", "replace").strip()
     except OSError as error:
         raise SetupError(f"cannot read --encryption-key {str(path)!r}: {error.strerror}") from None
     if not re.fullmatch("[0-9a-fA-F]{64}", text):

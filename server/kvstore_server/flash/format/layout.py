@@ -1,17 +1,29 @@
-"""The bytes on a drive, plain or encrypted. docs/flash.md and docs/encryption.md draw them.
+"""The bytes on a drive, plain or encrypted. docs/flash.md and docs/encryption.md give every offset.
+
+A drive is a folder of three files. Each starts with a header, which starts with the drive's label.
+
+    kvstore.data     | label                     | the blocks' bytes, and nothing else
+    kvstore.index    | label, wear, erasure flag | records, in no order; an unused one is zeros
+    kvstore.roster   | label                     | the roster | a second copy of it
+                     0                           4096
+
+A *record* describes one block, and says where in the data file it lies. A restart rebuilds the
+index from the records alone. A *check* is the hash that follows a label, record or roster, and
+shows whether it is intact. On an encrypted drive, a *seal* is the nonce and the tag of AES-GCM.
 
 Stored data must keep opening: a change here needs a new version and a migration.
 """
 
 import secrets
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvstore import checksums
-from kvstore.arrays import Array
+from kvstore.arrays import Hashes, Mask, Positions
 from kvstore.keys import DIGEST, LINEAGE
 
 VERSION = 1
@@ -39,31 +51,44 @@ _FIELDS: list[Any] = [
     ("writer", "<u4"),
     ("offset", "<i8"),  # in the data file, after its header
 ]
-# Moving a block changes only `born_ns`, which is not checked, and the last 16 bytes, which lie
-# in one sector. So a torn update leaves a record whole, with either offset.
+# A crash may tear a record between two sectors. Moving a block changes only `born_ns`, which the
+# check leaves out, and the last 16 bytes (`offset` and `check`), which always lie in one sector.
+# So a torn move leaves a valid record, with either the old offset or the new.
 RECORD = np.dtype([*_FIELDS, ("check", "<u8"), ("seal", "u1", (0,))])
-# A move changes all of this one. With its own nonce and tag it takes 128 bytes, so it lies in
-# one sector.
+# An encrypted record changes entirely when its block moves. It cannot tear, since with its own
+# nonce and tag it takes 128 bytes, and so lies in one sector. `seal` is that of the block's bytes.
 ENCRYPTED_RECORD = np.dtype([*_FIELDS, ("seal", "u1", (SEAL_BYTES,))])
 _CHECKED = slice(8, RECORD.itemsize - CHECK_BYTES)
 
+Records = NDArray[np.void]  # of RECORD or ENCRYPTED_RECORD
+RecordNumbers = NDArray[np.signedinteger[Any]]  # places in an index file
+Seals = NDArray[np.uint8]  # a row for each block; on a plain drive the rows are empty
 
-def sealed(data: bytes) -> bytes:
+
+class Label(NamedTuple):
+    """The fields of LABEL."""
+
+    magic: bytes
+    version: int
+    drive_id: bytes
+
+
+def with_check(data: bytes) -> bytes:
     return data + xxh3_64_intdigest(data).to_bytes(CHECK_BYTES, "little")
 
 
-def unsealed(data: bytes, length: int) -> bytes | None:
+def verified(data: bytes, length: int) -> bytes | None:
     """The first `length` bytes, if the check that follows them is right."""
     body = data[:length]
-    return body if len(body) == length and data.startswith(sealed(body)) else None
+    return body if len(body) == length and data.startswith(with_check(body)) else None
 
 
-def unpack_sealed(shape: struct.Struct, data: bytes) -> tuple[Any, ...] | None:
-    body = unsealed(data, shape.size)
+def unpack_verified(shape: struct.Struct, data: bytes) -> tuple[Any, ...] | None:
+    body = verified(data, shape.size)
     return shape.unpack(body) if body else None
 
 
-def record_checks(records: Array) -> Array:
+def record_checks(records: Records) -> Hashes:
     rows = records.view(np.uint8).reshape(-1, RECORD.itemsize)[:, _CHECKED]
     return checksums.hash_each(rows.copy().view(f"V{rows.shape[1]}").ravel().tolist())
 
@@ -88,16 +113,16 @@ class Coding:
         """Readies the coding for a drive. False if that was written with another key."""
         return True
 
-    def encode_records(self, records: Array) -> bytes:
-        """A record with no size is a blank."""
+    def encode_records(self, records: Records) -> bytes:
+        """The bytes to write. A record whose size is 0 is being erased, and stays all zeros."""
         new = records["size"].nonzero()[0]
         records["check"][new] = record_checks(records.take(new))
         return records.tobytes()
 
-    def decode_records(self, raw: bytes) -> tuple[Array, Array, Array]:
-        """Positions, records and whether each is intact, for all that are not blank."""
+    def decode_records(self, raw: bytes) -> tuple[Positions, Records, Mask]:
+        """The records that are in use: their positions, themselves, and whether each is intact."""
         records = np.frombuffer(raw, self.record, len(raw) // self.record_bytes)
-        # A torn one may have kept only its start.
+        # Look at the start, middle and end, since a crash may have written only part of a record.
         used = (records["key"][:, 0] | records["check"] | (records["size"] != 0)).nonzero()[0]
         records = records.take(used)
         return used, records, record_checks(records) == records["check"]

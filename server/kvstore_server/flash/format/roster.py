@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Digests
 from kvstore.keys import DIGEST, KEY_BYTES, first_of_each
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import ROSTER_ENTRY, ROSTER_LENGTH
@@ -23,7 +23,7 @@ class Roster:
     def merge(self, raw: bytes) -> None:
         """Adds what one copy on a drive says, if it is intact."""
         length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
-        body, start = layout.unsealed(raw, length) or b"", ROSTER_LENGTH.size
+        body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
         while start + ROSTER_ENTRY.size <= len(body):
             drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
             keys_at = start + ROSTER_ENTRY.size
@@ -31,24 +31,29 @@ class Roster:
             listed = count >= 0 and start <= len(body)
             self._add(drive_id, body[keys_at:start] if listed else None)
 
-    def missed(self, drive_id: bytes) -> Array | None:
+    def missed(self, drive_id: bytes) -> Digests | None:
         """The keys that a returning drive must drop, or None for all that it has."""
         keys = self._missed.get(drive_id, b"")
         return None if keys is None else np.frombuffer(keys, DIGEST)
 
     def caught_up(self, drive_id: bytes) -> None:
-        self._missed.pop(drive_id, None)  # so that the drives seen last are listed last
+        """The drive has dropped the keys that it missed."""
+        # Move it to the end, since `encode` forgets drives from the front.
+        self._missed.pop(drive_id, None)
         self._missed[drive_id] = b""
 
     def note(self, keys: bytes | None, present: Iterable[bytes]) -> bool:
-        """Notes deletes, or too many of them, against the other drives. False if no news."""
+        """Lists deleted keys for each known drive that is not present. None means "too many".
+
+        Returns whether the roster changed, and so has to be saved.
+        """
         before = dict(self._missed)
         for drive_id in self._missed.keys() - set(present):
             self._add(drive_id, keys)
         return self._missed != before
 
     def encode(self) -> bytes:
-        """Gives up the longest lists, and at last the oldest drives, until the rest fits."""
+        """The bytes to save. To fit, the longest lists become "too many"; then old drives go."""
         missed = self._missed
         while len(raw := self._encode()) > self._limit_bytes:
             if any(missed.values()):
@@ -71,4 +76,4 @@ class Roster:
             + (keys or b"")
             for drive_id, keys in self._missed.items()
         )
-        return layout.sealed(ROSTER_LENGTH.pack(len(body)) + body)
+        return layout.with_check(ROSTER_LENGTH.pack(len(body)) + body)

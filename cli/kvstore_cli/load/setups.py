@@ -1,4 +1,4 @@
-"""Sets up each mode's two sides, says in the report what they are, and takes them down."""
+"""Sets up the two sides of a ramp, describes them in the report, and takes them down."""
 
 import contextlib
 import secrets
@@ -21,7 +21,7 @@ from kvstore_cli.load.users import Workload
 from kvstore_cli.output import Report
 from kvstore_cli.signals import guarded
 
-_LEAST_TIER_BYTES = 16 << 20
+_MIN_TIER_BYTES = 16 << 20
 _CLEARS, _SAVE_S = 10, 1.0
 _NOT_FOUND = (
     "No block in the store had this run's salt. The engines use another store or tenant, or hide "
@@ -30,7 +30,7 @@ _NOT_FOUND = (
 
 
 @dataclass(frozen=True)
-class Modelled:
+class ModelledGpus:
     model: GpuModel
     gpus: int
     scale: int
@@ -44,8 +44,7 @@ class Modelled:
     @contextlib.contextmanager
     def running(self, workload: Workload, report: Report, progress: Progress) -> Iterator[OpenSide]:
         ram_bytes, drive_bytes = (
-            max(size // self.scale, _LEAST_TIER_BYTES)
-            for size in (self.ram_bytes, self.drive_bytes)
+            max(size // self.scale, _MIN_TIER_BYTES) for size in (self.ram_bytes, self.drive_bytes)
         )
         rate = max(self.drive_bytes_per_s // self.scale, 1)
         limit = f"--drive-limit={rate}"
@@ -67,9 +66,9 @@ class Modelled:
             "paper_scenario": paper.is_scenario(workload, self.gpus),
         }
 
-        def left(salt: str) -> None:
+        def on_left_behind(salt: str) -> None:
             if self.target is not None:
-                _leave(self.target, salt, report)
+                _note_left_behind(self.target, salt, report)
 
         @contextlib.contextmanager
         def open_side(name: str, workload: Workload) -> Iterator[Side]:
@@ -79,7 +78,7 @@ class Modelled:
             with (
                 store.open_store(self.target, node) as address,
                 modelled.with_store(
-                    address, workload, self.model, self.gpus, self.scale, progress, left
+                    address, workload, self.model, self.gpus, self.scale, progress, on_left_behind
                 ) as side,
             ):
                 yield side
@@ -89,7 +88,7 @@ class Modelled:
 
 
 @dataclass(frozen=True)
-class Real:
+class RealEngines:
     """With no engines of its own, the baseline asks the same ones not to save its blocks.
 
     The store then never has them, while the engines' own caches work as usual.
@@ -102,9 +101,9 @@ class Real:
 
     @contextlib.contextmanager
     def running(self, workload: Workload, report: Report, progress: Progress) -> Iterator[OpenSide]:
-        from kvstore_cli.load import endpoints  # which loads aiohttp
+        from kvstore_cli.load import real  # late, since aiohttp is slow to import
 
-        model = endpoints.choose_model(self.urls + self.baseline_urls, self.model, workload)
+        model = real.choose_model(self.urls + self.baseline_urls, self.model, workload)
         salt = f"load-{secrets.token_hex(8)}"
         report |= {
             "gpus_modelled": False,
@@ -125,24 +124,27 @@ class Real:
             def show(doing: str, done: int, total: int) -> None:
                 progress(f"{doing}, {name.replace('_', ' the ')}", done, total)
 
-            return endpoints.engines(urls, fields, workload, client, show)
+            return real.open_side(urls, fields, workload, client, show)
 
         with guarded(contextlib.ExitStack()) as stack:
             client = None
             if self.target is not None:
                 store.live_stats(client := stack.enter_context(store.connect(self.target)))
                 stack.callback(_clear, self.target, salt, report)
-            _leave(self.target, salt, report)
+            _note_left_behind(self.target, salt, report)
             yield open_side
 
 
-def _leave(target: str | None, salt: str, report: Report) -> None:
+def _note_left_behind(target: str | None, salt: str, report: Report) -> None:
     command = shlex.join(["kvstore", "clear", "--salt", salt, "--target", target or "THE_STORE"])
     report["left_behind"] = f"To remove the run's blocks, with any admin token: {command}"
 
 
 def _clear(target: str, salt: str, report: Report) -> None:
-    """Goes on until no more come, since engines may still be saving. Else the report says how."""
+    """Clears the run's blocks until a clear finds none, since engines may still be saving.
+
+    If that cannot be done, the report keeps its note on how to remove them.
+    """
     report["removed_blocks"] = 0
     with contextlib.suppress(AccessError, CommandError):
         for number in range(_CLEARS):

@@ -1,4 +1,7 @@
-"""A side of a ramp on real engines. Each step starts on idle engines, so that sides take turns."""
+"""One side of a ramp, on real engines.
+
+Each step starts and ends on idle engines, so the two sides can take turns on the same ones.
+"""
 
 import asyncio
 import contextlib
@@ -9,12 +12,12 @@ from time import monotonic, sleep
 from typing import Any
 
 from kvstore_cli.errors import CommandError
-from kvstore_cli.load.http_sender import Asking, HttpSender, list_models
+from kvstore_cli.load.counters import POLL_S, CounterReader
+from kvstore_cli.load.http_sender import HttpSender, RequestTemplate, list_models
 from kvstore_cli.load.ramp import Progress
-from kvstore_cli.load.records import Log, Reading, Transfer, Window
-from kvstore_cli.load.sender import gather, hand_out
-from kvstore_cli.load.users import Crowd, Request, Workload
-from kvstore_cli.load.watch import POLL_S, Watch
+from kvstore_cli.load.records import Log, Snapshot, StepRecord, TimedTransfer
+from kvstore_cli.load.sender import gather, send_requests
+from kvstore_cli.load.users import Request, Users, Workload
 from kvstore_cli.traffic.workers import Worker, start_workers
 from kvstore_client.client import Client
 
@@ -37,24 +40,24 @@ def choose_model(urls: list[str], wanted: str | None, workload: Workload) -> str
     return wanted or ""
 
 
-class Engines:
+class RealSide:
     def __init__(
         self, workload: Workload, workers: list[Worker], client: Client | None, progress: Progress
     ) -> None:
         self._workload, self._workers, self._progress = workload, workers, progress
-        self._watch = Watch(client)
-        self._watching = client is not None
+        self._counters = CounterReader(client)
+        self._has_store = client is not None
 
-    def steps(self, levels: Iterable[int]) -> Iterator[Window]:
+    def steps(self, levels: Iterable[int]) -> Iterator[StepRecord]:
         seconds = self._workload.settle_s + self._workload.step_s
-        crowd = Crowd(self._workload, len(self._workers))
+        crowd = Users(self._workload, len(self._workers))
         for number, users in enumerate(levels):
-            self._open(crowd.join(users, 0), f"{users:,} users' first prompts")
+            self._send_openings(crowd.join(users, 0), f"{users:,} users' first prompts")
             requests = crowd.requests(number * seconds, (number + 1) * seconds)
             yield self._measure(users, requests, number * seconds)
 
-    def _open(self, openings: list[Request], doing: str) -> None:
-        """Every engine sees each history, so that its own cache starts as warm as it can be."""
+    def _send_openings(self, openings: list[Request], doing: str) -> None:
+        """Sends each new user's history to every engine, so that their own caches start warm."""
         count = len(self._workers)
         for first in range(0, len(openings), count):
             self._progress(doing, first, len(openings))
@@ -63,7 +66,7 @@ class Engines:
                     each._replace(due=monotonic(), engine=(each.engine + hop) % count)
                     for each in openings[first : first + count]
                 ]
-                hand_out(self._workers, requests)
+                send_requests(self._workers, requests)
                 log = Log()
                 while len(log.samples) < len(requests):
                     sleep(_OPENING_POLL_S)
@@ -71,46 +74,50 @@ class Engines:
                 if failure := max(sample.failure for sample in log.samples):
                     raise CommandError(f"an engine failed a user's first prompt: {failure}")
 
-    def _measure(self, users: int, requests: list[Request], origin: float) -> Window:
-        self._watch.read()
+    def _measure(self, users: int, requests: list[Request], origin: float) -> StepRecord:
+        self._counters.read()
         begin, log = monotonic() + _LEAD_S, Log()
         start = begin + self._workload.settle_s
         end = start + self._workload.step_s
-        hand_out(self._workers, [each._replace(due=each.due - origin + begin) for each in requests])
+        send_requests(
+            self._workers, [each._replace(due=each.due - origin + begin) for each in requests]
+        )
         while monotonic() < end or len(log.samples) < len(requests):
             sleep(POLL_S)
             gather(self._workers, log)
-            self._watch.read()
+            self._counters.read()
             self._progress(f"{users:,} users", len(log.samples), len(requests))
-        readings = self._watch.take(start, end)
-        if self._watching:
-            log.transfers = [_transfer(*pair) for pair in pairwise(readings)]
-        return Window(users, start, end, log.between(start, end), _rate(log, start, end), readings)
+        snapshots = self._counters.take(start, end)
+        if self._has_store:
+            log.transfers = [_transfer(*pair) for pair in pairwise(snapshots)]
+        return StepRecord(
+            users, start, end, log.between(start, end), _tokens_per_s(log, start, end), snapshots
+        )
 
 
-def _rate(log: Log, start: float, end: float) -> float:
+def _tokens_per_s(log: Log, start: float, end: float) -> float:
     """The tokens of the step's replies, over its length or the time that their ends spanned."""
     replies = [each for each in log.between(start, end).samples if not each.failure]
     ends = [each.due + each.total_s for each in replies] or [end]
     return sum(each.reply_tokens for each in replies) / max(end - start, max(ends) - min(ends))
 
 
-def _transfer(before: Reading, after: Reading) -> Transfer:
+def _transfer(before: Snapshot, after: Snapshot) -> TimedTransfer:
     gained = after.counters - before.counters
-    return Transfer(before.time, after.time, gained["read_bytes"], gained["stored_bytes"])
+    return TimedTransfer(before.time, after.time, gained["read_bytes"], gained["stored_bytes"])
 
 
 @contextlib.contextmanager
-def engines(
+def open_side(
     urls: list[str],
     fields: dict[str, Any],
     workload: Workload,
     client: Client | None,
     progress: Progress,
-) -> Iterator[Engines]:
-    asking = Asking(workload, secrets.randbits(64), fields)
-    with start_workers(len(urls), HttpSender, asking) as workers:
+) -> Iterator[RealSide]:
+    template = RequestTemplate(workload, secrets.randbits(64), fields)
+    with start_workers(len(urls), HttpSender, template) as workers:
         for worker, url in zip(workers, urls, strict=True):
-            worker.send(HttpSender.aim, url)
+            worker.send(HttpSender.set_url, url)
             worker.receive()
-        yield Engines(workload, workers, client, progress)
+        yield RealSide(workload, workers, client, progress)

@@ -1,4 +1,7 @@
-"""A figure's name says its unit, so one that a newer node adds is shown right too."""
+"""The cells of `kvstore status`'s tables.
+
+A figure's name ends in its unit, so `show` can format even a figure that only a newer node sends.
+"""
 
 import re
 from collections.abc import Iterable
@@ -30,7 +33,7 @@ def down(name: str, node: Report) -> Text:
 
 
 def distinct(nodes: Report) -> list[Report]:
-    """Those that are up. A target may name one node by two addresses."""
+    """The nodes that are up, each once, although a target may name one by two addresses."""
     return list({(n["node_id"], n["tenant"]): n for n in nodes.values() if n["up"]}.values())
 
 
@@ -65,7 +68,7 @@ def share(part: float, whole: float) -> str:
 
 
 def label(name: str) -> str:
-    """Without the unit, where the value will show it."""
+    """A figure's name as a heading. The unit is dropped, since `show` puts it in the value."""
     return printable(re.sub(r"_bytes(_per_s)?$|(?<!_per)_s$", "", name).replace("_", " "))
 
 

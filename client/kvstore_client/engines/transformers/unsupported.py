@@ -79,7 +79,7 @@ def model_obstacle(model: Any) -> str | None:
 
 
 def probe_obstacle(config: Any, cache: PrefillCache, tokens: int) -> str | None:
-    """Whether saving and restoring this prefill would lose anything."""
+    """What saving and restoring this prefill would lose, or None if nothing."""
     attended = cache.attended or {}
     attending = {n for n, layer in enumerate(cache.layers) if isinstance(layer, DynamicLayer)}
     tensors = [tensor for pair in attended.values() for tensor in pair]

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvstore.units import show_size
-from kvstore_cli.load.figures import RANKS, SIDES, kept_up
+from kvstore_cli.load.figures import PERCENTILES, SIDES, kept_up
 from kvstore_cli.load.records import GAVE_UP
 from kvstore_cli.output import Report, ratio, show_rate, show_time
 
 SIDE_NAMES = {"without_store": "Without the store", "with_store": "With the store"}
-RANK_NAMES = {"p50": "median", "p99": "p99"}
+PERCENTILE_NAMES = {"p50": "median", "p99": "p99"}
 
 
 class Table(NamedTuple):
@@ -54,7 +54,8 @@ def show_gain(most: Report) -> str:
         return "-"
     if most["with_store"]["limit"] == "latency":
         return f"{most['ratio']:.1f}x"
-    # A floor, so against the most that the other side's limit could be.
+    # The users with the store are only a floor. To keep the gain a floor too, divide by the most
+    # that the other side could have served: the step that it missed.
     return f"over {most['with_store']['users'] / most['without_store']['missed_at']:.1f}x"
 
 
@@ -73,8 +74,12 @@ def verdict(report: Report) -> Table:
         f"Most users with the first token under {report['workload']['latency_s']:g} s{modelled}",
         ["by the", "without the store", "with the store", "gain"],
         [
-            [RANK_NAMES[rank], *(show_most(most[side]) for side in SIDES), show_gain(most)]
-            for rank, most in report["most_users"].items()
+            [
+                PERCENTILE_NAMES[percentile],
+                *(show_most(most[side]) for side in SIDES),
+                show_gain(most),
+            ]
+            for percentile, most in report["most_users"].items()
         ],
         labels=1,
     )
@@ -91,7 +96,7 @@ def step_tables(report: Report) -> Iterator[Table]:
             [
                 [
                     _users(step),
-                    *(_first_token(figures, rank) for rank in RANKS),
+                    *(_first_token(figures, percentile) for percentile in PERCENTILES),
                     f"{figures['tokens_per_s']:,.{0 if figures['tokens_per_s'] >= 100 else 1}f}",
                     *(_share(figures["hit_rate"][tier]) for tier in tiers),
                     f"{sum(figures['failures'].values()):,}/{figures['requests']:,}",
@@ -129,8 +134,8 @@ def warnings(report: Report) -> Iterator[str]:
     """What makes this run's figures less than they seem."""
     if not report["complete"]:
         yield "The ramp was cut short. These are the steps that finished."
-    run = [(step["users"], side, step[side]) for step in every_step(report) for side in SIDES]
-    run = [entry for entry in run if entry[2]]
+    steps = every_step(report)
+    run = [(step["users"], side, step[side]) for step in steps for side in SIDES if step[side]]
     if slow := {n: f["generator"] for n, _, f in run if not kept_up(f)}:
         yield (
             f"The load generator's host did not keep up at {_listed(slow)} users: it added up to "
@@ -222,8 +227,8 @@ def _listed(users: Iterable[int]) -> str:
     return ", ".join(map(str, users))
 
 
-def _first_token(figures: Report, rank: str) -> str:
-    seconds = figures["first_token"][f"{rank}_s"]
+def _first_token(figures: Report, percentile: str) -> str:
+    seconds = figures["first_token"][f"{percentile}_s"]
     return "never" if seconds is None else f"{seconds:.2f} s"
 
 

@@ -1,4 +1,4 @@
-"""Engines that the connector cannot serve correctly. groups.py adds the caches that it cannot."""
+"""Engines that the connector cannot serve correctly. groups.py refuses the unsupported caches."""
 
 from typing import Any
 
