@@ -9,11 +9,17 @@ from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
 from kvstore_client.node.dialer import LANES
+from tests.chance import dice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def seed_the_dice(request):
+    dice.seed(request.node.nodeid)
 
 
 @pytest.fixture

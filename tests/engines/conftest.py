@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 
+from tests.chance import dice
 from tests.engines.vllm_engine import Engine
 from tests.engines.vllm_store import SecureStore, Store
 
@@ -13,6 +14,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "engines" in item.path.parts and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(600))
+
+
+@pytest.fixture(autouse=True)
+def seed_torch(seed_the_dice):
+    torch.manual_seed(dice.getrandbits(32))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@
 
 import contextlib
 import json
-import random
 import re
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import pytest
 from examples import demo_llm
 from kvstore_client import Client
 from tests.blocks import eventually
+from tests.chance import dice
 from tests.engines.programs import Program, free_ports
 from tests.engines.vllm_engine import SMOL, SMOL_TOKEN_BYTES
 from tests.engines.vllm_servers import DocumentedServer, documented
@@ -35,11 +35,9 @@ def slow_put(client, keys, blocks, put=Client.put, **_):
 Client.put = slow_put
 """
 
-_dice = random.Random(0)
-
 
 def new_prompt(length):
-    return _dice.choices(range(100, 40_000), k=length)
+    return dice.choices(range(100, 40_000), k=length)
 
 
 def test_the_demo_answers_from_another_processs_prefill():
@@ -97,7 +95,7 @@ def computed_tokens(server):
 
 def test_each_of_100_handovers_recomputes_at_most_a_block(fleet):
     fleet.delay_saves(0.1)
-    prompts = [new_prompt(_dice.randrange(BLOCK_TOKENS + 1, 4 * BLOCK_TOKENS)) for _ in range(100)]
+    prompts = [new_prompt(dice.randrange(BLOCK_TOKENS + 1, 4 * BLOCK_TOKENS)) for _ in range(100)]
     before = demo_llm.read_bytes(fleet.store)
     with ThreadPoolExecutor(3) as users:
         list(users.map(lambda prompt: complete(fleet.router, prompt), prompts))

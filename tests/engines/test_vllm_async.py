@@ -5,7 +5,6 @@ wrong, if a request gave the wrong tokens, or if a block is still taken. See vll
 """
 
 import contextlib
-import random
 import sys
 import threading
 from functools import partial
@@ -15,6 +14,7 @@ from vllm.v1.request import RequestStatus
 
 from kvstore import Keys
 from kvstore_client import Client
+from tests.chance import dice
 from tests.engines import vllm_stand_in_gpu as gpu
 from tests.engines.vllm_stand_in import BLOCK_TOKENS
 
@@ -34,13 +34,8 @@ def start(request, stand_in, store):
 
 
 @pytest.fixture
-def rng(request):
-    return random.Random(request.node.name)
-
-
-@pytest.fixture
-def text(rng):
-    return lambda length: rng.choices(range(gpu.VOCABULARY), k=length)
+def text():
+    return lambda length: dice.choices(range(gpu.VOCABULARY), k=length)
 
 
 class Puts:
@@ -282,9 +277,9 @@ def test_a_failed_load_is_computed(start, text, store, puts, fault):
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
-def test_all_of_it_at_once(start, text, rng, store, puts, drafts):
+def test_all_of_it_at_once(start, text, store, puts, drafts):
     start = partial(start, drafts=drafts)
-    prefixes = [text(rng.randrange(60, 140)) for _ in range(8)]
+    prefixes = [text(dice.randrange(60, 140)) for _ in range(8)]
     save(start, *prefixes)
     engine = start(blocks=48, engine_options={"max_num_batched_tokens": 64})
     answers, aborts = [], 0
@@ -292,15 +287,15 @@ def test_all_of_it_at_once(start, text, rng, store, puts, drafts):
         # Threads decide when loads end, so the same requests do not always cause a preemption.
         while len(answers) < 24 or not aborts or sum(map(preemptions, answers)) < 2:
             assert len(answers) < 200
-            prompt = rng.choice(prefixes) + text(rng.randrange(20))
-            answers.append(engine.add(prompt, rng.randrange(40, 80)))
-            take_steps(engine, rng.randrange(1, 12))
-            if rng.random() < 0.4 and (live := [a for a in answers if not a.finished]):
-                engine.abort(rng.choice(live))
+            prompt = dice.choice(prefixes) + text(dice.randrange(20))
+            answers.append(engine.add(prompt, dice.randrange(40, 80)))
+            take_steps(engine, dice.randrange(1, 12))
+            if dice.random() < 0.4 and (live := [a for a in answers if not a.finished]):
+                engine.abort(dice.choice(live))
                 aborts += 1
-            if rng.random() < 0.3:
-                keys = rng.choice(puts.keys)
-                client.delete(keys[[rng.randrange(len(keys))]])
+            if dice.random() < 0.3:
+                keys = dice.choice(puts.keys)
+                client.delete(keys[[dice.randrange(len(keys))]])
     engine.settle()
     assert engine.stats["loaded_bytes"]
     replay(start, answers).settle()

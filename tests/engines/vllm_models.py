@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from tests.chance import dice
+
 VOCABULARY = 256
 WINDOW = 160  # not a whole number of blocks
 # How far logits may be apart, since prefills of different lengths round differently.
@@ -15,8 +17,6 @@ TOLERANCE = 1e-3
 COARSE_TOLERANCE = 0.1  # for 16 bits, and for MLA
 IMAGE = 3  # the token that stands for one
 LLAMA_BLOCK_BYTES = 128 * 4 * 2 * 2 * 32 * 4  # tokens, layers, K and V, heads, width, float32
-
-_random = np.random.default_rng(0)
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -172,8 +172,8 @@ def save_vision_model(folder):
 
 
 def new_prompt(length):
-    """Tokens that no earlier call has given."""
-    return _random.integers(IMAGE + 1, VOCABULARY, length).tolist()
+    """Tokens that no other call, in this test or another, gives."""
+    return dice.choices(range(IMAGE + 1, VOCABULARY), k=length)
 
 
 def assert_same_logits(answer, expected, tolerance=TOLERANCE):

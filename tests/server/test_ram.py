@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,12 +9,13 @@ import psutil
 import pytest
 
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.chance import dice
 
 
 def flood(client, total=48 * MIB, size=64 * KIB, each=lambda: None):
     blocks = contents(MIB // size, size)
     for _ in range(total // MIB):
-        assert client.put(chain(len(blocks), time.monotonic_ns()), blocks).all()
+        assert client.put(chain(len(blocks), dice.random()), blocks).all()
         each()
 
 

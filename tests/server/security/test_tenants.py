@@ -22,6 +22,7 @@ from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 from kvstore_client.node.session import Session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.chance import dice
 from tests.server.raw import bearer, greeting, lane_socket, next_frame, rpc
 
 
@@ -62,7 +63,7 @@ def test_one_cannot_see_or_change_the_others_blocks(node, connect, secrets, lane
 
 
 def test_the_arena_that_one_maps_has_none_of_the_others_bytes(node, connect, secrets):
-    block = os.urandom(4096)
+    block = dice.randbytes(4096)
     assert connect(node, token=secrets.a).put(chain(1, "mapped"), [block]).all()
     found = {}
     for token in secrets.a, secrets.b:
