@@ -85,7 +85,6 @@ FAMILIES = {
         "layer_types": ["conv", "full_attention"] * 2,
         "conv_dim": 128,
         "block_dim": 128,
-        "initializer_range": 0.12,  # at 0.1 its logits depend too little on the distant prompt
         "tie_word_embeddings": True,
     },
     "mamba2": {
@@ -97,6 +96,9 @@ FAMILIES = {
         "chunk_size": 64,
     },
 }
+
+# Their other layers see little of the distant prompt, and would drown the attention that does.
+_LOUDER_ATTENTION = {"lfm2": "self_attn.out_proj.weight", "qwen3_next": "self_attn.o_proj.weight"}
 
 OPTIONS = {
     "dtype": "float32",
@@ -111,7 +113,11 @@ OPTIONS = {
 def save_model(folder, family="llama", seed=0):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith(_LOUDER_ATTENTION.get(family, ())):
+            weight.data *= 5
+    model.save_pretrained(folder)
     return folder
 
 
