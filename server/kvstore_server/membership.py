@@ -15,6 +15,7 @@ from pathlib import Path
 from kvstore.etcd import Etcd, EtcdAccess
 from kvstore.protocol import join_address, split_address
 from kvstore_server.errors import SetupError
+from kvstore_server.flash.device.files import sync_folder
 from kvstore_server.settings import NODE_ID, Settings
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,7 @@ def _write_id(folder: Path, node_id: str) -> None:
         with open(folder / ID_FILE, "w", opener=_open_no_link) as file:
             print(node_id, file=file, flush=True)
             os.fsync(file.fileno())
+        sync_folder(folder)
     except OSError as error:
         log.warning("cannot keep the node's id in %r: %s", str(folder), error.strerror)
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from kvstore.names import Names
 from kvstore_server.erasure.modes import Modes, Setting
 from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.files import sync_folder
 from kvstore_server.space import PAGE
 from kvstore_server.waiting import Tasks
 
@@ -108,11 +109,7 @@ def _write(path: Path, text: str) -> bool:
             print(text, file=file, flush=True)
             os.fsync(file.fileno())
         new.replace(path)
-        folder = os.open(path.parent, os.O_DIRECTORY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
     except OSError as error:
         log.warning("cannot keep modes and names in %r: %s", str(path), error.strerror)
         return False

@@ -337,6 +337,16 @@ def make_folder(folder: Path) -> None:
             with contextlib.suppress(FileExistsError):
                 path.mkdir(0o700)
                 path.chmod(0o700)
+                sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in a folder outlast a power cut. Syncing a new file need not do that."""
+    fd = os.open(folder, os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def _make_private(folder: Path) -> None:
