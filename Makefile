@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SETUP := .venv/.installed
 DEV_SETUP := .venv/.installed-dev
+# Tests start hundreds of processes, and without bytecode each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format stubs check-stubs wheel
 

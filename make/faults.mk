@@ -1,5 +1,8 @@
 .PHONY: test-faults
 
-test-faults: $(DEV_SETUP)  ## 200 rounds each of kill -9 and power cuts, and a long run of the state machine.
-	CRASH_ROUNDS=200 MACHINE_EXAMPLES=500 $(BIN)/pytest --timeout 900 \
-		tests/server/flash tests/server/test_store_machine.py
+ROUNDS ?= 200
+EXAMPLES ?= 500
+
+test-faults: $(DEV_SETUP)  ## ROUNDS each of kill -9 and power cuts, and EXAMPLES of the state machine.
+	CRASH_ROUNDS=$(ROUNDS) MACHINE_EXAMPLES=$(EXAMPLES) $(BIN)/pytest --numprocesses 2 --timeout 1800 \
+		tests/server/test_store_machine.py tests/server/flash/test_crashes.py

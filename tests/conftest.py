@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 from types import SimpleNamespace
 
@@ -7,14 +8,19 @@ from hypothesis import settings
 
 from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client
-from kvstore_client.local import LocalNode
 from kvstore_client.node.dialer import LANES
 from tests.chance import dice
+from tests.nodes import ForkedNode
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection goes through every imported module, in the middle of some call.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -26,15 +32,17 @@ def seed_the_dice(request):
 def start_node():
     """Starts real nodes, given flags. Each has 64 MiB of RAM unless the flags say otherwise."""
     with contextlib.ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(LocalNode("--ram", "64MiB", *map(str, flags)))
+        yield lambda *flags, kind=ForkedNode: stack.enter_context(
+            kind("--ram", "64MiB", *map(str, flags))
+        )
 
 
 @pytest.fixture
 def connect():
-    """Makes clients of a node, with a timeout that a loaded machine can meet."""
+    """Makes clients of a node, or of a target."""
     with contextlib.ExitStack() as stack:
         yield lambda node, **options: stack.enter_context(
-            Client(node.address, **{"timeout": 20, **options})
+            Client(getattr(node, "address", node), **options)
         )
 
 

@@ -35,13 +35,7 @@ class LocalNode:
         defaults = "--listen", self.address, "--log-level", "warning"
         # The operator's KVSTORE_DRIVE must not hand a real drive to a throwaway node.
         environment = {k: v for k, v in os.environ.items() if not k.upper().startswith("KVSTORE_")}
-        self.process = subprocess.Popen(
-            [*self.command, *defaults, *self.flags],
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environment,
-            text=True,
-        )
+        self.process = self._spawn([*defaults, *self.flags], environment)
         assert self.process.stdout
         with self.process.stdout as output, contextlib.ExitStack() as if_interrupted:
             if_interrupted.callback(self.kill)
@@ -60,6 +54,15 @@ class LocalNode:
     def kill(self) -> None:
         self.process.kill()
         self._wait()
+
+    def _spawn(self, flags: list[str], environment: dict[str, str]) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [*self.command, *flags],
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
 
     def _wait(self) -> int:
         """Then holds the port without listening, or the system could give it to another."""

@@ -10,13 +10,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore_client import Client
-from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, figures, holds
+from tests.nodes import ForkedNode
 
 
 @pytest.fixture(scope="module")
 def node():
-    with LocalNode("--ram", "128MiB") as node:
+    with ForkedNode("--ram", "128MiB") as node:
         yield node
 
 

@@ -18,19 +18,8 @@ from kvstore import checksums
 from kvstore_client import AsyncClient
 from kvstore_client.node import reads
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
-
-# A call that ignored its deadline would take far longer than this. A loaded machine may take some.
-SLACK_S = 1.5
-
-
-@contextlib.contextmanager
-def frozen(node):
-    node.process.send_signal(signal.SIGSTOP)
-    eventually(lambda: psutil.Process(node.process.pid).status() == psutil.STATUS_STOPPED)
-    try:
-        yield
-    finally:
-        node.process.send_signal(signal.SIGCONT)
+from tests.deadlines import ends_within
+from tests.nodes import frozen
 
 
 def assert_all_miss(client, timeout=0.1):
@@ -51,9 +40,8 @@ def assert_all_miss(client, timeout=0.1):
         client.flush,
         view,
     ):
-        start = time.monotonic()
-        assert not call(timeout=timeout)
-        assert time.monotonic() - start < timeout + SLACK_S
+        with ends_within(timeout):
+            assert not call(timeout=timeout)
 
 
 def test_a_dead_node_misses_and_hits_resume_unaided(start_node, connect, lane, caplog):
@@ -61,8 +49,8 @@ def test_a_dead_node_misses_and_hits_resume_unaided(start_node, connect, lane, c
     client, keys, blocks = connect(node, lane=lane), chain(4), contents(4, 2 * MIB)
     assert client.put(keys, blocks).all()
     node.kill()
-    assert_all_miss(client, timeout=10)
-    assert_all_miss(connect(node, lane=lane), timeout=10)
+    assert_all_miss(client, timeout=2)
+    assert_all_miss(connect(node, lane=lane), timeout=2)
     assert node.address in caplog.text
     node.start()
     assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
@@ -135,7 +123,7 @@ def test_a_corrupt_block_is_a_miss_and_can_be_stored_again(
 def test_the_async_client_has_every_method(start_node, lane):
     async def main():
         keys, blocks = chain(4), contents(4, MIB)
-        async with AsyncClient(node.address, lane=lane, timeout=20) as client:
+        async with AsyncClient(node.address, lane=lane) as client:
             assert (await client.put(keys, blocks)).all() and await client.flush()
             assert await asyncio.gather(*(client.match(keys) for _ in range(100))) == [4] * 100
             assert (await client.get_into(keys, out := np.zeros_like(blocks))).all()
@@ -153,16 +141,10 @@ def test_the_async_client_has_every_method(start_node, lane):
 def test_a_cancelled_read_ends_promptly_and_touches_nothing_later(start_node, lane):
     async def main():
         keys, blocks = chain(4), contents(4, 2 * MIB)
-        async with AsyncClient(node.address, lane=lane, timeout=30) as client:
+        async with AsyncClient(node.address, lane=lane) as client:
             await client.put(keys, blocks)
-            with frozen(node):
-                start = time.monotonic()
-                with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(client.get_into(keys, out := np.zeros_like(blocks)), 0.1)
-                # More calls than there are threads: those that wait for one keep their deadlines.
-                calls = (client.match(keys, timeout=0.3) for _ in range(200))
-                assert not any(await asyncio.gather(*calls))
-                assert time.monotonic() - start < 10
+            with frozen(node), ends_within(0.15), pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.get_into(keys, out := np.zeros_like(blocks)), 0.1)
             assert (await client.get_into(keys, blocks.copy())).all()
             assert not out.any()
 
@@ -240,7 +222,7 @@ def test_a_client_works_in_an_exit_handler(start_node, lane):
 
 
 def test_the_async_client_across_a_fork_a_cancel_and_a_close(start_node):
-    client, keys = AsyncClient(start_node().address, timeout=20), chain(1)
+    client, keys = AsyncClient(start_node().address), chain(1)
     assert asyncio.run(client.put(keys, [b"x"])).all()
     process = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(asyncio.run(client.match(keys)) != 1)

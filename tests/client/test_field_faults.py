@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 
 from kvstore_client import Client
+from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, figures, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
 
@@ -24,7 +25,7 @@ def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start
 def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
     with contextlib.ExitStack() as stack:
         nodes = start_nodes(stack, [[f"--node-id={name}"] for name in "abc"])
-        client = stack.enter_context(Client(target(nodes), replicas=2, timeout=20))
+        client = stack.enter_context(Client(target(nodes), replicas=2))
         sees(client, nodes)
         keys, blocks = scattered(300, "return"), contents(300, KIB)
         assert client.put(keys[:150], blocks[:150]).all()
@@ -56,7 +57,7 @@ def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
 
 
 def test_memory_holds_when_several_clients_write_ten_times_over(start_node, connect, drives):
-    node = start_node("--ram=8MiB", "--headroom=1", *drives(1, "8MiB"))
+    node = start_node("--ram=8MiB", "--headroom=1", *drives(1, "8MiB"), kind=LocalNode)
 
     def write(name):
         client, peak = connect(node, lane=name[0]), 0

@@ -12,23 +12,22 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from kvstore import Namespace
 from kvstore_client import metrics
-from kvstore_client.local import LocalNode
 from tests.blocks import contents, eventually
-from tests.client.test_faults import frozen
+from tests.nodes import ForkedNode, frozen
 from tests.scraping import Page
 
 PROGRAM = """
 import multiprocessing, sys
 from kvstore import Namespace
 from kvstore_client import Client
-client = Client(sys.argv[1], timeout=20)
+client = Client(sys.argv[1])
 keys = Namespace("program", "uint8", 1).keys([1, 2])
 """
 
 
 @pytest.fixture(scope="module")
 def node():
-    with LocalNode("--ram=16MiB") as node:
+    with ForkedNode("--ram=16MiB") as node:
         yield node
 
 

@@ -6,16 +6,16 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.names import tag
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.local import LocalNode
 from kvstore_client.node import writes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing.broadcast import broadcast
 from tests.blocks import KIB, contents, figures, holds
+from tests.nodes import ForkedNode
 
 
 @pytest.fixture(scope="module")
 def node():
-    with LocalNode("--ram=16MiB") as node:
+    with ForkedNode("--ram=16MiB") as node:
         yield node
 
 

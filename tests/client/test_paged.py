@@ -86,7 +86,7 @@ def test_the_async_client_takes_it(start_node):
     target = blank(source)
 
     async def round_trip(address):
-        async with AsyncClient(address, timeout=20) as store:
+        async with AsyncClient(address) as store:
             assert (await store.put(chain(5), Paged(source, range(5)))).all()
             assert (await store.get_into(chain(5), Paged(target, range(5)))).all()
 
@@ -97,7 +97,7 @@ def test_the_async_client_takes_it(start_node):
 def test_a_cluster_fills_it_and_its_near_cache(start_node, connect, path):
     *nodes, near = (start_node() for _ in range(3))
     keys, source, ids = chain(24), layers_of(3, 24, 2000), range(23, -1, -1)
-    with Client(",".join(n.address for n in nodes), near=near.address, timeout=20) as store:
+    with Client(",".join(n.address for n in nodes), near=near.address) as store:
         assert store.put(keys, Paged(source, ids)).all()
         assert store.get_into(keys, Paged(target := blank(source), ids)).all()
     assert np.array_equal(target, source)

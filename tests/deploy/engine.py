@@ -9,7 +9,7 @@ from kvstore_client import Client
 action, target = sys.argv[1:]
 keys = Namespace(model="deploy", dtype="uint8", block_tokens=1).named(map(str, range(60)))
 blocks = [key * 4096 for key in keys]
-with Client(target, timeout=20) as store:
+with Client(target) as store:
     if action == "put":
         assert store.put(keys, blocks).all()
     assert store.get(keys) == blocks

@@ -64,7 +64,7 @@ GIVEN = {
 
 _USE_THE_STORE = """
 keys = Namespace("m", "uint8", 1).keys([1])
-assert store.put(keys, [b"a"], timeout=20).all() and store.get(keys, timeout=20) == [b"a"]"""
+assert store.put(keys, [b"a"]).all() and store.get(keys) == [b"a"]"""
 
 SUBSTITUTIONS = {
     # Sizes and folders.
@@ -78,8 +78,6 @@ SUBSTITUTIONS = {
     # What would not end.
     r"^kvstore-server [^&\n]*$": r"serve \g<0>",
     r"^kvstore status --watch": r"\g<0> | grep --max-count 1 7400",
-    # A loaded machine can miss the default deadline.
-    r'Client\("[^"]*"': r"\g<0>, timeout=20",
     # A fragment gets its imports, and must then work.
     r"\Astore = Client.*": "from kvstore import Namespace\n"
     + r"from kvstore_client import Client\n\g<0>"

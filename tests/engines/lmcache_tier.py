@@ -12,7 +12,7 @@ SETTINGS = {"revision": "r1", "dtype": "bfloat16", "engine": "vllm 1", "lora": "
 
 
 def plugin_config(target, **settings):
-    settings = {"target": target, "timeout": 20, **SETTINGS, **settings}
+    settings = {"target": target, **SETTINGS, **settings}
     return NativePluginL2AdapterConfig("kvstore_client.engines.lmcache", "KVStorePlugin", settings)
 
 

@@ -101,7 +101,6 @@ def plugin_settings(target):
         "class_name": "KVStoreStorage",
         "interface_v1": 1,
         "target": target,
-        "timeout": 20,
     }
 
 

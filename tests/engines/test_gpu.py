@@ -96,7 +96,7 @@ from kvstore import Namespace
 from kvstore_client import Client, Paged
 torch.cuda.set_device(1)
 keys, layers = Namespace("a", "any", 1).keys(range(64)), torch.ones(4, 64, 1 << 15, device="cuda")
-with Client({start_node("--ram", "256MiB").address!r}, timeout=20) as store:
+with Client({start_node("--ram", "256MiB").address!r}) as store:
     for move in store.put, store.get_into:
         torch.cuda._sleep({BUSY_CYCLES})
         assert move(keys, Paged(layers, range(64))).all()

@@ -125,7 +125,7 @@ def test_every_call_is_on_the_device_and_no_wait_spins(start_node, cuda):
     source = noise(40, 3, 2000)
 
     async def round_trips(address):
-        async with AsyncClient(address, timeout=20) as store:
+        async with AsyncClient(address) as store:
             for name, form in FORMS.items():
                 keys, target = keys_for(40, name), torch.zeros_like(source)
                 for move, blocks in (store.put, source), (store.get_into, target):

@@ -74,7 +74,7 @@ def fleet(tmp_path_factory):
             router=router.wait("health"),
             prefiller=prefiller,
             decoder=decoder,
-            store=stack.enter_context(Client(target, timeout=20)),
+            store=stack.enter_context(Client(target)),
             delay_saves=lambda seconds: (slow / "delay").write_text(str(seconds)),
         )
 

@@ -99,7 +99,7 @@ def test_layers_that_autograd_or_inference_mode_guard(store, device):
 def test_a_cluster_fills_pages(start_node, device):
     source = [noise(24, 2000 + n // 2, device=device) for n in range(4)]
     target = list(map(torch.zeros_like, source))
-    with Client(",".join(start_node().address for _ in "ab"), timeout=20) as client:
+    with Client(",".join(start_node().address for _ in "ab")) as client:
         assert client.put(keys_for(24), Paged(source, range(24))).all()
         assert client.get_into(keys_for(24), Paged(target, range(24))).all()
     assert raw(target) == raw(source)

@@ -189,7 +189,7 @@ def test_the_async_client_takes_tensors(start_node, device):
     target = torch.zeros_like(source)
 
     async def round_trip(address):
-        async with AsyncClient(address, timeout=20) as store:
+        async with AsyncClient(address) as store:
             assert (await store.put(keys_for(5), source)).all()
             assert (await store.get_into(keys_for(5), target)).all()
 
@@ -280,7 +280,7 @@ def test_a_cluster_fills_tensors_and_its_near_cache(device, start_node):
         assert client.get_into(keys, out).all() and torch.equal(out, blocks)
         return client.stats()[near]["blocks"] == len(keys)
 
-    with Client(",".join(nodes), near=near, timeout=20) as client:
+    with Client(",".join(nodes), near=near) as client:
         assert client.put(keys, blocks).all()
         eventually(read)
         assert read()

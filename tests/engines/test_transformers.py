@@ -31,7 +31,7 @@ GREEDY = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate":
 
 @pytest.fixture(scope="module")
 def shared_client():
-    with LocalNode("--ram", "64MiB") as node, Client(node.address, timeout=20) as client:
+    with LocalNode("--ram", "64MiB") as node, Client(node.address) as client:
         yield client
 
 

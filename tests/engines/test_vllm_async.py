@@ -27,6 +27,9 @@ KINDS = {
 }
 
 
+PATIENT = {"timeout": 20}  # for a test that holds a call up while the engine takes many steps
+
+
 @pytest.fixture(params=KINDS.values(), ids=KINDS)
 def start(request, stand_in, store):
     """Starts engines of one kind, on the module's node."""
@@ -161,7 +164,7 @@ def test_rejected_drafts_are_never_saved(start, text):
 
 def test_an_abort_during_a_lookup(start, text, store):
     save(start, prompt := text(200))
-    engine = start(settings={"timeout": 20})
+    engine = start(settings=PATIENT)
     engine.generate(text(5))
     engine.settle()
     with store.frozen():
@@ -176,7 +179,7 @@ def test_an_abort_during_a_lookup(start, text, store):
 
 def test_an_aborted_load_does_not_land_in_blocks_that_others_now_use(start, text, store):
     save(start, prompt := text(200))
-    engine = start(settings={"timeout": 20}, blocks=48)
+    engine = start(settings=PATIENT, blocks=48)
     others = [engine.add(text(20), 200, {"kvstore_save": False}) for _ in range(3)]
     engine.run(lambda: all(other.tokens for other in others))
     aborted = engine.add(prompt)
@@ -221,7 +224,7 @@ def abort_during_a_save(engine, text, puts):
 
 
 def test_an_abort_during_a_save(start, text, puts):
-    engine = start(settings={"timeout": 20}, blocks=48)
+    engine = start(settings=PATIENT, blocks=48)
     assert_saved(start, [abort_during_a_save(engine, text, puts)])
 
 
@@ -233,7 +236,7 @@ def test_the_check_finds_wrong_reads_if_saves_do_not_hold_their_blocks(start, te
 
         return call
 
-    engine = start(settings={"timeout": 20}, blocks=48)
+    engine = start(settings=PATIENT, blocks=48)
     pool = engine.scheduler.kv_cache_manager.block_pool
     pool.touch = except_for_the_connector(pool.touch)
     pool.free_blocks = except_for_the_connector(pool.free_blocks)
@@ -254,7 +257,7 @@ def test_a_failed_load_is_computed(start, text, store, puts, fault):
     save(start, earlier)
     puts.keys.clear()
     save(start, prompt)
-    engine = start(settings={"timeout": 0.5 if fault == "frozen" else 20})
+    engine = start(settings={"timeout": 0.5} if fault == "frozen" else {})
     assert engine.generate(earlier).computed_tokens < BLOCK_TOKENS
 
     with contextlib.ExitStack() as stack:

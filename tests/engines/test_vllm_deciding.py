@@ -45,7 +45,6 @@ def test_a_gpu_loads_its_hits_from_ram(stand_in, monkeypatch, shape, tokens, tok
     with Store("--ram", "512MiB") as store:
         engine = stand_in(
             store.address,
-            settings={"timeout": 20},
             blocks=tokens // BLOCK_TOKENS + 8,
             engine_options={"max_model_len": tokens + 2},
             **shape,
@@ -156,7 +155,7 @@ def test_a_lookup_leaves_on_flash_what_the_engine_has(stand_in, start_node, tmp_
     writer.settle()
     engine.generate(prompt[: 30 * BLOCK_TOKENS + 1])
     engine.settle()
-    with Client(target, timeout=20) as client:
+    with Client(target) as client:
         assert client.flush()
         for node in started:
             node.stop()
@@ -167,7 +166,7 @@ def test_a_lookup_leaves_on_flash_what_the_engine_has(stand_in, start_node, tmp_
     before = engine.stats["loaded_bytes"]
     assert engine.generate(prompt).computed_tokens == 1
     engine.settle()
-    with Client(target, timeout=20) as client:
+    with Client(target) as client:
         figures = client.stats().values()
     from_flash = sum(drive["read_bytes"] for node in figures for drive in node["drives"])
     assert from_flash == engine.stats["loaded_bytes"] - before

@@ -36,7 +36,7 @@ def start(start_engine, store, tmp_path):
     def start(family, count=2, **options):
         model = save_model(tmp_path / family, family)
         options = OPTIONS | ({} if family == "deepseek_v3" else CHUNKED) | options
-        options.setdefault("kv_transfer_config", connector(store.address, timeout=20))
+        options.setdefault("kv_transfer_config", connector(store.address))
         return [start_engine(model, **options) for _ in range(count)]
 
     return start

@@ -24,7 +24,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def start(start_engine, store):
-    defaults = models.OPTIONS | {"kv_transfer_config": connector(store.address, timeout=20)}
+    defaults = models.OPTIONS | {"kv_transfer_config": connector(store.address)}
     return lambda model, **options: start_engine(model, **defaults | options)
 
 

@@ -23,6 +23,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def options(store):
     return OPTIONS | {
+        # Some tests freeze the node, and a call must still be waiting when it thaws.
         "kv_transfer_config": connector(store.address, timeout=30),
         "max_num_batched_tokens": 200,  # chunks that end inside blocks
         "max_num_seqs": 16,
@@ -286,7 +287,7 @@ def test_beside_another_connector(start_engine, model, options, plain, store, tm
 
 def test_it_computes_when_that_is_quicker_than_a_slow_drive(start_engine, model, plain, tmp_path):
     with Store("--ram", "64MiB", "--drive", f"{tmp_path}/drive:64MiB") as slow:
-        config = connector(slow.address, timeout=60)
+        config = connector(slow.address, timeout=60)  # so that a load could be on time
         engine = start_engine(
             model, env={"VLLM_LOGGING_LEVEL": "DEBUG"}, **OPTIONS | {"kv_transfer_config": config}
         )

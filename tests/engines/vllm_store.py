@@ -20,7 +20,7 @@ from tests.blocks import eventually
 
 class Store(LocalNode):
     def client(self):
-        return Client(self.address, timeout=30)
+        return Client(self.address)
 
     def figure(self, name):
         with self.client() as client:
@@ -106,6 +106,6 @@ class SecureStore(Store):
             eventually(self._accepts_token)
 
     def _accepts_token(self):
-        with contextlib.suppress(AccessError), Client(self.address, timeout=30) as client:
+        with contextlib.suppress(AccessError), Client(self.address) as client:
             return client.stats()[self.address]["up"]
         return False

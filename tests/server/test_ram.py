@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.chance import dice
 
@@ -72,7 +73,7 @@ def test_a_full_index_evicts(start_node, connect):
 
 
 def test_readers_and_writers_racing_with_eviction_see_no_wrong_byte(start_node, connect):
-    node = start_node("--ram", "16MiB")
+    node = start_node("--ram", "16MiB", kind=LocalNode)
 
     def work(seed):
         client, rng, hits = (
@@ -137,7 +138,7 @@ def test_the_holds_of_a_dead_client_end(start_node, connect, lane):
     code = f"""
 from kvstore_client import Client
 from tests.blocks import chain
-client = Client({node.address!r}, lane={lane!r}, timeout=20)
+client = Client({node.address!r}, lane={lane!r})
 with client.view(chain(4)):
     print(client.pin(chain(4), 600).sum(), flush=True)
     input()

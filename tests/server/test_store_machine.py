@@ -1,4 +1,4 @@
-"""The Store against a plain dict, through restarts, power cuts and drives that come and go."""
+"""A node and its client against a dict, through restarts, power cuts and drives that are away."""
 
 import os
 import shutil
@@ -10,9 +10,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from kvstore_server.space import footprints
+from kvstore_client.node.dialer import LANES
+from tests.blocks import eventually
 from tests.server.flash.blocks import KIB, block, named
-from tests.server.flash.direct import Direct
+from tests.server.flash.faulty import MOST_CALLS
+from tests.server.flash.served import Served
 
 KEYS = named("machine", 48)
 LARGEST = 120 * KIB
@@ -23,14 +25,19 @@ batches = some_keys | stretch
 sizes = st.sampled_from([1, 511, 512, 4097, 32 * KIB - 1, 32 * KIB, 50_000, LARGEST])
 
 
-class StoreMachine(RuleBasedStateMachine):
-    """`held` is the dict. With `roomy` drives, the Store has no excuse to differ from it."""
+def footprint(data):
+    """Large blocks take whole pages."""
+    return len(data) if len(data) < 32 * KIB else -(-len(data) // 4096) * 4096
 
-    @initialize(roomy=st.booleans())
-    def start(self, roomy):
+
+class StoreMachine(RuleBasedStateMachine):
+    """`held` is the dict. With `roomy` drives, the node has no excuse to differ from it."""
+
+    @initialize(roomy=st.booleans(), lane=st.sampled_from(LANES))
+    def start(self, roomy, lane):
         self.root = Path(tempfile.mkdtemp())
         self.drives = [f"{self.root}/drive{n}:{'16MiB' if roomy else '1MiB'}" for n in range(2)]
-        self.node = Direct(ram="1MiB", drive=self.drives).start()
+        self.node = Served(lane, ram="1MiB", drive=self.drives).start()
         self.roomy, self.version = roomy, 0
         self.held = {}
         self.since_flush = {n: {None} for n in range(len(KEYS))}  # what a crash may leave
@@ -68,17 +75,18 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(which=batches)
     def match(self, which):
         leading = np.append(self.node.contains(KEYS[which]), False).argmin()
-        assert self.node.call(self.node.store.match, KEYS[which].digests) == leading
+        assert self.node.match(KEYS[which]) == leading
 
     @rule(which=batches)
     def prefetch(self, which):
         there = self.node.contains(KEYS[which])
-        assert (self.node.call(self.node.store.prefetch, KEYS[which].digests) == there).all()
+        assert (self.node.prefetch(KEYS[which]) == there).all()
 
     @rule(n=st.integers(0, len(KEYS) - 1))
     def pin_one(self, n):
-        self.node.store.pins.forget(b"client")
-        self.node.store.pin(b"client", KEYS[[n]].digests, 600)
+        self.node.pin(KEYS, 0)
+        there = self.node.contains(KEYS[[n]])
+        assert self.node.pin(KEYS[[n]], 600) == there or not self.roomy
 
     @rule()
     def flush(self):
@@ -91,10 +99,10 @@ class StoreMachine(RuleBasedStateMachine):
         self.node.restart(drive=self.drives[:: -1 if swap else 1])
         self.adopt_what_is_there()
 
-    @rule(calls=st.integers(0, 12))
+    @rule(calls=st.integers(0, MOST_CALLS))
     def lose_power_in_a_flush(self, calls):
-        self.node.power.calls_left = calls
-        if self.node.flush() and not self.node.power.off:
+        self.node.server.cut_power_after(calls)
+        if self.node.flush():
             self.since_flush = {n: {self.held.get(n)} for n in self.since_flush}
         self.node.crash()
         self.adopt_what_is_there()
@@ -121,19 +129,21 @@ class StoreMachine(RuleBasedStateMachine):
         assert there == self.held.keys() if self.roomy else there <= self.held.keys()
 
     @rule()
-    def no_space_has_leaked(self):
-        node, index = self.node, self.node.store.index
-        node.store.pins.forget(b"client")
+    def the_drives_use_only_what_the_blocks_need(self):
         self.flush()
-        while index.holds.any():  # a prefetch
-            node.wait(0.001)
-        slots = index.find(KEYS.digests)
-        lengths = footprints(index.size[slots])
-        assert node.store.ram.space.used == lengths[index.ram[slots] >= 0].sum()
-        used = sum(drive.stats().used_bytes for drive in node.drives)
-        assert used == lengths[index.flash[slots] >= 0].sum()
-        records = sum(drive.records.limit - drive.records.free for drive in node.drives)
-        assert records == (index.flash[slots] >= 0).sum()
+        needed = sum(map(footprint, self.held.values()))
+        used = self.node.figures()["flash_used_bytes"]
+        assert used == needed if self.roomy else used <= needed
+
+    @rule()
+    def deleting_everything_gives_all_the_space_back(self):
+        def is_empty():
+            figures = self.node.figures()
+            return not any(figures[f"{use}_bytes"] for use in ("ram_used", "flash_used", "pinned"))
+
+        self.delete(list(range(len(KEYS))))
+        self.flush()
+        eventually(is_empty)  # a prefetch may still hold some
 
 
 TestStore = StoreMachine.TestCase

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvstore_client.local import LocalNode
 from kvstore_server.flash.format.layout import DATA, HEADER_BYTES, INDEX
 from tests.client.cluster.nodes import target
-from tests.client.test_faults import frozen
+from tests.nodes import frozen
 from tests.scraping import MetricsPort
 from tests.soak.engine import SHAPES, Engine
 

@@ -17,7 +17,7 @@ from kvstore import Namespace
 from kvstore_client import Client
 
 keys = Namespace("m", "uint8", 1).keys([1, 2])
-with Client(sys.argv[1], timeout=20) as store:
+with Client(sys.argv[1]) as store:
     store.put(keys, [b"a", b"b"])
     print(store.get(keys), *{node["lane"] for node in store.stats().values()})
 Client(sys.argv[1], lane="tcp")

@@ -6,16 +6,16 @@ import socket
 import pytest
 
 from kvstore import Namespace
-from kvstore_client.local import LocalNode
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import free_port
+from tests.nodes import ForkedNode
 
 ODD = "[b]org/模型[/b]\x1b[2J"
 
 
 @pytest.fixture(scope="module")
 def node():
-    with LocalNode("--ram=16MiB") as node:
+    with ForkedNode("--ram=16MiB") as node:
         yield node
 
 

@@ -24,7 +24,7 @@ def join(stack):
     """Makes a client of some nodes, once it has found them all."""
 
     def join(nodes, near=None, **options):
-        options = {"timeout": 20, "near": near and near.address, **options}
+        options = {"near": near and near.address, **options}
         client = stack.enter_context(Client(target(nodes), **options))
         sees(client, [*nodes, near] if near else nodes)
         return client

@@ -28,7 +28,7 @@ class Load:
 
     def __enter__(self):
         for keys in KEPT:
-            assert self.client.put(keys, CONTENT.make(keys), timeout=20).all()
+            assert self.client.put(keys, CONTENT.make(keys)).all()
         assert self.client.flush()
         self._threads = ThreadPoolExecutor()
         self._engines = [self._threads.submit(self._engine, seed) for seed in range(4)]

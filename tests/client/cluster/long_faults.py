@@ -17,7 +17,7 @@ from tests.blocks import eventually
 from tests.client.cluster.load import CONTENT, KEPT, Load
 from tests.client.cluster.network import OWN_IP, Host, HostedNode, build_bridge, run
 from tests.client.cluster.nodes import EtcdServer, holders, sees
-from tests.client.test_faults import frozen
+from tests.nodes import frozen
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,13 +10,13 @@ import pytest
 
 from kvstore import Namespace
 from kvstore_client import Client
-from kvstore_client.local import LocalNode
 from tests.blocks import eventually
+from tests.nodes import ForkedNode
 
 
 def start_nodes(stack, flags_of_each):
     def start(flags):
-        return stack.enter_context(LocalNode("--ram=32MiB", *map(str, flags)))
+        return stack.enter_context(ForkedNode("--ram=32MiB", *map(str, flags)))
 
     with ThreadPoolExecutor() as threads:
         return list(threads.map(start, flags_of_each))
@@ -35,7 +35,7 @@ def holders(nodes, keys):
     """A row for each node, asked alone, and a column for each key."""
 
     def ask(node):
-        with Client(node.address, timeout=20) as client:
+        with Client(node.address) as client:
             return client.contains(keys)
 
     return np.array([ask(node) for node in nodes])

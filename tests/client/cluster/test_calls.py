@@ -62,7 +62,7 @@ def test_the_order_and_spelling_of_the_list_do_not_matter(four, join):
     assert places.sum(axis=1).min() > 25
     join(four).delete(keys)
     respelled = target(four[::-1]).replace("127.0.0.1", " localhost")
-    with Client(f"{respelled},{four[0].address}", timeout=20) as other:
+    with Client(f"{respelled},{four[0].address}") as other:
         eventually(lambda: len(up(other)) == 5)
         assert other.put(keys, blocks).all()
     assert (holders(four, keys) == places).all()
@@ -198,7 +198,7 @@ def test_dns_is_resolved_again_and_its_failure_changes_nothing(start_node, stack
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
     monkeypatch.setattr(targets, "_RESOLVE_S", 0.05)
-    client = stack.enter_context(Client(f"dns://kv.test:{port}", timeout=20))
+    client = stack.enter_context(Client(f"dns://kv.test:{port}"))
     keys, blocks = scattered(50, "dns"), contents(50, KIB)
     assert client.put(keys, blocks).all() and up(client) == {first.address}
     records.append("127.0.0.3")
@@ -215,7 +215,7 @@ def test_dns_is_resolved_again_and_its_failure_changes_nothing(start_node, stack
 def test_the_async_client(four):
     async def main():
         keys, blocks = scattered(40, "async"), contents(40, KIB)
-        async with AsyncClient(target(four), replicas=2, timeout=20) as client:
+        async with AsyncClient(target(four), replicas=2) as client:
             assert (await client.put(keys, blocks)).all()
             assert await asyncio.gather(*(client.match(keys) for _ in range(50))) == [40] * 50
             async with client.view(keys) as views:

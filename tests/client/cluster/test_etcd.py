@@ -19,7 +19,7 @@ def test_nodes_come_and_go_and_all_outlive_etcd(tmp_path, stack):
     server = stack.enter_context(EtcdServer(tmp_path / "etcd"))
     endpoints = f"127.0.0.1:{free_port()},{server.address}"
     flags, etcd = [f"--etcd={endpoints}", "--cluster=kv"], Etcd(endpoints, "kv", EtcdAccess())
-    client = stack.enter_context(Client(f"etcd://{endpoints}/kv", timeout=20))
+    client = stack.enter_context(Client(f"etcd://{endpoints}/kv"))
     keys, blocks = scattered(50, "etcd"), contents(50, KIB)
     assert not client.put(keys, blocks).any()
     assert [node["up"] for node in client.stats().values()] == [False]

@@ -39,7 +39,7 @@ def test_a_node_dies_and_returns_at_another_address(four, join, stack, drives):
     (node,) = start_nodes(stack, [drives(1, "32MiB")])
     nodes, address = [*four[:2], node], node.address
     moved = address.replace("127.0.0.1", "127.0.0.2")
-    double = stack.enter_context(Client(f"{target(nodes)},{moved}", replicas=2, timeout=20))
+    double = stack.enter_context(Client(f"{target(nodes)},{moved}", replicas=2))
     single, keys, blocks = join(nodes), scattered(120, "dies"), contents(120, KIB)
     sees(double, nodes)
     assert double.put(keys[:90], blocks[:90]).all() and single.put(keys[90:], blocks[90:]).all()
@@ -63,7 +63,8 @@ def test_a_node_dies_and_returns_at_another_address(four, join, stack, drives):
 
 
 def test_a_frozen_node_costs_nothing_once_it_is_known(four, join, monkeypatch):
-    client, keys, blocks = join(four, replicas=2), scattered(60, "frozen"), contents(60, KIB)
+    client = join(four, replicas=2, timeout=20)  # which tells its calls from its probes
+    keys, blocks = scattered(60, "frozen"), contents(60, KIB)
     client.put(keys, blocks)
     with frozen(four[0]):
         assert holds(client, keys, blocks).all() and client.match(keys) == 60

@@ -11,8 +11,8 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
-from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.nodes import ForkedNode
 
 SPACE = Namespace("chat", "uint8", 1)
 BLOCKS = contents(64, 256 * KIB)
@@ -45,8 +45,8 @@ def overloaded(tmp_path_factory):
     """A node that has one conversation, and a hundred seconds' worth of demand on its link."""
     drive = f"--drive={tmp_path_factory.mktemp('drive')}:64MiB"
     with (
-        LocalNode("--ram=64MiB", "--link-speed=50kB/s", drive) as node,
-        Client(node.address, lane="tcp", timeout=20) as client,
+        ForkedNode("--ram=64MiB", "--link-speed=50kB/s", drive) as node,
+        Client(node.address, lane="tcp") as client,
     ):
         assert talk(client, 1, 6) and talk(client, 2, 6)
         assert client.put(SPACE.named(["a", "b"]), [b"a", b"b"]).all()
@@ -100,7 +100,7 @@ def test_a_plain_grpc_put_is_refused_with_a_hint(overloaded):
 def test_a_slow_link_cuts_reads_over_it_alone(overloaded, connect):
     keys = SPACE.named(map(str, range(64)))
     assert connect(overloaded, lane="tcp").estimate(keys) == pytest.approx(16 * MIB / 50e3, rel=0.1)
-    assert not connect(overloaded, lane="tcp", timeout=3).get_into(keys, BLOCKS.copy()).any()
+    assert not connect(overloaded, lane="tcp").get_into(keys, BLOCKS.copy()).any()
     assert holds(connect(overloaded, lane="shm"), keys, BLOCKS).all()
 
 
@@ -127,7 +127,8 @@ def test_ram_hits_and_short_reads_pass_a_long_read(cold, connect):
     client, keys = connect(node), chain(64)
     assert client.put(hot := chain(2, "hot"), BLOCKS[:2]).all()
     with ThreadPoolExecutor() as threads:
-        long = threads.submit(holds, connect(node), keys[:63], BLOCKS[:63])
+        # It takes over 3 s.
+        long = threads.submit(holds, connect(node, timeout=20), keys[:63], BLOCKS[:63])
         eventually(lambda: figures(client)["admission"]["queued_reads"])
         assert holds(client, hot, BLOCKS[:2]).all() and holds(client, keys[63:], BLOCKS[63:]).all()
         assert not long.done()

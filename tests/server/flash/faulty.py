@@ -7,21 +7,21 @@ import json
 import os
 import random
 import signal
-import sys
 import threading
 import time
 
 import numpy as np
 
-from kvstore_client.local import LocalNode
 from kvstore_server import main
 from kvstore_server.flash import tier
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.layout import DATA, HEADER_BYTES
+from tests.nodes import ForkedNode
 
 SECTOR = 512
 HUNG_S = 3.0  # in place of the node's own patience
+MOST_CALLS = 12
 
 
 def set_fault(folder, **faults):
@@ -138,20 +138,33 @@ class FaultyFiles(Files):
         self._power.unsynced.setdefault(self.folder / name, []).append((offset, old))
 
 
-class FaultyNode(LocalNode):
-    command = (sys.executable, __file__)
+class FaultyNode(ForkedNode):
+    """`seed` decides which sectors a power cut undoes."""
+
+    module = "tests.server.flash.faulty"
+
+    def __init__(self, *flags, seed=0):
+        self.seed = seed
+        super().__init__(*flags)
 
     def cut_power(self):
-        """The power goes at one of the next few writes or syncs, and the node dies with it."""
+        """The node dies with it."""
         self.process.send_signal(signal.SIGUSR1)
+        assert self.process.wait(20) == -signal.SIGKILL
+
+    def cut_power_after(self, calls):
+        """Lets this many more writes and syncs through, up to MOST_CALLS. It does not wait."""
+        self.process.send_signal(signal.SIGRTMIN + calls)
+
+    def _spawn(self, flags, environment):
+        return super()._spawn(flags, environment | {"POWER_SEED": str(self.seed)})
 
 
 if __name__ == "__main__":
-    supply = Power(
-        int(os.environ.get("POWER_SEED", 0)), lambda: signal.raise_signal(signal.SIGKILL)
-    )
-    delay = random.Random(os.environ.get("POWER_SEED")).randrange(12)
-    signal.signal(signal.SIGUSR1, lambda *_: setattr(supply, "calls_left", delay))
+    supply = Power(int(os.environ["POWER_SEED"]), lambda: signal.raise_signal(signal.SIGKILL))
+    signal.signal(signal.SIGUSR1, lambda *_: supply.cut())
+    for number in range(signal.SIGRTMIN, signal.SIGRTMIN + MOST_CALLS + 1):
+        signal.signal(number, lambda got, _: setattr(supply, "calls_left", got - signal.SIGRTMIN))
     tier.HUNG_S = HUNG_S
     main.run = functools.partial(main.run, open_folder=lambda folder: FaultyFiles(folder, supply))
     main.main()

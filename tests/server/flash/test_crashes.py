@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvstore_client import Client
-from kvstore_client.local import LocalNode
+from tests.nodes import ForkedNode
 from tests.server.flash.blocks import KIB, block, blocks, hits, named, store
-from tests.server.flash.faulty import FaultyNode
+from tests.server.flash.faulty import MOST_CALLS, FaultyNode
 
 ROUNDS = int(os.environ.get("CRASH_ROUNDS", 4))
 ROUNDS_A_SERIES = min(ROUNDS // 2, 10)
@@ -57,7 +57,7 @@ class Worker:
             assert got is None or got == self._bytes(n, self.states[n][-1])
 
     def flush(self, client, which):
-        if client.flush(timeout=20):
+        if client.flush():
             self.flushes += 1
             self.states = [states[-1:] for states in self.states]
 
@@ -72,10 +72,10 @@ class Worker:
         return state and block(self.keys[n], *state)
 
 
-def crash_under_load(node, workers, seconds):
+def crash_under_load(node, workers, moments):
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
-        clients = [stack.enter_context(Client(node.address, timeout=20)) for _ in workers]
+        clients = [stack.enter_context(Client(node.address)) for _ in workers]
         threads = stack.enter_context(ThreadPoolExecutor())
         stack.callback(stop.set)
         flushes = sum(worker.flushes for worker in workers)
@@ -85,10 +85,10 @@ def crash_under_load(node, workers, seconds):
         ]
         while sum(w.flushes for w in workers) == flushes and not any(r.done() for r in running):
             time.sleep(0.005)
-        time.sleep(seconds)
+        time.sleep(moments.uniform(0, 0.7))
         assert node.process.poll() is None
         if isinstance(node, FaultyNode):
-            node.cut_power()
+            node.cut_power_after(moments.randrange(MOST_CALLS))
         else:
             node.kill()
         assert node.process.wait(20) == -9
@@ -97,25 +97,24 @@ def crash_under_load(node, workers, seconds):
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS // ROUNDS_A_SERIES))
-@pytest.mark.parametrize("kind", [LocalNode, FaultyNode], ids=["kill", "power"])
-def test_what_was_flushed_survives(kind, seed, drives, monkeypatch):
-    monkeypatch.setenv("POWER_SEED", str(seed))
+@pytest.mark.parametrize("kind", [ForkedNode, FaultyNode], ids=["kill", "power"])
+def test_what_was_flushed_survives(kind, seed, drives):
     moments = random.Random(seed)
     # Full drives may evict all but the pinned blocks. Roomy ones may lose nothing.
     evicting = bool(seed % 2)
     workers = [Worker(f"worker{n}", seed) for n in range(3)]
     with kind("--ram", "4MiB", *drives(2, "5MiB" if evicting else "32MiB")) as node:
         for turn in range(ROUNDS_A_SERIES):
-            with Client(node.address, timeout=20) as client:
+            with Client(node.address) as client:
                 pinned = named(f"pinned{turn}", len(SIZES))
                 while not client.pin(pinned, 600).all():
                     client.put(pinned, blocks(pinned, SIZES))
                 # A put brings back to flash any that were evicted from it before the pin.
                 store(client, f"pinned{turn}", len(SIZES), SIZES)
-                crash_under_load(node, workers, moments.uniform(0, 0.7))
-            monkeypatch.setenv("POWER_SEED", str(moments.getrandbits(32)))
+                crash_under_load(node, workers, moments)
+            node.seed = moments.getrandbits(32)
             node.start()
-            with Client(node.address, timeout=20) as client:
+            with Client(node.address) as client:
                 assert all(hits(client, pinned, SIZES))
                 for worker in workers:
                     worker.verify(client, evicting)

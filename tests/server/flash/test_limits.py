@@ -48,7 +48,8 @@ def test_sizes_hold_when_several_clients_write_ten_times_over(start_node, connec
             peaks[:] = map(max, peaks, map(bytes_on_disk, folders[:2]))
 
     def write(name):
-        client, chance = connect(node), np.random.default_rng(name)
+        # The writers outrun these small drives, so each put waits its turn for room.
+        client, chance = connect(node, timeout=20), np.random.default_rng(name)
         for batch in range(14):
             size = chance.choice([512, 3000, 40_000, 250_000])
             keys = named(f"{name}-{batch}", MIB // size)

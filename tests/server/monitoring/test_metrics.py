@@ -7,8 +7,8 @@ import pytest
 
 from kvstore import AccessError, Namespace
 from kvstore.latency import BOUNDS_S, Latency
-from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.nodes import ForkedNode
 from tests.scraping import MetricsPort
 from tests.server.transport.test_lanes import lane_socket
 
@@ -23,7 +23,7 @@ def port():
 @pytest.fixture(scope="module")
 def node(port, tmp_path_factory):
     drive = f"--drive={tmp_path_factory.mktemp('drive')}:64MiB"
-    with LocalNode(
+    with ForkedNode(
         "--ram=8MiB", "--headroom=1", "--drive-write-budget=1GiB", drive, port.flag
     ) as n:
         yield n

@@ -37,7 +37,7 @@ def hang(path):
 
 @pytest.mark.parametrize("name", ["tenants.toml", "node.pem", "node.key"])
 def test_the_node_serves_and_stops_while_a_file_hangs(node, folder, connect, secrets, name):
-    client = connect(node, token=secrets.a, tls=secrets.ca, timeout=5)
+    client = connect(node, token=secrets.a, tls=secrets.ca)
     with hang(folder / name):
         assert client.put(keys := chain(1), [b"x"]).all()
         assert client.get(keys) == [b"x"]
@@ -54,7 +54,7 @@ def test_a_slow_file_is_taken_up_when_it_arrives(node, folder, connect, secrets)
 
 def test_tokens_rotate_while_the_certificate_hangs(node, folder, connect, secrets):
     tenants = folder / "tenants.toml"
-    client = connect(node, token="new", tls=secrets.ca, timeout=5).forgiving()
+    client = connect(node, token="new", tls=secrets.ca).forgiving()
     with hang(folder / "node.pem"):
         tenants.write_text(tenants.read_text().replace(secrets.a, "new"))
         eventually(lambda: client.put(chain(1), [b"x"]).all())

@@ -19,16 +19,16 @@ from kvstore.wire import framing
 from kvstore_cli.erasure import erase
 from kvstore_client import AsyncClient, Client
 from kvstore_client.engines import common
-from kvstore_client.local import LocalNode
 from kvstore_client.node.session import Session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.chance import dice
+from tests.nodes import ForkedNode
 from tests.server.raw import bearer, greeting, lane_socket, next_frame, rpc
 
 
 @pytest.fixture(scope="module")
 def node(secrets):
-    with LocalNode("--ram=32MiB", *secrets.tenants) as node:
+    with ForkedNode("--ram=32MiB", *secrets.tenants) as node:
         yield node
 
 
@@ -113,7 +113,7 @@ def test_the_admin_token_reaches_each_tenant(node, connect, secrets):
 @pytest.mark.parametrize("cluster", ["", ","])
 def test_a_refused_token_raises_but_not_in_an_adapter(node, cluster):
     target, keys = f"{node.address},{node.address}" if cluster else node.address, chain(2)
-    with Client(target, token="guess", timeout=20) as client:
+    with Client(target, token="guess") as client:
         out = np.zeros((2, 8), np.uint8)
         for call in (
             *(client.match, client.contains, client.get, client.delete, client.estimate),
@@ -127,8 +127,8 @@ def test_a_refused_token_raises_but_not_in_an_adapter(node, cluster):
                 call(keys)
             assert "guess" not in str(error.value)
     with pytest.raises(AccessError, match="needs a token"):
-        asyncio.run(AsyncClient(target, timeout=20).match(keys))
-    with common.connect({"target": target, "token": "guess", "timeout": 20}, []) as client:
+        asyncio.run(AsyncClient(target).match(keys))
+    with common.connect({"target": target, "token": "guess"}, []) as client:
         assert client.match(keys) == 0
         assert not client.put(keys, out).any()
         assert not client.get_into(keys, out).any()
@@ -203,7 +203,7 @@ def test_tokens_rotate_without_a_restart(connect, tenants, tmp_path):
     (token_file := tmp_path / "token").write_text("old-secret\r\n")
     log = tmp_path / "log"
     flags = "--ram=8MiB", "--log-level=debug", tenants('[tenants.a]\ntoken = "old-secret"')
-    with log.open("wb") as sink, LocalNode(*flags, log=sink) as node:
+    with log.open("wb") as sink, ForkedNode(*flags, log=sink) as node:
         keys, blocks = chain(2), contents(2, 64 * KIB)
         lanes = "shm", "tcp", "grpc"
         following = [connect(node, lane=lane, token=token_file) for lane in lanes]

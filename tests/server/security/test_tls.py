@@ -19,11 +19,11 @@ from kvstore.wire.tls import TlsSocket
 from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client, Tls
 from kvstore_client.deadline import Deadline
-from kvstore_client.local import LocalNode
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes.grpc_lane import say_hello
 from kvstore_server.security.certificate import Certificate
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.nodes import ForkedNode
 from tests.server.raw import greeting, hello, lane_socket, next_frame, refusal
 
 HELLO = pb.HelloRequest(protocol=protocol.VERSION)
@@ -31,7 +31,7 @@ HELLO = pb.HelloRequest(protocol=protocol.VERSION)
 
 @pytest.fixture(scope="module")
 def node(secrets):
-    with LocalNode("--ram=128MiB", "--log-level=error", *secrets.tenants, *secrets.tls) as node:
+    with ForkedNode("--ram=128MiB", "--log-level=error", *secrets.tenants, *secrets.tls) as node:
         yield node
 
 
@@ -73,7 +73,7 @@ def test_the_environment_is_enough(node, connect, secrets, monkeypatch):
     monkeypatch.setenv("KVSTORE_TOKEN_FILE", str(secrets.folder / "b.token"))
     assert figures(connect(node))["tenant"] == "b"
     port = node.address.rpartition(":")[2]
-    with Client(f"dns://localhost:{port}", lane="tcp", timeout=20) as client:
+    with Client(f"dns://localhost:{port}", lane="tcp") as client:
         assert client.put(chain(1, "dns"), [b"x"]).all()
 
 

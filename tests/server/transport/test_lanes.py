@@ -18,10 +18,10 @@ from kvstore import protocol
 from kvstore.checksums import checksum_one
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
-from kvstore_client.local import LocalNode
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.transport.grpc_lane import Service
 from tests.blocks import MIB, chain, contents, eventually, figures, holds
+from tests.nodes import ForkedNode
 from tests.server.raw import lane_socket, rpc
 
 HELLO = framing.frame(protocol.HELLO.code, pb.HelloRequest(protocol=protocol.VERSION))
@@ -30,7 +30,7 @@ KEY = bytes(range(16))
 
 @pytest.fixture(scope="module")
 def node():
-    with LocalNode("--ram", "32MiB") as node:
+    with ForkedNode("--ram", "32MiB") as node:
         yield node
 
 
@@ -126,7 +126,7 @@ def test_random_damage_to_frames_harms_nobody_else(tmp_path, connect):
     talk = put_frame(keys, 3, 5) + bytes(8 + 16)
     for method in protocol.GET, protocol.MATCH, protocol.PIN, protocol.DELETE:
         talk += framing.frame(method.code, method.request(keys=keys))
-    with open(tmp_path / "log", "wb") as log, LocalNode("--ram", "8MiB", log=log) as node:
+    with open(tmp_path / "log", "wb") as log, ForkedNode("--ram", "8MiB", log=log) as node:
         with lane_socket(node) as sock:
             address = sock.getpeername()
         for _ in range(400):
