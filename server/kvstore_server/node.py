@@ -7,6 +7,7 @@ import itertools
 import logging
 import secrets
 import signal
+import time
 
 from kvstore import protocol
 from kvstore.protocol import join_address, split_address
@@ -14,27 +15,28 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_server import membership
 from kvstore_server.admission.link import Link, find_link
-from kvstore_server.api.dispatch import Api
+from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import Files
 from kvstore_server.host import heap, room
 from kvstore_server.host.listeners import abstract_name, listen, listen_locally
 from kvstore_server.monitoring import lane_stats
-from kvstore_server.monitoring.health import Health, State
+from kvstore_server.monitoring.health import Health, NodeState
 from kvstore_server.security import exposure, tenants
 from kvstore_server.security.credentials import Credentials
 from kvstore_server.settings import Settings
+from kvstore_server.store import Store
 from kvstore_server.stores import OpenFolder, open_stores
-from kvstore_server.transport.access import Access
+from kvstore_server.transport.access import Authenticator, Tenant
 from kvstore_server.transport.framed_server import FramedServer
 from kvstore_server.transport.grpc_server import GrpcServer
-from kvstore_server.waiting import Tasks
+from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
 
-_TENANT_BYTES = 12 << 20  # mostly the history of its eviction policy
+_TENANT_BYTES = 12 << 20  # the memory that each further Store takes, mostly for its eviction policy
 _TICK_S = 0.1
-_TICKS_A_SWEEP = 5
+_TICKS_A_SWEEP = 5  # of the connections and the heap
 
 
 async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
@@ -45,7 +47,7 @@ async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
     credentials = Credentials(settings)
     await credentials.read()
     async with contextlib.AsyncExitStack() as stack:
-        node = Node(settings, credentials, stack)
+        node = Node(settings, credentials, stack, time.monotonic, time.time)
         # Programs that start a node wait for this line.
         print(f"kvstore-server listening on {await node.start(open_folder)}", flush=True)
         for tick in itertools.takewhile(lambda _: not stopping.is_set(), itertools.count()):
@@ -57,19 +59,27 @@ class Node:
     """Making one checks the settings and takes the ports, before any drive is touched."""
 
     def __init__(
-        self, settings: Settings, credentials: Credentials, stack: contextlib.AsyncExitStack
+        self,
+        settings: Settings,
+        credentials: Credentials,
+        stack: contextlib.AsyncExitStack,
+        clock: Clock,
+        wall_clock: Clock,
     ) -> None:
         self._settings, self._stack = settings, stack
+        self._clock, self._wall_clock = clock, wall_clock
         exposure.check(settings)
         self._etcd = membership.open_etcd(settings)
         self._credentials = credentials
-        self._access = Access(credentials.tenants)
+        self._authenticator = Authenticator(credentials.tenants)
         self._shares = tenants.divide(settings, credentials.tenants)
         ram = sum(share.settings.ram for share in self._shares.values())
         room.require(ram + _TENANT_BYTES * (len(self._shares) - 1), settings.numa_node)
 
         host, port = split_address(settings.listen)
-        with listen(host, port, "--listen"):  # gRPC would not say what is wrong with the port
+        # Try gRPC's port ourselves, since gRPC would not say what is wrong with it. Keeping it
+        # meanwhile also stops the system from picking that very port for the tcp lane.
+        with listen(host, port, "--listen"):
             self._tcp = stack.enter_context(listen(host, settings.tcp_port, "--tcp-port"))
         bound = ipaddress.ip_address(self._tcp.getsockname()[0])
         data_host = split_address(settings.advertise)[0] if settings.advertise else ""
@@ -85,48 +95,38 @@ class Node:
             shm_place=framing.place_of(shm_name),
             data_host=data_host,
         )
+        self._stores: dict[str, Store] = {}  # by tenant, while they are open
         self._health, self._lanes = Health(), lane_stats.for_each_lane()
-        self._framed_server = FramedServer(self._access, credentials.certificate, self._lanes)
+        self._framed_server = FramedServer(
+            self._authenticator, credentials.certificate, self._lanes, clock
+        )
 
     async def start(self, open_folder: OpenFolder) -> str:
         """Returns the address. Health checks are answered while the drives are recovered."""
         settings, stack, hello = self._settings, self._stack, self._hello
-        apis: dict[str, Api] = {}
         if settings.metrics:
             from kvstore_server.monitoring import monitor  # aiohttp is slow to import
 
             http = stack.enter_context(listen(*split_address(settings.metrics), "--metrics"))
-            await stack.enter_async_context(monitor.serving(http, self._health, self._lanes, apis))
-        grpc_server = GrpcServer(self._access, self._health, self._lanes["grpc"])
+            serving = monitor.serving(http, self._health, self._lanes, self._stores)
+            await stack.enter_async_context(serving)
+        grpc_server = GrpcServer(
+            self._authenticator, self._health, self._lanes["grpc"], self._clock
+        )
         host, asked_port = split_address(settings.listen)
         port = await grpc_server.start(
             join_address(host, asked_port), self._credentials.certificate
         )
         stack.push_async_callback(grpc_server.stop)
 
-        leftovers = tenants.leftovers(settings, self._shares)
-        for folder, owner in leftovers.items():
-            log.warning(
-                "%r holds blocks of tenant %r, which now has no flash. They take room beyond "
-                "--drive's size, and cannot be cleared, until you remove its kvstore.* files",
-                *(str(folder), owner),
-            )
-        speed = settings.link_speed
-        link = (
-            Link(speed, includes_loopback=True) if speed else find_link(self._tcp.getsockname()[0])
-        )
-        stores = await stack.enter_async_context(open_stores(self._shares, open_folder, link))
-        stack.push_async_callback(grpc_server.stop)  # no call may outlast the stores
-        stack.callback(apis.clear)
-        for name, store in stores.items():
-            unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
-            apis[name] = Api(store, hello, name, unused)
-        self._access.open(apis)
+        await self._open_stores(open_folder)
+        stack.push_async_callback(grpc_server.stop)  # again, so that no call outlasts the Stores
         self._follow_credentials()
 
-        working = {d.number for s in stores.values() for d in s.flash.drives if not d.fault}
+        working = {number for store in self._stores.values() for number in store.working_drives()}
         address = membership.public_address(settings, port)
-        # A port that the system picked would not be the same next time.
+        # With no other source of an id, the node is known by its address. But a port that the
+        # system picked would not be the same next time.
         place = address if asked_port else secrets.token_hex()
         folders = [settings.drive[number].folder for number in sorted(working)]
         hello.node_id = membership.identify(settings.node_id, folders, place)
@@ -137,24 +137,44 @@ class Node:
             await stack.enter_async_context(
                 membership.registered(self._etcd, address, hello.node_id)
             )
-        self._health.set(State.SERVING)
-        stack.callback(self._health.set, State.STOPPING)
+        self._health.set(NodeState.SERVING)
+        stack.callback(self._health.set, NodeState.STOPPING)
         return join_address(host, port)
 
     def tick(self, *, sweep: bool) -> None:
-        self._health.set(State.DRAINING if self._hello.draining else State.SERVING)
-        for tenant in self._access.tenants.values():
-            tenant.api.store.tick()
-            tenant.watchdog.check(starved=tenant.api.store.ram.starved)
+        self._health.set(NodeState.DRAINING if self._hello.draining else NodeState.SERVING)
+        for tenant in self._authenticator.tenants.values():
+            tenant.store.tick()
+            tenant.watchdog.check(self._clock(), starved=tenant.store.starved)
         if sweep:
-            self._framed_server.sweep()
+            self._framed_server.close_overstayers()
             heap.trim()
+
+    async def _open_stores(self, open_folder: OpenFolder) -> None:
+        leftovers = tenants.leftovers(self._settings, self._shares)
+        for folder, owner in leftovers.items():
+            log.warning(
+                "%r holds blocks of tenant %r, which now has no flash. They take room beyond "
+                "--drive's size, and cannot be cleared, until you remove its kvstore.* files",
+                *(str(folder), owner),
+            )
+        speed, host = self._settings.link_speed, self._tcp.getsockname()[0]
+        link = Link(speed, includes_loopback=True) if speed else find_link(host)
+        opening = open_stores(self._shares, open_folder, link, self._clock, self._wall_clock)
+        stores = await self._stack.enter_async_context(opening)
+        self._stores.update(stores)
+        self._stack.callback(self._stores.clear)
+        served = {}
+        for name, store in stores.items():
+            unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
+            served[name] = Tenant(store, Api(store, self._hello, name, unused))
+        self._authenticator.open(served)
 
     def _follow_credentials(self) -> None:
         credentials, tasks = self._credentials, Tasks()
         for work in (
             credentials.follow_certificate(),
-            credentials.follow_tenants(self._access.update),
+            credentials.follow_tenants(self._authenticator.update),
         ):
             # A stop does not wait for them to end, since closing a file that hangs may hang too.
             self._stack.callback(tasks.start(work).cancel)

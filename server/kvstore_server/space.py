@@ -1,20 +1,28 @@
-"""Free space in an address range: the arena, or one drive. It does no I/O."""
+"""Free space in an address range: the arena, a drive's data file, or its records. It does no I/O.
+
+An *extent* is a run of bytes, and a *hole* is one that is free.
+"""
 
 from bisect import bisect_left, bisect_right, insort
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array, round_up, run_starts, starts_of
+from kvstore.arrays import Offsets, Positions, Sizes, round_up, run_starts, starts_of
+
+Extents = NDArray[np.int64]  # two rows: the starts and the ends
 
 PAGE = 4096  # what O_DIRECT may ask of addresses, offsets and lengths
 LARGE_BYTES = 32 << 10  # blocks from this size are padded to pages; smaller ones are packed
 
 _READY_HOLES = 4096
-_FEW, _MANY = 8, 32
-_BULK = 512
+_FEW = 8  # blocks; up to this many, a Python loop is quicker than NumPy
+_MANY = 32  # extents; from this many, placing them all at once beats a loop over the holes
+_BULK = 512  # extents; this many freed together are joined straight away
 
 
-def footprints(sizes: Array) -> Array:
+def footprints(sizes: Sizes) -> Sizes:
+    """The room that blocks of these sizes take, in RAM and on flash alike."""
     if len(sizes) <= _FEW:
         padded = [round_up(size, PAGE) if size >= LARGE_BYTES else size for size in sizes.tolist()]
         return np.array(padded, np.int64)
@@ -22,37 +30,39 @@ def footprints(sizes: Array) -> Array:
     return np.where(sizes >= LARGE_BYTES, round_up(sizes, PAGE), sizes)
 
 
-def ranges(starts: Array, stops: Array) -> Array:
+def ranges(starts: Positions, stops: Positions) -> Positions:
     """The numbers of many ranges, one range after another."""
     counts = stops - starts
-    numbers: Array = np.arange(counts.sum()) + (starts - starts_of(counts)).repeat(counts)
+    numbers: Positions = np.arange(counts.sum()) + (starts - starts_of(counts)).repeat(counts)
     return numbers
 
 
 class Space:
-    """A list of holes. Freed extents join their neighbours only when a request would fail."""
+    """The holes. Joining neighbours takes a sort, so it waits until a request would fail."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.free = size
-        self._ready = [(size, 0)]  # (length, start) of the largest holes, in order
-        self._rest = np.empty((2, 0), np.int64)  # starts and ends of the others
-        self._freed: list[Array] = []
-        self._slivers: list[tuple[int, int]] = []
+        # Each hole is in one of these. `take` uses only the first, and `set_holes` sorts them anew.
+        self._ready = [(size, 0)]  # the length and start of the largest, in order
+        self._rest: Extents = np.empty((2, 0), np.int64)  # those too small to be among them
+        self._freed: list[Extents] = []  # given back since the last sort
+        self._slivers: list[tuple[int, int]] = []  # starts and ends of gaps left by alignment
 
     @property
     def used(self) -> int:
         return self.size - self.free
 
-    def take(self, lengths: Array, align: int = 1, least: int = 0) -> Array:
+    def take(self, lengths: Sizes, align: int = 1, least: int = 0) -> Offsets:
         """Offsets for as many of the leading extents as fit, back to back where possible.
 
         Each run starts at a multiple of `align`, and has room to be padded to one. A hole
         smaller than `least` is used only if it takes all that remains.
         """
-        if align == 1 and not least and self._crumbled(lengths):
+        if align == 1 and not least and self._many_alike_in_small_holes(lengths):
             return self._take_alike(lengths.item(0), len(lengths))
         ends = [0, *lengths.cumsum().tolist()]
+        # For each hole used: its extents' offsets less their places in the batch, and their count.
         shifts: list[int] = []
         counts: list[int] = []
         placed = 0
@@ -62,7 +72,7 @@ class Space:
             something = min(max(ends[placed + 1] - done, least), everything)
             hole = self._pop(everything, something, align)
             if hole is None and (self._freed or self._slivers or self._rest.size):
-                self._arrange(self.holes())
+                self.set_holes(self.holes())
                 hole = self._pop(everything, something, align)
             if hole is None:
                 break
@@ -78,40 +88,46 @@ class Space:
             counts.append(stop - placed)
             self.free -= last - first
             placed = stop
-        shift = shifts[0] if len(shifts) == 1 else np.array(shifts, np.int64).repeat(counts)
-        offsets: Array = starts_of(lengths[:placed]) + shift
-        return offsets
+        return starts_of(lengths[:placed]) + np.array(shifts, np.int64).repeat(counts)
 
-    def give(self, offsets: Array, lengths: Array) -> None:
+    def give(self, offsets: Offsets, lengths: Sizes) -> None:
         if len(offsets):
             freed = np.array((offsets, offsets + lengths))
-            # A clear frees millions, and joining them all at once would pause the node.
+            # A clear frees millions of extents. Left to one later sort, they would pause the node.
             self._freed.append(_joined(freed) if len(offsets) >= _BULK else freed)
             self.free += int(lengths.sum())
             if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
-                self._arrange(self.holes())
+                self.set_holes(self.holes())
 
-    def holes(self) -> Array:
-        """Starts and ends of all holes, in order, with neighbours joined."""
+    def holes(self) -> Extents:
+        """All of them, in order, with neighbours joined."""
         listed = [(start, start + length) for length, start in self._ready] + self._slivers
         holes = np.hstack((np.array(listed, np.int64).reshape(-1, 2).T, self._rest, *self._freed))
         return _joined(holes) if holes.size else holes
 
-    def set_holes(self, holes: Array) -> None:
-        """Sets all that is free, from the starts and ends of holes that do not overlap."""
-        self._arrange(holes)
+    def set_holes(self, holes: Extents) -> None:
+        """Replaces all the holes. The new ones must not overlap."""
+        holes = holes[:, holes[1] > holes[0]]
+        lengths = holes[1] - holes[0]
+        order = lengths.argsort()
+        largest = order[-_READY_HOLES:]
+        self._ready = sorted(
+            zip(lengths[largest].tolist(), holes[0, largest].tolist(), strict=True)
+        )
+        self._rest = holes[:, order[:-_READY_HOLES]]
+        self._freed, self._slivers = [], []
+        self.free = int(lengths.sum())
 
-    def seize(self, start: int, end: int) -> Array:
-        """Takes the holes inside a window out of use. Returns their offsets and lengths."""
+    def take_window(self, start: int, end: int) -> tuple[Offsets, Sizes]:
+        """Takes all that is free between two offsets."""
         holes = self.holes()
-        self._arrange(np.hstack((holes.clip(max=start), holes.clip(min=end))))
-        inside = holes.clip(start, end)
-        inside[1] -= inside[0]
-        return inside[:, inside[1] > 0]
+        self.set_holes(np.hstack((holes.clip(max=start), holes.clip(min=end))))
+        starts, ends = holes.clip(start, end)
+        return starts[ends > starts], (ends - starts)[ends > starts]
 
     def shrink(self, size: int) -> bool:
         """Gives up the end of the range, if all of that is free."""
-        offsets, lengths = self.seize(size, self.size)
+        offsets, lengths = self.take_window(size, self.size)
         if lengths.sum() < self.size - size:
             self.give(offsets, lengths)
             return False
@@ -122,38 +138,40 @@ class Space:
         self.give(np.array([self.size]), np.array([size - self.size]))
         self.size = size
 
-    def emptiest_window(self, length: int, fixed: Array, fixed_ends: Array) -> int | None:
+    def emptiest_window(self, length: int, fixed: Offsets, fixed_ends: Offsets) -> int | None:
         """The start of the aligned window with the most free bytes and no fixed extent in it."""
-        self._arrange(holes := self.holes())
+        self.set_holes(holes := self.holes())
         starts, ends = holes
         options = np.concatenate(([0], starts, ends - length, fixed_ends)).clip(min=0)
         options = round_up(options, PAGE)
         options = options[options + length <= self.size]
+        # A window is clear if each fixed extent that begins before its end also ends by its start.
         begun = np.sort(fixed).searchsorted(options + length)
         options = options[begun == np.sort(fixed_ends).searchsorted(options, "right")]
         if not len(options):
             return None
+        # The free bytes before an offset rise evenly through a hole, and stay level between holes.
         edges = np.concatenate(([0], holes.T.ravel()))
         free_up_to = np.concatenate(([0], (ends - starts).cumsum())).repeat(2)[:-1]
         free = np.interp((options, options + length), edges, free_up_to)
         return int(options[(free[1] - free[0]).argmax()])
 
-    def _crumbled(self, lengths: Array) -> bool:
-        """Whether many equal extents must go into many holes, which NumPy does faster at once."""
+    def _many_alike_in_small_holes(self, lengths: Sizes) -> bool:
+        """Whether many equal extents must go into many holes, as when small blocks fill RAM."""
         count = len(lengths)
         if count < _MANY or (self._ready and self._ready[-1][0] >= lengths.item(0) * _MANY):
             return False
         holes = len(self._ready) + self._rest.shape[1] + sum(part.shape[1] for part in self._freed)
         return holes < count * _MANY and bool(lengths.min() == lengths.max())
 
-    def _take_alike(self, length: int, count: int) -> Array:
+    def _take_alike(self, length: int, count: int) -> Offsets:
         starts, ends = holes = self.holes()
         room = (ends - starts) // length
         counts = np.minimum(room, (count - starts_of(room)).clip(min=0))
-        offsets: Array = (starts - starts_of(counts) * length).repeat(counts)
+        offsets: Offsets = (starts - starts_of(counts) * length).repeat(counts)
         offsets += np.arange(len(offsets)) * length
         starts += counts * length
-        self._arrange(holes)
+        self.set_holes(holes)
         return offsets
 
     def _pop(self, everything: int, something: int, align: int) -> tuple[int, int] | None:
@@ -169,20 +187,8 @@ class Space:
                     return start, start + length
         return None
 
-    def _arrange(self, holes: Array) -> None:
-        holes = holes[:, holes[1] > holes[0]]
-        lengths = holes[1] - holes[0]
-        order = lengths.argsort()
-        largest = order[-_READY_HOLES:]
-        self._ready = sorted(
-            zip(lengths[largest].tolist(), holes[0, largest].tolist(), strict=True)
-        )
-        self._rest = holes[:, order[:-_READY_HOLES]]
-        self._freed, self._slivers = [], []
-        self.free = int(lengths.sum())
 
-
-def _joined(holes: Array) -> Array:
+def _joined(holes: Extents) -> Extents:
     holes.sort()  # holes do not overlap, so starts and ends sort alike
     first = run_starts(holes[0, 1:] == holes[1, :-1])
     return np.array((holes[0, first], holes[1, np.roll(first, -1) - 1]))

@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
-from time import monotonic, time
 
 from kvstore.units import show_size
 from kvstore_server.admission.control import Admission
+from kvstore_server.admission.gate import Gate
 from kvstore_server.admission.link import Link
+from kvstore_server.admission.quota import Quota
+from kvstore_server.blocks.states import BlockStates
 from kvstore_server.errors import SetupError
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
@@ -20,80 +24,102 @@ from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.index import Index
-from kvstore_server.quota import Quota
-from kvstore_server.ram import Ram
+from kvstore_server.ram import Allocator, Arena
 from kvstore_server.security import tenants
 from kvstore_server.security.tenants import Share
 from kvstore_server.store import Store
+from kvstore_server.waiting import Clock
 
 log = logging.getLogger(__name__)
 
 OpenFolder = Callable[[Path], Files]
 
 _NO_LINK = Link()
-# For all tenants together, or one hung drive could hold every buffer and queue that the node has.
+# For all tenants together. Otherwise one hung drive could tie up every buffer and AIO queue.
 _TRANSFERS_A_DRIVE = 8
-_LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows by default
+_LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows for a stop by default
+
+
+@dataclass
+class _Common:
+    """What the Stores of one node have in common."""
+
+    open_folder: OpenFolder
+    link: Link
+    clock: Clock
+    wall_clock: Clock
+    gates: Mapping[str, Gate]  # by tenant
+    transfers: Mapping[int, Semaphore]  # by drive
 
 
 @contextlib.asynccontextmanager
 async def open_stores(
-    shares: Mapping[str, Share], open_folder: OpenFolder = Files, link: Link = _NO_LINK
+    shares: Mapping[str, Share],
+    open_folder: OpenFolder = Files,
+    link: Link = _NO_LINK,
+    clock: Clock = time.monotonic,
+    wall_clock: Clock = time.time,
 ) -> AsyncIterator[dict[str, Store]]:
     key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
-    # A refusal comes before any change, or a new tenant's folder would be made with a wrong key.
+    # Check the key against every folder before opening any. Otherwise a start with the wrong key
+    # could first make a new tenant's folder, which the right key would then not open.
     for name, share in shares.items():
         for folder, _ in share.settings.drive:
             await asyncio.to_thread(open_folder(folder).check_claim, keys[name])
+    gates = {name: Gate(share.settings.headroom, clock()) for name, share in shares.items()}
+    transfers = defaultdict[int, Semaphore](lambda: Semaphore(_TRANSFERS_A_DRIVE))
+    common = _Common(open_folder, link, clock, wall_clock, gates, transfers)
     async with contextlib.AsyncExitStack() as stack:
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
-            opening = _open_store(name, shares[name], keys[name], open_folder, link)
+            opening = _open_store(name, shares[name], keys[name], common)
             stores[name] = await stack.enter_async_context(opening)
-        turns = defaultdict[int, Semaphore](lambda: Semaphore(_TRANSFERS_A_DRIVE))
-        for name, store in stores.items():
-            for drive in store.flash.drives:
-                drive.scheduler.turns = turns[drive.number]
-            store.admission.shares_flash = not shares[name].settings.drive_limit
-            others = (other for other in stores.values() if other is not store)
-            store.admission.neighbours = [other.admission.gate for other in others]
         try:
             yield {name: stores[name] for name in shares}
         finally:
             for store in stores.values():
                 await store.stop()
-            deadline = monotonic() + _LAST_FLUSH_S
-            if not all(await asyncio.gather(*(s.flash.flush(deadline) for s in stores.values()))):
+            flushes = (store.flush(timeout_s=_LAST_FLUSH_S) for store in stores.values())
+            if not all(await asyncio.gather(*flushes)):
                 log.warning("stopping with blocks that are not on flash")
 
 
 @contextlib.asynccontextmanager
 async def _open_store(
-    name: str, share: Share, key: bytes | None, open_folder: OpenFolder, link: Link
+    name: str, share: Share, key: bytes | None, common: _Common
 ) -> AsyncIterator[Store]:
-    """The slow steps run on a thread, so that the node answers its health checks meanwhile."""
-    settings = share.settings
+    """The slow steps run in a thread, so that the node answers its health checks meanwhile."""
+    settings, clock, wall_clock = share.settings, common.clock, common.wall_clock
     async with contextlib.AsyncExitStack() as stack:
         drives = []
         for number, (folder, size) in enumerate(settings.drive):
-            limits = settings.drive_limit, settings.drive_write_budget
             drive = Drive(
-                number, open_folder(folder), size, *limits, key, clock=monotonic, wall_clock=time
+                number,
+                common.open_folder(folder),
+                size,
+                settings.drive_limit,
+                settings.drive_write_budget,
+                key,
+                transfers=common.transfers[number],
+                clock=clock,
+                wall_clock=wall_clock,
             )
             drives.append(stack.enter_context(contextlib.closing(drive)))
         try:
             index = Index(settings.block_limit)
         except MemoryError:
             raise SetupError("this host has no memory for that index; lower --max-blocks") from None
-        ram = await asyncio.to_thread(Ram, settings.ram, index)
-        stack.callback(ram.close)
-        flash = Flash(index, ram, drives)
+        ram_above_flash = settings.ram if drives else 0
+        policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, ram_above_flash)
+        arena = await asyncio.to_thread(Arena, settings.ram)
+        stack.callback(arena.close)
+        states = BlockStates(index, policy, arena.space, drives)
+        allocator = Allocator(arena, states, policy)
+        flash = Flash(states, allocator, drives, clock, wall_clock)
         await flash.start()
         stack.push_async_callback(flash.stop)
-        above_flash = settings.ram if drives else 0
-        policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, above_flash)
         await asyncio.to_thread(policy.recovered)
         log.info(
             "%s%s of RAM, %s on %d drives, %d blocks recovered",
@@ -103,13 +129,24 @@ async def _open_store(
             len(drives),
             index.count,
         )
-        admission = Admission(index, flash, settings.headroom, link, Quota(share.bytes_per_s))
-        yield Store(
+        admission = Admission(
             index,
+            flash,
+            common.link,
+            Quota(share.bytes_per_s, clock),
+            common.gates[name],
+            [gate for other, gate in common.gates.items() if other != name],
+            clock,
+            shares_flash=not settings.drive_limit,
+        )
+        yield Store(
+            states,
             policy,
-            ram,
+            allocator,
             flash,
             admission,
+            clock,
+            wall_clock,
             pin_bytes=share.pin_bytes,
             max_age_s=settings.max_age,
         )

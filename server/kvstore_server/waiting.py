@@ -1,14 +1,20 @@
-"""Waiting on the loop: for a condition, and for tasks that nobody else awaits."""
+"""Time, and waiting on the loop: for a condition, and for tasks that nobody else awaits."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from time import monotonic
 from typing import Any
+
+# Gives the time in seconds. Whatever decides by the time is passed one, so a test can set it.
+# A `clock` is monotonic, and deadlines are its readings. A `wall_clock` counts from 1970.
+Clock = Callable[[], float]
 
 
 class Signal:
-    """Tells waiters that their condition is worth testing again."""
+    """Tells waiters that their condition is worth testing again.
+
+    Whoever changes something that a waiter's condition reads must call `notify`.
+    """
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -17,11 +23,11 @@ class Signal:
         self._event.set()
         self._event.clear()
 
-    async def until(self, condition: Callable[[], Any], deadline: float | None = None) -> Any:
-        """The condition's first true value, or its last false one at the deadline."""
+    async def until(self, condition: Callable[[], Any], *, timeout_s: float | None = None) -> Any:
+        """The condition's first true value, or its last false one if the time runs out."""
         if not (value := condition()):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if deadline is None else deadline - monotonic()):
+                async with asyncio.timeout(timeout_s):
                     while not value:
                         await self._event.wait()
                         value = condition()
@@ -34,23 +40,18 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
-    def __len__(self) -> int:
-        return len(self._running)
-
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._ended)
         return task
 
-    async def finish(self) -> None:
-        if self._running:
-            await asyncio.wait(self._running)
-
     async def cancel(self) -> None:
+        """Cancels them all, and waits for them to end."""
         for task in self._running:
             task.cancel()
-        await self.finish()
+        if self._running:
+            await asyncio.wait(self._running)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)

@@ -112,7 +112,7 @@ def run(data):
 
 def _assert_no_wrong_block(node, encrypted):
     """On a plain drive, it is the client's checksum that stops a wrong one."""
-    index = node.store.index
+    index = node.index
     kept = index.checksum[index.find(KEYS.digests)].tolist()
     for key, got, right, checksum in zip(
         KEYS, node.get(KEYS), blocks(KEYS, SIZES), kept, strict=True

@@ -5,15 +5,16 @@ import atexit
 import contextlib
 import functools
 import socket
+import time
 
 import numpy as np
 
 from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
-from kvstore_server.api.dispatch import Api
+from kvstore_server.api import Api
 from kvstore_server.monitoring import lane_stats
-from kvstore_server.transport.access import Access
+from kvstore_server.transport.access import Authenticator, Tenant
 from kvstore_server.transport.framed_server import FramedServer
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks
@@ -46,7 +47,7 @@ class _Node:
     def __init__(self):
         self.direct = Direct(ram="1MiB", max_blocks=len(KEYS) - 1).start()
         self.faults = []
-        self._access = Access(None)
+        self._authenticator = Authenticator(None)
         self.listeners = [socket.create_server(("127.0.0.1", 0)), socket.socket(socket.AF_UNIX)]
         self.listeners[1].bind("")
         self.listeners[1].listen()
@@ -69,14 +70,17 @@ class _Node:
                 with contextlib.suppress(ConnectionError):
                     while await loop.sock_recv(client, 1 << 20):
                         pass
-                while self._access.tenants[""].connections:
+                while self._authenticator.tenants[""].connections:
                     await asyncio.sleep(0)
         self.direct.store.tick()
 
     def _open(self):
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: self.faults.append(fault))
-        self._access.open({"": Api(self.direct.store, pb.HelloReply(protocol=protocol.VERSION))})
-        self._server = FramedServer(self._access, None, lane_stats.for_each_lane())
+        api = Api(self.direct.store, pb.HelloReply(protocol=protocol.VERSION))
+        self._authenticator.open({"": Tenant(self.direct.store, api)})
+        self._server = FramedServer(
+            self._authenticator, None, lane_stats.for_each_lane(), time.monotonic
+        )
         for listener in self.listeners:
             self._server.serve(listener)
 
@@ -89,12 +93,12 @@ class _Node:
 
 def run(data):
     choices, node = Choices(data), _Node()
-    store = node.direct.store
     node.direct.put(KEYS[:5], blocks(KEYS[:5], SIZES[:5]), timeout=0.01)
     node.direct.run(node.talk(choices.pick(node.listeners), _script(choices)))
     while node.faults:
         fault = node.faults.pop()
         raise fault.get("exception") or AssertionError(fault["message"])
-    assert store.lent_bytes == 0
-    assert store.index.size[np.flatnonzero(store.index.holds)].sum() <= store.pins.bytes
-    store.index.remove(store.index.where(store.index.alive))
+    stats, index = node.direct.store.stats(), node.direct.index
+    assert stats.lent_bytes == 0
+    assert index.size[np.flatnonzero(index.holds)].sum() <= stats.pinned_bytes
+    node.direct.states.remove(index.where(index.alive))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from time import monotonic
 
 import numpy as np
 import pytest
@@ -13,31 +12,37 @@ from kvstore.modes import Mode
 from kvstore.names import UNKNOWN, tag
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.api.dispatch import Api
-from kvstore_server.erasure import eraser, state_file, visibility
-from kvstore_server.erasure.visibility import Sender
+from kvstore_server.api import Api
+from kvstore_server.erasure import eraser, state_file
 from tests.blocks import KIB, chain, contents
 from tests.server.flash.direct import Direct
 
 
+class WallClock:
+    """The real time, or some seconds after it."""
+
+    def __init__(self):
+        self.ahead_s = 0
+
+    def __call__(self):
+        return time.time() + self.ahead_s
+
+
 @pytest.fixture
-def start(tmp_path):
+def wall_clock():
+    return WallClock()
+
+
+@pytest.fixture
+def start(tmp_path, wall_clock):
     with contextlib.ExitStack() as stack:
 
         def start(drives=0, **settings):
-            node = Direct(drive=[f"{tmp_path}/{n}:16MiB" for n in range(drives)], **settings)
+            folders = [f"{tmp_path}/{n}:16MiB" for n in range(drives)]
+            node = Direct(wall_clock, drive=folders, **settings)
             return stack.enter_context(contextlib.closing(node)).start()
 
         yield start
-
-
-@pytest.fixture
-def later(monkeypatch):
-    def later(seconds):
-        for module in eraser, visibility:
-            monkeypatch.setattr(module, "time", lambda: time.time() + seconds)
-
-    return later
 
 
 def api(node):
@@ -62,18 +67,6 @@ def stats(node):
     return api(node).instant[protocol.STATS](pb.StatsRequest())
 
 
-async def putting(node, keys, blocks, sender=None, meanwhile=None):
-    async def receive(offsets):
-        for offset, block in zip(offsets.tolist(), blocks, strict=True):
-            node.store.ram.memory[offset : offset + len(block)] = block
-        if meanwhile:
-            await meanwhile
-        return checksums.bind(checksums.hash_each(blocks), keys.digests)
-
-    sizes = np.array([len(block) for block in blocks], np.int32)
-    return await node.store.put(keys, sizes, monotonic() + 20, receive, LOCAL, sender)
-
-
 def origins(keys, blocks, writer, born):
     origins = np.zeros(len(keys), protocol.ORIGIN)
     origins["checksum"] = checksums.bind(checksums.hash_each(blocks), keys.digests)
@@ -82,7 +75,7 @@ def origins(keys, blocks, writer, born):
 
 
 def in_ram(node, mark):
-    return mark in bytes(node.store.ram.memory)
+    return mark in bytes(node.arena.memory)
 
 
 def on_drives(folder, mark):
@@ -95,7 +88,7 @@ def test_a_clear_takes_exactly_the_blocks_that_match_all_it_names(start, seed):
     for number in range(40):
         model, salt, writer = trait = rng.integers(1, 4, 3).tolist()
         keys = Namespace(str(model), "uint8", 1, salt=str(salt), part=number).keys(range(5))
-        node.run(putting(node, keys, contents(5, 64), Sender(tag(str(writer)))))
+        node.run(node.write(keys, contents(5, 64), writer=tag(str(writer))))
         parts.append(keys)
         traits += [trait] * 5
     keys, traits, left = Keys.join(parts), np.array(traits), np.ones(200, bool)
@@ -141,10 +134,10 @@ def test_a_viewed_block_misses_at_once_and_is_zeroed_when_let_go(start, monkeypa
     monkeypatch.setattr(eraser, "_RELEASE_S", 0.01)
     node, keys = start(), chain(1)
     node.put(keys, [b"<secret>"])
-    node.store.index.hold(slots := node.store.index.find(keys.digests))
+    hold = node.states.hold(node.index.find(keys.digests))
     assert clear(node, everything=True).held_blocks == 1
     assert not node.contains(keys).any() and in_ram(node, b"<secret>")
-    node.store.index.release(slots)
+    hold.release()
     for _ in range(1000):
         node.wait(0.02)
         if not in_ram(node, b"<secret>"):
@@ -155,7 +148,7 @@ def test_a_viewed_block_misses_at_once_and_is_zeroed_when_let_go(start, monkeypa
 def test_a_put_that_a_clear_overtakes_stores_only_other_blocks(start):
     node, keys, blocks = start(), chain(1, "gone") + chain(1, "kept"), [b"<secret>", b"other"]
     meanwhile = clearing(node, salts=[tag("gone")])
-    assert node.run(putting(node, keys, blocks, meanwhile=meanwhile)).tolist() == [False, True]
+    assert node.run(node.write(keys, blocks, meanwhile=meanwhile)).tolist() == [False, True]
     assert not in_ram(node, b"<secret>")
     assert node.put(keys, blocks).all()
 
@@ -167,14 +160,14 @@ def test_blocks_miss_from_the_start_of_a_long_clear(start, monkeypatch):
 
     async def meanwhile():
         job = asyncio.create_task(clearing(node, everything=True))
-        while node.store.index.count == 400:
+        while node.index.count == 400:
             await asyncio.sleep(0)
-        assert node.store.index.count and not node.contains(keys).any()
-        assert not (await putting(node, keys[:2], [b"a", b"b"])).any()
+        assert node.index.count and not node.contains(keys).any()
+        assert not (await node.write(keys[:2], [b"a", b"b"])).any()
         await job
 
     node.run(meanwhile())
-    assert node.store.index.count == 0
+    assert node.index.count == 0
 
 
 def test_a_copy_keeps_its_origin_unless_it_is_cleared_expired_or_anothers(start):
@@ -182,8 +175,8 @@ def test_a_copy_keeps_its_origin_unless_it_is_cleared_expired_or_anothers(start)
     clear(node, writers=[2])
     theirs = origins(keys, blocks, [1, 2, 1, 1, 3], [now - 9, now, now - 3600, now, now + 999])
     theirs["checksum"][3] += 1
-    assert node.run(putting(node, keys, blocks, Sender(origins=theirs))).tolist() == [1, 0, 0, 0, 1]
-    kept = node.store.index.origins(node.store.index.find(keys.digests[[0, 4]]))
+    assert node.run(node.write(keys, blocks, origins=theirs)).tolist() == [1, 0, 0, 0, 1]
+    kept = node.index.origins(node.index.find(keys.digests[[0, 4]]))
     assert kept[0] == theirs[0] and kept[1]["writer"] == 3 and kept[1]["born"] <= time.time()
 
 
@@ -191,29 +184,29 @@ def test_blocks_that_hide_their_salt_are_reported(start):
     node, keys = start(), chain(2)
     keys.lineage["salt"] = UNKNOWN
     node.put(keys, contents(2, 8))
-    node.store.names.learn("test")
+    node.store.tag("test")
     reply = clear(node, salts=[tag("customer")])
     assert (reply.blocks, reply.opaque_models) == (0, ["test"])
     assert not clear(node, salts=[tag("customer")], models=[tag("other")]).opaque_models
 
 
-def test_an_expired_block_is_no_hit_and_can_be_stored_again(start, later):
+def test_an_expired_block_is_no_hit_and_can_be_stored_again(start, wall_clock):
     node, keys = start(max_age="1h"), chain(4)
     node.put(keys, [b"old"] * 4)
-    later(3590)
+    wall_clock.ahead_s = 3590
     assert node.put(keys, [b"old"] * 4).all() and node.get(keys) == [b"old"] * 4  # no renewal
-    later(3600)
-    assert node.store.read_small(keys[0], 0) is None and node.get(keys[1:2]) == [None]
-    assert node.store.match(keys.digests[2:3]) == 0
-    assert node.run(putting(node, keys, [b"new"] * 4)).all() and node.get(keys) == [b"new"] * 4
+    wall_clock.ahead_s = 3600
+    assert node.store.get_small(keys[0]) is None and node.get(keys[1:2]) == [None]
+    assert node.store.match(keys.digests[2:3]) == (0, False)
+    assert node.run(node.write(keys, [b"new"] * 4)).all() and node.get(keys) == [b"new"] * 4
     assert stats(node).expired_blocks == 4
 
 
-def test_age_outlives_a_restart_and_expired_bytes_leave_unasked(start, later, tmp_path):
+def test_age_outlives_a_restart_and_expired_bytes_leave_unasked(start, wall_clock, tmp_path):
     node, old, young = start(2), chain(8, "old"), chain(8, "young")
-    later(-3600)
+    wall_clock.ahead_s = -3600
     node.put(old, [b"<secret>" * KIB] * 8)
-    later(0)
+    wall_clock.ahead_s = 0
     node.put(young, blocks := contents(8, KIB))
     assert node.flush() and on_drives(tmp_path, b"<secret>")
     node.restart(max_age="30m")
@@ -235,20 +228,18 @@ def test_the_latest_mode_on_any_drive_outlives_a_crash(start, tmp_path):
     set_mode(node, "test", "read-only")
     node.stop()
     second.write_bytes(stale)
-    assert node.start().store.modes.of(tag("test")) is Mode.READ_ONLY
+    assert stats(node.start()).models[0].mode == Mode.READ_ONLY
     node.stop()
     first.write_bytes(b'{"modes": [[')
-    assert node.start().store.modes.of(tag("test")) is Mode.READ_ONLY
+    assert stats(node.start()).models[0].mode == Mode.READ_ONLY
     assert node.contains(keys).all()
 
 
 def test_a_put_under_way_when_its_model_is_turned_off_stores_nothing(start):
-    async def turn_off():
-        node.store.modes.set("test", Mode.OFF)
-
     node = start()
-    assert not node.run(putting(node, chain(2), [b"a", b"b"], meanwhile=turn_off())).any()
-    assert node.store.index.count == 0
+    turn_off = node.store.set_mode("test", Mode.OFF)
+    assert not node.run(node.write(chain(2), [b"a", b"b"], meanwhile=turn_off)).any()
+    assert node.index.count == 0
 
 
 def test_modes_and_counters_are_bounded(start):

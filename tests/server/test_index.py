@@ -1,9 +1,16 @@
+import ast
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from kvstore.keys import LINEAGE, fingerprints, unfold
 from kvstore.names import UNKNOWN
-from kvstore_server.index import Index
+from kvstore_server.index import Index, columns
+
+SERVER = Path(columns.__file__).parents[1]
+SOURCES = [*SERVER.rglob("*.py"), *(SERVER.parents[1] / "cli").rglob("*.py")]
 
 
 def add(index, digests):
@@ -23,6 +30,7 @@ def test_it_agrees_with_a_plain_list_through_many_rebuilds():
         if index.count > 350_000 or rng.random() < 0.2:
             keys, slots = held.pop(rng.integers(len(held)))
             index.remove(slots)
+            index.free(slots)
             gone.append(keys)
         for keys, slots in held[:: max(len(held) // 3, 1)]:
             assert np.array_equal(index.find(keys), slots)
@@ -38,19 +46,6 @@ def test_keys_with_one_fingerprint_stay_apart(count):
     index = Index(count)
     slots = add(index, twins[::2])
     assert index.find(twins).tolist() == [n for slot in slots for n in (slot, 0)]
-
-
-def test_a_held_block_is_missed_at_once_but_freed_with_its_last_hold():
-    index, freed = Index(1), []
-    index.on_free.append(freed.extend)
-    slots = add(index, keys := random_keys(np.random.default_rng(0), 1))
-    index.hold(slots)
-    index.hold(slots)
-    index.remove(slots)
-    index.release(slots)
-    assert (index.find(keys).tolist(), freed, index.room) == ([0], [], 0)
-    index.release(slots)
-    assert (freed, index.room) == (slots.tolist(), 1)
 
 
 def test_each_block_keeps_its_lineage_writer_and_birth():
@@ -73,3 +68,62 @@ def test_writers_past_the_limit_are_unknown_until_others_have_gone():
     index.remove(slots[10:])
     late = index.add(random_keys(rng, 1), 1, 0, np.zeros(1, LINEAGE), 80_000)
     assert index.writers(np.append(slots[:10], late)).tolist() == [*range(10), 80_000]
+
+
+def owners():
+    """The owner of each column, from the table at the top of columns.py."""
+    rows = re.findall(r"^\| (`.*?) +\| `(.*?)`", columns.__doc__, re.MULTILINE)
+    return {name: SERVER / owner for names, owner in rows for name in re.findall(r"\w+", names)}
+
+
+class Source:
+    """Finds a file's uses of the index's columns, also through a local name for one."""
+
+    def __init__(self, text):
+        self._nodes, self._aliases = list(ast.walk(ast.parse(text))), {}
+        for node in self._nodes:
+            if isinstance(node, ast.Assign):
+                names, values = (getattr(n, "elts", [n]) for n in (node.targets[0], node.value))
+                for name, value in zip(names, values, strict=False):
+                    # A slice shares the column's memory, but any other subscript makes a copy.
+                    if isinstance(getattr(value, "slice", None), ast.Slice):
+                        value = value.value
+                    if isinstance(name, ast.Name) and (column := self._column(value)):
+                        self._aliases[name.id] = column
+
+    def written(self):
+        stores = [n for n in self._nodes if isinstance(getattr(n, "ctx", None), ast.Store)]
+        targets = [n.value for n in stores if isinstance(n, ast.Subscript)]
+        targets += [n for n in stores if isinstance(n, ast.Attribute)]
+        return set(map(self._column, targets)) - {None}
+
+    def compared_with_a_number(self):
+        compares = [n for n in self._nodes if isinstance(n, ast.Compare)]
+        lefts = [n.left for n in compares if ast.unparse(n.comparators[0]).lstrip("-").isdigit()]
+        return {self._column(n) for left in lefts for n in ast.walk(left)} - {None}
+
+    def _column(self, node):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("index"):
+            return node.attr
+        return self._aliases.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def test_every_column_has_an_owner():
+    arrays = {name for name, value in vars(Index(1)).items() if isinstance(value, np.ndarray)}
+    assert set(owners()) == arrays
+
+
+def test_only_its_owner_writes_a_column():
+    writers = {
+        (column, path)
+        for path in SOURCES
+        for column in Source(path.read_text()).written() & owners().keys()
+    }
+    assert {column for column, _ in writers} >= {"ram", "flash", "holds", "record", "rank"}
+    assert not {(c, path) for c, path in writers if not path.is_relative_to(owners()[c])}
+
+
+def test_a_state_is_tested_only_by_its_name():
+    states = {"ram", "flash", "holds"}
+    readers = [p for p in SOURCES if Source(p.read_text()).compared_with_a_number() & states]
+    assert readers == [SERVER / "blocks/states.py"]

@@ -5,30 +5,35 @@ A request is an array of block numbers in prefix order, as in a trace. Capacitie
 
 import heapq
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import Array, leading
+from kvstore.arrays import leading
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.index import Index
 
+BlockNumbers = NDArray[np.integer[Any]]  # one request of a trace
+Hits = NDArray[np.integer[Any]]  # for each request, how many of its leading blocks were stored
 
-class Outcome(NamedTuple):
-    hits: Array  # of each request: its unbroken leading run
+
+class Simulated(NamedTuple):
+    hits: Hits
     orphaned_share: float  # at the end
 
 
 class SimulatedNode:
-    """One tier. Its methods call the policy as the node's do."""
+    """A node with one tier, in which blocks have no bytes. It calls the policy as a Store does."""
 
     def __init__(self, make_policy: Callable[[Index], Policy], capacity: int) -> None:
         self.index = Index(capacity)
         self.policy = make_policy(self.index)
+        self.evicted_blocks = 0
         self._victims = Victims(self.index, self.index.alive)
 
     def serve(self, keys: Keys) -> int:
@@ -36,10 +41,10 @@ class SimulatedNode:
         hits = 0
         for start in range(0, len(keys), MAX_KEYS):
             part = keys[start : start + MAX_KEYS]
-            held = self.match(part) if hits == start else 0
-            self.read(part[:held])
-            self.put(part[held : max(self.index.max_blocks - start, 0)])
-            hits += held
+            stored = self.match(part) if hits == start else 0
+            self.read(part[:stored])
+            self.put(part[stored : max(self.index.max_blocks - start, 0)])
+            hits += stored
         return hits
 
     def match(self, keys: Keys) -> int:
@@ -60,14 +65,18 @@ class SimulatedNode:
         index = self.index
         self.policy.settle()
         if len(new) > index.room:
-            index.evict(self._victims.take(len(new) - index.room, np.ones_like))
-        ones = np.ones(len(new), np.uint64)
-        slots = index.add(new.digests, ones, ones, new.lineage)
+            victims = self._victims.take(len(new) - index.room, np.ones_like)
+            self.evicted_blocks += len(victims)
+            self.policy.evicted(victims)
+            index.remove(victims)
+            index.free(victims)
+        sizes, checksums = np.ones(len(new), np.int32), np.zeros(len(new), np.uint64)
+        slots = index.add(new.digests, sizes, checksums, new.lineage)
         self.policy.added(slots)
         self._victims.entered(slots)
 
 
-def keys_of(requests: Sequence[Array]) -> list[Keys]:
+def keys_of(requests: Sequence[BlockNumbers]) -> list[Keys]:
     """A block's number stands in for its tokens."""
     space = Namespace("kvstore-simulation", "uint8", 1)
     return [space.keys(request) for request in requests]
@@ -75,14 +84,14 @@ def keys_of(requests: Sequence[Array]) -> list[Keys]:
 
 def simulate(
     make_policy: Callable[[Index], Policy], requests: Sequence[Keys], capacity: int
-) -> Outcome:
+) -> Simulated:
     node = SimulatedNode(make_policy, capacity)
     hits = np.array([node.serve(keys) for keys in requests])
-    return Outcome(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS, alone=True))
+    return Simulated(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS, alone=True))
 
 
-def belady(requests: Sequence[Array], capacity: int) -> Array:
-    """Each request's hits when the blocks that are needed latest, tails first, are the ones to go.
+def belady(requests: Sequence[BlockNumbers], capacity: int) -> Hits:
+    """The hits of Belady's policy, which knows the future and evicts the block needed latest.
 
     It may also decline to store a block, so no policy gets more hits in all.
     """
@@ -92,8 +101,8 @@ def belady(requests: Sequence[Array], capacity: int) -> Array:
     next_use = np.zeros(len(blocks), np.int64)  # a place in `blocks`, or 0 for never
     next_use[order[:-1][again]] = order[1:][again]
 
-    awaited: set[int] = set()  # the next use of each block that is held
-    latest: list[int] = []  # those and past ones, negated: a heap
+    awaited: set[int] = set()  # the next use of each block that is stored
+    latest: list[int] = []  # a heap of those uses, negated; past ones stay in it and never surface
     hits, start = [], 0
     for request in requests:
         places = range(start, start := start + len(request))

@@ -1,25 +1,26 @@
-"""Ties the gate to this node's drives, link and index."""
+"""One Store's admission: it ties the gate and the quota to the node's drives, link and index."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, total
+from kvstore.arrays import Digests, Seconds, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.conversations import ConversationEnds
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
+from kvstore_server.admission.quota import Quota
 from kvstore_server.flash import Flash
-from kvstore_server.holds.reading import Reading
-from kvstore_server.index import Index
-from kvstore_server.quota import Quota
+from kvstore_server.flash.read_order import URGENT
+from kvstore_server.index import Index, Slots
+from kvstore_server.waiting import Clock
 
-# Prefetches stop short of the budget, so that guesses never close the gate on real work.
+# Prefetches stop at this share of the budget, so that guesses never close the gate on real work.
 _BACKGROUND_SHARE = 0.9
-# In overload every read is planned up to its deadline, where any slip would waste its bytes.
+# A get is planned to end within this share of its time. In overload every get is planned right up
+# to its limit, and one that then slipped past the deadline would have read its bytes for nothing.
 _IN_TIME = 0.95
 
 
@@ -34,79 +35,106 @@ LOCAL = Caller()
 
 class Admission:
     def __init__(
-        self, index: Index, flash: Flash, headroom: float, link: Link, quota: Quota | None = None
+        self,
+        index: Index,
+        flash: Flash,
+        link: Link,
+        quota: Quota,
+        gate: Gate,
+        other_gates: list[Gate],
+        clock: Clock,
+        *,
+        shares_flash: bool,
     ) -> None:
-        self.quota = quota or Quota()
-        self.neighbours: list[Gate] = []  # of the other tenants, who use the same drives and link
-        self.shares_flash = True  # unless it has its own part of a limit on the drives
-        self.gate = Gate(headroom, monotonic())
+        """`other_gates` are the other tenants', who use the same link and drives.
+
+        `shares_flash` is False if each tenant has its own part of a limit on the drives.
+        """
+        self.quota = quota
         self.conversation_ends = ConversationEnds(index)
         self.refusals: Counter[str] = Counter()  # blocks, by reason
-        self._sending: dict[Reading, int] = {}  # the bytes of each read that is using the link
-        self._index, self._flash = index, flash
-        self.link, self._link_rate = link, link.bytes_per_s
-        flash.loader.on_read = lambda slots, count: self.charge(slots, Resource.FLASH, count)
+        self._index, self._flash, self._link, self._clock = index, flash, link, clock
+        self._gate, self._other_gates, self._shares_flash = gate, other_gates, shares_flash
+        self._sending_bytes = 0  # of the gets that are using the link
         self.tick()
 
+    def caller(self, client_id: bytes, host: str | None) -> Caller:
+        return Caller(client_id, host is not None and self._link.carries(host))
+
     def tick(self) -> None:
+        """Tells the gate of the drives' reads and of each resource's capacity."""
+        gate, loader, link_rate = self._gate, self._flash.loader, self._link.bytes_per_s
+        for model, count_bytes in loader.take_read_bytes().items():
+            gate.charge(model, Resource.FLASH, count_bytes)
         flash_rate = sum(drive.bytes_per_s for drive in self._flash.drives if drive.responsive)
-        capacity = np.array([flash_rate or math.inf, self._link_rate, self._link_rate])
-        if others := self.neighbours:
-            # What they leave, but an equal share at least, so that none can shut another out.
-            shared = np.array([self.shares_flash, True, True])
-            left = capacity - shared * self.gate.headroom * sum(gate.demand for gate in others)
+        capacity = np.array([flash_rate or math.inf, link_rate, link_rate])  # by Resource
+        if others := self._other_gates:
+            # A tenant may use what the others leave, and always an equal share, so that none can
+            # shut another out.
+            shared = np.array([self._shares_flash, True, True])
+            left = capacity - shared * gate.headroom * sum(other.demand for other in others)
             capacity = np.maximum(left, capacity / (len(others) + 1))
-        self.gate.update(monotonic(), capacity.tolist())
-        self._flash.loader.tick(background=self.gate.has_room(_BACKGROUND_SHARE))
+        gate.update(self._clock(), capacity.tolist())
+        loader.tick(background=gate.has_room(_BACKGROUND_SHARE))
 
-    def charge(self, slots: Array, resource: Resource, count: int) -> None:
-        if count:
-            self.gate.charge(self._index.models(slots[:1]).item(), resource, count)
+    def admit_put(self, parent: int, model: int, *, continuing: bool) -> float:
+        """0 if blocks may be stored after the one in this slot, or else the seconds to wait.
 
-    def admit(self, parent: int, model: int, *, continuing: bool) -> float:
-        """0 if blocks may be stored below this slot, or else when to ask again."""
-        return (
-            0.0 if continuing or self.conversation_ends.is_end(parent) else self.gate.admit(model)
-        )
+        Only a new conversation has to pass the gate. One that is stored may always grow.
+        """
+        if continuing or self.conversation_ends.is_end(parent):
+            return 0.0
+        return self._gate.admit(model)
 
-    def begin_read(self, reading: Reading, earlier: Array, caller: Caller, deadline: float) -> None:
-        """Begins a read, cut to the leading blocks that can arrive in time after `earlier` keys."""
-        count, due = len(slots := reading.slots), 0.0
-        if self._flash.drives or caller.over_link or self.quota.limited:
-            ahead = self._index.find(earlier) if len(earlier) else slots[:0]
-            ahead = ahead[ahead != 0]
-            seconds, due = self.arrivals(caller, np.concatenate((ahead, slots)), deadline)
-            if len(late := (seconds > _IN_TIME * max(deadline - monotonic(), 0)).nonzero()[0]):
-                count = max(late.item(0) - len(ahead), 0)
-        reading.begin(count, due, caller.id)
-        if reading.cut:
-            self.refusals["deadline"] += reading.cut
-        if caller.over_link:
-            count_bytes = total(self._index.size[reading.slots])
-            self.charge(slots, Resource.LINK_OUT, count_bytes)
-            self._sending[reading] = count_bytes
-            reading.on_close = lambda: self._sending.pop(reading)
-
-    def stored(self, slots: Array, count_bytes: int, caller: Caller) -> None:
+    def stored(self, slots: Slots, count_bytes: int, caller: Caller) -> None:
         self.conversation_ends.added(slots)
         if self._flash.drives:
-            self.charge(slots, Resource.FLASH, count_bytes)
+            self._charge(slots, Resource.FLASH, count_bytes)
         if caller.over_link:
-            self.charge(slots, Resource.LINK_IN, count_bytes)
+            self._charge(slots, Resource.LINK_IN, count_bytes)
 
-    def arrivals(self, caller: Caller, slots: Array, deadline: float) -> tuple[Array, float]:
-        """The seconds until each block would be with the caller, and its reads' due time."""
+    def admit_get(
+        self, slots: Slots, earlier: Digests, caller: Caller, deadline: float
+    ) -> tuple[int, float]:
+        """How many leading blocks can arrive in time, and the due time for loading them.
+
+        The `earlier` keys are on their way to the same caller, and will arrive first.
+        """
+        if not (self._flash.drives or caller.over_link or self.quota.limited):
+            return len(slots), URGENT  # nothing that we know of can make it late
+        ahead = self._index.find(earlier)
+        ahead = ahead[ahead != 0]
+        seconds, due = self.arrivals(caller, np.concatenate((ahead, slots)), deadline)
+        late = (seconds > _IN_TIME * max(deadline - self._clock(), 0)).nonzero()[0]
+        count = max(late.item(0) - len(ahead), 0) if len(late) else len(slots)
+        if count < len(slots):
+            self.refusals["deadline"] += len(slots) - count
+        return count, due
+
+    def start_sending(self, slots: Slots, caller: Caller) -> int:
+        """Counts a get's bytes against the link. Pass the result to `stop_sending` at its end."""
+        if not caller.over_link:
+            return 0
+        self._charge(slots, Resource.LINK_OUT, count_bytes := total(self._index.size[slots]))
+        self._sending_bytes += count_bytes
+        return count_bytes
+
+    def stop_sending(self, count_bytes: int) -> None:
+        self._sending_bytes -= count_bytes
+
+    def arrivals(self, caller: Caller, slots: Slots, deadline: float) -> tuple[Seconds, float]:
+        """The seconds until each block would be with the caller, and the due time for loading."""
         seconds, due = self._flash.loader.forecast(slots, caller.id, deadline)
         if caller.over_link:
-            # On average, a read under way is half done.
-            sent = sum(self._sending.values()) // 2 + self._index.size[slots].cumsum()
-            seconds = np.maximum(seconds, sent / self._link_rate)
+            # On average, a get that is under way is half done.
+            sent = self._sending_bytes // 2 + self._index.size[slots].cumsum()
+            seconds = np.maximum(seconds, sent / self._link.bytes_per_s)
         if self.quota.limited:
             seconds = np.maximum(seconds, self.quota.seconds_for(self._index.size[slots].cumsum()))
         return seconds, due
 
     def stats(self) -> pb.AdmissionStats:
-        gate = self.gate
+        gate = self._gate
         return pb.AdmissionStats(
             state=gate.state,
             headroom=gate.headroom,
@@ -124,3 +152,8 @@ class Admission:
                 if gate.capacity[resource] < math.inf
             ],
         )
+
+    def _charge(self, slots: Slots, resource: Resource, count_bytes: int) -> None:
+        """A call counts for the model of its first block."""
+        if count_bytes:
+            self._gate.charge(self._index.models(slots[:1]).item(), resource, count_bytes)

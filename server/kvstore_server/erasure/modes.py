@@ -1,56 +1,59 @@
 """Each model's mode, and when it was set."""
 
 from collections.abc import Iterable
-from time import time_ns
 from typing import NamedTuple
 
 import numpy as np
 
 from kvstore import ProtocolError
-from kvstore.arrays import Array
 from kvstore.modes import MODES, SETTING, Mode
 from kvstore.names import UNKNOWN, tag_of
+from kvstore_server.index import Tags
+from kvstore_server.waiting import Clock
 
-_MOST_SETTINGS = 256
+_MAX_SETTINGS = 256
 
 
-class Setting(NamedTuple):
+class ModeSetting(NamedTuple):
     label: str
     mode: Mode
-    set_ns: int
+    set_ns: int  # since 1970; of two settings for one model, the later wins
 
 
 class Modes:
-    """A return to `on` is kept too, so that it outranks what an absent node or drive remembers."""
+    """A return to `on` is kept too, or an older `off` on an absent node or drive would win."""
 
-    def __init__(self) -> None:
-        self.settings: dict[int, Setting] = {}
-        self._update()
+    def __init__(self, wall_clock: Clock) -> None:
+        self.settings: dict[int, ModeSetting] = {}  # by the model's tag
+        self._wall_clock = wall_clock
+        self._summarise()
 
     def of(self, model: int) -> Mode:
         return setting.mode if (setting := self.settings.get(model)) else Mode.ON
 
     def set(self, label: str, mode: Mode) -> None:
         settings, model = self.settings, tag_of(label)
-        if model not in settings and len(settings) >= _MOST_SETTINGS:
-            spare = [tag for tag, setting in settings.items() if setting.mode is Mode.ON]
-            if not spare:
-                raise ProtocolError(f"{_MOST_SETTINGS} models are off or read-only; turn one on")
-            del settings[min(spare, key=lambda tag: settings[tag].set_ns)]
+        if model not in settings and len(settings) >= _MAX_SETTINGS:
+            on = [tag for tag, setting in settings.items() if setting.mode is Mode.ON]
+            if not on:
+                raise ProtocolError(f"{_MAX_SETTINGS} models are off or read-only; turn one on")
+            del settings[min(on, key=lambda tag: settings[tag].set_ns)]
+        # The new setting must win even if the wall clock has been set back.
         latest_ns = settings[model].set_ns if model in settings else 0
-        self.merge([Setting(label, mode, max(time_ns(), latest_ns + 1))])
+        self.merge([ModeSetting(label, mode, max(int(self._wall_clock() * 1e9), latest_ns + 1))])
 
-    def merge(self, settings: Iterable[Setting]) -> None:
+    def merge(self, settings: Iterable[ModeSetting]) -> None:
         in_order = sorted((*self.settings.values(), *settings), key=lambda each: each.set_ns)
         self.settings = {tag_of(setting.label): setting for setting in in_order}
-        self._update()
+        self._summarise()
 
-    def _update(self) -> None:
+    def _summarise(self) -> None:
         rows = [(tag, MODES.index(s.mode), s.set_ns) for tag, s in self.settings.items()]
-        self.packed = np.array(rows, SETTING).tobytes()
+        self.packed = np.array(rows, SETTING).tobytes()  # as Hello sends them
         self.unreadable = self._models(Mode.OFF)
         self.unwritable = self._models(Mode.OFF, Mode.READ_ONLY)
 
-    def _models(self, *modes: Mode) -> Array:
+    def _models(self, *modes: Mode) -> Tags:
+        """In order. A block whose model is not known might belong to any of them."""
         tags = [tag for tag, setting in self.settings.items() if setting.mode in modes]
         return np.array(sorted([*tags, UNKNOWN]) if tags else [], np.uint32)

@@ -1,4 +1,4 @@
-"""Keeps the modes and the names on every drive, so that they outlive a restart."""
+"""Keeps the modes, and the names of models and writers, on every drive for the next start."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from kvstore.names import Names
-from kvstore_server.erasure.modes import Modes, Setting
+from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import sync_folder
 from kvstore_server.space import PAGE
@@ -17,14 +17,15 @@ from kvstore_server.waiting import Tasks
 log = logging.getLogger(__name__)
 
 FILE = "kvstore.state"
-# The file and its replacement take a quarter of what a drive's size leaves to the file system.
+# The file may take a page for each 256 MiB of its drive. With its replacement beside it, that is a
+# quarter of the room that `Drive.data_bytes` leaves to the file system.
 _DRIVE_BYTES_A_PAGE = 256 << 20
 _SAVE_EVERY_S = 1.0
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 
 
-class _Content(BaseModel):
-    modes: list[Setting]
+class _SavedState(BaseModel):
+    modes: list[ModeSetting]
     names: list[str]
 
 
@@ -38,36 +39,36 @@ class StateFile:
                 modes.merge(content.modes)
                 for name in content.names:
                     names.learn(name)
-        self._saved = 0, b""  # so a drive that is new, or was away, gets its copy
+        self._saved = 0, b""  # as if nothing were saved, since a drive may be new or have been away
         self._tasks = Tasks()
         if drives:
             self._tasks.start(self._save_regularly())
 
     async def save(self) -> bool:
-        """Whether some drive has all that is known now."""
+        """Writes the file to every drive. Returns whether any of them took it."""
         async with self._saving:
             self._saved = self._version()
             writes = {
                 drive: asyncio.create_task(asyncio.to_thread(_write, _path(drive), text))
                 for drive in self._healthy()
-                if drive not in self._writes or self._writes[drive].done()  # or it hangs
+                if drive not in self._writes or self._writes[drive].done()  # no second if one hangs
                 if (text := self._text(drive.size // _DRIVE_BYTES_A_PAGE * PAGE))
             }
             self._writes |= writes
             if writes:
-                await asyncio.wait(writes.values(), timeout=_PATIENCE_S)
+                await asyncio.wait(writes.values(), timeout=_TIMEOUT_S)
             return any(write.done() and write.result() for write in writes.values())
 
     async def stop(self) -> None:
         await self._tasks.cancel()
-        await self._save_news()
+        await self._save_if_changed()
 
     async def _save_regularly(self) -> None:
         while True:
             await asyncio.sleep(_SAVE_EVERY_S)
-            await self._save_news()
+            await self._save_if_changed()
 
-    async def _save_news(self) -> None:
+    async def _save_if_changed(self) -> None:
         if self._saved != self._version():
             await self.save()
 
@@ -78,7 +79,7 @@ class StateFile:
         """All the modes, and the newest names that fit."""
         modes, names = list(self._modes.settings.values()), list(self._names)
         while modes or names:
-            text = _Content(modes=modes, names=names).model_dump_json()
+            text = _SavedState(modes=modes, names=names).model_dump_json()
             if not names or len(text.encode()) < room_bytes:
                 return text
             del names[: len(names) // 4 + 1]
@@ -92,9 +93,9 @@ def _path(drive: Drive) -> Path:
     return drive.files.folder / FILE
 
 
-def _read(path: Path) -> _Content | None:
+def _read(path: Path) -> _SavedState | None:
     try:
-        return _Content.model_validate_json(path.read_bytes())
+        return _SavedState.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except (OSError, ValidationError):

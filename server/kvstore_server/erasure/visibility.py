@@ -1,132 +1,195 @@
-"""Which blocks a call may see, and which may enter: modes, clears, expiry and recent deletes."""
+"""Which blocks a call may see, and which a put may add.
 
-from dataclasses import dataclass, field
-from time import monotonic, time
+A block in the index is hidden if its model is off, if it has expired, or if a clear is under way
+and has yet to reach it. A new block is barred if its model's mode forbids it, or if it set out
+before a clear or delete that was meant for it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Array, among
+from kvstore.arrays import Checksums, Digests, Fingerprints, Mask, Origins, Positions, among
 from kvstore.keys import Keys, fingerprints
+from kvstore.names import UNKNOWN
 from kvstore.protocol import COPY_S
-from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.index import Index
+from kvstore_server.index import Births, Index, Rows, Slots, Tags
+from kvstore_server.waiting import Clock
 
-# The copy's own time, and that of a delete that reaches the copy's source last.
+# For this long after a delete or a clear, a copy from another node may predate it. That covers the
+# copy's own journey, and the time until the delete reaches the node that the copy was read from.
 TOMBSTONE_S = 3 * COPY_S
 _TOMBSTONES = 1 << 18
-_ANY = 0  # stands for several keys that share an entry
+_ANY = 0  # in place of a fingerprint, where several keys share an entry
+_MAX_CLEARS = 4096  # that puts are checked against
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The blocks that a clear is for. Each array has sorted tags, and an empty one allows any."""
+
+    models: Tags
+    salts: Tags
+    writers: Tags
+
+    @classmethod
+    def of(cls, models: list[int], salts: list[int], writers: list[int]) -> Self:
+        # A block whose source the index had no number for might be from any model or writer.
+        models, writers = ([*tags, UNKNOWN] if tags else [] for tags in (models, writers))
+        return cls(*(np.unique(np.array(tags, np.uint32)) for tags in (models, salts, writers)))
+
+    def covers(self, models: Tags, salts: Tags, writers: Tags) -> Mask:
+        covered = np.ones(len(models), bool)
+        for tags, wanted in (models, self.models), (salts, self.salts), (writers, self.writers):
+            if len(wanted):
+                covered &= among(tags, wanted)
+        return covered
+
+    def covers_slots(self, index: Index, slots: Rows) -> Mask:
+        return self.covers(index.models(slots), index.salt[slots], index.writers(slots))
+
+
+@dataclass(slots=True)
+class Provenance:
+    """Where a put's blocks come from."""
+
+    writer: int
+    began: float  # when the put, or the offer before it, reached this node
+    origins: Origins | None  # set if they are copies from another node
 
 
 class Tombstones:
     """Recent deletes, so that a copy that was on its way from another node cannot undo one.
 
-    Its size is fixed. When crowded it also covers keys that were not deleted, and never fewer.
+    The table has a fixed size. When crowded it also covers keys that were not deleted, which only
+    delays a copy. It never misses a key that was.
     """
 
     def __init__(self) -> None:
         self._prints = np.zeros(_TOMBSTONES, np.uint64)
         self._ends = np.zeros(_TOMBSTONES, np.float64)
 
-    def add(self, digests: Array, now: float) -> None:
+    def add(self, digests: Digests, now: float) -> None:
         prints, entries = _entries(digests)
         taken = (self._ends[entries] > now) & (self._prints[entries] != prints)
         self._prints[entries] = prints
-        self._prints[entries[taken | (self._prints[entries] != prints)]] = _ANY
+        overwritten = self._prints[entries] != prints  # by a later key of this batch
+        self._prints[entries[taken | overwritten]] = _ANY
         self._ends[entries] = now + TOMBSTONE_S
 
-    def cover(self, digests: Array, now: float) -> Array:
+    def cover(self, digests: Digests, now: float) -> Mask:
         prints, entries = _entries(digests)
         found = self._prints[entries]
-        covered: Array = (self._ends[entries] > now) & ((found == prints) | (found == _ANY))
+        covered: Mask = (self._ends[entries] > now) & ((found == prints) | (found == _ANY))
         return covered
 
 
-def _entries(digests: Array) -> tuple[Array, Array]:
+def _entries(digests: Digests) -> tuple[Fingerprints, Positions]:
     prints = fingerprints(digests)
     return prints, (prints % np.uint64(_TOMBSTONES)).astype(np.intp)
 
 
-@dataclass(slots=True)
-class Sender:
-    """Where a put's blocks come from."""
-
-    writer: int = 0
-    began: float = field(default_factory=monotonic)
-    origins: Array | None = None  # a copy's: the ORIGIN of each block
-
-
 class Visibility:
-    def __init__(self, index: Index, modes: Modes, eraser: Eraser) -> None:
-        self.tombstones = Tombstones()
-        self._index, self._modes, self._eraser = index, modes, eraser
+    def __init__(
+        self, states: BlockStates, modes: Modes, max_age_s: float, clock: Clock, wall_clock: Clock
+    ) -> None:
+        self.max_age_s = max_age_s  # 0 if blocks never expire
+        self.expired_blocks = 0
+        self._states, self._index, self._modes = states, states.index, modes
+        self._clock, self._wall_clock = clock, wall_clock
+        self._tombstones = Tombstones()
+        self._running_clears: list[Selection] = []
+        self._ended_clears: deque[tuple[float, Selection]] = deque(maxlen=_MAX_CLEARS)  # and when
 
-    def find(self, digests: Array) -> Array:
+    def find(self, digests: Digests) -> Slots:
         """Each key's slot, or 0 if it is to be a miss."""
-        slots = self._index.find(digests)
-        return self._visible(slots) if self._active() else slots
-
-    def find_held(self, digests: Array) -> Array:
-        """Also finds hidden blocks, whose keys cannot be added again."""
-        return self._unexpired(self._index.find(digests))
+        return self._hide(self._index.find(digests))
 
     def find_one(self, key: bytes) -> int:
         slot = self._index.find_one(key)
-        return self._visible(np.array([slot])).item() if slot and self._active() else slot
+        if slot and (self.max_age_s or self._running_clears or len(self._modes.unreadable)):
+            return int(self._hide(np.array([slot])).item())
+        return slot
 
-    def stamps(self, sender: Sender, rows: Array | slice) -> tuple[Array | int, Array | int]:
-        """The writers and birth times of these blocks of a put."""
-        now = int(time())
-        if sender.origins is None:
-            return sender.writer, now
-        writers, born = sender.origins["writer"][rows], sender.origins["born"][rows]
-        return writers, np.where(born > 0, np.minimum(born, now), now)
+    def find_even_hidden(self, digests: Digests) -> Slots:
+        """For a put, which must not add a key that the index has, even if no call can see it."""
+        return self._drop_expired(self._index.find(digests))
 
-    def barred(self, keys: Keys, checksums: Array, sender: Sender) -> Array | None:
-        """A mask of the blocks that may not enter, or None if all may."""
-        origins, eraser = sender.origins, self._eraser
-        closed = self._modes.unwritable if origins is None else self._modes.unreadable
-        if origins is None and not len(closed) and not self.overtaken(sender):
-            return None
-        models, salts = keys.lineage["model"], keys.lineage["salt"]
-        writers, born = self.stamps(sender, slice(None))
-        barred = among(models, closed)
-        for selection in eraser.since(_began(sender)):
-            barred |= selection.covers(models, salts, np.broadcast_to(writers, len(keys)))
+    def writers_and_births(
+        self, provenance: Provenance, which: Positions | slice = slice(None)
+    ) -> tuple[Tags | int, Births | int]:
+        """Of these blocks of a put. New blocks share theirs, and each copy keeps its original's."""
+        now = int(self._wall_clock())
+        if (origins := provenance.origins) is None:
+            return provenance.writer, now
+        born = origins["born"][which]
+        return origins["writer"][which], np.where(born > 0, np.minimum(born, now), now)
+
+    def barred(self, keys: Keys, checksums: Checksums, provenance: Provenance) -> Mask:
+        """Which blocks of a put may not be added."""
+        origins, models = provenance.origins, keys.lineage["model"]
+        # A read-only model takes copies, since they are not new to the cluster.
+        barred = among(
+            models, self._modes.unwritable if origins is None else self._modes.unreadable
+        )
+        writers, born = self.writers_and_births(provenance)
+        for selection in self.clears_since(provenance):
+            each_writer = np.broadcast_to(writers, len(keys))
+            barred |= selection.covers(models, keys.lineage["salt"], each_writer)
         if origins is not None:
-            barred |= self.tombstones.cover(keys.digests, monotonic())
-            # The origin of another write of the key would hide this one from its writer's clear.
+            barred |= self._tombstones.cover(keys.digests, self._clock())
+            # The origin may describe another write of the same key. These bytes would then get the
+            # wrong writer, and escape a clear of their own.
             barred |= (origins["born"] > 0) & (origins["checksum"] != checksums)
-            if eraser.max_age_s:
-                barred |= born <= eraser.expired_until()
+            if self.max_age_s:
+                barred |= self._too_old(np.asarray(born))
         return barred
 
-    def overtaken(self, sender: Sender) -> bool:
-        """Whether there has been a clear since this put began."""
-        return bool(self._eraser.since(_began(sender)))
+    def clears_since(self, provenance: Provenance) -> list[Selection]:
+        """The clears that have run at any time since a put's blocks set out."""
+        set_out = provenance.began - (0 if provenance.origins is None else TOMBSTONE_S)
+        ended = takewhile(lambda clear: clear[0] >= set_out, reversed(self._ended_clears))
+        return self._running_clears + [selection for _, selection in ended]
 
-    def _active(self) -> bool:
-        return bool(self._eraser.max_age_s or self._eraser.running or len(self._modes.unreadable))
+    def begin_clear(self, selection: Selection) -> None:
+        self._running_clears.append(selection)
 
-    def _unexpired(self, slots: Array) -> Array:
-        index, eraser = self._index, self._eraser
-        if eraser.max_age_s and np.count_nonzero(
-            old := index.born.take(slots) <= eraser.expired_until()
-        ):
-            eraser.expire(np.unique(slots[old]))  # now, so that a new put is accepted
-            slots[old] = 0
-        return slots
+    def end_clear(self, selection: Selection) -> None:
+        """Its last block has left the index."""
+        self._running_clears.remove(selection)
+        self._ended_clears.append((self._clock(), selection))
 
-    def _visible(self, slots: Array) -> Array:
-        index, eraser = self._index, self._eraser
-        slots = self._unexpired(slots)
+    def note_deletes(self, digests: Digests) -> None:
+        self._tombstones.add(digests, self._clock())
+
+    def expire(self, rows: slice) -> None:
+        """Removes the expired blocks in a slice of the index."""
+        expired = self._index.alive(rows) & self._too_old(self._index.born[rows])
+        self._remove_expired(expired.nonzero()[0] + rows.start)
+
+    def _hide(self, slots: Slots) -> Slots:
+        slots = self._drop_expired(slots)
         if len(self._modes.unreadable):
-            slots[among(index.models(slots), self._modes.unreadable)] = 0
-        for clear in eraser.running:
-            slots[clear.selection.covers_slots(index, slots)] = 0
+            slots[among(self._index.models(slots), self._modes.unreadable)] = 0
+        for selection in self._running_clears:
+            slots[selection.covers_slots(self._index, slots)] = 0
         return slots
 
+    def _drop_expired(self, slots: Slots) -> Slots:
+        """Removes expired blocks when a call meets them, so that a put can store them anew."""
+        if self.max_age_s and (expired := self._too_old(self._index.born.take(slots))).any():
+            self._remove_expired(np.unique(slots[expired]))
+            slots[expired] = 0
+        return slots
 
-def _began(sender: Sender) -> float:
-    """A copy was read earlier, from a node that a clear may have reached later than this one."""
-    return sender.began - (0 if sender.origins is None else TOMBSTONE_S)
+    def _too_old(self, born: Births) -> Mask:
+        return born <= max(int(self._wall_clock() - self.max_age_s), 0)
+
+    def _remove_expired(self, slots: Slots) -> None:
+        self.expired_blocks += len(slots)
+        self._states.remove(slots)

@@ -2,29 +2,48 @@
 
 from typing import Protocol
 
-from kvstore.arrays import Array
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore.arrays import Digests
+from kvstore_server.index import Index, Slots
 
 
 class Policy(Protocol):
-    """Keeps `Index.rank`, with each block above its descendants. Batches are in prefix order."""
+    """Hears what happens to blocks, and writes their ranks into the index.
 
-    def matched(self, digests: Array, slots: Array) -> None:
-        """A request's keys were looked up. A slot is 0 where the key is not held."""
+    A block is useless without those before it in its prompt, so it must rank below them. Each batch
+    is in the prompt's order.
+    """
 
-    def offered(self, digests: Array, slots: Array) -> None:
-        """These keys are being put. A slot is 0 where the key is not held."""
+    def matched(self, digests: Digests, slots: Slots) -> None:
+        """A request's keys were looked up. A slot is 0 where the key is not stored."""
 
-    def read(self, slots: Array) -> None:
-        """These blocks were read. Their ranks may wait for the next call."""
+    def offered(self, digests: Digests, slots: Slots) -> None:
+        """These keys are being put. A slot is 0 where the key is not stored."""
 
-    def prefetched(self, slots: Array) -> None:
+    def read(self, slots: Slots) -> None:
+        """These blocks were read. The policy may put off ranking them until `settle`."""
+
+    def prefetched(self, slots: Slots) -> None:
         """These blocks are about to be read."""
 
-    def added(self, slots: Array) -> None:
+    def added(self, slots: Slots) -> None:
         """These blocks are new."""
 
     def settle(self) -> None:
-        """Room is about to be made, so no rank may wait any longer."""
+        """Blocks are about to be evicted, so every rank must be up to date."""
+
+    def left_ram(self, slots: Slots) -> None:
+        """These blocks are leaving RAM for lack of room. Some may stay on flash."""
+
+    def evicted(self, slots: Slots) -> None:
+        """These blocks are leaving the node for lack of room."""
 
     def recovered(self) -> None:
-        """The index has been read from flash, and each rank is the time of that block's write."""
+        """The index has been read from flash, and ranked by `rank_by_write_time`."""
+
+
+def rank_by_write_time(index: Index, slots: Slots, written_ns: NDArray[np.int64]) -> None:
+    """Gives blocks from flash their first ranks, which `Policy.recovered` turns into its own."""
+    index.rank[slots] = written_ns

@@ -86,6 +86,12 @@ class Adaptive:
             self._deferred = []
             self._read(slots)
 
+    def left_ram(self, slots: Slots) -> None:
+        self._ranker.left_ram(slots)
+
+    def evicted(self, slots: Slots) -> None:
+        self._ranker.evicted(slots)
+
     def recovered(self) -> None:
         self._ranker.recovered()
         self._history.make_room_for(self._index.count)

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from kvstore.arrays import Array
+from kvstore.arrays import Digests
 from kvstore_server.eviction import Policy
+from kvstore_server.index import Slots
 
 
 class DeferredPolicy:
-    """A Policy that works while the reply travels, which takes it out of the caller's wait.
+    """Tells a policy of each lookup on the loop's next turn, while the reply is travelling.
 
-    The policy still hears of each call in order, and of all of them before any block is added.
+    Only one call waits at a time. So the policy still hears of them in order, and of all of them
+    before a block is added.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -19,23 +21,23 @@ class DeferredPolicy:
         self._loop = asyncio.get_running_loop()
         self._waiting: Callable[[], None] | None = None
 
-    def matched(self, digests: Array, slots: Array) -> None:
+    def matched(self, digests: Digests, slots: Slots) -> None:
         self._later(partial(self._policy.matched, digests, slots))
 
-    def offered(self, digests: Array, slots: Array) -> None:
+    def offered(self, digests: Digests, slots: Slots) -> None:
         self._later(partial(self._policy.offered, digests, slots))
 
-    def read(self, slots: Array) -> None:
+    def read(self, slots: Slots) -> None:
         if len(slots) > 1:
             self._later(partial(self._policy.read, slots))
-        else:  # the policy only makes a note of these
+        else:  # the policy merely notes one block, which is quicker than putting it off
             self._catch_up()
             self._policy.read(slots)
 
-    def prefetched(self, slots: Array) -> None:
+    def prefetched(self, slots: Slots) -> None:
         self._later(partial(self._policy.prefetched, slots))
 
-    def added(self, slots: Array) -> None:
+    def added(self, slots: Slots) -> None:
         self._catch_up()
         self._policy.added(slots)
 

@@ -38,6 +38,11 @@ class Lru:
     def settle(self) -> None:
         pass
 
+    def evicted(self, slots: Slots) -> None:
+        pass
+
+    left_ram = evicted
+
     def recovered(self) -> None:
         self._clock = rank_by_age(self._index)
 

@@ -35,8 +35,6 @@ class Ranker:
         self._now = self._highest_rank = 0.0
         self._regret = 0
         self._lru_until = 0.0
-        index.on_evict.append(self._evicting)
-        index.on_leave_ram.append(self._leaving_ram)
 
     def advance(self, turnovers: float) -> None:
         self._now += turnovers
@@ -44,7 +42,7 @@ class Ranker:
     def recovered(self) -> None:
         """Spreads the blocks found on flash over one turnover, by when they were written."""
         if top := rank_by_age(self._index):
-            for slots in self._index.stretches():
+            for slots in self._index.slices():
                 self._index.rank[slots] /= top
 
     def choose(self, stretches: list[Stretch]) -> list[LifetimePair]:
@@ -108,6 +106,15 @@ class Ranker:
             rank = self._base(self.ram) + LONGEST * self.ram_scale
             self._index.ram_lag[slots] = _as_lag(self._index.rank[slots] - rank)
 
+    def evicted(self, slots: Slots) -> None:
+        self.node.evicting_rank = float(self._index.rank.take(slots).min())
+        self._now = max(self._now, self.node.evicting_rank - LONGEST)
+
+    def left_ram(self, slots: Slots) -> None:
+        if self._tiered:
+            lowest = float(self._index.ram_rank(slots).min())
+            self.ram.evicting_rank = min(lowest, self._now + LONGEST * self.ram_scale)
+
     def _base(self, tier: TierPlan) -> float:
         """The rank from which new lifetimes count.
 
@@ -115,15 +122,6 @@ class Ranker:
         rank below all the old ones, and be evicted at once.
         """
         return self._now if tier.evicting_rank is None else max(self._now, tier.evicting_rank)
-
-    def _evicting(self, slots: Slots) -> None:
-        self.node.evicting_rank = float(self._index.rank.take(slots).min())
-        self._now = max(self._now, self.node.evicting_rank - LONGEST)
-
-    def _leaving_ram(self, slots: Slots) -> None:
-        if self._tiered:
-            lowest = float(self._index.ram_rank(slots).min())
-            self.ram.evicting_rank = min(lowest, self._now + LONGEST * self.ram_scale)
 
 
 def _spread(values: list[float], stops: list[int], count: int) -> Ranks:

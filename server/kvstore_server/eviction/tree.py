@@ -50,7 +50,7 @@ class AncestorLifter:
 
 def rank_by_age(index: Index) -> float:
     """Turns ranks that are times into ranks from 0 up, with heads above tails. Returns the top."""
-    parts = list(index.stretches())
+    parts = list(index.slices())
     if not index.count:
         return 0.0
     rank = index.rank[: parts[-1].stop]

@@ -1,45 +1,54 @@
-"""Finds a tier's lowest ranks without keeping the tier in order."""
+"""Finds the blocks that a tier should evict next, without keeping the whole tier in order."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from kvstore.arrays import Array, run_starts
-from kvstore_server.index import Index
+from kvstore.arrays import Mask, Sizes, run_starts
+from kvstore_server.index import Index, Ranks, Rows, Slots
 
-Column = Callable[[Array | slice], Array]
+_MAX_ARRIVALS = 256  # batches that may wait to be merged into the shortlist
 
 
 class Victims:
-    """A shortlist of all the tier's blocks up to some rank, refilled by a scan when it runs out."""
+    """A shortlist of all the tier's blocks up to some rank, which is called the *cutoff*.
 
-    def __init__(self, index: Index, member: Column, rank: Column | None = None) -> None:
+    Nothing tells it when a block leaves or its rank rises: it checks before each use. When it runs
+    out, a scan of the index refills it, with a higher cutoff.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        member: Callable[[Rows], Mask],
+        rank: Callable[[Rows], Ranks] | None = None,
+    ) -> None:
+        """`member` says which blocks are in the tier. Give `rank` if it has ranks of its own."""
         self._index = index
-        self._rank: Column = rank or index.rank.__getitem__
+        self._rank: Callable[[Rows], Ranks] = rank or index.rank.__getitem__
         self._member = member
         self._listed = np.empty(0, np.intp)
-        self._arrivals: list[Array] = []
-        self._horizon = -np.inf
+        self._arrivals: list[Slots] = []
+        self._cutoff = -np.inf
 
-    def entered(self, slots: Array) -> None:
+    def entered(self, slots: Slots) -> None:
         """Call once these blocks are in the tier, and ranked."""
-        low = slots[self._rank(slots) <= self._horizon]
+        low = slots[self._rank(slots) <= self._cutoff]
         if len(low):
             self._arrivals.append(low)
-            if len(self._arrivals) > 256:
+            if len(self._arrivals) > _MAX_ARRIVALS:
                 self._tidy(self._usual_length())
 
-    def take(self, amount: int, weight: Callable[[Array], Array]) -> Array:
-        """The lowest blocks that nobody holds, up to this much weight if there is so much."""
+    def take(self, amount: int, weight: Callable[[Slots], Sizes]) -> Slots:
+        """The lowest blocks that nobody holds, enough to weigh `amount`, or else all there are."""
         length = self._usual_length()
         self._tidy(length)
         while True:
-            free = self._listed[self._index.holds[self._listed] == 0]
+            free = self._listed[~self._index.held(self._listed)]
             count = int(weight(free).cumsum().searchsorted(amount)) + 1
-            if count <= len(free) or self._horizon == np.inf:
-                victims: Array = free[:count]
-                return victims
-            # Aim to need one scan, however small the blocks are.
+            if count <= len(free) or self._cutoff == np.inf:
+                return free[:count]
+            # Guess from these blocks how many it will take, so that one scan is likely to do.
             likely = amount * len(free) // max(int(weight(free).sum()), 1)
             self._refill(max(length, 2 * len(self._listed) + 2 * likely))
 
@@ -47,30 +56,31 @@ class Victims:
         return 2048 + self._index.count // 256
 
     def _tidy(self, length: int) -> None:
-        """Drops what left the tier or rose above the horizon, and sorts the rest."""
+        """Drops what left the tier or rose above the cutoff, and sorts the rest."""
         listed = self._listed
         if self._arrivals:
             listed = np.sort(np.concatenate((listed, *self._arrivals)))
-            listed = listed[run_starts(listed[1:] == listed[:-1])]  # quicker than np.unique
+            listed = listed[run_starts(listed[1:] == listed[:-1])]  # np.unique is far slower
             self._arrivals = []
         self._listed = self._lowest(listed[self._eligible(listed)], length)
         self._listed = self._listed[self._rank(self._listed).argsort(kind="stable")]
 
     def _refill(self, length: int) -> None:
-        self._horizon = np.inf
+        self._cutoff = np.inf
         listed = np.empty(0, np.intp)
-        for part in self._index.stretches():
-            found = self._eligible(part).nonzero()[0] + part.start
+        for rows in self._index.slices():
+            found = self._eligible(rows).nonzero()[0] + rows.start
             listed = self._lowest(np.concatenate((listed, found)), length)
         self._listed = listed[self._rank(listed).argsort()]
 
-    def _eligible(self, slots: Array | slice) -> Array:
-        low = self._rank(slots) <= self._horizon
-        eligible: Array = low & self._member(slots) & self._index.alive(slots)
+    def _eligible(self, slots: Rows) -> Mask:
+        low = self._rank(slots) <= self._cutoff
+        eligible: Mask = low & self._member(slots) & self._index.alive(slots)
         return eligible
 
-    def _lowest(self, slots: Array, length: int) -> Array:
+    def _lowest(self, slots: Slots, length: int) -> Slots:
+        """At most this many. If that leaves any out, the cutoff falls to the highest one kept."""
         if len(slots) > length:
             slots = slots[self._rank(slots).argpartition(length - 1)[:length]]
-            self._horizon = self._rank(slots[-1:]).item()
+            self._cutoff = self._rank(slots[-1:]).item()
         return slots

@@ -1,136 +1,158 @@
-"""Writes blocks behind the puts that brought them, dealing them over the drives in turn."""
+"""Writes blocks to flash after their put has been answered, spreading them over the drives.
+
+The queue is taken in *rounds* of a few megabytes for each drive. A round ends once its writes have
+been started, so several rounds can be under way on the drives.
+"""
 
 import asyncio
 from array import array
 from collections import Counter
-from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Offsets, Sizes, batches, total
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.transfers import in_writing_order
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.reclaimer import Reclaimer
-from kvstore_server.flash.stripe import QUEUED, SKIPPED, Stripe
-from kvstore_server.ram import Ram
+from kvstore_server.flash.stripe import Stripe
+from kvstore_server.index import RecordNumbers, Slots
+from kvstore_server.ram import Allocator
 from kvstore_server.space import LARGE_BYTES, footprints
-from kvstore_server.waiting import Signal, Tasks
+from kvstore_server.waiting import Clock, Signal, Tasks
 
-_LINGER_S = 0.05  # how long a trickle waits to become one large write
+_GATHER_S = 0.05  # how long a few blocks wait for others, to make one large write
+_GATHER_BYTES = 2 << 20  # for each drive; with this much queued, they wait no longer
 _ROUND_BYTES = 8 << 20  # for each drive
-_PLENTY_BYTES = 2 << 20  # for each drive
-_PACK_BYTES = 64 << 10  # the stripe unit of small blocks
+_PACK_BYTES = 64 << 10  # small blocks go to one drive until they make this much
 _WRITES_A_DRIVE = 3
-_MOST_ATTEMPTS = 64
+_MAX_ATTEMPTS = 64  # to make room for a block, before it is skipped
+_REWRITE = -1  # in place of a round's position in the queue, and ahead of them all
 
 
 class Flusher:
-    """A queued block is held, so it stays in RAM until it has been written."""
-
-    def __init__(self, stripe: Stripe, loader: Loader, ram: Ram, tasks: Tasks) -> None:
-        self.unwritten_bytes = 0
-        self.has_skipped = False
-        self.changed = Signal()
-        self._stripe, self._index, self._ram, self._tasks = stripe, stripe.index, ram, tasks
-        self._reclaimer = Reclaimer(stripe, loader, ram, tasks, self.changed)
-        self._queue = array("i")
+    def __init__(
+        self, stripe: Stripe, loader: Loader, allocator: Allocator, tasks: Tasks, clock: Clock
+    ) -> None:
+        self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
+        self._allocator, self._arena, self._tasks = allocator, allocator.arena, tasks
+        self._changed = Signal()
+        self._reclaimer = Reclaimer(stripe, loader, self._arena, tasks, self._changed, clock)
+        self._queue = array("i")  # of slots
         self._rewrites = array("i")  # these go first, as any flush may be waiting for them
-        self._taken = 0  # blocks ever taken from the queue
-        self._unfinished: Counter[int] = Counter()  # work in hand, by `_taken` when it began
-        self._flushes = 0
-        self._turn = 0
+        self._position = 0  # how many blocks have ever been taken from the queue
+        # The rounds and writes under way, counted by the position at which their round began.
+        self._unfinished: Counter[int] = Counter()
+        self._waiting_flushes = 0
+        self._next_drive = 0
+        self._may_have_skipped = False  # spares each flush a scan of the index
 
-    def write(self, slots: Array) -> None:
-        self._enqueue(self._queue, slots)
+    def write(self, slots: Slots) -> None:
+        """Queues those of these distinct, live blocks that are neither on flash nor queued."""
+        states = self._states
+        if len(slots := slots[~(states.on_flash(slots) | states.queued(slots))]):
+            states.queue(slots)
+            self._append(self._queue, slots)
 
-    def rewrite(self, slots: Array) -> None:
-        """Queues blocks whose write or drive has failed."""
-        self._enqueue(self._rewrites, slots)
+    def rewrite(self, slots: Slots) -> None:
+        """Queues blocks that are in RAM, and whose drive has failed."""
+        self._states.queue(slots)
+        self._append(self._rewrites, slots)
 
-    async def drain(self, deadline: float | None) -> bool:
-        """Waits until all that is queued now has been written or skipped."""
-        mark = self._taken + len(self._queue)
-        self._flushes += 1
-        self.changed.notify()
+    def skipped(self) -> Slots:
+        """The live blocks that no drive could take."""
+        if not self._may_have_skipped:
+            return np.empty(0, np.intp)
+        index = self._index
+        skipped = index.where(lambda rows: self._states.skipped(rows) & index.alive(rows))
+        self._may_have_skipped = len(skipped) > 0
+        return skipped
+
+    async def catch_up(self, timeout_s: float | None = None) -> bool:
+        """Waits until all that is queued now has been written or skipped. False on a timeout."""
+        end = self._position + len(self._queue)
+        self._waiting_flushes += 1
+        self._changed.notify()
         try:
-            return bool(await self.changed.until(lambda: self._reached(mark), deadline))
+            return bool(await self._changed.until(lambda: self._reached(end), timeout_s=timeout_s))
         finally:
-            self._flushes -= 1
+            self._waiting_flushes -= 1
 
     async def run(self) -> None:
-        plenty = min(_PLENTY_BYTES * len(self._stripe.drives), self._ram.space.size // 8)
+        enough_bytes = min(_GATHER_BYTES * len(self._stripe.drives), self._arena.size // 8)
+        enough_blocks = min(MAX_KEYS, self._index.max_blocks // 4)
         while True:
-            await self.changed.until(lambda: self._queue or self._rewrites)
-            await self.changed.until(
+            await self._changed.until(lambda: self._queue or self._rewrites)
+            await self._changed.until(
                 lambda: (
-                    self._flushes
-                    or self._ram.starved
-                    or self.unwritten_bytes >= plenty
-                    or len(self._queue) >= min(MAX_KEYS, self._index.max_blocks // 4)
+                    self._waiting_flushes
+                    or self._allocator.starved
+                    or self._states.queued_bytes >= enough_bytes
+                    or len(self._queue) >= enough_blocks
                 ),
-                monotonic() + _LINGER_S,
+                timeout_s=_GATHER_S,
             )
             await self._write_round()
 
-    def _enqueue(self, queue: "array[int]", slots: Array) -> None:
-        if len(slots):
-            self._index.flash[slots] = QUEUED
-            self._index.hold(slots)
-            self.unwritten_bytes += total(footprints(self._index.size[slots]))
-            queue.frombytes(slots.astype(np.intc).tobytes())
-            self.changed.notify()
+    def _append(self, queue: "array[int]", slots: Slots) -> None:
+        queue.frombytes(slots.astype(np.intc).tobytes())
+        self._changed.notify()
 
-    def _reached(self, mark: int) -> bool:
-        earlier = any(ticket < mark for ticket in self._unfinished)
-        return self._taken >= mark and not earlier and not self._rewrites
+    def _reached(self, end: int) -> bool:
+        earlier_work = any(position < end for position in self._unfinished)
+        return self._position >= end and not earlier_work and not self._rewrites
 
     async def _write_round(self) -> None:
-        index, again = self._index, bool(self._rewrites)
-        queue, ticket = (self._rewrites, -1) if again else (self._queue, self._taken)
+        index = self._index
+        position = _REWRITE if self._rewrites else self._position
+        queue = self._rewrites or self._queue
         slots = np.array(queue[:MAX_KEYS], np.intp)
-        # A small drive must not have to evict much of itself at once.
+        # A round is at most 1/64 of the drives, so that making room for it evicts little at once.
         limit = sum(min(_ROUND_BYTES, drive.size // 64) for drive in self._stripe.drives)
         slots = slots[next(batches(index.size[slots], limit))]
         del queue[: len(slots)]
-        self._taken += 0 if again else len(slots)
-        self._unfinished[ticket] += 1
+        self._position += 0 if position == _REWRITE else len(slots)
+        self._unfinished[position] += 1
 
-        self._finish(slots[~index.alive(slots)])
-        slots = slots[index.alive(slots)]
+        alive = index.alive(slots)
+        self._states.skip(slots[~alive])
+        slots = slots[alive]
         sizes = index.size[slots]
         if len(slots) and (drives := self._candidates(int(sizes.min()))):
             self._reclaimer.prepare(drives, total(footprints(sizes)))
-            await self._deal(slots, drives, ticket)
+            await self._spread(slots, drives, position)
         else:
             self._skip(slots)
-        self._end(ticket)
+        self._finished(position)
 
-    async def _deal(self, slots: Array, drives: list[Drive], ticket: int) -> None:
+    async def _spread(self, slots: Slots, drives: list[Drive], position: int) -> None:
+        """Gives each large block, or pack of small ones, to the next drive in turn."""
         sizes = self._index.size[slots]
-        turns = (np.where(sizes >= LARGE_BYTES, _PACK_BYTES, sizes).cumsum() - 1) // _PACK_BYTES
-        first, self._turn = self._turn, self._turn + int(turns[-1]) + 1
-        for step in range(min(len(drives), int(turns[-1]) + 1)):
-            drive, mine = drives[(first + step) % len(drives)], slots[turns % len(drives) == step]
-            for which in in_writing_order(self._index.size[mine]):
-                await self._place(mine[which], drive, ticket)
+        packs = (np.where(sizes >= LARGE_BYTES, _PACK_BYTES, sizes).cumsum() - 1) // _PACK_BYTES
+        first, count = self._next_drive, int(packs[-1]) + 1
+        self._next_drive += count
+        for step in range(min(len(drives), count)):
+            drive, share = drives[(first + step) % len(drives)], slots[packs % len(drives) == step]
+            for which in in_writing_order(self._index.size[share]):
+                await self._place(share[which], drive, position)
 
-    async def _place(self, slots: Array, preferred: Drive, ticket: int) -> None:
+    async def _place(self, slots: Slots, preferred: Drive, position: int) -> None:
+        """Starts writes for all these blocks, making room as needed, or else skips them."""
         attempt = 0
         while len(slots):
             lengths = footprints(self._index.size[slots])
             drives = self._candidates(length := int(lengths[0]))
             drives.sort(key=lambda drive: (drive is not preferred, -drive.space.free))
-            if count := await self._start_write(drives, slots, lengths, ticket):
+            if count := await self._start_write(drives, slots, lengths, position):
                 slots, attempt = slots[count:], 0
                 continue
             ready = [drive for drive in drives if drive.writable and drive.could_take(length)]
-            if drives and not ready:
-                await asyncio.sleep(_LINGER_S)
+            if drives and not ready:  # they are stalled, and will either answer or be taken out
+                await asyncio.sleep(_GATHER_S)
             elif (
                 ready
-                and attempt < _MOST_ATTEMPTS
+                and attempt < _MAX_ATTEMPTS
                 and await self._reclaimer.make_room(ready, length, attempt)
             ):
                 attempt += 1
@@ -142,7 +164,7 @@ class Flusher:
         return [drive for drive in self._stripe.drives if drive.could_take(length)]
 
     async def _start_write(
-        self, drives: list[Drive], slots: Array, lengths: Array, ticket: int
+        self, drives: list[Drive], slots: Slots, lengths: Sizes, position: int
     ) -> int:
         """Starts to write some leading blocks to the first drive with room. Returns how many."""
         for drive in drives:
@@ -152,46 +174,40 @@ class Flusher:
             if drive.writable and len(offsets := drive.allocate(lengths[: drive.records.free])):
                 numbers = drive.records.take(len(offsets))
                 drive.writes += 1
-                self._unfinished[ticket] += 1
+                self._unfinished[position] += 1
                 self._tasks.start(
-                    self._write(drive, slots[: len(offsets)], offsets, numbers, ticket)
+                    self._write(drive, slots[: len(offsets)], offsets, numbers, position)
                 )
                 return len(offsets)
         return 0
 
     async def _until_not_busy(self, drive: Drive) -> None:
+        # Nothing notifies us when a drive stalls, so look again now and then.
         while drive.writes >= _WRITES_A_DRIVE and drive.responsive:
-            await self.changed.until(
-                lambda: drive.writes < _WRITES_A_DRIVE, monotonic() + STALLED_S / 4
+            await self._changed.until(
+                lambda: drive.writes < _WRITES_A_DRIVE, timeout_s=STALLED_S / 4
             )
 
     async def _write(
-        self, drive: Drive, slots: Array, offsets: Array, numbers: Array, ticket: int
+        self, drive: Drive, slots: Slots, offsets: Offsets, numbers: RecordNumbers, position: int
     ) -> None:
         index = self._index
-        sizes = index.size[slots]
-        seals = await drive.write(self._ram.memory, index.ram[slots], offsets, sizes)
+        seals = await drive.write(self._arena.memory, index.ram[slots], offsets, index.size[slots])
         if seals is not None:
             self._stripe.written(drive, slots, offsets, seals, numbers)
         else:
             drive.records.give(numbers)
-            self.rewrite(slots[index.alive(slots)])
-        self._finish(slots)
-        self._end(ticket)
+            self._append(self._rewrites, slots)  # they stay queued
+        self._finished(position)
         if drive.commit_is_due:
             await drive.commit()
         drive.writes -= 1
-        self.changed.notify()
+        self._changed.notify()
 
-    def _skip(self, slots: Array) -> None:
-        self._index.flash[slots] = SKIPPED
-        self.has_skipped |= len(slots) > 0
-        self._finish(slots)
+    def _skip(self, slots: Slots) -> None:
+        self._may_have_skipped |= len(slots) > 0
+        self._states.skip(slots)
 
-    def _finish(self, slots: Array) -> None:
-        self.unwritten_bytes -= total(footprints(self._index.size[slots]))
-        self._index.release(slots)
-
-    def _end(self, ticket: int) -> None:
-        self._unfinished -= Counter([ticket])
-        self.changed.notify()
+    def _finished(self, position: int) -> None:
+        self._unfinished -= Counter([position])  # which drops a count that reaches 0
+        self._changed.notify()

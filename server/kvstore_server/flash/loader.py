@@ -1,67 +1,77 @@
-"""Brings blocks from flash into RAM. Readers of one block share one read."""
+"""Brings blocks from flash into RAM.
+
+A *load* is one read of some blocks from one drive. All who want a block share its load. It takes
+RAM only when its turn on the drive comes, so a long queue or a slow drive ties up none.
+"""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, batches, total
+from kvstore.arrays import Positions, Seconds, batches, total
+from kvstore_server.blocks.states import Hold
 from kvstore_server.flash import read_order
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES
-from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue
+from kvstore_server.flash.read_order import BACKGROUND, URGENT, QueuedRead, ReadQueue
 from kvstore_server.flash.stripe import Stripe
-from kvstore_server.ram import Ram
+from kvstore_server.index import Slots
+from kvstore_server.ram import Allocator, Reservation
 from kvstore_server.space import LARGE_BYTES
-from kvstore_server.waiting import Tasks
+from kvstore_server.waiting import Clock, Tasks
 
-_JOB_BYTES = 8 << 20
-_JOB_S = 0.005  # on a slow drive jobs are smaller, since one that has begun cannot be passed
-_JOB_BLOCKS = 512  # so that a batch of small reads is shared between threads
+_LOAD_BYTES = 8 << 20
+_LOAD_S = 0.005  # on a slow drive loads are smaller, since none can overtake one that has begun
+_LOAD_BLOCKS = 512  # so that a batch of small blocks is shared between the drive's threads
 
 
 @dataclass(eq=False)
-class _Load(Entry):
+class _Load(QueuedRead):
     """Its due time is the earliest of its readers', and its deadline the latest."""
 
-    turn: asyncio.Future[bool] = field(default_factory=asyncio.Future)  # False: too late
+    drive: Drive
+    hold: Hold
+    reservation: Reservation | None  # if it was given its RAM ahead of its turn
+    turn: asyncio.Future[bool] = field(default_factory=asyncio.Future)  # False: it is too late
     task: asyncio.Task[None] = field(init=False)
-
-    def wanted(self) -> bool:
-        return monotonic() < self.deadline
 
 
 class Loader:
-    """A load takes RAM only when its turn comes, so a long queue or a slow drive holds none."""
-
-    def __init__(self, stripe: Stripe, ram: Ram, tasks: Tasks) -> None:
-        self.on_read: Callable[[Array, int], None] = lambda slots, count: None
-        self._stripe, self._index, self._ram, self._tasks = stripe, stripe.index, ram, tasks
-        self._job_bytes = min(_JOB_BYTES, ram.space.size // 16)
-        self._loads: dict[int, _Load] = {}  # by slot, while in flight
+    def __init__(self, stripe: Stripe, allocator: Allocator, tasks: Tasks, clock: Clock) -> None:
+        self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
+        self._allocator, self._arena = allocator, allocator.arena
+        self._tasks, self._clock = tasks, clock
+        self._load_bytes = min(_LOAD_BYTES, self._arena.size // 16)
+        self._loads: dict[int, _Load] = {}  # by slot, until they end
         self._queues = {drive: ReadQueue[_Load]() for drive in stripe.drives}
-        self._background = True
+        self._background_allowed = True
+        self._read_bytes: Counter[int] = Counter()
 
     @property
     def queued_reads(self) -> int:
         return sum(len(queue.waiting) + len(queue.running) for queue in self._queues.values())
 
-    def forecast(self, slots: Array, client: bytes, deadline: float) -> tuple[Array, float]:
-        """The seconds until each block would be in RAM if it were read now, and the due time."""
+    def take_read_bytes(self) -> Counter[int]:
+        """The bytes of the loads that have begun since the last call, by model."""
+        read_bytes, self._read_bytes = self._read_bytes, Counter()
+        return read_bytes
+
+    def forecast(self, slots: Slots, client: bytes, deadline: float) -> tuple[Seconds, float]:
+        """The seconds until each block would be in RAM, and the due time to `load` them with."""
         seconds = np.zeros(len(slots))
-        cold = (self._index.ram.take(slots) < 0).nonzero()[0]
+        cold = (~self._states.in_ram(slots)).nonzero()[0]
         if not len(cold):
-            return seconds, 0.0
-        now, slots = monotonic(), slots[cold]
+            return seconds, URGENT
+        slots = slots[cold]
         sizes = self._index.size[slots]
-        if self._loads:  # what is on its way counts among the reads that are ahead
+        if self._loads:  # a block that is on its way is counted below, among the bytes ahead
             sizes *= [
                 s not in self._loads or self._loads[s].due == BACKGROUND for s in slots.tolist()
             ]
-        # A stalled drive costs only its own blocks.
+        # A stalled drive is left out, or its blocks would have the whole get cut as too late.
         shares = [(d, which) for d, which in self._stripe.by_drive(slots) if d.responsive]
         backlog_s = 0.0
         for drive, which in shares:
@@ -69,107 +79,144 @@ class Loader:
             backlog_s = max(
                 backlog_s, self._queues[drive].bytes_for(client) / drive.read_bytes_per_s
             )
-        due = read_order.due_time(now, seconds.max(), backlog_s, deadline)
+        due = read_order.due_time(self._clock(), seconds.max(), backlog_s, deadline)
         for drive, which in shares:
             seconds[cold[which]] += self._queues[drive].bytes_before(due) / drive.read_bytes_per_s
         return seconds, due
 
-    def prefetch(self, slots: Array, deadline: float) -> None:
-        """Loads the leading blocks when the drives have time, up to half of RAM in all."""
-        index = self._index
-        if not np.count_nonzero(cold := index.ram.take(slots) < 0):
-            return
-        queued = sum(queue.bytes_before(BACKGROUND) for queue in self._queues.values())
-        # Any more would only push the leading blocks out again.
-        fits = index.size[slots].cumsum() <= self._ram.space.size // 2 - queued
-        if len(slots := slots[cold & fits]) and not self._ram.starved:
-            self.load(slots, deadline, BACKGROUND)
-
     def load(
-        self, slots: Array, deadline: float, due: float = 0.0, client: bytes = b""
+        self, slots: Slots, deadline: float, due: float, client: bytes = b""
     ) -> dict[asyncio.Task[None], list[int]]:
         """Starts to load blocks that are not in RAM. Returns the positions that each task serves.
 
         When its task ends, a block is in RAM unless it could not be read in time.
         """
-        listed = slots.tolist()
-        new = np.array([s for s in dict.fromkeys(listed) if s not in self._loads], np.intp)
-        # Leading blocks first, across all the drives.
-        for drive, which in sorted(self._jobs(new), key=lambda job: job[1][0]):
-            load = _Load(total(self._index.size[new[which]]), client, due, deadline)
-            self._index.hold(new[which])
-            load.task = self._tasks.start(self._run(load, drive, new[which]))
-            self._loads.update(dict.fromkeys(new[which].tolist(), load))
-            self._queues[drive].waiting.append(load)
+        for drive, new in self._plan(slots):
+            self._start(drive, new, client, due, deadline)
         served = defaultdict(list)
-        for position, slot in enumerate(listed):
+        for position, slot in enumerate(slots.tolist()):
             served[self._loads[slot]].append(position)
         for load in served:
             if due < load.due:
                 load.due, load.client = due, client
             load.deadline = max(load.deadline, deadline)
-        self.tick(background=self._background)
+        self._dispatch_all()
         return {load.task: positions for load, positions in served.items()}
 
+    def load_if_room(self, slots: Slots, deadline: float) -> list[asyncio.Task[None]]:
+        """Starts to load the blocks that RAM has room for now. These tasks wait only for a drive.
+
+        It leaves out blocks that another load is bringing, since that one may be waiting for RAM.
+        """
+        tasks = []
+        for drive, new in self._plan(slots):
+            if reservation := self._allocator.try_reserve(self._index.size[new]):
+                tasks.append(self._start(drive, new, b"", URGENT, deadline, reservation))
+        self._dispatch_all()
+        return tasks
+
+    def prefetch(self, slots: Slots, deadline: float) -> None:
+        """Loads the leading blocks when the drives have time."""
+        if (in_ram := self._states.in_ram(slots)).all() or self._allocator.starved:
+            return
+        queued = sum(queue.bytes_before(BACKGROUND) for queue in self._queues.values())
+        # Beyond half of RAM, the later blocks would only push the leading ones out again.
+        fits = self._index.size[slots].cumsum() <= self._arena.size // 2 - queued
+        self.load(slots[~in_ram & fits], deadline, BACKGROUND)
+
     def tick(self, *, background: bool) -> None:
-        """`background` says whether loads that nobody waits for may begin."""
-        self._background = background
+        """Drops loads that have become late. `background` says whether prefetches may begin."""
+        self._background_allowed = background
+        self._dispatch_all()
+
+    def _plan(self, slots: Slots) -> list[tuple[Drive, Slots]]:
+        """Cuts the blocks that have no load yet into loads, with the leading blocks first."""
+        distinct = dict.fromkeys(slots.tolist())
+        new = np.array([slot for slot in distinct if slot not in self._loads], np.intp)
+        in_order = sorted(self._cut(new), key=lambda load: load[1][0])
+        return [(drive, new[which]) for drive, which in in_order]
+
+    def _cut(self, slots: Slots) -> Iterator[tuple[Drive, Positions]]:
+        sizes, locations = self._index.size[slots], self._index.flash[slots]
+        for drive, here in self._stripe.by_drive(slots):
+            limit = max(int(drive.read_bytes_per_s * _LOAD_S), 2 * MIN_METERED_BYTES)
+            limit = min(limit, self._load_bytes)
+            small = here[sizes[here] < LARGE_BYTES]  # sorted, so that neighbours share a read
+            for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
+                for part in batches(sizes[which].clip(min=limit // _LOAD_BLOCKS), limit):
+                    yield drive, which[part]
+
+    def _start(
+        self,
+        drive: Drive,
+        slots: Slots,
+        client: bytes,
+        due: float,
+        deadline: float,
+        reservation: Reservation | None = None,
+    ) -> asyncio.Task[None]:
+        size, hold = total(self._index.size[slots]), self._states.hold(slots)
+        load = _Load(size, client, due, deadline, drive, hold, reservation)
+        load.task = self._tasks.start(self._run(load))
+        self._loads.update(dict.fromkeys(slots.tolist(), load))
+        self._queues[drive].waiting.append(load)
+        return load.task
+
+    def _dispatch_all(self) -> None:
         for drive in self._queues:
             self._dispatch(drive)
 
     def _dispatch(self, drive: Drive) -> None:
         queue, rate = self._queues[drive], drive.read_bytes_per_s
-        for late in queue.drop_late(monotonic(), rate):
+        for late in queue.drop_late(self._clock(), rate):
             _give_turn(late, False)
-        while load := queue.begin_next(rate, background=self._background or bool(drive.fault)):
+        # A failed drive's prefetches always go, since they then end and release their blocks.
+        background = self._background_allowed or bool(drive.fault)
+        while load := queue.begin_next(rate, background=background):
             _give_turn(load, True)
 
-    def _jobs(self, slots: Array) -> Iterator[tuple[Drive, Array]]:
-        sizes, locations = self._index.size[slots], self._index.flash[slots]
-        for drive, here in self._stripe.by_drive(slots):
-            limit = min(
-                self._job_bytes, max(int(drive.read_bytes_per_s * _JOB_S), 2 * MIN_METERED_BYTES)
-            )
-            small = here[sizes[here] < LARGE_BYTES]
-            for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
-                for part in batches(sizes[which].clip(min=limit // _JOB_BLOCKS), limit):
-                    yield drive, which[part]
-
-    async def _run(self, load: _Load, drive: Drive, slots: Array) -> None:
+    async def _run(self, load: _Load) -> None:
+        slots = load.hold.slots
         try:
             if await load.turn:
-                self.on_read(slots, load.size)
-                # A reader with a later deadline may join just as a try is given up.
-                while load.wanted() and not drive.fault and not await self._try(load, drive, slots):
+                self._read_bytes[self._index.models(slots[:1]).item()] += load.size
+                # A reader with a later deadline may join just as a try is given up for lateness.
+                while self._wanted(load) and not load.drive.fault and not await self._try(load):
                     pass
         finally:
             for slot in slots.tolist():
                 del self._loads[slot]
-            self._index.release(slots)
-            self._queues[drive].end(load)
-            self._dispatch(drive)
+            if load.reservation:
+                load.reservation.release()
+            load.hold.release()
+            self._queues[load.drive].end(load)
+            self._dispatch(load.drive)
 
-    async def _try(self, load: _Load, drive: Drive, slots: Array) -> bool:
-        index, ram = self._index, self._ram
+    def _wanted(self, load: _Load) -> bool:
+        return self._clock() < load.deadline
+
+    async def _try(self, load: _Load) -> bool:
+        """False if the read did not take place. Blocks that cannot be read are removed."""
+        index, drive, slots = self._index, load.drive, load.hold.slots
         sizes = index.size[slots]
-        if sizes[0] > ram.space.size:  # stored when the node had more RAM
-            index.remove(slots[index.alive(slots)])
+        if sizes[0] > self._arena.size:  # it was stored when the node had more RAM
+            self._states.remove(slots[index.alive(slots)])
             return True
-        if not (reservation := await ram.reserve(sizes, load.deadline)):
+        if not load.reservation:
+            load.reservation = await self._allocator.reserve(sizes, load.deadline - self._clock())
+        if not (reservation := load.reservation):
             return False
-        try:
-            blocks = index.flash[slots] - drive.base, sizes, self._stripe.seals[slots]
-            good = await drive.read(ram.memory, reservation.offsets, *blocks, load.wanted)
-            if good is None:
-                return False
-            ram.settle(reservation, good.nonzero()[0], slots[good])
-            if not good.all():
-                index.remove(slots[~good & index.alive(slots)])
-            return True
-        finally:
-            ram.cancel(reservation)
+        on_drive = index.flash[slots] - drive.base, sizes, self._stripe.seals[slots]
+        good = await drive.read(
+            self._arena.memory, reservation.offsets, *on_drive, lambda: self._wanted(load)
+        )
+        if good is None:
+            return False
+        reservation.assign(good.nonzero()[0], slots[good])
+        self._states.remove(slots[~good & index.alive(slots)])
+        return True
 
 
 def _give_turn(load: _Load, go: bool) -> None:
-    if not load.turn.done():  # it is cancelled when the node stops
+    if not load.turn.done():  # it has been cancelled if the node is stopping
         load.turn.set_result(go)

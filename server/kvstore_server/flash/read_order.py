@@ -1,10 +1,12 @@
 """The order of a drive's reads.
 
-Each read is due at a point in virtual time, and the earliest goes first. That point starts at the
-read's arrival, so whatever waits long enough comes first and nothing starves. It is put back by
-what the read will take, so short prompts pass long ones; time and staging memory both grow with
-its bytes. It is also put back by what its client already has waiting, which shares the drive
-fairly. It is never so late that waiting for it would break the read's deadline.
+Each read is given a *due time*, and the earliest goes first. That is no promise, only a place in
+the queue. It is the read's arrival, so that whatever waits long enough comes first, put off by:
+
+- a multiple of the read's own length, so that short prompts overtake long ones;
+- what its client already has waiting, so that clients share the drive fairly.
+
+It is never so late that waiting for it would break the read's deadline.
 """
 
 import math
@@ -12,67 +14,69 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 SIZE_WEIGHT = 4.0
+URGENT = 0.0  # a due time ahead of all others
 BACKGROUND = math.inf  # the due time of work that nobody is waiting for
 
-_MOST_RUNNING = 6
-_RUNNING_S = 0.015  # what has begun cannot be passed, so begin only enough to keep the drive busy
+# A read that has begun cannot be overtaken, so begin only enough to keep the drive busy: two, and
+# more while those running would take less than _RUNNING_S.
+_MAX_RUNNING = 6
+_RUNNING_S = 0.015
 
 
 def due_time(now: float, transfer_s: float, client_backlog_s: float, deadline: float) -> float:
-    patient = now + SIZE_WEIGHT * transfer_s + client_backlog_s
-    return min(patient, max(deadline - 2 * transfer_s, now))
+    fair = now + SIZE_WEIGHT * transfer_s + client_backlog_s
+    return min(fair, max(deadline - 2 * transfer_s, now))
 
 
 @dataclass(eq=False)
-class Entry:
+class QueuedRead:
     size: int
     client: bytes
     due: float
     deadline: float
 
 
-E = TypeVar("E", bound=Entry)
+R = TypeVar("R", bound=QueuedRead)
 
 
-class ReadQueue(Generic[E]):
-    """One drive's reads. The deadline cut keeps it to what the drive can do in time."""
+class ReadQueue(Generic[R]):
+    """One drive's reads. It stays short, as admission cuts whatever could not be read in time."""
 
     def __init__(self) -> None:
-        self.waiting: list[E] = []
-        self.running: list[E] = []
+        self.waiting: list[R] = []
+        self.running: list[R] = []
 
     def bytes_before(self, due: float) -> int:
-        waiting = sum(entry.size for entry in self.waiting if entry.due <= due)
+        """What the drive has yet to read before a read with this due time."""
+        waiting = sum(read.size for read in self.waiting if read.due <= due)
         return waiting + self._running_bytes() // 2  # on average, half is still to come
 
     def bytes_for(self, client: bytes) -> int:
-        return sum(e.size for e in self.waiting if e.client == client and e.due < BACKGROUND)
+        return sum(r.size for r in self.waiting if r.client == client and r.due < BACKGROUND)
 
-    def drop_late(self, now: float, bytes_per_s: float) -> list[E]:
+    def drop_late(self, now: float, bytes_per_s: float) -> list[R]:
         """Takes out the reads that would be late even if they came next."""
         start = now + self._running_bytes() / 2 / bytes_per_s
-        late = [e for e in self.waiting if start + e.size / bytes_per_s > e.deadline]
+        late = [read for read in self.waiting if start + read.size / bytes_per_s > read.deadline]
         if late:
             gone = set(late)
-            self.waiting = [entry for entry in self.waiting if entry not in gone]
+            self.waiting = [read for read in self.waiting if read not in gone]
         return late
 
-    def begin_next(self, bytes_per_s: float, *, background: bool) -> E | None:
-        running_s = self._running_bytes() / bytes_per_s
-        if not self.waiting or len(self.running) >= (
-            2 if running_s > _RUNNING_S else _MOST_RUNNING
-        ):
+    def begin_next(self, bytes_per_s: float, *, background: bool) -> R | None:
+        busy = self._running_bytes() / bytes_per_s > _RUNNING_S
+        if not self.waiting or len(self.running) >= (2 if busy else _MAX_RUNNING):
             return None
-        entry = min(self.waiting, key=lambda entry: entry.due)
-        if entry.due == BACKGROUND and not background:
+        read = min(self.waiting, key=lambda read: read.due)
+        if read.due == BACKGROUND and not background:
             return None
-        self.waiting.remove(entry)
-        self.running.append(entry)
-        return entry
+        self.waiting.remove(read)
+        self.running.append(read)
+        return read
 
-    def end(self, entry: E) -> None:
-        if entry in self.running:
-            self.running.remove(entry)
+    def end(self, read: R) -> None:
+        if read in self.running:
+            self.running.remove(read)
 
     def _running_bytes(self) -> int:
-        return sum(entry.size for entry in self.running)
+        return sum(read.size for read in self.running)

@@ -1,93 +1,109 @@
-"""Makes room on the drives.
+"""Makes room on the drives, for the flusher.
 
-The policy's victims leave holes, which new writes fill, so live data normally stays where it is.
-Only when the holes are too small is a window cleared. Its best blocks are moved, as far as an
-allowance goes, and the others are evicted.
+Evicted blocks leave holes, which new writes fill, so live data normally stays where it is. Only
+when the holes are too small is a window of the drive *compacted*: its best blocks are moved, and
+the others are evicted. Moves wear the drive, so they come out of an allowance that new writes earn.
+
+The flusher waits for all of this, while its queued blocks may be filling RAM. So nothing here may
+wait for room in RAM: only the flusher could make it.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import monotonic
 
 import numpy as np
 
-from kvstore.arrays import Array, round_up, total
+from kvstore.arrays import Array, Offsets, round_up, total
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.transfers import in_writing_order
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
-from kvstore_server.ram import Ram
+from kvstore_server.index import Slots
+from kvstore_server.ram import Arena
 from kvstore_server.space import PAGE, footprints
-from kvstore_server.waiting import Signal, Tasks
+from kvstore_server.waiting import Clock, Signal, Tasks
 
-_MOVES_A_BYTE = 0.12
-_RESERVE = 1 / 64  # of the drives is evicted ahead of need, so that writes seldom wait for a sync
-_MOST_RESERVE_BYTES = 256 << 20  # for each drive
-_SCATTERED = 1 / 12  # with this much free, more eviction is not the cure
-_EVICTING_ATTEMPTS = 12
-_MOST_WINDOW_BYTES = 16 << 20  # unless a block needs more
-_MOST_STEP_BYTES = 64 << 20
-_LOAD_PATIENCE_S = 2.0
+_MOVES_A_BYTE = 0.12  # the bytes of allowance that each new byte earns
+# Freed space is usable only after a commit. So that writes need not wait, this much is freed early.
+_AHEAD_SHARE = 1 / 64
+_MAX_AHEAD_BYTES = 256 << 20  # for each drive
+_FRAGMENTED_SHARE = 1 / 12  # if this much is free and no hole fits, compact instead of evicting
+_EVICTING_ATTEMPTS = 12  # and also once this many evictions have made no hole that fits
+_MAX_WINDOW_BYTES = 16 << 20  # unless a block needs more
+_MAX_RESIZE_BYTES = 64 << 20  # that go between the index file and the data file in one step
+_LOAD_TIMEOUT_S = 2.0
 
-_BLOCKS_WEIGHED = 1 << 15
-_COLDEST_COST = 0.25  # of a byte; the hottest costs 1 more
+_BLOCKS_WEIGHED = 1 << 15  # in the choice of a window
+_COLDEST_COST = 0.25  # of a byte in a window, at the lowest rank; the highest costs 1 more
 
 
 class Reclaimer:
     def __init__(
-        self, stripe: Stripe, loader: Loader, ram: Ram, tasks: Tasks, writes_changed: Signal
+        self,
+        stripe: Stripe,
+        loader: Loader,
+        arena: Arena,
+        tasks: Tasks,
+        writes_changed: Signal,
+        clock: Clock,
     ) -> None:
-        self._stripe, self._index, self._loader = stripe, stripe.index, loader
-        self._ram, self._tasks, self._writes_changed = ram, tasks, writes_changed
-        self._most_move_bytes = min(ram.space.size // 4, 256 << 20)
-        self._most_allowance_bytes = sum(drive.size for drive in stripe.drives) / 16
-        self._allowance_bytes = self._most_allowance_bytes / 4
+        self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
+        self._loader, self._arena, self._tasks = loader, arena, tasks
+        self._writes_changed, self._clock = writes_changed, clock
+        self._max_move_bytes = min(arena.size // 4, 256 << 20)  # moves go through RAM
+        self._max_allowance_bytes = sum(drive.size for drive in stripe.drives) / 16
+        self._allowance_bytes = self._max_allowance_bytes / 4
 
     def prepare(self, drives: list[Drive], count_bytes: int) -> None:
-        """Call before writing this many new bytes."""
+        """Call before writing this many new bytes. It evicts for them, and a little ahead."""
         earned = _MOVES_A_BYTE * round_up(count_bytes, PAGE)
-        self._allowance_bytes = min(self._allowance_bytes + earned, self._most_allowance_bytes)
-        reserve = sum(min(int(d.space.size * _RESERVE), _MOST_RESERVE_BYTES) for d in drives)
-        if (short := count_bytes + reserve - _free_soon(drives)) > 0:
+        self._allowance_bytes = min(self._allowance_bytes + earned, self._max_allowance_bytes)
+        ahead = sum(min(int(d.space.size * _AHEAD_SHARE), _MAX_AHEAD_BYTES) for d in drives)
+        if (short := count_bytes + ahead - _free_after_commit(drives)) > 0:
             self._stripe.evict(short)
             for drive in drives:
                 if drive.freeing_bytes > drive.space.free // 2:
                     self._tasks.start(drive.commit())
 
     async def make_room(self, drives: list[Drive], length: int, attempt: int) -> bool:
-        """One step towards a hole of this length, gentlest first. False if none is left."""
+        """One step towards a hole of this length: commit, evict or compact. False if none helps."""
         if not attempt and any(drive.uncommitted for drive in drives):
-            return await self._commit(drives)
-        size, free = sum(drive.space.size for drive in drives), _free_soon(drives)
+            await self._commit(drives)
+            return True
+        size, free = sum(drive.space.size for drive in drives), _free_after_commit(drives)
         with_records = [drive for drive in drives if drive.records.free]
-        crowded = free < length + size * _SCATTERED and attempt <= _EVICTING_ATTEMPTS
-        step = max(length, min((size - free) // 128, _MOST_RESERVE_BYTES))
-        if (crowded or not with_records) and self._stripe.evict(step):
-            return await self._commit(drives)
+        full = free < length + size * _FRAGMENTED_SHARE and attempt <= _EVICTING_ATTEMPTS
+        step = max(length, min((size - free) // 128, _MAX_AHEAD_BYTES))
+        if (full or not with_records) and self._stripe.evict(step):
+            await self._commit(drives)
+            return True
         for drive in sorted(with_records, key=lambda drive: -drive.space.free):
-            if await self._alone(drive, partial(self._open_window, drive, length)):
+            if await self._exclusively(drive, partial(self._open_window, drive, length)):
                 return True
         return False
 
     async def fit_index(self, drive: Drive, count: int) -> None:
-        """Moves the border between the two files a step, if this many more blocks call for it."""
+        """Shifts some room between the index and data files, if `count` more blocks call for it.
+
+        The two share the drive's size. Small blocks need many records, and large ones few.
+        """
         records, space = drive.records, drive.space
-        step_bytes = min(drive.size // 128, self._most_move_bytes, _MOST_STEP_BYTES)
+        step_bytes = min(drive.size // 128, self._max_move_bytes, _MAX_RESIZE_BYTES)
         step = step_bytes // drive.record_bytes
         if records.free < count:
             limit = min(records.limit + step, drive.max_records)
             if limit > records.limit and space.used <= drive.data_bytes(limit):
-                await self._alone(drive, partial(self._grow_index, drive, limit))
+                await self._exclusively(drive, partial(self._grow_index, drive, limit))
         elif space.free < space.size // 8:
             limit = records.limit - step
             if limit >= max(2 * (drive.block_count + count), drive.min_records):
-                await self._alone(drive, partial(self._shrink_index, drive, limit))
+                await self._exclusively(drive, partial(self._shrink_index, drive, limit))
 
     async def _grow_index(self, drive: Drive, limit: int) -> bool:
         data_bytes = min(drive.data_bytes(limit), drive.space.size)
         if not drive.space.shrink(data_bytes):
-            await self._clear(drive, data_bytes, drive.space.size)
+            await self._compact(drive, data_bytes, drive.space.size)
         if done := drive.space.shrink(data_bytes) and await drive.resize(data_bytes, limit):
             drive.records.resize(limit)
         return done
@@ -100,8 +116,12 @@ class Reclaimer:
             drive.space.grow(data_bytes)
         return done
 
-    async def _alone(self, drive: Drive, work: Callable[[], Awaitable[bool]]) -> bool:
-        """Runs work while no new block goes to the drive. It does not wait for one that stalls."""
+    async def _exclusively(self, drive: Drive, work: Callable[[], Awaitable[bool]]) -> bool:
+        """Runs work while no new block goes to the drive, and returns its result.
+
+        If the drive stalls, this returns True and lets the work go on, so that the flusher can turn
+        to the other drives.
+        """
 
         async def run() -> bool:
             try:
@@ -119,88 +139,94 @@ class Reclaimer:
         return not task.done() or task.result()
 
     async def _open_window(self, drive: Drive, length: int) -> bool:
-        usual = max(length, min(drive.space.size // 64, _MOST_WINDOW_BYTES)) + drive.spare_bytes
-        for wide in round_up(usual, PAGE), round_up(length, PAGE):
-            if (start := _choose_window(self._stripe, drive, wide)) is not None:
-                await self._clear(drive, start, start + wide)
+        """Compacts a window of the usual width, or failing that one just long enough."""
+        usual = max(length, min(drive.space.size // 64, _MAX_WINDOW_BYTES)) + drive.spare_bytes
+        for width in round_up(usual, PAGE), round_up(length, PAGE):
+            if (start := _choose_window(self._stripe, drive, width)) is not None:
+                await self._compact(drive, start, start + width)
                 return True
         return False
 
-    async def _clear(self, drive: Drive, start: int, end: int) -> None:
+    async def _compact(self, drive: Drive, start: int, end: int) -> None:
+        """Empties a window, but for held blocks that could not be moved."""
         index = self._index
-        slots = self._stripe.within(drive, start, end)
-        # Pinned blocks first, as they cannot be evicted instead.
-        slots = slots[np.lexsort((-index.rank[slots], index.holds[slots] == 0))]
-        affordable = min(self._allowance_bytes, self._most_move_bytes)
-        best = slots[index.size[slots].cumsum() <= affordable]
-        index.hold(best)
-        if loads := self._loader.load(best[index.ram[best] < 0], monotonic() + _LOAD_PATIENCE_S):
-            await asyncio.wait(loads, timeout=_LOAD_PATIENCE_S)
-        for moving, offsets in self._new_places(drive, best[index.ram[best] >= 0], start, end):
-            self._allowance_bytes -= total(sizes := index.size[moving])
-            # Each block keeps its old place until its record points at the new one.
-            seals = await drive.write(self._ram.memory, index.ram[moving], offsets, sizes)
-            if seals is not None:
-                self._stripe.moved(drive, moving, offsets, seals)
-        index.release(best)
-        left = self._stripe.within(drive, start, end, among=slots)
-        index.evict(left[index.holds[left] == 0])
+        slots = self._stripe.overlapping(drive, start, end)
+        # Held blocks first, as they cannot be evicted instead. Then the highest ranks.
+        slots = slots[np.lexsort((-index.rank[slots], ~index.held(slots)))]
+        affordable = min(self._allowance_bytes, self._max_move_bytes)
+        with self._states.hold(slots[index.size[slots].cumsum() <= affordable]) as best:
+            await self._move(drive, best.slots, start, end)
+        left = self._stripe.overlapping(drive, start, end, among=slots)
+        self._states.evict(left[~index.held(left)])
         await drive.commit()
 
-    def _new_places(
-        self, drive: Drive, slots: Array, start: int, end: int
-    ) -> list[tuple[Array, Array]]:
+    async def _move(self, drive: Drive, slots: Slots, start: int, end: int) -> None:
+        """Moves held blocks out of a window, as far as there is room in RAM and on the drive."""
+        index, in_ram = self._index, self._states.in_ram
+        deadline = self._clock() + _LOAD_TIMEOUT_S
+        if loads := self._loader.load_if_room(slots[~in_ram(slots)], deadline):
+            await asyncio.wait(loads, timeout=_LOAD_TIMEOUT_S)
+        for moving, offsets in self._allocate_outside(drive, slots[in_ram(slots)], start, end):
+            self._allowance_bytes -= total(sizes := index.size[moving])
+            seals = await drive.write(self._arena.memory, index.ram[moving], offsets, sizes)
+            if seals is not None:
+                self._stripe.moved(drive, moving, offsets, seals)
+
+    def _allocate_outside(
+        self, drive: Drive, slots: Slots, start: int, end: int
+    ) -> list[tuple[Slots, Offsets]]:
         sizes, places = self._index.size[slots], []
         drive.release_spare()
-        window = drive.space.seize(start, end)
+        holes_inside = drive.space.take_window(start, end)
         for which in in_writing_order(sizes):
             if len(offsets := drive.allocate(footprints(sizes[which]), small_holes=True)):
                 places.append((slots[which[: len(offsets)]], offsets))
-        drive.space.give(*window)
+        drive.space.give(*holes_inside)
         return places
 
-    async def _commit(self, drives: list[Drive]) -> bool:
+    async def _commit(self, drives: list[Drive]) -> None:
         await asyncio.wait([self._tasks.start(d.commit()) for d in drives], timeout=STALLED_S)
-        return True
 
 
-def _free_soon(drives: list[Drive]) -> int:
+def _free_after_commit(drives: list[Drive]) -> int:
     return sum(drive.space.free + drive.freeing_bytes for drive in drives)
 
 
-def _choose_window(stripe: Stripe, drive: Drive, wide: int) -> int | None:
-    """The start of the window that costs least to clear: few and cold blocks, none of them held.
+def _choose_window(stripe: Stripe, drive: Drive, width: int) -> int | None:
+    """The start of the window that costs least to compact: few and cold blocks, none of them held.
 
-    Emptiness alone would pick the new blocks beside the last window, again and again. A drive
-    with many blocks is only searched around the policy's next victims.
+    Counting only bytes would pick the new blocks beside the last window, again and again. A drive
+    with too many blocks to weigh is searched only around those that are next to be evicted.
     """
     size = drive.space.size
-    reach = max(size * _BLOCKS_WEIGHED // max(drive.block_count, 1), 2 * wide)
+    reach = max(size * _BLOCKS_WEIGHED // max(drive.block_count, 1), 2 * width)
     victims, _ = stripe.extents(drive, stripe.on(drive, stripe.next_victims()))
     for middle in [0] if reach >= size else [*victims[::256].tolist(), size // 2]:
         low, high = max(middle - reach, 0), min(middle + reach, size)
-        if (start := _cheapest(stripe, drive, wide, low, high)) is not None:
+        if (start := _cheapest_window(stripe, drive, width, low, high)) is not None:
             return start
     return None
 
 
-def _cheapest(stripe: Stripe, drive: Drive, wide: int, low: int, high: int) -> int | None:
-    index, slots = stripe.index, stripe.within(drive, low, high)
+def _cheapest_window(stripe: Stripe, drive: Drive, width: int, low: int, high: int) -> int | None:
+    index, slots = stripe.index, stripe.overlapping(drive, low, high)
+    # The blocks' extents come first, and then the drive's spare room, which must stay where it is.
     starts, lengths = np.hstack((stripe.extents(drive, slots), drive.spare))
     heat, fixed = np.zeros(len(starts)), np.ones(len(starts), bool)
     heat[index.rank[slots].argsort()] = np.linspace(0, 1, len(slots))
-    fixed[: len(slots)] = index.holds[slots] > 0
+    fixed[: len(slots)] = index.held(slots)
     order = starts.argsort()
     starts, ends = starts[order], (starts + lengths)[order]
 
-    options = np.unique(round_up(np.append(low, ends), PAGE))
-    options = options[options + wide <= high]
-    first, stop = ends.searchsorted(options, "right"), starts.searchsorted(options + wide)
+    options = np.unique(round_up(np.append(low, ends), PAGE))  # a window starts where a block ends
+    options = options[options + width <= high]
+    first, stop = ends.searchsorted(options, "right"), starts.searchsorted(options + width)
 
-    def sums(values: Array) -> Array:
+    def sum_in_each_window(values: Array) -> Array:
         running = np.append(0, values[order].cumsum())
-        inside: Array = running[stop] - running[first]
-        return inside
+        sums: Array = running[stop] - running[first]
+        return sums
 
-    costs = np.where(sums(fixed), np.inf, sums(lengths * (_COLDEST_COST + heat)))
+    costs = sum_in_each_window(lengths * (_COLDEST_COST + heat))
+    costs[sum_in_each_window(fixed) > 0] = np.inf
     return int(options[costs.argmin()]) if np.isfinite(costs).any() else None

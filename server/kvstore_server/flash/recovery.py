@@ -1,52 +1,47 @@
 """Rebuilds the index from the drives' records. It reads no payload, and needs little memory."""
 
 import logging
-import time
 from itertools import pairwise
 
 import numpy as np
 
-from kvstore.arrays import Array, total
-from kvstore.keys import fingerprints, first_of_each
+from kvstore.arrays import Digests, Mask, Offsets, total
+from kvstore.keys import Keys, fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore_server import eviction
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.layout import Records
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
-from kvstore_server.index import NOWHERE
+from kvstore_server.index import Births, RecordNumbers, Slots
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
 
-_BLOCKS_A_PASS = 1 << 19
-_SAMPLE_STEP = 256
+_BLOCKS_A_PASS = 1 << 19  # that are sorted at a time, to find the holes between them
+_SAMPLE_STEP = 256  # one offset in this many is kept, to cut the drive into such passes
 _CLOCK_SLACK_S = 86_400
 
 
-def readable(records: Array, data_bytes: int) -> Array:
-    """Whether each record describes an extent that this version could have written there."""
+def readable(records: Records, data_bytes: int) -> Mask:
+    """Whether each record describes an extent that a node could have written in the data file."""
     offsets, sizes = records["offset"], records["size"]
     inside = (offsets >= 0) & (offsets <= data_bytes - footprints(sizes))
     aligned = (sizes < LARGE_BYTES) | (offsets % PAGE == 0)
-    fine: Array = (sizes > 0) & (sizes <= MAX_BLOCK_BYTES) & inside & aligned
+    fine: Mask = (sizes > 0) & (sizes <= MAX_BLOCK_BYTES) & inside & aligned
     return fine
 
 
-def _born(records: Array) -> Array:
-    """No check covers the time. One that cannot be right must not keep a block from expiring."""
-    seconds = records["born_ns"] // SECOND_NS
-    return np.where((seconds > 0) & (seconds < time.time() + _CLOCK_SLACK_S), seconds, 0)
-
-
 class Recovery:
-    """Loads one drive. Each block's rank is left as the time when it was stored."""
+    """Loads one drive, whose size may have changed since it was written."""
 
-    def __init__(self, stripe: Stripe, drive: Drive) -> None:
-        self._stripe, self._index = stripe, stripe.index
-        self._drive, self._files = drive, drive.files
+    def __init__(self, stripe: Stripe, drive: Drive, wall_time: float) -> None:
+        self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
+        self._drive, self._files, self._wall_time = drive, drive.files, wall_time
         self._loaded = self._loaded_bytes = self._dropped = 0
 
-    def run(self, deleted: Array | None) -> None:
+    def run(self, deleted: Digests | None) -> None:
         """`deleted` has the keys that were deleted while the drive was away. None means all."""
         drive, files = self._drive, self._files
         drive.wear.day, drive.wear.day_bytes = files.read_wear()
@@ -54,16 +49,16 @@ class Recovery:
             files.note_erasure(True)
         sample = self._load(deleted)
         limit = self._record_limit()
-        drive.space = self._map(drive.data_bytes(limit), sample)
-        drive.records = self._number(limit)
+        drive.space = self._find_holes(drive.data_bytes(limit), sample)
+        drive.records = self._fit_records(limit)
         files.sync(layout.INDEX)
         files.resize(drive.space.size, limit)
         drive.keep_spare()
         if self._dropped:
             log.warning("drive %r: dropped %d blocks", str(files.folder), self._dropped)
 
-    def _load(self, deleted: Array | None) -> Array:
-        """Returns a sample of the blocks' offsets."""
+    def _load(self, deleted: Digests | None) -> Offsets:
+        """Adds the drive's blocks to the index. Returns a sample of their offsets."""
         index, data_bytes = self._index, self._files.data_bytes
         gone = None if deleted is None else fingerprints(deleted)
         sample = [np.empty(0, np.int64)]
@@ -76,55 +71,39 @@ class Recovery:
             which = which[first_of_each(records["key"][which])][: index.room]
             self._erase(np.delete(numbers, which))
             kept = records.take(which)
-            fields = kept["key"], kept["size"], kept["checksum"], kept["lineage"], kept["writer"]
-            slots = index.add(*fields, _born(kept))
-            index.flash[slots] = self._drive.base + kept["offset"]
-            index.record[slots] = numbers[which]
-            self._stripe.seals[slots] = kept["seal"]
-            index.rank[slots] = kept["born_ns"]
+            keys, born = Keys(kept["key"], kept["lineage"]), self._births(kept)
+            slots = self._states.add(keys, kept["size"], kept["checksum"], kept["writer"], born)
+            self._stripe.recovered(self._drive, slots, kept, numbers[which])
+            eviction.rank_by_write_time(index, slots, kept["born_ns"])
             self._loaded += len(kept)
             self._loaded_bytes += total(kept["size"])
             sample.append(kept["offset"][::_SAMPLE_STEP].copy())
         return np.concatenate(sample)
 
+    def _births(self, records: Records) -> Births:
+        # A record's check does not cover its time, and damage that put it far in the future would
+        # keep the block from ever expiring. So an impossible time counts as the oldest.
+        seconds = records["born_ns"] // SECOND_NS
+        return np.where((seconds > 0) & (seconds < self._wall_time + _CLOCK_SLACK_S), seconds, 0)
+
     def _record_limit(self) -> int:
-        """As before, unless the drive has shrunk or the index file is mostly blank."""
+        """As many records as before, unless the drive has shrunk or most of them are unused."""
         drive, count = self._drive, self._loaded
         fitting = drive.size // (self._loaded_bytes // max(count, 1) + drive.record_bytes)
         limit = min(self._files.record_limit, fitting, drive.max_records)
         return max(2 * count if count < limit // 4 else limit, drive.min_records)
 
-    def _number(self, limit: int) -> RecordAllocator:
-        """Moves records from beyond the limit to blanks. A crash meanwhile leaves duplicates."""
-        index, drive = self._index, self._drive
-        blank = np.ones(limit, bool)
-        for slots in self._stripe.each_on(drive):
-            numbers = index.record[slots]
-            blank[numbers[numbers < limit]] = False
-        free = RecordAllocator(blank)
-        for slots in self._stripe.each_on(drive):
-            moving, homeless = np.split(slots[index.record[slots] >= limit], [free.free])
-            drive.space.give(*self._stripe.extents(drive, homeless))
-            self._drop(homeless)
-            index.record[moving] = free.take(len(moving))
-            born_ns = index.rank[moving].clip(0, 2.0**62).astype(np.int64)
-            records = self._stripe.records(drive, moving, born_ns)
-            self._files.write_records(index.record[moving], records)
-        return free
-
-    def _map(self, size: int, sample: Array) -> Space:
-        """Finds the holes. It drops blocks that overlap, or lie beyond a drive that has shrunk."""
-        index, drive = self._index, self._drive
-        step = _BLOCKS_A_PASS // _SAMPLE_STEP
+    def _find_holes(self, size: int, sample: Offsets) -> Space:
+        """Also drops blocks that overlap another, or lie beyond the end of a drive that shrank."""
+        drive, step = self._drive, _BLOCKS_A_PASS // _SAMPLE_STEP
         holes, reached = [], 0
         for start, end in pairwise([0, *np.sort(sample)[step::step], self._files.data_bytes]):
-            slots = self._stripe.starting(drive, start, end)
-            slots = slots[index.flash[slots].argsort(kind="stable")]
+            slots = self._stripe.starting_in(drive, start, end)
+            slots = slots[self._index.flash[slots].argsort(kind="stable")]
             offsets, lengths = self._stripe.extents(drive, slots)
             ends = offsets + lengths
-            fits = (ends <= size) & (
-                offsets >= np.maximum.accumulate(np.append(reached, ends))[:-1]
-            )
+            earlier_ends = np.maximum.accumulate(np.append(reached, ends))[:-1]
+            fits = (ends <= size) & (offsets >= earlier_ends)
             self._drop(slots[~fits])
             gaps = np.array((np.append(reached, ends[fits]), np.append(offsets[fits], 0)))
             holes.append(gaps[:, gaps[1] > gaps[0]])
@@ -133,11 +112,32 @@ class Recovery:
         space.set_holes(np.hstack((*holes, [[reached], [size]])))
         return space
 
-    def _drop(self, slots: Array) -> None:
-        self._erase(self._index.record[slots])
-        self._index.flash[slots] = NOWHERE
-        self._index.remove(slots)
+    def _fit_records(self, limit: int) -> RecordAllocator:
+        """Copies the records that lie beyond the limit to unused ones, or else drops their blocks.
 
-    def _erase(self, numbers: Array) -> None:
+        A crash meanwhile leaves a block with two records, and the next start erases one.
+        """
+        index, stripe, drive = self._index, self._stripe, self._drive
+        unused = np.ones(limit, bool)
+        for slots in stripe.each_on(drive):
+            numbers = index.record[slots]
+            unused[numbers[numbers < limit]] = False
+        allocator = RecordAllocator(unused)
+        for slots in stripe.each_on(drive):
+            moving, left_over = np.split(slots[index.record[slots] >= limit], [allocator.free])
+            drive.space.give(*stripe.extents(drive, left_over))
+            self._drop(left_over)
+            stripe.renumbered(moving, allocator.take(len(moving)))
+            offsets, _ = stripe.extents(drive, moving)
+            born_ns = index.rank[moving].clip(0, 2.0**62).astype(np.int64)  # as `_load` left it
+            records = stripe.records(moving, offsets, born_ns)
+            self._files.write_records(index.record[moving], records)
+        return allocator
+
+    def _drop(self, slots: Slots) -> None:
+        self._erase(self._index.record[slots])
+        self._states.lose_flash(slots)
+
+    def _erase(self, numbers: RecordNumbers) -> None:
         self._dropped += len(numbers)
         self._files.erase_records(numbers)

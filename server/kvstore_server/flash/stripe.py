@@ -1,76 +1,76 @@
-"""Which block lies where on which drive: the index's `flash` column, and the drives' books."""
+"""The drives as one whole: which block lies where, and the record that says so on its drive.
 
-import time
+A block's *location* is its drive's number above its offset in that drive's data file. Its *record*
+is its entry in the drive's index file, from which a restart learns of it.
+"""
+
 from collections.abc import Iterator
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Mask, Offsets, Positions, Sizes
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
+from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.victims import Victims
-from kvstore_server.flash.device.drive import OFFSET_BITS, Drive
-from kvstore_server.index import NOWHERE, Index
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.format.layout import Records, Seals
+from kvstore_server.index import OFFSET_BITS, Births, RecordNumbers, Rows, Slots
 from kvstore_server.space import footprints
-
-# States of a block that has no location, besides NOWHERE (evicted from flash, or no drives).
-QUEUED = -2  # on its way
-SKIPPED = -3  # no drive could take it; a flush tries again
+from kvstore_server.waiting import Clock
 
 SECOND_NS = 10**9
 
-_MOST_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for long
+_MAX_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for long
 
 
 class Stripe:
-    def __init__(self, index: Index, drives: list[Drive]) -> None:
-        self.index, self.drives = index, drives
+    def __init__(self, states: BlockStates, drives: list[Drive], wall_clock: Clock) -> None:
+        self.states, self.index, self.drives = states, states.index, drives
+        self._wall_clock = wall_clock
+        # One more column, which takes no room unless the drives are encrypted.
         seal_shape = drives[0].files.coding.record["seal"].shape if drives else (0,)
-        self.seals = np.zeros((index.max_blocks + 1, *seal_shape), np.uint8)  # by slot
-        self._victims = Victims(index, lambda slots: index.flash[slots] >= 0)
-        # A removed block's record goes at once. Its space waits for any reader.
-        index.on_remove.append(self._erase)
-        index.on_free.append(self._free)
+        self.seals = np.zeros((self.index.max_blocks + 1, *seal_shape), np.uint8)
+        self._victims = Victims(self.index, states.on_flash)
 
     @property
     def healthy(self) -> list[Drive]:
         return [drive for drive in self.drives if not drive.fault]
 
-    def by_drive(self, slots: Array) -> Iterator[tuple[Drive, Array]]:
-        """Each drive that holds any of these blocks, with their positions in `slots`."""
-        numbers = self.index.flash[slots] >> OFFSET_BITS
-        for number in np.bincount(numbers[numbers >= 0]).nonzero()[0].tolist():
-            yield self.drives[number], (numbers == number).nonzero()[0]
+    def by_drive(self, slots: Slots) -> Iterator[tuple[Drive, Positions]]:
+        """Each drive that has any of these blocks, and which of them it has."""
+        for number, which in self.states.by_drive(slots):
+            yield self.drives[number], which
 
-    def extents(self, drive: Drive, slots: Array) -> tuple[Array, Array]:
+    def extents(self, drive: Drive, slots: Slots) -> tuple[Offsets, Sizes]:
         return self.index.flash[slots] - drive.base, footprints(self.index.size[slots])
 
-    def on(self, drive: Drive, slots: Array) -> Array:
-        here: Array = slots[self.index.flash[slots] >> OFFSET_BITS == drive.number]
-        return here
+    def on(self, drive: Drive, slots: Slots) -> Slots:
+        """Those of these blocks that are on the drive."""
+        return slots[self._are_on(drive, slots)]
 
-    def each_on(self, drive: Drive) -> Iterator[Array]:
-        """A drive's blocks, some at a time, so that little memory is needed."""
-        for part in self.index.stretches():
-            yield (self.index.flash[part] >> OFFSET_BITS == drive.number).nonzero()[0] + part.start
+    def each_on(self, drive: Drive) -> Iterator[Slots]:
+        """All of a drive's blocks, some at a time, so that little memory is needed."""
+        for rows in self.index.slices():
+            yield self._are_on(drive, rows).nonzero()[0] + rows.start
 
-    def starting(self, drive: Drive, start: int, end: int) -> Array:
-        """The blocks that start in a stretch of a drive."""
+    def starting_in(self, drive: Drive, start: int, end: int) -> Slots:
+        """The blocks that start between two offsets of a drive."""
         flash, low, high = self.index.flash, drive.base + start, drive.base + end
-        return self.index.where(lambda slots: (flash[slots] >= low) & (flash[slots] < high))
+        return self.index.where(lambda rows: (flash[rows] >= low) & (flash[rows] < high))
 
-    def within(self, drive: Drive, start: int, end: int, among: Array | None = None) -> Array:
-        """The blocks that overlap a stretch of a drive, with those that are removed but held."""
+    def overlapping(self, drive: Drive, start: int, end: int, among: Slots | None = None) -> Slots:
+        """The blocks with any byte between two offsets, including removed ones that are held."""
         if among is None:
-            among = self.starting(drive, max(start - MAX_BLOCK_BYTES, 0), end)
-        offsets, lengths = self.extents(drive, among)
-        slots: Array = among[(offsets >= 0) & (offsets < end) & (offsets + lengths > start)]
-        return slots
+            among = self.starting_in(drive, max(start - MAX_BLOCK_BYTES, 0), end)
+        offsets, lengths = self.extents(drive, among := self.on(drive, among))
+        return among[(offsets < end) & (offsets + lengths > start)]
 
-    def records(self, drive: Drive, slots: Array, now_ns: int | Array) -> Array:
-        """What describes these blocks in a drive's index file, but for the checks."""
+    def records(self, slots: Slots, offsets: Offsets, now_ns: int | Births) -> Records:
+        """The records of blocks that lie at these offsets. Their checks are added on writing."""
         index = self.index
-        records = np.zeros(len(slots), drive.files.coding.record)
-        # The index has only the second. The rest orders blocks for eviction after a restart.
+        records = np.zeros(len(slots), self.drives[0].files.coding.record)
+        # The index knows only the second of a block's birth. The fraction is taken from `now_ns`,
+        # so that after a restart the blocks of one second are still evicted in order.
         born_ns = index.born[slots].astype(np.int64) * SECOND_NS
         records["born_ns"] = born_ns + np.clip(now_ns - born_ns, 0, SECOND_NS - 1)
         records["writer"] = index.writers(slots)
@@ -78,82 +78,86 @@ class Stripe:
         records["checksum"] = index.checksum[slots]
         records["lineage"] = index.lineage(slots)
         records["size"] = index.size[slots]
-        records["offset"] = index.flash[slots] - drive.base
+        records["offset"] = offsets
         records["seal"] = self.seals[slots]
         return records
 
-    def written(
-        self, drive: Drive, slots: Array, offsets: Array, seals: Array, numbers: Array
+    def recovered(
+        self, drive: Drive, slots: Slots, records: Records, numbers: RecordNumbers
     ) -> None:
+        """These blocks have just been added from the drive's records."""
+        self.index.record[slots], self.seals[slots] = numbers, records["seal"]
+        self.states.set_location(slots, drive.base + records["offset"])
+
+    def renumbered(self, slots: Slots, numbers: RecordNumbers) -> None:
+        self.index.record[slots] = numbers
+
+    def written(
+        self, drive: Drive, slots: Slots, offsets: Offsets, seals: Seals, numbers: RecordNumbers
+    ) -> None:
+        """The flusher has written these queued blocks. The next commit writes their records."""
         self.index.record[slots], self.seals[slots] = numbers, seals
-        self._point(drive, slots, offsets)
-        self._erase(slots[~self.index.alive(slots)])  # deleted while they were being written
+        alive = self.index.alive(slots)
+        self._record(drive, slots[alive], offsets[alive])
+        if not alive.all():  # they were removed during the write
+            drive.erase(numbers[~alive])
+        self.states.written(slots, drive.base + offsets)
         self._victims.entered(slots)
 
-    def moved(self, drive: Drive, slots: Array, offsets: Array, seals: Array) -> None:
+    def moved(self, drive: Drive, slots: Slots, offsets: Offsets, seals: Seals) -> None:
+        """The reclaimer has written these blocks to new places on the same drive."""
         drive.free(*self.extents(drive, slots))
         self.seals[slots] = seals
-        self._point(drive, slots, offsets)
+        alive = self.index.alive(slots)
+        self._record(drive, slots[alive], offsets[alive])
+        self.states.set_location(slots, drive.base + offsets)
 
     def renumber(self, drive: Drive) -> None:
         """Gives new records to the blocks whose records lie beyond the drive's limit."""
         index = self.index
-        slots = self.on(
-            drive, index.where(lambda slots: index.record[slots] >= drive.records.limit)
-        )
+        slots = self.on(drive, index.where(lambda rows: index.record[rows] >= drive.records.limit))
         if len(slots := slots[index.alive(slots)]):
             drive.supersede(index.record[slots])
-            index.record[slots] = drive.records.take(len(slots))
-            self._point(drive, slots, index.flash[slots] - drive.base)
+            self.renumbered(slots, drive.records.take(len(slots)))
+            self._record(drive, slots, index.flash[slots] - drive.base)
 
-    def next_victims(self) -> Array:
+    def next_victims(self) -> Slots:
         return self._victims.take(1024, np.ones_like)
 
     def evict(self, count_bytes: int) -> bool:
-        """Takes the policy's victims off flash. Those that are in RAM stay there."""
-        index, least = self.index, count_bytes // _MOST_VICTIMS
-        victims = self._victims.take(count_bytes, lambda s: footprints(index.size[s]).clip(least))
-        in_ram = index.ram[victims] >= 0
-        index.evict(victims[~in_ram])
-        self._erase(victims[in_ram])
-        self._free(victims[in_ram])
+        """Takes the lowest ranks off flash. Those in RAM stay there. False if all are held."""
+        size, least = self.index.size, count_bytes // _MAX_VICTIMS
+        victims = self._victims.take(count_bytes, lambda slots: footprints(size[slots]).clip(least))
+        in_ram = self.states.in_ram(victims)
+        self.states.evict(victims[~in_ram])
+        self.states.leave_flash(victims[in_ram])
         return len(victims) > 0
 
-    def dead(self, slots: Array) -> Array:
-        """Those of these blocks that have been removed, but keep their space for a reader."""
-        dead: Array = slots[(self.index.flash[slots] >= 0) & ~self.index.alive(slots)]
-        return dead
+    def free_removed(self, slots: Slots) -> Slots:
+        """Frees the flash space of removed blocks without waiting for their holds to end.
 
-    def free_dead(self, slots: Array) -> Array:
-        """Frees the space of dead blocks whose readers have them in RAM. Returns the others."""
-        slots = self.dead(slots)
+        Returns those whose space is still needed: by a load, or by the reclaimer as it moves them.
+        """
+        states = self.states
+        slots = slots[states.removed(slots) & states.on_flash(slots)]
         for drive, which in list(self.by_drive(slots)):
-            if not drive.compacting:  # or it may be moving them
-                self._free(slots[which][self.index.ram[slots[which]] >= 0])
-        return self.dead(slots)
+            if not drive.compacting:
+                states.leave_flash(slots[which][states.in_ram(slots[which])])
+        return slots[states.on_flash(slots)]
 
-    def lose(self, drive: Drive) -> Array:
+    def lose(self, drive: Drive) -> Slots:
         """Forgets a failed drive's blocks. Returns those that live on in RAM."""
-        index, survivors = self.index, [np.empty(0, np.intp)]
+        survivors = [np.empty(0, np.intp)]
         for slots in self.each_on(drive):
-            index.flash[slots] = NOWHERE
-            slots = slots[index.alive(slots)]
-            in_ram = index.ram[slots] >= 0
-            index.remove(slots[~in_ram])
-            survivors.append(slots[in_ram])
+            self.states.lose_flash(slots)
+            survivors.append(slots[self.index.alive(slots)])
         return np.concatenate(survivors)
 
-    def _point(self, drive: Drive, slots: Array, offsets: Array) -> None:
-        self.index.flash[slots] = drive.base + offsets
-        alive = slots[self.index.alive(slots)]
-        if len(alive):
-            drive.record(self.index.record[alive], self.records(drive, alive, time.time_ns()))
+    def _are_on(self, drive: Drive, slots: Rows) -> Mask:
+        are_on: Mask = self.index.flash[slots] >> OFFSET_BITS == drive.number
+        return are_on
 
-    def _erase(self, slots: Array) -> None:
-        for drive, which in self.by_drive(slots):
-            drive.erase(self.index.record[slots[which]])
-
-    def _free(self, slots: Array) -> None:
-        for drive, which in self.by_drive(slots):
-            drive.free(*self.extents(drive, slots[which]))
-        self.index.flash[slots] = NOWHERE
+    def _record(self, drive: Drive, slots: Slots, offsets: Offsets) -> None:
+        if len(slots):
+            now_ns = int(self._wall_clock() * SECOND_NS)
+            drive.record(self.index.record[slots], self.records(slots, offsets, now_ns))

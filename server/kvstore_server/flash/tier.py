@@ -1,16 +1,19 @@
-"""The flash tier as the Store sees it."""
+"""The flash tier as the Store sees it: start, write behind, flush, erase and stop.
+
+It ties together the parts that do the work. The flusher writes blocks, and has the reclaimer make
+room for them. The loader reads them back. Each drive's wiper zeroes what removed blocks leave.
+"""
 
 import asyncio
 import contextlib
 import errno
 import logging
-from collections.abc import Coroutine, Iterator
-from time import monotonic
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Digests
+from kvstore_server.blocks.states import BlockStates
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.files import make_folder
@@ -19,40 +22,48 @@ from kvstore_server.flash.flusher import Flusher
 from kvstore_server.flash.format.roster import Roster
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.recovery import Recovery
-from kvstore_server.flash.stripe import SKIPPED, Stripe
+from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.wiper import Wiper
-from kvstore_server.index import NOWHERE, Index
-from kvstore_server.ram import Ram
-from kvstore_server.waiting import Tasks
+from kvstore_server.index import Slots
+from kvstore_server.ram import Allocator
+from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
 
 HUNG_S = 10.0  # a call this old takes its drive out
 _COMMIT_EVERY_S = 0.5
-_READER_POLL_S = 0.02
-_MOST_UNSYNCED_KEY_BYTES = 4 << 20
+_HOLD_POLL_S = 0.02
+_MAX_UNSYNCED_KEY_BYTES = 4 << 20
 _DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
 
 
 class Flash:
-    def __init__(self, index: Index, ram: Ram, drives: list[Drive]) -> None:
+    """It may have no drives. Then it does nothing, and each flush and erasure succeeds."""
+
+    def __init__(
+        self,
+        states: BlockStates,
+        allocator: Allocator,
+        drives: list[Drive],
+        clock: Clock,
+        wall_clock: Clock,
+    ) -> None:
         self.drives = drives
-        self._index, self._ram = index, ram
+        self._index, self._arena = states.index, allocator.arena
+        self._clock, self._wall_clock = clock, wall_clock
         self._tasks = Tasks()
-        self._stripe = Stripe(index, drives)
-        self.loader = Loader(self._stripe, ram, self._tasks)
-        self._flusher = Flusher(self._stripe, self.loader, ram, self._tasks)
+        self._stripe = Stripe(states, drives, wall_clock)
+        self.loader = Loader(self._stripe, allocator, self._tasks, clock)
+        self._flusher = Flusher(self._stripe, self.loader, allocator, self._tasks, clock)
         self._wipers = {drive: Wiper(drive) for drive in drives}
+        self._in_use = list(drives)  # those whose blocks the index knows of
+        self._left_unerased: list[Drive] = []  # by an earlier run
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
         self._roster = Roster(min(rooms, default=0))
-        self._deletes: bytearray | None = bytearray()  # keys not yet synced; None is "too many"
+        # The keys deleted since the roster was saved, which an absent drive must drop on its
+        # return. None means that it must drop everything.
+        self._deletes: bytearray | None = bytearray()
         self._syncing = asyncio.Lock()
-        for drive in drives:
-            drive.on_fail = self._lose
-
-    @property
-    def unwritten_bytes(self) -> int:
-        return self._flusher.unwritten_bytes
 
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
@@ -60,15 +71,19 @@ class Flash:
         Each step runs in a thread, so that health checks are answered. Nothing else may use the
         index meanwhile.
         """
-        for step in _claim, self._open, self._recover, self._ready:  # none is changed by the first
+        # All drives are claimed before any is opened, so a start that is refused changes none.
+        for step in _claim, self._open, self._recover, self._make_ready:
             for drive in self._stripe.healthy:
                 with _starting(drive):
                     await asyncio.to_thread(step, drive)
+                self._forget_failed_drives()
         for drive in self._stripe.healthy:
-            if self._wipers[drive].was_due:
+            if drive in self._left_unerased:
                 self._tasks.start(self._resume_erasure(drive))
-            for work in drive.scheduler.dispatch(), self._commit_regularly(drive), _watch(drive):
-                self._tasks.start(work)
+            self._tasks.start(drive.scheduler.dispatch())
+            self._tasks.start(self._commit_regularly(drive))
+            self._tasks.start(_fail_if_hung(drive))
+            self._tasks.start(self._forget_on_failure(drive))
         if self.drives:
             self._tasks.start(self._flusher.run())
             self._tasks.start(self._sync_deletes_regularly())
@@ -76,32 +91,42 @@ class Flash:
     async def stop(self) -> None:
         await self._tasks.cancel()
         for drive in self.drives:
-            await drive.scheduler.until_idle(monotonic() + STALLED_S)
+            await drive.scheduler.until_idle(STALLED_S)
 
-    def write_behind(self, slots: Array) -> None:
-        """Queues those of these distinct blocks that are in RAM alone."""
+    def write_behind(self, slots: Slots) -> None:
+        """Queues those of these distinct, live blocks that are neither on flash nor queued."""
         if self.drives:
-            state = self._index.flash[slots]
-            self._flusher.write(slots[(state == NOWHERE) | (state == SKIPPED)])
+            self._flusher.write(slots)
 
-    def deleted(self, digests: Array) -> None:
+    def note_deletes(self, digests: Digests) -> None:
+        """Keeps these keys from coming back with a drive that is absent or has failed."""
         if self.drives and self._deletes is not None:
             self._deletes += digests.tobytes()
-            if len(self._deletes) > _MOST_UNSYNCED_KEY_BYTES:
+            if len(self._deletes) > _MAX_UNSYNCED_KEY_BYTES:
                 self._deletes = None
 
+    async def commit_if_due(self) -> None:
+        """Call between the steps of a large removal, or its records would pile up in memory."""
+        if commits := [drive.commit() for drive in self.drives if drive.commit_is_due]:
+            await asyncio.shield(asyncio.gather(*commits))
+
     async def flush(self, deadline: float) -> bool:
-        """Whether all earlier puts and deletes were synced in time. Without drives, True."""
+        """Whether all earlier puts and deletes were synced in time."""
         if not self.drives:
             return True
-        self.write_behind(self._skipped())
+        self._flusher.write(self._flusher.skipped())
         while healthy := self._stripe.healthy:
-            if not await self._flusher.drain(deadline):
+            self._forget_failed_drives()
+            if not await self._flusher.catch_up(deadline - self._clock()):
                 return False
-            if not await self._in_time(self._sync(), deadline):
+            # A commit must not be cut short, so the sync goes on past the deadline.
+            sync = self._tasks.start(self._sync())
+            await asyncio.wait([sync], timeout=deadline - self._clock())
+            if not sync.done():
                 return False
-            if healthy == self._stripe.healthy:  # or some blocks are being written again
-                return not len(self._skipped())
+            # If a drive failed meanwhile, go round again for the blocks that are being rewritten.
+            if healthy == self._stripe.healthy:
+                return not len(self._flusher.skipped())
         return False
 
     async def erase(self, deadline: float, *, keep_absent: bool = False) -> bool:
@@ -115,7 +140,7 @@ class Flash:
         if not keep_absent:
             self._deletes = None
         erasing = self._tasks.start(self._erase())
-        await asyncio.wait([erasing], timeout=deadline - monotonic())
+        await asyncio.wait([erasing], timeout=deadline - self._clock())
         return erasing.done() and not erasing.cancelled() and erasing.result()
 
     def _open(self, drive: Drive) -> None:
@@ -125,42 +150,37 @@ class Flash:
             self._roster.merge(copy)
 
     def _recover(self, drive: Drive) -> None:
-        Recovery(self._stripe, drive).run(self._roster.missed(drive.files.id))
+        Recovery(self._stripe, drive, self._wall_clock()).run(self._roster.missed(drive.files.id))
         self._roster.caught_up(drive.files.id)
 
-    def _ready(self, drive: Drive) -> None:
+    def _make_ready(self, drive: Drive) -> None:
         drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
-        probe(drive, self._ram.memory)
-        self._wipers[drive].was_due = drive.files.erasure_is_due()
+        probe(drive, self._arena.memory)
+        if drive.files.erasure_is_due():
+            self._left_unerased.append(drive)
 
     async def _erase(self) -> bool:
         wipers = self._wipers.values()
-        await asyncio.gather(*(wiper.promise() for wiper in wipers))
+        await asyncio.gather(*(wiper.mark_due() for wiper in wipers))
         await self._sync()
-        await self._flusher.drain(None)  # dead blocks may be on their way to a drive
-        for part in self._index.stretches():
-            slots = np.arange(part.start, part.stop)
-            while len(slots := self._stripe.free_dead(slots)):
-                await asyncio.sleep(_READER_POLL_S)
+        # The wipers zero only free space, so every removed block must first give up its extent.
+        # That includes those that are still being written or read.
+        await self._flusher.catch_up()
+        for rows in self._index.slices():
+            slots = np.arange(rows.start, rows.stop)
+            while len(slots := self._stripe.free_removed(slots)):
+                await asyncio.sleep(_HOLD_POLL_S)
             await asyncio.sleep(0)
         return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))
 
     async def _resume_erasure(self, drive: Drive) -> None:
         wiper = self._wipers[drive]
-        await wiper.promise()
+        await wiper.mark_due()
         if await wiper.erase():
             log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
 
-    def _skipped(self) -> Array:
-        index = self._index
-        if not self._flusher.has_skipped:
-            return index.flash[:0]
-        skipped = index.where(lambda slots: index.flash[slots] == SKIPPED)
-        skipped = skipped[index.alive(skipped)]
-        self._flusher.has_skipped = len(skipped) > 0
-        return skipped
-
     async def _sync(self) -> None:
+        """Commits every drive, and then saves the deletes that absent drives have missed."""
         async with self._syncing:
             deletes, self._deletes = self._deletes, bytearray()
             await asyncio.gather(*(drive.commit() for drive in self._stripe.healthy))
@@ -169,11 +189,6 @@ class Flash:
             if self._roster.note(keys, (drive.files.id for drive in present)):
                 roster = self._roster.encode()
                 await asyncio.gather(*(drive.save_roster(roster) for drive in present))
-
-    async def _in_time(self, work: Coroutine[Any, Any, None], deadline: float) -> bool:
-        """The work goes on past the deadline: a commit must not be cut short."""
-        done, _ = await asyncio.wait([self._tasks.start(work)], timeout=deadline - monotonic())
-        return bool(done)
 
     async def _commit_regularly(self, drive: Drive) -> None:
         while not drive.fault:
@@ -186,9 +201,15 @@ class Flash:
             if self._deletes != bytearray():
                 await self._sync()
 
-    def _lose(self, drive: Drive) -> None:
-        self._flusher.rewrite(self._stripe.lose(drive))
-        self._flusher.changed.notify()
+    async def _forget_on_failure(self, drive: Drive) -> None:
+        await drive.failed.wait()
+        self._forget_failed_drives()
+
+    def _forget_failed_drives(self) -> None:
+        """Their blocks that are in RAM are written to other drives, and the rest are removed."""
+        for drive in [drive for drive in self._in_use if drive.fault]:
+            self._in_use.remove(drive)
+            self._flusher.rewrite(self._stripe.lose(drive))
 
 
 def _claim(drive: Drive) -> None:
@@ -198,7 +219,7 @@ def _claim(drive: Drive) -> None:
 
 @contextlib.contextmanager
 def _starting(drive: Drive) -> Iterator[None]:
-    """A broken device is left out, as it would be later. A mistake stops the start."""
+    """A broken device is left out, as it would be later. Any other error stops the start."""
     try:
         yield
     except OSError as error:
@@ -207,10 +228,10 @@ def _starting(drive: Drive) -> Iterator[None]:
         drive.fail(str(error.strerror))
 
 
-async def _watch(drive: Drive) -> None:
-    # Checking twice keeps a node that was itself frozen from blaming a drive.
-    strikes = 0
-    while strikes < 2:
+async def _fail_if_hung(drive: Drive) -> None:
+    # After the whole process was frozen, a call looks old for a moment. So it must be seen twice.
+    times_seen = 0
+    while times_seen < 2:
         await asyncio.sleep(_COMMIT_EVERY_S)
-        strikes = strikes + 1 if drive.scheduler.stuck_s > HUNG_S else 0
+        times_seen = times_seen + 1 if drive.scheduler.stuck_s > HUNG_S else 0
     drive.fail(f"it has not answered for {HUNG_S:.0f} s")

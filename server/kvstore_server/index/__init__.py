@@ -10,11 +10,10 @@ from kvstore_server.index.arrays import (
     Slots,
     Tags,
 )
-from kvstore_server.index.columns import BYTES_PER_BLOCK, NOWHERE, Index
+from kvstore_server.index.columns import BYTES_PER_BLOCK, Index
 
 __all__ = [
     "BYTES_PER_BLOCK",
-    "NOWHERE",
     "OFFSET_BITS",
     "Births",
     "Index",

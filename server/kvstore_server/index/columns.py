@@ -1,9 +1,20 @@
-"""What a node knows of each block: NumPy columns, with a slot for a block.
+"""What a node knows of each block: NumPy columns, in which a block's row is called its *slot*.
 
-Slot 0 is never used. It stands for "not held", so a lookup's result can index any column.
+No block has slot 0. A lookup returns that for a miss, so its result can index any column.
 
-A block that is *held* (by a reader, a pin or a pending write) stays where it is. If it is removed
-meanwhile, lookups miss it at once, but its slot and its space are freed only with the last hold.
+Anyone may read a column, but only its owner writes it:
+
+| columns                                      | owner              | what they say              |
+| -------------------------------------------- | ------------------ | -------------------------- |
+| `fingerprint`, `_high`                       | `index/columns.py` | the block's key            |
+| `size`, `checksum`                           | `index/columns.py` | its bytes                  |
+| `_parent`, `depth`, `_route`                 | `index/columns.py` | its place in a prompt      |
+| `salt`, `source`, `born`                     | `index/columns.py` | whose it is, and how old   |
+| `ram`, `flash`, `holds`                      | `blocks/states.py` | its state                  |
+| `record`                                     | `flash/stripe.py`  | its record on its drive    |
+| `rank`, `ram_lag`                            | `eviction/`        | how soon it is evicted     |
+
+A node adds and removes blocks through `BlockStates`, which keeps the tiers in step with the index.
 """
 
 import secrets
@@ -12,117 +23,88 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Sizes
 from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.protocol import ORIGIN
+from kvstore_server.index.arrays import Births, Ranks, Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
-from kvstore_server.index.sources import NUMBERS, Sources
+from kvstore_server.index.sources import MAX_SOURCES, Sources
 
-NOWHERE = -1
-BYTES_PER_BLOCK = 96  # 84 in the columns, up to 10 in the table, and the rest for spare slots
+BYTES_PER_BLOCK = 96  # 84 in the columns, up to 10 in the hash table, and the rest for free slots
 
 _SCAN_SLOTS = 1 << 18
-
-Listener = Callable[[Array], None]
-
-
-class Numbers:
-    """The numbers from `start` up to `limit`. Those given back are handed out again first."""
-
-    def __init__(self, start: int, limit: int) -> None:
-        self.end = start  # none from here on has been handed out
-        self.limit = limit
-        self._spare = array("i")
-
-    @property
-    def free(self) -> int:
-        return self.limit - self.end + len(self._spare)
-
-    def take(self, count: int) -> Array:
-        assert count <= self.free
-        if not self._spare:
-            self.end += count
-            return np.arange(self.end - count, self.end)
-        keep = max(len(self._spare) - count, 0)
-        reused = np.sort(np.frombuffer(self._spare[keep:], np.intc))
-        del self._spare[keep:]
-        start, self.end = self.end, self.end + count - len(reused)
-        return np.concatenate((reused, np.arange(start, self.end)))
-
-    def give(self, numbers: Array) -> None:
-        self._spare.frombytes(numbers.astype(np.intc).tobytes())
 
 
 class Index:
     def __init__(self, max_blocks: int) -> None:
         self.max_blocks = max_blocks
-        self.count = 0
-        self.evicted_blocks = 0
+        self.count = 0  # of live blocks
 
         # Zeroed arrays take no memory until they are written to.
         slots = max_blocks + 1
         self.fingerprint = np.zeros(slots, np.uint64)
-        self._high = np.zeros(slots, np.uint64)
+        self._high = np.zeros(slots, np.uint64)  # the key's second half
         self.checksum = np.zeros(slots, np.uint64)
         self.size = np.zeros(slots, np.int32)
-        self._parent = np.zeros(slots, np.uint64)
-        self.depth = np.zeros(slots, np.uint16)  # wraps, which keeps its place in a route's run
+        self._parent = np.zeros(slots, np.uint64)  # the fingerprint of the block before, or 0
+        self.depth = np.zeros(slots, np.uint16)  # modulo 65,536, which is all that routing needs
         self._route = np.zeros(slots, np.uint32)
         self.salt = np.zeros(slots, np.uint32)
         self.source = np.zeros(slots, np.uint16)  # its model and writer, as numbered in `sources`
         self.born = np.zeros(slots, np.uint32)  # when it was first stored, in seconds since 1970
-        self.rank = np.zeros(slots, np.float64)  # the policy's; the lowest leaves first
-        self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks in RAM above flash
-        self.holds = np.zeros(slots, np.uint16)
-        self.ram = np.zeros(slots, np.int64)  # offset in the arena, or NOWHERE
-        self.flash = np.zeros(slots, np.int64)  # location on a drive, or a negative state
-        self.record = np.zeros(slots, np.int32)  # number in that drive's index file
+        self.rank = np.zeros(slots, np.float64)  # the lowest is evicted first
+        self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks for a place in RAM
+        self.holds = np.zeros(slots, np.uint16)  # how many keep it where it is
+        self.ram = np.zeros(slots, np.int64)  # its offset in the arena, if it is there
+        self.flash = np.zeros(slots, np.int64)  # its location on a drive, if it has one
+        self.record = np.zeros(slots, np.int32)  # its number in that drive's index file
 
         self.sources = Sources(self._sources_in_use)
 
-        self.on_evict: list[Listener] = []  # about to be removed for lack of room
-        self.on_leave_ram: list[Listener] = []  # picked to make room there
-        self.on_remove: list[Listener] = []  # about to be removed, for any reason
-        self.on_free: list[Listener] = []  # removed, and no longer held
-        self.on_release: list[Callable[[], None]] = []
-
-        self._dead = np.uint64(secrets.randbits(64))  # both halves of an empty slot's key
-        self.fingerprint[0] = self._high[0] = self._dead
-        self.ram[0] = self.flash[0] = NOWHERE
-        self.born[0] = np.iinfo(np.uint32).max  # a miss never expires
-        self._slots = Numbers(1, slots)
-        self.lingering = 0  # removed, but still held
+        # Both halves of the key in a slot that has no live block. It is random, so that no client
+        # can send it and find such a slot.
+        self._no_key = np.uint64(secrets.randbits(64))
+        self.fingerprint[0] = self._high[0] = self._no_key
+        self.born[0] = np.iinfo(np.uint32).max  # so that a miss never counts as expired
+        self._free_slots = _FreeSlots(slots)
         self._table = self._new_table(0)
-        self._next_table: HashTable | None = None
-        self._moved = 0  # slots below this are in the next table too
+        self._next_table: HashTable | None = None  # being filled, to replace `_table`
+        self._copied = 0  # the slots below this are in `_next_table` already
 
     @property
     def room(self) -> int:
-        return self._slots.free
+        """How many more blocks there are slots for."""
+        return self._free_slots.count
 
-    def find(self, digests: Array) -> Array:
+    @property
+    def end(self) -> int:
+        """No slot from here on has ever been used."""
+        return self._free_slots.end
+
+    def find(self, digests: Digests) -> Slots:
         """Each key's slot, or 0."""
         return self._table.find(fingerprints(digests), digests[:, 1])
 
     def find_one(self, key: bytes) -> int:
         return self._table.find_one(*fold_one(key))
 
-    def parents(self, slots: Array | slice) -> Array:
+    def find_fingerprint(self, fingerprint: int) -> int:
+        return self._table.find_one(fingerprint) if fingerprint else 0
+
+    def parents(self, slots: Rows) -> Slots:
         return self._table.find(self._parent[slots], None)
 
     def parent(self, slot: int) -> int:
         return self.find_fingerprint(self._parent.item(slot))
 
     def lacks_parent(self, slot: int) -> bool:
+        """Whether the block follows another in its prompt, and that one is not in the index."""
         return bool(self._parent.item(slot)) and not self.parent(slot)
 
-    def find_fingerprint(self, fingerprint: int) -> int:
-        return self._table.find_one(fingerprint) if fingerprint else 0
-
-    def digests(self, slots: Array) -> Array:
+    def digests(self, slots: Slots) -> Digests:
         return unfold(self.fingerprint[slots], self._high[slots])
 
-    def lineage(self, slots: Array) -> Array:
+    def lineage(self, slots: Slots) -> Lineage:
         lineage = np.empty(len(slots), LINEAGE)
         lineage["parent"] = self._parent[slots]
         lineage["depth"] = self.depth[slots]
@@ -131,55 +113,60 @@ class Index:
         lineage["salt"] = self.salt[slots]
         return lineage
 
-    def origins(self, slots: Array) -> Array:
+    def origins(self, slots: Slots) -> Origins:
         origins = np.empty(len(slots), ORIGIN)
         origins["checksum"] = self.checksum[slots]
         origins["writer"] = self.writers(slots)
         origins["born"] = self.born[slots]
         return origins
 
-    def models(self, slots: Array | slice) -> Array:
+    def models(self, slots: Rows) -> Tags:
         return self.sources.model.take(self.source[slots])
 
-    def writers(self, slots: Array | slice) -> Array:
+    def writers(self, slots: Rows) -> Tags:
         return self.sources.writer.take(self.source[slots])
 
-    def alive(self, slots: Array | slice) -> Array:
-        alive: Array = self._high[slots] != self._dead
+    def alive(self, slots: Rows) -> Mask:
+        """Whether each slot has a block that lookups can find."""
+        alive: Mask = self._high[slots] != self._no_key
         return alive
 
-    def ram_rank(self, slots: Array | slice) -> Array:
-        rank: Array = self.rank[slots] - self.ram_lag[slots]
+    def held(self, slots: Rows) -> Mask:
+        """Whether something keeps each block where it is, so that it may not be evicted."""
+        return self.holds[slots].astype(bool)
+
+    def ram_rank(self, slots: Rows) -> Ranks:
+        rank: Ranks = self.rank[slots] - self.ram_lag[slots]
         return rank
 
-    def sample(self, count: int) -> Array:
-        """About this many blocks, evenly spread, or all if there are no more."""
-        slots = np.arange(1, self._slots.end, max(self.count / count, 1)).astype(np.intp)
-        alive: Array = slots[self.alive(slots)]
-        return alive
+    def sample(self, count: int) -> Slots:
+        """About this many live blocks, evenly spread, or all if there are no more."""
+        slots = np.arange(1, self.end, max(self.count / count, 1)).astype(np.intp)
+        return slots[self.alive(slots)]
 
-    def stretches(self, length: int = _SCAN_SLOTS) -> Iterator[slice]:
+    def slices(self, length: int = _SCAN_SLOTS) -> Iterator[slice]:
         """All slots ever used, cut up so that a scan needs little memory."""
-        for start in range(1, self._slots.end, length):
-            yield slice(start, min(start + length, self._slots.end))
+        for start in range(1, self.end, length):
+            yield slice(start, min(start + length, self.end))
 
-    def where(self, test: Callable[[slice], Array]) -> Array:
-        found = [test(part).nonzero()[0] + part.start for part in self.stretches()]
+    def where(self, test: Callable[[slice], Mask]) -> Slots:
+        """Scans the whole index for the slots that pass a test."""
+        found = [test(rows).nonzero()[0] + rows.start for rows in self.slices()]
         return np.concatenate([np.empty(0, np.intp), *found])
 
     def add(
         self,
-        digests: Array,
-        sizes: Array,
-        checksums: Array,
-        lineage: Array,
-        writers: Array | int = 0,
-        born: Array | int = 0,
-    ) -> Array:
-        """Adds keys that are distinct and new, as blocks that are in no tier yet."""
+        digests: Digests,
+        sizes: Sizes,
+        checksums: Checksums,
+        lineage: Lineage,
+        writers: Tags | int = 0,
+        born: Births | int = 0,
+    ) -> Slots:
+        """Gives a slot to each of these keys, which must be distinct and new."""
         sources = self.sources.number(lineage["model"], writers)
-        self.expect(len(digests))
-        slots = self._slots.take(len(digests))
+        self.rehash_for(len(digests))
+        slots = self._free_slots.take(len(digests))
         self.fingerprint[slots] = fingerprints(digests)
         self._high[slots] = digests[:, 1]
         self.size[slots] = sizes
@@ -190,77 +177,70 @@ class Index:
         self.salt[slots] = lineage["salt"]
         self.source[slots] = sources
         self.born[slots] = born
-        self.ram[slots] = self.flash[slots] = NOWHERE
         self.count += len(slots)
         self._table.add(slots)
         if self._next_table:
-            self._next_table.add(slots[slots < self._moved])
+            self._next_table.add(slots[slots < self._copied])
         return slots
 
-    def evict(self, slots: Array) -> None:
-        self.evicted_blocks += len(slots)
-        _tell(self.on_evict, slots)
-        self.remove(slots)
-
-    def leave_ram(self, slots: Array) -> None:
-        _tell(self.on_leave_ram, slots)
-
-    def remove(self, slots: Array) -> None:
-        """Removes blocks that are distinct and alive."""
-        _tell(self.on_remove, slots)
-        self.fingerprint[slots] = self._high[slots] = self._dead
+    def remove(self, slots: Slots) -> None:
+        """Makes lookups miss these distinct, live blocks. Their slots stay taken until `free`."""
+        self.fingerprint[slots] = self._high[slots] = self._no_key
         self.count -= len(slots)
-        self.lingering += len(slots)
-        self._free(slots[self.holds[slots] == 0])
 
-    def hold(self, slots: Array) -> None:
-        """A slot that appears twice counts once, so release exactly what was held."""
-        self.holds[slots] = self.holds.take(slots) + 1
+    def free(self, slots: Slots) -> None:
+        """Lets new blocks have the slots of these removed ones."""
+        self._free_slots.give(slots)
 
-    def release(self, slots: Array) -> None:
-        self.holds[slots] = left = self.holds.take(slots) - 1
-        if self.lingering:
-            self._free(np.unique(slots[(left == 0) & ~self.alive(slots)]))
-        for listener in self.on_release:
-            listener()
+    def rehash_for(self, count: int) -> None:
+        """Does the share of replacing a crowded hash table that `count` more blocks call for.
 
-    def expect(self, count: int) -> None:
-        """Does the share of rebuilding the table that `count` more blocks call for.
-
-        The old table answers until the new one is whole, so no call pauses for long.
+        Filling the new table at once would pause the node. So each put fills a little, and the old
+        table answers until the new one is whole.
         """
         table = self._table
         if self._next_table is None:
             if table.taken + count <= table.crowded:
                 return
-            self._next_table, self._moved = self._new_table(self.count + count), 1
-        left = self._slots.end - self._moved
+            self._next_table, self._copied = self._new_table(self.count + count), 1
         share = count / max(table.full - table.taken, count, 1)
         if not self._next_table.touch(4 * share):
             return
-        stop = min(self._moved + int(left * share) + 4096, self._slots.end)
-        self._next_table.add(self.alive(slice(self._moved, stop)).nonzero()[0] + self._moved)
-        self._moved = stop
-        if stop == self._slots.end:
+        stop = min(self._copied + int((self.end - self._copied) * share) + 4096, self.end)
+        self._next_table.add(self.alive(slice(self._copied, stop)).nonzero()[0] + self._copied)
+        self._copied = stop
+        if stop == self.end:
             self._table, self._next_table = self._next_table, None
 
-    def _sources_in_use(self) -> Array:
-        used = np.zeros(NUMBERS, bool)
-        for part in self.stretches():
-            used[self.source[part][self.alive(part) | (self.holds[part] > 0)]] = True
+    def _sources_in_use(self) -> Mask:
+        used = np.zeros(MAX_SOURCES, bool)
+        for rows in self.slices():
+            used[self.source[rows][self.alive(rows) | self.held(rows)]] = True
         return used
 
     def _new_table(self, blocks: int) -> HashTable:
         return HashTable(blocks, self.fingerprint, self._high)
 
-    def _free(self, slots: Array) -> None:
-        _tell(self.on_free, slots)
-        self.ram[slots] = self.flash[slots] = NOWHERE
-        self.lingering -= len(slots)
-        self._slots.give(slots)
 
+class _FreeSlots:
+    """Hands out used slots before fresh ones, so that the columns' far ends take no memory."""
 
-def _tell(listeners: list[Listener], slots: Array) -> None:
-    if len(slots):
-        for listener in listeners:
-            listener(slots)
+    def __init__(self, limit: int) -> None:
+        self.end = 1  # the first slot that has never been handed out
+        self._limit = limit
+        self._returned = array("i")
+
+    @property
+    def count(self) -> int:
+        return self._limit - self.end + len(self._returned)
+
+    def take(self, count: int) -> Slots:
+        assert count <= self.count
+        keep = max(len(self._returned) - count, 0)
+        reused = np.sort(np.frombuffer(self._returned[keep:], np.intc))
+        del self._returned[keep:]
+        start, self.end = self.end, self.end + count - len(reused)
+        return np.concatenate((reused, np.arange(start, self.end)))
+
+    def give(self, slots: Slots) -> None:
+        self._returned.frombytes(slots.astype(np.intc).tobytes())

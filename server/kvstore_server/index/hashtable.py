@@ -1,52 +1,61 @@
 """Finds slots by fingerprint, a batch at a time, with linear probing.
 
-An entry is only a slot number, and counts only while that slot holds the key. So nothing is ever
-deleted here: the index replaces a table once too many of its entries are taken.
+An entry is only a slot number. A lookup compares its key with the one in that slot, so the entry
+of a removed block simply stops matching, and nothing is ever deleted here. Such entries pile up,
+and the index replaces a table once too many are taken.
 """
 
 import secrets
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvstore.arrays import Array
+from kvstore.arrays import Fingerprints, Positions
+from kvstore_server.index.arrays import Slots
 
-_FEW = 12  # a Python loop beats NumPy up to about here
+_Halves = NDArray[np.uint64]  # the second half of each key, which tells equal fingerprints apart
+
+_FEW = 12  # keys; up to about this many, a Python loop is quicker than NumPy
 _UINT64 = (1 << 64) - 1
 
 
 class HashTable:
-    def __init__(self, blocks: int, prints: Array, highs: Array) -> None:
-        """`prints` and `highs` are the index's key columns."""
-        # Probes are quickest in a sparse table, so spend a few megabytes on that. From 4 MiB,
-        # NumPy also asks for huge pages.
+    def __init__(self, blocks: int, prints: Fingerprints, highs: _Halves) -> None:
+        """A table for about this many blocks. `prints` and `highs` are the index's key columns."""
+        # Probes are quickest in a sparse table, so spend a few megabytes on that. The least size
+        # is 4 MiB, from which NumPy asks the kernel for huge pages.
         spare = min(6 * blocks, 2 << 20) + (1 << 20)
         self.size = int(2.5 * blocks + spare) | 1
         self.taken = 0
-        self.crowded = 1.4 * blocks + spare / 10  # time to start on the next table
-        self.full = self.crowded + self.size / 10  # time to have finished it
+        self.crowded = 1.4 * blocks + spare / 10  # with this many taken, start the next table
+        self.full = self.crowded + self.size / 10  # and with this many, have it finished
         self._entries = np.zeros(self.size, np.int32)
         self._touched = 0
         self._prints, self._highs = prints, highs
         self._scalars = self._entries.data, prints.data, highs.data
-        # Another client's keys may be mere counters, which would otherwise form one long run.
+        # A program may use 1, 2, 3... as keys. Unless scattered, they would form one long run.
         self._scatter = secrets.randbits(64) | 1
 
     def touch(self, share: float) -> bool:
-        """Gets a share of an empty table's pages, or its first add would fault them all in."""
+        """Faults in a share of a new table's pages, and says whether all are now in.
+
+        Entries land all over the table, so the first `add` would otherwise pause for every page.
+        """
         start = self._touched
         self._touched += int(share * self.size) + (1 << 19)
         self._entries[start : self._touched : 1024] = 0
         return self._touched >= self.size
 
-    def find(self, prints: Array, highs: Array | None) -> Array:
+    def find(self, prints: Fingerprints, highs: _Halves | None) -> Slots:
         """Each key's slot, or 0. Without `highs`, the fingerprint alone decides."""
         if len(prints) <= _FEW:
             halves = [None] * len(prints) if highs is None else highs.tolist()
             return np.array(list(map(self.find_one, prints.tolist(), halves)), np.intp)
         slots = self._find_prints(prints)
         if highs is not None:
-            for twin in np.logical_and(self._highs.take(slots) != highs, slots).nonzero()[0]:
-                slots[twin] = self.find_one(prints.item(twin), highs.item(twin))
+            # Rarely, the slot found has another key with the same fingerprint. Look further.
+            for place in np.logical_and(self._highs.take(slots) != highs, slots).nonzero()[0]:
+                slots[place] = self.find_one(prints.item(place), highs.item(place))
         return slots
 
     def find_one(self, fingerprint: int, high: int | None = None) -> int:
@@ -58,30 +67,31 @@ class HashTable:
             place = (place + 1) % self.size
         return slot
 
-    def add(self, slots: Array) -> None:
+    def add(self, slots: Slots) -> None:
         self.taken += len(slots)
         places = self._homes(self._prints[slots])
         while len(slots) > _FEW:
             empty = self._entries[places] == 0
             self._entries[places[empty]] = slots[empty]
-            lost = self._entries[places] != slots
-            slots, places = slots[lost], (places[lost] + 1) % self.size
+            unplaced = self._entries[places] != slots  # it was taken, or another of these won it
+            slots, places = slots[unplaced], (places[unplaced] + 1) % self.size
         entries = self._scalars[0]
         for slot, place in zip(slots.tolist(), places.tolist(), strict=True):
             while entries[place]:
                 place = (place + 1) % self.size
             entries[place] = slot
 
-    def _homes(self, prints: Array) -> Array:
-        homes: Array = prints * np.uint64(self._scatter) % np.uint64(self.size)
+    def _homes(self, prints: Fingerprints) -> Positions:
+        """The entry at which the search for each key starts."""
+        homes = prints * np.uint64(self._scatter) % np.uint64(self.size)
         return homes.view(np.int64)
 
-    def _find_prints(self, prints: Array) -> Array:
+    def _find_prints(self, prints: Fingerprints) -> Slots:
         homes = self._homes(prints)
         slots = self._entries.take(homes).astype(np.intp)
         todo = np.logical_and(self._prints.take(slots) != prints, slots).nonzero()[0]
         probed = 1
-        while len(todo) > _FEW:  # look further ahead each time, for the fewer keys that are left
+        while len(todo) > _FEW:  # each round has fewer keys left, so it can probe more entries
             steps = np.arange(probed, probed := min(4 * probed, probed + 64))[:, None]
             window = self._entries.take(homes[todo] + steps, mode="wrap").astype(np.intp)
             found = (window * (self._prints.take(window) == prints[todo])).max(axis=0)

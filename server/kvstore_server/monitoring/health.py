@@ -17,10 +17,10 @@ from kvstore_server.waiting import Signal
 log = logging.getLogger(__name__)
 
 _SERVICES = "", protocol.SERVICE
-_MOST_WATCHERS = 1024
+_MAX_WATCHERS = 1024
 
 
-class State(enum.StrEnum):
+class NodeState(enum.StrEnum):
     RECOVERING = enum.auto()
     SERVING = enum.auto()
     DRAINING = enum.auto()
@@ -28,18 +28,18 @@ class State(enum.StrEnum):
 
 
 class Health(HealthServicer):
-    """In gRPC's own servicer, a watcher that leaves cuts off the others, and a slow one blocks."""
+    """Replaces gRPC's own servicer, in which one watcher that leaves or lags breaks the others."""
 
     def __init__(self) -> None:
-        self.state = State.RECOVERING
+        self.state = NodeState.RECOVERING
         self._changed = Signal()
-        self._watchers = asyncio.Semaphore(_MOST_WATCHERS)
+        self._watchers = asyncio.Semaphore(_MAX_WATCHERS)
 
     @property
     def ready(self) -> bool:
-        return self.state is State.SERVING
+        return self.state is NodeState.SERVING
 
-    def set(self, state: State) -> None:
+    def set(self, state: NodeState) -> None:
         if state is not self.state:
             log.info("the node is %s", state, extra={"state": state})
             self.state = state
@@ -53,14 +53,16 @@ class Health(HealthServicer):
     async def Watch(
         self, request: HealthCheckRequest, context: Any
     ) -> AsyncIterator[HealthCheckResponse]:
-        if self._watchers.locked():  # they need no token, and must not use up gRPC's calls
+        if self._watchers.locked():  # watchers need no token, so cap the calls they can take
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many are watching")
         async with self._watchers:
             reply = None
             while True:
-                yield (reply := await self._changed.until(partial(self._news, request, reply)))
+                yield (
+                    reply := await self._changed.until(partial(self._changed_reply, request, reply))
+                )
 
-    def _news(
+    def _changed_reply(
         self, request: HealthCheckRequest, last: HealthCheckResponse | None
     ) -> HealthCheckResponse | None:
         return reply if (reply := self._reply(request)) != last else None

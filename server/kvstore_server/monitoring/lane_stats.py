@@ -15,7 +15,7 @@ class LaneStats:
     def __init__(self) -> None:
         self.calls: defaultdict[Method, Latency] = defaultdict(Latency)
         self.connections = 0
-        # Zeros from the start, or Prometheus would not see the first one as an increase.
+        # Each starts at 0, since Prometheus sees no increase in a series that first appears at 1.
         self.turned_away: dict[Reason, int] = dict.fromkeys(get_args(Reason), 0)
 
     @contextlib.contextmanager

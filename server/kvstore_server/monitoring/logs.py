@@ -23,7 +23,7 @@ def configure(level: str) -> None:
 
 
 @dataclass
-class _Window:
+class _LineCount:
     end: float
     lines: int = 0
 
@@ -31,13 +31,14 @@ class _Window:
 class RateLimit(logging.Filter):
     """Bounds the warnings from each line of code, so that no client can flood the log.
 
-    The next one to pass says how many were `suppressed`. Errors always pass: each has a new fact.
+    The next one to pass says how many were `suppressed`. An error is limited only if it has a
+    traceback: the others each report something new, such as a failed drive.
     """
 
     def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         super().__init__()
         self._clock = clock
-        self._windows: dict[tuple[str, int], _Window] = {}
+        self._windows: dict[tuple[str, int], _LineCount] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno != logging.WARNING and not record.exc_info:
@@ -47,7 +48,7 @@ class RateLimit(logging.Filter):
         if window is None or now >= window.end:
             if window and window.lines > _LINES_A_WINDOW:
                 record.suppressed = window.lines - _LINES_A_WINDOW
-            window = self._windows[place] = _Window(now + _WINDOW_S)
+            window = self._windows[place] = _LineCount(now + _WINDOW_S)
         window.lines += 1
         return window.lines <= _LINES_A_WINDOW
 

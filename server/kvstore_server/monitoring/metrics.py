@@ -13,12 +13,11 @@ from typing import Any
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
-from kvstore import protocol
 from kvstore.latency import BOUNDS_S
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.api.dispatch import Api
-from kvstore_server.monitoring.health import Health, State
+from kvstore_server.monitoring.health import Health, NodeState
 from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.store import Store
 
 Labels = dict[str, str]
 # Where there is a field for each tier, the metric has a `tier` label.
@@ -81,33 +80,37 @@ _PROCESS = ProcessCollector(registry=None)
 _VERSION = version("llm-kvstore")
 
 
-async def scrape(health: Health, lanes: Mapping[str, LaneStats], apis: Mapping[str, Api]) -> bytes:
+async def scrape(
+    health: Health, lanes: Mapping[str, LaneStats], stores: Mapping[str, Store]
+) -> bytes:
     """In Prometheus's text format. It works in short steps, so that calls are served between."""
-    page = _Page()
+    page = _MetricsPage()
     page.add("build_info", "Always 1.", {"version": _VERSION}, 1)
-    page.add_states("state", "1 for the node's state.", {}, State, health.state)
+    page.add_states("state", "1 for the node's state.", {}, NodeState, health.state)
     for name, lane in lanes.items():
         _add_lane(page, {"lane": name}, lane)
-    for name in list(apis):
+    for name in list(stores):
         await asyncio.sleep(0)
-        if api := apis.get(name):
-            _add_tenant(page, {"tenant": name}, api.instant[protocol.STATS](pb.StatsRequest()))
+        if store := stores.get(name):  # the node may have begun to stop meanwhile
+            _add_tenant(page, {"tenant": name}, store.stats())
     texts = [generate_latest(_PROCESS)]
     for metric in page.metrics.values():
         await asyncio.sleep(0)
-        texts.append(generate_latest(_Alone(metric)))
+        texts.append(generate_latest(_OneMetric(metric)))
     return b"".join(texts)
 
 
 @dataclass
-class _Alone:
+class _OneMetric:
+    """A collector, so that each metric can be formatted in a step of its own."""
+
     metric: Metric
 
     def collect(self) -> Iterable[Metric]:
         return [self.metric]
 
 
-class _Page:
+class _MetricsPage:
     """Gathers samples by metric, as the format wants each metric's together."""
 
     def __init__(self) -> None:
@@ -137,7 +140,7 @@ class _Page:
             self.add(name, meaning, labels | {"state": str(state)}, state == now)
 
 
-def _add_lane(page: _Page, labels: Labels, lane: LaneStats) -> None:
+def _add_lane(page: _MetricsPage, labels: Labels, lane: LaneStats) -> None:
     page.add(
         "connections", "Open connections; on gRPC, attached clients.", labels, lane.connections
     )
@@ -153,7 +156,7 @@ def _add_lane(page: _Page, labels: Labels, lane: LaneStats) -> None:
         calls.add_sample(f"{calls.name}_sum", series, latency.total_s)
 
 
-def _add_tenant(page: _Page, labels: Labels, stats: pb.StatsReply) -> None:
+def _add_tenant(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> None:
     page.add_rows(_TENANT, labels, stats)
     admission = stats.admission
     page.add_rows(_ADMISSION, labels, admission)

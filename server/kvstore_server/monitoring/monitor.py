@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Mapping
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvstore_server.api.dispatch import Api
 from kvstore_server.monitoring import metrics
 from kvstore_server.monitoring.health import Health
 from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.store import Store
 
 log = logging.getLogger(__name__)
 # aiohttp would log a traceback for each caller that does not speak HTTP.
@@ -26,14 +26,15 @@ async def serving(
     listener: socket.socket,
     health: Health,
     lanes: Mapping[str, LaneStats],
-    apis: Mapping[str, Api],
+    stores: Mapping[str, Store],
 ) -> AsyncIterator[None]:
-    """`apis` is by tenant, and may change."""
-    turn = asyncio.Lock()  # the port has no token, so a crowd on it must not crowd out the lanes
+    """`stores` is by tenant. It is empty while the node recovers its drives, and as it stops."""
+    # One scrape at a time. The port needs no token, so a flood of them must not starve the lanes.
+    scraping = asyncio.Lock()
 
     async def scrape(_: web.Request) -> web.Response:
-        async with turn:
-            page = await metrics.scrape(health, lanes, apis)
+        async with scraping:
+            page = await metrics.scrape(health, lanes, stores)
         return web.Response(body=page, headers=_TEXT_FORMAT)
 
     async def alive(_: web.Request) -> web.Response:

@@ -1,7 +1,6 @@
-"""Who may enter the node, and whose blocks they then see."""
+"""Checks each token, which chooses the tenant whose blocks its bearer sees."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -9,10 +8,11 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.protocol import Method
 from kvstore.tokens import acting_on
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.api.dispatch import Api
+from kvstore_server.api import Api
 from kvstore_server.monitoring.lane_stats import Reason
 from kvstore_server.security import tenants as tenants_file
-from kvstore_server.transport.watchdog import Watchdog
+from kvstore_server.store import Store
+from kvstore_server.transport.limits import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class TurnedAwayError(ProtocolError):
 class Tenant:
     """What the lanes keep apart for each tenant, so that none can use up another's."""
 
+    store: Store
     api: Api
     watchdog: Watchdog = field(default_factory=Watchdog)
     connections: int = 0
@@ -47,14 +48,15 @@ class Grant:
     tenants: tuple[str, ...] = ()  # that it may know of
     revoked: bool = False
 
+    def __post_init__(self) -> None:
+        # The tenant's methods, but that Stats also lists the tenants that this token may know of.
+        self.instant = self.tenant.api.instant | {protocol.STATS: self._stats}
+
     def allow(self, method: Method) -> None:
         if self.revoked:
             raise AccessError(WITHDRAWN)
         if method.admin and not self.admin:
             raise TurnedAwayError("token", f"{method.name} needs the admin token")
-
-    def __post_init__(self) -> None:
-        self.instant = self.tenant.api.instant | {protocol.STATS: self._stats}
 
     def _stats(self, request: object) -> pb.StatsReply:
         reply: pb.StatsReply = self.tenant.api.instant[protocol.STATS](request)
@@ -62,7 +64,7 @@ class Grant:
         return reply
 
 
-class Access:
+class Authenticator:
     """Without a tenants file there is one tenant, with no name, and anyone is its admin."""
 
     def __init__(self, file: tenants_file.TenantsFile | None) -> None:
@@ -72,15 +74,19 @@ class Access:
         # By a token's SHA-256, so that the time of a lookup says nothing about the token.
         self._grants: dict[bytes, Grant] = {}
 
-    def open(self, apis: Mapping[str, Api]) -> None:
-        self.tenants = {name: Tenant(api) for name, api in apis.items()}
+    def open(self, tenants: dict[str, Tenant]) -> None:
+        """Lets clients in, once the Stores are ready."""
+        self.tenants = tenants
         if self._at_start:
             self._adopt(self._at_start)
         else:
             self._anyone = Grant(self.tenants[""], admin=True)
 
     def share_of(self, limit: int) -> int:
-        """Each tenant's part of one of the node's limits. Among many, few are busy at once."""
+        """Each tenant's part of one of the node's limits.
+
+        It is a quarter at least. With many tenants that adds up to more, but few are busy at once.
+        """
         return limit // min(len(self.tenants), 4)
 
     def enter(self, token: str) -> Grant:
@@ -93,6 +99,7 @@ class Access:
         )
 
     def update(self, file: tenants_file.TenantsFile) -> None:
+        """Follows a change of the tenants file. Only its tokens take effect."""
         self._adopt(file)
         if self._at_start and _quotas(file) != _quotas(self._at_start):
             log.warning("new tenants and changed quotas in --tenants wait for a restart")
@@ -106,6 +113,7 @@ class Access:
             for name, tenant in self.tenants.items():
                 wanted[_digest(acting_on(name, token))] = Grant(tenant, admin=True, tenants=(name,))
             wanted[_digest(token)] = Grant(self.tenants[names[0]], admin=True, tenants=names)
+        # Open connections keep their Grant, so keep those that still stand and revoke the rest.
         for digest, old in self._grants.items():
             if (new := wanted.get(digest)) and (new.tenant, new.admin) == (old.tenant, old.admin):
                 wanted[digest] = old

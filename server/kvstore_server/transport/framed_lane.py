@@ -2,61 +2,61 @@
 
 import os
 import socket
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from kvstore import ProtocolError, memory, protocol
-from kvstore.arrays import Array, joined, spans, total
+from kvstore.arrays import Checksums, joined, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Views
 from kvstore.wire import framing
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.holds.reading import Part
+from kvstore_server.store import Get, GetPart, Loan
 from kvstore_server.transport import limits
 from kvstore_server.transport.access import Grant, TurnedAwayError
-from kvstore_server.transport.pipe import Pipe
+from kvstore_server.transport.client_socket import ClientSocket
+from kvstore_server.waiting import Clock
 
-_COPY_BYTES = 1 << 20  # a larger part is sent without a copy,
-_LEAST_SPLICE_BYTES = 128 << 10  # unless its extents average less than this
+# A larger part goes out by sendfile, which saves a copy. That takes a call for each extent, so
+# only if they average this much.
+_MAX_COPIED_BYTES = 1 << 20
+_MIN_EXTENT_BYTES = 128 << 10
 
 
 class BusyError(ProtocolError):
-    """A put is refused. That is counted, and no fault of the client's."""
+    """A large put is refused, and its connection must close. The client has done no wrong."""
 
 
-class Connection:
-    """Serves one call at a time, for a client that has been admitted."""
+class FramedService:
+    """Serves one connection whose token has been accepted, a call at a time."""
 
-    def __init__(self, pipe: Pipe, grant: Grant) -> None:
+    def __init__(self, client: ClientSocket, grant: Grant, clock: Clock) -> None:
         self.grant = grant
-        self.attached = False
+        self.attached = False  # its pins end with this connection, so it is never closed as idle
         self.idle_since: float | None = None  # None during a call, or while it has a view open
-        self._tenant, self._api, self._store = (
-            grant.tenant,
-            grant.tenant.api,
-            grant.tenant.api.store,
-        )
-        self._pipe, self._watch = pipe, pipe.watch
+        self._tenant, self._api, self._store = grant.tenant, grant.tenant.api, grant.tenant.store
+        self._client, self._timer = client, client.timer
+        self._clock = clock
         self._ring_fd: int | None = None  # set on the shm lane
         self._client_id = b""
         self._caller = LOCAL
-        self._loans: list[Part] = []
+        self._loans: list[Loan] = []  # they last until the next request
         self._tenant.connections += 1
-        self._tenant.watchdog.watches.add(self._watch)
+        self._tenant.watchdog.timers.add(self._timer)
 
     async def serve(self, greeting: Method, hello: pb.HelloRequest) -> None:
         await self._greet(greeting, hello)
-        pipe, ended = self._pipe, monotonic()
+        client, ended = self._client, self._clock()
         while True:
-            self._watch.pause()
+            self._timer.stop()
             self.idle_since = None if self._loans else ended
-            while not pipe.buffered:
-                await pipe.fill()
+            while not client.buffered:
+                await client.fill()
             self.idle_since = None
             method, request = await self._request()
-            began = monotonic()
+            began = self._clock()
             self._end_loans()
             self.grant.allow(method)
             if method is protocol.GET:
@@ -70,71 +70,70 @@ class Connection:
                     reply = await awaited(request, self._caller)
                 else:
                     raise ProtocolError(f"{method.name} must be a connection's first message")
-                await pipe.write([memoryview(framing.frame(method.code, reply))])
-            pipe.stats.calls[method].add((ended := monotonic()) - began)
+                await client.write([memoryview(framing.frame(method.code, reply))])
+            client.stats.calls[method].add((ended := self._clock()) - began)
 
-    def leave_loans(self) -> None:
-        """Open views outlive the node, so their blocks must stay as they are while it stops."""
+    def abandon_loans(self) -> None:
+        """Call when the node stops. A view outlives the node, so its blocks must stay held."""
         self._loans = []
 
     def close(self) -> None:
         self._tenant.connections -= 1
-        self._tenant.watchdog.watches.remove(self._watch)
+        self._tenant.watchdog.timers.remove(self._timer)
         self._end_loans()
         if self._client_id:
-            self._store.pins.forget(self._client_id)
+            self._store.unpin_all(self._client_id)
         if self._ring_fd is not None:
             os.close(self._ring_fd)
 
     async def _greet(self, method: Method, request: pb.HelloRequest) -> None:
-        pipe = self._pipe
+        client = self._client
         reply = framing.frame(method.code, self._api.hello(request))
         if method is protocol.ATTACH:
             self.attached, self._client_id = True, request.client_id
-        host = None if pipe.local else pipe.sock.getpeername()[0]
-        self._caller = self._api.caller(request.client_id, host)
-        if pipe.local:
+        host = None if client.local else client.sock.getpeername()[0]
+        self._caller = self._store.caller(request.client_id, host)
+        if client.local:
             ring_bytes = framing.RING_SLOTS * framing.RING_SLOT_BYTES
             self._ring_fd = memory.create("kvstore-ring", ring_bytes)
-            socket.send_fds(pipe.sock, [reply], [self._store.ram.fd, self._ring_fd])
+            socket.send_fds(client.sock, [reply], [self._store.arena_fd, self._ring_fd])
         else:
-            await pipe.write([memoryview(reply)])
+            await client.write([memoryview(reply)])
 
     async def _request(self) -> tuple[Method, Any]:
-        self._watch.expect_client()
-        method, length = await self._pipe.read_header()
+        self._timer.restart()
+        method, length = await self._client.read_header()
         self._tenant.awaited_bytes += length
         try:
             if length > 64 << 10 and self._tenant.awaited_bytes > limits.AWAITED_BYTES:
                 raise TurnedAwayError("limit", "too many large requests are arriving at once")
-            body = await self._pipe.read(length)
+            body = await self._client.read(length)
         finally:
             self._tenant.awaited_bytes -= length
-        self._watch.pause()
+        self._timer.stop()
         return method, framing.parse_message(method.request, body)
 
     async def _put(self, request: pb.PutRequest) -> pb.PutReply:
-        put, pipe = self._api.parse_put(request), self._pipe
+        put, client = self._api.parse_put(request), self._client
         count = total(put.sizes)
         received = False
 
-        async def receive(offsets: Array) -> Array:
+        async def receive(views: Views) -> Checksums:
             nonlocal received
-            views = spans(self._store.ram.memory, offsets, put.sizes)
             if self._ring_fd is not None and count > framing.INLINE_BYTES:
-                await pipe.read_ring_into(views, self._ring_fd)
+                await client.read_ring_into(views, self._ring_fd)
             else:
-                await pipe.read_into(views, count)
-            self._watch.expect_client()
-            checksums = await pipe.read(len(put.sizes) * CHECKSUM.itemsize)
-            self._watch.pause()
+                await client.read_into(views, count)
+            self._timer.restart()
+            checksums = await client.read(len(put.sizes) * CHECKSUM.itemsize)
+            self._timer.stop()
             received = True
             return np.frombuffer(checksums, CHECKSUM)
 
         reply = await self._api.put(put, receive, self._caller)
-        if not received and count <= framing.INLINE_BYTES:
-            self._watch.expect_client()
-            await pipe.read(count + len(put.sizes) * CHECKSUM.itemsize)
+        if not received and count <= framing.INLINE_BYTES:  # skip the payload
+            self._timer.restart()
+            await client.read(count + len(put.sizes) * CHECKSUM.itemsize)
         elif not received:  # closing is quicker than reading a payload only to discard it
             reason = f"no headroom; retry in {reply.retry_ms} ms" if reply.retry_ms else ""
             raise BusyError(reason or f"no room for {count} bytes in time")
@@ -142,52 +141,48 @@ class Connection:
 
     async def _get(self, request: pb.GetRequest) -> None:
         lending = request.borrow and self._ring_fd is not None
-        reading = self._api.read(request, self._caller)
-        try:
+        with self._api.get(request, self._caller) as get:
             while True:
-                part = await reading.next()
-                reply = self._api.describe(reading, part)
-                # Until a part is acknowledged, the watchdog may end this connection and its loans
-                # unseen. So an empty part comes last, to tell the client that they stand.
+                part = await get.next_part()
+                reply = self._api.describe(get, part)
+                # Until the client acknowledges a part, the watchdog may end this connection and
+                # its loans without the client knowing. An empty last part tells it that they stand.
                 if lending and part.bytes:
                     reply.last = False
-                await self._send_part(reply, part, request.borrow)
+                await self._send_part(reply, get, part, request.borrow)
                 if reply.last:
                     return
-                self._watch.pause()
-        finally:
-            reading.close()
+                self._timer.stop()
 
-    async def _send_part(self, reply: pb.GetReply, part: Part, borrow: bool) -> None:
-        pipe, ram = self._pipe, self._store.ram
-        offsets = self._store.index.ram.take(part.slots)
+    async def _send_part(self, reply: pb.GetReply, get: Get, part: GetPart, borrow: bool) -> None:
+        client = self._client
         if self._ring_fd is not None and part.bytes > (0 if borrow else framing.INLINE_BYTES):
-            reply.offsets, reply.acknowledge = offsets.tobytes(), True
-            if borrow and self._store.lend(part):
+            # The client has the arena mapped, and reads the blocks there.
+            reply.offsets, reply.acknowledge = part.offsets.tobytes(), True
+            if borrow and (loan := self._store.lend(part)):
                 reply.lent = True
-                self._loans.append(part)
-            await pipe.write([_get_frame(reply)])
+                self._loans.append(loan)
+            await client.write([_get_frame(reply)])
         elif (
-            part.bytes > _COPY_BYTES
-            and not pipe.encrypted
-            and part.bytes >= _LEAST_SPLICE_BYTES * len(extents := joined(offsets, part.sizes))
+            part.bytes > _MAX_COPIED_BYTES
+            and not client.encrypted
+            and part.bytes >= _MIN_EXTENT_BYTES * len(extents := joined(part.offsets, part.sizes))
         ):
-            # The kernel reads these pages only as it delivers them, so they must stay held.
+            # The kernel reads these pages only as it delivers them, so the blocks must stay held
+            # until the client says that it has them.
             reply.acknowledge = True
-            await pipe.write([_get_frame(reply)])
-            await pipe.write_file(ram.fd, extents)
+            await client.write([_get_frame(reply)])
+            await client.write_file(self._store.arena_fd, extents)
         else:
-            await pipe.write(
-                [_get_frame(reply), *spans(ram.memory, offsets, part.sizes)], part.bytes
-            )
+            await client.write([_get_frame(reply), *get.views(part)], part.bytes)
         if reply.acknowledge:
-            self._watch.expect_client()
-            if await pipe.read(1) != framing.DONE:
+            self._timer.restart()
+            if await client.read(1) != framing.DONE:
                 raise ProtocolError("this part must be acknowledged")
 
     def _end_loans(self) -> None:
         while self._loans:
-            self._store.take_back(self._loans.pop())
+            self._loans.pop().release()
 
 
 def _get_frame(reply: pb.GetReply) -> memoryview:

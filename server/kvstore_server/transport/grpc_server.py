@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from time import monotonic
 from typing import Any, NoReturn
 
 import grpc
@@ -14,12 +13,13 @@ from kvstore import AccessError, ProtocolError, protocol, tokens
 from kvstore.protocol import Method
 from kvstore.wire import chunks, framing
 from kvstore_server.errors import SetupError
-from kvstore_server.monitoring.health import Health, State
+from kvstore_server.monitoring.health import Health, NodeState
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.security.certificate import Certificate
 from kvstore_server.transport import limits
-from kvstore_server.transport.access import Access, Grant, TurnedAwayError, reason_for
-from kvstore_server.transport.grpc_lane import Context, Handler, Service
+from kvstore_server.transport.access import Authenticator, Grant, TurnedAwayError, reason_for
+from kvstore_server.transport.grpc_lane import Context, GrpcService, Handler
+from kvstore_server.waiting import Clock
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,11 @@ _CODES = {"token": StatusCode.PERMISSION_DENIED, "limit": StatusCode.RESOURCE_EX
 
 
 class GrpcServer(grpc.GenericRpcHandler):
-    def __init__(self, access: Access, health: Health, stats: LaneStats) -> None:
-        self._access, self._health, self._stats = access, health, stats
+    def __init__(
+        self, authenticator: Authenticator, health: Health, stats: LaneStats, clock: Clock
+    ) -> None:
+        self._authenticator, self._health, self._stats = authenticator, health, stats
+        self._clock = clock
         self._methods = {method.path: method for method in protocol.METHODS.values()}
         self._handlers: dict[Grant, dict[Method, Any]] = {}
         self._server = grpc.aio.server(
@@ -51,7 +54,8 @@ class GrpcServer(grpc.GenericRpcHandler):
                 ("grpc.server_handshake_timeout_ms", int(limits.GREETING_S * 1000)),
                 ("grpc.max_connection_idle_ms", int(framing.IDLE_S * 1000)),
             ],
-            maximum_concurrent_rpcs=2 * limits.GRPC_CALLS,  # leaves room to say why, and for health
+            # Above our own limit, so that a refusal can give its reason, and health checks pass.
+            maximum_concurrent_rpcs=2 * limits.GRPC_CALLS,
         )
 
     async def start(self, address: str, certificate: Certificate | None) -> int:
@@ -73,15 +77,15 @@ class GrpcServer(grpc.GenericRpcHandler):
         await self._server.stop(None)
 
     def service(self, call: grpc.HandlerCallDetails) -> Any:
-        """Runs before any of a call's messages is read, so a stranger's are never held."""
+        """Chooses a call's handler. gRPC has read no message yet, so a refusal costs no memory."""
         if (method := self._methods.get(call.method)) is None:
             return None
-        if self._health.state is State.RECOVERING:
+        if self._health.state is NodeState.RECOVERING:
             return _failing(StatusCode.UNAVAILABLE, "the node is recovering its drives")
         try:
-            grant = self._access.enter(_token(call))
+            grant = self._authenticator.enter(_token(call))
             grant.allow(method)
-            if grant.tenant.grpc_calls >= (most := self._access.share_of(limits.GRPC_CALLS)):
+            if grant.tenant.grpc_calls >= (most := self._authenticator.share_of(limits.GRPC_CALLS)):
                 raise TurnedAwayError("limit", f"the limit of {most} calls has been reached")
         except (AccessError, ProtocolError) as error:
             log.warning("refusing a gRPC call: %s", error)
@@ -91,24 +95,24 @@ class GrpcServer(grpc.GenericRpcHandler):
     def _prepare(self, grant: Grant) -> dict[Method, Any]:
         self._handlers = {old: table for old, table in self._handlers.items() if not old.revoked}
         table = self._handlers[grant] = {}
-        for method, handler in Service(grant, self._stats).handlers.items():
+        for method, handler in GrpcService(grant, self._stats, self._clock).handlers.items():
             shape = _SHAPES.get(method, grpc.unary_unary_rpc_method_handler)
             table[method] = shape(self._guarded(grant, method, handler))
         return table
 
     def _guarded(self, grant: Grant, method: Method, handler: Handler) -> Handler:
         async def guarded(request: Any, context: Context) -> bytes | None:
-            began = monotonic()
+            began = self._clock()
             grant.tenant.grpc_calls += 1
             try:
-                grant.allow(method)  # its message may have been long in coming
+                grant.allow(method)  # again: the token may have been withdrawn while it was read
                 return await handler(request, context)
             except (AccessError, ProtocolError) as error:
                 await context.abort(*self._turn_away(error))
             finally:
                 grant.tenant.grpc_calls -= 1
                 if method is not protocol.ATTACH:
-                    self._stats.calls[method].add(monotonic() - began)
+                    self._stats.calls[method].add(self._clock() - began)
 
         return guarded
 

@@ -8,7 +8,7 @@ import pytest
 
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.flash.device.scheduler import BandwidthMeter
-from kvstore_server.flash.read_order import BACKGROUND, Entry, ReadQueue, due_time
+from kvstore_server.flash.read_order import BACKGROUND, QueuedRead, ReadQueue, due_time
 
 CAPACITY = 1e9
 TICK_S = 0.1
@@ -141,7 +141,7 @@ def test_a_client_with_a_backlog_yields_to_one_without():
 def test_the_queue_runs_the_earliest_drops_the_late_and_holds_background_work():
     queue = ReadQueue()
     guess, second, first, late = queue.waiting = [
-        Entry(10**6, b"", due, deadline)
+        QueuedRead(10**6, b"", due, deadline)
         for due, deadline in [(BACKGROUND, 9), (2, 9), (1, 9), (0, 1)]
     ]
     assert queue.drop_late(1, CAPACITY) == [late]

@@ -109,7 +109,9 @@ def test_any_calls_leave_ranks_that_are_numbers(seed, capacity, ram_bytes):
             actions[call](keys)
         elif call == 4:
             node.policy.prefetched(slots[slots != 0])
-            node.index.leave_ram(slots[slots != 0])
+            if slots.any():
+                node.policy.left_ram(slots[slots != 0])
         else:
             node.index.remove(slots[slots != 0])
+            node.index.free(slots[slots != 0])
     assert np.isfinite(node.index.ram_rank(slice(None))).all()

@@ -88,7 +88,7 @@ def test_no_block_outranks_its_parent(node, shape):
         orphans.update(index.fingerprint[slots[parents == 0]].tolist())
         for place in (index.rank[slots] >= index.rank[parents]).nonzero()[0]:
             assert orphans & {*index.fingerprint[[slots[place], parents[place]]].tolist()}
-    assert len(orphans) < index.evicted_blocks / 200
+    assert len(orphans) < node.evicted_blocks / 200
 
 
 def test_recovered_blocks_go_oldest_first_and_tails_first(node):

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from kvstore import Namespace
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.index import Index
+from kvstore_server.space import Space
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -11,20 +14,21 @@ def test_victims_are_the_lowest_ranks_that_nobody_holds(seed):
     random = np.random.default_rng(seed)
     keys = Namespace("m", "d", 1).keys(range(40_000))
     index = Index(len(keys))
+    states = BlockStates(index, Lru(index), Space(0), [])
     victims = Victims(index, index.alive)
     for start in range(0, len(keys), 500):
         new = keys[start : start + 500]
-        slots = index.add(new.digests, random.integers(1, 100, 500), 0, new.lineage)
+        slots = states.add(new, random.integers(1, 100, 500), 0, 0, 0)
         index.rank[slots] = random.random(500) + start / 10_000
         victims.entered(slots)
         alive = index.where(index.alive)
         index.rank[random.choice(alive, 200)] += random.random(200)
-        index.hold(held := random.choice(alive, 50, replace=False))
+        hold = states.hold(random.choice(alive, 50, replace=False))
 
         amount = random.integers(1, 20_000)
-        free = np.setdiff1d(alive, held)
+        free = np.setdiff1d(alive, hold.slots)
         free = free[index.rank[free].argsort()]
         expected = free[: index.size[free].cumsum().searchsorted(amount) + 1]
         assert victims.take(amount, index.size.take).tolist() == expected.tolist()
-        index.evict(expected)
-        index.release(held)
+        states.evict(expected)
+        hold.release()

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from time import monotonic
+import time
 
 import numpy as np
 import uvloop
 
 from kvstore import checksums
+from kvstore.views import Cursor
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
+from kvstore_server.store import Put
 from kvstore_server.stores import open_stores
 from tests.server.flash.faulty import FaultyFiles, Power
 
@@ -17,7 +19,8 @@ from tests.server.flash.faulty import FaultyFiles, Power
 class Direct:
     """Unlike a client, it does not check checksums, so a test sees what the drives really gave."""
 
-    def __init__(self, **settings):
+    def __init__(self, wall_clock=time.time, **settings):
+        self._wall_clock = wall_clock
         self.settings = {"ram": "4MiB", "max_blocks": 200_000} | settings
         self._starts = 0
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
@@ -29,10 +32,15 @@ class Direct:
         self._starts += 1
         self.power = power = Power(self._starts)
         opening = open_stores(
-            {"": Share(Settings(**self.settings))}, lambda folder: FaultyFiles(folder, power)
+            {"": Share(Settings(**self.settings))},
+            lambda folder: FaultyFiles(folder, power),
+            wall_clock=self._wall_clock,
         )
         self.store = self.run(self._stack.enter_async_context(opening))[""]
-        self.drives = self.store.flash.drives
+        # The Store's own parts, for the tests that look inside it.
+        self.states, self.flash = self.store._states, self.store._flash
+        self.index, self.drives = self.states.index, self.flash.drives
+        self.arena = self.store._allocator.arena
         return self
 
     def stop(self):
@@ -64,7 +72,7 @@ class Direct:
     def put(self, keys, blocks, timeout=20):
         sizes = np.array([len(block) for block in blocks], np.int32)
         shares = (sizes.cumsum() - 1) // self.store.put_bytes
-        stored = self.store.offer(keys.digests)
+        stored = self.store.offer(keys.digests, keys.lineage, continuing=True)[0].stored
         for share in np.unique(shares[~stored]):
             which = ((shares == share) & ~stored).nonzero()[0]
             stored[which] = self.run(self.write(keys[which], [blocks[n] for n in which], timeout))
@@ -80,27 +88,31 @@ class Direct:
         return self.store.delete(keys.digests)
 
     def flush(self, timeout=20):
-        return self.run(self.store.flash.flush(monotonic() + timeout))
+        return self.run(self.store.flush(timeout_s=timeout))
 
     def erase(self, timeout=20, **options):
-        return self.run(self.store.flash.erase(monotonic() + timeout, **options))
+        return self.run(self.flash.erase(time.monotonic() + timeout, **options))
 
     async def read(self, keys, timeout=20):
-        found, store = [None] * len(keys), self.store
-        reading = store.read(keys.digests, None, monotonic() + timeout, borrow=False)
-        with contextlib.closing(reading):
-            while not reading.done:
-                part = await reading.next()
-                places = np.stack((part.positions, store.index.ram[part.slots], part.sizes), 1)
+        found = [None] * len(keys)
+        with self.store.get(keys.digests, timeout_s=timeout) as get:
+            while True:
+                part = await get.next_part()
+                places = np.stack((part.positions, part.offsets, part.sizes), 1)
                 for position, offset, size in places.tolist():
-                    found[position] = bytes(store.ram.memory[offset : offset + size])
-        return found
+                    found[position] = bytes(self.arena.memory[offset : offset + size])
+                if part.last:
+                    return found
 
-    async def write(self, keys, blocks, timeout=20):
-        async def receive(offsets):
-            for offset, block in zip(offsets.tolist(), blocks, strict=True):
-                self.store.ram.memory[offset : offset + len(block)] = block
+    async def write(self, keys, blocks, timeout=20, meanwhile=None, **fields):
+        """`meanwhile` is awaited once the bytes are in the arena. `fields` are those of the Put."""
+
+        async def receive(views):
+            Cursor(map(memoryview, blocks)).read_into(views)
+            if meanwhile:
+                await meanwhile
             return checksums.bind(checksums.hash_each(blocks), keys.digests)
 
         sizes = np.array([len(block) for block in blocks], np.int32)
-        return await self.store.put(keys, sizes, monotonic() + timeout, receive)
+        put = Put(keys, sizes, timeout, admitted=True, **fields)
+        return (await self.store.put(put, receive)).stored

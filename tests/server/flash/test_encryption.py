@@ -52,7 +52,7 @@ def archived(tmp_path):
 
 
 def places(node, keys):
-    index = node.store.index
+    index = node.index
     return (index.flash[index.find(keys.digests)] + layout.HEADER_BYTES).tolist()
 
 

@@ -20,8 +20,8 @@ DEAD = np.arange(len(MIXED)) % 2 == 0
 
 def drop(node, keys):
     """Removes blocks as a clear does, which cannot name the keys on an absent drive."""
-    slots = node.store.index.find(keys.digests)
-    node.store.index.remove(slots[slots != 0])
+    slots = node.index.find(keys.digests)
+    node.states.remove(slots[slots != 0])
 
 
 def half_dead(node):
@@ -64,11 +64,11 @@ def test_evicted_and_moved_blocks_leave_nothing(direct, folders):
     node = direct(1, "4MiB", ram="1MiB")
     assert node.erase()
     kept = scatter(node)
-    before = node.store.index.flash[node.store.index.find(kept.digests)]
+    before = node.index.flash[node.index.find(kept.digests)]
     large = store(node, "large", 60, 40_000)
-    assert (before != node.store.index.flash[node.store.index.find(kept.digests)]).any()
+    assert (before != node.index.flash[node.index.find(kept.digests)]).any()
     large += store(node, "more", 60, 40_000)
-    assert node.store.index.evicted_blocks
+    assert node.states.evicted_blocks
     drop(node, kept + large)
     assert node.erase()
     for name in layout.DATA, layout.INDEX:
@@ -135,12 +135,10 @@ def test_new_blocks_may_take_the_space_that_is_being_wiped(direct, folders):
 def test_a_reader_of_a_dead_block_holds_nothing_up(direct, folders):
     node = direct(1, "4MiB")
     keys = store(node, "block", 2, 64 * KIB)
-    index = node.store.index
-    index.hold(slots := index.find(keys.digests))
-    drop(node, keys)
-    assert node.erase()
-    assert not any(traces(folders, keys))
-    index.release(slots)
+    with node.states.hold(node.index.find(keys.digests)):
+        drop(node, keys)
+        assert node.erase()
+        assert not any(traces(folders, keys))
     assert node.flush()
     assert node.drives[0].stats().used_bytes == 0
 
@@ -244,7 +242,7 @@ def test_erasing_among_puts_moves_and_evictions(direct, folders, seed):
         churning, erased = asyncio.create_task(churn()), []
         while not churning.done():
             dead = [keys[~node.contains(keys)] for keys, _ in stored[-20:]]
-            assert await node.store.flash.erase(monotonic() + 20)
+            assert await node.flash.erase(monotonic() + 20)
             erased.append(dead)
             if dead and len(erased) % 4 == 0:
                 assert not any(traces(folders, sum(dead[1:], dead[0])))
@@ -252,22 +250,22 @@ def test_erasing_among_puts_moves_and_evictions(direct, folders, seed):
 
     node.run(erase_meanwhile())
     node.restart()
-    assert node.store.index.count > 100
+    assert node.index.count > 100
     for keys, sizes in stored:
         assert node.contains(keys).tolist() == hits(node, keys, sizes)
 
 
 def test_the_writer_and_the_birth_outlast_moves_and_restarts(direct, monkeypatch):
     node = direct(1, "4MiB", ram="1MiB")
-    add, born = node.store.index.add, int(time.time()) - 5000
+    add, born = node.index.add, int(time.time()) - 5000
     with monkeypatch.context() as patched:
-        patched.setattr(node.store.index, "add", lambda *a, **_: add(*a[:4], 0xFEEDBEEF, born))
+        patched.setattr(node.index, "add", lambda *a, **_: add(*a[:4], 0xFEEDBEEF, born))
         kept = scatter(node)
     store(node, "large", 60, 40_000)
     node.crash()
-    slots = node.store.index.find(kept.digests)
-    assert set(node.store.index.writers(slots)) == {0xFEEDBEEF}
-    assert set(node.store.index.born[slots]) == {born}
+    slots = node.index.find(kept.digests)
+    assert set(node.index.writers(slots)) == {0xFEEDBEEF}
+    assert set(node.index.born[slots]) == {born}
 
 
 def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):
@@ -276,4 +274,4 @@ def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):
     node.stop()
     patch(folders[0] / layout.INDEX, layout.record_position(0) + 7, b"\x30")
     node.start()
-    assert node.store.index.born[node.store.index.find(keys.digests)] == 0
+    assert node.index.born[node.index.find(keys.digests)] == 0

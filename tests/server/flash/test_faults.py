@@ -309,7 +309,7 @@ def test_a_hung_sync_does_not_delay_other_drives(direct, folders):
     assert not node.flush(timeout=1.2)
     assert states(node) == ["stalled", "ok"]
     node.put(second, blocks(second, LARGE))
-    while node.store.flash.unwritten_bytes or node.drives[1].uncommitted:
+    while node.states.queued_bytes or node.drives[1].uncommitted:
         node.wait(0.05)
     assert states(node) == ["stalled", "ok"]
     node.power.cut()
@@ -323,7 +323,7 @@ def test_hung_reads_leave_ram_for_the_others(direct, folders, monkeypatch):
     node = direct(2)
     keys = store(node, "block", 120, 128 * KIB)
     node.restart()
-    on_first = node.store.index.flash[node.store.index.find(keys.digests)] < node.drives[1].base
+    on_first = node.index.flash[node.index.find(keys.digests)] < node.drives[1].base
     set_fault(folders[0], read="hang")
     for n in on_first.nonzero()[0]:
         assert node.get(keys[[n]], timeout=0.005) == [None]

@@ -49,8 +49,8 @@ def version_1(tmp_path):
 def test_version_1_opens(version_1, direct):
     node = direct(2, "1MiB")
     assert hits(node, CHAIN, CHAIN_SIZES) == [True] * 6 + [False] * 2
-    slots = node.store.index.find(CHAIN.digests[:6])
-    assert (node.store.index.lineage(slots) == CHAIN.lineage[:6]).all()
+    slots = node.index.find(CHAIN.digests[:6])
+    assert (node.index.lineage(slots) == CHAIN.lineage[:6]).all()
 
 
 def test_version_1_has_the_documented_layout(version_1, folders):

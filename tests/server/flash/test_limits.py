@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from kvstore_server.flash import reclaimer
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 from tests.server.flash.faulty import set_fault
 
@@ -100,7 +101,7 @@ def test_a_drive_full_of_records_evicts_for_more(direct, folders):
     for batch in range(10):
         keys = store(node, batch, 2000, 1)
     node.crash()
-    assert 5000 < node.store.index.count < 7000
+    assert 5000 < node.index.count < 7000
     assert sum(hits(node, keys, 1)) > 1000
     assert bytes_on_disk(folders[0]) <= MIB
 
@@ -164,7 +165,7 @@ def test_blocks_that_are_in_the_way_are_moved(direct):
     kept = scatter(node)
     node.restart()
     large = store(node, "large", 60, 40_000)
-    assert node.store.index.evicted_blocks == 0
+    assert node.states.evicted_blocks == 0
     node.crash()
     assert all(hits(node, kept, 512))
     assert all(hits(node, large, 40_000))
@@ -181,6 +182,22 @@ def test_a_power_cut_while_blocks_move_loses_none(direct, monkeypatch, calls):
     node.crash()
     assert all(hits(node, kept, 512))
     hits(node, large, 40_000)
+
+
+def test_making_room_on_a_drive_never_waits_for_the_ram_that_queued_blocks_hold(
+    direct, monkeypatch
+):
+    # Blocks are moved through RAM, which only the write that is waiting for the move can free.
+    monkeypatch.setattr(reclaimer, "_LOAD_TIMEOUT_S", 3600)  # so that only a true cure passes
+    node = direct(1, "4MiB", ram="1MiB")
+    scatter(node)
+    node.restart()
+    large, small = named("large", 1), named("next", 1)
+    assert node.put(large, blocks(large, MIB)).all()
+    assert node.put(small, blocks(small, 512)).all()
+    assert node.flush()
+    node.crash()
+    assert all(hits(node, large, MIB))
 
 
 def test_scattered_old_blocks_leave_before_new_large_ones(direct):
@@ -209,7 +226,7 @@ def test_puts_wait_for_a_slow_drive_and_are_refused_at_their_deadline(direct, fo
     keys = named("block", 16)
     stored = [node.put(keys[[n]], blocks(keys[[n]], 256 * KIB), 0.02)[0] for n in range(16)]
     assert stored == [True] * 8 + [False] * 8
-    assert node.store.flash.unwritten_bytes == 2 * MIB  # half the RAM
+    assert node.states.queued_bytes == 2 * MIB  # half the RAM
     assert not node.flush(timeout=0.05)
     set_fault(folders[0])
     assert node.put(keys, blocks(keys, 256 * KIB)).all()
@@ -227,10 +244,9 @@ def test_a_block_too_large_for_any_drive_stays_in_ram(direct):
 
 
 @pytest.mark.parametrize("size", [512, 64 * KIB])
-def test_the_write_budget_holds_across_restarts_until_the_next_day(direct, monkeypatch, size):
+def test_the_write_budget_holds_across_restarts_until_the_next_day(direct, size):
     now = 1e9
-    monkeypatch.setattr("kvstore_server.stores.time", lambda: now)
-    node, written = direct(drive_write_budget="2MiB"), 0
+    node, written = direct(wall_clock=lambda: now, drive_write_budget="2MiB"), 0
     for batch in range(8):
         node.restart()
         keys = named(batch, 512 * KIB // size)

@@ -42,7 +42,7 @@ def test_a_flash_hit_is_promoted(direct):
     node.restart()
     for _ in range(3):
         assert all(hits(node, keys, 64 * KIB))
-    assert ((seen := node.store.counters.total()).flash_hits, seen.ram_hits) == (8, 16)
+    assert ((seen := node.store.stats()).flash_hits, seen.ram_hits) == (8, 16)
     assert read_bytes(node) == 8 * 64 * KIB
 
 
@@ -52,10 +52,10 @@ def test_a_prefetch_brings_blocks_into_ram(direct):
     node.restart()
     held = node.call(node.store.prefetch, (keys + named("absent", 1)).digests)
     assert held.tolist() == [True] * 8 + [False]
-    while node.store.index.holds.any():
+    while node.index.holds.any():
         node.wait(0.01)
     assert all(hits(node, keys, 64 * KIB))
-    assert ((seen := node.store.counters.total()).flash_hits, seen.ram_hits) == (0, 8)
+    assert ((seen := node.store.stats()).flash_hits, seen.ram_hits) == (0, 8)
 
 
 @pytest.mark.parametrize("size", [4096, 64 * KIB])

@@ -29,7 +29,7 @@ def test_lineage_is_restored_without_reading_a_payload(direct):
     node, keys = direct(2), SPACE.keys(range(4 * 50))
     assert node.put(keys, blocks(keys, 40_000)).all()
     node.restart()
-    index = node.store.index
+    index = node.index
     slots = index.find(keys.digests)
     assert (index.lineage(slots) == keys.lineage).all()
     assert index.parents(slots).tolist() == [0, *slots[:-1]]

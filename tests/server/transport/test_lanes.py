@@ -19,7 +19,7 @@ from kvstore.checksums import checksum_one
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.transport.grpc_lane import Service
+from kvstore_server.transport.grpc_lane import GrpcService
 from tests.blocks import MIB, chain, contents, eventually, figures, holds
 from tests.nodes import ForkedNode
 from tests.server.raw import lane_socket, rpc
@@ -208,4 +208,4 @@ def test_another_user_is_not_shown_the_arena(node):
 
 
 def test_a_grpc_call_that_was_given_up_has_no_peer():
-    assert Service._caller(None, SimpleNamespace(peer=lambda: "unknown")) == LOCAL
+    assert GrpcService._caller(None, SimpleNamespace(peer=lambda: "unknown")) == LOCAL

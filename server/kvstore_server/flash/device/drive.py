@@ -16,6 +16,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -34,12 +35,12 @@ from kvstore_server.flash.device.scheduler import (
 from kvstore_server.flash.device.stale import StaleChunks, WipeFence
 from kvstore_server.flash.device.transfers import ReadOutcome
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.layout import HEADER_BYTES, RecordNumbers, Records, Seals
+from kvstore_server.flash.format.layout import HEADER_BYTES, Records, Seals
+from kvstore_server.index import OFFSET_BITS, RecordNumbers
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)
 
-OFFSET_BITS = 48  # a location is a drive's number above an offset of this many bits
 STALLED_S = 1.0  # a call this old makes new writes go to other drives
 _FULL_S = 1.0  # how long writes stay away after the file system had no room for one
 _ERRORS_IN_A_ROW = 8
@@ -92,6 +93,7 @@ class Drive:
         daily_bytes: int | None,
         key: bytes | None = None,
         *,
+        transfers: Semaphore,
         clock: Callable[[], float],
         wall_clock: Callable[[], float],
     ) -> None:
@@ -106,11 +108,11 @@ class Drive:
         self.max_records = min(size // 2 // self.record_bytes, 2**31 - 1)
         self.space = Space(0)
         self.records = RecordAllocator(np.ones(0, bool))
-        self.scheduler = Scheduler(bytes_per_s, clock)
+        self.scheduler = Scheduler(bytes_per_s, transfers, clock)
         self.wear = Wear(daily_bytes, wall_clock)
         self.stale, self.fence = StaleChunks(size), WipeFence()
         self.fault = ""  # why the drive was taken out, if it was
-        self.on_fail: Callable[[Drive], None] = lambda _: None
+        self.failed = asyncio.Event()  # set together with `fault`
         self.writes = 0  # queued or running
         self.compacting = False  # the reclaimer is moving blocks, so nobody else may allocate
         self.freeing_bytes = 0  # freed, but not usable until the next commit
@@ -304,8 +306,8 @@ class Drive:
         if not self.fault:
             self.fault = reason
             log.error("drive %r is out until the node restarts: %s", self._stats.path, reason)
+            self.failed.set()
             self.scheduler.fail()
-            self.on_fail(self)
 
     def close(self) -> None:
         # A call that is stuck may yet write, so the folder stays locked until the process ends.

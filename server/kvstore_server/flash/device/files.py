@@ -24,9 +24,9 @@ from kvstore_server.flash.format.layout import (
     ROSTER,
     Coding,
     Label,
-    RecordNumbers,
     Records,
 )
+from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from kvstore.arrays import Mask, run_starts
-from kvstore_server.flash.format.layout import RECORD, RecordNumbers
+from kvstore_server.flash.format.layout import RECORD
+from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE, Space
 
 
@@ -38,5 +39,5 @@ class RecordAllocator:
         if limit > self.limit:
             self._space.grow(limit)
         else:
-            self._space.seize(limit, self.limit)
+            self._space.take_window(limit, self.limit)
             self._space.size = limit

@@ -12,9 +12,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
+from threading import Semaphore
 from time import monotonic
 from typing import Any
 
@@ -85,22 +86,24 @@ class _DriveJob:
     started: float = 0.0  # when it was handed to a thread
     span: tuple[float, float] = (0.0, 0.0)  # when its work began and ended
 
-    def run(self, turn: AbstractContextManager[object]) -> Any:
+    def run(self, transfers: Semaphore) -> Any:
         """Timed in its thread, so that a busy loop is not taken for a slow drive."""
         start = monotonic()
-        with nullcontext() if self.operation is Operation.SYNC else turn:
+        with nullcontext() if self.operation is Operation.SYNC else transfers:
             outcome = self.work()
         self.span = start, monotonic()
         return outcome
 
 
 class Scheduler:
-    def __init__(self, bytes_per_s: int | None, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, bytes_per_s: int | None, transfers: Semaphore, clock: Callable[[], float]
+    ) -> None:
         self._bytes_per_s, self._clock = bytes_per_s, clock
         self.meter = BandwidthMeter(bytes_per_s)  # of the present mix of reads and writes
         self.read_meter = BandwidthMeter(bytes_per_s)
         # Held during each read and write. Tenants on one drive share it, to bound their total.
-        self.turns: AbstractContextManager[object] = nullcontext()
+        self._transfers = transfers
         # The two extra threads are for syncs: a commit, and a write of the roster.
         self._threads = ThreadPoolExecutor(THREADS + 2, "drive")
         self._reads: deque[_DriveJob] = deque()
@@ -167,8 +170,8 @@ class Scheduler:
         self._reads.clear()
         self._writes.clear()
 
-    async def until_idle(self, deadline: float) -> None:
-        await self._changed.until(lambda: not self._running, deadline)
+    async def until_idle(self, timeout_s: float) -> None:
+        await self._changed.until(lambda: not self._running, timeout_s=timeout_s)
 
     def close(self) -> bool:
         """Stops the threads without waiting for them. Returns False if a job is still running."""
@@ -203,7 +206,7 @@ class Scheduler:
         job.started = self._clock()
         self._running.append(job)
         loop = asyncio.get_running_loop()
-        loop.run_in_executor(self._threads, job.run, self.turns).add_done_callback(ended)
+        loop.run_in_executor(self._threads, job.run, self._transfers).add_done_callback(ended)
 
 
 def _finish(job: _DriveJob, outcome: Any) -> None:

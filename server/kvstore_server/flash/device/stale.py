@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore.arrays import Offsets, Sizes, run_starts
-from kvstore_server.space import ranges
+from kvstore_server.space import Extents, ranges
 from kvstore_server.waiting import Signal
 
 ChunkNumbers = NDArray[np.intp]
-Extents = NDArray[np.int64]  # two rows: the starts and the ends, as offsets in the data file
 
 CHUNK_BYTES = 1 << 20
 _CHUNKS_PER_TAKE = 8192

@@ -61,7 +61,6 @@ ENCRYPTED_RECORD = np.dtype([*_FIELDS, ("seal", "u1", (SEAL_BYTES,))])
 _CHECKED = slice(8, RECORD.itemsize - CHECK_BYTES)
 
 Records = NDArray[np.void]  # of RECORD or ENCRYPTED_RECORD
-RecordNumbers = NDArray[np.signedinteger[Any]]  # places in an index file
 Seals = NDArray[np.uint8]  # a row for each block; on a plain drive the rows are empty
 
 

@@ -15,28 +15,31 @@ from kvstore.wire import framing
 from kvstore.wire.framing import MAX_VIEWS
 from kvstore.wire.tls import TlsSocket
 from kvstore_server.monitoring.lane_stats import LaneStats
-from kvstore_server.transport.movers import Movers
-from kvstore_server.transport.watchdog import Watch
+from kvstore_server.transport.io_threads import IoThreads
+from kvstore_server.transport.limits import StallTimer
+from kvstore_server.waiting import Clock
 
 _READ_BYTES = 64 << 10
 _LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself
 _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees progress
 
 
-class Pipe:
-    """The socket blocks, for the threads' sake. The loop always passes MSG_DONTWAIT."""
+class ClientSocket:
+    """The socket is a blocking one, which suits the threads. The loop passes MSG_DONTWAIT."""
 
-    def __init__(self, sock: socket.socket, movers: Movers, stats: LaneStats) -> None:
+    def __init__(
+        self, sock: socket.socket, threads: IoThreads, stats: LaneStats, clock: Clock
+    ) -> None:
         self.sock, self.stats = sock, stats
         self.local = sock.family == socket.AF_UNIX
         self.peer = "this host"
         with contextlib.suppress(OSError):  # it has gone already, as the first read will show
             self.peer = self.peer if self.local else sock.getpeername()[0]
-        self.watch = Watch(self.abort, stats)
+        self.timer = StallTimer(self.abort, stats, clock)
         self._tls = sock if isinstance(sock, TlsSocket) else None
-        self._movers = movers
+        self._threads = threads
         self._loop = asyncio.get_running_loop()
-        self._buffer = b""
+        self._buffer = b""  # received, but not yet asked for
         self._readable: asyncio.Future[None] | None = None
         self._listening = False
         sock.setblocking(True)
@@ -104,6 +107,7 @@ class Pipe:
             await self._in_thread(self._send, views)
 
     async def write_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
+        """Sends the bytes between each start and end, which the kernel reads only on delivery."""
         await self._in_thread(self._send_file, fd, extents)
 
     def abort(self) -> None:
@@ -117,7 +121,7 @@ class Pipe:
 
     def _on_readable(self) -> None:
         if self._readable is None or self._readable.done():
-            self._stop_listening()  # or the loop would spin until someone reads
+            self._stop_listening()  # nobody is reading now, so the loop would only spin
         else:
             self._readable.set_result(None)
 
@@ -128,20 +132,20 @@ class Pipe:
 
     async def _in_thread(self, move: Callable[..., None], *args: object) -> None:
         # Never cancel this wait: the thread would go on using extents that we had released.
-        self.watch.expect_client()
-        await self._movers.run(partial(move, *args))
+        self.timer.restart()
+        await self._threads.run(partial(move, *args))
 
     def _send(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
             while piece:
                 piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
-            self.watch.expect_client()
+            self.timer.restart()
 
     def _send_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
         for start, end in extents:
             while start < end:
                 start += os.sendfile(self.sock.fileno(), fd, start, min(end - start, _CALL_BYTES))
-                self.watch.expect_client()
+                self.timer.restart()
 
     def _receive(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
@@ -149,10 +153,13 @@ class Pipe:
                 if not (count := self.sock.recvmsg_into(piece[:MAX_VIEWS], 0, MSG_WAITALL)[0]):
                     raise EOFError
                 piece = skip(piece, count)
-            self.watch.expect_client()
+            self.timer.restart()
 
     def _receive_ring(self, views: Views, ring_fd: int) -> None:
-        """Reads the ring with preadv: were it mapped, each client would add to our memory."""
+        """Receives a put through the shm lane's ring. The client sends a byte for each full slot.
+
+        The ring is read with preadv. Mapped, each client's would count towards the node's memory.
+        """
         slots = list(pieces(views, framing.RING_SLOT_BYTES))
         for turn, piece in enumerate(slots):
             if self._buffer:
@@ -164,4 +171,4 @@ class Pipe:
                 offset += os.preadv(ring_fd, piece[start : start + MAX_VIEWS], offset)
             if turn + framing.RING_SLOTS < len(slots):
                 self.sock.send(framing.DONE)
-            self.watch.expect_client()
+            self.timer.restart()

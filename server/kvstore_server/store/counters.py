@@ -1,8 +1,8 @@
-"""A Store's counters, kept apart for each model."""
+"""Counts hits, misses and stored blocks, for each model."""
 
 from dataclasses import astuple, dataclass
 
-_MOST_MODELS = 255
+_MAX_MODELS = 255
 
 
 @dataclass(slots=True)
@@ -19,14 +19,13 @@ class Traffic:
 
 class Counters:
     def __init__(self) -> None:
-        self.refused_blocks = self.corrupt_blocks = 0
         self.by_model: dict[int, Traffic] = {}
-        self.other = Traffic()  # calls that name no model, or one too many
+        self.other = Traffic()  # for calls that name no model, and for models past the limit
 
     def of(self, model: int) -> Traffic:
         if traffic := self.by_model.get(model):
             return traffic
-        if not model or len(self.by_model) >= _MOST_MODELS:
+        if not model or len(self.by_model) >= _MAX_MODELS:
             return self.other
         return self.by_model.setdefault(model, Traffic())
 

@@ -1,0 +1,286 @@
+"""The contract's calls: each checks its request, calls the Store, and packs the reply.
+
+All lanes share them. The rules are the Store's.
+"""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvstore import Keys, ProtocolError, protocol
+from kvstore.arrays import Array, Digests, Mask, total
+from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
+from kvstore.modes import MODES, Mode
+from kvstore.names import MAX_NAME
+from kvstore.protocol import MASK, MAX_BLOCK_BYTES, MAX_KEYS, ORIGIN, POSITION, SIZE, Method, unpack
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.control import Caller
+from kvstore_server.erasure.visibility import Selection
+from kvstore_server.flash.format.layout import DATA
+from kvstore_server.store import Get, GetPart, Put, Receiver, Store
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_WAIT_MS = 2000
+_MAX_LISTED = 512  # sources in the reply to a clear, whose names must fit in a frame
+
+
+class Api:
+    def __init__(
+        self,
+        store: Store,
+        node: pb.HelloReply,
+        tenant: str = "",
+        unused_folders: Sequence[Path] = (),
+    ) -> None:
+        """One tenant's. `node` is the part of Hello that is the same for all, and they share it.
+
+        `unused_folders` may have this tenant's blocks, but no Store has them open.
+        """
+        self._store, self._node, self._tenant = store, node, tenant
+        self._unused_folders = unused_folders
+        self._version = version("llm-kvstore")
+        # The methods that answer at once, with one message.
+        self.instant: dict[Method, Callable[[Any], Any]] = {
+            protocol.HELLO: self.hello,
+            protocol.MATCH: self._match,
+            protocol.CONTAINS: lambda request: _mask(store.contains(_digests(request))),
+            protocol.OFFER: self._offer,
+            protocol.PREFETCH: lambda request: _mask(store.prefetch(_digests(request))),
+            protocol.GET_SMALL: self._get_small,
+            protocol.DELETE: self._delete,
+            protocol.PIN: self._pin,
+            protocol.STATS: self._stats,
+            protocol.LOCATE: self._locate,
+            protocol.SCAN: self._scan,
+            protocol.DRAIN: self._drain,
+        }
+        # Those that answer with one message too, but may wait, or need to know who calls.
+        self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
+            protocol.ESTIMATE: self._estimate,
+            protocol.FLUSH: self._flush,
+            protocol.CLEAR: self._clear,
+            protocol.SET_MODE: self._set_mode,
+        }
+        # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
+
+    def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        if request.protocol != protocol.VERSION:
+            raise ProtocolError(
+                f"this node speaks protocol {protocol.VERSION}, not {request.protocol}"
+            )
+        if request.run_id not in (b"", self._node.run_id):
+            raise ProtocolError("this is another node, or it has restarted")
+        reply = self._greeting()
+        if not request.run_id:
+            reply.modes = self._store.packed_modes()
+        return reply
+
+    def parse_put(self, request: pb.PutRequest, *, verify: bool = False) -> Put:
+        digests, tag = _digests(request), self._store.tag
+        sizes = unpack("sizes", request.sizes, SIZE, len(digests))
+        if np.count_nonzero(sizes < 1) or total(sizes) > MAX_BLOCK_BYTES:
+            raise ProtocolError(f"a put's blocks must be 1 B or more, and {MAX_BLOCK_BYTES} in all")
+        lineage = _optional("lineage", request.lineage, LINEAGE, len(digests))
+        origins = None
+        if request.copy:
+            origins = _optional("origins", request.origins, ORIGIN, len(digests))
+            for name in request.names[: protocol.MAX_COPIED_NAMES]:
+                tag(name)
+        return Put(
+            Keys(digests, lineage),
+            sizes,
+            _timeout_s(request),
+            model=tag(request.model),
+            writer=tag(request.writer),
+            admitted=request.admitted,
+            offered_at=request.offered_at,
+            continuing=request.continuing,
+            origins=origins,
+            verify=verify,
+        )
+
+    async def put(self, put: Put, receive: Receiver, caller: Caller) -> pb.PutReply:
+        result = await self._store.put(put, receive, caller)
+        return pb.PutReply(
+            mask=result.stored.tobytes(),
+            retry_ms=math.ceil(result.retry_s * 1000),
+            mode=result.mode,
+            before_parent=result.before_parent,
+        )
+
+    def get(self, request: pb.GetRequest, caller: Caller, *, verify: bool = False) -> Get:
+        digests = _digests(request)
+        return self._store.get(
+            digests,
+            timeout_s=_timeout_s(request),
+            sizes=unpack("sizes", raw, SIZE, len(digests)) if (raw := request.sizes) else None,
+            earlier=unpack("earlier_keys", request.earlier_keys, DIGEST),
+            caller=caller,
+            model=self._store.tag(request.model),
+            borrow=request.borrow,
+            verify=verify,
+        )
+
+    def describe(self, get: Get, part: GetPart) -> pb.GetReply:
+        """The reply that opens a part."""
+        return pb.GetReply(
+            positions=part.positions.astype(POSITION).tobytes(),
+            sizes=part.sizes.tobytes(),
+            checksums=part.checksums.tobytes(),
+            last=part.last,
+            wrong_sizes=get.wrong_sizes,
+            cut=get.cut,
+        )
+
+    def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
+        count, tip = self._store.match(_digests(request), self._store.tag(request.model))
+        return pb.MatchReply(count=count, tip=tip)
+
+    def _locate(self, request: pb.LocateRequest) -> pb.LocateReply:
+        store, digests = self._store, _digests(request)
+        owned = unpack("owned", request.owned, MASK, len(digests)) if request.owned else None
+        spare = _optional("spare", request.spare, MASK, len(digests))
+        found = store.locate(digests, owned, spare, store.tag(request.model))
+        reply = pb.LocateReply(
+            mask=found.stored.tobytes(),
+            checksums=found.checksums.tobytes(),
+            tips=found.ends_conversation.tobytes(),
+        )
+        if request.origins:
+            origins, names = store.origins(digests)
+            reply.origins = origins.tobytes()
+            reply.names.extend(names)
+        return reply
+
+    async def _estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
+        count, count_bytes, seconds = self._store.estimate(_digests(request), caller)
+        return pb.EstimateReply(count=count, bytes=count_bytes, seconds=seconds)
+
+    def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
+        if len(key := request.key) != KEY_BYTES:
+            raise ProtocolError(f"key has {len(key)} bytes, not {KEY_BYTES}")
+        found = self._store.get_small(key, request.size, self._store.tag(request.model))
+        if found is None:
+            return pb.GetSmallReply(absent=True)
+        block, checksum = found
+        return pb.GetSmallReply(data=block, checksum=checksum)
+
+    def _pin(self, request: pb.PinRequest) -> pb.MaskReply:
+        if not request.seconds >= 0:  # NaN fails this too
+            raise ProtocolError(f"seconds must be 0 or more, not {request.seconds}")
+        if len(request.client_id) > 32:
+            raise ProtocolError("client_id is longer than 32 bytes")
+        return _mask(self._store.pin(request.client_id, _digests(request), request.seconds))
+
+    def _offer(self, request: pb.OfferRequest) -> pb.OfferReply:
+        result, offered_at = self._store.offer(
+            _digests(request),
+            _optional("first_lineage", request.first_lineage, LINEAGE, 1),
+            self._store.tag(request.model),
+            continuing=request.continuing,
+            copy=request.copy,
+        )
+        return pb.OfferReply(
+            mask=result.stored.tobytes(),
+            retry_ms=math.ceil(result.retry_s * 1000),
+            mode=result.mode,
+            clock=offered_at,
+        )
+
+    def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
+        return _mask(self._store.delete(_digests(request), corrupt=request.corrupt))
+
+    async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
+        synced = await self._store.flush(timeout_s=_timeout_s(request, math.inf))
+        return pb.FlushReply(synced=synced)
+
+    def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
+        reply = self._store.stats()
+        reply.version, reply.tenant = self._version, self._tenant
+        reply.node_id, reply.draining = self._node.node_id, self._node.draining
+        return reply
+
+    def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
+        keys, sizes, cursor = self._store.scan(request.cursor)
+        return pb.ScanReply(
+            keys=bytes(keys), sizes=sizes.tobytes(), lineage=keys.lineage.tobytes(), cursor=cursor
+        )
+
+    def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
+        self._node.draining = request.draining
+        return self._greeting()
+
+    async def _clear(self, request: pb.ClearRequest, _: Caller) -> pb.ClearReply:
+        store, label = self._store, self._store.label
+        named = len(request.models) + len(request.salts) + len(request.writers)
+        if request.everything == bool(named):
+            raise ProtocolError("a clear takes models, salts or writers, or else `everything`")
+        if named > MAX_KEYS:
+            raise ProtocolError(f"a clear has {named} tags; the limit is {MAX_KEYS}")
+        selection = Selection.of([*request.models], [*request.salts], [*request.writers])
+        if request.dry_run:
+            report = await store.survey(selection)
+        else:
+            report = await store.clear(selection, timeout_s=request.timeout_ms / 1000)
+            log.info("cleared %d blocks", report.blocks.total())
+        return pb.ClearReply(
+            blocks=report.blocks.total(),
+            bytes=report.bytes.total(),
+            sources=[
+                pb.SourceStats(
+                    model=label(model),
+                    writer=label(writer),
+                    blocks=report.blocks[model, writer],
+                    bytes=count_bytes,
+                )
+                for (model, writer), count_bytes in report.bytes.most_common(_MAX_LISTED)
+            ],
+            opaque_models=map(label, sorted(report.opaque_models)[: _MAX_LISTED // 8]),
+            erased=report.erased,
+            held_blocks=report.held_blocks,
+            failed_drives=store.failed_drives(),
+            unused_folders=[str(f) for f in self._unused_folders if (f / DATA).exists()],
+        )
+
+    async def _set_mode(self, request: pb.SetModeRequest, _: Caller) -> pb.SetModeReply:
+        if request.mode not in MODES:
+            raise ProtocolError(f"mode must be one of {', '.join(MODES)}")
+        if not 0 < len(request.model) <= MAX_NAME:
+            raise ProtocolError(f"model must have 1 to {MAX_NAME} characters")
+        saved, in_use = await self._store.set_mode(request.model, Mode(request.mode))
+        log.info("model %r is now %s", request.model, request.mode)
+        return pb.SetModeReply(saved=saved, in_use=in_use)
+
+    def _greeting(self) -> pb.HelloReply:
+        store = self._store
+        reply = pb.HelloReply(
+            put_bytes=store.put_bytes,
+            max_block_bytes=store.max_block_bytes,
+            weight=store.capacity_bytes,
+        )
+        reply.MergeFrom(self._node)
+        return reply
+
+
+def _mask(mask: Mask) -> pb.MaskReply:
+    return pb.MaskReply(mask=mask.tobytes())
+
+
+def _digests(request: Any) -> Digests:
+    return unpack("keys", request.keys, DIGEST)
+
+
+def _optional(field: str, raw: bytes, dtype: np.dtype[Any], count: int) -> Array:
+    """A packed field that stands for zeros if it is left out."""
+    return unpack(field, raw or bytes(count * dtype.itemsize), dtype, count)
+
+
+def _timeout_s(request: Any, longest_s: float = protocol.MAX_WAIT_S) -> float:
+    timeout_s: float = (request.timeout_ms or _DEFAULT_WAIT_MS) / 1000
+    return min(timeout_s, longest_s)

@@ -1,1 +1,0 @@
-"""The contract's calls, checked and handed to the Store. All lanes share them."""

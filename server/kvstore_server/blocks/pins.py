@@ -1,0 +1,68 @@
+"""Pins: holds that a client asks for, which end at a set time or when the client goes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore.arrays import Mask
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.index import Slots
+from kvstore_server.space import footprints
+
+_PIN = np.dtype([("slot", np.intp), ("until", np.float64)])
+_MAX_PINS = 1 << 18
+
+
+class Pins:
+    def __init__(self, states: BlockStates, limit_bytes: int) -> None:
+        self.bytes = 0  # a block counts once, however many clients pin it
+        self._states, self._index = states, states.index
+        self._limit_bytes = limit_bytes
+        self._by_client: dict[bytes, NDArray[np.void]] = {}  # records of _PIN
+        self._hold = states.hold(np.empty(0, np.intp))  # on every block that anyone pins
+        self._next_expiry = np.inf
+
+    def pin(self, client: bytes, slots: Slots, until: float) -> Mask:
+        """Pins the leading blocks that the limits allow. Returns which are pinned.
+
+        The new time replaces any that this client gave for them before.
+        """
+        mine = self._by_client.get(client, np.empty(0, _PIN))
+        mine = mine[~np.isin(mine["slot"], slots)]
+        others = sum(len(pins) for owner, pins in self._by_client.items() if owner != client)
+
+        wanted = np.zeros(len(slots), bool)  # each block once, and no misses
+        wanted[np.unique(slots, return_index=True)[1]] = True
+        wanted &= slots != 0
+        cost = footprints(self._index.size[slots]) * (wanted & ~np.isin(slots, self._hold.slots))
+        fits = (cost == 0) | (self.bytes + cost.cumsum() <= self._limit_bytes)
+        granted = slots[wanted & fits][: max(_MAX_PINS - others - len(mine), 0)]
+
+        new = np.empty(len(granted), _PIN)
+        new["slot"], new["until"] = granted, until
+        self._by_client[client] = np.concatenate((mine, new))
+        self._renew_hold()
+        return np.isin(slots, granted)
+
+    def expire(self, now: float) -> None:
+        if now >= self._next_expiry:
+            self._by_client = {c: pins[pins["until"] > now] for c, pins in self._by_client.items()}
+            self._renew_hold()
+
+    def unpin_all(self, client: bytes) -> None:
+        if self._by_client.pop(client, None) is not None:
+            self._renew_hold()
+
+    def unpin_removed(self) -> None:
+        """Ends the pins on removed blocks, which would otherwise keep their space."""
+        if not self._index.alive(self._hold.slots).all():
+            self._renew_hold()
+
+    def _renew_hold(self) -> None:
+        index = self._index
+        kept = {c: pins[index.alive(pins["slot"])] for c, pins in self._by_client.items()}
+        self._by_client = {client: pins for client, pins in kept.items() if len(pins)}
+        pins = np.concatenate([np.empty(0, _PIN), *self._by_client.values()])
+        self._next_expiry = pins["until"].min(initial=np.inf)
+        self._hold.release()
+        self._hold = self._states.hold(np.unique(pins["slot"]))
+        self.bytes = int(footprints(index.size[self._hold.slots]).sum())

@@ -1,0 +1,252 @@
+"""The states of a block, and every change between them.
+
+A block's state has three parts, which change apart from each other. Each arrow below is a method of
+`BlockStates`, and no other code changes a state.
+
+Its slot in the index:
+
+                add                remove, evict                    last hold ends
+      FREE -------------> ALIVE -------------------> REMOVED -----------------------> FREE
+                     lookups find it               lookups miss it        its space is given back
+
+Its copy in RAM:
+
+                      enter_ram
+      NOT IN RAM <-----------------> IN RAM
+                      leave_ram
+
+Its copy on flash:
+
+                       queue                   written
+      NOT ON FLASH -------------> QUEUED -----------------> ON FLASH
+            ^                      |  ^                        |
+            |                 skip v  | queue                  |
+            |                     SKIPPED                      |
+            '--------------------------------------------------'
+                            leave_flash, lose_flash
+
+QUEUED means that the flusher is to write it. SKIPPED means that no drive could take it; a flush, or
+another put of its key, queues it again. A restart finds blocks ON FLASH at once, by `set_location`.
+
+These rules tie the parts together:
+
+1. An ALIVE block is IN RAM, ON FLASH or both. A tier that gives up the last copy evicts the block.
+2. A *held* block keeps its slot and its place in RAM, because someone is using its bytes, perhaps
+   in another thread or process. It is never evicted. Gets, views, pins and loads each take a
+   `Hold`, and a block is held for as long as it is QUEUED.
+3. Removing never waits for a hold. The block misses at once, and its record on flash is erased, so
+   that a restart cannot bring it back. Only its slot and its space wait for the last hold to end.
+   A block that nobody holds goes straight from ALIVE to FREE.
+
+All this runs on the event loop, so each method is atomic.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, Self
+
+import numpy as np
+
+from kvstore.arrays import Checksums, Mask, Offsets, Positions, Sizes, total
+from kvstore.keys import Keys
+from kvstore_server.eviction import Policy
+from kvstore_server.index import (
+    OFFSET_BITS,
+    Births,
+    Index,
+    Locations,
+    RecordNumbers,
+    Rows,
+    Slots,
+    Tags,
+)
+from kvstore_server.space import Space, footprints
+from kvstore_server.waiting import Signal
+
+# The `ram` and `flash` columns have an offset or a location, or else one of these.
+_ABSENT, _QUEUED, _SKIPPED = -1, -2, -3
+
+
+class DriveSpace(Protocol):
+    """What a block gives back to its `Drive`."""
+
+    base: int  # the location of the drive's offset 0
+
+    def erase(self, numbers: RecordNumbers) -> None: ...
+
+    def free(self, offsets: Offsets, lengths: Sizes) -> None: ...
+
+
+class BlockStates:
+    def __init__(
+        self, index: Index, policy: Policy, arena_space: Space, drives: Sequence[DriveSpace]
+    ) -> None:
+        self.index = index
+        self.evicted_blocks = 0  # ever
+        self.removed_blocks = 0  # that are REMOVED now
+        self.queued_bytes = 0
+        # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
+        self.room_changed = Signal()
+        self._policy, self._arena_space, self._drives = policy, arena_space, drives
+        index.ram[0] = index.flash[0] = _ABSENT  # a miss is in no tier
+
+    # Which state each block is in. `Index.alive` and `Index.held` tell the rest.
+
+    def removed(self, slots: Rows) -> Mask:
+        return self.index.held(slots) & ~self.index.alive(slots)
+
+    def in_ram(self, slots: Rows) -> Mask:
+        return self.index.ram[slots] >= 0
+
+    def one_in_ram(self, slot: int) -> bool:
+        return bool(self.index.ram.item(slot) >= 0)
+
+    def on_flash(self, slots: Rows) -> Mask:
+        return self.index.flash[slots] >= 0
+
+    def queued(self, slots: Rows) -> Mask:
+        queued: Mask = self.index.flash[slots] == _QUEUED
+        return queued
+
+    def skipped(self, slots: Rows) -> Mask:
+        skipped: Mask = self.index.flash[slots] == _SKIPPED
+        return skipped
+
+    def by_drive(self, slots: Slots) -> Iterator[tuple[int, Positions]]:
+        """The number of each drive that has any of these blocks, and which of them it has."""
+        numbers = self.index.flash[slots] >> OFFSET_BITS
+        for number in np.bincount(numbers[numbers >= 0]).nonzero()[0].tolist():
+            yield number, (numbers == number).nonzero()[0]
+
+    # The slot.
+
+    def add(
+        self,
+        keys: Keys,
+        sizes: Sizes,
+        checksums: Checksums,
+        writers: Tags | int,
+        born: Births | int,
+    ) -> Slots:
+        """Adds distinct, new keys. The caller must put the blocks in a tier before it awaits."""
+        slots = self.index.add(keys.digests, sizes, checksums, keys.lineage, writers, born)
+        self.index.ram[slots] = self.index.flash[slots] = _ABSENT
+        return slots
+
+    def remove(self, slots: Slots) -> None:
+        """Removes distinct, live blocks, whether or not they are held."""
+        if len(slots):
+            self._erase_records(slots)
+            self.index.remove(slots)
+            self.removed_blocks += len(slots)
+            self._free(slots[~self.index.held(slots)])
+
+    def evict(self, slots: Slots) -> None:
+        """Removes blocks for lack of room, which the eviction policy learns from."""
+        if len(slots):
+            self.evicted_blocks += len(slots)
+            self._policy.evicted(slots)
+            self.remove(slots)
+
+    def hold(self, slots: Slots) -> "Hold":
+        self._count_hold(slots)
+        return Hold(self, slots)
+
+    # The copy in RAM.
+
+    def enter_ram(self, slots: Slots, offsets: Offsets) -> None:
+        """The blocks' bytes now lie at these offsets. Also for blocks that have been moved."""
+        self.index.ram[slots] = offsets
+
+    def leave_ram(self, slots: Slots) -> None:
+        """Frees the extents of blocks that are IN RAM and not held."""
+        self._arena_space.give(self.index.ram[slots], footprints(self.index.size[slots]))
+        self.index.ram[slots] = _ABSENT
+        self.room_changed.notify()
+
+    # The copy on flash.
+
+    def queue(self, slots: Slots) -> None:
+        """Takes distinct blocks that are IN RAM, and neither ON FLASH nor QUEUED."""
+        self.index.flash[slots] = _QUEUED
+        self.queued_bytes += total(footprints(self.index.size[slots]))
+        self._count_hold(slots)
+
+    def written(self, slots: Slots, locations: Locations) -> None:
+        self.index.flash[slots] = locations
+        self._dequeue(slots)
+
+    def skip(self, slots: Slots) -> None:
+        self.index.flash[slots] = _SKIPPED
+        self._dequeue(slots)
+
+    def set_location(self, slots: Slots, locations: Locations) -> None:
+        """For blocks that a restart has found on a drive, or that have been moved on one."""
+        self.index.flash[slots] = locations
+
+    def leave_flash(self, slots: Slots) -> None:
+        """Gives up the blocks' records and extents. They must be IN RAM."""
+        self._erase_records(slots[self.index.alive(slots)])  # a REMOVED block has no record left
+        self._free_flash(slots)
+
+    def lose_flash(self, slots: Slots) -> None:
+        """Forgets copies whose drive has failed or shrunk, and so has nothing to take back.
+
+        The blocks that are not IN RAM are removed.
+        """
+        self.index.flash[slots] = _ABSENT
+        self.remove(slots[self.index.alive(slots) & ~self.in_ram(slots)])
+
+    def _count_hold(self, slots: Slots) -> None:
+        # A slot that appears twice is counted once, here and in `_end_hold` alike.
+        self.index.holds[slots] = self.index.holds.take(slots) + 1
+
+    def _end_hold(self, slots: Slots) -> None:
+        index = self.index
+        index.holds[slots] = left = index.holds.take(slots) - 1
+        if self.removed_blocks:
+            self._free(np.unique(slots[(left == 0) & ~index.alive(slots)]))
+        self.room_changed.notify()
+
+    def _dequeue(self, slots: Slots) -> None:
+        self.queued_bytes -= total(footprints(self.index.size[slots]))
+        self._end_hold(slots)
+
+    def _free(self, slots: Slots) -> None:
+        if len(slots):
+            self.leave_ram(slots[self.in_ram(slots)])
+            self._free_flash(slots)
+            self.index.free(slots)
+            self.removed_blocks -= len(slots)
+
+    def _erase_records(self, slots: Slots) -> None:
+        for number, which in self.by_drive(slots):
+            self._drives[number].erase(self.index.record[slots[which]])
+
+    def _free_flash(self, slots: Slots) -> None:
+        index = self.index
+        for number, which in self.by_drive(slots):
+            drive, there = self._drives[number], slots[which]
+            drive.free(index.flash[there] - drive.base, footprints(index.size[there]))
+        index.flash[slots] = _ABSENT
+
+
+class Hold:
+    """Keeps blocks where they are until it is released, which must happen exactly once."""
+
+    __slots__ = ("_states", "slots")
+
+    def __init__(self, states: BlockStates, slots: Slots) -> None:
+        """Get one from `BlockStates.hold`."""
+        self.slots = slots
+        self._states: BlockStates | None = states
+
+    def release(self) -> None:
+        states, self._states = self._states, None
+        assert states, "this hold has been released already"
+        states._end_hold(self.slots)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,217 @@
+"""Finds room in the arena for blocks that are on their way in, from a put or from flash.
+
+The gentlest cure that works is used:
+
+1. Take free holes.
+2. Evict the lowest ranks until enough bytes are free.
+3. If the holes are too small, evict up to a sixteenth of the arena more, so that they join up.
+4. Move blocks out of one window, to make one large hole.
+5. If holds are in the way of all that, wait for some to end.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from kvstore.arrays import Offsets, Positions, Sizes, batches, round_up, total
+from kvstore.views import Cursor
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.eviction import Policy
+from kvstore_server.eviction.victims import Victims
+from kvstore_server.index import Slots
+from kvstore_server.ram.arena import Arena
+from kvstore_server.space import LARGE_BYTES, PAGE, footprints
+
+_UNPLACED = -1  # in place of an offset
+
+_WIPE_WINDOWS = 32  # a wipe keeps one of these parts of the arena from puts at a time
+_WIPE_STEP_BYTES = 8 << 20  # zeroed between two turns of the loop
+_MIN_WIPE_BYTES = 2 << 10  # a smaller hole takes as long to zero as one of this size
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Extents that no block has yet. Use it in a `with`, whose end frees those not assigned."""
+
+    allocator: "Allocator"
+    offsets: Offsets
+    lengths: Sizes
+    assigned: Positions | None = None  # which of the extents blocks have been given
+
+    def assign(self, which: Positions, slots: Slots) -> None:
+        """Gives some of the extents to the blocks whose bytes they now have. Call it once."""
+        self.assigned = which
+        self.allocator._assign(slots, self.offsets[which])
+
+    def unassigned(self) -> tuple[Offsets, Sizes]:
+        if self.assigned is None:
+            return self.offsets, self.lengths
+        return np.delete(self.offsets, self.assigned), np.delete(self.lengths, self.assigned)
+
+    def release(self) -> None:
+        self.allocator._release(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Allocator:
+    def __init__(self, arena: Arena, states: BlockStates, policy: Policy) -> None:
+        self.arena = arena
+        self._space, self._states, self._index = arena.space, states, states.index
+        self._policy = policy
+        self._victims = Victims(states.index, states.in_ram, states.index.ram_rank)
+        self._reservations: set[Reservation] = set()
+        self._waiters = asyncio.Lock()  # those who wait for room queue on this
+
+    @property
+    def starved(self) -> bool:
+        """Whether someone is waiting for room, which holds are keeping from them."""
+        return self._waiters.locked()
+
+    def try_reserve(self, sizes: Sizes) -> Reservation | None:
+        """Room for all of these blocks, or None if that would mean waiting."""
+        space, lengths = self._space, footprints(sizes)
+        if space.free < (needed := total(lengths)):
+            self._evict(needed - space.free)
+            if space.free < needed:
+                return None
+        reservation = Reservation(self, np.full(len(lengths), _UNPLACED), lengths)
+        self._reservations.add(reservation)
+        offsets = reservation.offsets
+        while missing := self._place(offsets, lengths):
+            if not self._defragment(missing, int(lengths[offsets == _UNPLACED].max())):
+                self._reservations.remove(reservation)
+                space.give(*_placed(reservation))
+                return None
+        if needed != total(sizes):
+            # The padding after a block counts as in use, so a clear would not zero it. Whatever an
+            # earlier block left there must go now.
+            padding = lengths - sizes
+            self.arena.zero((offsets + sizes)[padding > 0], padding[padding > 0])
+        return reservation
+
+    async def reserve(self, sizes: Sizes, timeout_s: float) -> Reservation | None:
+        """Room for all of these blocks, or None if there is none in time.
+
+        Queued blocks are held until the flusher has written them, so this may wait for the flusher.
+        Nothing that the flusher waits for may call it.
+        """
+        if not (reservation := self.try_reserve(sizes)):
+            # Only the first waiter tries again, or each hold that ends would set them all to work.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s), self._waiters:
+                    room_changed = self._states.room_changed
+                    reservation = await room_changed.until(lambda: self.try_reserve(sizes))
+        return reservation
+
+    async def wipe_free_space(self) -> None:
+        """Zeroes every free byte. Removed, evicted and moved blocks leave theirs behind."""
+        step = -(-self.arena.size // _WIPE_WINDOWS)
+        for start in range(0, self.arena.size, step):
+            # Reserve the holes, or a put could land in one between two steps and be zeroed.
+            with Reservation(self, *self._space.take_window(start, start + step)) as holes:
+                self._reservations.add(holes)
+                for offsets, lengths in _wipe_steps(holes.offsets, holes.lengths):
+                    self.arena.zero(offsets, lengths)
+                    await asyncio.sleep(0)
+            await asyncio.sleep(0)
+
+    def _assign(self, slots: Slots, offsets: Offsets) -> None:
+        self._states.enter_ram(slots, offsets)
+        self._victims.entered(slots)
+
+    def _release(self, reservation: Reservation) -> None:
+        self._reservations.remove(reservation)
+        if reservation.assigned is None or len(reservation.assigned) < len(reservation.offsets):
+            self._space.give(*reservation.unassigned())
+        self._states.room_changed.notify()
+
+    def _place(self, offsets: Offsets, lengths: Sizes) -> int:
+        """Fills in offsets that are unplaced. Returns the bytes that still have no hole."""
+        unplaced, missing = (offsets == _UNPLACED).nonzero()[0], 0
+        large = lengths.take(unplaced) >= LARGE_BYTES
+        for which, align in (unplaced[large], PAGE), (unplaced[~large], 1):
+            if len(which):
+                found = self._space.take(wanted := lengths.take(which), align)
+                offsets[which[: len(found)]] = found
+                missing += total(wanted[len(found) :])
+        return missing
+
+    def _defragment(self, missing: int, largest: int) -> bool:
+        """One step towards holes for `missing` bytes. False if holds leave no way to them."""
+        space = self._space
+        slack = space.size // 16
+        if space.free < missing + slack and self._evict(min(missing, slack)):
+            return True
+        # Finding a window takes a scan of the index, so try first for one with room to spare.
+        for length in max(largest, min(missing + space.size // 256, slack)), largest:
+            if window := self._emptiest_window(round_up(length, PAGE)):
+                if len(stuck := self._move_out(*window)) and not self._evict(slack // 4):
+                    self._drop(stuck)
+                return True
+        return False
+
+    def _evict(self, count_bytes: int) -> bool:
+        """Frees this many bytes of the lowest ranks, if it can. False if every block is held."""
+        count_bytes = max(count_bytes, self._space.size // 1024)  # enough for the next few puts
+        victims = self._victims.take(count_bytes, lambda slots: footprints(self._index.size[slots]))
+        if len(victims):
+            self._policy.left_ram(victims)
+            self._drop(victims)
+        return len(victims) > 0
+
+    def _drop(self, slots: Slots) -> None:
+        """Takes blocks out of RAM. Those that have no copy on flash leave the node."""
+        on_flash = self._states.on_flash(slots)
+        self._states.leave_ram(slots[on_flash])
+        self._states.evict(slots[~on_flash])
+
+    def _extents(self, slots: Slots) -> tuple[Offsets, Sizes]:
+        return self._index.ram[slots], footprints(self._index.size[slots])
+
+    def _emptiest_window(self, length: int) -> tuple[int, int] | None:
+        """The start and end of the window with the fewest bytes to move, and none that may not."""
+        index = self._index
+        held = index.where(lambda rows: index.held(rows) & self._states.in_ram(rows))
+        offsets, lengths = np.hstack([self._extents(held), *map(_placed, self._reservations)])
+        start = self._space.emptiest_window(length, offsets, offsets + lengths)
+        return None if start is None else (start, start + length)
+
+    def _move_out(self, start: int, end: int) -> Slots:
+        """Moves a window's blocks to holes elsewhere. Returns those for which there is none."""
+        states, ram, size = self._states, self._index.ram, self._index.size
+        slots = self._index.where(
+            lambda rows: states.in_ram(rows) & (ram[rows] < end) & (ram[rows] + size[rows] > start)
+        )
+        slots = slots[size[slots].argsort(kind="stable")]
+        old, lengths = self._extents(slots)
+        holes_inside = self._space.take_window(start, end)  # or the blocks could move into them
+        self._place(new := np.full(len(slots), _UNPLACED), lengths)
+        moved = new != _UNPLACED
+        source = Cursor(self.arena.views(old[moved], lengths[moved]))
+        source.read_into(self.arena.views(new[moved], lengths[moved]))
+        states.enter_ram(slots[moved], new[moved])
+        self._space.give(old[moved], lengths[moved])
+        self._space.give(*holes_inside)
+        stuck: Slots = slots[~moved]
+        return stuck
+
+
+def _placed(reservation: Reservation) -> tuple[Offsets, Sizes]:
+    placed = reservation.offsets != _UNPLACED
+    return reservation.offsets[placed], reservation.lengths[placed]
+
+
+def _wipe_steps(offsets: Offsets, lengths: Sizes) -> Iterator[tuple[Offsets, Sizes]]:
+    """Gathers small holes, and cuts up large ones, into steps of about equal work."""
+    for run in batches(lengths.clip(min=_MIN_WIPE_BYTES), _WIPE_STEP_BYTES):
+        for done in range(0, int(lengths[run].max()), _WIPE_STEP_BYTES):
+            yield offsets[run] + done, np.minimum(lengths[run] - done, _WIPE_STEP_BYTES)

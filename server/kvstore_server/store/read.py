@@ -1,0 +1,287 @@
+"""Gets. A get is served in *parts*: what is in RAM at once, and the rest as the drives deliver it.
+
+    look up -> cut what would be late -> hold, and load from flash -> hand out a part -> release it
+
+A part's blocks stay held, and so stay where they are, until the lane asks for the next part.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from kvstore.arrays import Checksums, Digests, Offsets, Positions, Sizes, batches, total
+from kvstore.checksums import checksum_one
+from kvstore.protocol import SMALL_BYTES
+from kvstore.views import Views
+from kvstore_server.admission.control import Admission, Caller
+from kvstore_server.blocks.states import BlockStates, Hold
+from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.erasure.visibility import Visibility
+from kvstore_server.eviction.deferred import DeferredPolicy
+from kvstore_server.flash.loader import Loader
+from kvstore_server.index import Slots
+from kvstore_server.ram import Arena
+from kvstore_server.store.counters import Traffic
+from kvstore_server.waiting import Clock
+
+log = logging.getLogger(__name__)
+
+_NONE = np.empty(0, np.intp)
+
+
+@dataclass(slots=True)
+class GetPart:
+    """Some blocks of a get, ready to be sent."""
+
+    positions: Positions  # in the request
+    slots: Slots
+    offsets: Offsets  # in the arena
+    sizes: Sizes
+    checksums: Checksums
+    bytes: int
+    last: bool
+
+
+@dataclass(slots=True)
+class _HeldBlocks:
+    """Some blocks of a get, from when it holds them until it releases them."""
+
+    positions: Positions
+    hold: Hold
+    bytes: int
+    from_flash: bool
+
+
+@dataclass(slots=True)
+class Loan:
+    """Keeps a part where it is after its get, for a client that views it in the arena."""
+
+    _reader: "Reader"
+    _hold: Hold
+    _bytes: int
+
+    def release(self) -> None:
+        self._reader.lent_bytes -= self._bytes
+        self._hold.release()
+
+
+@dataclass(eq=False)
+class Reader:
+    """What all of a Store's gets share."""
+
+    states: BlockStates
+    visibility: Visibility
+    policy: DeferredPolicy
+    arena: Arena
+    loader: Loader
+    admission: Admission
+    eraser: Eraser
+    clock: Clock
+    lent_bytes: int = 0
+
+    def get_small(self, key: bytes, size: int, traffic: Traffic) -> tuple[bytes, int] | None:
+        """One small block in RAM, read without arrays, whose overhead would be most of the time.
+
+        Returns the block and its checksum, None for a miss, or no bytes if it takes a full get.
+        """
+        index = self.states.index
+        if not (slot := self.visibility.find_one(key)):
+            traffic.misses += 1
+            return None
+        stored_size = index.size.item(slot)
+        if (
+            not self.states.one_in_ram(slot)
+            or stored_size > SMALL_BYTES
+            or size not in (0, stored_size)
+            or self.admission.quota.limited
+        ):
+            return b"", 0
+        offset = index.ram.item(slot)
+        block = bytes(self.arena.memory[offset : offset + stored_size])
+        if (checksum := checksum_one(key, block)) != index.checksum.item(slot):
+            return b"", 0  # the full get will find it damaged, and have it dropped
+        self.policy.read(np.array([slot]))
+        traffic.ram_hits += 1
+        traffic.read_bytes += stored_size
+        return block, checksum
+
+    def lend(self, part: GetPart) -> Loan | None:
+        """None if loans would then take more than a quarter of the arena."""
+        if self.lent_bytes + part.bytes > self.arena.size // 4:
+            return None
+        self.lent_bytes += part.bytes
+        return Loan(self, self.states.hold(part.slots), part.bytes)
+
+
+class Get:
+    """Call `next_part` until a part is the last, inside a `with` that ends the holds.
+
+    It holds only a window of blocks at a time, so a get may be larger than the arena.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        digests: Digests,
+        sizes: Sizes | None,
+        earlier: Digests,
+        caller: Caller,
+        deadline: float,
+        traffic: Traffic,
+        *,
+        borrow: bool,
+        verify: bool,
+    ) -> None:
+        self._reader, self._states, self._index = reader, reader.states, reader.states.index
+        self._digests, self._client, self._deadline = digests, caller.id, deadline
+        self._traffic, self._verify = traffic, verify
+        self._window_bytes = min(
+            reader.arena.size // 2, 512 << 20, reader.admission.quota.step_bytes
+        )
+        if borrow:  # with smaller parts, a view that is too large to lend can still be lent in part
+            self._window_bytes //= 4
+        self._unserved = len(digests)
+        self._held_bytes = 0
+        # Blocks go from `_todo` through `_loading`, if they are only on flash, and `_ready`.
+        self._loading: dict[asyncio.Task[None], list[_HeldBlocks]] = {}
+        self._ready: deque[_HeldBlocks] = deque()
+        self._being_sent: _HeldBlocks | None = None
+
+        slots = reader.visibility.find(digests)
+        self._sizes = self._index.size.take(slots)  # 0 for a miss
+        found = self._sizes.nonzero()[0]
+        todo = found if sizes is None else found[(sizes == self._sizes)[found]]
+        reader.policy.read(slots := slots.take(todo))
+        count, self._due = reader.admission.admit_get(slots, earlier, caller, deadline)
+        self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
+        self.cut = len(todo) - count  # blocks that could not have arrived in time
+        self._todo, slots = todo[:count], slots[:count]
+        self._sending_bytes = reader.admission.start_sending(slots, caller)
+        if count:
+            positions = self._next_window()
+            self._hold_and_load(positions, slots[: len(positions)])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release_sent()
+        self._give_up()
+        self._traffic.misses += self._unserved
+        self._reader.admission.stop_sending(self._sending_bytes)
+
+    async def next_part(self) -> GetPart:
+        """Releases the part before. Only the last part, or a verified one, may be empty."""
+        self._release_sent()
+        self._fill_window()
+        while self._loading and not self._ready:
+            await self._collect_loads()
+            self._fill_window()
+        quota = self._reader.admission.quota
+        if self._ready and not await quota.take(self._ready[0].bytes, self._deadline):
+            self._give_up()
+        if not self._ready:
+            return self._part(_NONE, _NONE)
+        blocks = self._being_sent = self._ready.popleft()
+        part = self._part(blocks.positions, blocks.hold.slots)
+        if self._verify:
+            part = await self._without_damaged(part)
+        self._unserved -= len(part.slots)
+        self._traffic.read_bytes += part.bytes
+        if blocks.from_flash:
+            self._traffic.flash_hits += len(part.slots)
+        else:
+            self._traffic.ram_hits += len(part.slots)
+        return part
+
+    def views(self, part: GetPart) -> Views:
+        """A part's bytes, in the arena."""
+        return self._reader.arena.views(part.offsets, part.sizes)
+
+    def _part(self, positions: Positions, slots: Slots) -> GetPart:
+        offsets, checksums = self._index.ram.take(slots), self._index.checksum.take(slots)
+        sizes, last = (
+            self._sizes.take(positions),
+            not (self._ready or self._loading or len(self._todo)),
+        )
+        return GetPart(positions, slots, offsets, sizes, checksums, total(sizes), last)
+
+    async def _without_damaged(self, part: GetPart) -> GetPart:
+        digests = self._digests[part.positions]
+        actual = await self._reader.arena.checksums(digests, part.offsets, part.sizes)
+        # A block that has been removed meanwhile may have a new, good copy under the same key.
+        alive, intact = self._index.alive(part.slots), actual == part.checksums
+        if (damaged := alive & ~intact).any():
+            log.warning("dropping %d blocks that fail their checksums", damaged.sum())
+            self._reader.eraser.drop_corrupt(digests[damaged])
+        return self._part(part.positions[alive & intact], part.slots[alive & intact])
+
+    def _fill_window(self) -> None:
+        while len(self._todo) and len(positions := self._next_window()):
+            # These have not been held since the get began, so they may have gone or been replaced.
+            slots = self._reader.visibility.find(self._digests[positions])
+            same = self._index.size[slots] == self._sizes[positions]
+            self._hold_and_load(positions[same], slots[same])
+
+    def _next_window(self) -> Positions:
+        """Takes from `_todo` the blocks that fit the window now. An empty one fits any block."""
+        sizes, room = self._sizes.take(self._todo), self._window_bytes - self._held_bytes
+        if self._held_bytes and sizes[0] > room:
+            return _NONE
+        count = next(batches(sizes, room)).stop
+        positions, self._todo = self._todo[:count], self._todo[count:]
+        return positions
+
+    def _hold_and_load(self, positions: Positions, slots: Slots) -> None:
+        in_ram = self._states.in_ram(slots)
+        if len(cold := (~in_ram).nonzero()[0]):
+            loads = self._reader.loader.load(slots[cold], self._deadline, self._due, self._client)
+            for task, which in loads.items():
+                blocks = self._hold(positions[cold[which]], slots[cold[which]], from_flash=True)
+                self._loading.setdefault(task, []).append(blocks)
+            positions, slots = positions[in_ram], slots[in_ram]
+        if len(slots):
+            self._ready.append(self._hold(positions, slots, from_flash=False))
+
+    async def _collect_loads(self) -> None:
+        """Waits for any load to end, and readies what has come. Gives up at the deadline."""
+        timeout = self._deadline - self._reader.clock()
+        await asyncio.wait(self._loading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not (ended := [task for task in self._loading if task.done()]):
+            self._give_up()
+            return
+        awaited = [blocks for task in ended for blocks in self._loading.pop(task)]
+        positions = np.concatenate([blocks.positions for blocks in awaited])
+        slots = np.concatenate([blocks.hold.slots for blocks in awaited])
+        loaded = self._states.in_ram(slots).nonzero()[0]
+        loaded = loaded[positions[loaded].argsort()]
+        if len(loaded):
+            self._ready.append(self._hold(positions[loaded], slots[loaded], from_flash=True))
+        for blocks in awaited:
+            self._release(blocks)
+
+    def _give_up(self) -> None:
+        """Lets all the blocks that have not been handed out miss."""
+        self._todo = _NONE
+        while self._loading:
+            self._ready += self._loading.popitem()[1]
+        while self._ready:
+            self._release(self._ready.pop())
+
+    def _hold(self, positions: Positions, slots: Slots, *, from_flash: bool) -> _HeldBlocks:
+        count_bytes = total(self._sizes.take(positions))
+        self._held_bytes += count_bytes
+        return _HeldBlocks(positions, self._states.hold(slots), count_bytes, from_flash)
+
+    def _release(self, blocks: _HeldBlocks) -> None:
+        self._held_bytes -= blocks.bytes
+        blocks.hold.release()
+
+    def _release_sent(self) -> None:
+        if self._being_sent:
+            self._release(self._being_sent)
+            self._being_sent = None

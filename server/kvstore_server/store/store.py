@@ -1,0 +1,341 @@
+"""The Store's calls. The API parses requests into them, and the lanes only move the bytes.
+
+The short rules are here. A get is in `read.py`, a put in `write.py`, and a clear in `erasure/`.
+A `model` is a tag (see `tag`), or 0 if the call names none.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Sizes, leading, total
+from kvstore.keys import DIGEST, Keys
+from kvstore.modes import Mode
+from kvstore.names import OTHER, Names, is_name
+from kvstore.protocol import MAX_BLOCK_BYTES, MAX_COPIED_NAMES, MAX_KEYS
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.control import LOCAL, Admission, Caller
+from kvstore_server.blocks.pins import Pins
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.erasure.eraser import ClearReport, Eraser
+from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.state_file import StateFile
+from kvstore_server.erasure.visibility import Selection, Visibility
+from kvstore_server.eviction import Policy
+from kvstore_server.eviction.deferred import DeferredPolicy
+from kvstore_server.eviction.tree import orphaned_share
+from kvstore_server.flash import Flash
+from kvstore_server.index import Slots
+from kvstore_server.ram import Allocator
+from kvstore_server.store.counters import Counters, Traffic
+from kvstore_server.store.read import Get, GetPart, Loan, Reader
+from kvstore_server.store.write import Put, PutResult, Receiver, Writer
+from kvstore_server.waiting import Clock
+
+# How long a load that nobody waits for may stay in a drive's queue.
+_PREFETCH_TIMEOUT_S = 30.0
+_MATCH_TIMEOUT_S = 5.0
+_NO_KEYS = np.empty(0, DIGEST)
+
+
+class Whereabouts(NamedTuple):
+    """What `locate` says of each key. Where a block is not stored, the rest means nothing."""
+
+    stored: Mask
+    checksums: Checksums
+    ends_conversation: Mask
+
+
+class Store:
+    def __init__(
+        self,
+        states: BlockStates,
+        policy: Policy,
+        allocator: Allocator,
+        flash: Flash,
+        admission: Admission,
+        clock: Clock,
+        wall_clock: Clock,
+        *,
+        pin_bytes: int | None = None,
+        max_age_s: float | None = None,
+    ) -> None:
+        """Make it on the loop, once the drives are recovered. Follow it with `stop`."""
+        arena = allocator.arena
+        self.arena_fd = arena.fd
+        self.capacity_bytes = max(arena.size, sum(drive.size for drive in flash.drives))
+        self.max_block_bytes = min(arena.size, MAX_BLOCK_BYTES)
+        self.put_bytes = min(arena.size // 8, 64 << 20, admission.quota.step_bytes)  # the best size
+
+        self._states, self._index, self._allocator = states, states.index, allocator
+        self._flash, self._admission, self._clock = flash, admission, clock
+        self._started = clock()
+        self._counters = Counters()
+        self._policy = deferred = DeferredPolicy(policy)
+        # Pins may take half of the arena and loans a quarter, which leaves a quarter for all else.
+        pin_bytes = arena.size // 2 if pin_bytes is None else min(pin_bytes, arena.size // 2)
+        self._pins = pins = Pins(states, pin_bytes)
+        self._names, self._modes = Names(), Modes(wall_clock)
+        self._state_file = StateFile(flash.drives, self._modes, self._names)
+        visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
+        self._visibility = visibility
+        self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
+        self._reader = Reader(
+            states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock
+        )
+        self._writer = Writer(
+            states,
+            visibility,
+            self._modes,
+            deferred,
+            pins,
+            allocator,
+            flash,
+            admission,
+            self._counters,
+            clock,
+        )
+
+    def tick(self) -> None:
+        """Housekeeping. Call it a few times a second."""
+        self._pins.expire(self._clock())
+        self._pins.unpin_removed()
+        self._policy.settle()
+        self._admission.tick()
+        self._index.rehash_for(4096)  # finishes a new hash table even if no more puts come
+
+    async def stop(self) -> None:
+        await self._eraser.stop()
+        await self._state_file.stop()
+
+    # Who calls, and for which model.
+
+    def caller(self, client_id: bytes, host: str | None) -> Caller:
+        """`host` is None on the shm lane."""
+        return self._admission.caller(client_id[:32], host)
+
+    def tag(self, label: str) -> int:
+        """The tag of a model or a writer, whose name is remembered for `label`. 0 for no name."""
+        return self._names.learn(label) if label else 0
+
+    def label(self, tag: int) -> str:
+        return self._names.label(tag)
+
+    # Lookups.
+
+    def contains(self, digests: Digests) -> Mask:
+        return self._visibility.find(digests).astype(bool)
+
+    def match(self, digests: Digests, model: int = 0) -> tuple[int, bool]:
+        """How many leading blocks are stored, and whether the last of them ends a conversation."""
+        slots = self._visibility.find(digests)
+        count = self._match(digests, slots, model)
+        return count, count > 0 and self._admission.conversation_ends.is_end(slots.item(count - 1))
+
+    def locate(
+        self, digests: Digests, owned: Mask | None, spare: Mask, model: int = 0
+    ) -> Whereabouts:
+        """A lookup by a client of several nodes. With `owned`, it is also this node's match.
+
+        `owned` are the keys that belong on this node, and `spare` those to be read from another.
+        """
+        slots = self._visibility.find(digests)
+        stored = slots.astype(bool)
+        # The policy learns from misses, so it must not hear of keys that belong on other nodes.
+        if owned is not None and (ours := stored | owned).any():
+            self._match(digests[ours], slots[ours], model, spare[ours])
+        ends = self._admission.conversation_ends.are_ends(slots)
+        return Whereabouts(stored, self._index.checksum.take(slots), ends)
+
+    def origins(self, digests: Digests) -> tuple[Origins, list[str]]:
+        """What a copy of each block must keep, and the labels of their models and writers."""
+        slots = self._visibility.find(digests)
+        found = slots[slots != 0]
+        tags = np.union1d(self._index.writers(found), self._index.models(found))[:MAX_COPIED_NAMES]
+        return self._index.origins(slots), [self.label(tag) for tag in tags.tolist()]
+
+    def estimate(self, digests: Digests, caller: Caller) -> tuple[int, int, float]:
+        """Of the leading blocks that are stored: their count, bytes, and seconds to read."""
+        slots = self._visibility.find(digests)
+        slots = slots[: leading(slots)]
+        seconds, _ = self._admission.arrivals(caller, slots, np.inf)
+        return len(slots), total(self._index.size[slots]), float(seconds.max(initial=0))
+
+    def scan(self, cursor: int) -> tuple[Keys, Sizes, int]:
+        """A page of all the blocks, and the cursor for the next page, or 0 after the last."""
+        index = self._index
+        stop = min(cursor + MAX_KEYS, index.end)
+        slots = index.alive(slice(cursor, stop)).nonzero()[0] + cursor
+        keys = Keys(index.digests(slots), index.lineage(slots))
+        return keys, index.size[slots], stop if stop < index.end else 0
+
+    # Reading.
+
+    def get(
+        self,
+        digests: Digests,
+        *,
+        timeout_s: float,
+        sizes: Sizes | None = None,
+        earlier: Digests = _NO_KEYS,
+        caller: Caller = LOCAL,
+        model: int = 0,
+        borrow: bool = False,
+        verify: bool = False,
+    ) -> Get:
+        """Begins a get. Use it in a `with`.
+
+        With `sizes`, a block of another size is a miss. `earlier` are keys that the caller reads
+        first, over another connection. With `borrow`, it means to ask for loans. With `verify`, the
+        node checks each block's checksum, for a caller that does not.
+        """
+        deadline, traffic = self._clock() + timeout_s, self._counters.of(model)
+        request = digests, sizes, earlier, caller, deadline
+        return Get(self._reader, *request, traffic, borrow=borrow, verify=verify)
+
+    def get_small(self, key: bytes, size: int = 0, model: int = 0) -> tuple[bytes, int] | None:
+        """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
+        return self._reader.get_small(key, size, self._counters.of(model))
+
+    def lend(self, part: GetPart) -> Loan | None:
+        """Keeps the part that a get has just handed out, unless too much is lent already."""
+        return self._reader.lend(part)
+
+    def prefetch(self, digests: Digests) -> Mask:
+        slots = self._visibility.find(digests)
+        self._policy.prefetched(found := slots[slots != 0])
+        self._flash.loader.prefetch(found, self._clock() + _PREFETCH_TIMEOUT_S)
+        return slots.astype(bool)
+
+    def pin(self, client: bytes, digests: Digests, seconds: float) -> Mask:
+        """Returns which blocks are pinned. A time of 0 unpins."""
+        self._pins.expire(now := self._clock())
+        visible = self._visibility.find(digests)
+        slots = visible if seconds else self._index.find(digests)  # a hidden block may be unpinned
+        pinned = self._pins.pin(client, slots, now + seconds)
+        self._pins.expire(now)
+        return np.logical_and(pinned, visible)
+
+    def unpin_all(self, client: bytes) -> None:
+        self._pins.unpin_all(client)
+
+    # Writing.
+
+    def offer(
+        self,
+        digests: Digests,
+        first_lineage: Lineage,
+        model: int = 0,
+        *,
+        continuing: bool = False,
+        copy: bool = False,
+    ) -> tuple[PutResult, float]:
+        """Which blocks are stored, and whether the rest may be put. Also `Put.offered_at`."""
+        result = self._writer.offer(digests, first_lineage, model, continuing=continuing, copy=copy)
+        return result, self._clock()
+
+    async def put(self, put: Put, receive: Receiver, caller: Caller = LOCAL) -> PutResult:
+        """If the put is refused, or its bytes are not needed, `receive` is never called."""
+        return await self._writer.put(put, receive, caller)
+
+    async def flush(self, *, timeout_s: float) -> bool:
+        """Whether all earlier puts and deletes were synced to flash in time."""
+        return await self._flash.flush(self._clock() + timeout_s)
+
+    # Removing and hiding.
+
+    def delete(self, digests: Digests, *, corrupt: bool = False) -> Mask:
+        """Returns which blocks were stored. `corrupt` says that a reader found them damaged."""
+        stored = self.contains(digests)
+        if corrupt:
+            self._eraser.drop_corrupt(digests)
+        else:
+            self._eraser.delete(digests)
+        return stored
+
+    async def survey(self, selection: Selection) -> ClearReport:
+        """What a clear would remove."""
+        return await self._eraser.survey(selection)
+
+    async def clear(self, selection: Selection, *, timeout_s: float) -> ClearReport:
+        """Removes blocks and erases their bytes. The erasure goes on if it takes longer."""
+        return await self._eraser.clear(selection, self._clock() + timeout_s)
+
+    async def set_mode(self, label: str, mode: Mode) -> tuple[bool, bool]:
+        """Returns whether a drive has saved the mode, and whether any call has named the model."""
+        model = self.tag(label)
+        self._modes.set(self.label(model), mode)
+        return await asyncio.shield(self._state_file.save()), model in self._counters.by_model
+
+    # What the Store says of itself.
+
+    @property
+    def starved(self) -> bool:
+        """Whether someone is waiting for RAM that is held."""
+        return self._allocator.starved
+
+    def packed_modes(self) -> bytes:
+        return self._modes.packed
+
+    def failed_drives(self) -> list[str]:
+        return [str(drive.files.folder) for drive in self._flash.drives if drive.fault]
+
+    def working_drives(self) -> list[int]:
+        """Their numbers, in the order of --drive."""
+        return [drive.number for drive in self._flash.drives if not drive.fault]
+
+    def stats(self) -> pb.StatsReply:
+        """A copy of all its figures."""
+        index, arena = self._index, self._allocator.arena
+        drives = [drive.stats() for drive in self._flash.drives]
+        return pb.StatsReply(
+            uptime_s=self._clock() - self._started,
+            blocks=index.count,
+            max_blocks=index.max_blocks,
+            evicted_blocks=self._states.evicted_blocks,
+            ram_bytes=arena.size,
+            ram_used_bytes=arena.space.used,
+            flash_bytes=sum(drive.size_bytes for drive in drives if not drive.fault),
+            flash_used_bytes=sum(drive.used_bytes for drive in drives),
+            unwritten_bytes=self._states.queued_bytes,
+            pinned_bytes=self._pins.bytes,
+            lent_bytes=self._reader.lent_bytes,
+            drives=drives,
+            admission=self._admission.stats(),
+            orphaned_share=orphaned_share(index),
+            refused_blocks=self._writer.refused_blocks,
+            corrupt_blocks=self._eraser.corrupt_blocks,
+            cleared_blocks=self._eraser.cleared_blocks,
+            expired_blocks=self._visibility.expired_blocks,
+            max_age_s=self._visibility.max_age_s,
+            models=self._model_stats(),
+            **asdict(self._counters.total()),
+        )
+
+    def _model_stats(self) -> Iterator[pb.ModelStats]:
+        counters, modes = self._counters, self._modes
+        for model in counters.by_model | modes.settings:
+            name = self.label(model)
+            if not is_name(name) and model in modes.settings:  # a setting never forgets its name
+                name = modes.settings[model].label
+            traffic = counters.by_model.get(model, Traffic())
+            yield pb.ModelStats(name=name, mode=modes.of(model), **asdict(traffic))
+        if counters.other != Traffic():
+            yield pb.ModelStats(name=OTHER, mode=Mode.ON, **asdict(counters.other))
+
+    def _match(self, digests: Digests, slots: Slots, model: int, spare: Mask | None = None) -> int:
+        count = leading(slots)
+        # A model that is off misses on purpose. Counting that would teach the policy that it
+        # evicts too early.
+        if self._modes.of(model) is not Mode.OFF:
+            self._policy.matched(digests, slots)
+        if self._flash.drives:  # a get usually follows, and the drives can work in between
+            wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
+            self._flash.loader.prefetch(wanted, self._clock() + _MATCH_TIMEOUT_S)
+        traffic = self._counters.of(model)
+        traffic.matched_blocks += count
+        traffic.unmatched_blocks += len(slots) - count
+        return count

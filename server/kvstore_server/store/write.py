@@ -1,0 +1,246 @@
+"""Puts. A client may first *offer* its keys, and then put only the blocks that the node lacks.
+
+    admit -> wait for the drives -> reserve RAM -> receive -> add the keys -> queue for flash
+
+The keys enter the index only once their bytes are whole. So a stalled writer is never seen, and
+keeps nobody else from storing the same blocks. The first to finish wins.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvstore import ProtocolError
+from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Positions, Sizes, total
+from kvstore.keys import Keys, first_of_each
+from kvstore.modes import Mode
+from kvstore.views import Views
+from kvstore.wire.framing import INLINE_BYTES
+from kvstore_server.admission.control import Admission, Caller
+from kvstore_server.blocks.pins import Pins
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.visibility import Provenance, Visibility
+from kvstore_server.eviction.deferred import DeferredPolicy
+from kvstore_server.eviction.victims import Victims
+from kvstore_server.flash import Flash
+from kvstore_server.index import Slots
+from kvstore_server.ram import Allocator, Reservation
+from kvstore_server.space import footprints
+from kvstore_server.store.counters import Counters
+from kvstore_server.waiting import Clock
+
+_MODE_RETRY_S = 1.0
+
+# Fills these views with a put's blocks, and returns the checksums that came with them. Those may
+# be left out, as an empty array, if the put is to be verified.
+Receiver = Callable[[Views], Awaitable[Checksums]]
+
+
+@dataclass(slots=True)
+class Put:
+    keys: Keys
+    sizes: Sizes
+    timeout_s: float
+    model: int = 0
+    writer: int = 0
+    admitted: bool = False  # an offer has let it in; otherwise it is its own offer
+    offered_at: float = 0.0  # when that was, by this node's clock
+    continuing: bool = False  # it grows a conversation whose end is on another node
+    origins: Origins | None = None  # set if the blocks are copies from another node
+    verify: bool = False  # the node is to compute the checksums, and check any that are sent
+
+
+@dataclass(slots=True)
+class PutResult:
+    """Of an offer, or of a put."""
+
+    stored: Mask  # which blocks the node has
+    retry_s: float = 0.0  # if set, the others are not admitted; ask again after this time
+    mode: Mode | None = None  # set if their model's mode is the reason
+    before_parent: bool = False  # the block that the first one follows is not here (yet)
+
+
+class Writer:
+    def __init__(
+        self,
+        states: BlockStates,
+        visibility: Visibility,
+        modes: Modes,
+        policy: DeferredPolicy,
+        pins: Pins,
+        allocator: Allocator,
+        flash: Flash,
+        admission: Admission,
+        counters: Counters,
+        clock: Clock,
+    ) -> None:
+        self.refused_blocks = 0
+        self._states, self._index = states, states.index
+        self._visibility, self._modes, self._policy, self._pins = visibility, modes, policy, pins
+        self._allocator, self._arena, self._flash = allocator, allocator.arena, flash
+        self._admission, self._counters, self._clock = admission, counters, clock
+        self._victims = Victims(self._index, self._index.alive)  # for when the index is full
+        self._incoming_bytes = 0  # of the puts that are reserving or receiving
+
+    def offer(
+        self, digests: Digests, lineage: Lineage, model: int, *, continuing: bool, copy: bool
+    ) -> PutResult:
+        slots = self._visibility.find(digests)
+        self._count_as_put(digests, slots, model)
+        return self._admit(digests, slots, lineage, continuing=continuing, copy=copy)
+
+    async def put(self, put: Put, receive: Receiver, caller: Caller) -> PutResult:
+        now = self._clock()
+        if not put.admitted and (result := self._offer_itself(put)):
+            return result
+        began = put.offered_at if 0 < put.offered_at < now else now
+        provenance = Provenance(put.writer, began, put.origins)
+        stored = await self._store(put, provenance, now + put.timeout_s, receive, caller)
+        first = self._index.find_one(put.keys[0]) if len(stored) else 0
+        return PutResult(stored, before_parent=self._index.lacks_parent(first))
+
+    def _offer_itself(self, put: Put) -> PutResult | None:
+        """The answer to a put that came with no offer, if it can be given without the bytes."""
+        digests, copy = put.keys.digests, put.origins is not None
+        slots = self._visibility.find(digests)
+        if found := np.count_nonzero(slots):  # the policy hears of new blocks when they are added
+            self._count_as_put(digests, slots, put.model)
+        result = self._admit(digests, slots, put.keys.lineage, continuing=put.continuing, copy=copy)
+        # A lane skips a large payload only by closing its connection, so receive it all the same.
+        needless = found == len(slots) and total(put.sizes) <= INLINE_BYTES
+        return result if result.retry_s or needless else None
+
+    def _count_as_put(self, digests: Digests, slots: Slots, model: int) -> None:
+        """Blocks that are stored already are ranked as if new, and get a copy on flash again."""
+        # A model that is off misses on purpose, which must not teach the policy anything.
+        if self._modes.of(model) is not Mode.OFF:
+            self._policy.offered(digests, slots)
+        if self._flash.drives:
+            only_in_ram = slots[(slots != 0) & ~self._states.on_flash(slots)]
+            self._flash.write_behind(np.unique(only_in_ram))
+
+    def _admit(
+        self, digests: Digests, slots: Slots, lineage: Lineage, *, continuing: bool, copy: bool
+    ) -> PutResult:
+        """Whether the blocks that are missing may be put. Only the first key's lineage is used."""
+        stored = slots.astype(bool)
+        if not (missing := len(slots) - int(np.count_nonzero(slots))):
+            return PutResult(stored)
+        model = lineage["model"].item(0)
+        # A read-only model takes copies, or it would keep another node from draining.
+        if (mode := self._modes.of(model)) is Mode.OFF or (mode is Mode.READ_ONLY and not copy):
+            self._refuse("mode", missing)
+            return PutResult(stored, _MODE_RETRY_S, mode)
+        if first_missing := int(stored.argmin()):
+            parent = slots.item(first_missing - 1)
+        else:
+            parent = self._index.find_fingerprint(lineage["parent"].item(0))
+        if retry_s := self._admission.admit_put(parent, model, continuing=continuing):
+            self._refuse("no_headroom", missing)
+        return PutResult(stored, retry_s)
+
+    async def _store(
+        self, put: Put, provenance: Provenance, deadline: float, receive: Receiver, caller: Caller
+    ) -> Mask:
+        needed = total(footprints(put.sizes))
+        if not (
+            needed <= self._arena.size - self._pins.bytes
+            and await self._admission.quota.take(total(put.sizes), deadline)
+            and await self._until(lambda: self._drives_keep_up(needed), deadline)
+        ):
+            return self._refuse_missing(put.keys, "no_room")
+        self._incoming_bytes += needed
+        try:
+            self._policy.settle()  # reserving may evict
+            reservation = await self._allocator.reserve(put.sizes, deadline - self._clock())
+            if not reservation:
+                return self._refuse_missing(put.keys, "no_room")
+            with reservation:
+                try:
+                    checksums = await self._receive(put, reservation, receive)
+                    await self._until(lambda: self._make_index_room(put.keys), deadline)
+                    return self._add(put, provenance, checksums, reservation, caller)
+                finally:
+                    self._zero_if_cleared(reservation, provenance)
+        finally:
+            self._incoming_bytes -= needed
+            self._states.room_changed.notify()
+
+    async def _until(self, condition: Callable[[], bool], deadline: float) -> bool:
+        timeout_s = deadline - self._clock()
+        return bool(await self._states.room_changed.until(condition, timeout_s=timeout_s))
+
+    def _drives_keep_up(self, needed: int) -> bool:
+        """Queued blocks are held in RAM. They may take half of it, so that gets have the rest."""
+        queued = self._states.queued_bytes
+        return not queued or queued + self._incoming_bytes + needed <= self._arena.size // 2
+
+    async def _receive(self, put: Put, reservation: Reservation, receive: Receiver) -> Checksums:
+        sent = await receive(self._arena.views(reservation.offsets, put.sizes))
+        if not put.verify:
+            return sent
+        actual = await self._arena.checksums(put.keys.digests, reservation.offsets, put.sizes)
+        if len(sent) and (sent != actual).any():
+            raise ProtocolError("a block does not match its checksum")
+        return actual
+
+    def _make_index_room(self, keys: Keys) -> bool:
+        """Evicts from a full index. False if it is worth waiting for queued blocks to go."""
+        index = self._index
+        if index.room >= len(keys) or index.room >= (needed := len(self._new(keys))):
+            return True
+        count = max(needed - index.room, index.max_blocks // 1024)
+        self._states.evict(self._victims.take(count, np.ones_like))
+        return index.room >= needed or not self._states.queued_bytes
+
+    def _add(
+        self,
+        put: Put,
+        provenance: Provenance,
+        checksums: Checksums,
+        reservation: Reservation,
+        caller: Caller,
+    ) -> Mask:
+        """Adds the received blocks that are new and allowed. Returns which are now stored."""
+        keys, visibility = put.keys, self._visibility
+        self._policy.settle()
+        new = self._new(keys)[: self._index.room]
+        barred = visibility.barred(keys, checksums, provenance)
+        if len(new := new[~barred[new]]):
+            sizes, stamps = put.sizes[new], visibility.writers_and_births(provenance, new)
+            slots = self._states.add(keys[new], sizes, checksums[new], *stamps)
+            self._policy.added(slots)  # first, since each tier's list of victims reads the ranks
+            self._victims.entered(slots)
+            reservation.assign(new, slots)
+            self._flash.write_behind(slots)
+            traffic = self._counters.of(keys.lineage["model"].item(0))
+            traffic.stored_blocks += len(slots)
+            traffic.stored_bytes += (count_bytes := total(sizes))
+            self._admission.stored(slots, count_bytes, caller)
+        if len(new) == len(keys):
+            return np.ones(len(keys), bool)
+        return self._refuse_missing(keys, "erased" if barred.any() else "no_room")
+
+    def _new(self, keys: Keys) -> Positions:
+        """The keys that the index lacks, each once."""
+        missing = (self._visibility.find_even_hidden(keys.digests) == 0).nonzero()[0]
+        new: Positions = missing[first_of_each(keys.digests.take(missing, axis=0))]
+        return new
+
+    def _zero_if_cleared(self, reservation: Reservation, provenance: Provenance) -> None:
+        # A clear that ran during this put could not zero the space that we had reserved. What we
+        # give back may have the bytes of cleared blocks: our own, or those that lay there before.
+        if self._visibility.clears_since(provenance):
+            self._arena.zero(*reservation.unassigned())
+
+    def _refuse_missing(self, keys: Keys, reason: str) -> Mask:
+        stored = self._visibility.find(keys.digests).astype(bool)
+        if missing := len(stored) - int(np.count_nonzero(stored)):
+            self._refuse(reason, missing)
+        return stored
+
+    def _refuse(self, reason: str, blocks: int) -> None:
+        self.refused_blocks += blocks
+        self._admission.refusals[reason] += blocks
