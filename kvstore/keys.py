@@ -67,7 +67,7 @@ class Keys:
     def __init__(self, digests: Digests, lineage: Lineage) -> None:
         self.digests = digests
         self.lineage = lineage
-        self._model = ""
+        self._model = ""  # cached, since a call reads it for the request and again for its metrics
 
     @classmethod
     def join(cls, parts: Iterable["Keys"]) -> Self:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvstore.arrays import batches, spans
 from kvstore.units import parse_size
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import Cursor, drain, pieces, skip
+from kvstore.views import Cursor, copy_into, pieces, skip
 from kvstore.wire import chunks
 
 cuts = st.lists(st.binary(min_size=1, max_size=9), max_size=6)
@@ -19,7 +19,7 @@ cuts = st.lists(st.binary(min_size=1, max_size=9), max_size=6)
 @given(cuts, st.lists(st.integers(1, 9), max_size=6))
 def test_bytes_survive_any_scatter_and_gather(parts, lengths):
     data, views = b"".join(parts), [memoryview(part) for part in parts]
-    for fill in Cursor(views).read_into, lambda targets: drain(data, targets)[0]:
+    for fill in Cursor(views).read_into, lambda targets: copy_into(data, targets)[0]:
         targets = [bytearray(length) for length in lengths]
         left = fill([memoryview(target) for target in targets])
         assert b"".join(targets) == data[: sum(lengths)].ljust(sum(lengths), b"\0")

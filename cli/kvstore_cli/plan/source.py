@@ -7,7 +7,7 @@ from typing import Any
 
 from kvstore_cli.errors import PlanError
 
-_MOST_BYTES = 16 << 20  # anything larger is weights
+_MAX_CONFIG_BYTES = 16 << 20  # anything larger is weights
 _OTHERWISE = "or give the path of its config.json"
 
 
@@ -20,7 +20,7 @@ def read_config(model: str) -> dict[str, Any]:
         path = _download(model)
     try:
         with path.open("rb") as file:
-            config = json.loads(file.read(_MOST_BYTES))
+            config = json.loads(file.read(_MAX_CONFIG_BYTES))
     except OSError as error:
         raise PlanError(f"cannot read {str(path)!r}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

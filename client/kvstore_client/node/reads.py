@@ -33,7 +33,7 @@ from kvstore.protocol import (
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import drain
+from kvstore.views import copy_into
 from kvstore_client.buffers.host import Blocks, Scattered
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
@@ -55,7 +55,7 @@ def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Ma
         if (block := _get_small(node, keys, size, deadline)) is None:
             return hit
         if block != _NEEDS_FULL_READ:
-            drain(block, out.views(_FIRST))
+            copy_into(block, out.views(_FIRST))
             hit[0] = True
             return hit
 

@@ -1,4 +1,4 @@
 """How much work the node takes on, and in what order. docs/admission.md explains the rules.
 
-These are plain objects without I/O, and the time is an argument.
+The gate is a plain object without I/O, and the time is an argument.
 """

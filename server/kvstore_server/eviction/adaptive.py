@@ -20,7 +20,7 @@ import numpy as np
 
 from kvstore.arrays import Digests
 from kvstore.keys import fingerprints
-from kvstore_server.eviction.history import RING, History, Sample
+from kvstore_server.eviction.history import RING, History, KeySample
 from kvstore_server.eviction.lifetimes import SHORTEST, LifetimeChooser
 from kvstore_server.eviction.ranks import Ranker
 from kvstore_server.eviction.reuse import ReuseModel
@@ -132,7 +132,7 @@ class Adaptive:
         else:
             self._new_request(sample, slots)
 
-    def _just_ranked(self, sample: Sample) -> bool:
+    def _just_ranked(self, sample: KeySample) -> bool:
         """Whether ranking these again would make next to no difference."""
         history = self._history
         since = history.clock - SHORTEST * self._turnover() * self._ranker.ram_scale
@@ -143,7 +143,7 @@ class Adaptive:
         return True
 
     def _new_request(
-        self, sample: Sample, slots: Slots, *, matched: bool = False, new: bool = False
+        self, sample: KeySample, slots: Slots, *, matched: bool = False, new: bool = False
     ) -> None:
         """Learns from the request, and gives its blocks their lifetimes."""
         history, ranker = self._history, self._ranker
@@ -158,7 +158,7 @@ class Adaptive:
         if self._refit_is_due():
             self._refit()
 
-    def _renew(self, sample: Sample, slots: Slots, *, new: bool = False) -> None:
+    def _renew(self, sample: KeySample, slots: Slots, *, new: bool = False) -> None:
         """Starts the lifetimes that these blocks were given again, and learns nothing from it."""
         stops, lifetimes = [], []
         lifetime = ram_lifetime = 0.0

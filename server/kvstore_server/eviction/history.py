@@ -68,7 +68,7 @@ class Stretch(NamedTuple):
         return self.uses >= (3 if self.whole else 8)
 
 
-class Sample(NamedTuple):
+class KeySample(NamedTuple):
     """The sampled keys of a batch."""
 
     keys: SampledKeys
@@ -96,13 +96,13 @@ class History:
         """Samples few enough keys for the table to cover a node that stores this many blocks."""
         self.share = min(_TABLE / (_REACH * blocks + 1), 1.0)
 
-    def sample(self, fingerprints: Fingerprints) -> Sample:
+    def sample(self, fingerprints: Fingerprints) -> KeySample:
         positions = None
         if self.share < 1:
             positions = (fingerprints < np.uint64(self.share * 2**64)).nonzero()[0]
             fingerprints = fingerprints.take(positions)
         keys = fingerprints.view(np.int64)
-        return Sample(keys, positions, keys.item(-1) if len(keys) else 0)
+        return KeySample(keys, positions, keys.item(-1) if len(keys) else 0)
 
     def latest(self, key: int) -> tuple[PastStretch | None, bool]:
         """The stretch that last used a key, and whether its request may still be under way."""
@@ -111,12 +111,12 @@ class History:
             return None, False
         return self._stretch(serial), self.end - serial <= _IN_FLIGHT
 
-    def past_stretches(self, sample: Sample) -> Iterator[tuple[int, PastStretch]]:
+    def past_stretches(self, sample: KeySample) -> Iterator[tuple[int, PastStretch]]:
         """The stretches that last used these keys, last first, each with where it stops here."""
         known, runs, starts = self._look_up(sample.keys)
         return self._backwards(known, runs, starts)
 
-    def split_request(self, sample: Sample) -> list[Stretch]:
+    def split_request(self, sample: KeySample) -> list[Stretch]:
         """Cuts a new request into stretches, and notes which past ones it reuses."""
         count = len(sample.keys)
         self.clock += count
@@ -149,7 +149,7 @@ class History:
 
     def record(
         self,
-        sample: Sample,
+        sample: KeySample,
         stretches: list[Stretch],
         lifetimes: list[tuple[float, float]],
         matched: bool,

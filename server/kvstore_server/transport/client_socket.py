@@ -10,7 +10,7 @@ from socket import MSG_DONTWAIT, MSG_WAITALL
 
 from kvstore import ProtocolError
 from kvstore.protocol import METHODS, Method
-from kvstore.views import Views, drain, pieces, skip
+from kvstore.views import Views, copy_into, pieces, skip
 from kvstore.wire import framing
 from kvstore.wire.framing import MAX_VIEWS
 from kvstore.wire.tls import TlsSocket
@@ -86,7 +86,7 @@ class ClientSocket:
         self._buffer += data
 
     async def read_into(self, views: Views, count: int) -> None:
-        views, self._buffer = drain(self._buffer, views)
+        views, self._buffer = copy_into(self._buffer, views)
         if views and count <= _LOOP_BYTES:
             with contextlib.suppress(BlockingIOError):
                 views = skip(views, self.sock.recvmsg_into(views[:MAX_VIEWS], 0, MSG_DONTWAIT)[0])

@@ -113,7 +113,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.end_start_up()
 
     def unregister_kv_caches(self) -> None:
-        self._worker.drain()
+        self._worker.wait_for_transfers()
 
     def bind_connector_metadata(self, connector_metadata: StepPlan) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -125,7 +125,7 @@ class WorkerHalf:
             report.behind.append((self._rank, self._behind))
         return None if report == WorkerReport() else report
 
-    def drain(self) -> None:
+    def wait_for_transfers(self) -> None:
         """Returns once nothing touches the cache."""
         wait([job.future for job in self._loads + self._saves])
 

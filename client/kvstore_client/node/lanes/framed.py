@@ -10,7 +10,7 @@ from typing import Any
 from kvstore import AccessError, ProtocolError, memory, protocol, system
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import Cursor, Views, drain, skip
+from kvstore.views import Cursor, Views, copy_into, skip
 from kvstore.wire import framing
 from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.wire.tls import TlsSocket
@@ -255,7 +255,7 @@ class FramedConnection:
 
     def _receive(self, views: Views, deadline: Deadline) -> None:
         if self._buffer:
-            views, self._buffer = drain(self._buffer, views)
+            views, self._buffer = copy_into(self._buffer, views)
         while views:
             self._bound_next_wait(deadline)
             try:
