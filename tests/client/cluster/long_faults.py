@@ -13,7 +13,7 @@ import pytest
 
 from kvstore.etcd import Etcd, EtcdAccess
 from kvstore_client import Client
-from tests.blocks import eventually
+from tests.blocks import eventually, figures
 from tests.client.cluster.load import CONTENT, KEPT, Load
 from tests.client.cluster.network import OWN_IP, Host, HostedNode, build_bridge, run
 from tests.client.cluster.nodes import EtcdServer, holders, sees
@@ -107,6 +107,16 @@ def test_packet_loss(nodes, client, percent, lossy):
             node.host.lose(0)
         sees(load.client, nodes)
     assert load.hit_rate() > 0.9
+
+
+def test_a_put_that_was_given_up_does_not_arrive_after_a_later_delete(nodes, connect):
+    client, keys = connect(nodes[0], lane="tcp"), KEPT[0][:1]
+    assert client.match(keys) == 0  # which connects
+    with cut_off(nodes[0]):
+        assert not client.put(keys, [b"late"], timeout=0.3).any()
+    client.delete(keys)
+    time.sleep(2)  # TCP would have sent the put again by now
+    assert figures(client)["stored_blocks"] == 0
 
 
 def test_a_rolling_restart_onto_new_addresses(nodes, client):

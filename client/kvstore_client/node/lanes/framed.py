@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
@@ -20,6 +21,7 @@ from kvstore_client.node.dialer import Endpoint
 
 _READ_BYTES = 32 << 10
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0
+_DISCARD_UNSENT = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
 _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
@@ -128,21 +130,15 @@ class FramedConnection:
     def put(
         self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
     ) -> pb.PutReply:
-        header = [memoryview(framing.frame(protocol.PUT.code, request))]
-        if count <= framing.INLINE_BYTES:
-            # A copy, since a GPU's stage is given back before these are sent.
-            checksums = send(lambda views: header.append(memoryview(b"".join(views))))
-            self._send([*header, memoryview(checksums)], deadline)
-        else:
-            self._send(header, deadline)
-            in_band = self._ring_fd < 0
-            checksums = send(
-                (lambda v: self._send(v, deadline))
-                if in_band
-                else self._ring_writer(count, deadline)
-            )
-            self._send([memoryview(checksums)], deadline)
-        reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
+        try:
+            self._send_put(request, count, send, deadline)
+            reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
+        except BaseException:
+            # After an ordinary close, TCP goes on trying to deliver the put. It could then arrive
+            # after a later delete, and bring the blocks back.
+            with contextlib.suppress(OSError):
+                self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_UNSENT)
+            raise
         return reply
 
     def get(
@@ -200,6 +196,24 @@ class FramedConnection:
             refusal = framing.parse_message(pb.Refusal, body)
             raise (AccessError if refusal.denied else ProtocolError)(refusal.reason)
         raise ProtocolError(f"{method.name} was answered with method {code}")
+
+    def _send_put(
+        self, request: pb.PutRequest, count: int, send: Callable[[Move], bytes], deadline: Deadline
+    ) -> None:
+        header = [memoryview(framing.frame(protocol.PUT.code, request))]
+        if count <= framing.INLINE_BYTES:
+            # A copy, since a GPU's stage is given back before these are sent.
+            checksums = send(lambda views: header.append(memoryview(b"".join(views))))
+            self._send([*header, memoryview(checksums)], deadline)
+        else:
+            self._send(header, deadline)
+            in_band = self._ring_fd < 0
+            checksums = send(
+                (lambda v: self._send(v, deadline))
+                if in_band
+                else self._ring_writer(count, deadline)
+            )
+            self._send([memoryview(checksums)], deadline)
 
     def _bound_next_wait(self, deadline: Deadline) -> None:
         if (wait_s := deadline.next_wait_s()) != self._patience_s:
