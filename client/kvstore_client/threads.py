@@ -1,10 +1,69 @@
-"""Hands work to a pool of threads, so that none runs unless its future says so."""
+"""A pool of threads, and a way to hand it work so that none runs unless its future says so."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_IDLE_S = 3.0
+
+
+class ThreadPool:
+    """Like a ThreadPoolExecutor, but it shrinks again after a burst.
+
+    Work goes to the thread that was busy last, and a thread that stays idle ends. An executor
+    would keep every thread that a frozen node ever tied up, and the memory that each one holds.
+    """
+
+    def __init__(self, most_threads: int) -> None:
+        self._room = most_threads
+        self._work: deque[Callable[[], None]] = deque()
+        self._idle: list[threading.Lock] = []  # each idle thread waits for one to be released
+        self._shut = False
+        self._lock = threading.Lock()
+
+    def submit(self, work: Callable[[], None]) -> None:
+        """The work must not raise."""
+        with self._lock:
+            if self._shut:
+                raise RuntimeError("the pool is shut")
+            self._work.append(work)
+            if self._idle:
+                self._idle.pop().release()
+            elif self._room:
+                threading.Thread(target=self._serve, name="kvstore", daemon=True).start()
+                self._room -= 1
+
+    def shutdown(self) -> None:
+        """Does not wait. Work that was submitted earlier is still done."""
+        with self._lock:
+            self._shut = True
+            while self._idle:
+                self._idle.pop().release()
+
+    def _serve(self) -> None:
+        while work := self._wait_for_work():
+            work()
+            del work  # it may refer to a caller's buffers
+
+    def _wait_for_work(self) -> Callable[[], None] | None:
+        bell, rung = threading.Lock(), True
+        while True:
+            with self._lock:
+                if bell in self._idle:
+                    self._idle.remove(bell)
+                if self._work:
+                    return self._work.popleft()
+                if self._shut or not rung:
+                    self._room += 1
+                    return None
+                bell.acquire(blocking=False)
+                self._idle.append(bell)
+            rung = bell.acquire(timeout=_IDLE_S)
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:
@@ -16,7 +75,9 @@ def fulfil(future: Future[T], work: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
-def submit(pool: Executor, work: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
+def submit(
+    pool: ThreadPool | Executor, work: Callable[[], T], future: Future[T] | None = None
+) -> Future[T]:
     """Like `pool.submit`, but cancels the future if the pool is shut or cannot start a thread.
 
     A pool queues the work before it starts a thread. If that start fails, the work would still run
@@ -24,7 +85,7 @@ def submit(pool: Executor, work: Callable[[], T], future: Future[T] | None = Non
     """
     future = future or Future()
     try:
-        pool.submit(fulfil, future, work)
+        pool.submit(partial(fulfil, future, work))
     except RuntimeError:
         future.cancel()
     except BaseException:  # such as Ctrl-C

@@ -1,6 +1,7 @@
 """Faults that other KV stores have had in the field, seen as an engine would see them."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,8 +9,9 @@ import psutil
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
-from tests.blocks import KIB, MIB, chain, contents, figures, holds
+from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
+from tests.nodes import frozen
 
 
 def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start_node, connect):
@@ -54,6 +56,18 @@ def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
         # No read is sent to the empty node first. A busy host may make the client hedge a few.
         assert (stored, misses, timeouts) == (0, 0, 0) and read_bytes < 2 * blocks.size
         assert totals()[0] == stored_before and not holders(nodes[:1], keys).any()
+
+
+def test_the_threads_that_a_frozen_node_tied_up_end_afterwards(start_node, connect):
+    nodes = start_node(), start_node()
+    client, keys = connect(target(nodes), replicas=2), scattered(8, "threads")
+    sees(client, nodes)
+    earlier = set(threading.enumerate())
+    with frozen(nodes[0]), ThreadPoolExecutor(16) as users:
+        list(users.map(client.contains, [keys] * 16))
+    assert len(set(threading.enumerate()) - earlier) > 8
+    # Calls go on meanwhile, and must not keep them all in use.
+    eventually(lambda: not client.match(keys) and len(set(threading.enumerate()) - earlier) <= 3)
 
 
 def test_memory_holds_when_several_clients_write_ten_times_over(start_node, connect, drives):

@@ -1,6 +1,5 @@
 """A process that uses the store as an engine would, and checks every promise as it goes."""
 
-import ctypes
 import multiprocessing
 import os
 import random
@@ -26,7 +25,6 @@ _NEW_CONVERSATIONS_A_SECOND = 2  # so that the drives turn over too
 _THINKING_S = 0.1
 _THREADS = 2
 _SENTINEL = 0xA5
-_M_MMAP_THRESHOLD = -3
 
 _processes = multiprocessing.get_context("spawn")
 
@@ -66,8 +64,6 @@ class Engine:
 
 def _run(pipe, target, tenant, environment, seed, options):
     os.environ.update(environment)
-    # By itself, glibc keeps freed blocks for each thread, which would look like a slow leak.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * KIB)
     import prometheus_client  # noqa: F401 (as an engine would, which turns the export on)
 
     with Client(target, **options) as client, ThreadPoolExecutor() as threads:
@@ -98,8 +94,9 @@ class _User:
         # Tenants use the same keys for other bytes, so a leak between them is a wrong byte.
         self._stamp = zlib.crc32(tenant.encode()) % 255 + 1
         most_bytes = max(size * count for size, count in SHAPES)
-        self._suspect, *buffers = np.full((4, most_bytes), _SENTINEL, np.uint8)
-        self._buffers = deque(buffers)
+        # All are touched now, so that they add nothing to the process's memory later.
+        self._buffers = deque(np.full((3, most_bytes), _SENTINEL, np.uint8))
+        self._suspects = deque(np.full((4, most_bytes), _SENTINEL, np.uint8))
 
     def chat(self):
         while not self.done:
@@ -169,7 +166,8 @@ class _User:
         assert np.array_equal(out[hit], blocks[hit]), "wrong bytes"
         out.fill(_SENTINEL)
         if not hit.all():  # a frozen node may answer seconds from now
-            self._buffers[0], self._suspect = self._suspect, self._buffers[0]
+            self._suspects.append(self._buffers[0])
+            self._buffers[0] = self._suspects.popleft()
         return hit
 
     def _get_scattered(self, keys, blocks):

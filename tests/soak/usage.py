@@ -10,7 +10,7 @@ import psutil
 from tests.blocks import MIB
 
 # Pools grow to their busiest moment, so each measure may rise by this much, and by a tenth.
-_ALLOWED = {"MiB": 8, "descriptors": 10, "threads": 12, "arenas": 1}
+_ALLOWED = {"MiB": 8, "descriptors": 10, "threads": 6, "arenas": 1}
 
 
 class Usage:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from kvstore_client.node.lanes import Connection
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.missed import MissedDeletes
 from kvstore_client.node.session import Session
-from kvstore_client.threads import submit
+from kvstore_client.threads import ThreadPool, submit
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class RemoteNode:
         self.address, self.dialer = address, dialer
         self.id = ""  # known once it has answered, as is the next
         self.hello = pb.HelloReply()
-        self.threads = ThreadPoolExecutor(_THREADS, "kvstore")
+        self.threads = ThreadPool(_THREADS)
         self.read_rate = ReadRate()
         self.retry_at = 0.0  # when it will admit new conversations, if it has refused one
         self.problems: Counter[str] = Counter()
@@ -182,7 +182,7 @@ class RemoteNode:
             self.closed = True
             if self._session:
                 self._session.end()
-        self.threads.shutdown(wait=False)
+        self.threads.shutdown()
 
     def abandon(self) -> None:
         """In a forked child: lets go of the sockets, without ending them for the parent."""

@@ -7,11 +7,11 @@ milliseconds, and ends once there have been none for a while.
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from time import monotonic, sleep
 
 from kvstore import system
-from kvstore_client.threads import submit
+from kvstore_client.threads import ThreadPool, submit
 
 _TICK_S = 0.005
 _IDLE_S = 1.0
@@ -24,7 +24,7 @@ class _CallWatchdog:
         self._last_armed = 0.0
         self._ticking = False
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS, "kvstore")
+        self._threads = ThreadPool(_THREADS)
 
     def arm(self, step_in: Callable[[], None]) -> Future[None]:
         """`step_in` runs on another thread after one tick or two. Follow this with `disarm`."""

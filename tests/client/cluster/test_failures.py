@@ -5,7 +5,6 @@ import json
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import copying, draining
 from kvstore_client.routing.router import Router
+from kvstore_client.threads import ThreadPool
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
 from tests.client.test_faults import assert_all_miss, frozen
@@ -249,7 +249,7 @@ def test_a_thread_that_cannot_start_leaves_no_work_behind(four, join, monkeypatc
     assert join(four).put(keys, blocks).all()
     client, out = join(four, lane="tcp"), np.zeros_like(blocks)
     for node in client._router.membership.nodes:
-        node.threads = ThreadPoolExecutor()
+        node.threads = ThreadPool(4)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert not client.get_into(keys, out).all()
