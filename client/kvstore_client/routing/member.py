@@ -23,8 +23,8 @@ _FIRST_PROBE_S = 4.0  # it may have to try several lanes
 class Member(RemoteNode):
     """A thread of its own probes the node, and calls never wait for one that it has found down.
 
-    That is to turn to other nodes in time. So the only node of a target, which has no `on_change`,
-    is never down: each call tries it, for as long as its own deadline allows.
+    The point is to turn to other nodes in time. So the only node of a target is never marked down:
+    each call tries it, for as long as the call's own deadline allows.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class Member(RemoteNode):
         missed: MissedDeletes | None = None,
         on_change: Callable[[], None] | None = None,
     ) -> None:
+        """`on_change` hears of each change that a probe finds. The only node has none."""
         super().__init__(address, dialer, missed)
         self.last_probe = pb.HelloReply()
         self.down = False
@@ -51,13 +52,15 @@ class Member(RemoteNode):
         return bool(self.last_probe.node_id) and not self.down
 
     def while_up(self, work: Callable[[Deadline], T | None], deadline: Deadline) -> T | None:
-        """None if the node is down. Cancels the deadline if it is found down meanwhile."""
-        self._calls.add(deadline)
+        """None if the node is down. The work's deadline is cancelled if it goes down meanwhile."""
+        if self._on_change is None:
+            return work(deadline)
+        self._calls.add(deadline := deadline.branch())
         try:
             if self.down:
                 return None
             result = work(deadline)
-            if self._on_change and self.lost:
+            if self.lost:
                 self._mark_down()
                 self.probe_now()
             return result

@@ -271,3 +271,25 @@ def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(start_n
     frozen.process.send_signal(signal.SIGSTOP)
     hit = client.get_into(keys, [bytearray(100), bytearray(200)], timeout=0.8)
     assert hit.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("stalled_s", [0, 0.1], ids=["at once", "after another thread stepped in"])
+def test_an_interrupted_read_touches_nothing_later(four, join, monkeypatch, stalled_s):
+    client, keys = join(four, lane="tcp"), scattered(40, f"interrupted {stalled_s}")
+    assert client.put(keys, blocks := contents(40, 64 * KIB)).all()
+    caller, receive = threading.get_ident(), FramedConnection._receive
+
+    def slow(connection, views, deadline):
+        if threading.get_ident() == caller:
+            time.sleep(stalled_s)
+            raise KeyboardInterrupt
+        time.sleep(0.3)
+        views[0][:1] = b"x"
+        receive(connection, views, deadline)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(FramedConnection, "_receive", slow)
+        client.get_into(keys, out := np.zeros_like(blocks))
+    out[:] = 0
+    time.sleep(0.5)
+    assert not out.any() and holds(client, keys, blocks).all()
