@@ -152,6 +152,9 @@ class Api:
             checksums=found.checksums.tobytes(),
             tips=found.ends_conversation.tobytes(),
         )
+        if request.offered:
+            ours = found.stored | unpack("offered", request.offered, MASK, len(digests))
+            reply.clock = store.offer_if_open(digests[ours], store.tag(request.model))
         if request.origins:
             origins, names = store.origins(digests)
             reply.origins = origins.tobytes()

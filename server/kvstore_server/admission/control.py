@@ -77,6 +77,10 @@ class Admission:
         gate.update(self._clock(), capacity.tolist())
         loader.tick(background=gate.has_room(_BACKGROUND_SHARE))
 
+    @property
+    def admits_every_put(self) -> bool:
+        return self._gate.state in ("open", "off")
+
     def admit_put(self, parent: int, model: int, *, continuing: bool) -> float:
         """0 if blocks may be stored after the one in this slot, or else the seconds to wait.
 

@@ -237,6 +237,10 @@ class Store:
         result = self._writer.offer(digests, first_lineage, model, continuing=continuing, copy=copy)
         return result, self._clock()
 
+    def offer_if_open(self, digests: Digests, model: int = 0) -> float:
+        """Takes a cluster's lookup as an offer. Returns `Put.offered_at`, or 0 if it cannot."""
+        return self._clock() if self._writer.offer_if_open(digests, model) else 0.0
+
     async def put(self, put: Put, receive: Receiver, caller: Caller = LOCAL) -> PutResult:
         """If the put is refused, or its bytes are not needed, `receive` is never called."""
         return await self._writer.put(put, receive, caller)

@@ -91,6 +91,14 @@ class Writer:
         self._count_as_put(digests, slots, model)
         return self._admit(digests, slots, lineage, continuing=continuing, copy=copy)
 
+    def offer_if_open(self, digests: Digests, model: int) -> bool:
+        """An offer that is taken only while no put would be refused. The put is admitted later."""
+        if self._modes.of(model) is not Mode.ON or not self._admission.admits_every_put:
+            return False
+        if len(digests):
+            self._count_as_put(digests, self._visibility.find(digests), model)
+        return True
+
     async def put(self, put: Put, receive: Receiver, caller: Caller) -> PutResult:
         now = self._clock()
         if not put.admitted and (result := self._offer_itself(put)):

@@ -1,6 +1,5 @@
 """The requests that each call costs."""
 
-import socket
 import threading
 from collections import Counter
 
