@@ -18,6 +18,8 @@ MAX_BLOCK_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10  # the most payload in a reply to GetSmall
 MAX_COPIED_NAMES = 64  # of writers and models, that travel with a copy
 MAX_WAIT_S = 60.0
+ERASURE_ID_BYTES = 8
+MAX_HINTED_CLEARS = 16  # in one message, since each takes a scan of the index
 COPY_S = 5.0  # the longest time from reading a block on one node to storing its copy on another
 
 # Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
@@ -58,6 +60,9 @@ GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
 LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
 SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply, admin=True)
 DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply, admin=True)
+SYNC = Method(23, "Sync", pb.SyncRequest, pb.SyncReply)
+HINTS = Method(24, "Hints", pb.HintsRequest, pb.HintsReply)
+APPLY = Method(25, "Apply", pb.ApplyRequest, pb.ApplyReply)
 ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
 CLEAR = Method(30, "Clear", pb.ClearRequest, pb.ClearReply, admin=True)
 SET_MODE = Method(31, "SetMode", pb.SetModeRequest, pb.SetModeReply, admin=True)

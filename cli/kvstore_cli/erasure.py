@@ -53,7 +53,8 @@ def erase(
         "held_blocks": sum(reply.held_blocks for reply in replies.values()),
         "opaque_models": sorted({m for reply in replies.values() for m in reply.opaque_models}),
         "elapsed_s": monotonic() - began,
-        **fleet.reach(target, answers),
+        **fleet.reach(answers),
+        "kept_for_absent_nodes": answers.hints_kept and answers.absent_are_named,
     }
 
 

@@ -11,7 +11,7 @@ from kvstore_cli import options
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.routing.broadcast import Answers, broadcast, lists_absent_nodes
+from kvstore_client.routing.broadcast import Answers, broadcast
 
 PATIENCE_S = 10.0
 
@@ -54,12 +54,12 @@ def best_names(labels: Iterable[str]) -> dict[int, str]:
     return {tag_of(label): label for label in sorted(labels, key=is_name)}
 
 
-def reach(target: str, answers: Answers) -> Report:
+def reach(answers: Answers) -> Report:
     """The part of a report that says whom the command got to."""
     return {
         "reached": sorted({address for address, _ in answers.replies} - set(answers.unreachable)),
         "unreachable": answers.unreachable,
-        "absent_nodes_are_named": lists_absent_nodes(target),
+        "absent_nodes_are_named": answers.absent_are_named,
     }
 
 
@@ -75,7 +75,7 @@ def reach_notes(report: Report) -> Iterator[str]:
     if not report["absent_nodes_are_named"]:
         yield (
             f"The target lists {printable(', '.join(report['reached']))}. It leaves out a node "
-            "that is down, so run this again when any other is back."
+            "that is down, and no client has yet told the nodes who the members are."
         )
 
 

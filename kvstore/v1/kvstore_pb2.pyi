@@ -19,7 +19,14 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "modes")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
+    class OwedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TCP_PORT_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +39,12 @@ class HelloReply(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     DATA_HOST_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
+    RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
+    LEDGER_ID_FIELD_NUMBER: _ClassVar[int]
+    RECORD_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OWED_FIELD_NUMBER: _ClassVar[int]
+    UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run_id: bytes
     tcp_port: int
@@ -44,7 +57,13 @@ class HelloReply(_message.Message):
     draining: bool
     data_host: str
     modes: bytes
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., modes: _Optional[bytes] = ...) -> None: ...
+    ram_only: bool
+    synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
+    ledger_id: bytes
+    record_digest: bytes
+    owed: _containers.ScalarMap[str, bytes]
+    unconfirmed: bool
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -211,12 +230,14 @@ class GetSmallReply(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., absent: bool = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("keys", "corrupt")
+    __slots__ = ("keys", "corrupt", "erasure_id")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     CORRUPT_FIELD_NUMBER: _ClassVar[int]
+    ERASURE_ID_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     corrupt: bool
-    def __init__(self, keys: _Optional[bytes] = ..., corrupt: bool = ...) -> None: ...
+    erasure_id: bytes
+    def __init__(self, keys: _Optional[bytes] = ..., corrupt: bool = ..., erasure_id: _Optional[bytes] = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ("keys", "seconds", "client_id")
@@ -296,21 +317,127 @@ class DrainRequest(_message.Message):
     draining: bool
     def __init__(self, draining: bool = ...) -> None: ...
 
+class ClusterRecord(_message.Message):
+    __slots__ = ("members", "replicas", "replicas_version")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[ClusterMember]
+    replicas: int
+    replicas_version: int
+    def __init__(self, members: _Optional[_Iterable[_Union[ClusterMember, _Mapping]]] = ..., replicas: _Optional[int] = ..., replicas_version: _Optional[int] = ...) -> None: ...
+
+class ClusterMember(_message.Message):
+    __slots__ = ("node_id", "version", "address", "run_id", "ledger_id", "near", "left")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    LEDGER_ID_FIELD_NUMBER: _ClassVar[int]
+    NEAR_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    version: int
+    address: str
+    run_id: bytes
+    ledger_id: bytes
+    near: bool
+    left: bool
+    def __init__(self, node_id: _Optional[str] = ..., version: _Optional[int] = ..., address: _Optional[str] = ..., run_id: _Optional[bytes] = ..., ledger_id: _Optional[bytes] = ..., near: bool = ..., left: bool = ...) -> None: ...
+
+class SignedModes(_message.Message):
+    __slots__ = ("settings", "proofs")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    PROOFS_FIELD_NUMBER: _ClassVar[int]
+    settings: bytes
+    proofs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, settings: _Optional[bytes] = ..., proofs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class SyncRequest(_message.Message):
+    __slots__ = ("record", "modes", "witnesses", "run_id")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
+    WITNESSES_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    record: ClusterRecord
+    modes: _containers.RepeatedCompositeFieldContainer[SignedModes]
+    witnesses: _containers.RepeatedCompositeFieldContainer[ClusterMember]
+    run_id: bytes
+    def __init__(self, record: _Optional[_Union[ClusterRecord, _Mapping]] = ..., modes: _Optional[_Iterable[_Union[SignedModes, _Mapping]]] = ..., witnesses: _Optional[_Iterable[_Union[ClusterMember, _Mapping]]] = ..., run_id: _Optional[bytes] = ...) -> None: ...
+
+class SyncReply(_message.Message):
+    __slots__ = ("record", "modes", "hello")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    record: ClusterRecord
+    modes: SignedModes
+    hello: HelloReply
+    def __init__(self, record: _Optional[_Union[ClusterRecord, _Mapping]] = ..., modes: _Optional[_Union[SignedModes, _Mapping]] = ..., hello: _Optional[_Union[HelloReply, _Mapping]] = ...) -> None: ...
+
+class Hint(_message.Message):
+    __slots__ = ("erasure_id", "keys", "clear", "node_ids")
+    ERASURE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
+    NODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    erasure_id: bytes
+    keys: bytes
+    clear: ClearRequest
+    node_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, erasure_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., clear: _Optional[_Union[ClearRequest, _Mapping]] = ..., node_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HintsRequest(_message.Message):
+    __slots__ = ("keep", "node_id", "done", "cursor")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    keep: _containers.RepeatedCompositeFieldContainer[Hint]
+    node_id: str
+    done: _containers.RepeatedScalarFieldContainer[bytes]
+    cursor: int
+    def __init__(self, keep: _Optional[_Iterable[_Union[Hint, _Mapping]]] = ..., node_id: _Optional[str] = ..., done: _Optional[_Iterable[bytes]] = ..., cursor: _Optional[int] = ...) -> None: ...
+
+class HintsReply(_message.Message):
+    __slots__ = ("hints", "cursor")
+    HINTS_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    hints: _containers.RepeatedCompositeFieldContainer[Hint]
+    cursor: int
+    def __init__(self, hints: _Optional[_Iterable[_Union[Hint, _Mapping]]] = ..., cursor: _Optional[int] = ...) -> None: ...
+
+class ApplyRequest(_message.Message):
+    __slots__ = ("hints", "timeout_ms")
+    HINTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    hints: _containers.RepeatedCompositeFieldContainer[Hint]
+    timeout_ms: int
+    def __init__(self, hints: _Optional[_Iterable[_Union[Hint, _Mapping]]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+
+class ApplyReply(_message.Message):
+    __slots__ = ("done",)
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    done: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, done: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class ClearRequest(_message.Message):
-    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms")
+    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms", "erasure_id")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     SALTS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
     EVERYTHING_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    ERASURE_ID_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[int]
     salts: _containers.RepeatedScalarFieldContainer[int]
     writers: _containers.RepeatedScalarFieldContainer[int]
     everything: bool
     dry_run: bool
     timeout_ms: int
-    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    erasure_id: bytes
+    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ...) -> None: ...
 
 class ClearReply(_message.Message):
     __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders")
@@ -373,7 +500,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -407,6 +534,7 @@ class StatsReply(_message.Message):
     CLEARED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MAX_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_s: float
     blocks: int
@@ -440,7 +568,30 @@ class StatsReply(_message.Message):
     cleared_blocks: int
     expired_blocks: int
     max_age_s: float
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ...) -> None: ...
+    cluster: ClusterStats
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ...) -> None: ...
+
+class ClusterStats(_message.Message):
+    __slots__ = ("members", "replicas", "unconfirmed_blocks")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    UNCONFIRMED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[MemberStats]
+    replicas: int
+    unconfirmed_blocks: int
+    def __init__(self, members: _Optional[_Iterable[_Union[MemberStats, _Mapping]]] = ..., replicas: _Optional[int] = ..., unconfirmed_blocks: _Optional[int] = ...) -> None: ...
+
+class MemberStats(_message.Message):
+    __slots__ = ("node_id", "address", "near", "missed_erasures")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NEAR_FIELD_NUMBER: _ClassVar[int]
+    MISSED_ERASURES_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    address: str
+    near: bool
+    missed_erasures: int
+    def __init__(self, node_id: _Optional[str] = ..., address: _Optional[str] = ..., near: bool = ..., missed_erasures: _Optional[int] = ...) -> None: ...
 
 class ModelStats(_message.Message):
     __slots__ = ("name", "mode", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "matched_blocks", "unmatched_blocks")

@@ -17,7 +17,17 @@ from kvstore.arrays import Array, Digests, Mask, total
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
-from kvstore.protocol import MASK, MAX_BLOCK_BYTES, MAX_KEYS, ORIGIN, POSITION, SIZE, Method, unpack
+from kvstore.protocol import (
+    ERASURE_ID_BYTES,
+    MASK,
+    MAX_BLOCK_BYTES,
+    MAX_KEYS,
+    ORIGIN,
+    POSITION,
+    SIZE,
+    Method,
+    unpack,
+)
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import Caller
 from kvstore_server.erasure.visibility import Selection
@@ -27,6 +37,9 @@ from kvstore_server.store import Get, GetPart, Put, Receiver, Store
 log = logging.getLogger(__name__)
 
 _DEFAULT_WAIT_MS = 2000
+_MAX_MEMBER_BYTES = 400
+_MAX_PROOFS = 64
+_MAX_HINT_BYTES = 512 << 10
 _MAX_LISTED = 512  # sources in the reply to a clear, whose names must fit in a frame
 
 
@@ -59,12 +72,15 @@ class Api:
             protocol.LOCATE: self._locate,
             protocol.SCAN: self._scan,
             protocol.DRAIN: self._drain,
+            protocol.SYNC: self._sync,
+            protocol.HINTS: self._hints,
         }
         # Those that answer with one message too, but may wait, or need to know who calls.
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
             protocol.ESTIMATE: self._estimate,
             protocol.FLUSH: self._flush,
             protocol.CLEAR: self._clear,
+            protocol.APPLY: self._apply,
             protocol.SET_MODE: self._set_mode,
         }
         # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
@@ -78,7 +94,7 @@ class Api:
             raise ProtocolError("this is another node, or it has restarted")
         reply = self._greeting()
         if not request.run_id:
-            reply.modes = self._store.packed_modes()
+            reply.MergeFrom(self._store.standing())
         return reply
 
     def parse_put(self, request: pb.PutRequest, *, verify: bool = False) -> Put:
@@ -197,7 +213,8 @@ class Api:
         )
 
     def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
-        return _mask(self._store.delete(_digests(request), corrupt=request.corrupt))
+        digests, erasure_id = _digests(request), _erasure_id(request)
+        return _mask(self._store.delete(digests, corrupt=request.corrupt, erasure_id=erasure_id))
 
     async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
         synced = await self._store.flush(timeout_s=_timeout_s(request, math.inf))
@@ -219,18 +236,34 @@ class Api:
         self._node.draining = request.draining
         return self._greeting()
 
+    def _sync(self, request: pb.SyncRequest) -> pb.SyncReply:
+        if any(member.ByteSize() > _MAX_MEMBER_BYTES for member in request.record.members):
+            raise ProtocolError(f"a member's entry is longer than {_MAX_MEMBER_BYTES} bytes")
+        if any(len(signed.proofs) > _MAX_PROOFS for signed in request.modes):
+            raise ProtocolError(f"modes come with more than {_MAX_PROOFS} proofs")
+        reply = self._store.sync(request)
+        reply.hello.CopyFrom(self.hello(pb.HelloRequest(protocol=protocol.VERSION)))
+        return reply
+
+    def _hints(self, request: pb.HintsRequest) -> pb.HintsReply:
+        _check_hints(request.keep)
+        return self._store.hints(request)
+
+    async def _apply(self, request: pb.ApplyRequest, _: Caller) -> pb.ApplyReply:
+        _check_hints(request.hints)
+        done = await self._store.apply(request.hints, timeout_s=_timeout_s(request))
+        return pb.ApplyReply(done=done)
+
     async def _clear(self, request: pb.ClearRequest, _: Caller) -> pb.ClearReply:
         store, label = self._store, self._store.label
-        named = len(request.models) + len(request.salts) + len(request.writers)
-        if request.everything == bool(named):
-            raise ProtocolError("a clear takes models, salts or writers, or else `everything`")
-        if named > MAX_KEYS:
-            raise ProtocolError(f"a clear has {named} tags; the limit is {MAX_KEYS}")
-        selection = Selection.of([*request.models], [*request.salts], [*request.writers])
+        _check_clear(request)
+        selection, timeout_s = Selection.of(request), request.timeout_ms / 1000
         if request.dry_run:
             report = await store.survey(selection)
         else:
-            report = await store.clear(selection, timeout_s=request.timeout_ms / 1000)
+            report = await store.clear(
+                selection, timeout_s=timeout_s, erasure_id=_erasure_id(request)
+            )
             log.info("cleared %d blocks", report.blocks.total())
         return pb.ClearReply(
             blocks=report.blocks.total(),
@@ -269,6 +302,31 @@ class Api:
         )
         reply.MergeFrom(self._node)
         return reply
+
+
+def _check_clear(request: pb.ClearRequest) -> None:
+    named = len(request.models) + len(request.salts) + len(request.writers)
+    if request.everything == bool(named):
+        raise ProtocolError("a clear takes models, salts or writers, or else `everything`")
+    if named > MAX_KEYS:
+        raise ProtocolError(f"a clear has {named} tags; the limit is {MAX_KEYS}")
+
+
+def _check_hints(hints: Sequence[pb.Hint]) -> None:
+    if sum(hint.HasField("clear") for hint in hints) > protocol.MAX_HINTED_CLEARS:
+        raise ProtocolError(f"a request has more than {protocol.MAX_HINTED_CLEARS} clears")
+    for hint in hints:
+        if not _erasure_id(hint) or hint.ByteSize() > _MAX_HINT_BYTES:
+            raise ProtocolError(f"a hint needs an id, and may have {_MAX_HINT_BYTES} bytes")
+        _digests(hint)
+        if hint.HasField("clear"):
+            _check_clear(hint.clear)
+
+
+def _erasure_id(request: pb.DeleteRequest | pb.ClearRequest | pb.Hint) -> bytes:
+    if len(request.erasure_id) not in (0, ERASURE_ID_BYTES):
+        raise ProtocolError(f"erasure_id must have {ERASURE_ID_BYTES} bytes, or none")
+    return request.erasure_id
 
 
 def _mask(mask: Mask) -> pb.MaskReply:

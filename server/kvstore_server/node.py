@@ -160,7 +160,15 @@ class Node:
             )
         speed, host = self._settings.link_speed, self._tcp.getsockname()[0]
         link = Link(speed, includes_loopback=True) if speed else find_link(host)
-        opening = open_stores(self._shares, open_folder, link, self._clock, self._wall_clock)
+        opening = open_stores(
+            self._shares,
+            self._hello,
+            self._authenticator.mode_keys,
+            open_folder,
+            link,
+            self._clock,
+            self._wall_clock,
+        )
         stores = await self._stack.enter_async_context(opening)
         self._stores.update(stores)
         self._stack.callback(self._stores.clear)

@@ -5,17 +5,20 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from threading import Semaphore
 
 from kvstore.units import show_size
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import Admission
 from kvstore_server.admission.gate import Gate
 from kvstore_server.admission.link import Link
 from kvstore_server.admission.quota import Quota
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.cluster.participant import Identity
 from kvstore_server.errors import SetupError
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
@@ -55,11 +58,14 @@ class _Common:
 @contextlib.asynccontextmanager
 async def open_stores(
     shares: Mapping[str, Share],
+    node: pb.HelloReply,
+    mode_keys: Callable[[str], Sequence[bytes]],
     open_folder: OpenFolder = Files,
     link: Link = _NO_LINK,
     clock: Clock = time.monotonic,
     wall_clock: Clock = time.time,
 ) -> AsyncIterator[dict[str, Store]]:
+    """`node` and `mode_keys`, given a tenant, are as in `Identity`."""
     key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
     # Check the key against every folder before opening any. Otherwise a start with the wrong key
@@ -74,21 +80,20 @@ async def open_stores(
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
-            opening = _open_store(name, shares[name], keys[name], common)
+            identity = Identity(node, partial(mode_keys, name), keys[name])
+            opening = _open_store(name, shares[name], identity, common)
             stores[name] = await stack.enter_async_context(opening)
         try:
             yield {name: stores[name] for name in shares}
         finally:
-            for store in stores.values():
-                await store.stop()
-            flushes = (store.flush(timeout_s=_LAST_FLUSH_S) for store in stores.values())
-            if not all(await asyncio.gather(*flushes)):
+            stops = (store.stop(timeout_s=_LAST_FLUSH_S) for store in stores.values())
+            if not all(await asyncio.gather(*stops)):
                 log.warning("stopping with blocks that are not on flash")
 
 
 @contextlib.asynccontextmanager
 async def _open_store(
-    name: str, share: Share, key: bytes | None, common: _Common
+    name: str, share: Share, identity: Identity, common: _Common
 ) -> AsyncIterator[Store]:
     """The slow steps run in a thread, so that the node answers its health checks meanwhile."""
     settings, clock, wall_clock = share.settings, common.clock, common.wall_clock
@@ -101,7 +106,7 @@ async def _open_store(
                 size,
                 settings.drive_limit,
                 settings.drive_write_budget,
-                key,
+                identity.encryption_key,
                 transfers=common.transfers[number],
                 clock=clock,
                 wall_clock=wall_clock,
@@ -145,6 +150,7 @@ async def _open_store(
             allocator,
             flash,
             admission,
+            identity,
             clock,
             wall_clock,
             pin_bytes=share.pin_bytes,

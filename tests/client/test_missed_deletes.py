@@ -1,4 +1,4 @@
-"""A delete that a node did not get reaches it later, whether it is alone or one of many."""
+"""What a client does about changes that a node has missed or lost, alone or as one of many."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.node.changes import Changes, Run
 
 from kvstore.protocol import MAX_KEYS
 from kvstore_client import Client
-from kvstore_client.node.missed import MissedDeletes
+from kvstore_client.local import LocalNode
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import sees, target
 
@@ -56,44 +58,106 @@ def test_a_later_put_neither_meets_the_old_block_nor_is_deleted(start_node, conn
     assert holds(client, KEYS, NEW).all()
 
 
-def replay(log, node_id):
-    replayed = []
-    while log.has_for(node_id):
-        digests, position = log.next_for(node_id)
-        assert len(digests) <= MAX_KEYS
-        replayed += digests[:, 0].tolist()
-        log.applied(node_id, position)
-    return replayed
+@pytest.fixture(params=[1, 2], ids=["alone", "one of two"])
+def durable(request, start_node, connect, tmp_path):
+    """A client with flushed blocks, and one of its nodes."""
+    nodes = [start_node(f"--drive={tmp_path}/{n}:16MiB") for n in range(request.param)]
+    client = connect(target(nodes), replicas=2)
+    sees(client, nodes)
+    assert client.put(KEYS, OLD).all() and client.flush()
+
+    def restart(how):
+        how(nodes[0])
+        nodes[0].start()
+        eventually(lambda: client.stats()[nodes[0].address].get("uptime_s"))
+        sees(client, nodes)
+
+    return client, nodes[0], restart
 
 
-def numbered(start, count):
-    return np.arange(start, start + count, dtype=np.uint64)[:, None].repeat(2, axis=1)
+def test_a_crash_makes_the_next_flush_false_and_undoes_no_delete(durable, connect):
+    client, node, restart = durable
+    assert client.put(chain(8, "unflushed"), NEW).all() and client.delete(KEYS[:4]).all()
+    restart(LocalNode.kill)
+    assert not client.flush()
+    assert holds(connect(node), KEYS, OLD).tolist() == [False] * 4 + [True] * 4
+    assert client.put(chain(8, "unflushed"), NEW).all() and client.flush()
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from([0, 1, 9, MAX_KEYS + 1]), st.sets(st.sampled_from("ab"))),
-        max_size=8,
-    )
-)
-def test_each_node_gets_exactly_what_it_missed_in_order(deletes):
-    log, owed, start = MissedDeletes(), {"a": [], "b": [], "unknown": []}, 0
-    for count, reached in deletes:
-        for node_id in reached:  # as any call to it begins
-            assert replay(log, node_id) == owed[node_id]
-            owed[node_id] = []
-        log.add(numbered(start, count), applied_by=reached)
-        for node_id in owed.keys() - reached:
-            owed[node_id] += range(start, start + count)
-        start += count
-    assert {node_id: replay(log, node_id) for node_id in owed} == owed
+def test_a_crash_after_a_flush_loses_nothing(durable):
+    client, _, restart = durable
+    assert client.delete(KEYS).all() and client.put(KEYS, NEW).all() and client.flush()
+    restart(LocalNode.kill)
+    assert client.put(chain(8, "later"), NEW).all() and client.flush()
+    assert holds(client, KEYS, NEW).all()
 
 
-def test_the_log_is_bounded_and_the_newest_stay(caplog):
-    log = MissedDeletes()
-    for number in range(5000):
-        log.add(numbered(number, 1), applied_by=[])
-    assert replay(log, "a") == list(range(5000 - 4096, 5000))
-    log.add(numbered(0, 1 << 19), applied_by=[])
-    assert replay(log, "a") == list(range(1 << 18, 1 << 19))
-    assert len(caplog.records) == 1
+def test_a_clean_restart_loses_nothing(start_node, connect, drives):
+    client = connect(node := start_node(*drives(1)))
+    assert client.put(KEYS, OLD).all() and client.delete(KEYS).all() and client.put(KEYS, NEW).all()
+    for _ in range(2):
+        assert node.stop() == 0
+        node.start()
+    assert client.flush() and holds(client, KEYS, NEW).all()
+
+
+def hello(node_id, run=0, **fields):
+    return pb.HelloReply(node_id=node_id, run_id=bytes([run]), **fields)
+
+
+def numbered(number, keys=1):
+    return pb.DeleteRequest(keys=bytes(16 * keys), erasure_id=number.to_bytes(8))
+
+
+def replay(changes, node):
+    run = Run(node.node_id, node.run_id)
+    return [int.from_bytes(request.erasure_id) for request in changes.replay(run)]
+
+
+STEPS = st.tuples(st.sampled_from(["delete", "crash", "flush"]), st.sets(st.sampled_from("ab")))
+
+
+@given(st.lists(STEPS, max_size=20))
+def test_each_node_ends_with_every_delete_and_flush_is_true_only_when_all_are_synced(steps):
+    changes, nodes = Changes(), {name: hello(name) for name in "ab"}
+    applied, synced, made = {"a": [], "b": []}, {"a": [], "b": []}, []
+
+    def call(name):
+        changes.note_run(nodes[name])
+        applied[name] += replay(changes, nodes[name])
+        assert applied[name] == made
+
+    for number, (step, names) in enumerate(steps, 1):
+        for name in names:
+            if step == "crash":
+                nodes[name], applied[name] = hello(name, number), list(synced[name])
+            else:
+                call(name)
+        if step == "delete":
+            runs = [Run(name, nodes[name].run_id) for name in names]
+            changes.note_delete([numbered(number)], runs, complete=len(names) == 2)
+            for deletes in made, *(applied[name] for name in names):
+                deletes.append(number)
+        elif step == "flush":
+            synced |= {name: list(applied[name]) for name in names}
+            reached = [nodes[name] for name in names]
+            safe = changes.end_flush(changes.begin_flush(), reached, nodes.keys() - names)
+            assert safe == (synced["a"] == synced["b"] == made)
+
+
+def test_a_node_that_joins_later_gets_only_the_deletes_that_some_node_missed():
+    changes = Changes()
+    for number in range(6):
+        changes.note_delete([numbered(number)], [], complete=number not in (2, 4))
+    changes.note_run(hello("new"))
+    assert replay(changes, hello("new")) == [2, 4]
+
+
+@pytest.mark.parametrize(("count", "keys", "kept"), [(5000, 1, 4096), (20, MAX_KEYS, 16)])
+def test_the_log_is_bounded_and_a_flush_tells_of_what_it_dropped(count, keys, kept):
+    changes = Changes()
+    changes.note_run(node := hello("a"))
+    for number in range(count):
+        changes.note_delete([numbered(number, keys)], [], complete=False)
+    assert replay(changes, node) == list(range(count - kept, count))
+    assert not changes.end_flush(changes.begin_flush(), [node], [])

@@ -7,7 +7,7 @@ import pytest
 
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.routing.membership import Topology
+from kvstore_client.routing.topology import Topology
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.roster import Roster
 from tests.fuzz import drives, parsers, replies, requests

@@ -60,6 +60,8 @@ def clear(
     output.emit(report, _render, as_json)
     if problems := _problems(report):
         advice = "" if dry_run else "; the clear is not complete, so run it again"
+        if report["unreachable"] and report["kept_for_absent_nodes"] and not dry_run:
+            advice += ". A member that is away makes it when it returns, before it serves"
         raise CommandError("; ".join(problems) + advice)
 
 

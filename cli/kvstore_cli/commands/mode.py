@@ -40,7 +40,9 @@ def mode(
     else:
         output.emit(report := _list(target, tenant, model), _render_list, as_json)
     if missed := fleet.missed_nodes(report):
-        raise CommandError("; ".join([*missed, *["run this again"] * bool(new_mode)]))
+        raise CommandError(
+            "; ".join([*missed, *["members get the mode when they are back"] * bool(new_mode)])
+        )
 
 
 def _set(target: str, tenant: str | None, model: str, mode: Mode) -> Report:
@@ -53,7 +55,7 @@ def _set(target: str, tenant: str | None, model: str, mode: Mode) -> Report:
         "mode": mode,
         "in_use": any(reply.in_use for reply in answers.replies.values()),
         "unsaved": sorted({node for (node, _), r in answers.replies.items() if not r.saved}),
-        **fleet.reach(target, answers),
+        **fleet.reach(answers),
     }
 
 
@@ -73,7 +75,7 @@ def _list(target: str, tenant: str | None, model: str | None) -> Report:
             {"tenant": owner, "model": name, "mode": mode, "nodes": nodes}
             for (owner, name, mode), nodes in sorted(rows.items())
         ],
-        **fleet.reach(target, answers),
+        **fleet.reach(answers),
     }
 
 

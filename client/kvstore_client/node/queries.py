@@ -1,5 +1,6 @@
 """The calls to a node that move no blocks."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -82,9 +83,16 @@ class Page(NamedTuple):
 
 
 def mask(method: Method, digests: Digests, **fields: Any) -> Query[Mask]:
-    """Contains, Delete, Prefetch or Pin."""
+    """For a method that takes keys, and answers with a mask."""
     asked = [method.request(keys=digests[part].tobytes(), **fields) for part in parts_of(digests)]
     return Query(method, asked, lambda replies: _joined(replies, "mask", MASK, len(digests)))
+
+
+def delete(digests: Digests) -> Query[Mask]:
+    query = mask(protocol.DELETE, digests)
+    for request in query.requests:
+        request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
+    return query
 
 
 def locate(
@@ -135,6 +143,18 @@ def flush(deadline: Deadline) -> Query[bool]:
 
 def stats() -> Query[dict[str, Any]]:
     return Query(protocol.STATS, [pb.StatsRequest()], lambda replies: _plain(replies[0]))
+
+
+def single(method: Method, request: Any) -> Query[Any]:
+    return Query(method, [request], lambda replies: replies[0])
+
+
+def sync(request: pb.SyncRequest) -> Query[pb.SyncReply]:
+    return single(protocol.SYNC, request)
+
+
+def hints(request: pb.HintsRequest) -> Query[pb.HintsReply]:
+    return single(protocol.HINTS, request)
 
 
 def scan(cursor: int) -> Query[Page]:

@@ -14,10 +14,10 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
+from kvstore_client.node.changes import Changes, Run
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.lanes.framed import FramedConnection
-from kvstore_client.node.missed import MissedDeletes
 from kvstore_client.node.session import Session
 from kvstore_client.threads import ThreadPool, submit
 
@@ -41,7 +41,7 @@ class Checkout(NamedTuple):
 class RemoteNode:
     """Connects when it is first called, and again whenever the connection has been lost."""
 
-    def __init__(self, address: str, dialer: Dialer, missed: MissedDeletes | None = None) -> None:
+    def __init__(self, address: str, dialer: Dialer, changes: Changes | None = None) -> None:
         self.address, self.dialer = address, dialer
         self.id = ""  # known once it has answered, as is the next
         self.hello = pb.HelloReply()
@@ -52,7 +52,7 @@ class RemoteNode:
         self.last_problem = ""
         self.denial = ""  # why the node refused the token, until it accepts one
         self.closed = False
-        self._missed = missed or MissedDeletes()
+        self.changes = changes or Changes()
         self._warned: dict[str, float] = {}
         self._session: Session | None = None
         self._lock, self._replaying = threading.Lock(), threading.Lock()
@@ -69,7 +69,7 @@ class RemoteNode:
 
     @property
     def has_missed_deletes(self) -> bool:
-        return self._missed.has_for(self.id)
+        return self.changes.is_behind(self.id)
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
         """The reply, or None."""
@@ -98,10 +98,11 @@ class RemoteNode:
             try:
                 if fresh := connection is None:
                     connection = session.take(deadline)
-                    self.id, self.hello = session.node_id, session.hello
+                    if session.hello is not self.hello:
+                        self._meet(session)
                 replies = connection.replies
-                if fresh and self._missed.has_for(session.node_id):
-                    self._replay_deletes(session.node_id, connection, deadline)
+                if fresh and self.changes.is_behind(session.node_id):
+                    self._replay_deletes(session, connection, deadline)
                 result = work(session, connection)
                 if not keep:
                     session.give(connection)
@@ -129,7 +130,7 @@ class RemoteNode:
     def check_out(self) -> Checkout | None:
         """An idle connection on which a request can be sent without waiting, for a later `run`."""
         session = self._session
-        if session is None or self._missed.has_for(session.node_id):
+        if not session or session.hello is not self.hello or self.has_missed_deletes:
             return None
         if isinstance(connection := session.take_idle(), FramedConnection):
             return Checkout(session, connection)
@@ -189,16 +190,21 @@ class RemoteNode:
         if self._session:
             self._session.abandon()
 
-    def _replay_deletes(self, node_id: str, connection: Connection, deadline: Deadline) -> None:
+    def _meet(self, session: Session) -> None:
+        with self._lock:
+            if session is not self._session:
+                raise ConnectionError("the connection to the node was lost")
+            self.changes.note_run(session.hello)
+            self.id, self.hello = session.node_id, session.hello
+
+    def _replay_deletes(self, session: Session, connection: Connection, deadline: Deadline) -> None:
         # One thread replays, and the others wait. If two did, the slower one's delete could arrive
         # after a put that the quicker one went on to make.
         while not self._replaying.acquire(timeout=deadline.next_wait_s()):
             pass
         try:
-            while self._missed.has_for(node_id):
-                digests, position = self._missed.next_for(node_id)
-                connection.call(protocol.DELETE, pb.DeleteRequest(keys=digests.tobytes()), deadline)
-                self._missed.applied(node_id, position)
+            for request in self.changes.replay(Run(session.node_id, session.hello.run_id)):
+                connection.call(protocol.DELETE, request, deadline)
         finally:
             self._replaying.release()
 

@@ -85,6 +85,7 @@ class _Write:
 
     def after_lookup(self, rows: Positions, offered: Offered) -> Positions:
         self.stored[rows], self._offered_at = offered.held.take(rows), offered.clock
+        self._note_stored(offered.held.tobytes(), self._node.hello)
         return self._send_missing(rows, admitted=False)
 
     def _send_missing(self, rows: Positions, *, admitted: bool) -> Positions:
@@ -144,10 +145,11 @@ class _Write:
             model=keys.model,
         )
 
-        def work(_: Session, connection: Connection) -> pb.OfferReply:
+        def work(session: Session, connection: Connection) -> pb.OfferReply:
             reply: pb.OfferReply = connection.call(protocol.OFFER, request, self._deadline)
             self.stored[rows] = unpack("mask", reply.mask, MASK, len(rows))
             self._offered_at = self._offered_at or reply.clock
+            self._note_stored(reply.mask, session.hello)
             return reply
 
         return self._node.run(work, self._deadline)
@@ -159,7 +161,7 @@ class _Write:
         def send(move: Move) -> bytes:
             return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
 
-        def work(_: Session, connection: Connection) -> pb.PutReply:
+        def work(session: Session, connection: Connection) -> pb.PutReply:
             request = pb.PutRequest(
                 keys=bytes(keys),
                 sizes=sizes.tobytes(),
@@ -173,9 +175,15 @@ class _Write:
             )
             reply = connection.put(request, total(sizes), send, self._deadline)
             self.stored[rows] = self.sent[rows] = unpack("mask", reply.mask, MASK, len(rows))
+            self._note_stored(reply.mask, session.hello)
             return reply
 
         return self._node.run(work, self._deadline)
+
+    def _note_stored(self, mask: bytes, hello: pb.HelloReply) -> None:
+        """A block that was there already counts too, as it may not be synced yet."""
+        if 1 in mask:
+            self._node.changes.note_put(hello)
 
     def _provenance(self, keys: Keys, rows: Positions) -> dict[str, Any]:
         """The fields of a put that say who computed its blocks."""

@@ -1,61 +1,117 @@
-"""One call to every node of a target, draining or not, noting each that does not answer."""
+"""One call to every node of a target, draining or not, noting each member that does not get it."""
 
 import contextlib
-import threading
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from time import sleep
 from typing import Any
 
 from kvstore import protocol
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import targets
+from kvstore_client.routing.jobs import ask_all
+from kvstore_client.routing.membership import UNLISTED, Membership
+from kvstore_client.routing.reconcile import leave_hints
 
 _HELLO_S = 5.0  # so that a frozen node does not take all of a long call's time
+_HINTS_S = 10.0
+_NEAR_S = 5.0  # for the clients of near caches to bring them a clear
+_POLL_S = 0.1
 
 
 @dataclass
 class Answers:
     replies: dict[tuple[str, str], Any] = field(default_factory=dict)  # by address and tenant
     unreachable: dict[str, str] = field(default_factory=dict)  # the cause, by address
+    # Whether every node that should have got the call is known, and so is in one of the above.
+    absent_are_named: bool = True
+    hints_kept: bool = True  # other nodes keep a clear for each member that has missed it
+
+
+@contextlib.contextmanager
+def open_membership(target: str, dialer: Dialer) -> Iterator[Membership]:
+    """Raises ConnectionError if the target cannot say which nodes there are."""
+    with contextlib.closing(Membership(targets.parse(target), dialer, Changes())) as membership:
+        membership.topology(Deadline(2 * _HELLO_S))
+        if not membership.nodes:
+            raise ConnectionError(f"cannot list the nodes of {target}: {membership.problem}")
+        yield membership
 
 
 def broadcast(
     target: str, tenants: Mapping[str, Dialer], method: Method, request: Any, timeout_s: float
 ) -> Answers:
-    """All at once. Raises ConnectionError if the target cannot say which nodes there are."""
-    answers, deadline = Answers(), Deadline(_HELLO_S + timeout_s)
+    """All at once. A clear is also left as a hint for each member that does not get it."""
+    answers, interrupt = Answers(), Deadline(86_400)
+    if erasing := method is protocol.CLEAR and not request.dry_run:
+        request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
+    listed = isinstance(targets.parse(target), targets.AddressList)
 
-    def ask(address: str, tenant: str) -> None:
+    def call(address: str, tenant: str) -> str:
+        """Returns the node's id if it has answered."""
+        deadline = interrupt.branch(_HELLO_S + timeout_s)
         with contextlib.closing(RemoteNode(address, tenants[tenant])) as node:
             hello = pb.HelloRequest(protocol=protocol.VERSION)
             greeted = node.call(protocol.HELLO, hello, deadline.branch(_HELLO_S))
             if (reply := greeted and node.call(method, request, deadline)) is None:
                 answers.unreachable[address] = node.last_problem
-            else:
-                answers.replies[address, tenant] = reply
+                return ""
+            answers.replies[address, tenant] = reply
+            return node.id
 
-    pairs = [(address, tenant) for address in _addresses(target) for tenant in tenants]
-    with ThreadPoolExecutor(len(pairs)) as threads:
+    def call_all(tenant: str) -> None:
+        with open_membership(target, tenants[tenant]) as membership:
+            record, addresses = membership.record, [node.address for node in membership.nodes]
+            answers.absent_are_named &= listed or bool(record.members)
+            answers.unreachable |= dict.fromkeys(membership.unlisted(), UNLISTED)
+            members = {entry.node_id for entry in record.members if not entry.left}
+            away = members - {node.id for node in membership.up}
+            if erasing:  # first, since the call may take long
+                answers.hints_kept &= _leave_clear(membership, request, away)
+            with ThreadPoolExecutor(len(addresses)) as threads:
+                reached = set(threads.map(call, addresses, [tenant] * len(addresses)))
+            if erasing:
+                answers.hints_kept &= _leave_clear(membership, request, members - away - reached)
+                answers.unreachable |= _near_caches_behind(membership, interrupt.branch(_NEAR_S))
+
+    with ThreadPoolExecutor(len(tenants)) as threads:
         try:
-            for job in [threads.submit(ask, *pair) for pair in pairs]:
-                job.result()
+            list(threads.map(call_all, tenants))
         finally:
-            deadline.cancel()  # on an interrupt
-    return Answers(dict(sorted(answers.replies.items())), dict(sorted(answers.unreachable.items())))
+            interrupt.cancel()
+    answers.replies = dict(sorted(answers.replies.items()))
+    answers.unreachable = dict(sorted(answers.unreachable.items()))
+    return answers
 
 
-def lists_absent_nodes(target: str) -> bool:
-    """etcd and DNS forget a node that is down, so nobody can name it."""
-    return isinstance(targets.parse(target), targets.AddressList)
+def _leave_clear(membership: Membership, request: pb.ClearRequest, node_ids: set[str]) -> bool:
+    if not node_ids:
+        return True
+    hint, deadline = pb.Hint(erasure_id=request.erasure_id, clear=request), Deadline(_HINTS_S)
+    hint.node_ids.extend(node_ids)
+    kept = leave_hints(membership.up, [hint], deadline)
+    ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+    return kept
 
 
-def _addresses(target: str) -> set[str]:
-    found = next(targets.follow(targets.parse(target), threading.Event()))
-    if isinstance(found, str) or not found:
-        raise ConnectionError(f"cannot list the nodes of {target}: {found or 'it has none'}")
-    return found
+def _near_caches_behind(membership: Membership, deadline: Deadline) -> dict[str, str]:
+    """Only its own host's clients can reach a near cache. Waits for them to bring it its hints."""
+    near = [entry for entry in membership.record.members if entry.near and not entry.left]
+    while near:
+        query = queries.sync(pb.SyncRequest())
+        replies = ask_all(dict.fromkeys(membership.up, query), Deadline(_HELLO_S)).values()
+        if replies:
+            near = [e for e in near if any(e.node_id in reply.hello.owed for reply in replies)]
+        if deadline.remaining_s <= 0:
+            break
+        sleep(_POLL_S if near else 0)
+    cause = "it is a near cache, and no client on its host has brought it the clear yet"
+    return {f"{entry.address} ({entry.node_id})": cause for entry in near}

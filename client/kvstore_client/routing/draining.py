@@ -17,8 +17,8 @@ from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing.copying import copy
 from kvstore_client.routing.lookup import Lookup, Purpose
 from kvstore_client.routing.member import PROBE_EVERY_S
-from kvstore_client.routing.membership import Topology
 from kvstore_client.routing.router import Router
+from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
 
 _CALL_S = 10.0

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Mask, Positions
-from kvstore.modes import Mode
 from kvstore.protocol import CHECKSUM, ORIGIN
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
@@ -28,7 +27,7 @@ from kvstore_client.node.queries import Located, Query
 from kvstore_client.node.writes import Offered
 from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_one
 from kvstore_client.routing.member import Member
-from kvstore_client.routing.membership import Topology
+from kvstore_client.routing.topology import Topology
 
 Cells = NDArray[np.signedinteger[Any]]
 Preferences = NDArray[np.int32]  # for each column or cell; the lowest is chosen
@@ -73,7 +72,6 @@ class Lookup:
         self._offer_clocks: dict[Member, float] = {}
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
-        self._switched_off = topology.overruled(keys, Mode.OFF)
         self._pending: list[tuple[Job[Any], Cells]] = []
         owners_first = purpose in (Purpose.READ, Purpose.COPY)
         self._first_columns = min(replicas, self.width) if owners_first else self.width
@@ -216,8 +214,6 @@ class Lookup:
                 self.checksums.ravel()[cells] = answer.checksums
                 self.origins.ravel()[cells] = answer.origins
             answer = answer.held
-        if self._switched_off is not None:
-            answer = answer & ~self._switched_off[cells // self.width]
         self.held.ravel()[cells], self.replied.ravel()[cells] = answer, True
 
     def _in_doubt(self, rows: Positions) -> bool:

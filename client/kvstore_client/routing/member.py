@@ -9,8 +9,8 @@ from typing import TypeVar
 from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
+from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.missed import MissedDeletes
 from kvstore_client.node.remote import RemoteNode
 
 T = TypeVar("T")
@@ -31,13 +31,14 @@ class Member(RemoteNode):
         self,
         address: str,
         dialer: Dialer,
-        missed: MissedDeletes | None = None,
+        changes: Changes | None = None,
         on_change: Callable[[], None] | None = None,
     ) -> None:
         """`on_change` hears of each change that a probe finds. The only node has none."""
-        super().__init__(address, dialer, missed)
+        super().__init__(address, dialer, changes)
         self.last_probe = pb.HelloReply()
         self.down = False
+        self.arrivals = 0  # how often a probe has found it back, or restarted
         self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
         self._on_change = on_change
         self._calls: set[Deadline] = set()  # under way
@@ -102,6 +103,7 @@ class Member(RemoteNode):
             self._mark_down()
             self._cancel_calls()
         elif self.down or reply != self.last_probe:
+            self.arrivals += self.down or reply.run_id != self.last_probe.run_id
             self.last_probe, self.down = reply, False
             self._on_change()
 

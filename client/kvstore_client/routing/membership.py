@@ -1,102 +1,91 @@
-"""Which nodes there are, and which of them may hold a key."""
+"""Which nodes there are, and which of them are in use.
+
+    listed by the target -> up: a probe has answered -> in use: brought up to date (`reconcile`)
+
+The cluster's own record says who belongs to it. A member that is not up is *absent*, whether or not
+the target still lists it.
+"""
 
 import logging
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvstore import Keys
-from kvstore.arrays import Mask
-from kvstore.modes import MODES, SETTING, Mode
-from kvstore.placement import Placement
+from kvstore import cluster
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.missed import MissedDeletes
-from kvstore_client.routing import targets
+from kvstore_client.routing import reconcile, targets
+from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.member import Member
+from kvstore_client.routing.topology import Topology
 
 log = logging.getLogger(__name__)
 
-NodeNumbers = NDArray[np.intp]  # indices into `Topology.nodes`
-
-# Nodes after a key's owners that are asked for it too. They were its owners before others joined,
-# or while those were down, and they take the overflow of a popular prefix.
-FALLBACKS = 3
 # A node that etcd or DNS stops listing is kept for this long if it answers: they may be at fault.
 _UNLISTED_S = 30.0
 _FIRST_PROBES_S = 1.5  # how long a new client's calls wait for the last nodes to answer
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0  # of a round that was not finished
+_HINTS_S = 3.0
+
+UNLISTED = "it is a member, but the target does not list it; start it, or use `kvstore forget`"
 
 
-class Topology:
-    """The nodes that are up at one moment. Those that take puts come before those that drain."""
-
-    def __init__(self, nodes: Iterable[Member] = (), near: Member | None = None) -> None:
-        probes = {node: node.last_probe for node in nodes}
-        writable = {probe.node_id: node for node, probe in probes.items() if not probe.draining}
-        weights = {node: max(probe.weight, 1) for node, probe in probes.items()}
-        self._placement = Placement({name: weights[node] for name, node in writable.items()})
-        self.writable = len(writable)
-        self.nodes = [writable[name] for name in self._placement.ids]
-        self.nodes += (node for node, probe in probes.items() if probe.draining)
-        self.near = near
-        self.weights = np.array([weights[node] for node in self.nodes], float)
-        # With one node there is nothing to choose, so calls go to it without a lookup.
-        self.only = self.nodes[0] if len(self.nodes) == self.writable == 1 and not near else None
-        self._disputed = _disputed_modes([probe.modes for probe in probes.values()])
-
-    def candidates(self, keys: Keys, replicas: int) -> NodeNumbers:
-        """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
-        ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS)
-        if self.writable == len(self.nodes):
-            return ranked
-        draining = np.arange(self.writable, len(self.nodes))
-        return np.hstack((ranked, np.tile(draining, (len(keys), 1))))
-
-    def overruled(self, keys: Keys, *modes: Mode) -> Mask | None:
-        """The keys whose model was last set to one of `modes`, though some node does not know it.
-
-        Nodes enforce their own modes. Where one missed a change, or joined later, the client does.
-        """
-        models = [model for model, mode in self._disputed.items() if mode in modes]
-        return np.isin(keys.lineage["model"], models) if models else None
+class _UpToDate(NamedTuple):
+    arrivals: int  # the node's, when that round began
+    hints: set[bytes]  # the ids of those that it has
 
 
 class Membership:
     """Follows the target, and keeps the topology up to date. It serves one process."""
 
     def __init__(
-        self, discovery: targets.Discovery, dialer: Dialer, near: str | None, missed: MissedDeletes
+        self,
+        discovery: targets.Discovery,
+        dialer: Dialer,
+        changes: Changes,
+        replicas: int = 1,
+        near: str | None = None,
     ) -> None:
         self.nodes: list[Member] = []  # one for each address, up or not
+        self.up: list[Member] = []  # one for each node
         self.near: Member | None = None
-        self.ids: set[str] = set()  # of every node that a probe has found up
+        self.record = pb.ClusterRecord()
         self.problem = "it has not answered yet"  # why there are no nodes, if there are none
-        self._discovery, self._missed = discovery, missed
+        self._discovery, self._changes, self._replicas = discovery, changes, replicas
         self._near_address = near and targets.node_address(near)
         self._dialer = dialer
         if dialer.tls and not dialer.tls.name and isinstance(discovery, targets.DnsName):
             # The addresses come from DNS, which is not to be trusted with whom they belong to.
             self._dialer = replace(dialer, tls=replace(dialer.tls, name=discovery.name))
         self._topology = Topology()
-        self._started = self._listed = self._settled = False
+        self._up_to_date: dict[Member, _UpToDate] = {}
+        self._tried: set[Member] = set()  # in any round
+        self._seen: object = None  # the news that the last round was started for
+        self._started = self._listed = self._settled = self._joined = False
+        self._writing = bool(near)
         self._lock = threading.Condition()
-        self._closed = threading.Event()
-        if isinstance(discovery, targets.AddressList) and not near:
-            address, *others = discovery.addresses
-            if not others:  # there is nothing to follow or to probe
-                self.nodes = [Member(address, dialer, missed)]
-                self._topology = Topology(self.nodes)
-                self._started = self._settled = True
+        self._closed, self._news = threading.Event(), threading.Event()
+        addresses = discovery.addresses if isinstance(discovery, targets.AddressList) else ()
+        self._alone = len(addresses) == 1 and not near
+        if self._alone:  # there is nothing to follow, to probe or to reconcile
+            self.nodes = self.up = [Member(address, dialer, changes) for address in addresses]
+            self._topology = Topology(self.nodes)
+            self._started = self._settled = self._joined = True
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
 
     @property
     def denial(self) -> str:
         """Why the token is refused, if no node takes it. While it is rotated, only some may."""
-        for node in self._topology.nodes:
+        for node in self.up:
             if not node.denial:
                 return ""
         return next((node.denial for node in self.nodes if node.denial), "")
@@ -105,6 +94,33 @@ class Membership:
     def with_near(self) -> list[Member]:
         return [*self.nodes, self.near] if self.near else self.nodes
 
+    def absent(self) -> list[pb.ClusterMember]:
+        up = {node.id for node in self.up}
+        return [entry for name, entry in cluster.owners(self.record).items() if name not in up]
+
+    def unlisted(self) -> dict[str, pb.ClusterMember]:
+        """The absent members that none of `nodes` stands for, by a name that none of those has."""
+        down = [node for node in self.nodes if not node.up]
+        absent = self.absent()
+        addresses = {entry.address for entry in absent}
+        # A listed address that has never answered may be a member's, spelt in another way.
+        unknown = sum(not node.id and node.address not in addresses for node in down)
+        named = {node.id or node.address for node in down}
+        rest = [entry for entry in absent if named.isdisjoint((entry.node_id, entry.address))]
+        taken = {node.address for node in self.with_near}
+        return {
+            f"{entry.address} ({entry.node_id})" if entry.address in taken else entry.address: entry
+            for entry in rest[unknown:]
+        }
+
+    def is_arriving(self, node: Member) -> bool:
+        """Whether it is new or back, and has yet to be probed or to be brought up to date."""
+        if self._alone or node.down:
+            return False
+        if node.up and node is not self.near and node not in self.up:
+            return not any(twin.id == node.id for twin in self.up)
+        return not ((state := self._up_to_date.get(node)) and state.arrivals == node.arrivals)
+
     def start(self) -> None:
         with self._lock:
             if not self._started:
@@ -112,34 +128,62 @@ class Membership:
                 if self._near_address:
                     local = replace(self._dialer, lane="auto")
                     self.near = Member(self._near_address, local, on_change=self._refresh)
-                threading.Thread(target=self._follow, name="kvstore", daemon=True).start()
+                for work in self._follow, self._keep_reconciling:
+                    threading.Thread(target=work, name="kvstore", daemon=True).start()
 
     def topology(self, deadline: Deadline) -> Topology:
         """A new client's calls wait to hear of every node, but not for all of their time."""
         if not self._settled:
-            if self._closed.is_set():
+            if self.closed:
                 raise ValueError("the client is closed")
             self.start()
-            patient_until = min(monotonic() + deadline.remaining_s / 2, self._first_probes_end)
-            with self._lock:
-                while not self._settled and (left_s := deadline.remaining_s) > 0:
-                    if self._closed.is_set() or (
-                        self._topology.nodes and monotonic() >= patient_until
-                    ):
-                        break
-                    self._lock.wait(min(left_s, 0.01))
+            until = min(monotonic() + deadline.remaining_s / 2, self._first_probes_end)
+            self._wait(
+                lambda: self._settled or (self._topology.nodes and monotonic() >= until), deadline
+            )
         return self._topology
 
-    @property
-    def closed(self) -> bool:
-        return self._closed.is_set()
+    def topology_for_writing(self, deadline: Deadline) -> Topology:
+        """The first change makes the target's nodes members, so that none is forgotten later."""
+        if not self._joined:
+            self._writing = True
+            self._news.set()
+            self.topology(deadline)
+            self._wait(lambda: self._joined, deadline.branch(deadline.remaining_s / 2))
+        return self.topology(deadline)
+
+    def leave_missed_deletes(self, deadline: Deadline) -> bool:
+        """Has the nodes keep this client's deletes for any member that may lack them."""
+        absent = {entry.node_id for entry in self.absent()}
+        missed = {
+            node_id: self._changes.to_hint(node_id, down=node_id in absent)
+            for node_id in cluster.owners(self.record)
+            if node_id in absent or self._changes.is_behind(node_id)
+        }
+        return reconcile.leave_deletes(self.up, missed, deadline)
+
+    def amend(self, amendments: pb.ClusterRecord, deadline: Deadline) -> bool:
+        """Changes the cluster's record. Returns whether any node has taken that."""
+        record = cluster.merge([self.record, amendments])
+        query = queries.sync(pb.SyncRequest(record=record))
+        replies = ask_all(dict.fromkeys(self.up, query), deadline)
+        with self._lock:
+            self.record = cluster.merge([self.record, *(r.record for r in replies.values())])
+            self._refresh()
+        return bool(replies)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
+            self._news.set()
             self._settled = False
             for node in self.with_near:
                 node.close()
+
+    def _wait(self, condition: Callable[[], object], deadline: Deadline) -> None:
+        with self._lock:
+            while not (condition() or self.closed) and (left_s := deadline.remaining_s) > 0:
+                self._lock.wait(min(left_s, 0.01))
 
     def _follow(self) -> None:
         for update in targets.follow(self._discovery, self._closed):
@@ -158,38 +202,80 @@ class Membership:
             grace = min(node.listed_until, monotonic() + _UNLISTED_S)
             node.listed_until = math.inf if address in addresses else grace
         for address in addresses - nodes.keys():
-            nodes[address] = Member(address, self._dialer, self._missed, self._refresh)
+            nodes[address] = Member(address, self._dialer, self._changes, self._refresh)
         self.nodes = [nodes[address] for address in sorted(nodes)]
+
+    def _keep_reconciling(self) -> None:
+        retry_s: float | None = None
+        while True:
+            self._news.wait(retry_s)
+            self._news.clear()
+            if self.closed:
+                return
+            finished = self._reconcile()
+            retry_s = None if finished else min(2 * (retry_s or _FIRST_RETRY_S / 2), _LAST_RETRY_S)
+
+    def _reconcile(self) -> bool:
+        with self._lock:
+            nodes, writing = self.up, self._writing
+            near = self.near if self.near and self.near.up else None
+            arrivals = {node: node.arrivals for node in filter(None, [*nodes, near])}
+        result = reconcile.run_round(nodes, near, self.record, self._replicas if writing else None)
+        with self._lock:
+            self.record = cluster.merge([self.record, result.record])
+            self._tried = {node for node in (*self._tried, *arrivals) if not node.closed}
+            self._up_to_date = {n: s for n, s in self._up_to_date.items() if not n.closed}
+            for node, hints in result.up_to_date.items():
+                self._up_to_date[node] = _UpToDate(arrivals[node], hints)
+            self._joined |= writing
+            self._refresh()
+        return self.leave_missed_deletes(Deadline(_HINTS_S)) and result.finished
 
     def _refresh(self) -> None:
         with self._lock:
             if self.closed:
                 return
             self.nodes = [node for node in self.nodes if not node.closed]
-            by_id: dict[str, Member] = {}
-            # Two addresses may lead to one node. If instead two nodes have one id, sorting makes
-            # every client use the same one.
-            for node in sorted((n for n in self.nodes if n.up), key=lambda n: n.last_probe.run_id):
-                first = by_id.setdefault(node.last_probe.node_id, node)
-                if first.last_probe.run_id != node.last_probe.run_id:
-                    log.warning(
-                        "kvstore %s is not used: it has the id of %s; give it its own --node-id",
-                        *(node.address, first.address),
-                    )
-            self.ids = self.ids | by_id.keys()
-            self._topology = Topology(by_id.values(), self.near)
-            self._settled |= self._listed and all(node.up or node.down for node in self.with_near)
+            self.up = _one_for_each_id([node for node in self.nodes if node.up])
+            near = self.near if self.near and self.near.up else None
+            owed = {node: self._owed_to(node) for node in filter(None, [*self.up, near])}
+            in_use = [node for node in self.up if self._is_usable(node) and not owed[node]]
+            self._topology = Topology(in_use, near if near in self._up_to_date else None)
+            news = [
+                (
+                    node,
+                    node.arrivals,
+                    node.last_probe.record_digest,
+                    node.last_probe.draining,
+                    hints,
+                )
+                for node, hints in owed.items()
+            ]
+            if news != self._seen:
+                self._seen = news
+                self._news.set()
+            undecided = (n for n in self.with_near if not n.down and (not n.up or n in owed))
+            self._settled |= self._listed and self._tried.issuperset(undecided)
             self._lock.notify_all()
 
+    def _is_usable(self, node: Member) -> bool:
+        return not (self.is_arriving(node) or cluster.has_left(self.record, node.last_probe))
 
-def _disputed_modes(packed: list[bytes]) -> dict[int, Mode]:
-    """From each node's modes: the models that they disagree on, and the mode that was set last."""
-    nodes = [np.frombuffer(raw, SETTING, len(raw) // SETTING.itemsize).tolist() for raw in packed]
-    in_order = sorted((when, model, mode) for settings in nodes for model, mode, when in settings)
-    latest = {model: mode for _, model, mode in in_order if mode < len(MODES)}
-    known = [{model: mode for model, mode, _ in settings} for settings in nodes]
-    return {
-        model: MODES[mode]
-        for model, mode in latest.items()
-        if any(modes.get(model, 0) != mode for modes in known)
-    }
+    def _owed_to(self, node: Member) -> set[bytes]:
+        """Hints that others keep for the node, and that it is not known to have."""
+        node_id, state = node.last_probe.node_id, self._up_to_date.get(node)
+        newest = (holder.last_probe.owed.get(node_id) for holder in self.up)
+        return set(filter(None, newest)) - (state.hints if state else set())
+
+
+def _one_for_each_id(nodes: list[Member]) -> list[Member]:
+    """Two addresses may lead to one node. If two nodes have one id, every client uses the same."""
+    by_id: dict[str, Member] = {}
+    for node in sorted(nodes, key=lambda node: node.last_probe.run_id):
+        first = by_id.setdefault(node.last_probe.node_id, node)
+        if first.last_probe.run_id != node.last_probe.run_id:
+            log.warning(
+                "kvstore %s is not used: it has the id of %s; give it its own --node-id",
+                *(node.address, first.address),
+            )
+    return list(by_id.values())

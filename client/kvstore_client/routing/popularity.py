@@ -12,7 +12,7 @@ from kvstore import Keys
 from kvstore.arrays import Digests, Mask, Positions, run_starts
 from kvstore.keys import fingerprints
 from kvstore.namespace import ROUTE_RUN
-from kvstore_client.routing.membership import NodeNumbers
+from kvstore_client.routing.topology import NodeNumbers
 
 Amounts = NDArray[np.number[Any]]
 

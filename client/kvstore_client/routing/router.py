@@ -14,25 +14,26 @@ from typing import Any
 
 import numpy as np
 
-from kvstore import Keys, protocol, system
+from kvstore import Keys, cluster, protocol, system
 from kvstore.arrays import Mask, Positions, leading
-from kvstore.modes import Mode
 from kvstore.protocol import Method
 from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads, writes
+from kvstore_client.node.changes import Changes, Run
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.missed import MissedDeletes
 from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
 from kvstore_client.routing.member import Member
-from kvstore_client.routing.membership import Membership, Topology
+from kvstore_client.routing.membership import UNLISTED, Membership
 from kvstore_client.routing.near import NearCopies
 from kvstore_client.routing.popularity import Popularity
 from kvstore_client.routing.reading import HedgedRead, ReadTimes
+from kvstore_client.routing.reconcile import leave_deletes
 from kvstore_client.routing.sinks import BufferSink, ListSink, Sink
+from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
 
 _REMEMBERED_CONVERSATIONS = 16_384
@@ -43,14 +44,13 @@ _routers: "weakref.WeakSet[Router]" = weakref.WeakSet()
 class Router:
     def __init__(self, target: str, dialer: Dialer, replicas: int = 1, near: str | None = None):
         self._target, self._replicas = target, replicas
-        self._missed = MissedDeletes()
+        self._changes = Changes()
         discovery = targets.parse(target)
-        self._new_membership = partial(Membership, discovery, dialer, near, self._missed)
+        self._new_membership = partial(Membership, discovery, dialer, self._changes, replicas, near)
         self.membership = self._new_membership()
         self._popularity, self._read_times = Popularity(), ReadTimes()
         self._copier = BackgroundCopier()
         self._conversations = _Conversations()
-        self._unflushed: set[str] = set()  # the ids of nodes that this client has changed
         self.membership.start()
         _routers.add(self)
 
@@ -117,8 +117,7 @@ class Router:
 
     def put(self, keys: Keys, source: Batch, deadline: Deadline) -> writes.Written:
         continuing = self._conversations.is_continued_by(keys)
-        if node := self.membership.topology(deadline).only:
-            self._unflushed.add(node.id)
+        if node := self.membership.topology_for_writing(deadline).only:
             return writes.put(node, keys, source, deadline, continuing=continuing)
         written, lost_a_node = self._put_to_owners(keys, source, deadline, continuing)
         if lost_a_node and len(rows := (~written.stored).nonzero()[0]):
@@ -146,47 +145,62 @@ class Router:
 
     def delete(self, keys: Keys, deadline: Deadline) -> Mask:
         """Goes to every node, since a copy may be on any that was ever a candidate."""
-        membership, held = self.membership, np.zeros(len(keys), bool)
-        membership.topology(deadline)
-        nodes, query = membership.nodes, queries.mask(protocol.DELETE, keys.digests)
+        membership, query = self.membership, queries.delete(keys.digests)
+        membership.topology_for_writing(deadline)
+        nodes, members = membership.nodes, cluster.owners(membership.record).keys()
+        runs = {node: Run(node.id, node.hello.run_id) for node in nodes}
+        # Keep some time to leave hints, in case a node does not answer.
+        asking = deadline.branch(deadline.remaining_s * 3 / 4) if len(members) > 1 else deadline
         answers: dict[Member, Mask] = {}
         try:
-            answers = ask_all(dict.fromkeys(membership.with_near, query), deadline)
+            answers = ask_all(dict.fromkeys(membership.with_near, query), asking)
         finally:
-            reached = {node.id for node in nodes if node in answers}
-            late = [node for node in nodes if node not in answers]
-            self._unflushed.update(membership.ids)
-            if late or not nodes or not membership.ids <= reached:
-                self._missed.add(keys.digests, applied_by=reached)
-                for node in late:
-                    node.probe_now()
+            reached = [node for node in nodes if node in answers]
+            missed_by = members - {node.id for node in reached}
+            complete = 0 < len(reached) == len(nodes) and not missed_by
+            applied_by = (runs[node] for node in reached if runs[node].run_id)
+            deletes = self._changes.note_delete(query.requests, applied_by, complete=complete)
+        if missed_by:
+            leave_deletes(reached, dict.fromkeys(missed_by, deletes), deadline)
+        held = np.zeros(len(keys), bool)
         for node in nodes:
             if node in answers:
                 held |= answers[node]
+            elif not node.down:
+                node.probe_now()
         return held
 
     def flush(self, deadline: Deadline) -> bool:
-        """Also False while a node that this client has changed since the last flush is down."""
-        up = self.membership.topology(deadline).nodes
-        up_ids = {node.id for node in up}
-        down_ids = {node.id for node in self.membership.nodes} - up_ids
-        self._unflushed -= up_ids
-        synced = ask_all(dict.fromkeys(up, queries.flush(deadline)), deadline)
-        failed = [node.id for node in up if not synced.get(node)]
-        self._unflushed.update(failed)
-        return bool(up) and not failed and down_ids.isdisjoint(self._unflushed)
+        """Also False while a node is away that lacks a change of this client's, or may lose one."""
+        membership = self.membership
+        in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
+        if (record := membership.record).members:
+            membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
+        answers = ask_all(dict.fromkeys(in_use, queries.flush(deadline)), deadline)
+        synced = [node for node in in_use if answers.get(node)]
+        others = {node.id for node in membership.nodes if node.id}
+        others |= cluster.owners(record).keys()
+        others -= {entry.node_id for entry in record.members if entry.left}
+        others -= {node.id for node in synced}
+        safe = self._changes.end_flush(start, (node.hello for node in synced), others)
+        return safe and 0 < len(synced) == len(in_use)
 
     def stats(self, deadline: Deadline) -> dict[str, dict[str, Any]]:
         membership, report = self.membership, {}
         membership.topology(deadline)
         if not membership.nodes:
-            report[self._target] = {"up": False, "error": membership.problem, "client": {}}
+            report[self._target] = _down(membership.problem)
         nodes = membership.with_near
-        answers = ask_all(dict.fromkeys(nodes, queries.stats()), deadline)
+        asked = [node for node in nodes if not membership.is_arriving(node)]
+        answers = ask_all(dict.fromkeys(asked, queries.stats()), deadline)
         for node in nodes:
             report[node.address] = _figures(node, answers.get(node))
+            if node.up and node not in asked:
+                report[node.address]["error"] = "it is being brought up to date"
         if membership.near:
             report[membership.near.address]["near"] = True
+        for name, entry in membership.unlisted().items():
+            report[name] = _down(UNLISTED) | {"node_id": entry.node_id}
         return report
 
     def _put_to_owners(
@@ -199,10 +213,7 @@ class Router:
         continuing = continuing or lookup.ends_conversation(leading(found))
         lookup.shuffle(self._popularity.note_put(keys, ~found))
         cells = lookup.cells_to_put(lookup.held)
-        if (closed := lookup.topology.overruled(keys, Mode.OFF, Mode.READ_ONLY)) is not None:
-            cells = cells[lookup.held.take(cells) | ~closed[cells // lookup.width]]
         by_node, offers = lookup.rows_by_node(cells), lookup.offers(cells)
-        self._unflushed.update(node.id for node in by_node)
         copies, sent = write(by_node, keys, source, deadline, continuing=continuing, offers=offers)
         return writes.Written(copies > 0, sent), any(node.down for node in by_node)
 
@@ -238,7 +249,7 @@ class Router:
         """A forked child has its parent's sockets, but none of its threads."""
         for node in self.membership.with_near:
             node.abandon()
-        self._missed.after_fork()
+        self._changes.after_fork()
         was_closed, self.membership = self.membership.closed, self._new_membership()
         if was_closed:
             self.close()
@@ -286,12 +297,12 @@ def _figures(node: Member, its_own: dict[str, Any] | None) -> dict[str, Any]:
     if (retry_s := node.retry_at - monotonic()) > 0:
         seen["retry_after_s"] = retry_s
     if its_own is None:
-        return {
-            "up": False,
-            "error": node.last_problem or "it has not answered yet",
-            "client": seen,
-        }
+        return _down(node.last_problem or "it has not answered yet") | {"client": seen}
     return {"up": True, "lane": node.lane, **its_own, "client": seen}
+
+
+def _down(error: str) -> dict[str, Any]:
+    return {"up": False, "error": error, "client": {}}
 
 
 def _after_fork() -> None:

@@ -11,6 +11,7 @@ Expiry is a regular scan like that of step 2, after which only the drives are wi
 """
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
@@ -56,6 +57,8 @@ class Eraser:
         self._states, self._index, self._visibility = states, states.index, visibility
         self._pins, self._allocator, self._flash, self._clock = pins, allocator, flash, clock
         self._tasks = Tasks()
+        self._erasures: set[asyncio.Task[None]] = set()  # under way
+        self._erasure_failed = False  # the last one, which covered all before it
         self._wiping_ram = asyncio.Lock()
         self._unwiped: Slots = np.empty(0, np.intp)  # removed, but held when RAM was last wiped
         self._tasks.start(self._wipe_ram_after_holds())
@@ -82,12 +85,28 @@ class Eraser:
 
         The work goes on past the deadline, and also if the caller goes.
         """
-        self._visibility.begin_clear(selection)
-        removal = self._tasks.start(self._remove(selection))
-        erasure = self._tasks.start(self._erase(removal, deadline))
-        report: ClearReport = await asyncio.shield(removal)
+        removal, erasure = self.start_clear(selection)
+        report = await asyncio.shield(removal)
         await asyncio.wait([erasure], timeout=deadline - self._clock())
         return report
+
+    def start_clear(
+        self, selection: Selection
+    ) -> tuple[asyncio.Task[ClearReport], asyncio.Task[None]]:
+        """Hides the blocks. Returns the task that removes them, and the one that erases them."""
+        self._visibility.begin_clear(selection)
+        removal = self._tasks.start(self._remove(selection))
+        self._erasures.add(erasure := self._tasks.start(self._erase(removal)))
+        erasure.add_done_callback(self._erasures.discard)
+        return removal, erasure
+
+    async def wait_until_erased(self, deadline: float) -> bool:
+        """Whether the bytes of every clear so far were gone in time."""
+        if erasures := set(self._erasures):
+            _, unfinished = await asyncio.wait(erasures, timeout=deadline - self._clock())
+            if unfinished:
+                return False
+        return not self._erasure_failed
 
     def _delete(self, digests: Digests) -> int:
         slots = self._index.find(digests)  # hidden blocks too
@@ -102,11 +121,12 @@ class Eraser:
         self._visibility.end_clear(selection)
         return report
 
-    async def _erase(self, removal: asyncio.Task[ClearReport], deadline: float) -> None:
+    async def _erase(self, removal: asyncio.Task[ClearReport]) -> None:
         report = await removal
         report.erased, report.held_blocks = await asyncio.gather(
-            self._flash.erase(deadline), self._wipe_ram()
+            self._flash.erase(math.inf), self._wipe_ram()
         )
+        self._erasure_failed = not report.erased
 
     async def _wipe_ram(self) -> int:
         """Returns how many removed blocks are still held, and so are left for later."""

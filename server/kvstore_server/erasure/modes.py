@@ -1,13 +1,14 @@
 """Each model's mode, and when it was set."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from kvstore import ProtocolError
 from kvstore.modes import MODES, SETTING, Mode
-from kvstore.names import UNKNOWN, tag_of
+from kvstore.names import MAX_NAME, UNKNOWN, tag_of
 from kvstore_server.index import Tags
 from kvstore_server.waiting import Clock
 
@@ -15,9 +16,10 @@ _MAX_SETTINGS = 256
 
 
 class ModeSetting(NamedTuple):
-    label: str
+    label: Annotated[str, Field(max_length=MAX_NAME)]
     mode: Mode
-    set_ns: int  # since 1970; of two settings for one model, the later wins
+    # Since 1970. Of two settings for one model, the later wins.
+    set_ns: Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class Modes:
@@ -33,18 +35,18 @@ class Modes:
 
     def set(self, label: str, mode: Mode) -> None:
         settings, model = self.settings, tag_of(label)
-        if model not in settings and len(settings) >= _MAX_SETTINGS:
-            on = [tag for tag, setting in settings.items() if setting.mode is Mode.ON]
-            if not on:
-                raise ProtocolError(f"{_MAX_SETTINGS} models are off or read-only; turn one on")
-            del settings[min(on, key=lambda tag: settings[tag].set_ns)]
+        if model not in settings and len(self.unwritable) > _MAX_SETTINGS:
+            raise ProtocolError(f"{_MAX_SETTINGS} models are off or read-only; turn one on")
         # The new setting must win even if the wall clock has been set back.
         latest_ns = settings[model].set_ns if model in settings else 0
         self.merge([ModeSetting(label, mode, max(int(self._wall_clock() * 1e9), latest_ns + 1))])
 
     def merge(self, settings: Iterable[ModeSetting]) -> None:
         in_order = sorted((*self.settings.values(), *settings), key=lambda each: each.set_ns)
-        self.settings = {tag_of(setting.label): setting for setting in in_order}
+        latest = {tag_of(setting.label): setting for setting in in_order}
+        # Beyond the limit, the oldest returns to `on` are forgotten first.
+        kept = sorted(latest.items(), key=lambda s: (s[1].mode is not Mode.ON, s[1].set_ns))
+        self.settings = dict(sorted(kept[-_MAX_SETTINGS:]))
         self._summarise()
 
     def _summarise(self) -> None:

@@ -1,18 +1,14 @@
 """Keeps the modes, and the names of models and writers, on every drive for the next start."""
 
-import asyncio
 import logging
-import os
-from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from kvstore.names import Names
 from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.flash.device.drive import Drive
-from kvstore_server.flash.device.files import sync_folder
+from kvstore_server.flash.side_file import SideFile
 from kvstore_server.space import PAGE
-from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +16,6 @@ FILE = "kvstore.state"
 # The file may take a page for each 256 MiB of its drive. With its replacement beside it, that is a
 # quarter of the room that `Drive.data_bytes` leaves to the file system.
 _DRIVE_BYTES_A_PAGE = 256 << 20
-_SAVE_EVERY_S = 1.0
-_TIMEOUT_S = 5.0
 
 
 class _SavedState(BaseModel):
@@ -29,93 +23,32 @@ class _SavedState(BaseModel):
     names: list[str]
 
 
-class StateFile:
-    def __init__(self, drives: list[Drive], modes: Modes, names: Names) -> None:
-        self._drives, self._modes, self._names = drives, modes, names
-        self._writes: dict[Drive, asyncio.Task[bool]] = {}
-        self._saving = asyncio.Lock()
-        for drive in self._healthy():
-            if content := _read(_path(drive)):
-                modes.merge(content.modes)
-                for name in content.names:
-                    names.learn(name)
-        self._saved = 0, b""  # as if nothing were saved, since a drive may be new or have been away
-        self._tasks = Tasks()
-        if drives:
-            self._tasks.start(self._save_regularly())
-
-    async def save(self) -> bool:
-        """Writes the file to every drive. Returns whether any of them took it."""
-        async with self._saving:
-            self._saved = self._version()
-            writes = {
-                drive: asyncio.create_task(asyncio.to_thread(_write, _path(drive), text))
-                for drive in self._healthy()
-                if drive not in self._writes or self._writes[drive].done()  # no second if one hangs
-                if (text := self._text(drive.size // _DRIVE_BYTES_A_PAGE * PAGE))
-            }
-            self._writes |= writes
-            if writes:
-                await asyncio.wait(writes.values(), timeout=_TIMEOUT_S)
-            return any(write.done() and write.result() for write in writes.values())
-
-    async def stop(self) -> None:
-        await self._tasks.cancel()
-        await self._save_if_changed()
-
-    async def _save_regularly(self) -> None:
-        while True:
-            await asyncio.sleep(_SAVE_EVERY_S)
-            await self._save_if_changed()
-
-    async def _save_if_changed(self) -> None:
-        if self._saved != self._version():
-            await self.save()
-
-    def _version(self) -> tuple[int, bytes]:
-        return self._names.changes, self._modes.packed
-
-    def _text(self, room_bytes: int) -> str:
-        """All the modes, and the newest names that fit."""
-        modes, names = list(self._modes.settings.values()), list(self._names)
-        while modes or names:
-            text = _SavedState(modes=modes, names=names).model_dump_json()
-            if not names or len(text.encode()) < room_bytes:
-                return text
-            del names[: len(names) // 4 + 1]
-        return ""
-
-    def _healthy(self) -> list[Drive]:
-        return [drive for drive in self._drives if not drive.fault]
+def open_state_file(drives: list[Drive], modes: Modes, names: Names) -> SideFile:
+    """Reads what the drives have into `modes` and `names`, and saves their changes from now on."""
+    for raw in SideFile.read(drives, FILE):
+        try:
+            saved = _SavedState.model_validate_json(raw)
+        except ValidationError:
+            log.warning("cannot read a drive's %s; check the modes with `kvstore mode`", FILE)
+            continue
+        modes.merge(saved.modes)
+        for name in saved.names:
+            names.learn(name)
+    return SideFile(
+        drives,
+        FILE,
+        lambda: (names.changes, modes.packed),
+        lambda drive: _encode(modes, names, drive.size // _DRIVE_BYTES_A_PAGE * PAGE),
+        saved=(0, b""),  # as if nothing were saved, since a drive may be new or have been away
+    )
 
 
-def _path(drive: Drive) -> Path:
-    return drive.files.folder / FILE
-
-
-def _read(path: Path) -> _SavedState | None:
-    try:
-        return _SavedState.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except (OSError, ValidationError):
-        log.warning("cannot read %r; check the modes with `kvstore mode`", str(path))
-        return None
-
-
-def _write(path: Path, text: str) -> bool:
-    new = path.with_name(f"{path.name}.new")
-    try:
-        with open(new, "w", encoding="utf-8", opener=_open_private) as file:
-            print(text, file=file, flush=True)
-            os.fsync(file.fileno())
-        new.replace(path)
-        sync_folder(path.parent)
-    except OSError as error:
-        log.warning("cannot keep modes and names in %r: %s", str(path), error.strerror)
-        return False
-    return True
-
-
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+def _encode(modes: Modes, names: Names, room_bytes: int) -> bytes:
+    """All the modes, and the newest names that fit."""
+    settings, kept = list(modes.settings.values()), list(names)
+    while settings or kept:
+        raw = _SavedState(modes=settings, names=kept).model_dump_json().encode() + b"\n"
+        if not kept or len(raw) <= room_bytes:
+            return raw
+        del kept[: len(kept) // 4 + 1]
+    return b""

@@ -1,7 +1,8 @@
 """Which blocks a call may see, and which a put may add.
 
-A block in the index is hidden if its model is off, if it has expired, or if a clear is under way
-and has yet to reach it. A new block is barred if its model's mode forbids it, or if it set out
+A block in the index is hidden if its model is off, if it has expired, if a clear is under way and
+has yet to reach it, or if it is *unconfirmed*: its cluster may have erased it while this node was
+stopped. A new block is barred if its model's mode forbids it, or if it set out
 before a clear or delete that was meant for it.
 """
 
@@ -16,6 +17,7 @@ from kvstore.arrays import Checksums, Digests, Fingerprints, Mask, Origins, Posi
 from kvstore.keys import Keys, fingerprints
 from kvstore.names import UNKNOWN
 from kvstore.protocol import COPY_S
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.index import Births, Index, Rows, Slots, Tags
@@ -38,7 +40,8 @@ class Selection:
     writers: Tags
 
     @classmethod
-    def of(cls, models: list[int], salts: list[int], writers: list[int]) -> Self:
+    def of(cls, request: pb.ClearRequest) -> Self:
+        models, salts, writers = [*request.models], [*request.salts], [*request.writers]
         # A block whose source the index had no number for might be from any model or writer.
         models, writers = ([*tags, UNKNOWN] if tags else [] for tags in (models, writers))
         return cls(*(np.unique(np.array(tags, np.uint32)) for tags in (models, salts, writers)))
@@ -104,6 +107,7 @@ class Visibility:
         self._clock, self._wall_clock = clock, wall_clock
         self._tombstones = Tombstones()
         self._running_clears: list[Selection] = []
+        self._unconfirmed: Mask | None = None  # by slot
         self._ended_clears: deque[tuple[float, Selection]] = deque(maxlen=_MAX_CLEARS)  # and when
 
     def find(self, digests: Digests) -> Slots:
@@ -112,13 +116,45 @@ class Visibility:
 
     def find_one(self, key: bytes) -> int:
         slot = self._index.find_one(key)
-        if slot and (self.max_age_s or self._running_clears or len(self._modes.unreadable)):
+        hiding = self.max_age_s or self._running_clears or len(self._modes.unreadable)
+        if slot and (hiding or self._unconfirmed is not None):
             return int(self._hide(np.array([slot])).item())
         return slot
 
     def find_even_hidden(self, digests: Digests) -> Slots:
-        """For a put, which must not add a key that the index has, even if no call can see it."""
-        return self._drop_expired(self._index.find(digests))
+        """For a put, which must not add a key that the index has, even if no call can see it.
+
+        Expired and unconfirmed blocks make way for it.
+        """
+        slots = self._drop_expired(self._index.find(digests))
+        if self._unconfirmed is not None:
+            self._states.remove(np.unique(slots[old := self._unconfirmed[slots]]))
+            slots[old] = 0
+        return slots
+
+    def hide_until_confirmed(self) -> int:
+        """Hides all the blocks that the index has now. Returns their count."""
+        if self._index.count:
+            self._unconfirmed = np.zeros(self._index.max_blocks + 1, bool)
+            self._unconfirmed[1 : self._index.end] = True
+        return self._index.count
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        return self._unconfirmed is not None
+
+    def count_unconfirmed(self) -> int:
+        if (mask := self._unconfirmed) is None:
+            return 0
+        index = self._index
+        return sum(int(np.count_nonzero(mask[rows] & index.alive(rows))) for rows in index.slices())
+
+    def confirm(self) -> None:
+        self._unconfirmed = None
+
+    def note_added(self, slots: Slots) -> None:
+        if self._unconfirmed is not None:
+            self._unconfirmed[slots] = False
 
     def writers_and_births(
         self, provenance: Provenance, which: Positions | slice = slice(None)
@@ -176,6 +212,8 @@ class Visibility:
         slots = self._drop_expired(slots)
         if len(self._modes.unreadable):
             slots[among(self._index.models(slots), self._modes.unreadable)] = 0
+        if self._unconfirmed is not None:
+            slots[self._unconfirmed[slots]] = 0
         for selection in self._running_clears:
             slots[selection.covers_slots(self._index, slots)] = 0
         return slots

@@ -5,7 +5,7 @@ A `model` is a tag (see `tag`), or 0 if the call names none.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -20,9 +20,10 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.cluster.participant import Identity, Participant
 from kvstore_server.erasure.eraser import ClearReport, Eraser
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.erasure.state_file import StateFile
+from kvstore_server.erasure.state_file import open_state_file
 from kvstore_server.erasure.visibility import Selection, Visibility
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.deferred import DeferredPolicy
@@ -57,6 +58,7 @@ class Store:
         allocator: Allocator,
         flash: Flash,
         admission: Admission,
+        identity: Identity,
         clock: Clock,
         wall_clock: Clock,
         *,
@@ -79,10 +81,11 @@ class Store:
         pin_bytes = arena.size // 2 if pin_bytes is None else min(pin_bytes, arena.size // 2)
         self._pins = pins = Pins(states, pin_bytes)
         self._names, self._modes = Names(), Modes(wall_clock)
-        self._state_file = StateFile(flash.drives, self._modes, self._names)
+        self._state_file = open_state_file(flash.drives, self._modes, self._names)
         visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
         self._visibility = visibility
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
+        self._cluster = Participant(identity, visibility, self._modes, self._eraser, flash, clock)
         self._reader = Reader(
             states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock
         )
@@ -107,9 +110,14 @@ class Store:
         self._admission.tick()
         self._index.rehash_for(4096)  # finishes a new hash table even if no more puts come
 
-    async def stop(self) -> None:
+    async def stop(self, *, timeout_s: float) -> bool:
+        """Returns whether everything was synced in time."""
+        await self._cluster.stop()
         await self._eraser.stop()
         await self._state_file.stop()
+        if synced := await self._flash.flush(self._clock() + timeout_s):
+            await self._cluster.note_clean_stop()
+        return synced
 
     # Who calls, and for which model.
 
@@ -247,12 +255,14 @@ class Store:
 
     async def flush(self, *, timeout_s: float) -> bool:
         """Whether all earlier puts and deletes were synced to flash in time."""
-        return await self._flash.flush(self._clock() + timeout_s)
+        return await self._cluster.flush(self._clock() + timeout_s)
 
     # Removing and hiding.
 
-    def delete(self, digests: Digests, *, corrupt: bool = False) -> Mask:
+    def delete(self, digests: Digests, *, corrupt: bool = False, erasure_id: bytes = b"") -> Mask:
         """Returns which blocks were stored. `corrupt` says that a reader found them damaged."""
+        if not self._cluster.is_new(erasure_id):
+            return np.zeros(len(digests), bool)
         stored = self.contains(digests)
         if corrupt:
             self._eraser.drop_corrupt(digests)
@@ -264,8 +274,11 @@ class Store:
         """What a clear would remove."""
         return await self._eraser.survey(selection)
 
-    async def clear(self, selection: Selection, *, timeout_s: float) -> ClearReport:
+    async def clear(
+        self, selection: Selection, *, timeout_s: float, erasure_id: bytes = b""
+    ) -> ClearReport:
         """Removes blocks and erases their bytes. The erasure goes on if it takes longer."""
+        self._cluster.is_new(erasure_id)  # so that a hint of this clear is passed over
         return await self._eraser.clear(selection, self._clock() + timeout_s)
 
     async def set_mode(self, label: str, mode: Mode) -> tuple[bool, bool]:
@@ -274,6 +287,17 @@ class Store:
         self._modes.set(self.label(model), mode)
         return await asyncio.shield(self._state_file.save()), model in self._counters.by_model
 
+    # Keeping in step with a cluster.
+
+    def sync(self, request: pb.SyncRequest) -> pb.SyncReply:
+        return self._cluster.sync(request)
+
+    def hints(self, request: pb.HintsRequest) -> pb.HintsReply:
+        return self._cluster.hints(request)
+
+    async def apply(self, hints: Sequence[pb.Hint], *, timeout_s: float) -> list[bytes]:
+        return await self._cluster.apply(hints, self._clock() + timeout_s)
+
     # What the Store says of itself.
 
     @property
@@ -281,8 +305,8 @@ class Store:
         """Whether someone is waiting for RAM that is held."""
         return self._allocator.starved
 
-    def packed_modes(self) -> bytes:
-        return self._modes.packed
+    def standing(self) -> pb.HelloReply:
+        return self._cluster.standing()
 
     def failed_drives(self) -> list[str]:
         return [str(drive.files.folder) for drive in self._flash.drives if drive.fault]
@@ -316,6 +340,7 @@ class Store:
             expired_blocks=self._visibility.expired_blocks,
             max_age_s=self._visibility.max_age_s,
             models=self._model_stats(),
+            cluster=self._cluster.stats(),
             **asdict(self._counters.total()),
         )
 

@@ -219,6 +219,7 @@ class Writer:
         if len(new := new[~barred[new]]):
             sizes, stamps = put.sizes[new], visibility.writers_and_births(provenance, new)
             slots = self._states.add(keys[new], sizes, checksums[new], *stamps)
+            visibility.note_added(slots)
             self._policy.added(slots)  # first, since each tier's list of victims reads the ranks
             self._victims.entered(slots)
             reservation.assign(new, slots)

@@ -70,7 +70,7 @@ class Authenticator:
     def __init__(self, file: tenants_file.TenantsFile | None) -> None:
         self.tenants: dict[str, Tenant] = {}
         self.needs_token = file is not None
-        self._at_start = file
+        self._at_start = self._file = file
         # By a token's SHA-256, so that the time of a lookup says nothing about the token.
         self._grants: dict[bytes, Grant] = {}
 
@@ -89,6 +89,11 @@ class Authenticator:
         """
         return limit // min(len(self.tenants), 4)
 
+    def mode_keys(self, tenant: str) -> list[bytes]:
+        """What signs a tenant's modes: the tokens that may set them."""
+        tokens = self._file.admin_token if self._file else [""]
+        return [acting_on(tenant, token).encode() for token in tokens]
+
     def enter(self, token: str) -> Grant:
         if not self.needs_token:
             return self._anyone
@@ -105,7 +110,7 @@ class Authenticator:
             log.warning("new tenants and changed quotas in --tenants wait for a restart")
 
     def _adopt(self, file: tenants_file.TenantsFile) -> None:
-        wanted, names = {}, tuple(self.tenants)
+        self._file, wanted, names = file, {}, tuple(self.tenants)
         for name, tenant in self.tenants.items():
             for token in file.tenants[name].token if name in file.tenants else ():
                 wanted[_digest(token)] = Grant(tenant, admin=False)

@@ -46,14 +46,7 @@ def up(client):
 
 
 def sees(client, nodes, seconds=20):
-    """A node answers `stats` a moment before the first probe lets other calls use it."""
-
-    def probed():
-        return all(node.up or node.down for node in client._router.membership.nodes)
-
     eventually(lambda: up(client) == {node.address for node in nodes}, seconds)
-    if len(client.stats()) > 1:
-        eventually(probed, seconds)
 
 
 def free_port():

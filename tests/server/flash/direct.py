@@ -8,6 +8,7 @@ import numpy as np
 import uvloop
 
 from kvstore import checksums
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
@@ -33,6 +34,8 @@ class Direct:
         self.power = power = Power(self._starts)
         opening = open_stores(
             {"": Share(Settings(**self.settings))},
+            pb.HelloReply(),
+            lambda tenant: [],
             lambda folder: FaultyFiles(folder, power),
             wall_clock=self._wall_clock,
         )

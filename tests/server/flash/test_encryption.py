@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.cipher import Nonces
@@ -200,7 +201,11 @@ def test_a_folder_is_refused_to_another_tenant_before_any_is_made(encrypted, fol
         for name, drive in {"new": f"{folders[1]}:1MiB", "thief": f"{folders[0]}:8MiB"}.items()
     }
     with pytest.raises(SetupError, match="for another tenant"):
-        node.run(contextlib.AsyncExitStack().enter_async_context(open_stores(shares)))
+        node.run(
+            contextlib.AsyncExitStack().enter_async_context(
+                open_stores(shares, pb.HelloReply(), list)
+            )
+        )
     assert not folders[1].exists()
 
 

@@ -1,0 +1,70 @@
+"""`kvstore forget`: takes a node that has gone out of its cluster."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from rich.console import RenderableType
+from typer import Argument
+
+from kvstore import cluster
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_cli import fleet, options, output
+from kvstore_cli.errors import CommandError
+from kvstore_cli.output import Report, printable
+from kvstore_cli.store import each_tenant
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.routing.broadcast import open_membership
+from kvstore_client.routing.jobs import ask_all
+from kvstore_client.routing.membership import Membership
+
+
+def forget(
+    node: Annotated[
+        str, Argument(metavar="NODE", parser=fleet.name, help="Its id or address, as in `status`.")
+    ],
+    target: Annotated[str, options.target_option("Its cluster.")],
+    as_json: options.Json = False,
+) -> None:
+    """Take a node that is down out of its cluster for good.
+
+    Nothing waits for it any more, and its drives keep their bytes. If it is ever started again, it
+    erases them and joins as a new node. To remove a node that is up, use `drain`.
+    """
+    forgotten: dict[str, str] = {}
+    try:
+        for _, dialer in each_tenant(target, admin=True):
+            with open_membership(target, dialer) as membership:
+                forgotten |= _forget(membership, node)
+    except ConnectionError as error:
+        raise CommandError(str(error)) from None
+    if not forgotten:
+        raise CommandError(
+            f"{node} is no member of that cluster; `kvstore status` lists them, "
+            "given a target with all of its nodes"
+        )
+    nodes = [{"node_id": node_id, "address": address} for node_id, address in forgotten.items()]
+    output.emit({"forgotten": nodes}, _render, as_json)
+
+
+def _forget(membership: Membership, name: str) -> dict[str, str]:
+    """Returns the address of each member that has this name, by its id."""
+    up = {node.id for node in membership.up}
+    named = [entry for entry in membership.record.members if name in (entry.node_id, entry.address)]
+    gone = [entry for entry in named if entry.node_id not in up]
+    if named and not gone:
+        raise CommandError(
+            f"{name} is up; stop it first, or use `kvstore drain` to keep its blocks"
+        )
+    if leaving := [cluster.amended(entry, left=True) for entry in gone if not entry.left]:
+        deadline = Deadline(fleet.PATIENCE_S)
+        if not membership.amend(pb.ClusterRecord(members=leaving), deadline):
+            raise CommandError("no node has taken the change; run this again")
+        ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+    return {entry.node_id: entry.address for entry in gone}
+
+
+def _render(r: Report) -> Iterator[RenderableType]:
+    for node in r["forgotten"]:
+        yield f"{printable(node['address'])} ({printable(node['node_id'])}) is no longer a member."
+    yield "`kvstore repair` makes up the copies that it had."

@@ -1,0 +1,205 @@
+"""Carries between the nodes what each needs from the others, since they never talk to each other.
+
+One round:
+
+1. Read each node's record of the cluster, its modes, and whom it keeps hints for.
+2. Bring each node the hints that are kept for it: the deletes and clears that it has missed.
+3. Send each node the merged record and modes. Name the witnesses too: the nodes whose hints it now
+   has. From those, a node that has restarted decides whether it may serve its old blocks.
+
+A node is used only once a round has brought it up to date.
+"""
+
+import secrets
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kvstore import cluster, protocol
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.node.changes import LoggedDelete
+from kvstore_client.routing.jobs import ask_all
+from kvstore_client.routing.member import Member
+
+_STEP_S = 3.0
+_APPLY_MS = 300  # a node is kept out of use for this long at most while it syncs or erases
+_HINTS_BYTES = 256 << 10  # in one request, besides the last hint
+
+
+class RoundResult(NamedTuple):
+    record: pb.ClusterRecord
+    # The nodes that are up to date, each with the ids of the hints that it is known to have.
+    up_to_date: dict[Member, set[bytes]]
+    finished: bool  # nothing has failed, and no erasure is still under way
+
+
+def run_round(
+    nodes: Sequence[Member], near: Member | None, known: pb.ClusterRecord, replicas: int | None
+) -> RoundResult:
+    """A client that writes gives its `replicas`, and makes all of these nodes members."""
+    probes = {node: node.last_probe for node in [*nodes, *filter(None, [near])]}
+    asked = [node for node in nodes if probes[node].ledger_id]  # older nodes have no ledger
+    replies = ask_all(dict.fromkeys(asked, queries.sync(pb.SyncRequest())), Deadline(_STEP_S))
+    hellos = {node: reply.hello for node, reply in replies.items()}
+
+    finished = len(replies) == len(asked)
+    up_to_date = {node: set[bytes]() for node in probes if node not in asked or node in replies}
+    for node in list(up_to_date):
+        node_id = probes[node].node_id
+        for holder in (holder for holder in replies if node_id in hellos[holder].owed):
+            delivery = _deliver(holder, node, node_id)
+            finished &= delivery is not None and delivery.done
+            if delivery is None:
+                del up_to_date[node]
+                break
+            up_to_date[node] |= delivery.ids
+        else:  # a probe from before this round may name a hint that another client has delivered
+            up_to_date[node].update(probes[h].owed.get(node_id, b"") for h in replies)
+
+    distinct = {reply.hello.record_digest: reply for reply in replies.values()}.values()
+    # A writer passes on what it knew, in case all of these nodes have lost it.
+    merged = cluster.merge([*(reply.record for reply in distinct), *[known] * bool(replicas)])
+    amendments = _amendments(merged, hellos, replicas)
+    if near and replicas and replies:
+        amendments.members.extend(_near_entry(merged, near))
+    record = cluster.merge([merged, amendments])
+    requests = {}
+    for node, reply in replies.items():
+        # A client that only reads must not join two clusters because its target has both.
+        peers = [r for r in distinct if replicas or _lists(r.record, reply.hello.node_id)]
+        request = pb.SyncRequest(
+            record=record if len(peers) == len(distinct) else _record_of(peers, amendments),
+            modes={peer.modes.settings: peer.modes for peer in [reply, *peers]}.values(),
+        )
+        if node in up_to_date and reply.hello.unconfirmed:
+            request.witnesses.extend(map(_sighting, hellos.values()))
+            request.run_id = probes[node].run_id
+        if request.run_id or len(request.modes) > 1 or _is_news(request.record, reply):
+            requests[node] = queries.sync(request)
+    for node in requests.keys() - ask_all(requests, Deadline(_STEP_S)).keys():
+        up_to_date.pop(node, None)
+        finished = False
+    return RoundResult(record if replies else known, up_to_date, finished)
+
+
+def leave_hints(holders: Iterable[Member], hints: Iterable[pb.Hint], deadline: Deadline) -> bool:
+    """Whether some node now keeps each of them."""
+    holders = list(holders)
+    return all(
+        ask_all(dict.fromkeys(holders, queries.hints(pb.HintsRequest(keep=batch))), deadline)
+        for batch in _batches(hints)
+    )
+
+
+def leave_deletes(
+    holders: Iterable[Member], missed: dict[str, list[LoggedDelete]], deadline: Deadline
+) -> bool:
+    """`missed` has the deletes to keep for each absent node."""
+    hints: dict[LoggedDelete, pb.Hint] = {}
+    for node_id, deletes in missed.items():
+        for delete in deletes:
+            if delete not in hints:
+                request = delete.request
+                hints[delete] = pb.Hint(erasure_id=request.erasure_id, keys=request.keys)
+            hints[delete].node_ids.append(node_id)
+    if kept := leave_hints(holders, hints.values(), deadline):
+        for delete, hint in hints.items():
+            delete.hinted.update(hint.node_ids)
+    return kept
+
+
+class _Delivery(NamedTuple):
+    ids: set[bytes]
+    done: bool  # the holder no longer needs to keep any of them
+
+
+def _deliver(holder: Member, node: Member, node_id: str) -> _Delivery | None:
+    """None if either has failed to answer."""
+
+    def ask(whom: Member, query: queries.Query[queries.T]) -> queries.T | None:
+        return ask_all({whom: query}, Deadline(_STEP_S)).get(whom)
+
+    ids, done, cursor = set[bytes](), True, 0
+    while True:
+        page = ask(holder, queries.hints(pb.HintsRequest(node_id=node_id, cursor=cursor)))
+        if page is None:
+            return None
+        request = pb.ApplyRequest(hints=page.hints, timeout_ms=_APPLY_MS)
+        if (applied := ask(node, queries.single(protocol.APPLY, request))) is None:
+            return None
+        ids.update(hint.erasure_id for hint in page.hints)
+        removal = queries.hints(pb.HintsRequest(node_id=node_id, done=applied.done))
+        done &= len(applied.done) == len(page.hints)
+        done &= not applied.done or ask(holder, removal) is not None
+        if page.cursor <= cursor:
+            return _Delivery(ids, done)
+        cursor = page.cursor
+
+
+def _amendments(
+    record: pb.ClusterRecord, hellos: dict[Member, pb.HelloReply], replicas: int | None
+) -> pb.ClusterRecord:
+    """What this client has seen that the record lacks."""
+    amendments = pb.ClusterRecord()
+    entries = {entry.node_id: entry for entry in record.members}
+    answering = {hello.node_id for hello in hellos.values()}
+    absent = {e.address: e for e in cluster.owners(record).values() if e.node_id not in answering}
+    for node, hello in hellos.items():
+        entry = entries.get(hello.node_id, pb.ClusterMember(node_id=hello.node_id))
+        belongs = hello.node_id in entries and not (entry.left or entry.near)
+        restarted = (entry.run_id, entry.ledger_id) != (hello.run_id, hello.ledger_id)
+        if restarted if belongs else replicas and not cluster.has_left(record, hello):
+            seen = {"run_id": hello.run_id, "ledger_id": hello.ledger_id, "address": node.address}
+            amendments.members.append(cluster.amended(entry, left=False, near=False, **seen))
+        # A node gets a new id when its drives are emptied, so a stranger at a member's address has
+        # taken its place.
+        if replicas and hello.node_id not in entries and node.address in absent:
+            amendments.members.append(cluster.amended(absent[node.address], left=True))
+    if replicas and replicas > record.replicas:
+        amendments.replicas = replicas
+        amendments.replicas_version = cluster.next_version(record.replicas_version)
+    return amendments
+
+
+def _near_entry(record: pb.ClusterRecord, near: Member) -> Iterator[pb.ClusterMember]:
+    node_id = near.last_probe.node_id
+    if (entry := cluster.entry_of(record, node_id)) is None or entry.left:
+        yield cluster.amended(
+            entry or pb.ClusterMember(node_id=node_id),
+            address=f"{near.address} on {socket.gethostname()}",
+            ledger_id=secrets.token_bytes(8),  # it is a new member, even if it was one before
+            near=True,
+            left=False,
+        )
+
+
+def _record_of(peers: list[pb.SyncReply], amendments: pb.ClusterRecord) -> pb.ClusterRecord:
+    record = cluster.merge(peer.record for peer in peers)
+    relevant = [entry for entry in amendments.members if _lists(record, entry.node_id)]
+    return cluster.merge([record, pb.ClusterRecord(members=relevant)])
+
+
+def _is_news(record: pb.ClusterRecord, reply: pb.SyncReply) -> bool:
+    return _lists(record, reply.hello.node_id) and record != reply.record
+
+
+def _lists(record: pb.ClusterRecord, node_id: str) -> bool:
+    return cluster.entry_of(record, node_id) is not None
+
+
+def _sighting(hello: pb.HelloReply) -> pb.ClusterMember:
+    return pb.ClusterMember(node_id=hello.node_id, run_id=hello.run_id, ledger_id=hello.ledger_id)
+
+
+def _batches(hints: Iterable[pb.Hint]) -> Iterator[list[pb.Hint]]:
+    batch: list[pb.Hint] = []
+    size_bytes = 0
+    for hint in hints:
+        batch.append(hint)
+        if (size_bytes := size_bytes + hint.ByteSize()) >= _HINTS_BYTES:
+            yield batch
+            batch, size_bytes = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,41 @@
+"""Which of the nodes that are in use may hold a key."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore import Keys
+from kvstore.placement import Placement
+from kvstore_client.routing.member import Member
+
+NodeNumbers = NDArray[np.intp]  # indices into `Topology.nodes`
+
+# Nodes after a key's owners that are asked for it too. They were its owners before others joined,
+# or while those were down, and they take the overflow of a popular prefix.
+FALLBACKS = 3
+
+
+class Topology:
+    """The nodes that are in use at one moment. Those that drain come last."""
+
+    def __init__(self, nodes: Iterable[Member] = (), near: Member | None = None) -> None:
+        probes = {node: node.last_probe for node in nodes}
+        writable = {probe.node_id: node for node, probe in probes.items() if not probe.draining}
+        weights = {node: max(probe.weight, 1) for node, probe in probes.items()}
+        self._placement = Placement({name: weights[node] for name, node in writable.items()})
+        self.writable = len(writable)
+        self.nodes = [writable[name] for name in self._placement.ids]
+        self.nodes += (node for node, probe in probes.items() if probe.draining)
+        self.near = near
+        self.weights = np.array([weights[node] for node in self.nodes], float)
+        # With one node there is nothing to choose, so calls go to it without a lookup.
+        self.only = self.nodes[0] if len(self.nodes) == self.writable == 1 and not near else None
+
+    def candidates(self, keys: Keys, replicas: int) -> NodeNumbers:
+        """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
+        ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS)
+        if self.writable == len(self.nodes):
+            return ranked
+        draining = np.arange(self.writable, len(self.nodes))
+        return np.hstack((ranked, np.tile(draining, (len(keys), 1))))

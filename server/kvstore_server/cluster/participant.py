@@ -1,0 +1,220 @@
+"""The calls through which clients keep this node in step with its cluster."""
+
+import asyncio
+import hmac
+import itertools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+from xxhash import xxh3_64_digest
+
+from kvstore import ProtocolError, cluster
+from kvstore.keys import DIGEST
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.cluster.ledger import FILE, Ledger, Verdict
+from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.erasure.modes import Modes, ModeSetting
+from kvstore_server.erasure.visibility import Selection, Visibility
+from kvstore_server.flash import Flash
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.side_file import SideFile
+from kvstore_server.waiting import Clock, Tasks
+
+log = logging.getLogger(__name__)
+
+_RECENT_ERASURES = 1 << 15
+_DRIVE_BYTES_A_HINT_BYTE = 1 << 16  # the file then fits in the room that a drive leaves free
+_LEAST_HINT_BYTES = 128 << 10
+_RETRY_S = 10.0
+_SETTINGS = TypeAdapter(list[ModeSetting])
+
+
+class Identity(NamedTuple):
+    """Who a Store is to its cluster."""
+
+    node: (
+        pb.HelloReply
+    )  # the part of Hello that the node keeps up to date: its id, run and draining
+    mode_keys: Callable[[], Sequence[bytes]]  # that sign the tenant's modes, the same on every node
+    encryption_key: bytes | None  # the tenant's, if its drives are encrypted
+
+
+class Participant:
+    def __init__(
+        self,
+        identity: Identity,
+        visibility: Visibility,
+        modes: Modes,
+        eraser: Eraser,
+        flash: Flash,
+        clock: Clock,
+    ) -> None:
+        self._node, self._mode_keys = identity.node, identity.mode_keys
+        self._visibility, self._modes, self._eraser = visibility, modes, eraser
+        self._flash, self._clock = flash, clock
+        self._ledger = ledger = Ledger(SideFile.read(flash.drives, FILE), identity.encryption_key)
+        # A member saves at once, since a drive may be new or have been away.
+        saved = None if ledger.record.members else ledger.version
+        self._file = SideFile(flash.drives, FILE, lambda: ledger.version, self._encode, saved)
+        self._recent: OrderedDict[bytes, None] = OrderedDict.fromkeys(ledger.done_hints)
+        self._starting_over = False
+        self._digest: tuple[object, bytes] = None, b""  # with what it was made from
+        self._tasks = Tasks()
+        if ledger.may_have_missed_erasures and (count := visibility.hide_until_confirmed()):
+            log.info("%d blocks are hidden until a client has heard from other members", count)
+
+    async def flush(self, deadline: float) -> bool:
+        """Syncs the hints and the record, beside the blocks."""
+        if not self._file.unsaved:
+            return await self._flash.flush(deadline)
+        saving = self._tasks.start(self._file.save())
+        synced = await self._flash.flush(deadline)
+        await asyncio.wait([saving], timeout=deadline - self._clock())
+        return synced and saving.done() and saving.result()
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+        await self._file.stop()
+
+    async def note_clean_stop(self) -> None:
+        """Clients whose changes went to this run then know that none was lost."""
+        self._ledger.note_synced_run(self._node.run_id)
+        await self._file.save()
+
+    def is_new(self, erasure_id: bytes) -> bool:
+        """Whether an erasure is to be made. One that comes again could take newer blocks."""
+        if erasure_id in self._recent:
+            return False
+        if erasure_id:
+            self._recent[erasure_id] = None
+            if len(self._recent) > _RECENT_ERASURES:
+                self._recent.popitem(last=False)
+        return True
+
+    def standing(self) -> pb.HelloReply:
+        """The fields of Hello by which a client sees whether this node needs a Sync."""
+        ledger = self._ledger
+        if (sources := (ledger.record, self._modes.packed)) != self._digest[0]:
+            raw = ledger.record.SerializeToString(deterministic=True) + self._modes.packed
+            self._digest = sources, xxh3_64_digest(raw)
+        return pb.HelloReply(
+            modes=self._modes.packed,
+            ram_only=not self._flash.drives,
+            synced_runs=ledger.synced_runs,
+            ledger_id=ledger.id,
+            record_digest=self._digest[1],
+            owed=ledger.hints.newest(),
+            unconfirmed=self._visibility.awaits_confirmation,
+        )
+
+    def sync(self, request: pb.SyncRequest) -> pb.SyncReply:
+        node, ledger, version = self._node, self._ledger, self._ledger.version
+        ledger.merge(node.node_id, request.record)
+        for signed in request.modes:
+            self._take_modes(signed)
+        self._judge(request.witnesses if request.run_id == node.run_id else None)
+        if ledger.version != version and self._flash.drives:
+            self._tasks.start(self._file.save())
+        settings = _SETTINGS.dump_json(list(self._modes.settings.values()))
+        modes = pb.SignedModes(settings=settings, proofs=self._sign(settings))
+        return pb.SyncReply(record=ledger.record, modes=modes)
+
+    def hints(self, request: pb.HintsRequest) -> pb.HintsReply:
+        ledger = self._ledger
+        members = {each.node_id for each in ledger.record.members if not each.left}
+        for hint in request.keep:
+            ledger.hints.keep(hint, members.intersection(hint.node_ids))
+        if request.done:
+            ledger.hints.remove(request.node_id, request.done)
+            return pb.HintsReply()
+        return ledger.hints.page(request.node_id, request.cursor)
+
+    async def apply(self, hints: Sequence[pb.Hint], deadline: float) -> list[bytes]:
+        """Returns the ids of those that are done: no restart can bring their blocks back."""
+        new = [hint for hint in hints if self.is_new(hint.erasure_id)]
+        if keys := b"".join(hint.keys for hint in new):
+            self._eraser.delete(np.frombuffer(keys, DIGEST))
+        for hint in new:
+            if hint.HasField("clear"):
+                self._eraser.start_clear(Selection.of(hint.clear))
+        clears = any(hint.HasField("clear") for hint in hints)
+        # A clear that the node has seen by another way may still be under way.
+        erased = not clears or await self._eraser.wait_until_erased(deadline)
+        if not await self._flash.flush(deadline):
+            return []
+        done = [hint.erasure_id for hint in hints if erased or not hint.HasField("clear")]
+        self._ledger.note_done_hints([*{*done}.difference(self._ledger.done_hints)])
+        return done
+
+    def stats(self) -> pb.ClusterStats:
+        record, hints = self._ledger.record, self._ledger.hints
+        members = (
+            pb.MemberStats(
+                node_id=each.node_id,
+                address=each.address,
+                near=each.near,
+                missed_erasures=hints.count(each.node_id),
+            )
+            for each in record.members
+            if not each.left
+        )
+        hidden = self._visibility.count_unconfirmed()
+        return pb.ClusterStats(members=members, replicas=record.replicas, unconfirmed_blocks=hidden)
+
+    def _take_modes(self, signed: pb.SignedModes) -> None:
+        """A tenant's client carries them, so it takes a proof that an admin set them."""
+        pairs = itertools.product(self._sign(signed.settings), signed.proofs)
+        if any(itertools.starmap(hmac.compare_digest, pairs)):
+            try:
+                self._modes.merge(_SETTINGS.validate_json(signed.settings))
+            except ValidationError:
+                raise ProtocolError("the modes are malformed") from None
+
+    def _judge(self, witnesses: Iterable[pb.ClusterMember] | None) -> None:
+        """Decides what becomes of the blocks that this node has."""
+        node, ledger = self._node, self._ledger
+        if cluster.has_left(
+            ledger.record, pb.HelloReply(node_id=node.node_id, ledger_id=ledger.id)
+        ):
+            # Nobody keeps hints for it now. While it drains, no client reads from it either.
+            verdict = Verdict.WAIT if node.draining else Verdict.DROP
+        elif not self._visibility.awaits_confirmation:
+            verdict = Verdict.SERVE
+        else:
+            verdict = Verdict.WAIT if witnesses is None else ledger.verdict(node.node_id, witnesses)
+        if self._starting_over:
+            return
+        if verdict is Verdict.SERVE:
+            self._visibility.confirm()
+            ledger.confirm(node.node_id)
+        elif verdict is Verdict.DROP:
+            self._starting_over = True
+            self._tasks.start(self._start_over())
+
+    async def _start_over(self) -> None:
+        log.warning("this node cannot know which erasures it has missed, so it drops its blocks")
+        await self._eraser.clear(Selection.of(pb.ClearRequest()), self._clock())
+        # Until that is synced the ledger must stay as it is, for a restart to drop them again.
+        flash = self._flash
+        while not (
+            await flash.flush(self._clock() + _RETRY_S) or all(d.fault for d in flash.drives)
+        ):
+            await asyncio.sleep(1)
+        ledger, node_id = self._ledger, self._node.node_id
+        if node_id not in cluster.owners(ledger.record):
+            ledger.start_afresh()
+        self._visibility.confirm()
+        ledger.confirm(node_id)
+        self._starting_over = False
+
+    def _sign(self, settings: bytes) -> list[bytes]:
+        return [
+            hmac.digest(key, b"kvstore modes " + settings, "sha256") for key in self._mode_keys()
+        ]
+
+    def _encode(self, drive: Drive) -> bytes:
+        return self._ledger.encode(max(drive.size // _DRIVE_BYTES_A_HINT_BYTE, _LEAST_HINT_BYTES))

@@ -1,0 +1,102 @@
+"""A small file beside the blocks on every drive, and is replaced whole at each change."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.files import sync_folder
+from kvstore_server.waiting import Tasks
+
+log = logging.getLogger(__name__)
+
+_SAVE_EVERY_S = 1.0
+_TIMEOUT_S = 5.0
+
+
+class SideFile:
+    def __init__(
+        self,
+        drives: list[Drive],
+        name: str,
+        version: Callable[[], object],
+        content: Callable[[Drive], bytes],
+        saved: object = None,
+    ) -> None:
+        """`version` changes whenever `content` does. `saved` is a version that needs no saving."""
+        self._drives, self._name, self._version, self._content = drives, name, version, content
+        self._saved = saved
+        self._writes: dict[Drive, asyncio.Task[bool]] = {}
+        self._saving = asyncio.Lock()
+        self._tasks = Tasks()
+        if drives:
+            self._tasks.start(self._save_regularly())
+
+    @staticmethod
+    def read(drives: list[Drive], name: str) -> Iterator[bytes]:
+        """The copy on each working drive that has one."""
+        for path in (drive.files.folder / name for drive in drives if not drive.fault):
+            try:
+                yield path.read_bytes()
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                log.warning("cannot read %r: %s", str(path), error.strerror)
+
+    @property
+    def unsaved(self) -> bool:
+        return bool(self._drives) and self._saved != self._version()
+
+    async def save(self) -> bool:
+        """Writes the file to every drive, if it has changed. Returns whether any of them has it."""
+        async with self._saving:
+            if not self.unsaved:
+                return bool(self._drives)
+            version, working = self._version(), (d for d in self._drives if not d.fault)
+            contents = {drive: content for drive in working if (content := self._content(drive))}
+            writes = {
+                drive: asyncio.create_task(
+                    asyncio.to_thread(_replace, drive.files.folder / self._name, content)
+                )
+                for drive, content in contents.items()
+                if drive not in self._writes or self._writes[drive].done()  # no second if one hangs
+            }
+            self._writes |= writes
+            if writes:
+                await asyncio.wait(writes.values(), timeout=_TIMEOUT_S)
+            saved = any(write.done() and write.result() for write in writes.values())
+            if saved or not contents:
+                self._saved = version
+            return saved
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+        if self._writes:
+            await asyncio.wait(self._writes.values(), timeout=_TIMEOUT_S)
+        await self.save()
+
+    async def _save_regularly(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_EVERY_S)
+            await self.save()
+
+
+def _replace(path: Path, content: bytes) -> bool:
+    new = path.with_name(f"{path.name}.new")
+    try:
+        with open(new, "wb", opener=_open_private) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        new.replace(path)
+        sync_folder(path.parent)
+    except OSError as error:
+        log.warning("cannot write %r: %s", str(path), error.strerror)
+        return False
+    return True
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
