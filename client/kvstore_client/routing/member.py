@@ -12,6 +12,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
+from kvstore_client.node.session import Session
 
 T = TypeVar("T")
 
@@ -79,6 +80,15 @@ class Member(RemoteNode):
         super().close()
         self._wake.set()
         self._cancel_calls()
+
+    def _meet(self, session: Session) -> None:
+        """A node may restart between two probes. No call reaches it before the next."""
+        probed = self.last_probe.run_id
+        if probed not in (b"", session.hello.run_id) and threading.current_thread() != self._prober:
+            self._mark_down()
+            self.probe_now()
+            raise ConnectionError("the node has restarted")
+        super()._meet(session)
 
     def _keep_probing(self) -> None:
         while not (self.closed or self._has_left()):

@@ -17,6 +17,7 @@ from kvstore_cli.main import build_app
 from kvstore_client import AsyncClient, Client
 from kvstore_client.node.queries import Query
 from kvstore_client.routing import targets
+from kvstore_client.routing.membership import UNLISTED
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, target, up
 
@@ -209,7 +210,8 @@ def test_dns_is_resolved_again_and_its_failure_changes_nothing(start_node, stack
     assert holds(client, keys, blocks).all() and len(up(client)) == 2
     records.append("127.0.0.2")
     second.kill()
-    eventually(lambda: list(client.stats()) == [first.address])
+    eventually(lambda: client.stats()[second.address].get("error") == UNLISTED)
+    assert up(client) == {first.address}
 
 
 def test_the_async_client(four):

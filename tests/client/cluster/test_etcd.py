@@ -5,6 +5,7 @@ import pytest
 
 from kvstore.etcd import Etcd, EtcdAccess
 from kvstore_client import Client
+from kvstore_client.routing.membership import UNLISTED
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import EtcdServer, free_port, scattered, sees, start_nodes
 
@@ -38,7 +39,7 @@ def test_nodes_come_and_go_and_all_outlive_etcd(tmp_path, stack):
         assert holds(client, keys, blocks).all()
 
     assert nodes[0].stop() == 0 and listed(etcd) == {nodes[1].address}
-    eventually(lambda: list(client.stats()) == [nodes[1].address])
+    eventually(lambda: client.stats()[nodes[0].address].get("error") == UNLISTED)
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from tests.client.cluster.nodes import holders, scattered, up
 
 @pytest.fixture
 def replies(monkeypatch):
-    """Counts them by method, leaving out probes and new connections' greetings."""
+    """Counts them by method, leaving out those that keep track of the nodes."""
     counts, receive, lock = Counter(), FramedConnection.receive_frame, threading.Lock()
 
     def counting(connection, method, deadline):
-        if method.name not in ("Hello", "Attach"):
+        if method.name not in ("Hello", "Attach", "Sync"):
             with lock:
                 counts[method.name] += 1
         return receive(connection, method, deadline)

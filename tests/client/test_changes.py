@@ -2,16 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.node.changes import Changes, Run
 
 from kvstore.protocol import MAX_KEYS
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
+from kvstore_client.node.changes import Changes, Run
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import sees, target
 
@@ -38,12 +37,15 @@ def test_other_clients_miss_although_the_deleter_makes_no_further_call(absent, c
 
 
 def test_flush_is_false_until_the_delete_is_durable(absent, connect):
-    client, (node, *_) = absent
+    client, nodes = absent
+    node = nodes[0]
     assert not client.flush()
     node.start()
     eventually(client.flush)
     node.kill()
     node.start()
+    other = connect(target(nodes), replicas=2)
+    assert holds(other, KEYS, OLD).tolist() == [False] * 4 + [True] * 4
     assert holds(connect(node), KEYS, OLD).tolist() == [False] * 4 + [True] * 4
 
 
