@@ -11,6 +11,7 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from kvstore_client.local import LocalNode
+from kvstore_server.cluster import ledger
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.check import check
 from kvstore_server.flash.format import layout
@@ -141,7 +142,7 @@ def test_other_files_in_the_folder_are_left_alone(direct, folders):
     node = direct(1, "1MiB")
     store(node, "block", 64, 64 * KIB)
     node.restart()
-    assert contents(folders[0]).keys() == others.keys() | set(layout.FILES)
+    assert contents(folders[0]).keys() == others.keys() | {*layout.FILES, ledger.FILE}
     assert others.items() <= contents(folders[0]).items()
 
 
