@@ -49,8 +49,10 @@ class AsyncClient:
     def deadline(self, timeout: Timeout = None) -> Deadline:
         return self._client.deadline(timeout)
 
-    async def match(self, keys: Keys, *, cached: int = 0, timeout: Timeout = None) -> int:
-        return await self._run(partial(self._client.match, cached=cached), timeout, keys)
+    async def match(
+        self, keys: Keys, *, cached: int = 0, held: Mask | None = None, timeout: Timeout = None
+    ) -> int:
+        return await self._run(partial(self._client.match, cached=cached, held=held), timeout, keys)
 
     async def estimate(self, keys: Keys, *, copying: bool = True, timeout: Timeout = None) -> float:
         return await self._run(partial(self._client.estimate, copying=copying), timeout, keys)

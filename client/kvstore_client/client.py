@@ -75,17 +75,21 @@ class Client:
             return timeout
         return Deadline(self._timeout if timeout is None else timeout)
 
-    def match(self, keys: Keys, *, cached: int = 0, timeout: Timeout = None) -> int:
+    def match(
+        self, keys: Keys, *, cached: int = 0, held: Mask | None = None, timeout: Timeout = None
+    ) -> int:
         """How many leading blocks are held. Like a read, it counts as a use.
 
         The node starts to bring them from flash, except the first `cached`, which the caller has.
+        `held`, if given, is filled as `contains` would answer.
         """
         if not cached >= 0:
             raise ValueError(f"cached must be 0 or more, not {cached}")
+        _check_fits("held", held, keys)
         began = monotonic()
-        held = self._router.match(_checked(keys), cached, self.deadline(timeout))
-        metrics.count("match", keys, began, held)
-        return self._allowed(held)
+        blocks = self._router.match(_checked(keys), cached, held, self.deadline(timeout))
+        metrics.count("match", keys, began, blocks)
+        return self._allowed(blocks)
 
     def estimate(self, keys: Keys, *, copying: bool = True, timeout: Timeout = None) -> float:
         """The seconds that the leading held blocks would take to read now. It is not a use.
@@ -108,8 +112,7 @@ class Client:
         """
         began, deadline = monotonic(), self.deadline(timeout)
         source = as_batch(blocks, len(_checked(keys)), deadline, writable=False)
-        if sent is not None and sent.shape != (len(keys),):
-            raise ValueError(f"sent must have one entry for each of the {len(keys)} keys")
+        _check_fits("sent", sent, keys)
         try:
             written = self._router.put(keys, source, deadline)
         finally:
@@ -187,6 +190,11 @@ def _release(views: Iterator[memoryview]) -> None:
             for view in views:
                 view.release()
             return
+
+
+def _check_fits(name: str, mask: Mask | None, keys: Keys) -> None:
+    if mask is not None and mask.shape != (len(keys),):
+        raise ValueError(f"{name} must have one entry for each of the {len(keys)} keys")
 
 
 def _checked(keys: Keys) -> Keys:

@@ -7,16 +7,28 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol", "client_id", "run_id", "token")
+    __slots__ = ("protocol", "client_id", "run_id", "token", "matches")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MATCHES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     client_id: bytes
     run_id: bytes
     token: str
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ...) -> None: ...
+    matches: _containers.RepeatedCompositeFieldContainer[MatchCounts]
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ...) -> None: ...
+
+class MatchCounts(_message.Message):
+    __slots__ = ("model", "matched_blocks", "unmatched_blocks")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    matched_blocks: int
+    unmatched_blocks: int
+    def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
     __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
@@ -262,36 +274,42 @@ class FlushReply(_message.Message):
     def __init__(self, synced: bool = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("keys", "owned", "spare", "origins", "offered", "model")
+    __slots__ = ("keys", "owned", "spare", "origins", "offered", "model", "share", "continuing")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     OWNED_FIELD_NUMBER: _ClassVar[int]
     SPARE_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     OFFERED_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUING_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     owned: bytes
     spare: bytes
     origins: bool
     offered: bytes
     model: str
-    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
+    share: bool
+    continuing: bool
+    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    SHORT_OF_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
     clock: float
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ...) -> None: ...
+    short_of_headroom: bool
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor",)

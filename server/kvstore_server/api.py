@@ -92,6 +92,11 @@ class Api:
             )
         if request.run_id not in (b"", self._node.run_id):
             raise ProtocolError("this is another node, or it has restarted")
+        if len(request.matches) > protocol.MAX_MATCH_COUNTS:
+            raise ProtocolError(f"matches has more than {protocol.MAX_MATCH_COUNTS} entries")
+        for counts in request.matches:
+            model = self._store.tag(counts.model)
+            self._store.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
         reply = self._greeting()
         if not request.run_id:
             reply.MergeFrom(self._store.standing())
@@ -162,12 +167,15 @@ class Api:
         store, digests = self._store, _digests(request)
         owned = unpack("owned", request.owned, MASK, len(digests)) if request.owned else None
         spare = _optional("spare", request.spare, MASK, len(digests))
-        found = store.locate(digests, owned, spare, store.tag(request.model))
+        found = store.locate(digests, owned, spare, store.tag(request.model), share=request.share)
         reply = pb.LocateReply(
             mask=found.stored.tobytes(),
             checksums=found.checksums.tobytes(),
             tips=found.ends_conversation.tobytes(),
+            short_of_headroom=request.share and store.short_of_headroom,
         )
+        if request.continuing:
+            store.expect(digests)
         if request.offered:
             ours = found.stored | unpack("offered", request.offered, MASK, len(digests))
             reply.clock = store.offer_if_open(digests[ours], store.tag(request.model))

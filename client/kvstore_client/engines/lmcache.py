@@ -73,7 +73,7 @@ class KVStorePlugin:
         return self._signal
 
     def submit_batch_exists(self, names: list[str]) -> int:
-        return self._submit(self._lookups, names, self._client.contains)
+        return self._submit(self._lookups, names, self._look_up)
 
     def submit_batch_get(self, names: list[str], buffers: list[memoryview]) -> int:
         return self._submit(self._loads, names, _mover(self._client.get_into, buffers))
@@ -124,6 +124,11 @@ class KVStorePlugin:
 
         threads.submit(run).add_done_callback(complete)
         return batch
+
+    def _look_up(self, keys: Keys) -> Mask:
+        """A match, so that a busy node learns that the missing chunks grow a conversation."""
+        self._client.match(keys, held=(held := np.zeros(len(keys), bool)))
+        return held
 
     def _keys(self, names: list[str]) -> Keys:
         return Keys.join(

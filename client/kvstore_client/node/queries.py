@@ -62,11 +62,7 @@ class Located(NamedTuple):
     ends: Mask  # the blocks that end a stored conversation
     origins: Origins
     clock: float  # set if the node took the request as an offer
-
-
-class Matched(NamedTuple):
-    blocks: int
-    at_end: bool  # the last of them ends a stored conversation
+    short_of_headroom: bool
 
 
 class Estimated(NamedTuple):
@@ -96,14 +92,14 @@ def delete(digests: Digests) -> Query[Mask]:
 
 
 def locate(
-    digests: Digests, *, model: str = "", origins: bool = False, **masks: Mask
+    digests: Digests, *, model: str = "", origins: bool = False, share: bool = False, **masks: Mask
 ) -> Query[Located]:
     """`masks` are those of a LocateRequest, which make it count as a match or as an offer."""
 
     def request(part: slice) -> pb.LocateRequest:
         fields = {name: mask[part].tobytes() for name, mask in masks.items()}
         keys = digests[part].tobytes()
-        return pb.LocateRequest(keys=keys, model=model, origins=origins, **fields)
+        return pb.LocateRequest(keys=keys, model=model, origins=origins, share=share, **fields)
 
     def parse(replies: list[pb.LocateReply]) -> Located:
         count = len(digests)
@@ -116,9 +112,16 @@ def locate(
             _joined(replies, "tips", MASK, count),
             _joined(replies, "origins", ORIGIN, count) if origins else np.empty(0, ORIGIN),
             min((reply.clock for reply in replies), default=0.0),
+            any(reply.short_of_headroom for reply in replies),
         )
 
     return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)
+
+
+def continuing(digests: Digests) -> Query[pb.LocateReply]:
+    """Says that the first key ends a conversation, so that the node admits a put of the others."""
+    keys = digests[: 1 + protocol.MAX_CONTINUING_KEYS].tobytes()
+    return single(protocol.LOCATE, pb.LocateRequest(keys=keys, continuing=True))
 
 
 def estimate(digests: Digests) -> Query[Estimated]:
@@ -167,31 +170,35 @@ def scan(cursor: int) -> Query[Page]:
     return Query(protocol.SCAN, [pb.ScanRequest(cursor=cursor)], parse)
 
 
-def match(node: RemoteNode, keys: Keys, cached: int, deadline: Deadline) -> Matched:
-    """This is no `Query`, since what follows a miss must not be sent: it would count as a use."""
+def match(node: RemoteNode, keys: Keys, cached: int, held: Mask | None, deadline: Deadline) -> int:
+    """This is no `Query`, since what follows a miss must not be sent: it would count as a use.
+
+    A caller that gives `held` to be filled does want to know of those keys too.
+    """
+    if held is not None:
+        held[:] = _match_each(node, keys.digests, keys.model, cached, deadline)
+        return leading(held)
     blocks = 0
     for part in parts_of(keys):
         digests = keys.digests[part]
-        found = _match_part(node, digests, keys.model, cached - part.start, deadline)
-        blocks += min(found.blocks, len(digests))
+        if cached > part.start:
+            blocks += leading(_match_each(node, digests, keys.model, cached - part.start, deadline))
+        else:
+            request = pb.KeysRequest(keys=digests.tobytes(), model=keys.model)
+            if reply := node.call(protocol.MATCH, request, deadline):
+                blocks += min(reply.count, len(digests))
         if blocks < part.stop:
-            return Matched(blocks, found.at_end)
-    return Matched(blocks, False)
+            break
+    return blocks
 
 
-def _match_part(
+def _match_each(
     node: RemoteNode, digests: Digests, model: str, cached: int, deadline: Deadline
-) -> Matched:
-    if cached <= 0:
-        request = pb.KeysRequest(keys=digests.tobytes(), model=model)
-        reply = node.call(protocol.MATCH, request, deadline)
-        return Matched(reply.count, reply.tip) if reply else Matched(0, False)
-    # Only a Locate can tell the node which blocks to leave on flash.
+) -> Mask:
+    """Only a Locate answers for each key, and can tell the node which blocks to leave on flash."""
     owned, spare = np.ones(len(digests), bool), np.arange(len(digests)) < cached
     located = locate(digests, model=model, owned=owned, spare=spare).ask(node, deadline)
-    if located is None or not (blocks := leading(located.held)):
-        return Matched(0, False)
-    return Matched(blocks, bool(located.ends[blocks - 1]))
+    return ~owned if located is None else located.held
 
 
 def parts_of(keys: Keys | Digests) -> list[slice]:

@@ -69,6 +69,7 @@ class Lookup:
         if purpose is Purpose.COPY:
             self.checksums, self.origins = np.zeros(shape, CHECKSUM), np.zeros(shape, ORIGIN)
         self._conversation_ends = np.zeros(shape, bool)
+        self._short_of_headroom = False  # some node is
         self._offer_clocks: dict[Member, float] = {}
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
@@ -127,6 +128,21 @@ class Lookup:
     def ends_conversation(self, count: int) -> bool:
         """Whether the first so many keys, which are held, end where a stored conversation does."""
         return count > 0 and bool(self._conversation_ends[count - 1, self.held[count - 1]].all())
+
+    def finish_match(self, count: int) -> None:
+        """Tells the nodes that the prefix has so many blocks, which none can see from its share."""
+        keys, nodes = self.keys, self.topology.nodes
+        if not self.candidates.size:
+            return
+        nodes[self.candidates.item(-1, 0)].note_match(keys.model, count, len(keys) - count)
+        if self._short_of_headroom and count < len(keys) and self.ends_conversation(count):
+            query = queries.continuing(keys.digests[count - 1 :])
+            ask_briefly(
+                ((nodes[number], query) for number in np.unique(self.candidates[count - 1 :])),
+                self._deadline,
+                self._deadline.remaining_s * _PATIENCE,
+                silent={job.node for job, _ in self._pending},
+            )
 
     def cells_to_read(self, rows: Positions, but: Cells | None = None) -> Cells:
         """One cell for each of these rows that has a holder, other than those in `but`."""
@@ -203,11 +219,12 @@ class Lookup:
         if purpose is Purpose.PUT:
             return queries.locate(digests, model=model, offered=owned)
         spare = (owned & (columns > 0)) | (rows < self._cached)
-        return queries.locate(digests, model=model, owned=owned, spare=spare)
+        return queries.locate(digests, model=model, share=True, owned=owned, spare=spare)
 
     def _enter(self, node: Member, cells: Cells, answer: Mask | Located) -> None:
         if isinstance(answer, Located):
             self._conversation_ends.ravel()[cells] = answer.ends
+            self._short_of_headroom |= answer.short_of_headroom
             if answer.clock:
                 self._offer_clocks[node] = answer.clock
             if self._purpose is Purpose.COPY:

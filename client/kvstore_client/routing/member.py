@@ -1,7 +1,9 @@
 """A node of the client's target, and whether it is up."""
 
+import contextlib
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
@@ -43,6 +45,7 @@ class Member(RemoteNode):
         self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
         self._on_change = on_change
         self._calls: set[Deadline] = set()  # under way
+        self.unreported_matches: deque[tuple[str, int, int]] = deque()
         self._wake = threading.Event()
         self._prober: threading.Thread | None = None
         if on_change:
@@ -76,6 +79,24 @@ class Member(RemoteNode):
             self._prober = threading.Thread(target=self._keep_probing, name="kvstore", daemon=True)
             self._prober.start()
 
+    def note_match(self, model: str, matched: int, unmatched: int) -> None:
+        """The next probe has this node count a match that went to several."""
+        self.unreported_matches.append((model, matched, unmatched))
+
+    def next_probe(self) -> pb.HelloRequest:
+        """It takes the unreported matches. If it is lost, so are they."""
+        totals: dict[str, tuple[int, int]] = {}
+        with contextlib.suppress(IndexError):  # none is left
+            while len(totals) < protocol.MAX_MATCH_COUNTS:
+                model, matched, unmatched = self.unreported_matches.popleft()
+                before = totals.get(model, (0, 0))
+                totals[model] = before[0] + matched, before[1] + unmatched
+        matches = (
+            pb.MatchCounts(model=model, matched_blocks=matched, unmatched_blocks=unmatched)
+            for model, (matched, unmatched) in totals.items()
+        )
+        return pb.HelloRequest(protocol=protocol.VERSION, matches=matches)
+
     def close(self) -> None:
         super().close()
         self._wake.set()
@@ -106,7 +127,7 @@ class Member(RemoteNode):
 
     def _probe(self) -> None:
         deadline = Deadline(PROBE_S if self.up or self.down else _FIRST_PROBE_S)
-        reply = self.call(protocol.HELLO, pb.HelloRequest(protocol=protocol.VERSION), deadline)
+        reply = self.call(protocol.HELLO, self.next_probe(), deadline)
         if self._on_change is None:
             return
         if reply is None:

@@ -7,7 +7,6 @@ there is nothing to choose.
 import contextlib
 import math
 import weakref
-from collections import OrderedDict
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -36,7 +35,7 @@ from kvstore_client.routing.sinks import BufferSink, ListSink, Sink
 from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
 
-_REMEMBERED_CONVERSATIONS = 16_384
+_REPORT_S = 0.25  # the longest wait for a node to take the counts of matches
 
 _routers: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
@@ -50,12 +49,14 @@ class Router:
         self.membership = self._new_membership()
         self._popularity, self._read_times = Popularity(), ReadTimes()
         self._copier = BackgroundCopier()
-        self._conversations = _Conversations()
         self.membership.start()
         _routers.add(self)
 
     def close(self) -> None:
-        self.membership.close()
+        try:
+            self._report_matches(Deadline(_REPORT_S))
+        finally:
+            self.membership.close()
 
     def look_up(
         self, keys: Keys, deadline: Deadline, purpose: Purpose = Purpose.READ, cached: int = 0
@@ -63,15 +64,14 @@ class Router:
         topology = self.membership.topology(deadline)
         return Lookup(topology, keys, self._replicas, deadline, purpose, cached)
 
-    def match(self, keys: Keys, cached: int, deadline: Deadline) -> int:
+    def match(self, keys: Keys, cached: int, held: Mask | None, deadline: Deadline) -> int:
         if node := self.membership.topology(deadline).only:
-            blocks, at_end = queries.match(node, keys, cached, deadline)
-        else:
-            lookup = self.look_up(keys, deadline, Purpose.MATCH, cached)
-            blocks = leading(lookup.wait(prefix=True))
-            at_end = lookup.ends_conversation(blocks)
-        if at_end:
-            self._conversations.note_end(keys, blocks)
+            return queries.match(node, keys, cached, held, deadline)
+        lookup = self.look_up(keys, deadline, Purpose.MATCH, cached)
+        found = lookup.wait(prefix=held is None)
+        lookup.finish_match(blocks := leading(found))
+        if held is not None:
+            held[:] = found
         return blocks
 
     def estimate(self, keys: Keys, copying: bool, deadline: Deadline) -> float:
@@ -116,12 +116,11 @@ class Router:
         return _ask_each(by_node, protocol.PIN, keys, deadline, seconds=seconds)
 
     def put(self, keys: Keys, source: Batch, deadline: Deadline) -> writes.Written:
-        continuing = self._conversations.is_continued_by(keys)
         if node := self.membership.topology_for_writing(deadline).only:
-            return writes.put(node, keys, source, deadline, continuing=continuing)
-        written, lost_a_node = self._put_to_owners(keys, source, deadline, continuing)
+            return writes.put(node, keys, source, deadline)
+        written, lost_a_node = self._put_to_owners(keys, source, deadline)
         if lost_a_node and len(rows := (~written.stored).nonzero()[0]):
-            again, _ = self._put_to_owners(keys[rows], Subset(source, rows), deadline, continuing)
+            again, _ = self._put_to_owners(keys[rows], Subset(source, rows), deadline)
             written.stored[rows], written.sent[rows] = again
         return written
 
@@ -190,6 +189,7 @@ class Router:
         membership.topology(deadline)
         if not membership.nodes:
             report[self._target] = _down(membership.problem)
+        self._report_matches(deadline.branch(_REPORT_S))
         nodes = membership.with_near
         asked = [node for node in nodes if not membership.is_arriving(node)]
         answers = ask_all(dict.fromkeys(asked, queries.stats()), deadline)
@@ -203,14 +203,20 @@ class Router:
             report[name] = _down(UNLISTED) | {"node_id": entry.node_id}
         return report
 
+    def _report_matches(self, deadline: Deadline) -> None:
+        """Does not wait for the next probes."""
+        nodes = (node for node in self.membership.up if node.unreported_matches)
+        if probes := {node: queries.single(protocol.HELLO, node.next_probe()) for node in nodes}:
+            ask_all(probes, deadline)
+
     def _put_to_owners(
-        self, keys: Keys, source: Batch, deadline: Deadline, continuing: bool
+        self, keys: Keys, source: Batch, deadline: Deadline
     ) -> tuple[writes.Written, bool]:
         """Also returns whether a node went down on the way."""
         lookup = self.look_up(keys, deadline, Purpose.PUT)
         lookup.wait(self._replicas)
         found = count_each(lookup.held) > 0
-        continuing = continuing or lookup.ends_conversation(leading(found))
+        continuing = lookup.ends_conversation(leading(found))
         lookup.shuffle(self._popularity.note_put(keys, ~found))
         cells = lookup.cells_to_put(lookup.held)
         by_node, offers = lookup.rows_by_node(cells), lookup.offers(cells)
@@ -253,26 +259,6 @@ class Router:
         was_closed, self.membership = self.membership.closed, self._new_membership()
         if was_closed:
             self.close()
-
-
-class _Conversations:
-    """Remembers the key that follows each stored conversation that a match has found.
-
-    A busy node still admits a put that grows a conversation. It sees that for itself if it holds
-    the parent, but not for named keys, which have none, or when the parent is on another node.
-    """
-
-    def __init__(self) -> None:
-        self._next_keys: OrderedDict[bytes, None] = OrderedDict()
-
-    def note_end(self, keys: Keys, held: int) -> None:
-        if held < len(keys):
-            self._next_keys[keys[held]] = None
-            if len(self._next_keys) > _REMEMBERED_CONVERSATIONS:
-                self._next_keys.popitem(last=False)
-
-    def is_continued_by(self, keys: Keys) -> bool:
-        return len(keys) > 0 and keys[0] in self._next_keys
 
 
 def _ask_one(node: Member, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Mask:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvstore.arrays import Digests, Seconds, total
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.admission.conversations import ConversationEnds
+from kvstore_server.admission.conversations import ConversationEnds, ExpectedKeys
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.admission.link import Link
 from kvstore_server.admission.quota import Quota
@@ -52,6 +52,7 @@ class Admission:
         """
         self.quota = quota
         self.conversation_ends = ConversationEnds(index)
+        self._expected = ExpectedKeys()
         self.refusals: Counter[str] = Counter()  # blocks, by reason
         self._index, self._flash, self._link, self._clock = index, flash, link, clock
         self._gate, self._other_gates, self._shares_flash = gate, other_gates, shares_flash
@@ -81,12 +82,19 @@ class Admission:
     def admits_every_put(self) -> bool:
         return self._gate.state in ("open", "off")
 
-    def admit_put(self, parent: int, model: int, *, continuing: bool) -> float:
-        """0 if blocks may be stored after the one in this slot, or else the seconds to wait.
+    def expect(self, end: int, digests: Digests) -> None:
+        """These keys follow a conversation's end. That is in this slot, or 0 if it is elsewhere."""
+        if len(digests):
+            self._expected.add(digests)
+            if end:
+                self.conversation_ends.followed(end, digests[0])
+
+    def admit_put(self, key: Digests, parent: int, model: int, *, continuing: bool) -> float:
+        """0 if blocks may be stored from this key on, or else the seconds to wait.
 
         Only a new conversation has to pass the gate. One that is stored may always grow.
         """
-        if continuing or self.conversation_ends.is_end(parent):
+        if continuing or self.conversation_ends.is_end(parent) or self._expected.has(key):
             return 0.0
         return self._gate.admit(model)
 

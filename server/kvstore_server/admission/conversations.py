@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from kvstore.arrays import Mask
+from kvstore.arrays import Digests, Mask
+from kvstore.protocol import MAX_CONTINUING_KEYS
 from kvstore_server.index import Index, Slots
 
 _MANY = 2
+_EXPECTED_KEYS = 1 << 16
 
 
 class ConversationEnds:
@@ -19,6 +21,8 @@ class ConversationEnds:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._descendants = np.zeros(index.max_blocks + 1, np.uint8)
+        # For an end: a byte of the key that followed it in the last match, or 0 before any.
+        self._followed_by = np.zeros(index.max_blocks + 1, np.uint8)
 
     def is_end(self, slot: int) -> bool:
         return slot != 0 and self._descendants.item(slot) < _MANY
@@ -27,6 +31,16 @@ class ConversationEnds:
         ends: Mask = (slots != 0) & (self._descendants.take(slots) < _MANY)
         return ends
 
+    def followed(self, end: int, next_key: Digests) -> None:
+        """A match has stopped at this end. If another went on differently, it is a shared prefix.
+
+        Puts cannot show that for named keys, which have no parent.
+        """
+        mark = next_key.item(0) % 255 + 1
+        if self._followed_by.item(end) not in (0, mark):
+            self._descendants[end] = _MANY
+        self._followed_by[end] = mark
+
     def added(self, slots: Slots) -> None:
         """These new blocks came in one put, in prefix order."""
         if not len(slots):
@@ -34,5 +48,28 @@ class ConversationEnds:
         self._descendants[slots] = _MANY
         last_two = slots[-2:]
         self._descendants[last_two] = (1, 0)[-len(last_two) :]
+        self._followed_by[last_two] = 0
         parent = self._index.parent(slots.item(0))
         self._descendants[parent] = min(self._descendants.item(parent) + len(slots), _MANY)
+
+
+class ExpectedKeys:
+    """The keys that recent matches missed just after a conversation's end.
+
+    Their put grows that conversation. It may come from another client, and the node may not see
+    its parent: a named key has none, and a chain's may be on another node.
+    """
+
+    def __init__(self) -> None:
+        self._ring = np.zeros(_EXPECTED_KEYS, np.uint32)  # 32 bits of each key
+        self._next = self._filled = 0
+
+    def add(self, digests: Digests) -> None:
+        lows = digests[:MAX_CONTINUING_KEYS, 0]
+        start = self._next if self._next + len(lows) <= _EXPECTED_KEYS else 0
+        self._next = start + len(lows)
+        self._ring[start : self._next] = lows
+        self._filled = max(self._filled, self._next)
+
+    def has(self, key: Digests) -> bool:
+        return self._filled > 0 and key.item(0) % 2**32 in self._ring[: self._filled]

@@ -139,14 +139,27 @@ class Store:
 
     def match(self, digests: Digests, model: int = 0) -> tuple[int, bool]:
         """How many leading blocks are stored, and whether the last of them ends a conversation."""
-        slots = self._visibility.find(digests)
-        count = self._match(digests, slots, model)
-        return count, count > 0 and self._admission.conversation_ends.is_end(slots.item(count - 1))
+        return self._match(digests, self._visibility.find(digests), model)
+
+    def count_match(self, model: int, matched: int, unmatched: int) -> None:
+        traffic = self._counters.of(model)
+        traffic.matched_blocks += matched
+        traffic.unmatched_blocks += unmatched
+
+    def expect(self, digests: Digests) -> None:
+        """A match over several nodes found that the first key ends a conversation."""
+        self._admission.expect(total(self._visibility.find(digests[:1])), digests[1:])
 
     def locate(
-        self, digests: Digests, owned: Mask | None, spare: Mask, model: int = 0
+        self,
+        digests: Digests,
+        owned: Mask | None,
+        spare: Mask,
+        model: int = 0,
+        *,
+        share: bool = False,
     ) -> Whereabouts:
-        """A lookup by a client of several nodes. With `owned`, it is also this node's match.
+        """A lookup of each key. With `owned`, it is also a match, or this node's `share` of one.
 
         `owned` are the keys that belong on this node, and `spare` those to be read from another.
         """
@@ -154,7 +167,8 @@ class Store:
         stored = slots.astype(bool)
         # The policy learns from misses, so it must not hear of keys that belong on other nodes.
         if owned is not None and (ours := stored | owned).any():
-            self._match(digests[ours], slots[ours], model, spare[ours])
+            use = self._use if share else self._match
+            use(digests[ours], slots[ours], model, spare[ours])
         ends = self._admission.conversation_ends.are_ends(slots)
         return Whereabouts(stored, self._index.checksum.take(slots), ends)
 
@@ -305,6 +319,10 @@ class Store:
         """Whether someone is waiting for RAM that is held."""
         return self._allocator.starved
 
+    @property
+    def short_of_headroom(self) -> bool:
+        return not self._admission.admits_every_put
+
     def standing(self) -> pb.HelloReply:
         return self._cluster.standing()
 
@@ -355,7 +373,18 @@ class Store:
         if counters.other != Traffic():
             yield pb.ModelStats(name=OTHER, mode=Mode.ON, **asdict(counters.other))
 
-    def _match(self, digests: Digests, slots: Slots, model: int, spare: Mask | None = None) -> int:
+    def _match(
+        self, digests: Digests, slots: Slots, model: int, spare: Mask | None = None
+    ) -> tuple[int, bool]:
+        count = self._use(digests, slots, model, spare)
+        self.count_match(model, count, len(slots) - count)
+        last = slots.item(count - 1) if count else 0
+        if at_end := self._admission.conversation_ends.is_end(last):
+            self._admission.expect(last, digests[count:])
+        return count, at_end
+
+    def _use(self, digests: Digests, slots: Slots, model: int, spare: Mask | None) -> int:
+        """Tells the policy of a match, and starts to load the leading blocks. Returns their count."""
         count = leading(slots)
         # A model that is off misses on purpose. Counting that would teach the policy that it
         # evicts too early.
@@ -364,7 +393,4 @@ class Store:
         if self._flash.drives:  # a get usually follows, and the drives can work in between
             wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
             self._flash.loader.prefetch(wanted, self._clock() + _MATCH_TIMEOUT_S)
-        traffic = self._counters.of(model)
-        traffic.matched_blocks += count
-        traffic.unmatched_blocks += len(slots) - count
         return count

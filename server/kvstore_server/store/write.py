@@ -145,7 +145,8 @@ class Writer:
             parent = slots.item(first_missing - 1)
         else:
             parent = self._index.find_fingerprint(lineage["parent"].item(0))
-        if retry_s := self._admission.admit_put(parent, model, continuing=continuing):
+        key = digests[first_missing]
+        if retry_s := self._admission.admit_put(key, parent, model, continuing=continuing):
             self._refuse("no_headroom", missing)
         return PutResult(stored, retry_s)
 

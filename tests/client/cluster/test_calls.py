@@ -86,7 +86,7 @@ def test_a_put_makes_up_missing_copies(four, join):
     assert (holders(four, keys).sum(axis=0) == 3).all()
 
 
-def test_a_node_is_matched_only_for_its_own_keys(four, join):
+def test_each_key_of_a_match_is_counted_once(four, join):
     def unmatched():
         return sum(node["unmatched_blocks"] for node in client.stats().values())
 

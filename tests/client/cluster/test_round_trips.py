@@ -37,6 +37,7 @@ def test_one_node_is_asked_nothing_but_the_call_itself(four, replies, scheme):
             (lambda: client.put(keys, blocks), ["Offer"]),
             (lambda: client.put(chain(1, f"small {scheme}"), [b"x"]), ["Put"]),
             (lambda: client.match(keys), ["Match"]),
+            (lambda: client.match(keys, held=np.zeros(4, bool)), ["Locate"]),
             (lambda: client.contains(keys), ["Contains"]),
             (lambda: client.estimate(keys), ["Estimate"]),
             (lambda: client.get_into(keys, blocks), ["Get"]),
@@ -60,6 +61,14 @@ def test_a_put_asks_each_node_once_and_sends_only_what_is_missing(four, join, re
         assert replies == Counter(Locate=4, Put=4 if already < count else 0)
         assert sent[:count].tolist() == [False] * already + [True] * (count - already)
     assert (holders(four, keys).sum(axis=0) == 1).all()
+
+
+def test_a_match_asks_each_node_once_while_all_have_headroom(four, join, replies):
+    client, keys, held = join(four), scattered(80, "match"), np.zeros(80, bool)
+    assert client.put(keys[:40] + keys[50:], contents(70, 8)).all()
+    replies.clear()
+    assert client.match(keys, held=held) == 40 and replies == Counter(Locate=4)
+    assert held.tolist() == [True] * 40 + [False] * 10 + [True] * 30
 
 
 def test_sent_must_fit_the_keys(four, join):

@@ -75,10 +75,10 @@ def test_a_conversation_whose_last_block_was_partial_still_grows(overloaded, con
 
 
 @pytest.mark.parametrize("cached", [0, 1])
-def test_named_keys_continue_by_what_the_client_matched(overloaded, connect, cached):
+def test_named_keys_continue_by_what_any_client_matched(overloaded, connect, cached):
     client, keys = connect(overloaded), SPACE.named(["a", "b", f"c{cached}"])
     assert not client.put(keys[2:], [b"c"]).any()
-    assert client.match(keys, cached=cached) == 2
+    assert connect(overloaded).match(keys, cached=cached) == 2
     assert client.put(keys[2:], [b"c"]).all()
 
 
