@@ -97,7 +97,7 @@ def locate(
     """`masks` are those of a LocateRequest, which make it count as a match or as an offer."""
 
     def request(part: slice) -> pb.LocateRequest:
-        fields = {name: mask[part].tobytes() for name, mask in masks.items()}
+        fields: dict[str, Any] = {name: mask[part].tobytes() for name, mask in masks.items()}
         keys = digests[part].tobytes()
         return pb.LocateRequest(keys=keys, model=model, origins=origins, share=share, **fields)
 

@@ -384,7 +384,7 @@ class Store:
         return count, at_end
 
     def _use(self, digests: Digests, slots: Slots, model: int, spare: Mask | None) -> int:
-        """Tells the policy of a match, and starts to load the leading blocks. Returns their count."""
+        """Tells the policy of a match, and starts to load the leading blocks. Returns how many."""
         count = leading(slots)
         # A model that is off misses on purpose. Counting that would teach the policy that it
         # evicts too early.
