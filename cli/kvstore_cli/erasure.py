@@ -41,17 +41,20 @@ def erase(
     failed = {(node, path) for (node, _), reply in replies.items() for path in reply.failed_drives}
     unused = {(node, path) for (node, _), r in replies.items() for path in r.unused_folders}
     pending = {n for (n, _), r in replies.items() if not (r.erased or r.failed_drives or dry_run)}
+    held = sum(reply.held_blocks for reply in replies.values())
+    opaque = {model for reply in replies.values() for model in reply.opaque_models}
+    remains = pending or failed or unused or held or opaque or answers.unreachable
     return {
         "dry_run": dry_run,
         "blocks": sum(reply.blocks for reply in replies.values()),
         "bytes": sum(reply.bytes for reply in replies.values()),
         "sources": _sources(replies),
-        "erased": not (dry_run or pending or failed or unused or answers.unreachable),
+        "erased": not (dry_run or remains),
         "erasing": sorted(pending),
         "failed_drives": [{"node": node, "path": path} for node, path in sorted(failed)],
         "unused_folders": [{"node": node, "path": path} for node, path in sorted(unused)],
-        "held_blocks": sum(reply.held_blocks for reply in replies.values()),
-        "opaque_models": sorted({m for reply in replies.values() for m in reply.opaque_models}),
+        "held_blocks": held,
+        "opaque_models": sorted(opaque),
         "elapsed_s": monotonic() - began,
         **fleet.reach(answers),
         "kept_for_absent_nodes": answers.hints_kept and answers.absent_are_named,

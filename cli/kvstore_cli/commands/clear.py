@@ -1,5 +1,6 @@
 """`kvstore clear`: erases blocks without knowing their prompts."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -58,27 +59,35 @@ def clear(
             dry_run=dry_run,
         )
     output.emit(report, _render, as_json)
-    if problems := _problems(report):
+    if problems := list(_problems(report)):
         advice = "" if dry_run else "; the clear is not complete, so run it again"
         if report["unreachable"] and report["kept_for_absent_nodes"] and not dry_run:
             advice += ". A member that is away makes it when it returns, before it serves"
         raise CommandError("; ".join(problems) + advice)
 
 
-def _problems(report: Report) -> list[str]:
-    return [
-        *fleet.missed_nodes(report),
-        *(f"{node} is still erasing the bytes" for node in report["erasing"]),
-        *(
-            f"drive {drive['path']} of {drive['node']} has failed and keeps its bytes"
-            for drive in report["failed_drives"]
-        ),
-        *(
+def _problems(report: Report) -> Iterator[str]:
+    yield from fleet.missed_nodes(report)
+    for node in report["erasing"]:
+        yield f"{node} is still erasing the bytes"
+    for drive in report["failed_drives"]:
+        yield f"drive {drive['path']} of {drive['node']} has failed and keeps its bytes"
+    for folder in report["unused_folders"]:
+        yield (
             f"folder {folder['path']} of {folder['node']} is no tenant's now, and keeps its bytes "
             "until you remove its kvstore.* files"
-            for folder in report["unused_folders"]
-        ),
-    ]
+        )
+    if held := report["held_blocks"]:
+        yield f"open views still hold {fleet.counted(held, 'block')} in RAM, until they close"
+    if not report["dry_run"]:
+        yield from map(_hidden_salts, report["opaque_models"])
+
+
+def _hidden_salts(model: str) -> str:
+    return (
+        f"--salt cannot select the blocks of {printable(model)} that hide their salt, as SGLang's "
+        f"do: use `kvstore clear --model {shlex.quote(printable(model))}`"
+    )
 
 
 def _render(r: Report) -> Iterator[RenderableType]:
@@ -98,14 +107,6 @@ def _render(r: Report) -> Iterator[RenderableType]:
             yield f"Smaller writers, with {fleet.counted(unlisted, 'block')}, are not listed."
         gone = f" Their bytes were erased within {show_time(r['elapsed_s'])}." * r["erased"]
         yield f"{amount}; nothing was cleared." if r["dry_run"] else f"Cleared {amount}.{gone}"
-    if r["held_blocks"]:
-        yield (
-            f"Open views still hold {fleet.counted(r['held_blocks'], 'block')} in RAM. "
-            "Each is zeroed when its view closes."
-        )
-    for model in r["opaque_models"]:
-        yield (
-            f"Some blocks of {printable(model)} do not show their salt, as SGLang's never do, "
-            "and were left. To be sure, clear that model with --model alone."
-        )
+    if r["dry_run"]:
+        yield from (f"{_hidden_salts(model)}." for model in r["opaque_models"])
     yield from fleet.reach_notes(r)

@@ -106,7 +106,7 @@ class Eraser:
             _, unfinished = await asyncio.wait(erasures, timeout=deadline - self._clock())
             if unfinished:
                 return False
-        return not self._erasure_failed
+        return not (self._erasure_failed or len(self._unwiped))
 
     def _delete(self, digests: Digests) -> int:
         slots = self._index.find(digests)  # hidden blocks too

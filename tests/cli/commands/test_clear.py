@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from kvstore import Namespace
+from kvstore.names import UNKNOWN
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import free_port
 from tests.nodes import ForkedNode
@@ -56,6 +57,26 @@ def test_clearing_by_salt_writer_and_model(run, node, connect):
         assert client.contains(keys).tolist() == [held for held in left for _ in range(3)]
     result = run("clear", "--model=A")
     assert result.exit_code == 0 and "No block matches" in result.stdout
+
+
+def test_a_clear_by_salt_fails_beside_blocks_that_hide_theirs(run, node, connect):
+    keys = Namespace("sglang", "uint8", 1).named(["page"])
+    keys.lineage["salt"] = UNKNOWN
+    assert connect(node).put(keys, [b"page"]).all()
+    assert run("clear", "--salt=alice", "--list").exit_code == 0
+    result = run("clear", "--salt=alice", "--json")
+    assert result.exit_code == 1 and not json.loads(result.stdout)["erased"]
+    assert "kvstore clear --model sglang" in str(result.exception)
+    assert run("clear", "--model=sglang").exit_code == run("clear", "--salt=alice").exit_code == 0
+
+
+def test_a_clear_fails_while_a_view_keeps_the_bytes(run, node, connect):
+    keys = store(client := connect(node, lane="shm"), "viewed")
+    with client.view(keys):
+        result = run("clear", "--model=viewed", "--json")
+    assert result.exit_code == 1 and not json.loads(result.stdout)["erased"]
+    assert "open views still hold 3 blocks" in str(result.exception)
+    assert run("clear", "--model=viewed").exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,8 @@ class KVStoreStorage(HiCacheStorage):
     def _keys(self, pool: str, names: list[str]) -> Keys:
         space = self._pools[pool].space
         keys = (replace(space, salt=self._epoch) if self._epoch else space).named(names)
-        # A request's salt is hidden inside SGLang's hash. This lets `kvstore clear --salt` report
-        # that it cannot tell whose these blocks are.
+        # A request's salt is hidden inside SGLang's hash. This makes `kvstore clear --salt` fail,
+        # since it cannot tell whose these blocks are.
         keys.lineage["salt"] = UNKNOWN
         return keys
 
