@@ -31,7 +31,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class HelloReply(_message.Message):
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     DATA_HOST_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +69,7 @@ class HelloReply(_message.Message):
     weight: int
     draining: bool
     data_host: str
+    clock: float
     modes: bytes
     ram_only: bool
     synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -75,7 +77,7 @@ class HelloReply(_message.Message):
     record_digest: bytes
     owed: _containers.ScalarMap[str, bytes]
     unconfirmed: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -168,16 +170,20 @@ class PutRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
-    __slots__ = ("mask", "before_parent", "retry_ms", "mode")
+    __slots__ = ("mask", "before_parent", "retry_ms", "mode", "clock", "overtaken")
     MASK_FIELD_NUMBER: _ClassVar[int]
     BEFORE_PARENT_FIELD_NUMBER: _ClassVar[int]
     RETRY_MS_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    OVERTAKEN_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     before_parent: bool
     retry_ms: int
     mode: str
-    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ..., mode: _Optional[str] = ...) -> None: ...
+    clock: float
+    overtaken: bool
+    def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ..., mode: _Optional[str] = ..., clock: _Optional[float] = ..., overtaken: bool = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys", "verifies", "model")

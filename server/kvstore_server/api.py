@@ -98,6 +98,8 @@ class Api:
             model = self._store.tag(counts.model)
             self._store.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
         reply = self._greeting()
+        if request.client_id:  # a probe has none, and looks for any change in the reply
+            reply.clock = self._store.clock()
         if not request.run_id:
             reply.MergeFrom(self._store.standing())
         return reply
@@ -133,6 +135,8 @@ class Api:
             retry_ms=math.ceil(result.retry_s * 1000),
             mode=result.mode,
             before_parent=result.before_parent,
+            clock=self._store.clock(),
+            overtaken=result.overtaken,
         )
 
     def get(self, request: pb.GetRequest, caller: Caller, *, verify: bool = False) -> Get:

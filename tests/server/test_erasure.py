@@ -153,6 +153,12 @@ def test_a_put_that_a_clear_overtakes_stores_only_other_blocks(start):
     assert node.put(keys, blocks).all()
 
 
+def test_a_put_from_before_the_node_started_is_refused(start):
+    before, node = time.monotonic(), start()
+    assert not node.run(node.write(chain(1), [b"old"], offered_at=before)).any()
+    assert node.run(node.write(chain(1), [b"new"], offered_at=time.monotonic())).all()
+
+
 def test_blocks_miss_from_the_start_of_a_long_clear(start, monkeypatch):
     monkeypatch.setattr(eraser, "_STEP_SLOTS", 4)
     node, keys = start(), chain(400)

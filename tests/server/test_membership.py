@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvstore_server import membership, settings
-from kvstore_server.erasure.visibility import TOMBSTONE_S, Tombstones
+from kvstore_server.erasure.visibility import Tombstones
 from kvstore_server.errors import SetupError
 from kvstore_server.membership import ID_FILE, identify
 
@@ -48,11 +48,13 @@ def test_a_bad_setting_is_named(flags, cause):
         membership.open_etcd(settings.load({"etcd": "127.0.0.1:1"} | flags, None))
 
 
-def test_tombstones_cover_every_delete_for_their_life_and_little_else():
+def test_tombstones_cover_every_delete_since_a_time_and_little_else():
     deleted, others = np.random.default_rng(0).integers(1 << 63, size=(2, 50_000, 2), dtype="u8")
     tombstones = Tombstones()
     for part in np.split(deleted, 5):
         tombstones.add(part, 100)
-    assert tombstones.cover(deleted, 99 + TOMBSTONE_S).all()
-    assert tombstones.cover(others, 100).mean() < 0.02
-    assert not tombstones.cover(deleted, 101 + TOMBSTONE_S).any()
+    assert tombstones.cover(deleted, 99).all()
+    assert tombstones.cover(others, 99).mean() < 0.02
+    assert not tombstones.cover(deleted, 101).any()
+    tombstones.add(others, 102)
+    assert tombstones.cover(deleted, 99).all() and tombstones.cover(deleted, 101).mean() < 0.02

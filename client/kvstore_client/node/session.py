@@ -14,6 +14,7 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_client.deadline import Deadline
+from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.dialer import Dialer, Endpoint
 from kvstore_client.node.lanes import Connection, Lane
 from kvstore_client.node.lanes.framed import FramedLane
@@ -38,6 +39,7 @@ class Session:
         self.client_id = secrets.token_bytes(16)
         self.hello = pb.HelloReply()
         self.node_id = ""
+        self.clock = NodeClock()
         self.lane: Lane | None = None
         self.ended = False
         self.token = ""
@@ -136,7 +138,9 @@ class Session:
     def _attach(self, endpoint: Endpoint, wanted: str) -> Lane:
         """Every lane shows the token, and all that leave the host have the same TLS."""
         request = pb.HelloRequest(protocol=protocol.VERSION, client_id=self.client_id)
+        sent_at = monotonic()
         self.hello = say_hello(endpoint, request, Deadline(_HELLO_S))
+        self.clock.observe(self.hello.clock, sent_at)
         request.run_id = self.hello.run_id
         framed = {"shm": self._attach_shm, "tcp": self._attach_tcp}
         for name in framed if wanted == "auto" else framed.keys() & {wanted}:

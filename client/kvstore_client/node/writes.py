@@ -14,6 +14,7 @@ from kvstore.wire.framing import INLINE_BYTES
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, hash_all
 from kvstore_client.deadline import Deadline
+from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.queries import parts_of
 from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
@@ -72,21 +73,28 @@ class _Write:
         self.stored, self.sent = np.zeros((2, len(keys)), bool)
         self._node, self._keys, self._source, self._deadline = node, keys, source, deadline
         self._continuing, self._origins = continuing, origins
-        # By the node's clock. The node refuses blocks that a clear has covered since then.
-        self._offered_at = 0.0
+        self._began = 0.0  # when the first request was sent, by our clock
+        self._answered_at = 0.0  # when the node first answered, by its own
 
     def offer_and_send(self, rows: Positions) -> Positions:
         if total(self._source.sizes.take(rows)) <= INLINE_BYTES:  # quicker to send than to offer
-            return self._after(self._put(rows, admitted=False), rows)
+            return self._send_unoffered(rows)
         reply = self._offer(rows)
         if reply is None or reply.retry_ms:
             return self._after(reply, rows)
         return self._send_missing(rows, admitted=True)
 
     def after_lookup(self, rows: Positions, offered: Offered) -> Positions:
-        self.stored[rows], self._offered_at = offered.held.take(rows), offered.clock
+        self.stored[rows], self._answered_at = offered.held.take(rows), offered.clock
         self._note_stored(offered.held.tobytes(), self._node.hello)
         return self._send_missing(rows, admitted=False)
+
+    def _send_unoffered(self, rows: Positions) -> Positions:
+        first, reply = not self._answered_at, self._put(rows, admitted=False)
+        # The erasure may have come just before this put began, and not after. See `_set_out`.
+        if first and self._answered_at and reply and reply.overtaken:
+            return rows.compress(~self.stored.take(rows))
+        return self._after(reply, rows)
 
     def _send_missing(self, rows: Positions, *, admitted: bool) -> Positions:
         """Sends them in several puts at once. Unless `admitted`, the first asks for admission."""
@@ -146,9 +154,10 @@ class _Write:
         )
 
         def work(session: Session, connection: Connection) -> pb.OfferReply:
+            sent_at = self._note_request()
             reply: pb.OfferReply = connection.call(protocol.OFFER, request, self._deadline)
+            self._note_answer(session.clock, reply.clock, sent_at)
             self.stored[rows] = unpack("mask", reply.mask, MASK, len(rows))
-            self._offered_at = self._offered_at or reply.clock
             self._note_stored(reply.mask, session.hello)
             return reply
 
@@ -162,23 +171,46 @@ class _Write:
             return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
 
         def work(session: Session, connection: Connection) -> pb.PutReply:
+            sent_at = self._note_request()
             request = pb.PutRequest(
                 keys=bytes(keys),
                 sizes=sizes.tobytes(),
                 lineage=keys.lineage.tobytes(),
                 timeout_ms=timeout_ms(self._deadline),
-                offered_at=self._offered_at,
+                offered_at=self._set_out(session.clock),
                 admitted=admitted,
                 continuing=self._continuing,
                 model=keys.model,
                 **self._provenance(keys, rows),
             )
             reply = connection.put(request, total(sizes), send, self._deadline)
+            self._note_answer(session.clock, reply.clock, sent_at)
             self.stored[rows] = self.sent[rows] = unpack("mask", reply.mask, MASK, len(rows))
             self._note_stored(reply.mask, session.hello)
             return reply
 
         return self._node.run(work, self._deadline)
+
+    def _set_out(self, clock: NodeClock) -> float:
+        """When this put began, by the node's clock. The node refuses what was erased since.
+
+        That is known only within bounds. It must not be later than the request is sent, or the
+        network could hold the request back past an erasure. So the first request gives the lower
+        bound. Once the node has answered, the time of that answer is safe, and so is the upper
+        bound if it is earlier. Neither lets an erasure from before the put bar it.
+        """
+        if self._answered_at:
+            return min(self._answered_at, clock.latest(self._began))
+        return clock.earliest(self._began)
+
+    def _note_request(self) -> float:
+        now = monotonic()
+        self._began = self._began or now
+        return now
+
+    def _note_answer(self, clock: NodeClock, reading: float, sent_at: float) -> None:
+        clock.observe(reading, sent_at)
+        self._answered_at = self._answered_at or reading
 
     def _note_stored(self, mask: bytes, hello: pb.HelloReply) -> None:
         """A block that was there already counts too, as it may not be synced yet."""

@@ -6,6 +6,7 @@ stopped. A new block is barred if its model's mode forbids it, or if it set out
 before a clear or delete that was meant for it.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
@@ -27,7 +28,6 @@ from kvstore_server.waiting import Clock
 # copy's own journey, and the time until the delete reaches the node that the copy was read from.
 TOMBSTONE_S = 3 * COPY_S
 _TOMBSTONES = 1 << 18
-_ANY = 0  # in place of a fingerprint, where several keys share an entry
 _MAX_CLEARS = 4096  # that puts are checked against
 
 
@@ -62,34 +62,42 @@ class Provenance:
     """Where a put's blocks come from."""
 
     writer: int
-    began: float  # when the put, or the offer before it, reached this node
+    began: float  # when the put was sent, or else when it reached this node
     origins: Origins | None  # set if they are copies from another node
+
+    @property
+    def set_out(self) -> float:
+        """An erasure after this time is meant for these blocks too."""
+        return self.began - (0 if self.origins is None else TOMBSTONE_S)
 
 
 class Tombstones:
-    """Recent deletes, so that a copy that was on its way from another node cannot undo one.
+    """When keys were deleted, so that a put or a copy that was on its way cannot undo that.
 
-    The table has a fixed size. When crowded it also covers keys that were not deleted, which only
-    delays a copy. It never misses a key that was.
+    The table has a fixed size, and never misses a key. Each entry has the last key that was deleted
+    there. If another was too within the time asked about, it covers every key of that entry.
     """
 
     def __init__(self) -> None:
+        self.latest = -math.inf  # when the last delete was
         self._prints = np.zeros(_TOMBSTONES, np.uint64)
-        self._ends = np.zeros(_TOMBSTONES, np.float64)
+        self._deleted_at = np.zeros(_TOMBSTONES, np.float64)
+        self._other_deleted_at = np.zeros(_TOMBSTONES, np.float64)
 
     def add(self, digests: Digests, now: float) -> None:
         prints, entries = _entries(digests)
-        taken = (self._ends[entries] > now) & (self._prints[entries] != prints)
+        taken = entries[self._prints[entries] != prints]
+        self._other_deleted_at[taken] = self._deleted_at[taken]
         self._prints[entries] = prints
-        overwritten = self._prints[entries] != prints  # by a later key of this batch
-        self._prints[entries[taken | overwritten]] = _ANY
-        self._ends[entries] = now + TOMBSTONE_S
+        overwritten = entries[self._prints[entries] != prints]  # by a later key of this batch
+        self._other_deleted_at[overwritten] = self._deleted_at[entries] = self.latest = now
 
-    def cover(self, digests: Digests, now: float) -> Mask:
+    def cover(self, digests: Digests, since: float) -> Mask:
+        """Which keys may have been deleted after this time."""
         prints, entries = _entries(digests)
-        found = self._prints[entries]
-        covered: Mask = (self._ends[entries] > now) & ((found == prints) | (found == _ANY))
-        return covered
+        own = self._prints[entries] == prints
+        last = np.where(own, self._deleted_at[entries], self._other_deleted_at[entries])
+        return last > max(since, 0)  # an unused entry has the time 0
 
 
 def _entries(digests: Digests) -> tuple[Fingerprints, Positions]:
@@ -109,6 +117,7 @@ class Visibility:
         self._running_clears: list[Selection] = []
         self._unconfirmed: Mask | None = None  # by slot
         self._ended_clears: deque[tuple[float, Selection]] = deque(maxlen=_MAX_CLEARS)  # and when
+        self._remembers_from = clock()  # an erasure from before this may be unknown
 
     def find(self, digests: Digests) -> Slots:
         """Each key's slot, or 0 if it is to be a miss."""
@@ -168,6 +177,8 @@ class Visibility:
 
     def barred(self, keys: Keys, checksums: Checksums, provenance: Provenance) -> Mask:
         """Which blocks of a put may not be added."""
+        if provenance.began < self._remembers_from:
+            return np.ones(len(keys), bool)
         origins, models = provenance.origins, keys.lineage["model"]
         # A read-only model takes copies, since they are not new to the cluster.
         barred = among(
@@ -177,8 +188,9 @@ class Visibility:
         for selection in self.clears_since(provenance):
             each_writer = np.broadcast_to(writers, len(keys))
             barred |= selection.covers(models, keys.lineage["salt"], each_writer)
+        if self._tombstones.latest > provenance.set_out:
+            barred |= self._tombstones.cover(keys.digests, provenance.set_out)
         if origins is not None:
-            barred |= self._tombstones.cover(keys.digests, self._clock())
             # The origin may describe another write of the same key. These bytes would then get the
             # wrong writer, and escape a clear of their own.
             barred |= (origins["born"] > 0) & (origins["checksum"] != checksums)
@@ -188,9 +200,14 @@ class Visibility:
 
     def clears_since(self, provenance: Provenance) -> list[Selection]:
         """The clears that have run at any time since a put's blocks set out."""
-        set_out = provenance.began - (0 if provenance.origins is None else TOMBSTONE_S)
+        set_out = provenance.set_out
         ended = takewhile(lambda clear: clear[0] >= set_out, reversed(self._ended_clears))
         return self._running_clears + [selection for _, selection in ended]
+
+    def erased_since(self, time: float) -> bool:
+        """Whether there may have been any delete or clear."""
+        cleared_at = self._ended_clears[-1][0] if self._ended_clears else -math.inf
+        return time <= max(self._tombstones.latest, cleared_at, self._remembers_from)
 
     def begin_clear(self, selection: Selection) -> None:
         self._running_clears.append(selection)
@@ -198,6 +215,8 @@ class Visibility:
     def end_clear(self, selection: Selection) -> None:
         """Its last block has left the index."""
         self._running_clears.remove(selection)
+        if len(self._ended_clears) == _MAX_CLEARS:
+            self._remembers_from = self._ended_clears[0][0]
         self._ended_clears.append((self._clock(), selection))
 
     def note_deletes(self, digests: Digests) -> None:

@@ -323,6 +323,10 @@ class Store:
     def short_of_headroom(self) -> bool:
         return not self._admission.admits_every_put
 
+    def clock(self) -> float:
+        """The clock by which a put says when it set out."""
+        return self._clock()
+
     def standing(self) -> pb.HelloReply:
         return self._cluster.standing()
 

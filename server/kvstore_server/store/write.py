@@ -46,7 +46,7 @@ class Put:
     model: int = 0
     writer: int = 0
     admitted: bool = False  # an offer has let it in; otherwise it is its own offer
-    offered_at: float = 0.0  # when that was, by this node's clock
+    offered_at: float = 0.0  # no later than it was sent, by this node's clock; 0 if not known
     continuing: bool = False  # it grows a conversation whose end is on another node
     origins: Origins | None = None  # set if the blocks are copies from another node
     verify: bool = False  # the node is to compute the checksums, and check any that are sent
@@ -60,6 +60,7 @@ class PutResult:
     retry_s: float = 0.0  # if set, the others are not admitted; ask again after this time
     mode: Mode | None = None  # set if their model's mode is the reason
     before_parent: bool = False  # the block that the first one follows is not here (yet)
+    overtaken: bool = False  # some were refused, and there was an erasure after `offered_at`
 
 
 class Writer:
@@ -107,7 +108,10 @@ class Writer:
         provenance = Provenance(put.writer, began, put.origins)
         stored = await self._store(put, provenance, now + put.timeout_s, receive, caller)
         first = self._index.find_one(put.keys[0]) if len(stored) else 0
-        return PutResult(stored, before_parent=self._index.lacks_parent(first))
+        overtaken = (
+            put.origins is None and self._visibility.erased_since(began) and not stored.all()
+        )
+        return PutResult(stored, before_parent=self._index.lacks_parent(first), overtaken=overtaken)
 
     def _offer_itself(self, put: Put) -> PutResult | None:
         """The answer to a put that came with no offer, if it can be given without the bytes."""

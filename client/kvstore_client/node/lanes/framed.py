@@ -134,8 +134,7 @@ class FramedConnection:
             self._send_put(request, count, send, deadline)
             reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
         except BaseException:
-            # After an ordinary close, TCP goes on trying to deliver the put. It could then arrive
-            # after a later delete, and bring the blocks back.
+            # After an ordinary close, TCP would go on trying to deliver a put that was given up.
             with contextlib.suppress(OSError):
                 self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_UNSENT)
             raise
