@@ -20,6 +20,7 @@ Digests = NDArray[np.uint64]  # keys without their lineage: a row of two halves 
 Fingerprints = NDArray[np.uint64]  # digests folded to 64 bits; see `keys.fingerprints`
 Hashes = NDArray[np.uint64]  # of blocks' bytes
 Checksums = NDArray[np.uint64]  # hashes bound to their keys; see `checksums.bind`
+Births = NDArray[np.integer[Any]]  # when blocks were first stored, in seconds since 1970
 Lineage = NDArray[np.void]  # records of `keys.LINEAGE`
 Origins = NDArray[np.void]  # records of `protocol.ORIGIN`
 

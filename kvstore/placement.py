@@ -3,6 +3,8 @@
 Each node draws a number u in (0, 1] for each route, and nodes rank by log(u) / weight, highest
 first. A node comes first in proportion to its weight, and its coming or going leaves the order of
 the others as it was. So a block's previous owner is simply the next in rank.
+
+Copies go to different hosts: a node is passed over while its host has one already.
 """
 
 from collections.abc import Mapping
@@ -15,29 +17,47 @@ from kvstore.arrays import run_starts
 
 Routes = NDArray[np.uint32]  # the `route` field of a lineage
 Rankings = NDArray[np.intp]  # a row for each route: its nodes, best first, as indexes into `ids`
+Hosts = NDArray[np.intp]  # numbers that are equal for nodes on one host
 
 _SCORES_AT_ONCE = 1 << 17  # so that they stay in the CPU's cache
 
 
 class Placement:
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        """Takes each node's id and weight, in any order."""
+    def __init__(self, weights: Mapping[str, float], hosts: Mapping[str, str] = {}) -> None:
+        """Takes each node's weight and host by its id. A node with no host shares none."""
         self.ids = sorted(weights)
         seeds = np.array([xxh3_64_intdigest(name.encode()) for name in self.ids], np.uint64)
         self._factors = seeds.astype(np.uint32) | np.uint32(1)
         self._offsets = (seeds >> np.uint64(32)).astype(np.uint32)
         self._scales = np.array([1 / weights[name] for name in self.ids], np.float32)
+        names = [hosts.get(name) or f"node {name}" for name in self.ids]
+        _, numbers, sizes = np.unique(names, return_inverse=True, return_counts=True)
+        self._host_sizes = sorted(sizes.tolist(), reverse=True)
+        # With one host, or one node on each, the ranking is already as good as any.
+        self.hosts: Hosts | None = numbers if 1 < len(sizes) < len(self.ids) else None
 
-    def rank(self, routes: Routes, count: int) -> Rankings:
-        """For each route, its first `count` nodes (or all there are), as indexes into `ids`."""
-        count = min(count, len(self.ids))
+    def rank(self, routes: Routes, count: int, replicas: int = 1) -> Rankings:
+        """For each route, its first `count` nodes (or all there are), as indexes into `ids`.
+
+        The first `replicas` are on different hosts, if there are enough. Where one of those may
+        come from further down the ranking, the rows are longer, so that it pushes no node out.
+        """
+        count = depth = min(count, len(self.ids))
+        if replicas > 1 and self.hosts is not None:
+            enough = sum(self._host_sizes[: replicas - 1]) + 1  # nodes, to meet so many hosts
+            depth = min(max(count, enough), len(self.ids))
+            count = min(count + replicas - 1, depth)
         if not (count and len(routes)):
             return np.empty((len(routes), count), np.intp)
         # Consecutive blocks mostly share a route, so rank each run of them once.
         starts = run_starts(routes[1:] == routes[:-1])
         distinct, step = routes.take(starts), max(_SCORES_AT_ONCE // len(self.ids), 1)
-        ranks = [self._rank(distinct[at : at + step], count) for at in range(0, len(starts), step)]
-        return np.concatenate(ranks).repeat(np.diff(starts, append=len(routes)), axis=0)
+        ranks = np.concatenate(
+            [self._rank(distinct[at : at + step], depth) for at in range(0, len(starts), step)]
+        )
+        if replicas > 1 and self.hosts is not None:
+            ranks = hosts_apart(ranks, self.hosts[ranks], replicas)[:, :count]
+        return ranks.repeat(np.diff(starts, append=len(routes)), axis=0)
 
     def _rank(self, routes: Routes, count: int) -> Rankings:
         # A route is already a hash, so a multiply and an add give each node a draw of its own.
@@ -54,3 +74,17 @@ class Placement:
             ranks[:, column] = best = scores.argmax(axis=1)
             scores[rows, best] = -np.inf
         return ranks
+
+
+def hosts_apart(choices: Rankings, hosts: Hosts, count: int) -> Rankings:
+    """Moves to the front of each row its first choice on each host, for up to `count` hosts.
+
+    `hosts` has the host of each choice. The other choices keep their order.
+    """
+    rows = np.arange(len(choices))
+    behind, on_new_host = np.ones((2, *choices.shape), bool)
+    for _ in range(min(count, choices.shape[1])):
+        first = on_new_host.argmax(axis=1)  # 0, which is in front already, if no host is left
+        behind[rows, first] = False
+        on_new_host &= hosts != hosts[rows, first, None]
+    return np.take_along_axis(choices, behind.argsort(axis=1, kind="stable"), axis=1)

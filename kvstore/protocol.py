@@ -29,6 +29,7 @@ SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
 CHECKSUM = np.dtype("<u8")
 MASK = np.dtype(bool)
+BIRTH = np.dtype("<u4")  # when a block was first stored, in seconds since 1970
 # What a copy keeps of the original: its checksum, who wrote it, and when (in seconds since 1970).
 ORIGIN = np.dtype([("checksum", "<u8"), ("writer", "<u4"), ("born", "<u4")])
 

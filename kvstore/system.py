@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from kvstore import memory
 
@@ -28,6 +29,11 @@ def why_no_node() -> str:
 def _seal_memory() -> None:
     with open(memory.create("trial", 0)) as file:
         memory.forbid_new_writers(file.fileno())
+
+
+def boot_id() -> str:
+    """The same for all of a host's processes, in whatever container, until it boots again."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def usable_cores() -> int:

@@ -18,6 +18,9 @@ def target_option(description: str) -> Any:
 
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Target = Annotated[str | None, target_option("The store. Default: a throwaway local node.")]
+Patience = Annotated[
+    float, Option(min=0, metavar="SECONDS", help="Give up if no block is taken for this long.")
+]
 Scratch = Annotated[
     Path,
     Option(

@@ -63,6 +63,7 @@ class _ByModel(dict[str, Tally]):
 tallies = {method: _ByModel() for method in ("match", "get", "put")}
 # Zeros from the start, or Prometheus would not see the first one as an increase.
 problems = defaultdict(int, dict.fromkeys(_PROBLEMS, 0))
+repairs = {"short": 0, "repaired": 0}  # blocks; see routing/read_repair.py
 _due = 0.0
 
 
@@ -118,6 +119,13 @@ def note(kind: str, amount: int) -> None:
         _hand_over()
 
 
+def count_repair(short: int, repaired: int) -> None:
+    repairs["short"] += short
+    repairs["repaired"] += repaired
+    if monotonic() >= _due:
+        _hand_over()
+
+
 def _hand_over() -> None:
     global _due
     _due = monotonic() + _HAND_OVER_EVERY_S
@@ -140,7 +148,8 @@ def _start_afresh() -> None:
     """What a forked child inherits is its parent's to report."""
     global _due
     _due = 0.0
-    problems.update(dict.fromkeys(problems, 0))
+    for counts in problems, repairs:
+        counts.update(dict.fromkeys(counts, 0))
     for known in tallies.values():
         known.clear()
 

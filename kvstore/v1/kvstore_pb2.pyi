@@ -31,7 +31,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class HelloReply(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     DATA_HOST_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +71,7 @@ class HelloReply(_message.Message):
     draining: bool
     data_host: str
     clock: float
+    host_id: str
     modes: bytes
     ram_only: bool
     synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -77,7 +79,7 @@ class HelloReply(_message.Message):
     record_digest: bytes
     owed: _containers.ScalarMap[str, bytes]
     unconfirmed: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -138,7 +140,7 @@ class MaskReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "continuing", "model", "offered_at", "writer", "origins", "names", "data")
+    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "continuing", "model", "offered_at", "writer", "origins", "names", "born", "data")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +154,7 @@ class PutRequest(_message.Message):
     WRITER_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    BORN_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
@@ -166,8 +169,9 @@ class PutRequest(_message.Message):
     writer: str
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
+    born: bytes
     data: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., born: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
     __slots__ = ("mask", "before_parent", "retry_ms", "mode", "clock", "overtaken")
@@ -300,7 +304,7 @@ class LocateRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +312,7 @@ class LocateReply(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     SHORT_OF_HEADROOM_FIELD_NUMBER: _ClassVar[int]
+    BORN_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
@@ -315,7 +320,8 @@ class LocateReply(_message.Message):
     names: _containers.RepeatedScalarFieldContainer[str]
     clock: float
     short_of_headroom: bool
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ...) -> None: ...
+    born: bytes
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor",)

@@ -10,12 +10,12 @@ import ipaddress
 import os
 import socket
 import struct
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
 from kvstore.errors import ProtocolError
+from kvstore.system import boot_id
 
 HEADER = struct.Struct("<2sHI")
 MAGIC = b"KV"
@@ -32,8 +32,6 @@ RING_SLOT_BYTES = 2 << 20
 # The one signal of the ring and of shared reads. Its meaning follows from whose turn it is: "this
 # slot is full", "this slot is free again", or "I have copied that part".
 DONE = b"."
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def frame(code: int, message: Message) -> bytes:
@@ -95,4 +93,4 @@ def place_of(name: str) -> str:
     A client uses the `shm` lane only if it gets the same answer as the node did.
     """
     stat = os.stat("/proc/self/ns/net" if name.startswith("@") else name)
-    return f"{_BOOT_ID.read_text().strip()}:{stat.st_dev}:{stat.st_ino}"
+    return f"{boot_id()}:{stat.st_dev}:{stat.st_ino}"

@@ -18,6 +18,7 @@ from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
 from kvstore.protocol import (
+    BIRTH,
     ERASURE_ID_BYTES,
     MASK,
     MAX_BLOCK_BYTES,
@@ -125,6 +126,7 @@ class Api:
             offered_at=request.offered_at,
             continuing=request.continuing,
             origins=origins,
+            born=unpack("born", request.born, BIRTH, len(digests)) if request.born else None,
             verify=verify,
         )
 
@@ -183,6 +185,8 @@ class Api:
         if request.offered:
             ours = found.stored | unpack("offered", request.offered, MASK, len(digests))
             reply.clock = store.offer_if_open(digests[ours], store.tag(request.model))
+            if 1 in reply.mask:
+                reply.born = found.born.tobytes()
         if request.origins:
             origins, names = store.origins(digests)
             reply.origins = origins.tobytes()

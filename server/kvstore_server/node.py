@@ -9,7 +9,7 @@ import secrets
 import signal
 import time
 
-from kvstore import protocol
+from kvstore import protocol, system
 from kvstore.protocol import join_address, split_address
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
@@ -94,6 +94,7 @@ class Node:
             shm_socket=shm_name,
             shm_place=framing.place_of(shm_name),
             data_host=data_host,
+            host_id=settings.host_id or system.boot_id(),
         )
         self._stores: dict[str, Store] = {}  # by tenant, while they are open
         self._health, self._lanes = Health(), lane_stats.for_each_lane()

@@ -124,6 +124,12 @@ class Settings(BaseSettings):
         "Places blocks in a cluster. Default: the one on the drives.",
         pattern=f"^{NODE_ID}$",
     )
+    host_id: str | None = _flag(
+        None,
+        "NAME",
+        "Copies of a block go to nodes that differ in this. Default: the kernel's boot id.",
+        pattern=f"^{NODE_ID}$",
+    )
     advertise: Annotated[str, AfterValidator(_host_or_address)] | None = _flag(
         None, "HOST[:PORT]", "Where clients should reach this node, if not --listen."
     )

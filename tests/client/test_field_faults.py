@@ -10,7 +10,7 @@ import psutil
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
-from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
+from tests.client.cluster.nodes import copies, holders, scattered, sees, start_nodes, target
 from tests.nodes import frozen
 
 
@@ -24,13 +24,14 @@ def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start
     assert figures(client)["client"] == {}, "an ordinary miss is no problem"
 
 
-def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
+def test_a_node_that_returns_gets_only_the_missing_copies_of_what_is_read():
     with contextlib.ExitStack() as stack:
         nodes = start_nodes(stack, [[f"--node-id={name}"] for name in "abc"])
         client = stack.enter_context(Client(target(nodes), replicas=2))
         sees(client, nodes)
         keys, blocks = scattered(300, "return"), contents(300, KIB)
         assert client.put(keys[:150], blocks[:150]).all()
+        (lost,) = holders(nodes[:1], keys)
         nodes[0].kill()
         sees(client, nodes[1:])
         assert client.put(keys[150:], blocks[150:]).all()
@@ -41,21 +42,24 @@ def test_a_node_that_returns_sets_off_no_copies_and_no_wasted_reads():
             sums = [sum(node[name] for node in stats) for name in names]
             return np.array([*sums, sum(node["client"].get("timeouts", 0) for node in stats)])
 
-        def cost_of_reading():
-            before = totals()
-            for start in range(0, 300, 30):
+        def read():
+            for start in range(90, 300, 30):
                 prompt = slice(start, start + 30)
                 assert client.match(keys[prompt]) == 30
                 assert holds(client, keys[prompt], blocks[prompt]).all()
-            return totals() - before
 
-        stored_before = totals()[0]
+        before, wanted = totals(), lost & (np.arange(300) >= 90)
         nodes[0].start()
         sees(client, nodes)
-        stored, read_bytes, misses, timeouts = cost_of_reading()
+        read()
+        eventually(lambda: (copies(nodes, keys[90:]) == 2).all())
+        read()
+        # What was put while it was away has two copies, and what nobody reads is left as it is.
+        assert (holders(nodes[:1], keys) == wanted).all()
+        stored, read_bytes, misses, timeouts = totals() - before
+        assert (stored, misses, timeouts) == (wanted.sum(), 0, 0)
         # No read is sent to the empty node first. A busy host may make the client hedge a few.
-        assert (stored, misses, timeouts) == (0, 0, 0) and read_bytes < 2 * blocks.size
-        assert totals()[0] == stored_before and not holders(nodes[:1], keys).any()
+        assert read_bytes < 2 * 2 * blocks[90:].size
 
 
 def test_the_threads_that_a_frozen_node_tied_up_end_afterwards(start_node, connect):

@@ -33,6 +33,30 @@ def test_a_node_that_leaves_changes_nothing_among_the_others(weights):
     assert ranking(weights) == [[name for name in row if name != gone] for row in before]
 
 
+def test_the_vector_in_the_docs_with_hosts():
+    placement = Placement({"a": 1, "b": 1, "c": 2, "d": 4}, {"c": "one", "d": "one"})
+    (row,) = placement.rank(np.array([1_000_000_007], np.uint32), 5, replicas=2)
+    assert [placement.ids[n] for n in row] == ["c", "a", "d", "b"]
+
+
+@given(st.lists(st.sampled_from("xxxxyz"), min_size=1, max_size=14), st.integers(1, 4))
+def test_owners_are_on_different_hosts_and_push_no_candidate_out(hosts, replicas):
+    hosts = {f"node-{n}": host for n, host in enumerate(hosts)}
+    weights = dict.fromkeys(hosts, 1)
+    placement = Placement(weights, hosts)
+    rows = placement.rank(ROUTES[:200], replicas + 3, replicas).tolist()
+    for row, plain in zip(rows, ranking(weights), strict=True):
+        firsts = {}
+        for name in plain:
+            firsts.setdefault(hosts[name], name)
+        owners = list(firsts.values())[:replicas]
+        names = [placement.ids[n] for n in row]
+        assert names == [*owners, *(name for name in plain if name not in owners)][: len(row)]
+        assert set(plain[: replicas + 3]) <= set(names)
+        if replicas == 1 or len(firsts) == 1:
+            assert names == plain[: replicas + 3]
+
+
 def test_load_follows_weight():
     weights = np.arange(1, 9)
     placement = Placement({f"node-{n}": weight << 40 for n, weight in enumerate(weights.tolist())})

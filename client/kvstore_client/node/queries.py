@@ -9,10 +9,10 @@ import numpy as np
 from google.protobuf.message import Message
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Array, Checksums, Digests, Mask, Origins, Sizes, leading
+from kvstore.arrays import Array, Births, Checksums, Digests, Mask, Origins, Sizes, leading
 from kvstore.keys import DIGEST, LINEAGE
 from kvstore.names import SEEN
-from kvstore.protocol import CHECKSUM, MASK, MAX_KEYS, ORIGIN, SIZE, Method, unpack
+from kvstore.protocol import BIRTH, CHECKSUM, MASK, MAX_KEYS, ORIGIN, SIZE, Method, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.lanes import Connection
@@ -63,6 +63,7 @@ class Located(NamedTuple):
     origins: Origins
     clock: float  # set if the node took the request as an offer
     short_of_headroom: bool
+    born: Births | None  # set for an offer of which the node holds some
 
 
 class Estimated(NamedTuple):
@@ -113,6 +114,7 @@ def locate(
             _joined(replies, "origins", ORIGIN, count) if origins else np.empty(0, ORIGIN),
             min((reply.clock for reply in replies), default=0.0),
             any(reply.short_of_headroom for reply in replies),
+            _births(replies) if any(reply.born for reply in replies) else None,
         )
 
     return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)
@@ -122,6 +124,14 @@ def continuing(digests: Digests) -> Query[pb.LocateReply]:
     """Says that the first key ends a conversation, so that the node admits a put of the others."""
     keys = digests[: 1 + protocol.MAX_CONTINUING_KEYS].tobytes()
     return single(protocol.LOCATE, pb.LocateRequest(keys=keys, continuing=True))
+
+
+def _births(replies: list[pb.LocateReply]) -> Births:
+    """A reply leaves them out if the node holds none of its keys."""
+    raw = [
+        (each.born or bytes(len(each.mask) * BIRTH.itemsize), len(each.mask)) for each in replies
+    ]
+    return np.concatenate([unpack("born", born, BIRTH, count) for born, count in raw])
 
 
 def estimate(digests: Digests) -> Query[Estimated]:

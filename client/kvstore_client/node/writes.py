@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore import Keys, checksums, protocol
-from kvstore.arrays import Mask, Origins, Positions, total
+from kvstore.arrays import Births, Mask, Origins, Positions, total
 from kvstore.names import SEEN
 from kvstore.protocol import MASK, MAX_COPIED_NAMES, unpack
 from kvstore.v1 import kvstore_pb2 as pb
@@ -42,13 +42,15 @@ def put(
     *,
     continuing: bool = False,
     origins: Origins | None = None,
+    born: Births | None = None,
     offered: Offered | None = None,
 ) -> Written:
     """`continuing` says that the blocks grow a stored conversation, which a busy node still admits.
 
-    With `origins`, they are copies that have just been read from another node.
+    With `origins`, they are copies that have just been read from another node. `born` has the
+    time of each block that another node holds already, whose age this one is to keep, or else 0.
     """
-    write = _Write(node, keys, source, deadline, continuing, origins)
+    write = _Write(node, keys, source, deadline, continuing, origins, born)
     for part in parts_of(keys):
         rows = np.arange(part.start, part.stop)
         if offered:
@@ -69,10 +71,11 @@ class _Write:
         deadline: Deadline,
         continuing: bool,
         origins: Origins | None,
+        born: Births | None,
     ) -> None:
         self.stored, self.sent = np.zeros((2, len(keys)), bool)
         self._node, self._keys, self._source, self._deadline = node, keys, source, deadline
-        self._continuing, self._origins = continuing, origins
+        self._continuing, self._origins, self._born = continuing, origins, born
         self._began = 0.0  # when the first request was sent, by our clock
         self._answered_at = 0.0  # when the node first answered, by its own
 
@@ -218,9 +221,10 @@ class _Write:
             self._node.changes.note_put(hello)
 
     def _provenance(self, keys: Keys, rows: Positions) -> dict[str, Any]:
-        """The fields of a put that say who computed its blocks."""
+        """The fields of a put that say who computed its blocks, and when."""
         if self._origins is None:
-            return {"writer": self._node.dialer.writer or default_writer()}
+            born = b"" if self._born is None else self._born[rows].tobytes()
+            return {"writer": self._node.dialer.writer or default_writer(), "born": born}
         origins = self._origins[rows]
         tags = np.union1d(origins["writer"], keys.lineage["model"])[:MAX_COPIED_NAMES]
         return {"copy": True, "origins": origins.tobytes(), "names": map(SEEN.label, tags.tolist())}

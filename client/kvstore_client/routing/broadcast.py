@@ -37,9 +37,12 @@ class Answers:
 
 
 @contextlib.contextmanager
-def open_membership(target: str, dialer: Dialer) -> Iterator[Membership]:
+def open_membership(
+    target: str, dialer: Dialer, *, always_probe: bool = False
+) -> Iterator[Membership]:
     """Raises ConnectionError if the target cannot say which nodes there are."""
-    with contextlib.closing(Membership(targets.parse(target), dialer, Changes())) as membership:
+    membership = Membership(targets.parse(target), dialer, Changes(), always_probe=always_probe)
+    with contextlib.closing(membership):
         membership.topology(Deadline(2 * _HELLO_S))
         if not membership.nodes:
             raise ConnectionError(f"cannot list the nodes of {target}: {membership.problem}")

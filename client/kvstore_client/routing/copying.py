@@ -16,9 +16,12 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing.jobs import Job
+from kvstore_client.routing.lookup import Lookup, Purpose, count_each
 from kvstore_client.routing.member import Member
+from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
 
+BATCH_BYTES = 8 << 20  # for one `restore`
 _BLOCKS_AT_ONCE = 4  # their sizes are not known, and may be 256 MiB
 _LONGEST_S = 30.0
 _PAUSE_S = 1.0  # after a copy has failed
@@ -42,6 +45,46 @@ def copy(keys: Keys, holder: RemoteNode, put: PutCopies) -> Mask:
         source = as_blocks(present, len(present), writable=False)
         stored[read] = put(keys[read], source, located.origins[read], deadline)
     return stored
+
+
+class Census:
+    """The copies of some blocks on all their candidates. One on a node that drains does not count.
+
+    A candidate that has not answered may have a copy. Such a block is not `known`, and gets no
+    receivers.
+    """
+
+    def __init__(self, topology: Topology, keys: Keys, replicas: int, deadline: Deadline) -> None:
+        self.lookup = lookup = Lookup(topology, keys, replicas, deadline, Purpose.EVERY_COPY)
+        lookup.wait(lookup.width)
+        self._copies = copies = lookup.held & lookup.writable
+        self.known: Mask = count_each(lookup.replied) == lookup.width
+        self.receivers: Mask = np.zeros_like(copies)  # the cells that should get a copy
+        self.receivers.put(lookup.cells_to_put(copies), True)
+        self.receivers &= ~copies & self.known[:, None]
+
+    @property
+    def restorable(self) -> Mask:
+        """The blocks that some node should get a copy of."""
+        return count_each(self.receivers) > 0
+
+    @property
+    def short(self) -> Mask:
+        """The blocks that are not known to have enough copies, on enough hosts."""
+        return self.restorable | (count_each(self._copies) < self.lookup.replicas)
+
+
+def restore(keys: Keys, holder: RemoteNode, topology: Topology, replicas: int) -> Mask:
+    """Copies the holder's blocks to the nodes that should have them. True where all of those do."""
+
+    def put(some: Keys, blocks: Batch, origins: Origins, deadline: Deadline) -> Mask:
+        census = Census(topology, some, replicas, deadline)
+        by_node = census.lookup.rows_by_node(np.flatnonzero(census.receivers))
+        copies = write(by_node, some, blocks, deadline, origins=origins).copies
+        restored: Mask = census.known & (copies == count_each(census.receivers))
+        return restored
+
+    return copy(keys, holder, put)
 
 
 class BackgroundCopier:

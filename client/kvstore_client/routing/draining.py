@@ -1,127 +1,137 @@
-"""Hands a node's blocks over to those that will own them without it."""
+"""Hands a node's blocks over to those that will own them without it, and takes it out.
+
+The node keeps its blocks throughout, and serves reads until it has left.
+"""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from time import monotonic
 
-import numpy as np
-
-from kvstore import Keys, protocol
-from kvstore.arrays import Mask, Origins, Positions, Sizes, batches, total
+from kvstore import cluster, protocol
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.buffers.staging import Batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.remote import RemoteNode
-from kvstore_client.routing.copying import copy
-from kvstore_client.routing.lookup import Lookup, Purpose
 from kvstore_client.routing.member import PROBE_EVERY_S
-from kvstore_client.routing.router import Router
+from kvstore_client.routing.membership import Membership
+from kvstore_client.routing.reconcile import leave_hints
+from kvstore_client.routing.sweep import (
+    CALL_S,
+    HIDDEN,
+    Progress,
+    ShortOfCopiesError,
+    Sweep,
+    ask,
+    wait_until,
+)
 from kvstore_client.routing.topology import Topology
-from kvstore_client.routing.writing import write
 
-_CALL_S = 10.0
 _NOTICE_S = 3 * PROBE_EVERY_S  # for every client to stop putting here
-_BATCH_BYTES = 8 << 20
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 
 
-@dataclass
-class Progress:
-    blocks: int = 0  # that have been dealt with: copied, found elsewhere, or gone meanwhile
-    copied_blocks: int = 0
-    copied_bytes: int = 0
-    retries: int = 0
+def undo(node: RemoteNode) -> bool:
+    """Has the node take puts again. Returns whether it had left, and so starts again empty."""
+    _set_draining(node, False)
+    reply = ask(node, queries.sync(pb.SyncRequest()))  # at which such a node drops its blocks
+    return cluster.has_left(reply.record, reply.hello)
 
 
-def set_draining(node: RemoteNode, draining: bool) -> pb.HelloReply:
+class Drain(Sweep):
+    """Call `copy`, and then `leave`. Either raises ShortOfCopiesError if it cannot finish."""
+
+    def __init__(
+        self, membership: Membership, node: RemoteNode, replicas: int | None, patience_s: float
+    ) -> None:
+        super().__init__(membership, replicas, patience_s)
+        self._node = node
+        self._began = pb.HelloReply()  # what it said as the drain began
+        self._receivers: set[bytes] = set()  # the runs of the nodes whose copies have counted
+        self._fewest_receivers = cluster.MAX_MEMBERS
+
+    def copy(self, report: Callable[[Progress], object] = lambda _: None) -> Progress:
+        self.membership.topology_for_writing(Deadline(CALL_S))
+        self._began = _set_draining(self._node, True)
+        if cluster.has_left(self.membership.record, self._hello()):
+            return self.progress  # it hears of no more erasures, so its blocks may be stale
+        time.sleep(_NOTICE_S)
+        wait_until(lambda: not self._takes_puts(Sweep.topology(self)), CALL_S)
+        self._wait_for_nodes()
+        if not wait_until(self._is_up_to_date, min(self._patience_s, CALL_S)):
+            raise ShortOfCopiesError(f"{self._node.address} cannot be drained yet: {HIDDEN}")
+        for keys, sizes in self._batches(self._node):
+            self._restore(self._node, keys, sizes)
+            self.progress.blocks += len(keys)
+            report(self.progress)
+        self._flush()
+        if (others := self._fewest_receivers) < self.replicas:
+            raise ShortOfCopiesError(
+                f"only {others} other node{' was' if others == 1 else 's were'} up, which is too "
+                f"few to keep {self.replicas} of each block"
+            )
+        if self._receivers - _writable_runs(self.topology()):
+            raise ShortOfCopiesError("a node that had some of the copies has gone meanwhile")
+        return self.progress
+
+    def leave(self) -> None:
+        """Takes the node out of the cluster's record."""
+        membership, hello = self.membership, self._hello()
+        entry = cluster.entry_of(membership.record, hello.node_id)
+        if entry is not None and not cluster.has_left(membership.record, hello):
+            for node_id in hello.owed:
+                self._hand_over_hints(node_id)
+            self._flush()
+            left = cluster.amended(entry, left=True, ledger_id=hello.ledger_id)
+            if not membership.amend(pb.ClusterRecord(members=[left]), Deadline(CALL_S)):
+                raise ShortOfCopiesError("no node has recorded that this one leaves")
+        # The target need not list the node, so tell it directly too.
+        ask(self._node, queries.sync(pb.SyncRequest(record=membership.record)))
+        queries.flush(deadline := Deadline(CALL_S)).ask(self._node, deadline)
+        self._flush()
+
+    def topology(self) -> Topology:
+        """Also notes which nodes the drain counts on."""
+        if self._takes_puts(topology := super().topology()):
+            raise self._interrupted()
+        self._receivers |= _writable_runs(topology)
+        self._fewest_receivers = min(self._fewest_receivers, topology.writable)
+        return topology
+
+    def _hand_over_hints(self, node_id: str) -> None:
+        """This node may be the only one that knows of erasures that a member has missed."""
+        topology, cursor = self.topology(), 0
+        while True:
+            page = ask(self._node, queries.hints(pb.HintsRequest(node_id=node_id, cursor=cursor)))
+            for hint in page.hints:
+                hint.node_ids.append(node_id)
+            holders = [node for node in topology.nodes[: topology.writable] if node.id != node_id]
+            if not leave_hints(holders, page.hints, Deadline(CALL_S)):
+                raise ShortOfCopiesError(f"no node has taken the erasures that {node_id} missed")
+            if not (cursor := page.cursor):
+                return
+
+    def _hello(self) -> pb.HelloReply:
+        request = pb.HelloRequest(protocol=protocol.VERSION)
+        hello: pb.HelloReply = ask(self._node, queries.single(protocol.HELLO, request))
+        if not hello.draining or hello.run_id != self._began.run_id:
+            raise self._interrupted()
+        return hello
+
+    def _is_up_to_date(self) -> bool:
+        """Otherwise it would pass on too few blocks, or some that were erased."""
+        owed = any(self._began.node_id in node.last_probe.owed for node in self.membership.up)
+        return not (owed or self._hello().unconfirmed)
+
+    def _takes_puts(self, topology: Topology) -> bool:
+        return any(node.id == self._began.node_id for node in topology.nodes[: topology.writable])
+
+    def _interrupted(self) -> ConnectionError:
+        return ConnectionError(f"{self._node.address} has restarted, or no longer drains")
+
+
+def _set_draining(node: RemoteNode, draining: bool) -> pb.HelloReply:
     request = pb.DrainRequest(draining=draining)
-    hello: pb.HelloReply | None = node.call(protocol.DRAIN, request, Deadline(_CALL_S))
-    if hello is None:
-        raise _lost(node)
+    hello: pb.HelloReply = ask(node, queries.single(protocol.DRAIN, request))
     return hello
 
 
-class Drain:
-    """Blocks go as ordinary puts, a batch at a time, and again if refused. So the receivers set
-    the rate. The node keeps its blocks, and serves reads until it is stopped.
-    """
-
-    def __init__(self, router: Router, node: RemoteNode, patience_s: float) -> None:
-        self.progress = Progress()
-        self._router, self._node, self._patience_s = router, node, patience_s
-
-    def run(self, report: Callable[[Progress], object] = lambda _: None) -> Progress:
-        """Raises ConnectionError if the node goes, and TimeoutError if no other takes a batch."""
-        self._node_id = set_draining(self._node, True).node_id
-        time.sleep(_NOTICE_S)
-        deadline = Deadline(_CALL_S)
-        while (
-            self._takes_puts(self._router.membership.topology(deadline))
-            and deadline.remaining_s > 0
-        ):
-            time.sleep(_FIRST_PAUSE_S)
-        cursor = 0
-        while True:
-            if (page := queries.scan(cursor).ask(self._node, Deadline(_CALL_S))) is None:
-                raise _lost(self._node)
-            keys, sizes, cursor = page
-            order = np.lexsort((keys.lineage["depth"], keys.lineage["route"]))  # chains, in order
-            for batch in batches(sizes[order], _BATCH_BYTES):
-                self._hand_over(keys[order[batch]], sizes[order[batch]])
-                self.progress.blocks += batch.stop - batch.start
-                report(self.progress)
-            if not cursor:
-                return self.progress
-
-    def _hand_over(self, keys: Keys, sizes: Sizes) -> None:
-        gives_up_at, pause_s = monotonic() + self._patience_s, _FIRST_PAUSE_S
-        while len(rows := self._lacking(keys)):
-            keys, sizes = keys[rows], sizes[rows]
-            stored = copy(keys, self._node, self._put)
-            self.progress.copied_blocks += int(stored.sum())
-            self.progress.copied_bytes += total(sizes[stored])
-            if stored.all():
-                return
-            if stored.any():
-                gives_up_at, pause_s = monotonic() + self._patience_s, _FIRST_PAUSE_S
-            if monotonic() >= gives_up_at:
-                raise TimeoutError(f"no other node has taken a block for {self._patience_s:g} s")
-            keys, sizes = keys[~stored], sizes[~stored]
-            self.progress.retries += 1
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-
-    def _lacking(self, keys: Keys) -> Positions:
-        """The rows that are still here, and have too few copies elsewhere."""
-        here = queries.mask(protocol.CONTAINS, keys.digests).ask(self._node, Deadline(_CALL_S))
-        if here is None:
-            raise _lost(self._node)
-        lookup, held = self._look_up(keys, Deadline(_CALL_S))
-        return np.flatnonzero(here & (held.sum(axis=1) < _copies_wanted(lookup)))
-
-    def _put(self, keys: Keys, blocks: Batch, origins: Origins, deadline: Deadline) -> Mask:
-        lookup, held = self._look_up(keys, deadline)
-        by_node = lookup.rows_by_node(lookup.cells_to_put(held))
-        written = write(by_node, keys, blocks, deadline, origins=origins)
-        return written.copies >= _copies_wanted(lookup)
-
-    def _look_up(self, keys: Keys, deadline: Deadline) -> tuple[Lookup, Mask]:
-        """A copy on a node that drains does not count."""
-        lookup = self._router.look_up(keys, deadline, Purpose.EVERY_COPY)
-        if self._takes_puts(lookup.topology):
-            raise ConnectionError(f"{self._node.address} has restarted, or no longer drains")
-        lookup.wait(lookup.width)
-        return lookup, lookup.held & lookup.writable
-
-    def _takes_puts(self, topology: Topology) -> bool:
-        return any(node.id == self._node_id for node in topology.nodes[: topology.writable])
-
-
-def _copies_wanted(lookup: Lookup) -> int:
-    return max(min(lookup.replicas, lookup.topology.writable), 1)
-
-
-def _lost(node: RemoteNode) -> ConnectionError:
-    return ConnectionError(f"no node answers at {node.address} ({node.last_problem})")
+def _writable_runs(topology: Topology) -> set[bytes]:
+    return {node.last_probe.run_id for node in topology.nodes[: topology.writable]}

@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Mask, Positions
-from kvstore.protocol import CHECKSUM, ORIGIN
+from kvstore.arrays import Births, Mask, Positions
+from kvstore.placement import hosts_apart
+from kvstore.protocol import BIRTH, CHECKSUM, ORIGIN
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.queries import Located, Query
@@ -71,6 +72,7 @@ class Lookup:
         self._conversation_ends = np.zeros(shape, bool)
         self._short_of_headroom = False  # some node is
         self._offer_clocks: dict[Member, float] = {}
+        self._born: Births | None = None  # for each cell, once a put has found some block held
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
         self._pending: list[tuple[Job[Any], Cells]] = []
@@ -153,9 +155,20 @@ class Lookup:
         return self._best(rows, held.take(rows, axis=0), preferences, 1)
 
     def cells_to_put(self, held: Mask) -> Cells:
-        """`replicas` cells for each row. Those that are `held` come first, needing no bytes."""
+        """`replicas` cells for each row, on different hosts as far as can be.
+
+        Those that are `held` come first, needing no bytes.
+        """
         preferences = self._preferences - held * np.int32(len(self.topology.nodes))
         return self._best(np.arange(len(held)), held | self.writable, preferences, self.replicas)
+
+    def births(self) -> Births | None:
+        """For a put: when each held block was first stored, or else 0. None if none is held."""
+        if self._born is None:
+            return None
+        # Less one, an unsigned 0 is the largest. So this is the earliest time that is not 0.
+        earliest: Births = (self._born - np.uint32(1)).min(axis=1) + np.uint32(1)
+        return earliest
 
     def cells_by_node(self, cells: Cells) -> Iterator[tuple[Member, Cells]]:
         numbers = self.candidates.take(cells)
@@ -188,7 +201,13 @@ class Lookup:
         if not allowed.size:
             return rows[:0]
         ranks = np.where(allowed, preferences, _NEVER)
-        columns = ranks.argsort()[:, :count] if count > 1 else ranks.argmin(1, keepdims=True)
+        columns = ranks.argsort() if count > 1 else ranks.argmin(1, keepdims=True)
+        if count > 1 and self.topology.hosts is not None:
+            nodes = np.take_along_axis(self.candidates[rows], columns, axis=1)
+            # A cell that is not allowed must stay behind, so give it the first one's host.
+            nodes = np.where(np.take_along_axis(allowed, columns, axis=1), nodes, nodes[:, :1])
+            columns = hosts_apart(columns, self.topology.hosts[nodes], count)
+        columns = columns[:, :count]
         taken = allowed.take(self._cells(np.arange(len(rows)), columns))
         return self._cells(rows, columns).compress(taken)
 
@@ -227,6 +246,10 @@ class Lookup:
             self._short_of_headroom |= answer.short_of_headroom
             if answer.clock:
                 self._offer_clocks[node] = answer.clock
+            if answer.born is not None:
+                if self._born is None:
+                    self._born = np.zeros(self.held.shape, BIRTH)
+                self._born.put(cells, answer.born * answer.held)
             if self._purpose is Purpose.COPY:
                 self.checksums.ravel()[cells] = answer.checksums
                 self.origins.ravel()[cells] = answer.origins

@@ -51,7 +51,10 @@ class Membership:
         changes: Changes,
         replicas: int = 1,
         near: str | None = None,
+        *,
+        always_probe: bool = False,
     ) -> None:
+        """With `always_probe`, a target of one address is followed like any other."""
         self.nodes: list[Member] = []  # one for each address, up or not
         self.up: list[Member] = []  # one for each node
         self.near: Member | None = None
@@ -72,7 +75,7 @@ class Membership:
         self._lock = threading.Condition()
         self._closed, self._news = threading.Event(), threading.Event()
         addresses = discovery.addresses if isinstance(discovery, targets.AddressList) else ()
-        self._alone = len(addresses) == 1 and not near
+        self._alone = len(addresses) == 1 and not (near or always_probe)
         if self._alone:  # there is nothing to follow, to probe or to reconcile
             self.nodes = self.up = [Member(address, dialer, changes) for address in addresses]
             self._topology = Topology(self.nodes)
@@ -120,6 +123,20 @@ class Membership:
         if node.up and node is not self.near and node not in self.up:
             return not any(twin.id == node.id for twin in self.up)
         return not ((state := self._up_to_date.get(node)) and state.arrivals == node.arrivals)
+
+    def catching_up(self) -> list[Member]:
+        """The nodes that are not down, but whose blocks no call can see yet."""
+        in_use = self._topology.nodes
+        return [
+            node
+            for node in self.nodes
+            if not cluster.has_left(self.record, node.last_probe)
+            and (
+                node.last_probe.unconfirmed or node not in in_use
+                if node in self.up
+                else self.is_arriving(node)
+            )
+        ]
 
     def start(self) -> None:
         with self._lock:

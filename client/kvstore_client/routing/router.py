@@ -29,6 +29,7 @@ from kvstore_client.routing.member import Member
 from kvstore_client.routing.membership import UNLISTED, Membership
 from kvstore_client.routing.near import NearCopies
 from kvstore_client.routing.popularity import Popularity
+from kvstore_client.routing.read_repair import ReadRepair
 from kvstore_client.routing.reading import HedgedRead, ReadTimes
 from kvstore_client.routing.reconcile import leave_deletes
 from kvstore_client.routing.sinks import BufferSink, ListSink, Sink
@@ -49,10 +50,12 @@ class Router:
         self.membership = self._new_membership()
         self._popularity, self._read_times = Popularity(), ReadTimes()
         self._copier = BackgroundCopier()
+        self._read_repair = ReadRepair(self.membership, replicas)
         self.membership.start()
         _routers.add(self)
 
     def close(self) -> None:
+        self._read_repair.close()
         try:
             self._report_matches(Deadline(_REPORT_S))
         finally:
@@ -220,7 +223,10 @@ class Router:
         lookup.shuffle(self._popularity.note_put(keys, ~found))
         cells = lookup.cells_to_put(lookup.held)
         by_node, offers = lookup.rows_by_node(cells), lookup.offers(cells)
-        copies, sent = write(by_node, keys, source, deadline, continuing=continuing, offers=offers)
+        born = lookup.births()
+        copies, sent = write(
+            by_node, keys, source, deadline, continuing=continuing, offers=offers, born=born
+        )
         return writes.Written(copies > 0, sent), any(node.down for node in by_node)
 
     def _read(self, topology: Topology, keys: Keys, sink: Sink, deadline: Deadline) -> None:
@@ -237,6 +243,7 @@ class Router:
         hot = rows[self._popularity.note_read(digests, owners, topology.weights, monotonic())]
         lookup.shuffle(hot)
         HedgedRead(lookup, sink, self._read_times, deadline).run(rows, near_rows)
+        self._read_repair.note_read(lookup, sink)
         if near:
             near.fill(sink, self._copier)
         if len(hot) and self._copier.idle:
@@ -257,6 +264,7 @@ class Router:
             node.abandon()
         self._changes.after_fork()
         was_closed, self.membership = self.membership.closed, self._new_membership()
+        self._read_repair = ReadRepair(self.membership, self._replicas)
         if was_closed:
             self.close()
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvstore import Keys
-from kvstore.arrays import Mask, Positions
+from kvstore.arrays import Mask, Positions, Sizes
 from kvstore_client.buffers.host import as_blocks
 from kvstore_client.buffers.staging import Batch, Subset, as_source
 from kvstore_client.buffers.transfer import copy_from, move_and_hash
@@ -27,6 +27,9 @@ class Sink(Protocol):
 
     def bytes_of(self, rows: Positions) -> int:
         """As far as is known."""
+
+    def sizes_of(self, rows: Positions) -> Sizes:
+        """Of hits."""
 
     def source(self, rows: Positions) -> Batch | None:
         """These hits as the blocks of a put, unless they are on a GPU."""
@@ -50,6 +53,9 @@ class BufferSink:
 
     def bytes_of(self, rows: Positions) -> int:
         return int(self._out.sizes[rows].sum())
+
+    def sizes_of(self, rows: Positions) -> Sizes:
+        return self._out.sizes[rows]
 
     def source(self, rows: Positions) -> Batch | None:
         whole = as_source(self._out)
@@ -78,6 +84,9 @@ class ListSink:
 
     def bytes_of(self, rows: Positions) -> int:
         return sum(len(self.found[row] or b"") for row in rows.tolist())
+
+    def sizes_of(self, rows: Positions) -> Sizes:
+        return np.array([len(self.found[row]) for row in rows.tolist()])
 
     def source(self, rows: Positions) -> Batch | None:
         return as_blocks([self.found[row] for row in rows.tolist()], len(rows), writable=False)

@@ -23,18 +23,24 @@ class Topology:
         probes = {node: node.last_probe for node in nodes}
         writable = {probe.node_id: node for node, probe in probes.items() if not probe.draining}
         weights = {node: max(probe.weight, 1) for node, probe in probes.items()}
-        self._placement = Placement({name: weights[node] for name, node in writable.items()})
+        self._placement = Placement(
+            {name: weights[node] for name, node in writable.items()},
+            {name: probes[node].host_id for name, node in writable.items()},
+        )
         self.writable = len(writable)
         self.nodes = [writable[name] for name in self._placement.ids]
         self.nodes += (node for node, probe in probes.items() if probe.draining)
         self.near = near
+        self.hosts = self._placement.hosts  # by node; None if hosts make no difference
+        if self.hosts is not None:  # each node that drains counts as a host of its own
+            self.hosts = np.append(self.hosts, np.arange(self.writable, len(self.nodes)))
         self.weights = np.array([weights[node] for node in self.nodes], float)
         # With one node there is nothing to choose, so calls go to it without a lookup.
         self.only = self.nodes[0] if len(self.nodes) == self.writable == 1 and not near else None
 
     def candidates(self, keys: Keys, replicas: int) -> NodeNumbers:
         """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
-        ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS)
+        ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS, replicas)
         if self.writable == len(self.nodes):
             return ranked
         draining = np.arange(self.writable, len(self.nodes))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore import Keys
-from kvstore.arrays import Mask, Origins, Positions, total
+from kvstore.arrays import Births, Mask, Origins, Positions, total
 from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import writes
@@ -28,6 +28,7 @@ def write(
     deadline: Deadline,
     *,
     origins: Origins | None = None,
+    born: Births | None = None,
     continuing: bool = False,
     offers: Mapping[Member, writes.Offered] = {},
 ) -> Replicated:
@@ -41,6 +42,7 @@ def write(
             Subset(source, rows),
             deadline,
             origins=None if origins is None else origins[rows],
+            born=None if born is None else born[rows],
             continuing=continuing,
             offered=offers.get(node),
         )

@@ -33,8 +33,8 @@ existingSecret: ""
 # Before a pod stops, it hands its blocks to the others for up to this long. 0 turns that off.
 drain:
   seconds: 300
-  # The copies that engines keep: their `replicas`.
-  copies: 1
+  # The copies to keep on the others. 0 stands for the number that the cluster has recorded.
+  copies: 0
 
 # Any other flag of kvstore-server, such as `max-age: 7d`.
 settings: {}

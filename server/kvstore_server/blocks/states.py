@@ -46,12 +46,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from kvstore.arrays import Checksums, Mask, Offsets, Positions, Sizes, total
+from kvstore.arrays import Births, Checksums, Mask, Offsets, Positions, Sizes, total
 from kvstore.keys import Keys
 from kvstore_server.eviction import Policy
 from kvstore_server.index import (
     OFFSET_BITS,
-    Births,
     Index,
     Locations,
     RecordNumbers,

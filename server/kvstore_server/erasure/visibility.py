@@ -14,14 +14,14 @@ from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Checksums, Digests, Fingerprints, Mask, Origins, Positions, among
+from kvstore.arrays import Births, Checksums, Digests, Fingerprints, Mask, Origins, Positions, among
 from kvstore.keys import Keys, fingerprints
 from kvstore.names import UNKNOWN
 from kvstore.protocol import COPY_S
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.index import Births, Index, Rows, Slots, Tags
+from kvstore_server.index import Index, Rows, Slots, Tags
 from kvstore_server.waiting import Clock
 
 # For this long after a delete or a clear, a copy from another node may predate it. That covers the
@@ -64,6 +64,7 @@ class Provenance:
     writer: int
     began: float  # when the put was sent, or else when it reached this node
     origins: Origins | None  # set if they are copies from another node
+    born: Births | None = None  # not 0 for a block that another node holds too
 
     @property
     def set_out(self) -> float:
@@ -168,12 +169,13 @@ class Visibility:
     def writers_and_births(
         self, provenance: Provenance, which: Positions | slice = slice(None)
     ) -> tuple[Tags | int, Births | int]:
-        """Of these blocks of a put. New blocks share theirs, and each copy keeps its original's."""
+        """Of these blocks of a put. A copy keeps its original's, and no block gets younger."""
         now = int(self._wall_clock())
-        if (origins := provenance.origins) is None:
-            return provenance.writer, now
-        born = origins["born"][which]
-        return origins["writer"][which], np.where(born > 0, np.minimum(born, now), now)
+        origins = provenance.origins
+        writers = provenance.writer if origins is None else origins["writer"][which]
+        if (born := provenance.born if origins is None else origins["born"]) is None:
+            return writers, now
+        return writers, np.where(born[which] > 0, np.minimum(born[which], now), now)
 
     def barred(self, keys: Keys, checksums: Checksums, provenance: Provenance) -> Mask:
         """Which blocks of a put may not be added."""

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvstore.arrays import Digests, Mask, Offsets, total
+from kvstore.arrays import Births, Digests, Mask, Offsets, total
 from kvstore.keys import Keys, fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_server import eviction
@@ -14,7 +14,7 @@ from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import Records
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
-from kvstore_server.index import Births, RecordNumbers, Slots
+from kvstore_server.index import RecordNumbers, Slots
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvstore.arrays import Mask, Offsets, Positions, Sizes
+from kvstore.arrays import Births, Mask, Offsets, Positions, Sizes
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.format.layout import Records, Seals
-from kvstore_server.index import OFFSET_BITS, Births, RecordNumbers, Rows, Slots
+from kvstore_server.index import OFFSET_BITS, RecordNumbers, Rows, Slots
 from kvstore_server.space import footprints
 from kvstore_server.waiting import Clock
 

@@ -2,7 +2,6 @@
 
 from kvstore_server.index.arrays import (
     OFFSET_BITS,
-    Births,
     Locations,
     Ranks,
     RecordNumbers,
@@ -15,7 +14,6 @@ from kvstore_server.index.columns import BYTES_PER_BLOCK, Index
 __all__ = [
     "BYTES_PER_BLOCK",
     "OFFSET_BITS",
-    "Births",
     "Index",
     "Locations",
     "Ranks",

@@ -9,7 +9,6 @@ Slots = NDArray[np.signedinteger[Any]]  # rows of the index; 0 stands for a miss
 Rows = Slots | slice  # some slots, or a range of them in a scan of the index
 Ranks = NDArray[np.floating[Any]]  # given by the eviction policy; the lowest leaves first
 Tags = NDArray[np.uint32]  # names of models, salts or writers, hashed; see `kvstore.names`
-Births = NDArray[np.integer[Any]]  # when blocks were first stored, in seconds since 1970
 Locations = NDArray[np.signedinteger[Any]]  # on flash: a drive's number above an offset
 RecordNumbers = NDArray[np.signedinteger[Any]]  # places in one drive's index file
 

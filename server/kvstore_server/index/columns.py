@@ -23,10 +23,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Sizes
+from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes
 from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
 from kvstore.protocol import ORIGIN
-from kvstore_server.index.arrays import Births, Ranks, Rows, Slots, Tags
+from kvstore_server.index.arrays import Ranks, Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
 from kvstore_server.index.sources import MAX_SOURCES, Sources
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Sizes, leading, total
+from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes, leading, total
 from kvstore.keys import DIGEST, Keys
 from kvstore.modes import Mode
 from kvstore.names import OTHER, Names, is_name
@@ -48,6 +48,7 @@ class Whereabouts(NamedTuple):
     stored: Mask
     checksums: Checksums
     ends_conversation: Mask
+    born: Births
 
 
 class Store:
@@ -68,7 +69,6 @@ class Store:
         """Make it on the loop, once the drives are recovered. Follow it with `stop`."""
         arena = allocator.arena
         self.arena_fd = arena.fd
-        self.capacity_bytes = max(arena.size, sum(drive.size for drive in flash.drives))
         self.max_block_bytes = min(arena.size, MAX_BLOCK_BYTES)
         self.put_bytes = min(arena.size // 8, 64 << 20, admission.quota.step_bytes)  # the best size
 
@@ -170,7 +170,9 @@ class Store:
             use = self._use if share else self._match
             use(digests[ours], slots[ours], model, spare[ours])
         ends = self._admission.conversation_ends.are_ends(slots)
-        return Whereabouts(stored, self._index.checksum.take(slots), ends)
+        return Whereabouts(
+            stored, self._index.checksum.take(slots), ends, self._index.born.take(slots)
+        )
 
     def origins(self, digests: Digests) -> tuple[Origins, list[str]]:
         """What a copy of each block must keep, and the labels of their models and writers."""
@@ -313,6 +315,12 @@ class Store:
         return await self._cluster.apply(hints, self._clock() + timeout_s)
 
     # What the Store says of itself.
+
+    @property
+    def capacity_bytes(self) -> int:
+        """Its weight in a cluster: the drives that work, or the RAM if that is more."""
+        flash_bytes = sum(drive.size for drive in self._flash.drives if not drive.fault)
+        return max(self._allocator.arena.size, flash_bytes)
 
     @property
     def starved(self) -> bool:

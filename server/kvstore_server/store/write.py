@@ -12,7 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvstore import ProtocolError
-from kvstore.arrays import Checksums, Digests, Lineage, Mask, Origins, Positions, Sizes, total
+from kvstore.arrays import (
+    Births,
+    Checksums,
+    Digests,
+    Lineage,
+    Mask,
+    Origins,
+    Positions,
+    Sizes,
+    total,
+)
 from kvstore.keys import Keys, first_of_each
 from kvstore.modes import Mode
 from kvstore.views import Views
@@ -49,6 +59,7 @@ class Put:
     offered_at: float = 0.0  # no later than it was sent, by this node's clock; 0 if not known
     continuing: bool = False  # it grows a conversation whose end is on another node
     origins: Origins | None = None  # set if the blocks are copies from another node
+    born: Births | None = None  # not 0 for a block that another node holds, whose age it keeps
     verify: bool = False  # the node is to compute the checksums, and check any that are sent
 
 
@@ -105,7 +116,7 @@ class Writer:
         if not put.admitted and (result := self._offer_itself(put)):
             return result
         began = put.offered_at if 0 < put.offered_at < now else now
-        provenance = Provenance(put.writer, began, put.origins)
+        provenance = Provenance(put.writer, began, put.origins, put.born)
         stored = await self._store(put, provenance, now + put.timeout_s, receive, caller)
         first = self._index.find_one(put.keys[0]) if len(stored) else 0
         overtaken = (

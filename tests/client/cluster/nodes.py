@@ -1,5 +1,6 @@
 """Clusters of real nodes, and a real etcd."""
 
+import contextlib
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,10 @@ import pytest
 
 from kvstore import Namespace
 from kvstore_client import Client
+from kvstore_client.deadline import Deadline
+from kvstore_client.node import queries
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
 from tests.blocks import eventually
 from tests.nodes import ForkedNode
 
@@ -39,6 +44,21 @@ def holders(nodes, keys):
             return client.contains(keys)
 
     return np.array([ask(node) for node in nodes])
+
+
+def copies(nodes, keys):
+    return holders(nodes, keys).sum(axis=0)
+
+
+def origins(nodes, keys):
+    """For each key, the set of its copies' checksums, writers and ages."""
+    found = [set() for _ in keys]
+    for node in nodes:
+        with contextlib.closing(RemoteNode(node.address, Dialer())) as remote:
+            located = queries.locate(keys.digests, origins=True).ask(remote, Deadline(20))
+        for row in located.held.nonzero()[0]:
+            found[row].add(located.origins.item(row))
+    return found
 
 
 def up(client):

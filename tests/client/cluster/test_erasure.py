@@ -8,26 +8,18 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_cli.erasure import erase
-from kvstore_client.deadline import Deadline
-from kvstore_client.node import queries
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import draining
-from kvstore_client.routing.broadcast import broadcast
-from kvstore_client.routing.router import Router
+from kvstore_client.routing.broadcast import broadcast, open_membership
 from tests.blocks import KIB, chain, contents, eventually, holds
-from tests.client.cluster.nodes import holders, start_nodes, target
+from tests.client.cluster.nodes import holders, origins, start_nodes, target
 
 
 @pytest.fixture(scope="module")
 def pair():
     with contextlib.ExitStack() as stack:
         yield start_nodes(stack, [[], []])
-
-
-def origins(node, keys):
-    with contextlib.closing(RemoteNode(node.address, Dialer())) as remote:
-        return queries.locate(keys.digests, origins=True).ask(remote, Deadline(20)).origins.tolist()
 
 
 def set_mode(nodes, model, mode):
@@ -42,7 +34,7 @@ def test_a_near_copy_keeps_its_writer_and_age(pair, join, connect):
     time.sleep(1)
     reader = join([home], near=near, writer="reader")
     eventually(lambda: holds(reader, keys, blocks).all() and holders([near], keys).all())
-    assert origins(near, keys) == origins(home, keys)
+    assert origins([near], keys) == origins([home], keys)
     assert erase(near.address, writers=["second"])["sources"][0]["writer"] == "second"
     assert holders([near], keys).tolist() == [[1, 1, 0, 0]]
 
@@ -66,9 +58,9 @@ def test_a_drain_keeps_origins_and_a_clear_reaches_both_copies(pair, stack, conn
     (leaving,), keys = start_nodes(stack, [[]]), Namespace("drained", "uint8", 1).keys(range(8))
     connect(leaving, writer="faulty").put(keys, contents(8, KIB))
     set_mode(nodes := [leaving, pair[0]], "drained", "read-only")
-    stack.callback((router := Router(target(nodes), Dialer(), 1)).close)
+    membership = stack.enter_context(open_membership(target(nodes), Dialer()))
     stack.callback((source := RemoteNode(leaving.address, Dialer())).close)
-    assert draining.Drain(router, source, 20).run().copied_blocks == 8
-    assert origins(pair[0], keys) == origins(leaving, keys)
+    assert draining.Drain(membership, source, 1, 20).copy().copied_blocks == 8
+    assert origins(pair[:1], keys) == origins([leaving], keys)
     assert erase(target(nodes), writers=["faulty"])["blocks"] == 16
     assert not holders(nodes, keys).any()

@@ -19,7 +19,8 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import copying, draining
-from kvstore_client.routing.router import Router
+from kvstore_client.routing.broadcast import open_membership
+from kvstore_client.routing.sweep import ShortOfCopiesError
 from kvstore_client.threads import ThreadPool
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
@@ -177,21 +178,21 @@ def test_a_drain_waits_for_a_receiver_that_refuses(stack, join, connect, alone, 
     connect(leaving).put(keys, blocks)
     (pinner := connect(full)).put(pinned, blocks)
     pinner.pin(pinned, 60)
-    stack.callback((router := Router(target(nodes), Dialer(), 1)).close)
+    client, membership = join(nodes), stack.enter_context(open_membership(target(nodes), Dialer()))
     monkeypatch.setattr(draining, "_NOTICE_S", 0)
 
-    with pytest.raises(TimeoutError, match="no other node has taken a block"):
-        draining.Drain(router, alone(leaving), 0).run()
-    assert holds(join(nodes), keys, blocks).all()
+    with pytest.raises(ShortOfCopiesError, match="no other node has taken a block"):
+        draining.Drain(membership, alone(leaving), 1, 0).copy()
+    assert holds(client, keys, blocks).all()
 
     def unpin():
         eventually(lambda: drain.progress.retries)
-        router.delete(keys[:1], Deadline(20))
+        client.delete(keys[:1])
         pinner.pin(pinned, 0)
 
-    drain = draining.Drain(router, alone(leaving), 20)
+    drain = draining.Drain(membership, alone(leaving), 1, 20)
     threading.Thread(target=unpin).start()
-    assert drain.run().copied_blocks == 7
+    assert drain.copy().copied_blocks == 7
     assert holds(connect(full), keys, blocks).tolist() == [False] + [True] * 7
 
 

@@ -115,8 +115,10 @@ spec:
                   - kvstore
                   - drain
                   - 127.0.0.1:7400
-                  - --replicas={{ int .Values.drain.copies }}
-                  # Short, for when no other node is left to take them.
+                  {{- with .Values.drain.copies }}
+                  - --replicas={{ int . }}
+                  {{- end }}
+                  # Short, for when no other node will take them.
                   - --patience=15
           {{- end }}
           volumeMounts:
