@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, system
-from kvstore.arrays import Array, total
+from kvstore.arrays import Array, Mask, total
 from kvstore.latency import Latency
 
 _MOST_MODELS = 256
@@ -63,7 +63,7 @@ class _ByModel(dict[str, Tally]):
 tallies = {method: _ByModel() for method in ("match", "get", "put")}
 # Zeros from the start, or Prometheus would not see the first one as an increase.
 problems = defaultdict(int, dict.fromkeys(_PROBLEMS, 0))
-repairs = {"short": 0, "repaired": 0}  # blocks; see routing/read_repair.py
+short_blocks = {"repaired": 0, "left": 0}  # that reads found short of copies, by outcome
 _due = 0.0
 
 
@@ -119,9 +119,10 @@ def note(kind: str, amount: int) -> None:
         _hand_over()
 
 
-def count_repair(short: int, repaired: int) -> None:
-    repairs["short"] += short
-    repairs["repaired"] += repaired
+def count_short(repaired: Mask) -> None:
+    count = int(repaired.sum())
+    short_blocks["repaired"] += count
+    short_blocks["left"] += len(repaired) - count
     if monotonic() >= _due:
         _hand_over()
 
@@ -148,7 +149,7 @@ def _start_afresh() -> None:
     """What a forked child inherits is its parent's to report."""
     global _due
     _due = 0.0
-    for counts in problems, repairs:
+    for counts in problems, short_blocks:
         counts.update(dict.fromkeys(counts, 0))
     for known in tallies.values():
         known.clear()

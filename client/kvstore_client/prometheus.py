@@ -39,10 +39,7 @@ class Exporter(Collector):
         self._misses = _counter("misses", "The other blocks that calls named.")
         self._bytes = _counter("bytes", "Bytes of the blocks read or stored.")
         self._problems = _counter("problems", "Causes of misses.", ("kind",))
-        self._repairs = {
-            "short": _counter("short_blocks", "Blocks that reads found short of copies.", ()),
-            "repaired": _counter("repaired_blocks", "Those whose copies were then restored.", ()),
-        }
+        self._short = _counter("short_blocks", "Found short of copies by reads.", ("outcome",))
         self._calls = Histogram(
             "kvstore_client_call_seconds",
             "How long the caller waited.",
@@ -66,8 +63,8 @@ class Exporter(Collector):
             try:
                 for kind, count in metrics.problems.copy().items():
                     self._raise(self._problems.labels(kind), count)
-                for name, counter in self._repairs.items():
-                    self._raise(counter, metrics.repairs[name])
+                for outcome, count in metrics.short_blocks.items():
+                    self._raise(self._short.labels(outcome), count)
                 for method, model, tally in metrics.settled():
                     self._publish(tally, method, model)
             except OSError as error:
@@ -92,14 +89,7 @@ class Exporter(Collector):
             self._published[counter] = value
 
     def _all(self) -> tuple[Counter | Histogram, ...]:
-        return (
-            self._hits,
-            self._misses,
-            self._bytes,
-            self._problems,
-            *self._repairs.values(),
-            self._calls,
-        )
+        return self._hits, self._misses, self._bytes, self._problems, self._short, self._calls
 
     def _start_afresh(self) -> None:
         self._create()

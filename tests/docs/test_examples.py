@@ -50,8 +50,8 @@ GIVEN = {
     ("cluster", "--etcd"): f"""
         etcd --heartbeat-interval 20 --election-timeout 200 2>etcd.log &
         kvstore secrets secrets
-        {_MEMBER} 10.0.1.11:7400 --etcd etcd1:2379 --cluster chat""",
-    ("cluster", "kvstore drain"): "export KVSTORE_TOKEN_FILE=secrets/admin.token",
+        {_MEMBER} 10.0.1.11:7400 --etcd etcd1:2379 --cluster chat
+        {_MEMBER} 10.0.1.11:7401 --etcd etcd1:2379 --cluster chat""",
     ("cluster", "near="): f"""
         export KVSTORE_TOKEN_FILE=secrets/default.token
         {_MEMBER} 127.0.0.1:7400""",

@@ -1,7 +1,7 @@
 """Read repair: restores, in the background, the copies that reads find missing.
 
 A read asks only a block's owners. So a block that one of them lacks is merely a *suspect*, since
-its other copy may be on a fallback. The worker counts each suspect's copies on all of its candidates.
+its other copy may be on a fallback. The worker counts its copies on all of its candidates.
 """
 
 import threading
@@ -16,6 +16,7 @@ from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.routing.copying import BATCH_BYTES, Census, restore
 from kvstore_client.routing.lookup import Lookup
+from kvstore_client.routing.member import Member
 from kvstore_client.routing.membership import Membership
 from kvstore_client.routing.sinks import Sink
 from kvstore_client.routing.topology import Topology
@@ -37,7 +38,7 @@ class ReadRepair:
         self._queued_blocks = 0
         # The fingerprints of suspects that are queued, or were found to have all their copies.
         self._seen: set[int] = set()
-        self._seen_under: Topology | None = None
+        self._seen_among: list[tuple[Member, int, bool]] = []  # the nodes, as they then were
         self._seen_until = 0.0
         self._catching_up_since: float | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -68,9 +69,10 @@ class ReadRepair:
 
     def _forget_if_stale(self, topology: Topology) -> None:
         lapsed = monotonic() >= self._seen_until or len(self._seen) >= _MOST_REMEMBERED
-        if lapsed or topology is not self._seen_under:
+        nodes = [(node, node.arrivals, node.last_probe.draining) for node in topology.nodes]
+        if lapsed or nodes != self._seen_among:
             self._seen.clear()
-            self._seen_under, self._seen_until = topology, monotonic() + _REMEMBER_S
+            self._seen_among, self._seen_until = nodes, monotonic() + _REMEMBER_S
 
     def _take_queue(self) -> list[tuple[Keys, Sizes]]:
         queue, self._queue, self._queued_blocks = self._queue, [], 0
@@ -111,7 +113,7 @@ class ReadRepair:
         cells = census.lookup.cells_to_read(census.restorable.nonzero()[0])
         for holder, rows in census.lookup.rows_by_node(cells).items():
             whole[rows] = restore(keys[rows], holder, topology, self._replicas)
-            metrics.count_repair(len(rows), int(whole[rows].sum()))
+            metrics.count_short(whole[rows])
         return whole
 
     def _pause(self) -> None:

@@ -53,10 +53,9 @@ def empty(node):
     node.start()
 
 
-def counted():
+def counted(outcome):
     assert prometheus.exporter
-    names = (f"kvstore_client_{name}_blocks_total" for name in ("short", "repaired"))
-    return np.array([REGISTRY.get_sample_value(name) or 0 for name in names])
+    return REGISTRY.get_sample_value("kvstore_client_short_blocks_total", {"outcome": outcome})
 
 
 def test_an_engines_reads_restore_what_an_emptied_node_lost(three, join):
@@ -71,7 +70,7 @@ def test_an_engines_reads_restore_what_an_emptied_node_lost(three, join):
         sees(engine, three)
         for prompt in prompts:
             use(prompt)
-    before, (lost,), metrics = origins(three, keys), holders(three[:1], keys), counted()
+    before, (lost,), repaired = origins(three, keys), holders(three[:1], keys), counted("repaired")
     empty(three[0])
     time.sleep(1)  # ages are in whole seconds
 
@@ -80,7 +79,7 @@ def test_an_engines_reads_restore_what_an_emptied_node_lost(three, join):
         use(prompt)
     eventually(lambda: (copies(three, keys) == 2).all())
     assert origins(three, keys) == before
-    eventually(lambda: (counted() - metrics == lost.sum()).all())
+    eventually(lambda: counted("repaired") - repaired == lost.sum())
     three[1].kill()
     assert all(holds(engine, prompt, BLOCKS[:6]).all() for prompt in prompts)
 
@@ -97,7 +96,6 @@ def test_reads_of_a_healthy_cluster_set_off_no_work(four, join, censuses, replic
 def test_copies_on_fallbacks_are_counted_once_and_stay(four, join, censuses):
     fill(four[:2])
     client = join(four, replicas=2)
-    time.sleep(0.7)  # for the probes to find the new record
     eventually(lambda: holds(client, KEYS, BLOCKS).all() and censuses)
     for _ in range(5):
         assert holds(client, KEYS, BLOCKS).all()
@@ -141,9 +139,10 @@ def test_a_node_without_headroom_is_sent_no_copies(stack, join):
     client = join(nodes, replicas=2, lane="tcp")
     assert client.put(scattered(32, "flood"), contents(32, 256 * KIB)).all()
     eventually(lambda: busy()["admission"]["state"] == "closed")
-    for _ in range(20):
+    left = counted("left")
+    for _ in range(5):
         assert holds(client, KEYS, BLOCKS).all()
-    eventually(lambda: busy()["refused_blocks"])
+    eventually(lambda: counted("left") == left + 60)
     time.sleep(0.3)
     assert busy()["refused_blocks"] == 60 and not holders(nodes[1:], KEYS).any()
 
@@ -154,7 +153,7 @@ def test_a_copy_that_a_put_makes_up_expires_with_the_original(stack, join):
     assert client.put(KEYS[old], BLOCKS[old]).all()
     expiry = time.monotonic() + 5
     with frozen(nodes[0]):
-        time.sleep(2)
+        time.sleep(2.5)
         assert client.put(KEYS, contents(60, KIB, seed=1)).all()  # engines' bytes may differ
         assert (copies(nodes[1:], KEYS) == 2).all()
     time.sleep(expiry - time.monotonic())
