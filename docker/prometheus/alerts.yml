@@ -45,6 +45,47 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps turning clients away: {{ $labels.reason }}."
 
+  - name: kvstore-cluster
+    rules:
+      - alert: KvstoreMemberDown
+        # The nodes name the members, so this holds when service discovery has dropped one.
+        expr: >-
+          max by (job, node_id, address) (kvstore_member_info)
+          unless on (job, node_id) kvstore_node_info
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The member {{ $labels.node_id }}, last at {{ $labels.address }}, is not serving."
+      - alert: KvstoreDuplicateNodeId
+        expr: count by (job, node_id) (max by (job, node_id, instance) (kvstore_node_info)) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes have the id {{ $labels.node_id }}, and clients use only one."
+      - alert: KvstoreTooFewHosts
+        # For each node: its cluster's copies, against the hosts of the members that are serving.
+        expr: >-
+          max by (job, tenant) (kvstore_replicas > on (job, instance, tenant)
+            count by (job, instance, tenant) (count by (job, instance, tenant, host_id) (
+              kvstore_member_info * on (job, node_id) group_left (host_id)
+              topk by (job, node_id) (1, kvstore_node_info))))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "There are too few hosts to keep {{ $value }} copies of a block apart."
+      - alert: KvstoreBlocksHidden
+        expr: sum without (tenant) (kvstore_unconfirmed_blocks) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has hidden its blocks since it restarted."
+      - alert: KvstoreErasuresPending
+        expr: max by (job, node_id, address) (kvstore_member_missed_erasures) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} may still have the bytes of blocks that were erased."
+
   - name: kvstore-drives
     rules:
       - alert: KvstoreDriveFailed

@@ -530,7 +530,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster", "host_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -565,6 +565,7 @@ class StatsReply(_message.Message):
     EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MAX_AGE_S_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_s: float
     blocks: int
@@ -599,7 +600,8 @@ class StatsReply(_message.Message):
     expired_blocks: int
     max_age_s: float
     cluster: ClusterStats
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ...) -> None: ...
+    host_id: str
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStats(_message.Message):
     __slots__ = ("members", "replicas", "unconfirmed_blocks")

@@ -239,7 +239,6 @@ class Api:
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
         reply = self._store.stats()
         reply.version, reply.tenant = self._version, self._tenant
-        reply.node_id, reply.draining = self._node.node_id, self._node.draining
         return reply
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:

@@ -113,6 +113,11 @@ def test_a_mistaken_value_is_refused(value):
     assert result.returncode and re.split("[.=]", value)[0] in result.stderr
 
 
+def test_a_drain_keeps_the_recorded_copies_unless_told_otherwise():
+    assert "--replicas" not in helm("template").stdout
+    assert "--replicas=2" in helm("template", values=["drain.copies=2"]).stdout
+
+
 def test_a_statefulset_hands_its_blocks_on_when_a_pod_stops(image, network, engine):
     values = "drives.count=2", "drives.encrypt=true", "settings.max-blocks=10000000"
     release = Release(image, network, *values)

@@ -28,6 +28,7 @@ NOT_RUN = {
     ("operations", "grafana cat"): "needs Docker",
     ("operations", "compose cp"): "needs Docker",
     ("operations", "helm install"): "needs Kubernetes",
+    ("operations", "kubectl exec"): "needs Kubernetes",
     ("operations", "useradd"): "changes the host",
     ("sglang", "launch_server"): "needs the engine",
     ("transformers", "pip install"): "installs the engine",

@@ -319,3 +319,108 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "a:1", kind: timeouts}
             exp_annotations: {summary: "The engine at a:1 keeps missing through timeouts."}
+
+  - name: "KvstoreMemberDown: b is no longer scraped at all, while c was drained"
+    interval: 1m
+    input_series:
+      - series: kvstore_node_info{job="kvstore", instance="a:1", tenant="t", node_id="a", host_id="h"}
+        values: 1x40
+      - series: kvstore_node_info{job="kvstore", instance="b:1", tenant="t", node_id="b", host_id="h"}
+        values: 1x15 stale
+      - series: kvstore_node_info{job="kvstore", instance="c:1", tenant="t", node_id="c", host_id="h"}
+        values: 1x2 stale
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="a", address="a:7400"}
+        values: 1x40
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="b", address="b:7400"}
+        values: 1x40
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="c", address="c:7400"}
+        values: 1x2 stale
+    alert_rule_test:
+      - {alertname: KvstoreMemberDown, eval_time: 20m}
+      - alertname: KvstoreMemberDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, node_id: b, address: "b:7400"}
+            exp_annotations: {summary: "The member b, last at b:7400, is not serving."}
+
+  - name: "KvstoreDuplicateNodeId: tenants and a move to a new address are no matter"
+    interval: 1m
+    input_series:
+      - series: kvstore_node_info{job="kvstore", instance="a:1", tenant="t", node_id="a", host_id="h"}
+        values: 1x40
+      - series: kvstore_node_info{job="kvstore", instance="a:1", tenant="u", node_id="a", host_id="h"}
+        values: 1x40
+      - series: kvstore_node_info{job="kvstore", instance="b:1", tenant="t", node_id="b", host_id="h"}
+        values: 1x3 stale
+      - series: kvstore_node_info{job="kvstore", instance="c:1", tenant="t", node_id="b", host_id="h"}
+        values: 1x40
+      - series: kvstore_node_info{job="kvstore", instance="d:1", tenant="t", node_id="a", host_id="h"}
+        values: _x15 1x25
+    alert_rule_test:
+      - {alertname: KvstoreDuplicateNodeId, eval_time: 20m}
+      - alertname: KvstoreDuplicateNodeId
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, node_id: a}
+            exp_annotations: {summary: "2 nodes have the id a, and clients use only one."}
+
+  - name: "KvstoreTooFewHosts: two members share a host once the third has gone; d is another cluster's"
+    interval: 1m
+    input_series:
+      - series: kvstore_replicas{job="kvstore", instance="a:1", tenant="t"}
+        values: 2x90
+      - series: kvstore_node_info{job="kvstore", instance="a:1", tenant="t", node_id="a", host_id="h"}
+        values: 1x90
+      - series: kvstore_node_info{job="kvstore", instance="b:1", tenant="t", node_id="b", host_id="h"}
+        values: 1x90
+      - series: kvstore_node_info{job="kvstore", instance="c:1", tenant="t", node_id="c", host_id="i"}
+        values: 1x40 stale
+      - series: kvstore_node_info{job="kvstore", instance="d:1", tenant="t", node_id="d", host_id="j"}
+        values: 1x90
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="a", address="a:7400"}
+        values: 1x90
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="b", address="b:7400"}
+        values: 1x90
+      - series: kvstore_member_info{job="kvstore", instance="a:1", tenant="t", node_id="c", address="c:7400"}
+        values: 1x90
+    alert_rule_test:
+      - {alertname: KvstoreTooFewHosts, eval_time: 60m}
+      - alertname: KvstoreTooFewHosts
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, tenant: t}
+            exp_annotations: {summary: "There are too few hosts to keep 2 copies of a block apart."}
+
+  - name: "KvstoreBlocksHidden: a node that is soon confirmed is no matter"
+    interval: 1m
+    input_series:
+      - series: kvstore_unconfirmed_blocks{job="kvstore", instance="a:1", tenant="t"}
+        values: 9x30
+      - series: kvstore_unconfirmed_blocks{job="kvstore", instance="a:1", tenant="u"}
+        values: 9x30
+      - series: kvstore_unconfirmed_blocks{job="kvstore", instance="b:1", tenant="t"}
+        values: 9x3 0x27
+    alert_rule_test:
+      - {alertname: KvstoreBlocksHidden, eval_time: 10m}
+      - alertname: KvstoreBlocksHidden
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, instance: "a:1"}
+            exp_annotations: {summary: "a:1 has hidden its blocks since it restarted."}
+
+  - name: "KvstoreErasuresPending: once for each member, however many keep its hints"
+    interval: 1m
+    input_series:
+      - series: kvstore_member_missed_erasures{job="kvstore", instance="a:1", tenant="t", node_id="c", address="c:7400"}
+        values: 2x50
+      - series: kvstore_member_missed_erasures{job="kvstore", instance="b:1", tenant="t", node_id="c", address="c:7400"}
+        values: 2x50
+      - series: kvstore_member_missed_erasures{job="kvstore", instance="a:1", tenant="t", node_id="b", address="b:7400"}
+        values: 1x5 0x45
+    alert_rule_test:
+      - {alertname: KvstoreErasuresPending, eval_time: 20m}
+      - alertname: KvstoreErasuresPending
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, node_id: c, address: "c:7400"}
+            exp_annotations: {summary: "c:7400 may still have the bytes of blocks that were erased."}

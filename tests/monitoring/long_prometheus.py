@@ -34,6 +34,7 @@ QUIET = (
     *("Failed drives", "Blocks leaving", "RAM that cannot be evicted", "Blocks refused"),
     *("Reads waiting for a drive", "Clients turned away", "Models that are off or read-only"),
     *("Drives stalled or failed", "Errors and checksum failures", "Client problems"),
+    *("Blocks hidden since a restart", "Erasures yet to arrive"),
 )
 
 
@@ -85,7 +86,8 @@ class Stack:
         flags = "--ram=8MiB", "--headroom=1", "--drive-write-budget=100GiB", self.port.flag
         drives = (f"--drive={drive}:64MiB" for drive in self.drives)
         self.node = stack.enter_context(LocalNode(*flags, *drives))
-        self.client = stack.enter_context(Client(self.node.address))
+        # By a name, since a target of one address would not make the node a member.
+        self.client = stack.enter_context(Client(f"dns://{self.node.address}"))
         engine, _ = prometheus_client.start_http_server(0, "127.0.0.1")
         stack.callback(engine.shutdown)
         jobs = {"kvstore": self.port.address, "engine": f"127.0.0.1:{engine.server_port}"}

@@ -16,7 +16,7 @@ from kvstore.protocol import DEFAULT_ADDRESS
 from kvstore_cli import options, output, store
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report
-from kvstore_cli.status_views import rates, totals
+from kvstore_cli.status_views import cells, rates, totals
 from kvstore_client.client import Client
 
 _PATIENCE_S = 3.0
@@ -54,9 +54,21 @@ def status(
         if watch:
             return _watch(_looks(clients, nodes, interval), as_json)
     output.emit(nodes, totals.render if full or len(nodes) == 1 else totals.render_cluster, as_json)
-    if down := [address for address, node in nodes.items() if not node["up"]]:
-        raise CommandError(f"no node answers at {', '.join(down)}")
+    if failures := dict.fromkeys(_failures(nodes)):
+        raise CommandError("; ".join(failures))
     return None
+
+
+def _failures(nodes: Report) -> Iterator[str]:
+    if down := [address for address, node in nodes.items() if not node["up"]]:
+        yield (
+            f"no node answers at {', '.join(down)}; start a node that is down, "
+            "or use `kvstore forget` if it is a member that has gone for good"
+        )
+    for name, node in nodes.items():
+        if twin := node.get("same_id_as"):
+            address = cells.address(name, node)
+            yield f"{address} is not used, as it has the id of {twin}; give it its own --node-id"
 
 
 def _wait_for_nodes(client: Client, until: float) -> None:

@@ -23,18 +23,38 @@ def state(word: str) -> Text:
 
 
 def node_state(node: Report) -> Text:
+    if "same_id_as" in node:
+        return state("same id")
     if any(drive["state"] != "ok" for drive in node["drives"]):
         return state("bad drive")
     return state("draining" if node["draining"] else "up")
 
 
 def down(name: str, node: Report) -> Text:
-    return Text.assemble((name, "bold"), "  ", state("down"), f": {show('', node['error'])}")
+    return Text.assemble(
+        (printable(name), "bold"), "  ", state("down"), f": {show('', node['error'])}"
+    )
 
 
 def distinct(nodes: Report) -> list[Report]:
-    """The nodes that are up, each once, although a target may name one by two addresses."""
-    return list({(n["node_id"], n["tenant"]): n for n in nodes.values() if n["up"]}.values())
+    """The nodes that are in use, each once, although a target may name one by two addresses."""
+    return list({(n["node_id"], n["tenant"]): n for n in nodes.values() if in_use(n)}.values())
+
+
+def in_use(node: Report) -> bool:
+    return bool(node["up"]) and "same_id_as" not in node
+
+
+def count_up(nodes: Report) -> str:
+    """It counts nodes, of which each may have several addresses and tenants."""
+    up = {node["node_id"] for node in nodes.values() if in_use(node)}
+    others = {address(name, node) for name, node in nodes.items() if not in_use(node)}
+    return f"{len(up)} of {len(up) + len(others)} up"
+
+
+def address(name: str, node: Report) -> str:
+    """A line of one of several tenants is named ADDRESS/TENANT."""
+    return name.removesuffix(f"/{node['tenant']}") if node["up"] else name
 
 
 def by_model(nodes: Iterable[Report]) -> dict[str, list[Report]]:

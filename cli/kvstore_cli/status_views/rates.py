@@ -7,7 +7,7 @@ from rich.text import Text
 
 from kvstore_cli import output
 from kvstore_cli.output import Report, printable, show_rate
-from kvstore_cli.status_views import cells
+from kvstore_cli.status_views import cells, notes
 from kvstore_cli.status_views.cells import summed
 
 _MODEL_COUNTERS = (
@@ -55,6 +55,7 @@ def render(nodes: Report) -> Iterator[RenderableType]:
     yield from (cells.down(name, node) for name, node in nodes.items() if name not in up)
     if not up:
         return
+    yield from notes.render(nodes)
     distinct = cells.distinct(nodes)
     rows = [[name, *_traffic([node])] for name, node in up.items()]
     total = [["all", *_traffic(distinct)]] if len(up) > 1 else []

@@ -10,7 +10,7 @@ from rich.text import Text
 from kvstore.units import show_size
 from kvstore_cli import output
 from kvstore_cli.output import Report, printable, ratio
-from kvstore_cli.status_views import cells
+from kvstore_cli.status_views import cells, notes
 from kvstore_cli.status_views.cells import label, show, summed
 
 
@@ -20,6 +20,7 @@ def render(nodes: Report) -> Iterator[RenderableType]:
             yield from _render_node(address, dict(node))
         else:
             yield cells.down(address, node)
+    yield from notes.render(nodes)
 
 
 def render_cluster(nodes: Report) -> Iterator[RenderableType]:
@@ -28,11 +29,12 @@ def render_cluster(nodes: Report) -> Iterator[RenderableType]:
         [name, cells.node_state(node), node["lane"], *_summary([node])] for name, node in up.items()
     ]
     distinct = cells.distinct(nodes)
-    rows.append([f"{len(up)} of {len(nodes)} up", "", "", *_summary(distinct)])
+    rows.append([cells.count_up(nodes), "", "", *_summary(distinct)])
     headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
     yield output.table(headers, rows, labels=3, fold_first=True)
     yield from _models(distinct)
     yield from (cells.down(name, node) for name, node in nodes.items() if name not in up)
+    yield from notes.render(nodes)
 
 
 def _summary(nodes: list[Report]) -> list[str]:
@@ -62,7 +64,7 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
 def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     """Pops each figure that has a place of its own, and lists whatever is left at the end."""
     models = list(_models([node]))
-    del node["up"], node["models"]
+    del node["up"], node["models"], node["cluster"], node["host_id"]
     for name in "tenant", "tenants", "max_age_s":
         if not node[name]:
             del node[name]
@@ -107,7 +109,7 @@ def _tiers(node: Report) -> RenderableType:
 def _drives(drives: list[Report]) -> Iterator[RenderableType]:
     columns = "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors"
     rows: list[list[str | Text]] = []
-    notes = []
+    remarks = []
     for drive in map(dict, drives):
         path, state = printable(drive.pop("path")), cells.state(drive.pop("state"))
         rows.append([path, state, *(show(name, drive.pop(name)) for name in columns)])
@@ -115,10 +117,10 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
         if not drive["write_budget_bytes"]:
             del drive["written_today_bytes"]
         if rest := {name: value for name, value in drive.items() if value}:  # such as its fault
-            notes.append(f"{path}\n  {show('', rest)}")
+            remarks.append(f"{path}\n  {show('', rest)}")
     yield output.table(["drive", "state", *map(label, columns)], rows, labels=2, fold_first=True)
-    if notes:
-        yield "\n".join(notes)
+    if remarks:
+        yield "\n".join(remarks)
 
 
 def _admission(admission: Report) -> Iterator[RenderableType]:

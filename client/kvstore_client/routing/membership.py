@@ -116,6 +116,12 @@ class Membership:
             for entry in rest[unknown:]
         }
 
+    def used_instead_of(self, node: Member) -> Member | None:
+        """Another node that has this one's id, and is the one that clients use."""
+        probe = node.last_probe
+        twins = (twin for twin in self.up if twin.last_probe.node_id == probe.node_id)
+        return next((twin for twin in twins if twin.last_probe.run_id != probe.run_id), None)
+
     def is_arriving(self, node: Member) -> bool:
         """Whether it is new or back, and has yet to be probed or to be brought up to date."""
         if self._alone or node.down:

@@ -200,6 +200,8 @@ class Router:
             report[node.address] = _figures(node, answers.get(node))
             if node.up and node not in asked:
                 report[node.address]["error"] = "it is being brought up to date"
+            elif node in answers and (twin := membership.used_instead_of(node)):
+                report[node.address]["same_id_as"] = twin.address
         if membership.near:
             report[membership.near.address]["near"] = True
         for name, entry in membership.unlisted().items():

@@ -31,6 +31,7 @@ drives:
 existingSecret: ""
 
 # Before a pod stops, it hands its blocks to the others for up to this long. 0 turns that off.
+# A node that has handed them all on leaves the cluster, and starts again empty.
 drain:
   seconds: 300
   # The copies to keep on the others. 0 stands for the number that the cluster has recorded.

@@ -47,6 +47,10 @@ _TENANT: list[Row] = [
     ("corrupt_blocks_total", "corrupt_blocks", "Blocks dropped for failing their checksums."),
     ("orphaned_ratio", "orphaned_share", "Share of the bytes held that follow a missing block."),
 ]
+_CLUSTER: list[Row] = [
+    ("replicas", "replicas", "The copies that the cluster keeps of each block; 0 outside one."),
+    ("unconfirmed_blocks", "unconfirmed_blocks", "Blocks hidden since a restart."),
+]
 _ADMISSION: list[Row] = [
     ("headroom", "headroom", "The --headroom setting."),
     ("budget_left_ratio", "budget_left", "Share of capacity / headroom that is not in use."),
@@ -158,6 +162,7 @@ def _add_lane(page: _MetricsPage, labels: Labels, lane: LaneStats) -> None:
 
 def _add_tenant(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> None:
     page.add_rows(_TENANT, labels, stats)
+    _add_cluster(page, labels, stats)
     admission = stats.admission
     page.add_rows(_ADMISSION, labels, admission)
     meaning = "1 for the state of admission."
@@ -175,3 +180,16 @@ def _add_tenant(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> Non
         place = labels | {"drive": drive.path}
         page.add_rows(_DRIVE, place, drive)
         page.add_states("drive_state", "1 for a drive's state.", place, _DRIVE_STATES, drive.state)
+
+
+def _add_cluster(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> None:
+    """A node cannot see whether the others are up. An alert compares these two lists for that."""
+    page.add_rows(_CLUSTER, labels, stats.cluster)
+    own = {"node_id": stats.node_id, "host_id": stats.host_id}
+    page.add("node_info", "Always 1. Who this node is to its cluster.", labels | own, 1)
+    for member in stats.cluster.members:
+        named = labels | {"node_id": member.node_id, "address": member.address}
+        if not member.near:
+            page.add("member_info", "1 for each member that this node has on record.", named, 1)
+        meaning = "Deletes and clears that this node keeps for a member or a near cache."
+        page.add("member_missed_erasures", meaning, named, member.missed_erasures)

@@ -74,7 +74,7 @@ class Store:
 
         self._states, self._index, self._allocator = states, states.index, allocator
         self._flash, self._admission, self._clock = flash, admission, clock
-        self._started = clock()
+        self._node, self._started = identity.node, clock()
         self._counters = Counters()
         self._policy = deferred = DeferredPolicy(policy)
         # Pins may take half of the arena and loans a quarter, which leaves a quarter for all else.
@@ -350,6 +350,8 @@ class Store:
         index, arena = self._index, self._allocator.arena
         drives = [drive.stats() for drive in self._flash.drives]
         return pb.StatsReply(
+            node_id=self._node.node_id,
+            draining=self._node.draining,
             uptime_s=self._clock() - self._started,
             blocks=index.count,
             max_blocks=index.max_blocks,

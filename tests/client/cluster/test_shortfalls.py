@@ -1,0 +1,122 @@
+"""`kvstore status` and the metrics show whatever makes a cluster less than it looks."""
+
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from kvstore import protocol
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_cli.main import build_app
+from kvstore_client import Client
+from kvstore_client.deadline import Deadline
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
+from tests.blocks import contents, eventually
+from tests.client.cluster.nodes import holders, scattered, start_nodes, target
+from tests.scraping import MetricsPort
+
+KEYS = scattered(30, "status")
+
+
+def status(nodes, *flags):
+    result = CliRunner().invoke(build_app(), ["status", "-t", target(nodes), *flags])
+    text = " ".join(result.stdout.split())
+    return SimpleNamespace(code=result.exit_code, text=text, error=str(result.exception))
+
+
+def fill(nodes, **options):
+    with Client(target(nodes), **options) as client:
+        assert client.put(KEYS, contents(30, 8)).all() and client.flush()
+
+
+@pytest.fixture
+def members(stack, tmp_path):
+    """Nodes a, b and c, which keep three copies of KEYS. Each has its metrics at `node.port`."""
+    ports = {name: MetricsPort() for name in "abc"}
+    flags = [[f"--node-id={n}", f"--drive={tmp_path / n}:32MiB", ports[n].flag] for n in "abc"]
+    nodes = start_nodes(stack, flags)
+    for node, port in zip(nodes, ports.values(), strict=True):
+        node.port = port
+    fill(nodes, replicas=3)
+    return nodes
+
+
+def test_a_member_that_has_gone_is_shown_with_what_it_costs(members):
+    a, b, c = members
+    healthy = status(members)
+    assert healthy.code == 0 and "3 of 3 up" in healthy.text
+    assert "keeps 3 copies of each block" in healthy.text and "Only" not in healthy.text
+
+    c.kill()
+    with Client(target([a, b])) as client:
+        client.delete(KEYS[:1]), client.delete(KEYS[1:2])
+    for nodes in members, [a, b]:
+        seen = status(nodes)
+        assert seen.code == 1 and c.address in seen.error and "`kvstore forget`" in seen.error
+        assert "2 of 3 up" in seen.text and "Only 2 nodes can take them" in seen.text
+        assert f"{c.address} (c) has yet to get 2 erasures" in seen.text
+    assert "has yet to get" in status(members, "--full").text
+
+    page = a.port.scrape()
+    assert page("node_info", node_id="a") == page("member_info", node_id="c") == 1
+    assert page("member_info") == page("replicas") == 3
+    assert page("member_missed_erasures", node_id="c") == page("member_missed_erasures") == 2
+
+
+def test_one_address_of_a_cluster_says_so_and_shows_hidden_blocks(members):
+    a, b, c = members
+    a.stop(), a.start()
+    seen = status([a])
+    assert seen.code == 0 and "Only" not in seen.text
+    assert f"its other members: {b.address} (b), {c.address} (c)." in seen.text
+    assert f"{a.address} hides 30 blocks" in seen.text
+    assert a.port.scrape()("unconfirmed_blocks") == 30
+
+    assert "hides" not in status(members).text and holders([a], KEYS).all()
+    assert a.port.scrape()("unconfirmed_blocks") == 0
+
+
+def test_a_failed_drive_is_named_with_its_fault(members, tmp_path):
+    (tmp_path / "b" / "kvstore.data").unlink()
+    eventually(lambda: "kvstore.data has been removed" in status(members).text)
+    seen = status(members)
+    assert seen.code == 0 and f"{members[1].address} has a failed drive" in seen.text
+
+
+def test_a_second_node_with_one_id_is_not_up(stack):
+    nodes = start_nodes(stack, [["--node-id=a"], ["--node-id=a"], ["--node-id=b"]])
+    seen = status(nodes)
+    assert seen.code == 1 and "--node-id" in seen.error
+    assert "2 of 3 up" in seen.text and "same id" in seen.text
+    assert all(node.address in seen.error for node in nodes[:2])
+
+    alias = SimpleNamespace(address=nodes[0].address.replace("127.0.0.1", "localhost"))
+    seen = status([nodes[0], alias, nodes[2]])
+    assert seen.code == 0 and "2 of 2 up" in seen.text
+
+
+def test_a_node_counts_once_however_many_tenants_it_has(stack, secrets, monkeypatch):
+    nodes = start_nodes(stack, [[f"--node-id={name}", *secrets.tenants] for name in "abc"])
+    fill(nodes, token=secrets.b)
+    nodes[2].kill()
+    monkeypatch.setenv("KVSTORE_TOKEN", secrets.admin)
+    seen = status(nodes[:2])
+    assert seen.code == 1 and "2 of 3 up" in seen.text
+
+
+def test_a_members_name_stays_text(members):
+    name = '[red]\x1b"} 1\nkvstore_forged{b="'
+    entries = [
+        pb.ClusterMember(node_id="a"),
+        pb.ClusterMember(node_id=name, address=name, version=1),
+    ]
+    remote = RemoteNode(members[0].address, Dialer.of())
+    request = pb.SyncRequest(record=pb.ClusterRecord(members=entries))
+    assert remote.call(protocol.SYNC, request, Deadline(20))
+    remote.close()
+    for nodes in members[:1], members:
+        text = status(nodes).text
+        assert r"[red]\x1b" in text and "\x1b" not in text
+    page = members[0].port.scrape()
+    assert page("member_info", node_id=name, address=name) == 1 and page("forged") is None
