@@ -94,7 +94,10 @@ class Admission:
 
         Only a new conversation has to pass the gate. One that is stored may always grow.
         """
-        if continuing or self.conversation_ends.is_end(parent) or self._expected.has(key):
+        if continuing or self.conversation_ends.is_end(parent):
+            return 0.0
+        # An open gate admits the put anyway. It only counts new conversations, to set its pace.
+        if self._expected.has(key, newest_only=self.admits_every_put):
             return 0.0
         return self._gate.admit(model)
 

@@ -8,6 +8,7 @@ from kvstore_server.index import Index, Slots
 
 _MANY = 2
 _EXPECTED_KEYS = 1 << 16
+_NEWEST_KEYS = 2048
 
 
 class ConversationEnds:
@@ -71,5 +72,8 @@ class ExpectedKeys:
         self._ring[start : self._next] = lows
         self._filled = max(self._filled, self._next)
 
-    def has(self, key: Digests) -> bool:
-        return self._filled > 0 and key.item(0) % 2**32 in self._ring[: self._filled]
+    def has(self, key: Digests, *, newest_only: bool) -> bool:
+        """To search them all takes about 20 microseconds."""
+        newest = slice(max(self._next - _NEWEST_KEYS, 0), self._next)
+        lows = self._ring[newest] if newest_only else self._ring[: self._filled]
+        return len(lows) > 0 and np.count_nonzero(lows == key.item(0) % 2**32) > 0

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from kvstore_server.admission.conversations import ExpectedKeys
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.flash.device.scheduler import BandwidthMeter
 from kvstore_server.flash.read_order import BACKGROUND, QueuedRead, ReadQueue, due_time
@@ -148,3 +149,17 @@ def test_the_queue_runs_the_earliest_drops_the_late_and_holds_background_work():
     begun = [queue.begin_next(CAPACITY, background=False) for _ in range(3)]
     assert begun == [first, second, None]
     assert queue.begin_next(CAPACITY, background=True) is guess
+
+
+def test_expected_keys_are_bounded_and_the_oldest_go_first():
+    expected = ExpectedKeys()
+    batches = np.random.default_rng(0).integers(2**64, size=(70, 1100, 2), dtype=np.uint64)
+    assert not expected.has(np.zeros(2, np.uint64), newest_only=False)
+    for batch in batches:
+        expected.add(batch)
+
+    def known(row, newest_only=False):
+        return [expected.has(batch[row], newest_only=newest_only) for batch in batches]
+
+    assert known(0) == known(1023) == [False] * 6 + [True] * 64 and not any(known(1024))
+    assert known(0, newest_only=True) == [False] * 68 + [True] * 2
