@@ -85,6 +85,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.address }} may still have the bytes of blocks that were erased."
+      - alert: KvstoreCopiesMissing
+        expr: sum without (outcome) (rate(kvstore_client_short_blocks_total{outcome="left"}[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine at {{ $labels.instance }} reads blocks whose copies it cannot restore."
 
   - name: kvstore-drives
     rules:

@@ -424,3 +424,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kvstore, node_id: c, address: "c:7400"}
             exp_annotations: {summary: "c:7400 may still have the bytes of blocks that were erased."}
+
+  - name: "KvstoreCopiesMissing: copies that are restored, or left only for a moment, are no matter"
+    interval: 1m
+    input_series:
+      - series: kvstore_client_short_blocks_total{job="engine", instance="a:1", outcome="left"}
+        values: 0+9x50
+      - series: kvstore_client_short_blocks_total{job="engine", instance="b:1", outcome="left"}
+        values: 0+9x5 45x45
+      - series: kvstore_client_short_blocks_total{job="engine", instance="b:1", outcome="repaired"}
+        values: 0+9x50
+    alert_rule_test:
+      - {alertname: KvstoreCopiesMissing, eval_time: 20m}
+      - alertname: KvstoreCopiesMissing
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: engine, instance: "a:1"}
+            exp_annotations: {summary: "The engine at a:1 reads blocks whose copies it cannot restore."}

@@ -16,7 +16,7 @@ import yaml
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
-from tests.blocks import eventually
+from tests.blocks import chain, eventually
 from tests.client.cluster.load import KEPT, Load
 from tests.client.cluster.nodes import free_port
 from tests.scraping import MetricsPort
@@ -34,7 +34,7 @@ QUIET = (
     *("Failed drives", "Blocks leaving", "RAM that cannot be evicted", "Blocks refused"),
     *("Reads waiting for a drive", "Clients turned away", "Models that are off or read-only"),
     *("Drives stalled or failed", "Errors and checksum failures", "Client problems"),
-    *("Blocks hidden since a restart", "Erasures yet to arrive"),
+    *("Blocks hidden since a restart", "Erasures yet to arrive", "Blocks short of copies"),
 )
 
 
@@ -157,6 +157,12 @@ def test_real_faults_raise_their_alerts(stack):
     for keys in KEPT:
         stack.client.get(keys)
     eventually(lambda: "KvstoreChecksumFailures" in prometheus.alerts())
+
+    # A member that Prometheus has never heard of comes, and goes.
+    with LocalNode("--ram=8MiB") as other, Client(f"{stack.node.address},{other.address}") as both:
+        eventually(lambda: both.put(chain(1, "joining"), [b"block"]).all())
+        eventually(lambda: len(prometheus.values("kvstore_member_info")) == 2)
+    eventually(lambda: "KvstoreMemberDown" in prometheus.alerts())
 
     (stack.drives[1] / "kvstore.data").unlink()
     eventually(lambda: "KvstoreDriveFailed" in prometheus.alerts())

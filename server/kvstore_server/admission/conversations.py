@@ -76,4 +76,4 @@ class ExpectedKeys:
         """To search them all takes about 20 microseconds."""
         newest = slice(max(self._next - _NEWEST_KEYS, 0), self._next)
         lows = self._ring[newest] if newest_only else self._ring[: self._filled]
-        return len(lows) > 0 and np.count_nonzero(lows == key.item(0) % 2**32) > 0
+        return len(lows) > 0 and bool(np.count_nonzero(lows == key.item(0) % 2**32))

@@ -351,6 +351,7 @@ class Store:
         drives = [drive.stats() for drive in self._flash.drives]
         return pb.StatsReply(
             node_id=self._node.node_id,
+            host_id=self._node.host_id,
             draining=self._node.draining,
             uptime_s=self._clock() - self._started,
             blocks=index.count,

@@ -34,7 +34,10 @@ def fill(nodes, **options):
 def members(stack, tmp_path):
     """Nodes a, b and c, which keep three copies of KEYS. Each has its metrics at `node.port`."""
     ports = {name: MetricsPort() for name in "abc"}
-    flags = [[f"--node-id={n}", f"--drive={tmp_path / n}:32MiB", ports[n].flag] for n in "abc"]
+    flags = [
+        [f"--node-id={n}", f"--host-id=host-{n}", f"--drive={tmp_path / n}:32MiB", port.flag]
+        for n, port in ports.items()
+    ]
     nodes = start_nodes(stack, flags)
     for node, port in zip(nodes, ports.values(), strict=True):
         node.port = port
@@ -46,7 +49,7 @@ def test_a_member_that_has_gone_is_shown_with_what_it_costs(members):
     a, b, c = members
     healthy = status(members)
     assert healthy.code == 0 and "3 of 3 up" in healthy.text
-    assert "keeps 3 copies of each block" in healthy.text and "Only" not in healthy.text
+    assert healthy.text.endswith("The cluster keeps 3 copies of each block.")
 
     c.kill()
     with Client(target([a, b])) as client:
@@ -59,7 +62,7 @@ def test_a_member_that_has_gone_is_shown_with_what_it_costs(members):
     assert "has yet to get" in status(members, "--full").text
 
     page = a.port.scrape()
-    assert page("node_info", node_id="a") == page("member_info", node_id="c") == 1
+    assert page("node_info", node_id="a", host_id="host-a") == page("member_info", node_id="c") == 1
     assert page("member_info") == page("replicas") == 3
     assert page("member_missed_erasures", node_id="c") == page("member_missed_erasures") == 2
 
@@ -82,6 +85,12 @@ def test_a_failed_drive_is_named_with_its_fault(members, tmp_path):
     eventually(lambda: "kvstore.data has been removed" in status(members).text)
     seen = status(members)
     assert seen.code == 0 and f"{members[1].address} has a failed drive" in seen.text
+
+
+def test_copies_that_share_a_host_are_pointed_out(four):
+    fill(four, replicas=2)
+    seen = status(four)
+    assert seen.code == 0 and "nodes are on 1 host, so copies share one" in seen.text
 
 
 def test_a_second_node_with_one_id_is_not_up(stack):
