@@ -81,6 +81,9 @@ def hosts_apart(choices: Rankings, hosts: Hosts, count: int) -> Rankings:
 
     `hosts` has the host of each choice. The other choices keep their order.
     """
+    leading = np.sort(hosts[:, :count])
+    if (leading[:, 1:] != leading[:, :-1]).all():
+        return choices
     rows = np.arange(len(choices))
     behind, on_new_host = np.ones((2, *choices.shape), bool)
     for _ in range(min(count, choices.shape[1])):

@@ -32,10 +32,10 @@ def drain(
     undo: Annotated[bool, Option("--undo", help="Have the node take new blocks again.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Hand a node's blocks to its cluster and take it out, so that it can stop.
+    """Hand a node's blocks to its cluster, so that it can stop.
 
-    Meanwhile clients go on reading from the node, but put new blocks elsewhere. Once it is out, it
-    starts again empty if it is restarted, or with --undo.
+    Meanwhile clients go on reading from the node, but put new blocks elsewhere. In the end it
+    leaves the cluster, and so starts empty after a restart or --undo.
     """
     if not (undo or target):
         raise BadParameter("name the node's cluster with --target")
