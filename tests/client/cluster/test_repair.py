@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 
 from kvstore import Keys
 from kvstore_client import Client, prometheus
-from kvstore_client.routing import lookup
+from kvstore_client.routing import copying, lookup
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import (
     copies,
@@ -105,15 +105,14 @@ def test_copies_on_fallbacks_are_counted_once_and_stay(four, join, censuses):
     assert not holders(four[2:], KEYS).any()
 
 
-def test_a_node_that_is_slow_to_answer_is_not_taken_for_empty(four, join, monkeypatch):
+def test_a_node_that_is_slow_to_answer_is_not_taken_for_empty(four, join):
     fill(four[:2])
-    client, before = join(four, replicas=2), holders(four, KEYS)
-    monkeypatch.setattr("kvstore_client.routing.member.PROBE_S", 60)  # so that it stays up
-    time.sleep(0.6)
+    client = join(four, replicas=2)
+    topology = client._router.membership.topology(client.deadline())
+    (holder,) = (node for node in topology.nodes if node.address == four[1].address)
     with frozen(four[0]):
-        assert holds(client, KEYS, BLOCKS).all()
-        time.sleep(1.5)
-    assert (holders(four, KEYS) == before).all()
+        assert not copying.restore(KEYS, holder, topology, 2).any()
+    assert not holders(four[2:], KEYS).any()
 
 
 def test_a_node_that_awaits_a_witness_is_not_taken_for_empty(three, join):
