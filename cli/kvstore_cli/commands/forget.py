@@ -34,15 +34,12 @@ def forget(
     forgotten: dict[str, str] = {}
     try:
         for _, dialer in each_tenant(target, admin=True):
-            with open_membership(target, dialer) as membership:
+            with open_membership(target, dialer, always_probe=True) as membership:
                 forgotten |= _forget(membership, node)
     except ConnectionError as error:
         raise CommandError(str(error)) from None
     if not forgotten:
-        raise CommandError(
-            f"{node} is no member of that cluster; `kvstore status` lists them, "
-            "given a target with all of its nodes"
-        )
+        raise CommandError(f"{node} is no member of that cluster; `kvstore status` lists them")
     nodes = [{"node_id": node_id, "address": address} for node_id, address in forgotten.items()]
     output.emit({"forgotten": nodes}, _render, as_json)
 

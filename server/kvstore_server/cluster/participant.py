@@ -116,7 +116,7 @@ class Participant:
         ledger.merge(node.node_id, request.record)
         for signed in request.modes:
             self._take_modes(signed)
-        self._judge(request.witnesses if request.run_id == node.run_id else None)
+        self._judge(request.witnesses if request.run_id == node.run_id else ())
         if ledger.version != version and self._flash.drives:
             self._tasks.start(self._file.save())
         settings = _SETTINGS.dump_json(list(self._modes.settings.values()))
@@ -174,7 +174,7 @@ class Participant:
             except ValidationError:
                 raise ProtocolError("the modes are malformed") from None
 
-    def _judge(self, witnesses: Iterable[pb.ClusterMember] | None) -> None:
+    def _judge(self, witnesses: Iterable[pb.ClusterMember]) -> None:
         """Decides what becomes of the blocks that this node has."""
         node, ledger = self._node, self._ledger
         if cluster.has_left(
@@ -185,7 +185,7 @@ class Participant:
         elif not self._visibility.awaits_confirmation:
             verdict = Verdict.SERVE
         else:
-            verdict = Verdict.WAIT if witnesses is None else ledger.verdict(node.node_id, witnesses)
+            verdict = ledger.verdict(node.node_id, witnesses)
         if self._starting_over:
             return
         if verdict is Verdict.SERVE:

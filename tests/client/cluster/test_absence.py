@@ -185,6 +185,17 @@ def test_a_forgotten_node_is_not_waited_for_and_returns_empty(three, command):
         eventually(client.flush)
 
 
+def test_the_last_node_serves_again_once_the_other_is_forgotten(three, command):
+    last, lost = nodes = three[:2]
+    fill(target(nodes))
+    for node in nodes:
+        node.kill()
+    last.start()
+    assert served(target(nodes), KEPT) == 0
+    assert command("forget", lost.address, "--target", last.address).status == 0
+    assert served(last.address, KEPT) == 60
+
+
 def test_a_node_whose_drive_was_emptied_replaces_its_old_self(three, command):
     fill(where := target(three))
     three[0].kill()
