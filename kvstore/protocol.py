@@ -12,6 +12,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 VERSION = 1
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 SERVICE = "kvstore.v1.KVStore"
+RUN_KEY = "kvstore-run"  # in a gRPC call's metadata: the only run of the node that may take it
 
 MAX_KEYS = 16_384
 MAX_BLOCK_BYTES = 256 << 20

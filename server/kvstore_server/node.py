@@ -112,7 +112,7 @@ class Node:
             serving = monitor.serving(http, self._health, self._lanes, self._stores)
             await stack.enter_async_context(serving)
         grpc_server = GrpcServer(
-            self._authenticator, self._health, self._lanes["grpc"], self._clock
+            self._authenticator, hello.run_id, self._health, self._lanes["grpc"], self._clock
         )
         host, asked_port = split_address(settings.listen)
         port = await grpc_server.start(

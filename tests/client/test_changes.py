@@ -1,6 +1,7 @@
 """What a client does about changes that a node has missed or lost, alone or as one of many."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -147,12 +148,13 @@ def test_each_node_ends_with_every_delete_and_flush_is_true_only_when_all_are_sy
             assert safe == (synced["a"] == synced["b"] == made)
 
 
-def test_a_node_that_joins_later_gets_only_the_deletes_that_some_node_missed():
+def test_a_new_node_gets_only_the_deletes_that_are_recent_or_that_some_node_missed(clock):
     changes = Changes()
-    for number in range(6):
+    for number in range(7):
+        clock.now += 60
         changes.note_delete([numbered(number)], [], complete=number not in (2, 4))
     changes.note_run(hello("new"))
-    assert replay(changes, hello("new")) == [2, 4]
+    assert replay(changes, hello("new")) == [2, 4, 6]
 
 
 @pytest.mark.parametrize(("count", "keys", "kept"), [(5000, 1, 4096), (20, MAX_KEYS, 16)])
@@ -163,3 +165,21 @@ def test_the_log_is_bounded_and_a_flush_tells_of_what_it_dropped(count, keys, ke
         changes.note_delete([numbered(number, keys)], [], complete=False)
     assert replay(changes, node) == list(range(count - kept, count))
     assert not changes.end_flush(changes.begin_flush(), [node], [])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0)
+    monkeypatch.setattr("kvstore_client.node.changes.monotonic", lambda: clock.now)
+    return clock
+
+
+def test_an_old_delete_that_has_only_just_been_made_again_is_not_taken_as_synced(clock):
+    changes = Changes()
+    changes.note_run(node := hello("a"))
+    changes.note_delete([numbered(1)], [], complete=False)
+    clock.now += 60
+    assert replay(changes, node) == [1]
+    changes.note_delete([numbered(2)], [Run("a", node.run_id)], complete=True)
+    changes.note_run(crashed := hello("a", 1))
+    assert replay(changes, crashed) == [1, 2]

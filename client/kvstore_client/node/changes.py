@@ -8,7 +8,7 @@ that has lost them or never got them, before any other call reaches that node.
 import logging
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from time import monotonic
@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 
 _MOST_DELETES, _MOST_KEYS = 4096, 1 << 18
 # A node syncs its deletes twice a second, and gives up on a drive after 10 s. So if it still
-# answers this long after a delete, a crash cannot undo that one.
+# answers this long after it got a delete, a crash cannot undo that one.
 _SYNCED_AFTER_S = 15.0
+_HEARD_OF_S = 15.0  # a client has heard of a new member by this time
 
 
 class Run(NamedTuple):
@@ -36,7 +37,7 @@ class Run(NamedTuple):
 class LoggedDelete:
     request: pb.DeleteRequest
     at: float
-    complete: bool  # every node that there was then got it
+    complete: bool  # every node that this client knew of then got it
     hinted: set[str] = field(default_factory=set)  # the nodes for which others now keep it
 
 
@@ -44,10 +45,11 @@ class LoggedDelete:
 class _Progress:
     """One node's. The numbers count deletes from the start of the log."""
 
-    first_seen: int  # of the deletes before this, it needs only those that were not complete
+    joined: int  # of the deletes before this, it needs only those that were not complete
     applied: int  # by its present run
     synced: int
     run_id: bytes = b""
+    replayed_at: float = 0.0
     lost: bool = False  # it lacks deletes that the log no longer has
     put_runs: dict[bytes, int] = field(default_factory=dict)  # with the number of the last put
 
@@ -64,6 +66,7 @@ class Changes:
         self._lock = threading.RLock()
         self._deletes: deque[LoggedDelete] = deque()  # the newest
         self._logged = self._keys = self._puts = 0  # with the deletes that have been dropped
+        self._flushed = 0  # the deletes that a flush has found safe
         self._dropped_incomplete = False
         self._nodes: dict[str, _Progress] = {}
 
@@ -106,6 +109,10 @@ class Changes:
                 self._dropped_incomplete |= not dropped.complete
         return deletes
 
+    @property
+    def has_unflushed_deletes(self) -> bool:
+        return self._flushed < self._logged
+
     def is_behind(self, node_id: str) -> bool:
         node = self._nodes.get(node_id)
         return (node.applied if node else 0) < self._logged
@@ -123,11 +130,11 @@ class Changes:
                     )
                     node.lost, node.applied = True, self._dropped
                 number, delete = node.applied, self._deletes[node.applied - self._dropped]
-            if number >= node.first_seen or not delete.complete:
+            if number >= node.joined or not delete.complete:
                 yield delete.request
             with self._lock:
                 if (node.applied, node.run_id) == (number, run.run_id):
-                    node.applied += 1
+                    node.applied, node.replayed_at = number + 1, monotonic()
 
     def to_hint(self, node_id: str, *, down: bool) -> list[LoggedDelete]:
         """The deletes for other nodes to keep: those that this one lacks, or may lose if `down`."""
@@ -138,8 +145,7 @@ class Changes:
             return [
                 delete
                 for number, delete in numbered
-                if node_id not in delete.hinted
-                and (number >= node.first_seen or not delete.complete)
+                if node_id not in delete.hinted and (number >= node.joined or not delete.complete)
             ]
 
     def begin_flush(self) -> FlushStart:
@@ -148,11 +154,11 @@ class Changes:
             return FlushStart(self._logged, put_runs)
 
     def end_flush(
-        self, start: FlushStart, synced: Iterable[pb.HelloReply], others: Collection[str]
+        self, start: FlushStart, synced: Collection[pb.HelloReply], others: Collection[str]
     ) -> bool:
         """Whether all the changes before `start` are safe, now that these nodes have synced.
 
-        `others` are the ids of the nodes that have not.
+        `others` are the nodes that have not, but may yet. Any further node has gone for good.
         """
         with self._lock:
             safe = [self._settle(start, hello) for hello in synced]
@@ -160,7 +166,12 @@ class Changes:
                 node_id not in start.put_runs and self._of(node_id).synced >= start.deletes
                 for node_id in others
             )
-            return all(safe)
+            gone = start.put_runs.keys() - {*others, *(hello.node_id for hello in synced)}
+            for node_id in gone:
+                self._nodes[node_id].put_runs.clear()
+            if synced and all(safe):
+                self._flushed = max(self._flushed, start.deletes)
+            return all(safe) and not gone
 
     def _settle(self, start: FlushStart, hello: pb.HelloReply) -> bool:
         node, put_runs = self._of(hello.node_id), start.put_runs.get(hello.node_id, {})
@@ -171,7 +182,7 @@ class Changes:
         return not lost and node.synced >= start.deletes
 
     def _presume_synced(self, node: _Progress, before: float) -> None:
-        while node.synced < node.applied:
+        while node.synced < node.applied and node.replayed_at < before:
             if self._deletes[max(node.synced - self._dropped, 0)].at >= before:
                 break
             node.synced += 1
@@ -182,8 +193,14 @@ class Changes:
 
     def _of(self, node_id: str) -> _Progress:
         if (node := self._nodes.get(node_id)) is None:
-            numbered = enumerate(self._deletes, self._dropped)
-            first = next((number for number, each in numbered if not each.complete), self._logged)
-            node = _Progress(self._logged, first, first, lost=self._dropped_incomplete)
+            # It may have joined, and been given blocks, a little before this client heard of it.
+            since = monotonic() - _HEARD_OF_S
+            joined = max(self._first(lambda delete: delete.at >= since), self._flushed)
+            first = min(self._first(lambda delete: not delete.complete), joined)
+            node = _Progress(joined, first, first, lost=self._dropped_incomplete)
             self._nodes[node_id] = node
         return node
+
+    def _first(self, wanted: Callable[[LoggedDelete], bool]) -> int:
+        numbered = enumerate(self._deletes, self._dropped)
+        return next((number for number, delete in numbered if wanted(delete)), self._logged)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from time import sleep
 from typing import Any
 
-from kvstore import protocol
+from kvstore import cluster, protocol
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
@@ -58,13 +59,12 @@ def broadcast(
         request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
     listed = isinstance(targets.parse(target), targets.AddressList)
 
-    def call(address: str, tenant: str) -> str:
+    def call(membership: Membership, tenant: str, address: str) -> str:
         """Returns the node's id if it has answered."""
         deadline = interrupt.branch(_HELLO_S + timeout_s)
         with contextlib.closing(RemoteNode(address, tenants[tenant])) as node:
-            hello = pb.HelloRequest(protocol=protocol.VERSION)
-            greeted = node.call(protocol.HELLO, hello, deadline.branch(_HELLO_S))
-            if (reply := greeted and node.call(method, request, deadline)) is None:
+            greeted = _greet(node, membership, deadline.branch(_HELLO_S))
+            if not greeted or (reply := node.call(method, request, deadline)) is None:
                 answers.unreachable[address] = node.last_problem
                 return ""
             answers.replies[address, tenant] = reply
@@ -72,17 +72,17 @@ def broadcast(
 
     def call_all(tenant: str) -> None:
         with open_membership(target, tenants[tenant]) as membership:
-            record, addresses = membership.record, [node.address for node in membership.nodes]
-            answers.absent_are_named &= listed or bool(record.members)
-            answers.unreachable |= dict.fromkeys(membership.unlisted(), UNLISTED)
-            members = {entry.node_id for entry in record.members if not entry.left}
-            away = members - {node.id for node in membership.up}
+            addresses = [node.address for node in membership.nodes]
+            away = _members(membership) - {node.id for node in membership.up}
             if erasing:  # first, since the call may take long
                 answers.hints_kept &= _leave_clear(membership, request, away)
             with ThreadPoolExecutor(len(addresses)) as threads:
-                reached = set(threads.map(call, addresses, [tenant] * len(addresses)))
+                reached = set(threads.map(partial(call, membership, tenant), addresses))
+            answers.absent_are_named &= listed or bool(membership.record.members)
+            answers.unreachable |= _not_called(membership, reached, answers.unreachable)
             if erasing:
-                answers.hints_kept &= _leave_clear(membership, request, members - away - reached)
+                missed = _members(membership) - away - reached
+                answers.hints_kept &= _leave_clear(membership, request, missed)
                 answers.unreachable |= _near_caches_behind(membership, interrupt.branch(_NEAR_S))
 
     with ThreadPoolExecutor(len(tenants)) as threads:
@@ -93,6 +93,31 @@ def broadcast(
     answers.replies = dict(sorted(answers.replies.items()))
     answers.unreachable = dict(sorted(answers.unreachable.items()))
     return answers
+
+
+def _greet(node: RemoteNode, membership: Membership, deadline: Deadline) -> bool:
+    """Also asks it who the members are, since it may have been too slow for the probes."""
+    hello = node.call(protocol.HELLO, pb.HelloRequest(protocol=protocol.VERSION), deadline)
+    if hello is None or not hello.ledger_id:
+        return hello is not None
+    if reply := node.call(protocol.SYNC, pb.SyncRequest(), deadline):
+        membership.learn([reply.record])
+    return reply is not None
+
+
+def _members(membership: Membership) -> set[str]:
+    return {entry.node_id for entry in membership.record.members if not entry.left}
+
+
+def _not_called(
+    membership: Membership, reached: set[str], failed: Collection[str]
+) -> dict[str, str]:
+    """The members that the target did not lead to, with the cause."""
+    names = [name for name, entry in membership.unlisted().items() if entry.node_id not in reached]
+    if not (names or failed):  # the target may have changed since the calls began
+        owners = cluster.owners(membership.record).values()
+        names = [entry.address for entry in owners if entry.node_id not in reached]
+    return dict.fromkeys(names, UNLISTED)
 
 
 def _leave_clear(membership: Membership, request: pb.ClearRequest, node_ids: set[str]) -> bool:

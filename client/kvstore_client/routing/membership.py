@@ -9,7 +9,7 @@ the target still lists it.
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
@@ -101,6 +101,12 @@ class Membership:
         up = {node.id for node in self.up}
         return [entry for name, entry in cluster.owners(self.record).items() if name not in up]
 
+    def expected(self) -> set[str]:
+        """The ids of the members and the listed nodes, or the address of one never heard from."""
+        left = [entry for entry in self.record.members if entry.left]
+        names = {*cluster.owners(self.record), *(node.id or node.address for node in self.nodes)}
+        return names.difference(*((entry.node_id, entry.address) for entry in left))
+
     def unlisted(self) -> dict[str, pb.ClusterMember]:
         """The absent members that none of `nodes` stands for, by a name that none of those has."""
         down = [node for node in self.nodes if not node.up]
@@ -185,15 +191,20 @@ class Membership:
         }
         return reconcile.leave_deletes(self.up, missed, deadline)
 
+    def learn(self, records: Iterable[pb.ClusterRecord]) -> None:
+        if not self._alone:
+            with self._lock:
+                self.record = cluster.merge([self.record, *records])
+                self._refresh()
+
+    def read_record(self, deadline: Deadline) -> None:
+        """Takes in the changes that the next probes would find."""
+        self._sync(pb.SyncRequest(), deadline)
+
     def amend(self, amendments: pb.ClusterRecord, deadline: Deadline) -> bool:
         """Changes the cluster's record. Returns whether any node has taken that."""
         record = cluster.merge([self.record, amendments])
-        query = queries.sync(pb.SyncRequest(record=record))
-        replies = ask_all(dict.fromkeys(self.up, query), deadline)
-        with self._lock:
-            self.record = cluster.merge([self.record, *(r.record for r in replies.values())])
-            self._refresh()
-        return bool(replies)
+        return self._sync(pb.SyncRequest(record=record), deadline)
 
     def close(self) -> None:
         with self._lock:
@@ -202,6 +213,12 @@ class Membership:
             self._settled = False
             for node in self.with_near:
                 node.close()
+
+    def _sync(self, request: pb.SyncRequest, deadline: Deadline) -> bool:
+        asked = dict.fromkeys(reconcile.with_ledgers(self.up), queries.sync(request))
+        replies = ask_all(asked, deadline).values()
+        self.learn(reply.record for reply in replies)
+        return bool(replies)
 
     def _wait(self, condition: Callable[[], object], deadline: Deadline) -> None:
         with self._lock:

@@ -40,7 +40,7 @@ def run_round(
 ) -> RoundResult:
     """A client that writes gives its `replicas`, and makes all of these nodes members."""
     probes = {node: node.last_probe for node in [*nodes, *filter(None, [near])]}
-    asked = [node for node in nodes if probes[node].ledger_id]  # older nodes have no ledger
+    asked = with_ledgers(nodes)
     replies = ask_all(dict.fromkeys(asked, queries.sync(pb.SyncRequest())), Deadline(_STEP_S))
     hellos = {node: reply.hello for node, reply in replies.items()}
 
@@ -61,7 +61,7 @@ def run_round(
     distinct = {reply.hello.record_digest: reply for reply in replies.values()}.values()
     # A writer passes on what it knew, in case all of these nodes have lost it.
     merged = cluster.merge([*(reply.record for reply in distinct), *[known] * bool(replicas)])
-    amendments = _amendments(merged, hellos, replicas)
+    amendments = _amendments(merged, replies, replicas)
     if near and replicas and replies:
         amendments.members.extend(_near_entry(merged, near))
     record = cluster.merge([merged, amendments])
@@ -84,9 +84,14 @@ def run_round(
     return RoundResult(record if replies else known, up_to_date, finished)
 
 
+def with_ledgers(nodes: Iterable[Member]) -> list[Member]:
+    """Leaves out nodes of older versions, and the only node of a target, which is not probed."""
+    return [node for node in nodes if node.last_probe.ledger_id]
+
+
 def leave_hints(holders: Iterable[Member], hints: Iterable[pb.Hint], deadline: Deadline) -> bool:
     """Whether some node now keeps each of them."""
-    holders = list(holders)
+    holders = with_ledgers(holders)
     return all(
         ask_all(dict.fromkeys(holders, queries.hints(pb.HintsRequest(keep=batch))), deadline)
         for batch in _batches(hints)
@@ -139,24 +144,28 @@ def _deliver(holder: Member, node: Member, node_id: str) -> _Delivery | None:
 
 
 def _amendments(
-    record: pb.ClusterRecord, hellos: dict[Member, pb.HelloReply], replicas: int | None
+    record: pb.ClusterRecord, replies: dict[Member, pb.SyncReply], replicas: int | None
 ) -> pb.ClusterRecord:
     """What this client has seen that the record lacks."""
     amendments = pb.ClusterRecord()
     entries = {entry.node_id: entry for entry in record.members}
-    answering = {hello.node_id for hello in hellos.values()}
-    absent = {e.address: e for e in cluster.owners(record).values() if e.node_id not in answering}
-    for node, hello in hellos.items():
+    answering = {reply.hello.node_id for reply in replies.values()}
+    absent = [entry for entry in cluster.owners(record).values() if entry.node_id not in answering]
+    for node, reply in replies.items():
+        hello = reply.hello
         entry = entries.get(hello.node_id, pb.ClusterMember(node_id=hello.node_id))
         belongs = hello.node_id in entries and not (entry.left or entry.near)
         restarted = (entry.run_id, entry.ledger_id) != (hello.run_id, hello.ledger_id)
         if restarted if belongs else replicas and not cluster.has_left(record, hello):
             seen = {"run_id": hello.run_id, "ledger_id": hello.ledger_id, "address": node.address}
             amendments.members.append(cluster.amended(entry, left=False, near=False, **seen))
-        # A node gets a new id when its drives are emptied, so a stranger at a member's address has
-        # taken its place.
-        if replicas and hello.node_id not in entries and node.address in absent:
-            amendments.members.append(cluster.amended(absent[node.address], left=True))
+        # A node gets a new id when its drives are emptied, so one that is at a member's address,
+        # and has never heard of that member, has taken its place.
+        amendments.members.extend(
+            cluster.amended(old, left=True)
+            for old in absent
+            if replicas and old.address == node.address and not _lists(reply.record, old.node_id)
+        )
     if replicas and replicas > record.replicas:
         amendments.replicas = replicas
         amendments.replicas_version = cluster.next_version(record.replicas_version)

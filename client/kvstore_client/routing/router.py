@@ -176,16 +176,15 @@ class Router:
         """Also False while a node is away that lacks a change of this client's, or may lose one."""
         membership = self.membership
         in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
-        if (record := membership.record).members:
+        if self._changes.has_unflushed_deletes:  # they are also for a member that has just joined
+            membership.read_record(deadline.branch(deadline.remaining_s / 3))
             membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
-        answers = ask_all(dict.fromkeys(in_use, queries.flush(deadline)), deadline)
-        synced = [node for node in in_use if answers.get(node)]
-        others = {node.id for node in membership.nodes if node.id}
-        others |= cluster.owners(record).keys()
-        others -= {entry.node_id for entry in record.members if entry.left}
-        others -= {node.id for node in synced}
-        safe = self._changes.end_flush(start, (node.hello for node in synced), others)
-        return safe and 0 < len(synced) == len(in_use)
+        # A node that is up but not in use may keep hints, or have taken puts earlier.
+        asked = dict.fromkeys([*in_use, *membership.up], queries.flush(deadline))
+        synced = {node: node.hello for node, done in ask_all(asked, deadline).items() if done}
+        others = membership.expected() - {hello.node_id for hello in synced.values()}
+        safe = self._changes.end_flush(start, synced.values(), others)
+        return safe and bool(in_use) and synced.keys() >= {*in_use}
 
     def stats(self, deadline: Deadline) -> dict[str, dict[str, Any]]:
         membership, report = self.membership, {}

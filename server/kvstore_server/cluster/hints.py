@@ -42,14 +42,17 @@ class HintLog:
             self.shrink_to(MAX_BYTES * 7 // 8)
 
     def page(self, node_id: str, cursor: int) -> pb.HintsReply:
+        """Each hint names the other nodes that it is kept for."""
         reply, size, clears = pb.HintsReply(), 0, 0
+        others = [(name, entries) for name, entries in self._by_node.items() if name != node_id]
         for number, hint in self._by_node.get(node_id, {}).values():
             if size >= _PAGE_BYTES or clears == MAX_HINTED_CLEARS:
                 reply.cursor = number
                 break
             if number >= cursor:
-                reply.hints.append(hint)
-                size += hint.ByteSize() + _ENTRY_BYTES
+                (listed := reply.hints.add()).CopyFrom(hint)
+                listed.node_ids.extend(n for n, its in others if hint.erasure_id in its)
+                size += listed.ByteSize() + _ENTRY_BYTES
                 clears += hint.HasField("clear")
         return reply
 

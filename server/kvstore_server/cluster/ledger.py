@@ -106,9 +106,9 @@ class Ledger:
             return Verdict.SERVE
         if heard.keys() != others:
             return Verdict.WAIT
-        # A member that has lost its ledger has lost its hints. If all have, nobody can tell.
-        lost = [now.ledger_id != then.ledger_id for now, then in known]
-        return Verdict.DROP if lost and all(lost) else Verdict.SERVE
+        # Hints go with a member that leaves or loses its ledger. If all have gone, nobody can tell.
+        kept = any(now.ledger_id == then.ledger_id for now, then in known)
+        return Verdict.SERVE if kept or before.keys() <= {node_id} else Verdict.DROP
 
     def note_synced_run(self, run_id: bytes) -> None:
         self.synced_runs.append(run_id)

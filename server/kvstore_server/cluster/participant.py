@@ -125,9 +125,7 @@ class Participant:
 
     def hints(self, request: pb.HintsRequest) -> pb.HintsReply:
         ledger = self._ledger
-        members = {each.node_id for each in ledger.record.members if not each.left}
-        for hint in request.keep:
-            ledger.hints.keep(hint, members.intersection(hint.node_ids))
+        self._keep(request.keep)
         if request.done:
             ledger.hints.remove(request.node_id, request.done)
             return pb.HintsReply()
@@ -135,6 +133,7 @@ class Participant:
 
     async def apply(self, hints: Sequence[pb.Hint], deadline: float) -> list[bytes]:
         """Returns the ids of those that are done: no restart can bring their blocks back."""
+        self._keep(hints)  # for those still away, since this node may be their only witness
         new = [hint for hint in hints if self.is_new(hint.erasure_id)]
         if keys := b"".join(hint.keys for hint in new):
             self._eraser.delete(np.frombuffer(keys, DIGEST))
@@ -144,7 +143,7 @@ class Participant:
         clears = any(hint.HasField("clear") for hint in hints)
         # A clear that the node has seen by another way may still be under way.
         erased = not clears or await self._eraser.wait_until_erased(deadline)
-        if not await self._flash.flush(deadline):
+        if not await self.flush(deadline):
             return []
         done = [hint.erasure_id for hint in hints if erased or not hint.HasField("clear")]
         self._ledger.note_done_hints([*{*done}.difference(self._ledger.done_hints)])
@@ -164,6 +163,11 @@ class Participant:
         )
         hidden = self._visibility.count_unconfirmed()
         return pb.ClusterStats(members=members, replicas=record.replicas, unconfirmed_blocks=hidden)
+
+    def _keep(self, hints: Iterable[pb.Hint]) -> None:
+        members = {each.node_id for each in self._ledger.record.members if not each.left}
+        for hint in hints:
+            self._ledger.hints.keep(hint, members.intersection(hint.node_ids))
 
     def _take_modes(self, signed: pb.SignedModes) -> None:
         """A tenant's client carries them, so it takes a proof that an admin set them."""

@@ -40,10 +40,15 @@ _CODES = {"token": StatusCode.PERMISSION_DENIED, "limit": StatusCode.RESOURCE_EX
 
 class GrpcServer(grpc.GenericRpcHandler):
     def __init__(
-        self, authenticator: Authenticator, health: Health, stats: LaneStats, clock: Clock
+        self,
+        authenticator: Authenticator,
+        run_id: bytes,
+        health: Health,
+        stats: LaneStats,
+        clock: Clock,
     ) -> None:
         self._authenticator, self._health, self._stats = authenticator, health, stats
-        self._clock = clock
+        self._run, self._clock = run_id.hex(), clock
         self._methods = {method.path: method for method in protocol.METHODS.values()}
         self._handlers: dict[Grant, dict[Method, Any]] = {}
         self._server = grpc.aio.server(
@@ -82,8 +87,11 @@ class GrpcServer(grpc.GenericRpcHandler):
             return None
         if self._health.state is NodeState.RECOVERING:
             return _failing(StatusCode.UNAVAILABLE, "the node is recovering its drives")
+        metadata = dict(call.invocation_metadata)
+        if metadata.get(protocol.RUN_KEY, self._run) != self._run:
+            return _failing(StatusCode.UNAVAILABLE, "this is another node, or it has restarted")
         try:
-            grant = self._authenticator.enter(_token(call))
+            grant = self._authenticator.enter(_token(metadata))
             grant.allow(method)
             if grant.tenant.grpc_calls >= (most := self._authenticator.share_of(limits.GRPC_CALLS)):
                 raise TurnedAwayError("limit", f"the limit of {most} calls has been reached")
@@ -123,8 +131,8 @@ class GrpcServer(grpc.GenericRpcHandler):
         return _CODES.get(reason, StatusCode.INVALID_ARGUMENT), str(error)
 
 
-def _token(call: grpc.HandlerCallDetails) -> str:
-    value = str(dict(call.invocation_metadata).get(tokens.METADATA_KEY, ""))
+def _token(metadata: dict[str, str | bytes]) -> str:
+    value = str(metadata.get(tokens.METADATA_KEY, ""))
     scheme, _, token = value.partition(" ")
     return token.strip() if scheme.lower() == tokens.SCHEME.lower() else ""
 

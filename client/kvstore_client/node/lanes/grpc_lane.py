@@ -27,7 +27,7 @@ _OPTIONS = [
 def say_hello(endpoint: Endpoint, request: pb.HelloRequest, deadline: Deadline) -> pb.HelloReply:
     """Leaves no channel open, so that a client on a faster lane can fork."""
     with _channel(endpoint) as channel:
-        connection = GrpcConnection(channel, endpoint.token)
+        connection = GrpcConnection(channel, _metadata(endpoint.token))
         try:
             reply: pb.HelloReply = connection.call(protocol.HELLO, request, deadline)
         except ConnectionError as error:
@@ -44,12 +44,14 @@ class GrpcLane:
     arena: memoryview | None = None
 
     def __init__(self, endpoint: Endpoint, hello: pb.HelloRequest) -> None:
-        self._channel, self._token = _channel(endpoint), endpoint.token
+        self._channel = _channel(endpoint)
+        # The channel connects again by itself, and could reach the node's next run.
+        self._metadata = [*_metadata(endpoint.token), (protocol.RUN_KEY, hello.run_id.hex())]
         attach: Any = self._channel.unary_stream(protocol.ATTACH.path)
-        self._anchor = attach(hello.SerializeToString(), None, _metadata(endpoint.token))
+        self._anchor = attach(hello.SerializeToString(), None, self._metadata)
 
     def connect(self, deadline: Deadline) -> "GrpcConnection":
-        return GrpcConnection(self._channel, self._token)
+        return GrpcConnection(self._channel, self._metadata)
 
     def wait_until_closed(self, on_closed: Callable[[], None]) -> None:
         with self._channel:
@@ -68,9 +70,9 @@ class GrpcLane:
 class GrpcConnection:
     arena: memoryview | None = None
 
-    def __init__(self, channel: grpc.Channel, token: str) -> None:
+    def __init__(self, channel: grpc.Channel, metadata: list[tuple[str, str]]) -> None:
         self.replies = 0
-        self._metadata = _metadata(token)
+        self._metadata = metadata
         self._channel: Any = channel
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
@@ -151,8 +153,8 @@ def _channel(endpoint: Endpoint) -> grpc.Channel:
     return grpc.secure_channel(target, endpoint.tls.for_grpc(), [*_OPTIONS, name])
 
 
-def _metadata(token: str) -> list[tuple[str, str]] | None:
-    return [(tokens.METADATA_KEY, f"{tokens.SCHEME} {token}")] if token else None
+def _metadata(token: str) -> list[tuple[str, str]]:
+    return [(tokens.METADATA_KEY, f"{tokens.SCHEME} {token}")] if token else []
 
 
 @contextlib.contextmanager
