@@ -7,6 +7,7 @@ timing, so a failure may take several runs to show again.
 import argparse
 import contextlib
 import itertools
+import logging
 import random
 import shutil
 import sys
@@ -46,6 +47,7 @@ def main():
     parser.add_argument("--only", choices=["list", "etcd"])
     arguments = parser.parse_args()
     unwind_on_signals()
+    logging.disable(logging.WARNING)  # the faults cause many
     build_bridge()
     targets = [arguments.only] if arguments.only else ["list", "etcd"]
     for target in targets:
@@ -60,8 +62,8 @@ def main():
 
 def run(folder, seed, seconds, *, etcd):
     """Returns the promises that were broken."""
-    journal, choose, ends = Journal(folder / "history"), random.Random(seed), time.monotonic()
-    ends += seconds
+    journal, choose = Journal(folder / "history"), random.Random(seed)
+    ends = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         cluster = Cluster(stack, folder, journal, etcd=etcd)
         with (traffic := Traffic(cluster, seed)).running():
@@ -115,7 +117,8 @@ def play_round(cluster, traffic, choose, kinds, seconds):
 def judge(history):
     checker = Checker(history)
     counts, violations = checker.counts(), checker.violations()
-    print(", ".join(f"{name}: {count:,}" for name, count in sorted(counts.items())), flush=True)
+    figures = ", ".join(f"{name}: {count:,}" for name, count in sorted(counts.items()))
+    print(f"in {history[-1].end - history[0].start:.0f} s, {figures}", flush=True)
     broken = [f"too little was tested: {dict(ENOUGH - counts)} short"] if ENOUGH - counts else []
     by_promise = sorted(violations, key=lambda violation: violation.promise)
     for _, same in itertools.groupby(by_promise, lambda violation: violation.promise):

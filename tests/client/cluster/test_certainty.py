@@ -8,9 +8,9 @@ from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.routing.broadcast import broadcast
 from kvstore_client.node.lanes.grpc_lane import GrpcLane
 from kvstore_client.routing import member
+from kvstore_client.routing.broadcast import broadcast
 from tests.blocks import eventually
 from tests.client.cluster.nodes import holders, sees, start_nodes, target
 from tests.client.cluster.test_absence import GONE, KEPT, OLD, delete, fill, served
