@@ -48,6 +48,12 @@ def unfold(folded: Fingerprints, highs: NDArray[np.uint64]) -> Digests:
     return np.stack((folded - highs * _FOLD, highs), axis=1)
 
 
+def follows_another(parents: Fingerprints, depths: NDArray[np.integer[Any]]) -> Mask:
+    """Which blocks come after another in a prompt. Some, such as a window's, name no parent."""
+    following: Mask = (parents != 0) | (depths != 0)
+    return following
+
+
 def first_of_each(digests: Digests) -> Positions:
     """The positions of the distinct keys, each where it first appears."""
     if len(digests) < 2 or np.diff(np.sort(fingerprints(digests))).all():

@@ -29,6 +29,7 @@ COPY_S = 5.0  # the longest time from reading a block on one node to storing its
 SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
 CHECKSUM = np.dtype("<u8")
+TAG = np.dtype("<u4")
 MASK = np.dtype(bool)
 BIRTH = np.dtype("<u4")  # when a block was first stored, in seconds since 1970
 # What a copy keeps of the original: its checksum, who wrote it, and when (in seconds since 1970).

@@ -31,7 +31,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class HelloReply(_message.Message):
     RECORD_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OWED_FIELD_NUMBER: _ClassVar[int]
     UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    DRIVE_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run_id: bytes
     tcp_port: int
@@ -79,7 +80,8 @@ class HelloReply(_message.Message):
     record_digest: bytes
     owed: _containers.ScalarMap[str, bytes]
     unconfirmed: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ...) -> None: ...
+    drive_epochs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -324,22 +326,30 @@ class LocateReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("cursor",)
+    __slots__ = ("cursor", "clear")
     CURSOR_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
     cursor: int
-    def __init__(self, cursor: _Optional[int] = ...) -> None: ...
+    clear: ClearRequest
+    def __init__(self, cursor: _Optional[int] = ..., clear: _Optional[_Union[ClearRequest, _Mapping]] = ...) -> None: ...
 
 class ScanReply(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "cursor")
+    __slots__ = ("keys", "sizes", "lineage", "cursor", "selected", "writers", "names")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
+    SELECTED_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
     lineage: bytes
     cursor: int
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., cursor: _Optional[int] = ...) -> None: ...
+    selected: bytes
+    writers: bytes
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., cursor: _Optional[int] = ..., selected: _Optional[bytes] = ..., writers: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("draining",)
@@ -358,7 +368,7 @@ class ClusterRecord(_message.Message):
     def __init__(self, members: _Optional[_Iterable[_Union[ClusterMember, _Mapping]]] = ..., replicas: _Optional[int] = ..., replicas_version: _Optional[int] = ...) -> None: ...
 
 class ClusterMember(_message.Message):
-    __slots__ = ("node_id", "version", "address", "run_id", "ledger_id", "near", "left")
+    __slots__ = ("node_id", "version", "address", "run_id", "ledger_id", "near", "left", "drive_epoch")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +376,7 @@ class ClusterMember(_message.Message):
     LEDGER_ID_FIELD_NUMBER: _ClassVar[int]
     NEAR_FIELD_NUMBER: _ClassVar[int]
     LEFT_FIELD_NUMBER: _ClassVar[int]
+    DRIVE_EPOCH_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     version: int
     address: str
@@ -373,7 +384,8 @@ class ClusterMember(_message.Message):
     ledger_id: bytes
     near: bool
     left: bool
-    def __init__(self, node_id: _Optional[str] = ..., version: _Optional[int] = ..., address: _Optional[str] = ..., run_id: _Optional[bytes] = ..., ledger_id: _Optional[bytes] = ..., near: bool = ..., left: bool = ...) -> None: ...
+    drive_epoch: bytes
+    def __init__(self, node_id: _Optional[str] = ..., version: _Optional[int] = ..., address: _Optional[str] = ..., run_id: _Optional[bytes] = ..., ledger_id: _Optional[bytes] = ..., near: bool = ..., left: bool = ..., drive_epoch: _Optional[bytes] = ...) -> None: ...
 
 class SignedModes(_message.Message):
     __slots__ = ("settings", "proofs")
@@ -452,7 +464,7 @@ class ApplyReply(_message.Message):
     def __init__(self, done: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms", "erasure_id")
+    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms", "erasure_id", "followers")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     SALTS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
@@ -460,6 +472,7 @@ class ClearRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     ERASURE_ID_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[int]
     salts: _containers.RepeatedScalarFieldContainer[int]
     writers: _containers.RepeatedScalarFieldContainer[int]
@@ -467,7 +480,8 @@ class ClearRequest(_message.Message):
     dry_run: bool
     timeout_ms: int
     erasure_id: bytes
-    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ...) -> None: ...
+    followers: bool
+    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ..., followers: bool = ...) -> None: ...
 
 class ClearReply(_message.Message):
     __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders")

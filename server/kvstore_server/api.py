@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
-from kvstore.arrays import Array, Digests, Mask, total
+from kvstore.arrays import Array, Digests, Mask, Sizes, total
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
@@ -242,10 +242,14 @@ class Api:
         return reply
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
-        keys, sizes, cursor = self._store.scan(request.cursor)
-        return pb.ScanReply(
-            keys=bytes(keys), sizes=sizes.tobytes(), lineage=keys.lineage.tobytes(), cursor=cursor
-        )
+        if not request.HasField("clear"):
+            return _page(*self._store.scan(request.cursor))
+        _check_clear(request.clear)
+        page = self._store.scan_for(Selection.of(request.clear), request.cursor)
+        reply = _page(page.keys, page.sizes, page.cursor)
+        reply.selected, reply.writers = page.selected.tobytes(), page.writers.tobytes()
+        reply.names.extend(page.labels)
+        return reply
 
     def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
         self._node.draining = request.draining
@@ -342,6 +346,12 @@ def _erasure_id(request: pb.DeleteRequest | pb.ClearRequest | pb.Hint) -> bytes:
     if len(request.erasure_id) not in (0, ERASURE_ID_BYTES):
         raise ProtocolError(f"erasure_id must have {ERASURE_ID_BYTES} bytes, or none")
     return request.erasure_id
+
+
+def _page(keys: Keys, sizes: Sizes, cursor: int) -> pb.ScanReply:
+    return pb.ScanReply(
+        keys=bytes(keys), sizes=sizes.tobytes(), lineage=keys.lineage.tobytes(), cursor=cursor
+    )
 
 
 def _mask(mask: Mask) -> pb.MaskReply:

@@ -144,7 +144,7 @@ async def _open_store(
             clock,
             shares_flash=not settings.drive_limit,
         )
-        yield Store(
+        store = Store(
             states,
             policy,
             allocator,
@@ -156,3 +156,5 @@ async def _open_store(
             pin_bytes=share.pin_bytes,
             max_age_s=settings.max_age,
         )
+        await store.start()
+        yield store

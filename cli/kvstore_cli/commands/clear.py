@@ -24,7 +24,10 @@ def clear(
     tenant: fleet.Tenant = None,
     model: Annotated[list[str] | None, _names("NAME", "This model's blocks.")] = None,
     salt: Annotated[list[str] | None, _names("TEXT", "Those with this (cache) salt.")] = None,
-    writer: Annotated[list[str] | None, _names("NAME", "Those that this writer stored.")] = None,
+    writer: Annotated[
+        list[str] | None,
+        _names("NAME", "Those that this writer stored, and those computed on top of them."),
+    ] = None,
     everything: Annotated[bool, Option("--all", help="Every block.")] = False,
     dry_run: Annotated[
         bool, Option("--list", "--dry-run", help="Only show the blocks, by model and writer.")

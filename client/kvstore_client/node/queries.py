@@ -71,6 +71,14 @@ class Estimated(NamedTuple):
     seconds: float  # of the node's drives and link
 
 
+class ClearPage(NamedTuple):
+    keys: Keys
+    sizes: Sizes
+    cursor: int
+    selected: Mask  # the blocks that the clear would remove
+    writers: Array  # their tags
+
+
 class Page(NamedTuple):
     """Some of the blocks that a node holds."""
 
@@ -171,13 +179,27 @@ def hints(request: pb.HintsRequest) -> Query[pb.HintsReply]:
 
 
 def scan(cursor: int) -> Query[Page]:
-    def parse(replies: list[pb.ScanReply]) -> Page:
-        (reply,) = replies
-        digests = unpack("keys", reply.keys, DIGEST)
-        keys = Keys(digests, unpack("lineage", reply.lineage, LINEAGE, len(digests)))
-        return Page(keys, unpack("sizes", reply.sizes, SIZE, len(keys)), reply.cursor)
+    return Query(protocol.SCAN, [pb.ScanRequest(cursor=cursor)], lambda replies: _page(*replies))
 
-    return Query(protocol.SCAN, [pb.ScanRequest(cursor=cursor)], parse)
+
+def scan_for(clear: pb.ClearRequest, cursor: int) -> Query[ClearPage]:
+    """A page of the blocks of a clear's models and salts, whoever wrote them."""
+
+    def parse(replies: list[pb.ScanReply]) -> ClearPage:
+        (reply,) = replies
+        for name in reply.names:
+            SEEN.learn(name)
+        count = len((page := _page(reply)).keys)
+        selected = unpack("selected", reply.selected, MASK, count)
+        return ClearPage(*page, selected, unpack("writers", reply.writers, protocol.TAG, count))
+
+    return Query(protocol.SCAN, [pb.ScanRequest(cursor=cursor, clear=clear)], parse)
+
+
+def _page(reply: pb.ScanReply) -> Page:
+    digests = unpack("keys", reply.keys, DIGEST)
+    keys = Keys(digests, unpack("lineage", reply.lineage, LINEAGE, len(digests)))
+    return Page(keys, unpack("sizes", reply.sizes, SIZE, len(keys)), reply.cursor)
 
 
 def match(node: RemoteNode, keys: Keys, cached: int, held: Mask | None, deadline: Deadline) -> int:

@@ -18,6 +18,7 @@ from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import targets
+from kvstore_client.routing.descendants import Descendants
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.membership import UNLISTED, Membership
 from kvstore_client.routing.reconcile import leave_hints
@@ -53,20 +54,27 @@ def open_membership(
 def broadcast(
     target: str, tenants: Mapping[str, Dialer], method: Method, request: Any, timeout_s: float
 ) -> Answers:
-    """All at once. A clear is also left as a hint for each member that does not get it."""
+    """All at once. A clear is also left as a hint for each member that does not get it.
+
+    A clear by writer also takes the descendants of that writer's blocks.
+    """
     answers, interrupt = Answers(), Deadline(86_400)
     if erasing := method is protocol.CLEAR and not request.dry_run:
         request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
     listed = isinstance(targets.parse(target), targets.AddressList)
 
-    def call(membership: Membership, tenant: str, address: str) -> str:
+    def call(membership: Membership, tenant: str, descendants: Descendants | None, address: str) -> str:
         """Returns the node's id if it has answered."""
         deadline = interrupt.branch(_HELLO_S + timeout_s)
         with contextlib.closing(RemoteNode(address, tenants[tenant])) as node:
             greeted = _greet(node, membership, deadline.branch(_HELLO_S))
-            if not greeted or (reply := node.call(method, request, deadline)) is None:
+            keeps_descendants = descendants and not descendants.are_gone_from(node)
+            asked = _with_followers(request) if keeps_descendants else request
+            if not greeted or (reply := node.call(method, asked, deadline)) is None:
                 answers.unreachable[address] = node.last_problem
                 return ""
+            if descendants:
+                descendants.add_to(reply, node.id)
             answers.replies[address, tenant] = reply
             return node.id
 
@@ -76,8 +84,12 @@ def broadcast(
             away = _members(membership) - {node.id for node in membership.up}
             if erasing:  # first, since the call may take long
                 answers.hints_kept &= _leave_clear(membership, request, away)
+            descendants = None
+            if method is protocol.CLEAR and request.writers:
+                descendants = Descendants(membership, request, interrupt)
+                descendants.remove()
             with ThreadPoolExecutor(len(addresses)) as threads:
-                reached = set(threads.map(partial(call, membership, tenant), addresses))
+                reached = set(threads.map(partial(call, membership, tenant, descendants), addresses))
             answers.absent_are_named &= listed or bool(membership.record.members)
             answers.unreachable |= _not_called(membership, reached, answers.unreachable)
             if erasing:
@@ -120,11 +132,18 @@ def _not_called(
     return dict.fromkeys(names, UNLISTED)
 
 
+def _with_followers(request: pb.ClearRequest) -> pb.ClearRequest:
+    """For a node that keeps a writer's descendants. It drops every block that could be one."""
+    wider = pb.ClearRequest(followers=bool(request.writers))
+    wider.MergeFrom(request)
+    return wider
+
+
 def _leave_clear(membership: Membership, request: pb.ClearRequest, node_ids: set[str]) -> bool:
     if not node_ids:
         return True
-    hint, deadline = pb.Hint(erasure_id=request.erasure_id, clear=request), Deadline(_HINTS_S)
-    hint.node_ids.extend(node_ids)
+    hint = pb.Hint(erasure_id=request.erasure_id, clear=_with_followers(request), node_ids=node_ids)
+    deadline = Deadline(_HINTS_S)
     kept = leave_hints(membership.up, [hint], deadline)
     ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
     return kept

@@ -286,6 +286,7 @@ class Membership:
                     node,
                     node.arrivals,
                     node.last_probe.record_digest,
+                    node.last_probe.drive_epochs[-1:],
                     node.last_probe.draining,
                     hints,
                 )

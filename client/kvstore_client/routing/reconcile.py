@@ -26,6 +26,7 @@ from kvstore_client.routing.member import Member
 _STEP_S = 3.0
 _APPLY_MS = 300  # a node is kept out of use for this long at most while it syncs or erases
 _HINTS_BYTES = 256 << 10  # in one request, besides the last hint
+_SIGHTED = "run_id", "ledger_id", "drive_epoch"  # the fields of an entry that follow a node's Hello
 
 
 class RoundResult(NamedTuple):
@@ -155,10 +156,12 @@ def _amendments(
         hello = reply.hello
         entry = entries.get(hello.node_id, pb.ClusterMember(node_id=hello.node_id))
         belongs = hello.node_id in entries and not (entry.left or entry.near)
-        restarted = (entry.run_id, entry.ledger_id) != (hello.run_id, hello.ledger_id)
-        if restarted if belongs else replicas and not cluster.has_left(record, hello):
-            seen = {"run_id": hello.run_id, "ledger_id": hello.ledger_id, "address": node.address}
-            amendments.members.append(cluster.amended(entry, left=False, near=False, **seen))
+        seen = _sighting(hello)
+        if belongs and _has_stale_drives(entry, hello):  # as one that has left, it drops its blocks
+            amendments.members.append(cluster.amended(entry, left=True, ledger_id=hello.ledger_id))
+        elif _differs(entry, seen) if belongs else replicas and not cluster.has_left(record, hello):
+            fields = {name: getattr(seen, name) for name in _SIGHTED} | {"address": node.address}
+            amendments.members.append(cluster.amended(entry, left=False, near=False, **fields))
         # A node gets a new id when its drives are emptied, so one that is at a member's address,
         # and has never heard of that member, has taken its place.
         amendments.members.extend(
@@ -199,7 +202,21 @@ def _lists(record: pb.ClusterRecord, node_id: str) -> bool:
 
 
 def _sighting(hello: pb.HelloReply) -> pb.ClusterMember:
-    return pb.ClusterMember(node_id=hello.node_id, run_id=hello.run_id, ledger_id=hello.ledger_id)
+    return pb.ClusterMember(
+        node_id=hello.node_id,
+        run_id=hello.run_id,
+        ledger_id=hello.ledger_id,
+        drive_epoch=b"".join(hello.drive_epochs[-1:]),
+    )
+
+
+def _differs(entry: pb.ClusterMember, sighting: pb.ClusterMember) -> bool:
+    return any(getattr(entry, name) != getattr(sighting, name) for name in _SIGHTED)
+
+
+def _has_stale_drives(entry: pb.ClusterMember, hello: pb.HelloReply) -> bool:
+    """Whether the node has run without any of its present drives, and so erased on none of them."""
+    return hello.unconfirmed and entry.drive_epoch not in (b"", *hello.drive_epochs)
 
 
 def _batches(hints: Iterable[pb.Hint]) -> Iterator[list[pb.Hint]]:

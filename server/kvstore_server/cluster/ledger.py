@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 FILE = "kvstore.cluster"
 _SYNCED_RUNS = 8
+_DRIVE_EPOCHS = 64  # so many starts may go unseen by any client
 _DONE_HINTS = 1024
 
 
@@ -39,6 +40,7 @@ class _SavedLedger(BaseModel):
     id: bytes
     node_id: str
     synced_runs: list[bytes]
+    drive_epochs: list[bytes]
     done_hints: list[bytes]
     record: bytes  # a ClusterRecord, as is the next
     confirmed_record: bytes
@@ -53,6 +55,7 @@ class Ledger:
         self.hints = HintLog()
         self.node_id = ""  # known from the first Sync, or from an earlier run
         self.synced_runs: deque[bytes] = deque(maxlen=_SYNCED_RUNS)
+        self.drive_epochs: deque[bytes] = deque(maxlen=_DRIVE_EPOCHS)
         # A holder that was away may bring these again, when they would erase newer blocks.
         self.done_hints: deque[bytes] = deque(maxlen=_DONE_HINTS)
         self.start_afresh()
@@ -114,6 +117,10 @@ class Ledger:
         self.synced_runs.append(run_id)
         self._changes += 1
 
+    def begin_drive_epoch(self) -> None:
+        self.drive_epochs.append(secrets.token_bytes(6))
+        self._changes += bool(self.record.members)  # a node in no cluster keeps no file
+
     def note_done_hints(self, ids: list[bytes]) -> None:
         self.done_hints.extend(ids)
         self._changes += bool(ids)
@@ -125,6 +132,7 @@ class Ledger:
             id=self.id,
             node_id=self.node_id,
             synced_runs=list(self.synced_runs),
+            drive_epochs=list(self.drive_epochs),
             done_hints=list(self.done_hints),
             record=self.record.SerializeToString(),
             confirmed_record=self._confirmed_record.SerializeToString(),
@@ -155,6 +163,7 @@ class Ledger:
     def _load(self, saved: _SavedLedger) -> None:
         self._changes, self.id, self.node_id = saved.version, saved.id, saved.node_id
         self.synced_runs = deque(saved.synced_runs, _SYNCED_RUNS)
+        self.drive_epochs = deque(saved.drive_epochs, _DRIVE_EPOCHS)
         self.done_hints = deque(saved.done_hints, _DONE_HINTS)
         self.record = pb.ClusterRecord.FromString(saved.record)
         self._confirmed_record = pb.ClusterRecord.FromString(saved.confirmed_record)

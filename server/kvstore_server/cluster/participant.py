@@ -62,10 +62,17 @@ class Participant:
         self._file = SideFile(flash.drives, FILE, lambda: ledger.version, self._encode, saved)
         self._recent: OrderedDict[bytes, None] = OrderedDict.fromkeys(ledger.done_hints)
         self._starting_over = False
+        self._drive_epochs = list(ledger.drive_epochs)  # as Hello gives them
         self._digest: tuple[object, bytes] = None, b""  # with what it was made from
         self._tasks = Tasks()
         if ledger.may_have_missed_erasures and (count := visibility.hide_until_confirmed()):
             log.info("%d blocks are hidden until a client has heard from other members", count)
+
+    async def start(self) -> None:
+        for drive in self._flash.drives:
+            if not drive.fault:
+                self._tasks.start(self._begin_drive_epoch_on_failure(drive))
+        await self._begin_drive_epoch()
 
     async def flush(self, deadline: float) -> bool:
         """Syncs the hints and the record, beside the blocks."""
@@ -106,6 +113,7 @@ class Participant:
             ram_only=not self._flash.drives,
             synced_runs=ledger.synced_runs,
             ledger_id=ledger.id,
+            drive_epochs=self._drive_epochs,
             record_digest=self._digest[1],
             owed=ledger.hints.newest(),
             unconfirmed=self._visibility.awaits_confirmation,
@@ -168,6 +176,21 @@ class Participant:
         members = {each.node_id for each in self._ledger.record.members if not each.left}
         for hint in hints:
             self._ledger.hints.keep(hint, members.intersection(hint.node_ids))
+
+    async def _begin_drive_epoch(self) -> None:
+        """Erasures from now on reach only the drives that work now, so only those get the epoch.
+
+        Clients put it in the cluster's record. A node that starts with none of those drives is then
+        seen to be stale. So that a crash cannot look the same, it is saved before it is told.
+        """
+        self._ledger.begin_drive_epoch()
+        epochs = list(self._ledger.drive_epochs)
+        if await self._file.save() or all(drive.fault for drive in self._flash.drives):
+            self._drive_epochs = epochs
+
+    async def _begin_drive_epoch_on_failure(self, drive: Drive) -> None:
+        await drive.failed.wait()
+        await self._begin_drive_epoch()
 
     def _take_modes(self, signed: pb.SignedModes) -> None:
         """A tenant's client carries them, so it takes a proof that an admin set them."""

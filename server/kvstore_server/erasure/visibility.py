@@ -8,14 +8,24 @@ before a clear or delete that was meant for it.
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import takewhile
 from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Digests, Fingerprints, Mask, Origins, Positions, among
-from kvstore.keys import Keys, fingerprints
+from kvstore.arrays import (
+    Births,
+    Checksums,
+    Digests,
+    Fingerprints,
+    Lineage,
+    Mask,
+    Origins,
+    Positions,
+    among,
+)
+from kvstore.keys import Keys, fingerprints, follows_another
 from kvstore.names import UNKNOWN
 from kvstore.protocol import COPY_S
 from kvstore.v1 import kvstore_pb2 as pb
@@ -38,23 +48,37 @@ class Selection:
     models: Tags
     salts: Tags
     writers: Tags
+    _: KW_ONLY
+    followers: bool = False  # a block that follows another in its prompt counts as the writers'
 
     @classmethod
     def of(cls, request: pb.ClearRequest) -> Self:
         models, salts, writers = [*request.models], [*request.salts], [*request.writers]
         # A block whose source the index had no number for might be from any model or writer.
         models, writers = ([*tags, UNKNOWN] if tags else [] for tags in (models, writers))
-        return cls(*(np.unique(np.array(tags, np.uint32)) for tags in (models, salts, writers)))
+        tags = (np.unique(np.array(each, np.uint32)) for each in (models, salts, writers))
+        return cls(*tags, followers=request.followers)
 
-    def covers(self, models: Tags, salts: Tags, writers: Tags) -> Mask:
-        covered = np.ones(len(models), bool)
-        for tags, wanted in (models, self.models), (salts, self.salts), (writers, self.writers):
-            if len(wanted):
-                covered &= among(tags, wanted)
-        return covered
+    def covers(self, lineage: Lineage, writers: Tags | int) -> Mask:
+        following = self.followers and follows_another(lineage["parent"], lineage["depth"])
+        each_writer = np.broadcast_to(writers, len(lineage))
+        return self._covers(lineage["model"], lineage["salt"], each_writer, following)
 
     def covers_slots(self, index: Index, slots: Rows) -> Mask:
-        return self.covers(index.models(slots), index.salt[slots], index.writers(slots))
+        following = self.followers and index.follows_another(slots)
+        return self._covers(index.models(slots), index.salt[slots], index.writers(slots), following)
+
+    def of_any_writer(self) -> Self:
+        return replace(self, writers=self.writers[:0])
+
+    def _covers(self, models: Tags, salts: Tags, writers: Tags, following: Mask | bool) -> Mask:
+        covered = np.ones(len(models), bool)
+        for tags, wanted in (models, self.models), (salts, self.salts):
+            if len(wanted):
+                covered &= among(tags, wanted)
+        if len(self.writers):
+            covered &= among(writers, self.writers) | following
+        return covered
 
 
 @dataclass(slots=True)
@@ -188,8 +212,7 @@ class Visibility:
         )
         writers, born = self.writers_and_births(provenance)
         for selection in self.clears_since(provenance):
-            each_writer = np.broadcast_to(writers, len(keys))
-            barred |= selection.covers(models, keys.lineage["salt"], each_writer)
+            barred |= selection.covers(keys.lineage, writers)
         if self._tombstones.latest > provenance.set_out:
             barred |= self._tombstones.cover(keys.digests, provenance.set_out)
         if origins is not None:

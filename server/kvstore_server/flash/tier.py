@@ -147,7 +147,7 @@ class Flash:
         with aio.queue():  # so that a system without AIO is found now
             drive.files.open()
         for copy in drive.files.read_rosters():
-            self._roster.merge(copy)
+            self._roster.merge(copy, drive.files.id)
 
     def _recover(self, drive: Drive) -> None:
         Recovery(self._stripe, drive, self._wall_clock()).run(self._roster.missed(drive.files.id))

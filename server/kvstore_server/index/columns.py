@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes
-from kvstore.keys import LINEAGE, fingerprints, fold_one, unfold
+from kvstore.keys import LINEAGE, fingerprints, fold_one, follows_another, unfold
 from kvstore.protocol import ORIGIN
 from kvstore_server.index.arrays import Ranks, Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
@@ -100,6 +100,9 @@ class Index:
     def lacks_parent(self, slot: int) -> bool:
         """Whether the block follows another in its prompt, and that one is not in the index."""
         return bool(self._parent.item(slot)) and not self.parent(slot)
+
+    def follows_another(self, slots: Rows) -> Mask:
+        return follows_another(self._parent[slots], self.depth[slots])
 
     def digests(self, slots: Slots) -> Digests:
         return unfold(self.fingerprint[slots], self._high[slots])

@@ -29,7 +29,7 @@ from kvstore_server.eviction import Policy
 from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.flash import Flash
-from kvstore_server.index import Slots
+from kvstore_server.index import Slots, Tags
 from kvstore_server.ram import Allocator
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.read import Get, GetPart, Loan, Reader
@@ -51,6 +51,15 @@ class Whereabouts(NamedTuple):
     born: Births
 
 
+class ClearPage(NamedTuple):
+    keys: Keys
+    sizes: Sizes
+    cursor: int
+    selected: Mask  # the blocks that the clear would remove
+    writers: Tags
+    labels: list[str]
+
+
 class Store:
     def __init__(
         self,
@@ -66,7 +75,7 @@ class Store:
         pin_bytes: int | None = None,
         max_age_s: float | None = None,
     ) -> None:
-        """Make it on the loop, once the drives are recovered. Follow it with `stop`."""
+        """Make it on the loop, once the drives are recovered. Then call `start`, and `stop`."""
         arena = allocator.arena
         self.arena_fd = arena.fd
         self.max_block_bytes = min(arena.size, MAX_BLOCK_BYTES)
@@ -101,6 +110,9 @@ class Store:
             self._counters,
             clock,
         )
+
+    async def start(self) -> None:
+        await self._cluster.start()
 
     def tick(self) -> None:
         """Housekeeping. Call it a few times a second."""
@@ -177,9 +189,7 @@ class Store:
     def origins(self, digests: Digests) -> tuple[Origins, list[str]]:
         """What a copy of each block must keep, and the labels of their models and writers."""
         slots = self._visibility.find(digests)
-        found = slots[slots != 0]
-        tags = np.union1d(self._index.writers(found), self._index.models(found))[:MAX_COPIED_NAMES]
-        return self._index.origins(slots), [self.label(tag) for tag in tags.tolist()]
+        return self._index.origins(slots), self._labels(slots[slots != 0])
 
     def estimate(self, digests: Digests, caller: Caller) -> tuple[int, int, float]:
         """Of the leading blocks that are stored: their count, bytes, and seconds to read."""
@@ -190,11 +200,16 @@ class Store:
 
     def scan(self, cursor: int) -> tuple[Keys, Sizes, int]:
         """A page of all the blocks, and the cursor for the next page, or 0 after the last."""
-        index = self._index
-        stop = min(cursor + MAX_KEYS, index.end)
-        slots = index.alive(slice(cursor, stop)).nonzero()[0] + cursor
-        keys = Keys(index.digests(slots), index.lineage(slots))
-        return keys, index.size[slots], stop if stop < index.end else 0
+        slots, cursor = self._page(cursor)
+        return self._keys(slots), self._index.size[slots], cursor
+
+    def scan_for(self, selection: Selection, cursor: int) -> ClearPage:
+        """Like `scan`, for the blocks of a clear's models and salts, whoever wrote them."""
+        index, (slots, cursor) = self._index, self._page(cursor)
+        slots = slots[selection.of_any_writer().covers_slots(index, slots)]
+        page = self._keys(slots), index.size[slots], cursor
+        selected = selection.covers_slots(index, slots)
+        return ClearPage(*page, selected, index.writers(slots), self._labels(slots))
 
     # Reading.
 
@@ -376,6 +391,19 @@ class Store:
             cluster=self._cluster.stats(),
             **asdict(self._counters.total()),
         )
+
+    def _page(self, cursor: int) -> tuple[Slots, int]:
+        stop = min(cursor + MAX_KEYS, end := self._index.end)
+        slots = self._index.alive(slice(cursor, stop)).nonzero()[0] + cursor
+        return slots, stop if stop < end else 0
+
+    def _keys(self, slots: Slots) -> Keys:
+        return Keys(self._index.digests(slots), self._index.lineage(slots))
+
+    def _labels(self, slots: Slots) -> list[str]:
+        """Of some of these blocks' models and writers."""
+        tags = np.union1d(self._index.writers(slots), self._index.models(slots))[:MAX_COPIED_NAMES]
+        return [self.label(tag) for tag in tags.tolist()]
 
     def _model_stats(self) -> Iterator[pb.ModelStats]:
         counters, modes = self._counters, self._modes

@@ -93,6 +93,22 @@ def test_a_delete_holds_for_a_drive_that_was_away(direct, folders, damaged_half)
     assert all(hits(node, keys, 64 * KIB))
 
 
+@pytest.mark.parametrize("deleting", [False, True])
+def test_a_drive_is_emptied_beside_a_stranger_that_has_had_deletes(direct, folders, deleting):
+    node = direct(1)
+    first = store(node, "first", 4, 64 * KIB)
+    node.restart(drive=flags(folders[1:2]))
+    second = store(node, "second", 4, 64 * KIB)
+    if deleting:
+        node.delete(first[:1])
+    assert node.flush()
+    node.crash(drive=flags(folders[:2]))
+    assert hits(node, first + second, 64 * KIB) == [not deleting] * 4 + [True] * 4
+    assert node.put(first, blocks(first, 64 * KIB)).all()
+    node.restart(drive=flags(folders[:3]))
+    assert all(hits(node, first + second, 64 * KIB))
+
+
 def test_a_drive_that_missed_too_many_deletes_is_emptied(direct, folders):
     node = direct(2, "1MiB")
     keys = store(node, "block", 8, 64 * KIB)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import logging
+import math
 import mmap
 import os
 import stat
@@ -61,6 +62,7 @@ class Files:
         self.sector_bytes = PAGE
         self.coding = Coding()
         self._fds: dict[str, int] = {}
+        self._roster_bytes = math.inf  # of the last one written, which a start does not know
 
     @property
     def data_bytes(self) -> int:
@@ -218,10 +220,12 @@ class Files:
             self._resize({ROSTER: room_bytes})
         self.write(ROSTER, roster, HEADER_BYTES + (half := room_bytes // 2))
         # An earlier roster may have been longer. Zero its end, which lists keys of erased blocks.
-        for start in HEADER_BYTES, HEADER_BYTES + half:
-            rest = self._salvage(ROSTER, half, start, mend=False)[len(roster) :]
-            if rest != bytes(len(rest)):
-                self.write(ROSTER, bytes(len(rest.rstrip(b"\0"))), start + len(roster))
+        if len(roster) < self._roster_bytes:
+            for start in HEADER_BYTES, HEADER_BYTES + half:
+                rest = self._salvage(ROSTER, half, start, mend=False)[len(roster) :]
+                if rest != bytes(len(rest)):
+                    self.write(ROSTER, bytes(len(rest.rstrip(b"\0"))), start + len(roster))
+        self._roster_bytes = len(roster)
         self.sync(ROSTER)
 
     def _open(self, name: str, flags: int) -> int:

@@ -3,6 +3,9 @@
 Each drive has a file that lists all the drives the node has known, and for each one that is
 missing or failed, the keys deleted since. A drive that returns drops those keys. If they became
 too many to list, it is emptied.
+
+Two drives that do not list each other have never run together, so neither has noted what the other
+missed. If one of them has had any delete, the other is emptied when they meet.
 """
 
 from collections.abc import Iterable
@@ -14,14 +17,17 @@ from kvstore.keys import DIGEST, KEY_BYTES, first_of_each
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import ROSTER_ENTRY, ROSTER_LENGTH
 
+_STRANGERS = bytes(16)  # in place of a drive's id: every drive that is not listed
+
 
 class Roster:
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._missed: dict[bytes, bytes | None] = {}  # by drive id; None is "too many"
+        self._listed_by: dict[bytes, set[bytes]] = {}  # the ids in each drive's own copies
 
-    def merge(self, raw: bytes) -> None:
-        """Adds what one copy on a drive says, if it is intact."""
+    def merge(self, raw: bytes, holder: bytes = b"") -> None:
+        """Adds what one copy on the drive `holder` says, if it is intact."""
         length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
         body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
         while start + ROSTER_ENTRY.size <= len(body):
@@ -30,9 +36,14 @@ class Roster:
             start = keys_at + max(count, 0) * KEY_BYTES
             listed = count >= 0 and start <= len(body)
             self._add(drive_id, body[keys_at:start] if listed else None)
+            self._listed_by.setdefault(holder, set()).add(drive_id)
 
     def missed(self, drive_id: bytes) -> Digests | None:
         """The keys that a returning drive must drop, or None for all that it has."""
+        if known := self._listed_by.get(drive_id):  # a new drive has no roster
+            for other, listed in self._listed_by.items():
+                if _STRANGERS in listed and drive_id not in listed and other not in known:
+                    return None
         keys = self._missed.get(drive_id, b"")
         return None if keys is None else np.frombuffer(keys, DIGEST)
 
@@ -48,6 +59,8 @@ class Roster:
         Returns whether the roster changed, and so has to be saved.
         """
         before = dict(self._missed)
+        if keys != b"":
+            self._missed[_STRANGERS] = None
         for drive_id in self._missed.keys() - set(present):
             self._add(drive_id, keys)
         return self._missed != before

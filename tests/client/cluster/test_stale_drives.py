@@ -1,0 +1,85 @@
+"""A member does not serve from drives that missed erasures while the member itself was up."""
+
+import shutil
+
+import pytest
+
+from kvstore_client import Client
+from tests.blocks import KIB, contents, eventually, holds
+from tests.client.cluster.nodes import holders, scattered, start_nodes, target
+
+KEYS, BLOCKS = scattered(20, "stale"), contents(20, 64 * KIB)
+
+
+@pytest.fixture
+def pair(stack, folders):
+    """Each holds every block. The first has two drives."""
+    drives = [f"--drive={folder}:32MiB" for folder in folders]
+    nodes = start_nodes(stack, [["--node-id=a", *drives[:2]], drives[2:]])
+    with Client(target(nodes), replicas=2) as client:
+        assert client.put(KEYS, BLOCKS).all() and client.flush()
+    return nodes
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return [tmp_path / name for name in "abc"]
+
+
+def put_aside(folder):
+    """The node finds the drive failed, or new and empty."""
+    shutil.copytree(folder, folder.with_suffix(".aside"))
+    shutil.rmtree(folder)
+
+
+def put_back(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.with_suffix(".aside").rename(folder)
+
+
+def assert_starts_again_empty(pair):
+    pair[0].start()
+    with Client(target(pair), replicas=2) as client:
+        assert not holds(client, KEYS, BLOCKS).any() and not holders(pair, KEYS).any()
+        eventually(lambda: client.put(KEYS, BLOCKS).all() and holders(pair, KEYS).all())
+
+
+def test_a_stale_drive_that_returns_alone_is_emptied(pair, folders):
+    pair[0].stop()
+    put_aside(folders[0])
+    pair[0].start()
+    with Client(target(pair), replicas=2) as client:
+        assert client.delete(KEYS).all() and client.flush()
+    pair[0].stop()
+    put_back(folders[0])
+    shutil.rmtree(folders[1])
+    assert_starts_again_empty(pair)
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_failed_drives_that_return_with_no_other_are_emptied(pair, folders, command, failing):
+    for folder in folders[:failing]:
+        put_aside(folder)
+    with Client(pair[0].address) as client:
+        drives = lambda: client.stats()[pair[0].address]["drives"]  # noqa: E731
+        eventually(lambda: [drive["state"] for drive in drives()].count("failed") == failing)
+        client.flush()
+    with Client(target(pair), replicas=2) as client:
+        assert client.delete(KEYS).all() and client.flush() == (failing == 1)
+    assert command("clear", "--salt=stale", "--target", target(pair)).status == 1
+    pair[0].kill()
+    shutil.rmtree(folders[1], ignore_errors=True)
+    for folder in folders[:failing]:
+        put_back(folder)
+    assert_starts_again_empty(pair)
+
+
+def test_a_member_that_only_loses_a_drive_or_crashes_keeps_its_blocks(pair, folders):
+    pair[0].kill()
+    shutil.rmtree(folders[0])
+    for _ in range(2):
+        pair[0].start()
+        with Client(target(pair), replicas=2) as client:
+            assert holds(client, KEYS, BLOCKS).all()
+        assert holders(pair[:1], KEYS).sum() == 10
+        pair[0].kill()
