@@ -63,7 +63,9 @@ def broadcast(
         request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
     listed = isinstance(targets.parse(target), targets.AddressList)
 
-    def call(membership: Membership, tenant: str, descendants: Descendants | None, address: str) -> str:
+    def call(
+        membership: Membership, tenant: str, descendants: Descendants | None, address: str
+    ) -> str:
         """Returns the node's id if it has answered."""
         deadline = interrupt.branch(_HELLO_S + timeout_s)
         with contextlib.closing(RemoteNode(address, tenants[tenant])) as node:
@@ -89,7 +91,9 @@ def broadcast(
                 descendants = Descendants(membership, request, interrupt)
                 descendants.remove()
             with ThreadPoolExecutor(len(addresses)) as threads:
-                reached = set(threads.map(partial(call, membership, tenant, descendants), addresses))
+                reached = set(
+                    threads.map(partial(call, membership, tenant, descendants), addresses)
+                )
             answers.absent_are_named &= listed or bool(membership.record.members)
             answers.unreachable |= _not_called(membership, reached, answers.unreachable)
             if erasing:

@@ -157,7 +157,8 @@ def _amendments(
         entry = entries.get(hello.node_id, pb.ClusterMember(node_id=hello.node_id))
         belongs = hello.node_id in entries and not (entry.left or entry.near)
         seen = _sighting(hello)
-        if belongs and _has_stale_drives(entry, hello):  # as one that has left, it drops its blocks
+        if belongs and _has_stale_drives(hello, (each.record for each in replies.values())):
+            # A node that finds that it has left drops its blocks, and then joins again.
             amendments.members.append(cluster.amended(entry, left=True, ledger_id=hello.ledger_id))
         elif _differs(entry, seen) if belongs else replicas and not cluster.has_left(record, hello):
             fields = {name: getattr(seen, name) for name in _SIGHTED} | {"address": node.address}
@@ -214,9 +215,14 @@ def _differs(entry: pb.ClusterMember, sighting: pb.ClusterMember) -> bool:
     return any(getattr(entry, name) != getattr(sighting, name) for name in _SIGHTED)
 
 
-def _has_stale_drives(entry: pb.ClusterMember, hello: pb.HelloReply) -> bool:
-    """Whether the node has run without any of its present drives, and so erased on none of them."""
-    return hello.unconfirmed and entry.drive_epoch not in (b"", *hello.drive_epochs)
+def _has_stale_drives(hello: pb.HelloReply, records: Iterable[pb.ClusterRecord]) -> bool:
+    """Whether the node has run without any of its present drives, and so erased on none of them.
+
+    Each node's own record counts, since a merge may prefer an entry made from the stale one.
+    """
+    entries = (cluster.entry_of(record, hello.node_id) for record in records)
+    known = b"", *hello.drive_epochs
+    return hello.unconfirmed and any(e and e.drive_epoch not in known for e in entries)
 
 
 def _batches(hints: Iterable[pb.Hint]) -> Iterator[list[pb.Hint]]:

@@ -6,7 +6,7 @@ import pytest
 
 from kvstore_client import Client
 from tests.blocks import KIB, contents, eventually, holds
-from tests.client.cluster.nodes import holders, scattered, start_nodes, target
+from tests.client.cluster.nodes import free_port, holders, scattered, start_nodes, target
 
 KEYS, BLOCKS = scattered(20, "stale"), contents(20, 64 * KIB)
 
@@ -39,6 +39,9 @@ def put_back(folder):
 
 def assert_starts_again_empty(pair):
     pair[0].start()
+    # A client that misses the other member gives the stale node's own entry a newer version.
+    with Client(f"{pair[0].address},127.0.0.1:{free_port()}") as client:
+        assert not client.contains(KEYS).any()
     with Client(target(pair), replicas=2) as client:
         assert not holds(client, KEYS, BLOCKS).any() and not holders(pair, KEYS).any()
         eventually(lambda: client.put(KEYS, BLOCKS).all() and holders(pair, KEYS).all())
