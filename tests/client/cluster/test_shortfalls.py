@@ -72,7 +72,8 @@ def test_one_address_of_a_cluster_says_so_and_shows_hidden_blocks(members):
     a.stop(), a.start()
     seen = status([a])
     assert seen.code == 0 and "Only" not in seen.text
-    assert f"its other members: {b.address} (b), {c.address} (c)." in seen.text
+    others = ", ".join(sorted([f"{b.address} (b)", f"{c.address} (c)"]))
+    assert f"its other members: {others}." in seen.text
     assert f"{a.address} hides 30 blocks" in seen.text
     assert a.port.scrape()("unconfirmed_blocks") == 30
 
