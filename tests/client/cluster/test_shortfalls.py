@@ -32,15 +32,14 @@ def fill(nodes, **options):
 
 @pytest.fixture
 def members(stack, tmp_path):
-    """Nodes a, b and c, which keep three copies of KEYS. Each has its metrics at `node.port`."""
-    ports = {name: MetricsPort() for name in "abc"}
+    """Nodes a, b and c, which keep three copies of KEYS. The first has its metrics at `port`."""
     flags = [
-        [f"--node-id={n}", f"--host-id=host-{n}", f"--drive={tmp_path / n}:32MiB", port.flag]
-        for n, port in ports.items()
+        [f"--node-id={n}", f"--host-id=host-{n}", f"--drive={tmp_path / n}:32MiB"] for n in "abc"
     ]
-    nodes = start_nodes(stack, flags)
-    for node, port in zip(nodes, ports.values(), strict=True):
-        node.port = port
+    others = start_nodes(stack, flags[1:])  # first, or one of them could take the free port
+    port = MetricsPort()
+    nodes = start_nodes(stack, [[*flags[0], port.flag]]) + others
+    nodes[0].port = port
     fill(nodes, replicas=3)
     return nodes
 
