@@ -276,8 +276,11 @@ class Membership:
             if self.closed:
                 return
             self.nodes = [node for node in self.nodes if not node.closed]
-            self.up = _one_for_each_id([node for node in self.nodes if node.up])
-            near = self.near if self.near and self.near.up else None
+            # Probes end at any time. Read `up` once, or a node that came up in between would pass
+            # for one that needs no round.
+            answering = {node for node in self.with_near if node.up}
+            self.up = _one_for_each_id([node for node in self.nodes if node in answering])
+            near = self.near if self.near in answering else None
             owed = {node: self._owed_to(node) for node in filter(None, [*self.up, near])}
             in_use = [node for node in self.up if self._is_usable(node) and not owed[node]]
             self._topology = Topology(in_use, near if near in self._up_to_date else None)
@@ -295,7 +298,9 @@ class Membership:
             if news != self._seen:
                 self._seen = news
                 self._news.set()
-            undecided = (n for n in self.with_near if not n.down and (not n.up or n in owed))
+            undecided = (
+                n for n in self.with_near if not n.down and (n not in answering or n in owed)
+            )
             self._settled |= self._listed and self._tried.issuperset(undecided)
             self._lock.notify_all()
 

@@ -93,6 +93,13 @@ def test_copies_that_share_a_host_are_pointed_out(four):
     assert seen.code == 0 and "nodes are on 1 host, so copies share one" in seen.text
 
 
+def test_a_new_clients_first_look_finds_every_healthy_node_up(four):
+    fill(four, replicas=2)
+    for _ in range(25):
+        with Client(target(four)) as client:
+            assert [node.get("error") for node in client.stats().values()] == [None] * 4
+
+
 def test_a_second_node_with_one_id_is_not_up(stack):
     nodes = start_nodes(stack, [["--node-id=a"], ["--node-id=a"], ["--node-id=b"]])
     seen = status(nodes)
