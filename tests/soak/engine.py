@@ -52,7 +52,7 @@ class Engine:
         self._pipe.recv()
 
     def finish(self):
-        """Returns its counts, once it has seen hits resume."""
+        """Returns its counts, once it has seen hits resume and a flush succeed."""
         self._pipe.send("finish")
         return self._pipe.recv()
 
@@ -81,6 +81,7 @@ def _run(pipe, target, tenant, environment, seed, options):
         for chat in chats:
             chat.result()
         eventually(users[0].round_trip)
+        eventually(client.flush)  # every node has caught up with this client's deletes
     longest_s = max(user.late_s for user in users)
     pipe.send((sum((user.counts for user in users), Counter()), longest_s))
 

@@ -172,11 +172,18 @@ class Membership:
             )
         return self._topology
 
-    def topology_for_writing(self, deadline: Deadline) -> Topology:
-        """The first change makes the target's nodes members, so that none is forgotten later."""
+    def enlist(self) -> bool:
+        """Starts to make the target's nodes members. True once that is done.
+
+        It comes before any put, copy or delete, so that no node with blocks is forgotten later.
+        """
         if not self._joined:
             self._writing = True
             self._news.set()
+        return self._joined
+
+    def topology_for_writing(self, deadline: Deadline) -> Topology:
+        if not self.enlist():
             self.topology(deadline)
             self._wait(lambda: self._joined, deadline.branch(deadline.remaining_s / 2))
         return self.topology(deadline)

@@ -107,7 +107,7 @@ class ReadRepair:
 
     def _repair(self, keys: Keys) -> Mask:
         """Returns which blocks need nothing more."""
-        topology = self._membership.topology(deadline := Deadline(_CENSUS_S))
+        topology = self._membership.topology_for_writing(deadline := Deadline(_CENSUS_S))
         census = Census(topology, keys, self._replicas, deadline)
         whole = census.known.copy()
         cells = census.lookup.cells_to_read(census.restorable.nonzero()[0])

@@ -247,7 +247,7 @@ class Router:
         self._read_repair.note_read(lookup, sink)
         if near:
             near.fill(sink, self._copier)
-        if len(hot) and self._copier.idle:
+        if len(hot) and self._copier.idle and self.membership.enlist():
             self._spread(lookup, hot[sink.hit[hot]])
 
     def _spread(self, lookup: Lookup, hot: Positions) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from kvstore_cli.traffic.content import Content
-from tests.blocks import KIB, chain
+from tests.blocks import KIB, chain, eventually
 
 CONTENT = Content(16 * KIB)
 KEPT = [chain(40, ("kept", number)) for number in range(32)]
@@ -19,8 +19,8 @@ _SENTINEL = 0xA5
 class Load:
     """Any broken promise is raised on exit."""
 
-    def __init__(self, client, *, check_deletes=True):
-        self.client, self._check_deletes = client, check_deletes
+    def __init__(self, client):
+        self.client = client
         self.reads = []  # of KEPT: when each ended, and whether it hit throughout
         self.calls_s = []
         self._deleted = []
@@ -44,7 +44,8 @@ class Load:
             f"{self.hit_rate():.2%} of {len(self.reads):,} prompts hit throughout"
         )
         assert max(self.calls_s) <= TIMEOUT_S
-        for keys in self._deleted if self._check_deletes else ():
+        eventually(self.client.flush)
+        for keys in self._deleted:
             assert not self.client.contains(keys).any(), "a deleted block is back"
 
     def hit_rate(self, since=0.0):
@@ -75,14 +76,10 @@ class Load:
 
     def _churn(self, keys, choose):
         blocks = CONTENT.make(keys)
-        began = time.monotonic()
         self._timed(self.client.put, keys, blocks)
-        prompt = time.monotonic() - began < TIMEOUT_S / 4  # one that gave up may yet arrive
         for block, found in zip(blocks, self._timed(self.client.get, keys), strict=True):
             assert found in (None, bytes(block))
         self._timed(self.client.delete, keys)
-        if prompt:
-            self._deleted.append(keys)
-        if self._check_deletes and self._deleted:
-            found = self._timed(self.client.get, choose.choice(self._deleted))
-            assert not any(found), "a deleted block is back"
+        self._deleted.append(keys)
+        found = self._timed(self.client.get, choose.choice(self._deleted))
+        assert not any(found), "a deleted block is back"

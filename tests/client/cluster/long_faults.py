@@ -13,6 +13,7 @@ import pytest
 
 from kvstore.etcd import Etcd, EtcdAccess
 from kvstore_client import Client
+from kvstore_client.routing.membership import UNLISTED
 from tests.blocks import eventually, figures
 from tests.client.cluster.load import CONTENT, KEPT, Load
 from tests.client.cluster.network import OWN_IP, Host, HostedNode, build_bridge, run
@@ -74,8 +75,7 @@ def cut_off(node):
     ],
 )
 def test_one_node_is_lost_and_returns(nodes, client, fault, replicas, lane):
-    # A killed node forgets the deletes that it had not yet synced.
-    with Load(client(replicas, lane=lane), check_deletes=fault is not killed) as load:
+    with Load(client(replicas, lane=lane)) as load:
         time.sleep(1)
         with fault(nodes[1]):
             time.sleep(2.5)
@@ -91,7 +91,7 @@ def test_one_node_is_lost_and_returns(nodes, client, fault, replicas, lane):
 def test_a_partition_that_outlasts_the_lease(nodes, client):
     with Load(client()) as load:
         with cut_off(nodes[2]):
-            eventually(lambda: nodes[2].address not in load.client.stats())
+            eventually(lambda: load.client.stats()[nodes[2].address].get("error") == UNLISTED)
         sees(load.client, nodes)
         time.sleep(1)
     assert load.hit_rate() == 1

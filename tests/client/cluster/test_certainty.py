@@ -4,6 +4,8 @@ import shutil
 import signal
 import threading
 
+import pytest
+
 from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
@@ -11,7 +13,7 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes.grpc_lane import GrpcLane
 from kvstore_client.routing import member
 from kvstore_client.routing.broadcast import broadcast
-from tests.blocks import eventually
+from tests.blocks import eventually, holds
 from tests.client.cluster.nodes import holders, sees, start_nodes, target
 from tests.client.cluster.test_absence import GONE, KEPT, OLD, delete, fill, served
 from tests.nodes import frozen
@@ -127,3 +129,18 @@ def test_a_member_that_catches_up_keeps_the_hints_for_those_still_away(three, jo
     assert command("forget", three[2].address, "--target", where).status == 0
     three[0].start()
     assert (served(where, GONE), served(where, KEPT)) == (0, 60)
+
+
+@pytest.mark.parametrize("replicas", [1, 2], ids=["popular", "short of copies"])
+def test_a_node_that_gets_copies_from_a_reader_becomes_a_member(three, join, command, replicas):
+    keys, blocks = GONE[:1], OLD[:1]
+    with Client(where := target(three[:2])) as writer:
+        assert writer.put(keys, blocks).all()
+    (other,) = (node for node in three[:2] if not holders([node], keys).any())
+    other.stop()
+    reader = join([node for node in three if node is not other], replicas=replicas)
+    eventually(lambda: holds(reader, keys, blocks).all() and holders(three[2:], keys).all())
+    reader.close()
+    other.start()
+    clear = command("clear", "--salt=gone", "--target", where)
+    assert clear.status == 1 and three[2].address in clear.error
