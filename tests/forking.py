@@ -16,7 +16,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_IMPORTED = "kvstore_server.main", "tests.nodes"
+IMPORTED = ["kvstore_server.main", "tests.nodes"]  # more may be added until the first fork
 
 
 class ForkedProcess:
@@ -64,13 +64,13 @@ def _template():
     """A socket to the template, which exits when this process does."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = sys.executable, "-m", __name__
+        command = sys.executable, "-m", __name__, *IMPORTED
         subprocess.Popen(command, stdin=theirs, cwd=Path(__file__).parents[1])
     return ours
 
 
 def _serve():
-    for module in _IMPORTED:
+    for module in sys.argv[1:]:
         importlib.import_module(module)
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from kvstore_cli.options import DEFAULT_SCRATCH
 from kvstore_cli.signals import unwind_on_signals
+from tests import forking
 from tests.client.cluster.network import build_bridge
 from tests.history.checker import Checker
 from tests.history.cluster import Cluster
@@ -48,6 +49,12 @@ def main():
     arguments = parser.parse_args()
     unwind_on_signals()
     logging.disable(logging.WARNING)  # the faults cause many
+    # Otherwise a command would take longer to start than most faults last.
+    forking.IMPORTED += (
+        "kvstore_cli.main",
+        "kvstore_cli.commands.clear",
+        "kvstore_cli.commands.repair",
+    )
     build_bridge()
     targets = [arguments.only] if arguments.only else ["list", "etcd"]
     for target in targets:
