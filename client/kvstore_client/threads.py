@@ -5,11 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from functools import partial
+from time import monotonic, sleep
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _IDLE_S = 3.0
+_POLL_S = 0.005
+
+_busy: set[threading.Thread] = set()  # of all pools
 
 
 class ThreadPool:
@@ -47,7 +51,9 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while work := self._wait_for_work():
+            _busy.add(threading.current_thread())
             work()
+            _busy.discard(threading.current_thread())
             del work  # it may refer to a caller's buffers
 
     def _wait_for_work(self) -> Callable[[], None] | None:
@@ -64,6 +70,13 @@ class ThreadPool:
                 bell.acquire(blocking=False)
                 self._idle.append(bell)
             rung = bell.acquire(timeout=_IDLE_S)
+
+
+def wait_until_idle(most_s: float) -> None:
+    """For the work of every pool. In a forked child, the parent's threads are not alive."""
+    ends = monotonic() + most_s
+    while any(thread.is_alive() for thread in _busy.copy()) and monotonic() < ends:
+        sleep(_POLL_S)
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:

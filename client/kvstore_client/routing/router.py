@@ -4,6 +4,7 @@ A call on blocks first looks up which nodes hold them. While only one node is up
 there is nothing to choose.
 """
 
+import atexit
 import contextlib
 import math
 import weakref
@@ -35,8 +36,10 @@ from kvstore_client.routing.reconcile import leave_deletes
 from kvstore_client.routing.sinks import BufferSink, ListSink, Sink
 from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
+from kvstore_client.threads import wait_until_idle
 
 _REPORT_S = 0.25  # the longest wait for a node to take the counts of matches
+_EXIT_S = 1.0  # the longest wait for background work when the program ends
 
 _routers: "weakref.WeakSet[Router]" = weakref.WeakSet()
 
@@ -298,6 +301,17 @@ def _figures(node: Member, its_own: dict[str, Any] | None) -> dict[str, Any]:
 
 def _down(error: str) -> dict[str, Any]:
     return {"up": False, "error": error, "client": {}}
+
+
+@atexit.register
+def _end_background_work() -> None:
+    """Python ends daemon threads wherever they are, which aborts the process inside C++ code.
+
+    The clients stay open, since other exit handlers may still call them.
+    """
+    for router in _routers:
+        router._read_repair.close()
+    wait_until_idle(_EXIT_S)
 
 
 def _after_fork() -> None:
