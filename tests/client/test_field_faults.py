@@ -15,7 +15,7 @@ from tests.nodes import frozen
 
 
 def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start_node, connect):
-    client = connect(start_node("--ram=8MiB", "--eviction=lru"))
+    client = connect(start_node("--ram=8MiB"))
     keys, blocks = chain(24), contents(24, 256 * KIB)
     assert client.put(keys, blocks).all() and client.match(keys) == 24
     assert client.put(chain(16, "other"), blocks[:16]).all()

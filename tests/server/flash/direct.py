@@ -1,4 +1,7 @@
-"""A Store in the test's own process, with a client's methods. It restarts in milliseconds."""
+"""A Store in the test's own process, for tests that force a race or look inside it.
+
+Other tests use served.py, which goes through a real node and client.
+"""
 
 import asyncio
 import contextlib
@@ -81,11 +84,17 @@ class Direct:
     def get(self, keys, timeout=20):
         return self.run(self.read(keys, timeout))
 
+    def per_drive(self, figure):
+        return [getattr(drive.stats(), figure) for drive in self.drives]
+
     def contains(self, keys):
         return self.store.contains(keys.digests)
 
     def delete(self, keys):
         return self.store.delete(keys.digests)
+
+    def pin(self, keys, seconds):
+        return self.store.pin(b"client", keys.digests, seconds)
 
     def flush(self, timeout=20):
         return self.run(self.store.flush(timeout_s=timeout))

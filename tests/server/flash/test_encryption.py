@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from kvstore_server.errors import SetupError
+from kvstore_server.flash.device import encrypted as encrypted_io
+from kvstore_server.flash.device.pool import Pool
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.cipher import Nonces
 from kvstore_server.flash.format.keyfile import read_key
@@ -56,8 +58,8 @@ def places(node, keys):
     return (index.flash[index.find(keys.digests)] + layout.HEADER_BYTES).tolist()
 
 
-def test_blocks_come_back_and_the_files_show_nothing_of_them(encrypted, folders):
-    node = encrypted(2, "4MiB")
+def test_blocks_come_back_and_the_files_show_nothing_of_them(served, key, folders):
+    node = served(2, "4MiB", encryption_key=key)
     keys = store(node, "block", len(MIXED), MIXED)
     node.crash(drive=flags(folders[:1], "4MiB"))
     node.delete(gone := keys[:20])  # their keys go into the roster
@@ -70,8 +72,8 @@ def test_blocks_come_back_and_the_files_show_nothing_of_them(encrypted, folders)
 
 
 @pytest.mark.parametrize("size", [8 * MIB, 8 * MIB + 1])
-def test_blocks_around_the_size_of_the_staging_buffer(encrypted, size):
-    node = encrypted(1, "20MiB", ram="18MiB")
+def test_blocks_around_the_size_of_the_staging_buffer(served, key, size):
+    node = served(1, "20MiB", ram="18MiB", encryption_key=key)
     keys = store(node, "block", 1, size)
     node.restart()
     assert all(hits(node, keys, size))
@@ -79,7 +81,9 @@ def test_blocks_around_the_size_of_the_staging_buffer(encrypted, size):
 
 @pytest.mark.parametrize("size", [1, 512, 3000, 40_000, 300_001])
 def test_a_changed_bit_or_swapped_blocks_give_misses(encrypted, folders, monkeypatch, size):
-    monkeypatch.setattr("kvstore_server.flash.device.encrypted._STAGE_BYTES", 128 * KIB)
+    monkeypatch.setattr(encrypted_io, "_STAGE_BYTES", 128 * KIB)
+    # With a pool of their own, or a later test would read past the end of one of these stages.
+    monkeypatch.setattr(encrypted_io, "_stages", Pool(encrypted_io._new_stage, 8))
     node = encrypted(1, "4MiB")
     keys = store(node, "block", 6, size)
     at, path = places(node, keys), folders[0] / layout.DATA
@@ -96,8 +100,8 @@ def test_a_changed_bit_or_swapped_blocks_give_misses(encrypted, folders, monkeyp
     assert all(hits(node, keys, size))
 
 
-def test_a_changed_bit_anywhere_in_a_record_costs_that_block(encrypted, folders):
-    node = encrypted(1, "4MiB")
+def test_a_changed_bit_anywhere_in_a_record_costs_that_block(served, key, folders):
+    node = served(1, "4MiB", encryption_key=key)
     keys = store(node, "block", 2 * RECORD_BYTES, 512)
     node.stop()
     for byte in range(RECORD_BYTES):

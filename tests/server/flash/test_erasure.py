@@ -71,6 +71,7 @@ def test_evicted_and_moved_blocks_leave_nothing(direct, folders):
     assert node.states.evicted_blocks
     drop(node, kept + large)
     assert node.erase()
+    assert node.drives[0].block_count == 0, "a record's number has leaked"
     for name in layout.DATA, layout.INDEX:
         assert not (folders[0] / name).read_bytes()[layout.HEADER_BYTES :].strip(b"\0")
 
@@ -140,7 +141,7 @@ def test_a_reader_of_a_dead_block_holds_nothing_up(direct, folders):
         assert node.erase()
         assert not any(traces(folders, keys))
     assert node.flush()
-    assert node.drives[0].stats().used_bytes == 0
+    assert node.per_drive("used_bytes")[0] == 0
 
 
 def test_only_what_has_become_stale_is_touched(direct):
@@ -149,10 +150,10 @@ def test_only_what_has_become_stale_is_touched(direct):
     drop(node, keys[1:48])
     assert node.erase()
     for dead, most_read, most_written in (keys[:0], 0, 0), (keys[:1], MIB, 272 * KIB):
-        read, written = node.drives[0].stats().read_bytes, written_bytes(node)
+        read, written = node.per_drive("read_bytes")[0], written_bytes(node)
         drop(node, dead)
         assert node.erase()
-        assert node.drives[0].stats().read_bytes - read <= most_read
+        assert node.per_drive("read_bytes")[0] - read <= most_read
         assert written_bytes(node) - written <= most_written
     node.restart()
     assert node.erase()

@@ -13,8 +13,10 @@ import pytest
 
 from kvstore_server.flash import tier
 from kvstore_server.flash.format import layout
+from tests.blocks import eventually
+from tests.deadlines import ends_within
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
-from tests.server.flash.faulty import FaultyNode, set_fault
+from tests.server.flash.faulty import HUNG_S, FaultyNode, set_fault
 
 LARGE = 64 * KIB
 
@@ -29,7 +31,7 @@ def place_of(folder, key, size):
 
 
 def states(node):
-    return [drive.stats().state for drive in node.drives]
+    return node.per_drive("state")
 
 
 def assert_heals(node, keys, size):
@@ -39,13 +41,13 @@ def assert_heals(node, keys, size):
 
 
 @pytest.fixture
-def cold(direct):
+def cold(served):
     """A node whose blocks are on flash alone, and their keys."""
 
     def make(drives, count, size):
-        node = direct(drives)
+        node = served(drives, ram="32MiB")  # so they go in one request, and are written in order
         keys = store(node, "block", count, size)
-        node.restart()
+        node.restart(ram="4MiB")
         return node, keys
 
     return make
@@ -65,8 +67,8 @@ def test_a_flipped_payload_bit_is_a_miss(start_node, connect, drives, folders):
     assert_heals(client, keys, sizes)
 
 
-def test_a_flipped_bit_anywhere_in_a_record_costs_one_block_at_most(direct, folders):
-    node, size = direct(), layout.RECORD.itemsize
+def test_a_flipped_bit_anywhere_in_a_record_costs_one_block_at_most(served, folders):
+    node, size = served(), layout.RECORD.itemsize
     keys = store(node, "block", 2 * size, 512)
     node.stop()
     for byte in range(size):
@@ -78,8 +80,8 @@ def test_a_flipped_bit_anywhere_in_a_record_costs_one_block_at_most(direct, fold
 
 
 @pytest.mark.parametrize("name", layout.FILES)
-def test_a_flipped_bit_in_a_label_is_mended(direct, folders, name):
-    node = direct()
+def test_a_flipped_bit_in_a_label_is_mended(served, folders, name):
+    node = served()
     keys = store(node, "block", 4, LARGE)
     label = (folders[0] / name).read_bytes()[:40]
     for offset in 0, 8, 12, 20, 35:  # one in each field
@@ -91,8 +93,8 @@ def test_a_flipped_bit_in_a_label_is_mended(direct, folders, name):
 
 
 @pytest.mark.parametrize(("labels", "kept"), [(2, True), (3, False)])
-def test_a_drive_is_emptied_only_if_no_label_is_left(direct, folders, labels, kept):
-    node = direct()
+def test_a_drive_is_emptied_only_if_no_label_is_left(served, folders, labels, kept):
+    node = served()
     keys = store(node, "block", 4, LARGE)
     node.stop()
     for name in layout.FILES[:labels]:
@@ -136,8 +138,8 @@ def test_a_file_found_truncated(cold, folders, name, length, kept):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_random_junk_gives_no_wrong_record(direct, folders, seed):
-    node, chance = direct(1, "1MiB"), random.Random(seed)
+def test_random_junk_gives_no_wrong_record(served, folders, seed):
+    node, chance = served(1, "1MiB"), random.Random(seed)
     keys = store(node, "block", 200, 1000)
     node.stop()
     for name in layout.INDEX, layout.ROSTER:
@@ -150,8 +152,8 @@ def test_random_junk_gives_no_wrong_record(direct, folders, seed):
     assert_heals(node, keys, 1000)
 
 
-def test_records_that_overlap_do_not_share_space(direct, folders):
-    node = direct(1, "1MiB")
+def test_records_that_overlap_do_not_share_space(served, folders):
+    node = served(1, "1MiB")
     old = store(node, "old", 1, LARGE)
     stale = (folders[0] / layout.INDEX).read_bytes()[layout.record_position(0) :][:80]
     node.delete(old)
@@ -163,12 +165,13 @@ def test_records_that_overlap_do_not_share_space(direct, folders):
         file.write(stale)
     node.start()
     assert hits(node, old + new, LARGE) == [False, True]
-    assert node.drives[0].stats().used_bytes == LARGE
+    assert node.per_drive("used_bytes")[0] == LARGE
 
 
 @pytest.mark.parametrize("size", [512, 1000, LARGE])
-def test_a_bad_sector_in_a_merged_read_costs_only_its_blocks(cold, folders, size):
-    node, keys = cold(1, 40, size)
+def test_a_bad_sector_in_a_merged_read_costs_only_its_blocks(direct, folders, size):
+    keys = store(node := direct(), "block", 40, size)
+    node.restart()
     start = place_of(folders[0], keys[20], size)
     set_fault(folders[0], bad=[layout.DATA, start + 100, start + 101])
     found = hits(node, keys, size)
@@ -232,19 +235,19 @@ def test_a_drive_with_no_room_for_writes_still_serves_reads(cold, folders):
     assert not node.flush()
     assert all(hits(node, old + new, LARGE))
     set_fault(folders[0])
-    while not node.flush():
-        node.wait(0.1)
+    eventually(node.flush)
     node.crash()
     assert all(hits(node, old + new, LARGE))
 
 
 def test_a_file_system_that_fills_up_changes_nothing(tmp_path):
     script = """
-import os, sys
+import atexit, os, sys
 from tests.server.flash.blocks import hits, store
-from tests.server.flash.direct import Direct
+from tests.server.flash.served import Served
 root = sys.argv[1]
-node = Direct(drive=[f"{root}/a:4MiB", f"{root}/b:4MiB"]).start()
+node = Served(drive=[f"{root}/a:4MiB", f"{root}/b:4MiB"]).start()
+atexit.register(node.close)
 keys = store(node, "old", 20, 65536)
 with open(f"{root}/filler", "wb", buffering=0) as filler:
     filler.write(bytes(16 << 20))
@@ -339,10 +342,10 @@ def test_a_hung_drive_gives_timely_misses_and_shows_in_status(connect, drives, f
         node.start()
         client = connect(node)
         set_fault(folders[0], read="hang", write="hang", sync="hang")
-        started = time.monotonic()
-        assert sum(block is not None for block in client.get(keys, timeout=1.5)) == 4
-        assert time.monotonic() - started < 2.5
-        new = store(client, "new", 32, MIB)
+        with ends_within(2):
+            assert sum(block is not None for block in client.get(keys)) == 4
+        # Writes that went to the hung drive hold their RAM until it is taken out.
+        new = store(connect(node, timeout=4 * HUNG_S), "new", 32, MIB)
         while client.stats()[node.address]["drives"][0]["state"] != "failed":
             time.sleep(0.1)
         status = [Path(sys.executable).with_name("kvstore"), "status", "-t", node.address, "--json"]

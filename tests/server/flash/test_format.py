@@ -133,15 +133,15 @@ def test_a_folder_in_use_is_refused(direct, folders):
     assert all(hits(node, keys, 64 * KIB))
 
 
-def test_other_files_in_the_folder_are_left_alone(direct, folders):
+def test_other_files_in_the_folder_are_left_alone(served, folders):
     folders[0].mkdir()
     others = {"notes.txt": b"mine", "kvstore.data.bak": b"mine too"}
     for name, data in others.items():
         (folders[0] / name).write_bytes(data)
-    node = direct(1, "1MiB")
+    node = served(1, "1MiB")
     store(node, "block", 64, 64 * KIB)
     node.restart()
-    assert contents(folders[0]).keys() == others.keys() | set(layout.FILES)
+    assert contents(folders[0]).keys() == {*others, *layout.FILES, "kvstore.node"}
     assert others.items() <= contents(folders[0]).items()
 
 

@@ -25,7 +25,7 @@ def _stats(folder):
 
 
 def written_bytes(node):
-    return sum(drive.stats().written_bytes for drive in node.drives)
+    return sum(node.per_drive("written_bytes"))
 
 
 def cut_power_after(node, monkeypatch, method, calls):
@@ -73,9 +73,9 @@ def test_sizes_hold_when_several_clients_write_ten_times_over(start_node, connec
     assert client.stats()[node.address]["flash_used_bytes"] > 4 * MIB
 
 
-def test_the_mix_of_sizes_may_shift(direct, folders):
+def test_the_mix_of_sizes_may_shift(served, folders):
     # LRU, since the default policy need not keep the newest of these one-off batches.
-    node = direct(2, "8MiB", max_blocks=30_000, eviction="lru")
+    node = served(2, "8MiB", max_blocks=30_000, eviction="lru")
     for turn, size in enumerate([MIB, 1, 512, 300_000, 17, 2 * MIB, 4097, 32 * KIB, 512, MIB]):
         count = min(max(2 * MIB // size, 1), 5000)
         for batch in range(10):
@@ -88,20 +88,20 @@ def test_the_mix_of_sizes_may_shift(direct, folders):
 
 
 @pytest.mark.parametrize(("size", "share", "cost"), [(256 * KIB, 0.9, 1.05), (512, 0.8, 1.6)])
-def test_a_full_drive_is_well_used_and_little_is_rewritten(direct, size, share, cost):
-    node, count = direct(1, "16MiB", ram="2MiB"), 2 * MIB // size
+def test_a_full_drive_is_well_used_and_little_is_rewritten(served, size, share, cost):
+    node, count = served(1, "16MiB", ram="2MiB"), 2 * MIB // size
     for batch in range(24):
         store(node, batch, count, size)
-    assert node.drives[0].stats().used_bytes > share * 16 * MIB
+    assert node.per_drive("used_bytes")[0] > share * 16 * MIB
     assert written_bytes(node) < cost * 48 * MIB
 
 
-def test_a_drive_full_of_records_evicts_for_more(direct, folders):
-    node = direct(1, "1MiB", ram="1MiB")
+def test_a_drive_full_of_records_evicts_for_more(served, folders):
+    node = served(1, "1MiB", ram="1MiB")
     for batch in range(10):
         keys = store(node, batch, 2000, 1)
     node.crash()
-    assert 5000 < node.index.count < 7000
+    assert 5000 < node.figures()["blocks"] < 7000
     assert sum(hits(node, keys, 1)) > 1000
     assert bytes_on_disk(folders[0]) <= MIB
 
@@ -110,16 +110,16 @@ def crowd_the_index(node):
     """Leaves an index that takes a third of the drive, with a few records at its far end."""
     tiny = store(node, "tiny", 16_000, 16)
     node.delete(tiny[:-100])
-    assert node.store.pin(b"client", tiny[-100:].digests, 600).all()
+    assert node.pin(tiny[-100:], 600).all()
     assert node.flush()
     return tiny[-100:]
 
 
-def test_large_blocks_get_back_the_room_that_tiny_ones_took(direct, folders):
-    node = direct(1, "4MiB", ram="1MiB")
+def test_large_blocks_get_back_the_room_that_tiny_ones_took(served, folders):
+    node = served(1, "4MiB", ram="1MiB")
     kept = crowd_the_index(node)
     store(node, "large", 300, 32 * KIB)
-    assert node.drives[0].stats().used_bytes > 0.9 * 4 * MIB
+    assert node.per_drive("used_bytes")[0] > 0.9 * 4 * MIB
     assert bytes_on_disk(folders[0]) <= 4 * MIB
     node.crash()
     assert all(hits(node, kept, 16))
@@ -140,15 +140,15 @@ def test_a_power_cut_while_the_index_shrinks_loses_no_block(direct, monkeypatch,
     assert not node.contains(kept).any()
 
 
-def test_random_sizes_and_reads_keep_rewriting_bounded(direct):
-    node, chance = direct(1, "16MiB"), np.random.default_rng(0)
+def test_random_sizes_and_reads_keep_rewriting_bounded(served):
+    node, chance = served(1, "16MiB"), np.random.default_rng(0)
     stored = []
     for batch in range(80):
         sizes = chance.integers(32 * KIB, 400 * KIB, 5)
         stored.append((store(node, batch, len(sizes), sizes), sizes))
         hits(node, *stored[chance.integers(max(batch - 15, 0), batch + 1)])
     assert written_bytes(node) < 1.2 * sum(sizes.sum() for _, sizes in stored)
-    assert node.drives[0].stats().used_bytes > 0.8 * 16 * MIB
+    assert node.per_drive("used_bytes")[0] > 0.8 * 16 * MIB
 
 
 def scatter(node):
@@ -160,12 +160,12 @@ def scatter(node):
     return keys[kept]
 
 
-def test_blocks_that_are_in_the_way_are_moved(direct):
-    node = direct(1, "4MiB", ram="1MiB")
+def test_blocks_that_are_in_the_way_are_moved(served):
+    node = served(1, "4MiB", ram="1MiB")
     kept = scatter(node)
     node.restart()
     large = store(node, "large", 60, 40_000)
-    assert node.states.evicted_blocks == 0
+    assert node.figures()["evicted_blocks"] == 0
     node.crash()
     assert all(hits(node, kept, 512))
     assert all(hits(node, large, 40_000))
@@ -200,8 +200,8 @@ def test_making_room_on_a_drive_never_waits_for_the_ram_that_queued_blocks_hold(
     assert all(hits(node, large, MIB))
 
 
-def test_scattered_old_blocks_leave_before_new_large_ones(direct):
-    node = direct(1, "4MiB", ram="1MiB")
+def test_scattered_old_blocks_leave_before_new_large_ones(served):
+    node = served(1, "4MiB", ram="1MiB")
     old = store(node, "small", 6000, 512)
     node.delete(old[::4])
     large = [store(node, n, 1, 200_000) for n in range(12)]
@@ -209,10 +209,10 @@ def test_scattered_old_blocks_leave_before_new_large_ones(direct):
     assert sum(hits(node, keys, 200_000)[0] for keys in large) >= 10
 
 
-def test_the_index_grows_past_pinned_blocks(direct):
-    node = direct(1, "4MiB")
+def test_the_index_grows_past_pinned_blocks(served):
+    node = served(1, "4MiB")
     large = store(node, "large", 120, 32 * KIB)
-    assert node.store.pin(b"client", large[-20:].digests, 600).all()
+    assert node.pin(large[-20:], 600).all()
     node.delete(large[:-20])
     small = store(node, "small", 4000, 100)
     node.crash()
@@ -233,8 +233,8 @@ def test_puts_wait_for_a_slow_drive_and_are_refused_at_their_deadline(direct, fo
     assert node.flush()
 
 
-def test_a_block_too_large_for_any_drive_stays_in_ram(direct):
-    node = direct(1, "1MiB")
+def test_a_block_too_large_for_any_drive_stays_in_ram(served):
+    node = served(1, "1MiB")
     small, large = store(node, "small", 4, 64 * KIB), named("large", 1)
     assert node.put(large, blocks(large, MIB)).all()
     assert not node.flush()

@@ -9,21 +9,21 @@ from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 
 
 def read_bytes(node):
-    return sum(drive.stats().read_bytes for drive in node.drives)
+    return sum(node.per_drive("read_bytes"))
 
 
 @pytest.mark.parametrize(("count", "size"), [(16, 256 * KIB), (4096, 512)])
-def test_a_prompt_is_spread_evenly(direct, count, size):
-    node = direct(4)
+def test_a_prompt_is_spread_evenly(served, count, size):
+    node = served(4)
     store(node, "block", count, size)
-    assert [drive.stats().used_bytes for drive in node.drives] == [count * size // 4] * 4
+    assert node.per_drive("used_bytes") == [count * size // 4] * 4
 
 
-def test_single_puts_rotate_too(direct):
-    node = direct(4)
+def test_single_puts_rotate_too(served):
+    node = served(4)
     for n in range(8):
         store(node, n, 1, 64 * KIB)
-    assert [drive.stats().used_bytes for drive in node.drives] == [2 * 64 * KIB] * 4
+    assert node.per_drive("used_bytes") == [2 * 64 * KIB] * 4
 
 
 def test_a_get_may_be_larger_than_ram(start_node, connect, drives, lane):
@@ -36,13 +36,13 @@ def test_a_get_may_be_larger_than_ram(start_node, connect, drives, lane):
     assert client.stats()[node.address]["flash_hits"] > len(keys) // 2
 
 
-def test_a_flash_hit_is_promoted(direct):
-    node = direct(2)
+def test_a_flash_hit_is_promoted(served):
+    node = served(2)
     keys = store(node, "block", 8, 64 * KIB)
     node.restart()
     for _ in range(3):
         assert all(hits(node, keys, 64 * KIB))
-    assert ((seen := node.store.stats()).flash_hits, seen.ram_hits) == (8, 16)
+    assert ((seen := node.figures())["flash_hits"], seen["ram_hits"]) == (8, 16)
     assert read_bytes(node) == 8 * 64 * KIB
 
 
@@ -104,7 +104,7 @@ def test_a_block_deleted_during_its_read_keeps_its_place_until_then(direct):
 def test_small_blocks_are_packed_and_read_by_the_sector(direct):
     node = direct()
     keys = store(node, "block", 4096, 512)
-    assert node.drives[0].stats().written_bytes < 1.25 * 4096 * 512
+    assert node.per_drive("written_bytes")[0] < 1.25 * 4096 * 512
     node.restart()
     assert all(hits(node, keys[np.random.default_rng(0).permutation(256) * 16], 512))
     assert read_bytes(node) == 256 * node.drives[0].files.sector_bytes
@@ -137,6 +137,6 @@ def test_reads_go_ahead_of_waiting_writes(direct):
     node.put(new, blocks(new, 128 * KIB))
     while node.drives[0].writes < 3:
         node.wait(0.001)
-    written = node.drives[0].stats().written_bytes
+    written = node.per_drive("written_bytes")[0]
     assert all(hits(node, old, 64 * KIB))
-    assert node.drives[0].stats().written_bytes - written < 3 * 256 * KIB
+    assert node.per_drive("written_bytes")[0] - written < 3 * 256 * KIB

@@ -33,7 +33,7 @@ def test_lineage_is_restored_without_reading_a_payload(direct):
     slots = index.find(keys.digests)
     assert (index.lineage(slots) == keys.lineage).all()
     assert index.parents(slots).tolist() == [0, *slots[:-1]]
-    assert [drive.stats().read_bytes for drive in node.drives] == [0, 0]
+    assert node.per_drive("read_bytes") == [0, 0]
 
 
 def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch):
@@ -50,41 +50,41 @@ def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch):
     assert all(hits(node, old, 64 * KIB))
 
 
-def test_drives_may_be_reordered_and_added(direct, folders):
-    node = direct(2)
+def test_drives_may_be_reordered_and_added(served, folders):
+    node = served(2)
     keys = store(node, "old", len(MIXED), MIXED)
     node.crash(drive=flags([folders[2], folders[1], folders[0]]))
     assert all(hits(node, keys, MIXED))
     store(node, "new", 12, 64 * KIB)
-    assert node.drives[0].stats().used_bytes == 4 * 64 * KIB
+    assert node.per_drive("used_bytes")[0] == 4 * 64 * KIB
 
 
-def test_a_missing_drive_costs_only_its_own_blocks_and_only_while_away(direct, folders):
-    node = direct(2)
+def test_a_missing_drive_costs_only_its_own_blocks_and_only_while_away(served, folders):
+    node = served(2)
     keys = store(node, "block", 20, 64 * KIB)
     node.restart(drive=flags(folders[1:2]))
     assert sum(hits(node, keys, 64 * KIB)) == 10
     assert node.put(keys[:4], blocks(keys[:4], 64 * KIB)).all()  # two are now on both drives
     node.restart(drive=flags(folders[:2]))
     assert all(hits(node, keys, 64 * KIB))
-    assert sum(drive.stats().used_bytes for drive in node.drives) == 20 * 64 * KIB
+    assert sum(node.per_drive("used_bytes")) == 20 * 64 * KIB
     node.delete(keys)
     node.restart()
     assert not node.contains(keys).any()
 
 
 @pytest.mark.parametrize("damaged_half", [None, 0, 1])
-def test_a_delete_holds_for_a_drive_that_was_away(direct, folders, damaged_half):
-    node = direct(2)
+def test_a_delete_holds_for_a_drive_that_was_away(served, folders, damaged_half):
+    node = served(2)
     keys = store(node, "block", 20, 64 * KIB)
     node.restart(drive=flags(folders[1:2]))
     node.delete(keys[:10])
     assert node.flush()
-    node.power.cut()
-    node.stop()
+    node.cut_power()
     if damaged_half is not None:
         with open(folders[1] / layout.ROSTER, "r+b") as file:
-            file.seek(layout.HEADER_BYTES + damaged_half * node.drives[0].roster_bytes // 2 + 30)
+            half = (len(file.read()) - layout.HEADER_BYTES) // 2
+            file.seek(layout.HEADER_BYTES + damaged_half * half + 30)
             file.write(b"junk")
     node.start(drive=flags(folders[:2]))
     assert hits(node, keys, 64 * KIB) == [False] * 10 + [True] * 10
@@ -93,19 +93,19 @@ def test_a_delete_holds_for_a_drive_that_was_away(direct, folders, damaged_half)
     assert all(hits(node, keys, 64 * KIB))
 
 
-def test_a_drive_that_missed_too_many_deletes_is_emptied(direct, folders):
-    node = direct(2, "1MiB")
+def test_a_drive_that_missed_too_many_deletes_is_emptied(served, folders):
+    node = served(2, "1MiB")
     keys = store(node, "block", 8, 64 * KIB)
     node.restart(drive=flags(folders[1:2], "1MiB"))
     node.delete(named("other", 5000))
     node.restart(drive=flags(folders[:2], "1MiB"))
     assert sum(hits(node, keys, 64 * KIB)) == 4
-    assert node.drives[0].stats().used_bytes == 0
+    assert node.per_drive("used_bytes")[0] == 0
 
 
 @pytest.mark.parametrize("size", [512, 64 * KIB])
-def test_a_drive_may_grow_and_shrink(direct, folders, size):
-    node, count = direct(1, "6MiB"), 4 * MIB // size
+def test_a_drive_may_grow_and_shrink(served, folders, size):
+    node, count = served(1, "6MiB"), 4 * MIB // size
     keys = store(node, "block", count, size)
     node.restart(drive=flags(folders[:1], "16MiB"))
     more = store(node, "more", count, size)
@@ -116,8 +116,8 @@ def test_a_drive_may_grow_and_shrink(direct, folders, size):
     assert all(hits(node, store(node, "last", count // 8, size), size))
 
 
-def test_an_index_that_is_mostly_blank_gives_its_room_back(direct, folders):
-    node = direct(1, "8MiB")
+def test_an_index_that_is_mostly_blank_gives_its_room_back(served, folders):
+    node = served(1, "8MiB")
     keys = store(node, "tiny", 16_000, 16)
     assert (folders[0] / layout.INDEX).stat().st_size > MIB
     node.delete(keys[:-100])
@@ -127,8 +127,8 @@ def test_an_index_that_is_mostly_blank_gives_its_room_back(direct, folders):
     assert all(hits(node, keys[-100:], 16))
 
 
-def test_blocks_beyond_a_lower_cap_do_not_come_back(direct):
-    node = direct(2)
+def test_blocks_beyond_a_lower_cap_do_not_come_back(served):
+    node = served(2)
     keys = store(node, "block", 1000, 512)
     node.restart(max_blocks=300)
     assert sum(hits(node, keys, 512)) == 300
@@ -143,14 +143,14 @@ def test_recovery_in_several_passes_finds_the_same_holes(direct, monkeypatch):
     node.delete(keys[::3])
     monkeypatch.setattr(recovery, "_BLOCKS_A_PASS", 512)
     node.restart()
-    assert node.drives[0].stats().used_bytes == sizes.sum() - sizes[::3].sum()
+    assert node.per_drive("used_bytes")[0] == sizes.sum() - sizes[::3].sum()
     store(node, "filler", 40, 100_000)
     node.restart()
     assert hits(node, keys, sizes) == [n % 3 > 0 for n in range(len(keys))]
 
 
-def test_a_block_too_large_for_a_smaller_ram_is_a_prompt_miss(direct):
-    node, sizes = direct(), [2 * MIB, 64 * KIB]
+def test_a_block_too_large_for_a_smaller_ram_is_a_prompt_miss(served):
+    node, sizes = served(), [2 * MIB, 64 * KIB]
     keys = store(node, "block", 2, sizes)
     node.restart(ram="1MiB")
     assert hits(node, keys, sizes) == [False, True]
