@@ -11,7 +11,8 @@ demo: $(SETUP)
 	$(BIN)/kvstore demo
 
 test: $(DEV_SETUP)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/engines --ignore tests/deploy
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder \
+		--ignore tests/engines --ignore tests/deploy
 
 lint: $(DEV_SETUP) check-stubs
 	$(BIN)/ruff check

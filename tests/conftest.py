@@ -18,6 +18,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    # Started last, a long file would keep one worker busy while the others are done.
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_collection_finish():
     # Otherwise each full collection goes through every imported module, in the middle of some call.
     gc.freeze()

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -15,6 +16,8 @@ from tests.blocks import eventually
 from tests.server.flash.blocks import KIB, block, named
 from tests.server.flash.faulty import MOST_CALLS
 from tests.server.flash.served import Served
+
+pytestmark = pytest.mark.long
 
 KEYS = named("machine", 48)
 LARGEST = 120 * KIB

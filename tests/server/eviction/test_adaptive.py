@@ -13,7 +13,7 @@ from kvstore_server.eviction import history
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("error")]
 
 SPACE = Namespace("m", "d", 1)
 

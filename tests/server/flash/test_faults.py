@@ -18,6 +18,8 @@ from tests.deadlines import ends_within
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 from tests.server.flash.faulty import HUNG_S, FaultyNode, set_fault
 
+pytestmark = pytest.mark.long
+
 LARGE = 64 * KIB
 
 

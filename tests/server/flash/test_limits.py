@@ -11,6 +11,8 @@ from kvstore_server.flash import reclaimer
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 from tests.server.flash.faulty import set_fault
 
+pytestmark = pytest.mark.long
+
 
 def bytes_on_disk(folder):
     """What the files take or seem to take, whichever is more."""
