@@ -61,6 +61,10 @@ def test_a_node_serves_only_once_its_new_drives_would_outlast_a_power_cut(start_
         assert_synced_before_each_resize(history, name)
 
 
+def test_each_tenants_new_folder_is_synced_too(start_traced, drives, secrets):
+    assert_durable(start_traced(*drives(1), *secrets.tenants), DATA, INDEX, ROSTER)
+
+
 @pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "encrypted"])
 def test_a_flush_follows_the_payload_and_then_its_record(
     start_traced, connect, drives, secrets, encrypted
