@@ -167,7 +167,8 @@ def test_a_cancelled_deadline_ends_its_call(hung_reads, connect, lane):
 def test_async_calls_that_wait_for_a_thread_keep_their_deadlines(start_node, lane):
     async def main():
         async with AsyncClient(node.address, lane=lane, timeout=TIMEOUT_S) as client:
-            with frozen(node), ends_within(TIMEOUT_S):
+            # They all end at once, and take turns on one core for up to a millisecond each.
+            with frozen(node), ends_within(TIMEOUT_S + 200 * 0.001):
                 assert not any(await asyncio.gather(*(client.match(KEYS) for _ in range(200))))
 
     node = start_node()
