@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import multiprocessing
 import signal
+import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -20,6 +22,7 @@ from kvstore_client.node import reads
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.deadlines import ends_within
 from tests.nodes import frozen
+from tests.server.raw import hello
 
 
 def assert_all_miss(client, timeout=0.1):
@@ -118,6 +121,43 @@ def test_a_corrupt_block_is_a_miss_and_can_be_stored_again(
     assert hit == client.contains(keys).tolist() == [True] * (count - 1) + [False]
     assert figures(client)["corrupt_blocks"] == 1
     assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
+
+
+@contextlib.contextmanager
+def relay_that_damages(node):
+    """Stands at the node's advertised address, and changes b"good" in what the node sends."""
+
+    def pipe(source, sink, good):
+        with contextlib.suppress(OSError):
+            while data := source.recv(MIB):
+                sink.sendall(data.replace(b"good", good))
+            sink.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as far, ThreadPoolExecutor() as pool:
+                pool.submit(pipe, self.request, far, b"good")
+                pipe(far, self.request, b"evil")
+
+    port = hello(node).tcp_port
+    with socketserver.ThreadingTCPServer(("127.0.0.2", port), Relay) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, args=[0.01]).start()
+        try:
+            yield
+        finally:
+            relay.shutdown()
+
+
+@pytest.mark.parametrize("size", [100, 100 * KIB])
+def test_bytes_that_change_on_the_way_are_a_miss(start_node, connect, size):
+    client = connect(node := start_node("--advertise=127.0.0.2"), lane="tcp")
+    keys, blocks = chain(2), [b"good" * (size // 4), b"fine" * (size // 4)]
+    with relay_that_damages(node):
+        assert client.put(keys, blocks).all()
+        assert client.get(keys[:1]) == [None] and client.get(keys[1:]) == blocks[1:]
+        assert client.put(keys, blocks).all()
+        assert not client.get_into(keys[:1], [bytearray(size)]).any()
 
 
 def test_the_async_client_has_every_method(start_node, lane):

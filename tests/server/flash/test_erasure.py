@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvstore_server.flash.format import layout
+from tests.blocks import eventually
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store, traces
 from tests.server.flash.faulty import set_fault
 from tests.server.flash.test_format import patch
@@ -267,6 +268,14 @@ def test_the_writer_and_the_birth_outlast_moves_and_restarts(direct, monkeypatch
     slots = node.index.find(kept.digests)
     assert set(node.index.writers(slots)) == {0xFEEDBEEF}
     assert set(node.index.born[slots]) == {born}
+
+
+def test_a_running_node_erases_expired_blocks_that_no_call_meets(served, folders):
+    node = served(1, "1MiB", max_age="3s")
+    keys = store(node, "block", 4, 40_000)
+    assert all(traces(folders, keys))
+    eventually(lambda: not any(traces(folders, keys)), seconds=6)
+    assert not any(hits(node, keys, 40_000))
 
 
 def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):

@@ -5,6 +5,7 @@ import ssl
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -222,3 +223,22 @@ def test_bytes_arrive_whole_however_they_are_cut_and_however_often_a_send_blocks
                 todo = skip(todo, client.sendmsg(todo, (), socket.MSG_DONTWAIT))
         thread.join()
     assert np.array_equal(sent, received)
+
+
+def test_the_tcp_lane_checks_the_certificate_for_itself(start_node, connect, secrets, strangers):
+    """The node is genuine, but another server answers at the address that it gives for the lane."""
+
+    def what_the_stranger_hears():
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(strangers / "node.pem", strangers / "node.key")
+        with listener.accept()[0] as sock, contextlib.suppress(OSError):
+            return context.wrap_socket(sock, server_side=True).recv(4096)
+        return b""
+
+    node = start_node("--ram=4MiB", "--advertise=127.0.0.2", *secrets.tenants, *secrets.tls)
+    port = hello(node, secrets.a, secrets.ca).tcp_port
+    with socket.create_server(("127.0.0.2", port)) as listener, ThreadPoolExecutor() as threads:
+        listener.settimeout(20)
+        heard = threads.submit(what_the_stranger_hears)
+        connect(node, lane="tcp", token=secrets.a, tls=secrets.ca).match(chain(1))
+        assert heard.result() == b""
