@@ -88,7 +88,8 @@ class Space:
             counts.append(stop - placed)
             self.free -= last - first
             placed = stop
-        return starts_of(lengths[:placed]) + np.array(shifts, np.int64).repeat(counts)
+        shift = shifts[0] if len(shifts) == 1 else np.array(shifts, np.int64).repeat(counts)
+        return starts_of(lengths[:placed]) + shift
 
     def give(self, offsets: Offsets, lengths: Sizes) -> None:
         if len(offsets):

@@ -130,6 +130,11 @@ class Visibility:
         born = origins["born"][which]
         return origins["writer"][which], np.where(born > 0, np.minimum(born, now), now)
 
+    def may_bar(self, provenance: Provenance) -> bool:
+        """False for most puts, which then need not ask `barred`."""
+        is_copy = provenance.origins is not None
+        return bool(is_copy or len(self._modes.unwritable) or self.clears_since(provenance))
+
     def barred(self, keys: Keys, checksums: Checksums, provenance: Provenance) -> Mask:
         """Which blocks of a put may not be added."""
         origins, models = provenance.origins, keys.lineage["model"]

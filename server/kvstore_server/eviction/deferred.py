@@ -28,11 +28,7 @@ class DeferredPolicy:
         self._later(partial(self._policy.offered, digests, slots))
 
     def read(self, slots: Slots) -> None:
-        if len(slots) > 1:
-            self._later(partial(self._policy.read, slots))
-        else:  # the policy merely notes one block, which is quicker than putting it off
-            self._catch_up()
-            self._policy.read(slots)
+        self._later(partial(self._policy.read, slots))
 
     def prefetched(self, slots: Slots) -> None:
         self._later(partial(self._policy.prefetched, slots))

@@ -236,6 +236,9 @@ class _FreeSlots:
 
     def take(self, count: int) -> Slots:
         assert count <= self.count
+        if not self._returned:
+            self.end += count
+            return np.arange(self.end - count, self.end)
         keep = max(len(self._returned) - count, 0)
         reused = np.sort(np.frombuffer(self._returned[keep:], np.intc))
         del self._returned[keep:]

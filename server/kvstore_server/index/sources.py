@@ -35,7 +35,7 @@ class Sources:
         """
         if not len(self._free) and self._new_pairs >= _PAIRS_A_SCAN:
             self._take_back_unused()
-        if isinstance(writers, int) and len(models) and (models == models.item(0)).all():
+        if isinstance(writers, int) and len(models) and not np.count_nonzero(models != models[0]):
             return self._number(models.item(0), writers)  # the usual put, which needs no sort
         pairs = models.astype(np.uint64) << np.uint64(32) | np.asarray(writers, np.uint64)
         distinct, which = np.unique(pairs, return_inverse=True)

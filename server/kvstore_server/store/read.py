@@ -153,8 +153,9 @@ class Get:
 
         slots = reader.visibility.find(digests)
         self._sizes = self._index.size.take(slots)  # 0 for a miss
-        found = self._sizes.nonzero()[0]
-        todo = found if sizes is None else found[(sizes == self._sizes)[found]]
+        todo = found = self._sizes.nonzero()[0]
+        if sizes is not None and sizes.tobytes() != self._sizes.tobytes():
+            todo = found[(sizes == self._sizes)[found]]
         reader.policy.read(slots := slots.take(todo))
         count, self._due = reader.admission.admit_get(slots, earlier, caller, deadline)
         self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
@@ -185,9 +186,9 @@ class Get:
         if self._ready and not await quota.take(self._ready[0].bytes, self._deadline):
             self._give_up()
         if not self._ready:
-            return self._part(_NONE, _NONE)
+            return self._part(_NONE, _NONE, 0)
         blocks = self._being_sent = self._ready.popleft()
-        part = self._part(blocks.positions, blocks.hold.slots)
+        part = self._part(blocks.positions, blocks.hold.slots, blocks.bytes)
         if self._verify:
             part = await self._without_damaged(part)
         self._unserved -= len(part.slots)
@@ -202,13 +203,13 @@ class Get:
         """A part's bytes, in the arena."""
         return self._reader.arena.views(part.offsets, part.sizes)
 
-    def _part(self, positions: Positions, slots: Slots) -> GetPart:
+    def _part(self, positions: Positions, slots: Slots, count_bytes: int) -> GetPart:
         offsets, checksums = self._index.ram.take(slots), self._index.checksum.take(slots)
         sizes, last = (
             self._sizes.take(positions),
             not (self._ready or self._loading or len(self._todo)),
         )
-        return GetPart(positions, slots, offsets, sizes, checksums, total(sizes), last)
+        return GetPart(positions, slots, offsets, sizes, checksums, count_bytes, last)
 
     async def _without_damaged(self, part: GetPart) -> GetPart:
         digests = self._digests[part.positions]
@@ -218,7 +219,8 @@ class Get:
         if (damaged := alive & ~intact).any():
             log.warning("dropping %d blocks that fail their checksums", damaged.sum())
             self._reader.eraser.drop_corrupt(digests[damaged])
-        return self._part(part.positions[alive & intact], part.slots[alive & intact])
+        good = alive & intact
+        return self._part(part.positions[good], part.slots[good], total(part.sizes[good]))
 
     def _fill_window(self) -> None:
         while len(self._todo) and len(positions := self._next_window()):
@@ -238,7 +240,8 @@ class Get:
 
     def _hold_and_load(self, positions: Positions, slots: Slots) -> None:
         in_ram = self._states.in_ram(slots)
-        if len(cold := (~in_ram).nonzero()[0]):
+        if np.count_nonzero(in_ram) < len(slots):
+            cold = (~in_ram).nonzero()[0]
             loads = self._reader.loader.load(slots[cold], self._deadline, self._due, self._client)
             for task, which in loads.items():
                 blocks = self._hold(positions[cold[which]], slots[cold[which]], from_flash=True)

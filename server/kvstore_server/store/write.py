@@ -214,11 +214,15 @@ class Writer:
         """Adds the received blocks that are new and allowed. Returns which are now stored."""
         keys, visibility = put.keys, self._visibility
         self._policy.settle()
-        new = self._new(keys)[: self._index.room]
-        barred = visibility.barred(keys, checksums, provenance)
-        if len(new := new[~barred[new]]):
-            sizes, stamps = put.sizes[new], visibility.writers_and_births(provenance, new)
-            slots = self._states.add(keys[new], sizes, checksums[new], *stamps)
+        new, reason = self._new(keys)[: self._index.room], "no_room"
+        if visibility.may_bar(provenance):
+            barred = visibility.barred(keys, checksums, provenance)
+            new, reason = new[~barred[new]], "erased" if barred.any() else reason
+        if len(new):
+            which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
+            writers, born = visibility.writers_and_births(provenance, which)
+            sizes = put.sizes[which]
+            slots = self._states.add(keys[which], sizes, checksums[which], writers, born)
             self._policy.added(slots)  # first, since each tier's list of victims reads the ranks
             self._victims.entered(slots)
             reservation.assign(new, slots)
@@ -229,7 +233,7 @@ class Writer:
             self._admission.stored(slots, count_bytes, caller)
         if len(new) == len(keys):
             return np.ones(len(keys), bool)
-        return self._refuse_missing(keys, "erased" if barred.any() else "no_room")
+        return self._refuse_missing(keys, reason)
 
     def _new(self, keys: Keys) -> Positions:
         """The keys that the index lacks, each once."""
