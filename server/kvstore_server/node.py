@@ -125,8 +125,8 @@ class Node:
 
         working = {number for store in self._stores.values() for number in store.working_drives()}
         address = membership.public_address(settings, port)
-        # With no other source of an id, the node is known by its address. But a port that the
-        # system picked would not be the same next time.
+        # A node with no other id is known by its address, unless the system picked the port: the
+        # next node to get that port would be taken for this one.
         place = address if asked_port else secrets.token_hex()
         folders = [settings.drive[number].folder for number in sorted(working)]
         hello.node_id = membership.identify(settings.node_id, folders, place)

@@ -44,12 +44,12 @@ class Victims:
         length = self._usual_length()
         self._tidy(length)
         while True:
-            free = self._listed[~self._index.held(self._listed)]
-            count = int(weight(free).cumsum().searchsorted(amount)) + 1
-            if count <= len(free) or self._cutoff == np.inf:
-                return free[:count]
+            unheld = self._listed[~self._index.held(self._listed)]
+            count = int(weight(unheld).cumsum().searchsorted(amount)) + 1
+            if count <= len(unheld) or self._cutoff == np.inf:
+                return unheld[:count]
             # Guess from these blocks how many it will take, so that one scan is likely to do.
-            likely = amount * len(free) // max(int(weight(free).sum()), 1)
+            likely = amount * len(unheld) // max(int(weight(unheld).sum()), 1)
             self._refill(max(length, 2 * len(self._listed) + 2 * likely))
 
     def _usual_length(self) -> int:

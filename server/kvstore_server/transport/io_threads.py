@@ -34,9 +34,7 @@ class IoThreads:
             thread = self._idle.pop()
         else:
             thread = _IoThread()
-            threading.Thread(
-                target=self._serve, args=(thread,), name="socket-io", daemon=True
-            ).start()
+            threading.Thread(target=self._serve, args=(thread,), name="io", daemon=True).start()
         thread.work, thread.done = work, asyncio.Future()
         os.eventfd_write(thread.wakeup, 1)
         return thread.done
