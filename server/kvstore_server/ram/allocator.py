@@ -85,17 +85,19 @@ class Allocator:
                 return None
         reservation = Reservation(self, np.full(len(lengths), _UNPLACED), lengths)
         self._reservations.add(reservation)
-        offsets = reservation.offsets
-        while missing := self._place(offsets, lengths):
-            if not self._defragment(missing, int(lengths[offsets == _UNPLACED].max())):
-                self._reservations.remove(reservation)
-                space.give(*_placed(reservation))
-                return None
+        # In the batch's own order, neighbours tend to lie side by side and move as one. But the
+        # first blocks may then be scattered over every window that a larger one could have used.
+        if not (
+            self._fit(reservation, np.arange(len(lengths)))
+            or self._fit(reservation, (-lengths).argsort(kind="stable"))
+        ):
+            self._reservations.remove(reservation)
+            return None
         if needed != total(sizes):
             # The padding after a block counts as in use, so a clear would not zero it. Whatever an
             # earlier block left there must go now.
             padding = lengths - sizes
-            self.arena.zero((offsets + sizes)[padding > 0], padding[padding > 0])
+            self.arena.zero((reservation.offsets + sizes)[padding > 0], padding[padding > 0])
         return reservation
 
     async def reserve(self, sizes: Sizes, timeout_s: float) -> Reservation | None:
@@ -134,16 +136,23 @@ class Allocator:
             self._space.give(*reservation.unassigned())
         self._states.room_changed.notify()
 
-    def _place(self, offsets: Offsets, lengths: Sizes) -> int:
-        """Fills in offsets that are unplaced. Returns the bytes that still have no hole."""
-        unplaced, missing = (offsets == _UNPLACED).nonzero()[0], 0
-        large = lengths.take(unplaced) >= LARGE_BYTES
-        for which, align in (unplaced[large], PAGE), (unplaced[~large], 1):
-            if len(which):
-                found = self._space.take(wanted := lengths.take(which), align)
-                offsets[which[: len(found)]] = found
-                missing += total(wanted[len(found) :])
-        return missing
+    def _fit(self, reservation: Reservation, order: Positions) -> bool:
+        """Places all of a reservation's extents in this order, making holes as needed, or none."""
+        offsets, lengths = reservation.offsets, reservation.lengths
+        for which in _large_then_small(lengths, order):
+            while len(which := self._place(offsets, lengths, which)):
+                if not self._defragment(total(lengths[which]), int(lengths[which].max())):
+                    self._space.give(*_placed(reservation))
+                    offsets[:] = _UNPLACED
+                    return False
+        return True
+
+    def _place(self, offsets: Offsets, lengths: Sizes, which: Positions) -> Positions:
+        """Fills in the offsets of extents that are all large or all small. Returns those left."""
+        wanted = lengths.take(which)
+        found = self._space.take(wanted, PAGE if wanted.item(0) >= LARGE_BYTES else 1)
+        offsets[which[: len(found)]] = found
+        return which[len(found) :]
 
     def _defragment(self, missing: int, largest: int) -> bool:
         """One step towards holes for `missing` bytes. False if holds leave no way to them."""
@@ -194,7 +203,9 @@ class Allocator:
         slots = slots[size[slots].argsort(kind="stable")]
         old, lengths = self._extents(slots)
         holes_inside = self._space.take_window(start, end)  # or the blocks could move into them
-        self._place(new := np.full(len(slots), _UNPLACED), lengths)
+        new = np.full(len(slots), _UNPLACED)
+        for which in _large_then_small(lengths, np.arange(len(slots))):
+            self._place(new, lengths, which)
         moved = new != _UNPLACED
         source = Cursor(self.arena.views(old[moved], lengths[moved]))
         source.read_into(self.arena.views(new[moved], lengths[moved]))
@@ -203,6 +214,12 @@ class Allocator:
         self._space.give(*holes_inside)
         stuck: Slots = slots[~moved]
         return stuck
+
+
+def _large_then_small(lengths: Sizes, order: Positions) -> list[Positions]:
+    """Large extents start on a page and small ones are packed, so they are placed apart."""
+    large = lengths.take(order) >= LARGE_BYTES
+    return [which for which in (order[large], order[~large]) if len(which)]
 
 
 def _placed(reservation: Reservation) -> tuple[Offsets, Sizes]:
