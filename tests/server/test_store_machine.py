@@ -17,7 +17,9 @@ from tests.server.flash.blocks import KIB, block, named
 from tests.server.flash.faulty import MOST_CALLS
 from tests.server.flash.served import Served
 
-pytestmark = pytest.mark.long
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 40))
+# An example restarts its node several times, and takes a second or two.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(10 * EXAMPLES)]
 
 KEYS = named("machine", 48)
 LARGEST = 120 * KIB
@@ -151,7 +153,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestStore = StoreMachine.TestCase
 TestStore.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 40)),
+    max_examples=EXAMPLES,
     stateful_step_count=30,
     deadline=None,
     derandomize=True,
