@@ -84,7 +84,7 @@ class SecureStore(Store):
         self.kill()
 
     def client(self):
-        return Client(self.address, timeout=30, token=f"default:{self._admin}")
+        return Client(self.address, token=f"default:{self._admin}")
 
     def as_admin(self, *words):
         """Runs a `kvstore` command, and gives its report."""
