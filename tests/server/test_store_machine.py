@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -15,6 +16,10 @@ from tests.blocks import eventually
 from tests.server.flash.blocks import KIB, block, named
 from tests.server.flash.faulty import MOST_CALLS
 from tests.server.flash.served import Served
+
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 40))
+# An example restarts its node several times, and takes a second or two.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(10 * EXAMPLES)]
 
 KEYS = named("machine", 48)
 LARGEST = 120 * KIB
@@ -148,7 +153,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestStore = StoreMachine.TestCase
 TestStore.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 40)),
+    max_examples=EXAMPLES,
     stateful_step_count=30,
     deadline=None,
     derandomize=True,

@@ -201,6 +201,12 @@ class Visibility:
             return writers, now
         return writers, np.where(born[which] > 0, np.minimum(born[which], now), now)
 
+    def may_bar(self, provenance: Provenance) -> bool:
+        """False for most puts, which then need not ask `barred`."""
+        if provenance.origins is not None or len(self._modes.unwritable) or self._running_clears:
+            return True
+        return self.erased_since(provenance.set_out)
+
     def barred(self, keys: Keys, checksums: Checksums, provenance: Provenance) -> Mask:
         """Which blocks of a put may not be added."""
         if provenance.began < self._remembers_from:

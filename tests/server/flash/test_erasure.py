@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvstore_server.flash.format import layout
+from tests.blocks import eventually
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store, traces
 from tests.server.flash.faulty import set_fault
 from tests.server.flash.test_format import patch
@@ -71,6 +72,7 @@ def test_evicted_and_moved_blocks_leave_nothing(direct, folders):
     assert node.states.evicted_blocks
     drop(node, kept + large)
     assert node.erase()
+    assert node.drives[0].block_count == 0, "a record's number has leaked"
     for name in layout.DATA, layout.INDEX:
         assert not (folders[0] / name).read_bytes()[layout.HEADER_BYTES :].strip(b"\0")
 
@@ -140,7 +142,7 @@ def test_a_reader_of_a_dead_block_holds_nothing_up(direct, folders):
         assert node.erase()
         assert not any(traces(folders, keys))
     assert node.flush()
-    assert node.drives[0].stats().used_bytes == 0
+    assert node.per_drive("used_bytes")[0] == 0
 
 
 def test_only_what_has_become_stale_is_touched(direct):
@@ -149,10 +151,10 @@ def test_only_what_has_become_stale_is_touched(direct):
     drop(node, keys[1:48])
     assert node.erase()
     for dead, most_read, most_written in (keys[:0], 0, 0), (keys[:1], MIB, 272 * KIB):
-        read, written = node.drives[0].stats().read_bytes, written_bytes(node)
+        read, written = node.per_drive("read_bytes")[0], written_bytes(node)
         drop(node, dead)
         assert node.erase()
-        assert node.drives[0].stats().read_bytes - read <= most_read
+        assert node.per_drive("read_bytes")[0] - read <= most_read
         assert written_bytes(node) - written <= most_written
     node.restart()
     assert node.erase()
@@ -266,6 +268,14 @@ def test_the_writer_and_the_birth_outlast_moves_and_restarts(direct, monkeypatch
     slots = node.index.find(kept.digests)
     assert set(node.index.writers(slots)) == {0xFEEDBEEF}
     assert set(node.index.born[slots]) == {born}
+
+
+def test_a_running_node_erases_expired_blocks_that_no_call_meets(served, folders):
+    node = served(1, "1MiB", max_age="3s")
+    keys = store(node, "block", 4, 40_000)
+    assert all(traces(folders, keys))
+    eventually(lambda: not any(traces(folders, keys)), seconds=6)
+    assert not any(hits(node, keys, 40_000))
 
 
 def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):
