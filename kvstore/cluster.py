@@ -30,7 +30,7 @@ def entry_of(record: pb.ClusterRecord, node_id: str) -> pb.ClusterMember | None:
     return next((member for member in record.members if member.node_id == node_id), None)
 
 
-def owners(record: pb.ClusterRecord) -> dict[str, pb.ClusterMember]:
+def storing_members(record: pb.ClusterRecord) -> dict[str, pb.ClusterMember]:
     """The members that blocks are placed on, by id: no near cache, and none that has left."""
     return {each.node_id: each for each in record.members if not (each.left or each.near)}
 

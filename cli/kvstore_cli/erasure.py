@@ -75,6 +75,12 @@ def _sources(replies: dict[tuple[str, str], pb.ClearReply]) -> list[Report]:
         blocks[source] += row.blocks
         sizes[source] += row.bytes
     return [
-        {"tenant": s[0], "model": s[1], "writer": s[2], "blocks": blocks[s], "bytes": sizes[s]}
-        for s in sorted(blocks)
+        {
+            "tenant": tenant,
+            "model": model,
+            "writer": writer,
+            "blocks": blocks[tenant, model, writer],
+            "bytes": sizes[tenant, model, writer],
+        }
+        for tenant, model, writer in sorted(blocks)
     ]

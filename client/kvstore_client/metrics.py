@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, system
-from kvstore.arrays import Array, Mask, total
+from kvstore.arrays import Mask, Sizes, total
 from kvstore.latency import Latency
 
 _MOST_MODELS = 256
@@ -79,7 +79,7 @@ def count(method: str, keys: Keys, began: float, hits: int, count_bytes: int = 0
             _hand_over()
 
 
-def count_moved(method: str, keys: Keys, began: float, moved: Array, sizes: Array) -> None:
+def count_moved(method: str, keys: Keys, began: float, moved: Mask, sizes: Sizes) -> None:
     if (mask := moved.tobytes()) == b"\1":
         tally, size, now = tallies[method][keys.model], sizes.item(), monotonic()
         tally.bytes += size

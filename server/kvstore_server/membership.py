@@ -1,4 +1,4 @@
-"""A node's part in a cluster: who it is, and its entry in etcd."""
+"""A node's id, and its entry in etcd, by which clients find it."""
 
 import asyncio
 import contextlib

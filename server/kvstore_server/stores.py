@@ -18,7 +18,7 @@ from kvstore_server.admission.gate import Gate
 from kvstore_server.admission.link import Link
 from kvstore_server.admission.quota import Quota
 from kvstore_server.blocks.states import BlockStates
-from kvstore_server.cluster.participant import Identity
+from kvstore_server.cluster.participant import StoreIdentity
 from kvstore_server.errors import SetupError
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
@@ -65,7 +65,7 @@ async def open_stores(
     clock: Clock = time.monotonic,
     wall_clock: Clock = time.time,
 ) -> AsyncIterator[dict[str, Store]]:
-    """`node` and `mode_keys`, given a tenant, are as in `Identity`."""
+    """`node` and `mode_keys`, given a tenant, are as in `StoreIdentity`."""
     key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
     # Check the key against every folder before opening any. Otherwise a start with the wrong key
@@ -80,7 +80,7 @@ async def open_stores(
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
-            identity = Identity(node, partial(mode_keys, name), keys[name])
+            identity = StoreIdentity(node, partial(mode_keys, name), keys[name])
             opening = _open_store(name, shares[name], identity, common)
             stores[name] = await stack.enter_async_context(opening)
         try:
@@ -93,7 +93,7 @@ async def open_stores(
 
 @contextlib.asynccontextmanager
 async def _open_store(
-    name: str, share: Share, identity: Identity, common: _Common
+    name: str, share: Share, identity: StoreIdentity, common: _Common
 ) -> AsyncIterator[Store]:
     """The slow steps run in a thread, so that the node answers its health checks meanwhile."""
     settings, clock, wall_clock = share.settings, common.clock, common.wall_clock

@@ -11,7 +11,7 @@ from kvstore.protocol import MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
-from kvstore_client.node.changes import Changes, Run
+from kvstore_client.node.changes import Changes, NodeRun
 from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import sees, target
 
@@ -113,7 +113,7 @@ def numbered(number, keys=1):
 
 
 def replay(changes, node):
-    run = Run(node.node_id, node.run_id)
+    run = NodeRun(node.node_id, node.run_id)
     return [int.from_bytes(request.erasure_id) for request in changes.replay(run)]
 
 
@@ -137,7 +137,7 @@ def test_each_node_ends_with_every_delete_and_flush_is_true_only_when_all_are_sy
             else:
                 call(name)
         if step == "delete":
-            runs = [Run(name, nodes[name].run_id) for name in names]
+            runs = [NodeRun(name, nodes[name].run_id) for name in names]
             changes.note_delete([numbered(number)], runs, complete=len(names) == 2)
             for deletes in made, *(applied[name] for name in names):
                 deletes.append(number)
@@ -180,6 +180,6 @@ def test_an_old_delete_that_has_only_just_been_made_again_is_not_taken_as_synced
     changes.note_delete([numbered(1)], [], complete=False)
     clock.now += 60
     assert replay(changes, node) == [1]
-    changes.note_delete([numbered(2)], [Run("a", node.run_id)], complete=True)
+    changes.note_delete([numbered(2)], [NodeRun("a", node.run_id)], complete=True)
     changes.note_run(crashed := hello("a", 1))
     assert replay(changes, crashed) == [1, 2]

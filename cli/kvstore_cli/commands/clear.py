@@ -97,8 +97,8 @@ def _render(r: Report) -> Iterator[RenderableType]:
     nodes = fleet.count_nodes(r)
     amount = f"{fleet.counted(r['blocks'], 'block')} ({show_size(r['bytes'])}) on {nodes}"
     if not r["blocks"]:
-        hint = "" if r["dry_run"] else " Names must be exact: `kvstore clear --list` shows them."
-        yield f"No block matches on {nodes}.{hint}"
+        advice = "" if r["dry_run"] else " Names must be exact: `kvstore clear --list` shows them."
+        yield f"No block matches on {nodes}.{advice}"
     else:
         names = ["tenant"] * any(row["tenant"] for row in r["sources"]) + ["model", "writer"]
         rows = (

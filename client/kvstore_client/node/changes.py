@@ -3,6 +3,14 @@
 `flush` answers from this. A node that crashes loses what it had not synced: its puts are then
 reported, once, by a flush that says False. Deletes are kept in a log, and are made again on a node
 that has lost them or never got them, before any other call reaches that node.
+
+The deletes are numbered from 0, and each node has two marks among them:
+
+    0 ............ synced ............ applied ............ logged
+      on its drives    a crash may undo these    it has yet to get these
+
+When a node restarts after a crash, `applied` falls back to `synced`. The log keeps only the newest
+deletes, so a node that needs older ones makes one flush say False.
 """
 
 import logging
@@ -23,11 +31,11 @@ _MOST_DELETES, _MOST_KEYS = 4096, 1 << 18
 # A node syncs its deletes twice a second, and gives up on a drive after 10 s. So if it still
 # answers this long after it got a delete, a crash cannot undo that one.
 _SYNCED_AFTER_S = 15.0
-_HEARD_OF_S = 15.0  # a client has heard of a new member by this time
+_HEARD_OF_S = 15.0  # a client hears of a new member within this time
 
 
-class Run(NamedTuple):
-    """One run of one node."""
+class NodeRun(NamedTuple):
+    """One node, from a start of its process to the end."""
 
     node_id: str
     run_id: bytes
@@ -36,27 +44,33 @@ class Run(NamedTuple):
 @dataclass(slots=True, eq=False)
 class LoggedDelete:
     request: pb.DeleteRequest
-    at: float
+    at: float  # when it was logged
     complete: bool  # every node that this client knew of then got it
     hinted: set[str] = field(default_factory=set)  # the nodes for which others now keep it
 
 
 @dataclass(slots=True)
 class _Progress:
-    """One node's. The numbers count deletes from the start of the log."""
+    """How far one node is through this client's changes. The marks are numbers of deletes."""
 
-    joined: int  # of the deletes before this, it needs only those that were not complete
+    joined: int  # of the deletes before it joined, it needs only those that were not complete
     applied: int  # by its present run
     synced: int
     run_id: bytes = b""
-    replayed_at: float = 0.0
+    replayed_at: float = 0.0  # when a delete was last made again on it
     lost: bool = False  # it lacks deletes that the log no longer has
-    put_runs: dict[bytes, int] = field(default_factory=dict)  # with the number of the last put
+    # The runs that have taken puts since the last flush, each with the number of its last put.
+    put_runs: dict[bytes, int] = field(default_factory=dict)
+
+    def needs(self, number: int, delete: LoggedDelete) -> bool:
+        return number >= self.joined or not delete.complete
 
 
 class FlushStart(NamedTuple):
-    deletes: int
-    put_runs: dict[str, dict[bytes, int]]
+    """The changes that a flush has to answer for."""
+
+    deletes: int  # how many had been logged
+    put_runs: dict[str, dict[bytes, int]]  # `_Progress.put_runs`, by node id
 
 
 class Changes:
@@ -65,9 +79,11 @@ class Changes:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._deletes: deque[LoggedDelete] = deque()  # the newest
-        self._logged = self._keys = self._puts = 0  # with the deletes that have been dropped
+        self._logged = 0  # how many deletes there have been, counting those dropped from the log
+        self._keys = 0  # in the deletes that the log still has
+        self._puts = 0  # how many there have been
         self._flushed = 0  # the deletes that a flush has found safe
-        self._dropped_incomplete = False
+        self._dropped_incomplete = False  # the log has dropped a delete that some node missed
         self._nodes: dict[str, _Progress] = {}
 
     def after_fork(self) -> None:
@@ -77,8 +93,9 @@ class Changes:
     def note_run(self, hello: pb.HelloReply) -> None:
         """Call before the first request to each run of a node."""
         with self._lock:
-            node = self._of(hello.node_id)
+            node = self._progress_of(hello.node_id)
             if node.run_id != hello.run_id:
+                # No deleted block can return if the node has no drives, or stopped cleanly.
                 if hello.ram_only or node.run_id in hello.synced_runs:
                     node.synced = node.applied
                 node.run_id, node.applied = hello.run_id, node.synced
@@ -87,26 +104,24 @@ class Changes:
         if not hello.ram_only:
             with self._lock:
                 self._puts += 1
-                self._of(hello.node_id).put_runs[hello.run_id] = self._puts
+                self._progress_of(hello.node_id).put_runs[hello.run_id] = self._puts
 
     def note_delete(
-        self, requests: list[pb.DeleteRequest], applied_by: Iterable[Run], *, complete: bool
+        self, requests: list[pb.DeleteRequest], applied_by: Iterable[NodeRun], *, complete: bool
     ) -> list[LoggedDelete]:
         now = monotonic()
         deletes = [LoggedDelete(request, now, complete) for request in requests]
         with self._lock:
-            nodes = [(self._of(run.node_id), run) for run in applied_by]
+            nodes = [(self._progress_of(run.node_id), run) for run in applied_by]
             before, self._logged = self._logged, self._logged + len(deletes)
             self._deletes += deletes
             self._keys += sum(len(request.keys) for request in requests) // KEY_BYTES
             for node, run in nodes:
+                # A node that lacks an earlier delete, or has restarted, gets these by `replay`.
                 if (node.applied, node.run_id) == (before, run.run_id):
                     node.applied = self._logged
                     self._presume_synced(node, now - _SYNCED_AFTER_S)
-            while len(self._deletes) > _MOST_DELETES or self._keys > _MOST_KEYS:
-                dropped = self._deletes.popleft()
-                self._keys -= len(dropped.request.keys) // KEY_BYTES
-                self._dropped_incomplete |= not dropped.complete
+            self._drop_oldest()
         return deletes
 
     @property
@@ -117,11 +132,11 @@ class Changes:
         node = self._nodes.get(node_id)
         return (node.applied if node else 0) < self._logged
 
-    def replay(self, run: Run) -> Iterator[pb.DeleteRequest]:
+    def replay(self, run: NodeRun) -> Iterator[pb.DeleteRequest]:
         """The deletes that a node lacks. Each counts as applied once the next is asked for."""
         while True:
             with self._lock:
-                node = self._of(run.node_id)
+                node = self._progress_of(run.node_id)
                 if node.run_id != run.run_id or node.applied >= self._logged:
                     return
                 if node.applied < self._dropped:
@@ -130,7 +145,7 @@ class Changes:
                     )
                     node.lost, node.applied = True, self._dropped
                 number, delete = node.applied, self._deletes[node.applied - self._dropped]
-            if number >= node.joined or not delete.complete:
+            if node.needs(number, delete):
                 yield delete.request
             with self._lock:
                 if (node.applied, node.run_id) == (number, run.run_id):
@@ -139,13 +154,13 @@ class Changes:
     def to_hint(self, node_id: str, *, down: bool) -> list[LoggedDelete]:
         """The deletes for other nodes to keep: those that this one lacks, or may lose if `down`."""
         with self._lock:
-            node = self._of(node_id)
+            node = self._progress_of(node_id)
             start = max(node.synced if down else node.applied, self._dropped)
             numbered = enumerate(islice(self._deletes, start - self._dropped, None), start)
             return [
                 delete
                 for number, delete in numbered
-                if node_id not in delete.hinted and (number >= node.joined or not delete.complete)
+                if node_id not in delete.hinted and node.needs(number, delete)
             ]
 
     def begin_flush(self) -> FlushStart:
@@ -154,34 +169,43 @@ class Changes:
             return FlushStart(self._logged, put_runs)
 
     def end_flush(
-        self, start: FlushStart, synced: Collection[pb.HelloReply], others: Collection[str]
+        self, start: FlushStart, synced: Collection[pb.HelloReply], unsynced: Collection[str]
     ) -> bool:
         """Whether all the changes before `start` are safe, now that these nodes have synced.
 
-        `others` are the nodes that have not, but may yet. Any further node has gone for good.
+        `unsynced` are the nodes that have not, but may yet. Any further node has gone for good.
         """
         with self._lock:
-            safe = [self._settle(start, hello) for hello in synced]
+            safe = [self._note_synced(start, hello) for hello in synced]
             safe += (
-                node_id not in start.put_runs and self._of(node_id).synced >= start.deletes
-                for node_id in others
+                node_id not in start.put_runs and self._progress_of(node_id).synced >= start.deletes
+                for node_id in unsynced
             )
-            gone = start.put_runs.keys() - {*others, *(hello.node_id for hello in synced)}
+            gone = start.put_runs.keys() - {*unsynced, *(hello.node_id for hello in synced)}
             for node_id in gone:
                 self._nodes[node_id].put_runs.clear()
             if synced and all(safe):
                 self._flushed = max(self._flushed, start.deletes)
             return all(safe) and not gone
 
-    def _settle(self, start: FlushStart, hello: pb.HelloReply) -> bool:
-        node, put_runs = self._of(hello.node_id), start.put_runs.get(hello.node_id, {})
-        lost = node.lost or not put_runs.keys() <= {hello.run_id, *hello.synced_runs}
-        node.lost, node.synced = False, max(node.synced, min(node.applied, start.deletes))
+    def _drop_oldest(self) -> None:
+        while len(self._deletes) > _MOST_DELETES or self._keys > _MOST_KEYS:
+            dropped = self._deletes.popleft()
+            self._keys -= len(dropped.request.keys) // KEY_BYTES
+            self._dropped_incomplete |= not dropped.complete
+
+    def _note_synced(self, start: FlushStart, hello: pb.HelloReply) -> bool:
+        """Whether this node, which has just synced, has all of its changes. A loss is told once."""
+        node, put_runs = self._progress_of(hello.node_id), start.put_runs.get(hello.node_id, {})
+        crashed_runs = put_runs.keys() - {hello.run_id, *hello.synced_runs}
+        lost, node.lost = node.lost or bool(crashed_runs), False
+        node.synced = max(node.synced, min(node.applied, start.deletes))
         for run_id, _ in put_runs.items() & node.put_runs.items():  # unless it has had a put since
             del node.put_runs[run_id]
         return not lost and node.synced >= start.deletes
 
     def _presume_synced(self, node: _Progress, before: float) -> None:
+        """Counts as synced the deletes that the node got before this time."""
         while node.synced < node.applied and node.replayed_at < before:
             if self._deletes[max(node.synced - self._dropped, 0)].at >= before:
                 break
@@ -189,18 +213,20 @@ class Changes:
 
     @property
     def _dropped(self) -> int:
+        """How many deletes have left the log, and so the number of the oldest that is in it."""
         return self._logged - len(self._deletes)
 
-    def _of(self, node_id: str) -> _Progress:
+    def _progress_of(self, node_id: str) -> _Progress:
         if (node := self._nodes.get(node_id)) is None:
             # It may have joined, and been given blocks, a little before this client heard of it.
             since = monotonic() - _HEARD_OF_S
             joined = max(self._first(lambda delete: delete.at >= since), self._flushed)
             first = min(self._first(lambda delete: not delete.complete), joined)
-            node = _Progress(joined, first, first, lost=self._dropped_incomplete)
+            node = _Progress(joined, applied=first, synced=first, lost=self._dropped_incomplete)
             self._nodes[node_id] = node
         return node
 
     def _first(self, wanted: Callable[[LoggedDelete], bool]) -> int:
+        """The number of the first such delete in the log, or else of the next to be logged."""
         numbered = enumerate(self._deletes, self._dropped)
         return next((number for number, delete in numbered if wanted(delete)), self._logged)

@@ -1,4 +1,4 @@
-"""What a client knows of a node's monotonic clock, so that a put can say when it set out."""
+"""What a client knows of a node's monotonic clock, so that a put can say when it began."""
 
 import math
 from time import monotonic
@@ -24,10 +24,12 @@ class NodeClock:
 
     def earliest(self, at: float) -> float:
         """The least that the node's clock can have read at this time of ours. 0 if not known."""
-        return max(at + self._offsets_at(at)[0], 0.0)
+        least, _ = self._offsets_at(at)
+        return max(at + least, 0.0)
 
     def latest(self, at: float) -> float:
-        return at + self._offsets_at(at)[1]
+        _, greatest = self._offsets_at(at)
+        return at + greatest
 
     def _offsets_at(self, at: float) -> tuple[float, float]:
         least, greatest, then = self._offsets

@@ -14,7 +14,7 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
-from kvstore_client.node.changes import Changes, Run
+from kvstore_client.node.changes import Changes, NodeRun
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.lanes.framed import FramedConnection
@@ -99,7 +99,7 @@ class RemoteNode:
                 if fresh := connection is None:
                     connection = session.take(deadline)
                     if session.hello is not self.hello:
-                        self._meet(session)
+                        self._note_session(session)
                 replies = connection.replies
                 if fresh and self.changes.is_behind(session.node_id):
                     self._replay_deletes(session, connection, deadline)
@@ -190,7 +190,7 @@ class RemoteNode:
         if self._session:
             self._session.abandon()
 
-    def _meet(self, session: Session) -> None:
+    def _note_session(self, session: Session) -> None:
         with self._lock:
             if session is not self._session:
                 raise ConnectionError("the connection to the node was lost")
@@ -203,7 +203,7 @@ class RemoteNode:
         while not self._replaying.acquire(timeout=deadline.next_wait_s()):
             pass
         try:
-            for request in self.changes.replay(Run(session.node_id, session.hello.run_id)):
+            for request in self.changes.replay(NodeRun(session.node_id, session.hello.run_id)):
                 connection.call(protocol.DELETE, request, deadline)
         finally:
             self._replaying.release()

@@ -84,7 +84,7 @@ class _Write:
             return self._send_unoffered(rows)
         reply = self._offer(rows)
         if reply is None or reply.retry_ms:
-            return self._after(reply, rows)
+            return self._note_refusals(reply, rows)
         return self._send_missing(rows, admitted=True)
 
     def after_lookup(self, rows: Positions, offered: Offered) -> Positions:
@@ -94,10 +94,11 @@ class _Write:
 
     def _send_unoffered(self, rows: Positions) -> Positions:
         first, reply = not self._answered_at, self._put(rows, admitted=False)
-        # The erasure may have come just before this put began, and not after. See `_set_out`.
+        # A first request gives the earliest time at which it may have begun, so an erasure from
+        # just before the put can bar it. Send those rows again, now that the node's time is known.
         if first and self._answered_at and reply and reply.overtaken:
             return rows.compress(~self.stored.take(rows))
-        return self._after(reply, rows)
+        return self._note_refusals(reply, rows)
 
     def _send_missing(self, rows: Positions, *, admitted: bool) -> Positions:
         """Sends them in several puts at once. Unless `admitted`, the first asks for admission."""
@@ -111,7 +112,7 @@ class _Write:
 
         def send(run: slice) -> None:
             reply = self._put(missing[run], admitted=admitted or run.start > 0)
-            again.append(self._after(reply, missing[run]))
+            again.append(self._note_refusals(reply, missing[run]))
             if reply and reply.before_parent and run.start > 0:
                 out_of_order.append(run)
 
@@ -122,7 +123,9 @@ class _Write:
             node.call(protocol.OFFER, request, self._deadline)
         return np.sort(np.concatenate(again))
 
-    def _after(self, reply: pb.OfferReply | pb.PutReply | None, rows: Positions) -> Positions:
+    def _note_refusals(
+        self, reply: pb.OfferReply | pb.PutReply | None, rows: Positions
+    ) -> Positions:
         """Notes why any of these rows were refused.
 
         A node refuses a whole request for the mode of its first key's model. The rows of other
@@ -180,7 +183,7 @@ class _Write:
                 sizes=sizes.tobytes(),
                 lineage=keys.lineage.tobytes(),
                 timeout_ms=timeout_ms(self._deadline),
-                offered_at=self._set_out(session.clock),
+                offered_at=self._began_on_node(session.clock),
                 admitted=admitted,
                 continuing=self._continuing,
                 model=keys.model,
@@ -194,7 +197,7 @@ class _Write:
 
         return self._node.run(work, self._deadline)
 
-    def _set_out(self, clock: NodeClock) -> float:
+    def _began_on_node(self, clock: NodeClock) -> float:
         """When this put began, by the node's clock. The node refuses what was erased since.
 
         That is known only within bounds. It must not be later than the request is sent, or the

@@ -131,8 +131,8 @@ def _not_called(
     """The members that the target did not lead to, with the cause."""
     names = [name for name, entry in membership.unlisted().items() if entry.node_id not in reached]
     if not (names or failed):  # the target may have changed since the calls began
-        owners = cluster.owners(membership.record).values()
-        names = [entry.address for entry in owners if entry.node_id not in reached]
+        members = cluster.storing_members(membership.record).values()
+        names = [entry.address for entry in members if entry.node_id not in reached]
     return dict.fromkeys(names, UNLISTED)
 
 

@@ -18,7 +18,7 @@ from kvstore.names import SEEN, UNKNOWN
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
-from kvstore_client.node.changes import Run
+from kvstore_client.node.changes import NodeRun
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing.membership import Membership
 
@@ -30,7 +30,7 @@ _MAX_JUMPS = 32  # each doubles how far back is seen, and forged links may form 
 class Descendants:
     def __init__(self, membership: Membership, clear: pb.ClearRequest, interrupt: Deadline) -> None:
         self._clear, self._interrupt = clear, interrupt
-        self._runs: dict[RemoteNode, Run] = {}  # of the nodes that have answered every call
+        self._runs: dict[RemoteNode, NodeRun] = {}  # of the nodes that have answered every call
         self._failed: set[RemoteNode] = set()
         self._found = defaultdict[str, pb.ClearReply](pb.ClearReply)  # by node id
         models: set[int] = set()
@@ -138,8 +138,8 @@ def sound(prints: Fingerprints, parents: Fingerprints, selected: Mask) -> Finger
     return prints[~tainted]
 
 
-def _run_of(node: RemoteNode) -> Run:
-    return Run(node.id, node.hello.run_id)
+def _run_of(node: RemoteNode) -> NodeRun:
+    return NodeRun(node.id, node.hello.run_id)
 
 
 def _row(source: int, blocks: int, size_bytes: int) -> pb.SourceStats:

@@ -89,8 +89,8 @@ class Member(RemoteNode):
         with contextlib.suppress(IndexError):  # none is left
             while len(totals) < protocol.MAX_MATCH_COUNTS:
                 model, matched, unmatched = self.unreported_matches.popleft()
-                before = totals.get(model, (0, 0))
-                totals[model] = before[0] + matched, before[1] + unmatched
+                matched_so_far, unmatched_so_far = totals.get(model, (0, 0))
+                totals[model] = matched_so_far + matched, unmatched_so_far + unmatched
         matches = (
             pb.MatchCounts(model=model, matched_blocks=matched, unmatched_blocks=unmatched)
             for model, (matched, unmatched) in totals.items()
@@ -102,17 +102,17 @@ class Member(RemoteNode):
         self._wake.set()
         self._cancel_calls()
 
-    def _meet(self, session: Session) -> None:
+    def _note_session(self, session: Session) -> None:
         """A node may restart between two probes. No call reaches it before the next."""
         probed = self.last_probe.run_id
         if probed not in (b"", session.hello.run_id) and threading.current_thread() != self._prober:
             self._mark_down()
             self.probe_now()
             raise ConnectionError("the node has restarted")
-        super()._meet(session)
+        super()._note_session(session)
 
     def _keep_probing(self) -> None:
-        while not (self.closed or self._has_left()):
+        while not (self.closed or self._is_unlisted_for_good()):
             self._wake.clear()
             if self._on_change or self.has_missed_deletes:
                 self._probe()
@@ -120,7 +120,7 @@ class Member(RemoteNode):
         self.close()
         self._mark_down()
 
-    def _has_left(self) -> bool:
+    def _is_unlisted_for_good(self) -> bool:
         if self.down:
             return self.listed_until < math.inf
         return monotonic() > self.listed_until and not self.last_probe.draining

@@ -37,8 +37,27 @@ UNLISTED = "it is a member, but the target does not list it; start it, or use `k
 
 
 class _UpToDate(NamedTuple):
-    arrivals: int  # the node's, when that round began
-    hints: set[bytes]  # the ids of those that it has
+    """What the last round that brought a node up to date has found."""
+
+    arrivals: int  # `Member.arrivals` when the round began; if it has grown, another round is due
+    hints: set[bytes]  # the ids of the hints that the node has
+
+
+class _NodeState(NamedTuple):
+    """What the probes say of a node that is up. Any change in it calls for a round."""
+
+    node: Member
+    arrivals: int
+    record_digest: bytes
+    drive_epoch: list[bytes]  # the newest, if it has any
+    draining: bool
+    owed_hints: set[bytes]
+
+    @classmethod
+    def of(cls, node: Member, owed_hints: set[bytes]) -> "_NodeState":
+        arrivals, probe = node.arrivals, node.last_probe
+        newest = probe.drive_epochs[-1:]
+        return cls(node, arrivals, probe.record_digest, newest, probe.draining, owed_hints)
 
 
 class Membership:
@@ -68,18 +87,21 @@ class Membership:
             self._dialer = replace(dialer, tls=replace(dialer.tls, name=discovery.name))
         self._topology = Topology()
         self._up_to_date: dict[Member, _UpToDate] = {}
-        self._tried: set[Member] = set()  # in any round
-        self._seen: object = None  # the news that the last round was started for
-        self._started = self._listed = self._settled = self._joined = False
-        self._writing = bool(near)
+        self._tried: set[Member] = set()  # the nodes that a round has included, whatever came of it
+        self._states: list[_NodeState] | None = None  # when a round was last asked for
+        self._started = False
+        self._listed = False  # the target has given its addresses, or failed to
+        self._settled = False  # each node is down or has had a round, so calls no longer wait
+        self._writing = bool(near)  # rounds are to make the nodes members
+        self._enlisted = False  # such a round has ended
         self._lock = threading.Condition()
-        self._closed, self._news = threading.Event(), threading.Event()
+        self._closed, self._round_due = threading.Event(), threading.Event()
         addresses = discovery.addresses if isinstance(discovery, targets.AddressList) else ()
         self._alone = len(addresses) == 1 and not (near or always_probe)
         if self._alone:  # there is nothing to follow, to probe or to reconcile
             self.nodes = self.up = [Member(address, dialer, changes) for address in addresses]
             self._topology = Topology(self.nodes)
-            self._started = self._settled = self._joined = True
+            self._started = self._settled = self._enlisted = True
 
     @property
     def closed(self) -> bool:
@@ -99,20 +121,26 @@ class Membership:
 
     def absent(self) -> list[pb.ClusterMember]:
         up = {node.id for node in self.up}
-        return [entry for name, entry in cluster.owners(self.record).items() if name not in up]
+        return [
+            entry for name, entry in cluster.storing_members(self.record).items() if name not in up
+        ]
 
     def expected(self) -> set[str]:
         """The ids of the members and the listed nodes, or the address of one never heard from."""
         left = [entry for entry in self.record.members if entry.left]
-        names = {*cluster.owners(self.record), *(node.id or node.address for node in self.nodes)}
+        names = {
+            *cluster.storing_members(self.record),
+            *(node.id or node.address for node in self.nodes),
+        }
         return names.difference(*((entry.node_id, entry.address) for entry in left))
 
     def unlisted(self) -> dict[str, pb.ClusterMember]:
-        """The absent members that none of `nodes` stands for, by a name that none of those has."""
+        """The absent members that the target does not list, each under a name for reports."""
         down = [node for node in self.nodes if not node.up]
         absent = self.absent()
         addresses = {entry.address for entry in absent}
-        # A listed address that has never answered may be a member's, spelt in another way.
+        # A listed address that has never answered may be a member's, spelt in another way. So leave
+        # out one member for each such address, or that node would be reported twice.
         unknown = sum(not node.id and node.address not in addresses for node in down)
         named = {node.id or node.address for node in down}
         rest = [entry for entry in absent if named.isdisjoint((entry.node_id, entry.address))]
@@ -133,22 +161,23 @@ class Membership:
         if self._alone or node.down:
             return False
         if node.up and node is not self.near and node not in self.up:
+            # Either another address is used for its id, or `_refresh` has yet to see it.
             return not any(twin.id == node.id for twin in self.up)
-        return not ((state := self._up_to_date.get(node)) and state.arrivals == node.arrivals)
+        state = self._up_to_date.get(node)
+        return state is None or state.arrivals != node.arrivals
 
     def catching_up(self) -> list[Member]:
         """The nodes that are not down, but whose blocks no call can see yet."""
         in_use = self._topology.nodes
-        return [
-            node
-            for node in self.nodes
-            if not cluster.has_left(self.record, node.last_probe)
-            and (
-                node.last_probe.unconfirmed or node not in in_use
-                if node in self.up
-                else self.is_arriving(node)
-            )
-        ]
+
+        def is_catching_up(node: Member) -> bool:
+            if cluster.has_left(self.record, node.last_probe):
+                return False
+            if node in self.up:
+                return node.last_probe.unconfirmed or node not in in_use
+            return self.is_arriving(node)
+
+        return list(filter(is_catching_up, self.nodes))
 
     def start(self) -> None:
         with self._lock:
@@ -177,15 +206,15 @@ class Membership:
 
         It comes before any put, copy or delete, so that no node with blocks is forgotten later.
         """
-        if not self._joined:
+        if not self._enlisted:
             self._writing = True
-            self._news.set()
-        return self._joined
+            self._round_due.set()
+        return self._enlisted
 
     def topology_for_writing(self, deadline: Deadline) -> Topology:
         if not self.enlist():
             self.topology(deadline)
-            self._wait(lambda: self._joined, deadline.branch(deadline.remaining_s / 2))
+            self._wait(lambda: self._enlisted, deadline.branch(deadline.remaining_s / 2))
         return self.topology(deadline)
 
     def leave_missed_deletes(self, deadline: Deadline) -> bool:
@@ -193,7 +222,7 @@ class Membership:
         absent = {entry.node_id for entry in self.absent()}
         missed = {
             node_id: self._changes.to_hint(node_id, down=node_id in absent)
-            for node_id in cluster.owners(self.record)
+            for node_id in cluster.storing_members(self.record)
             if node_id in absent or self._changes.is_behind(node_id)
         }
         return reconcile.leave_deletes(self.up, missed, deadline)
@@ -216,7 +245,7 @@ class Membership:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self._news.set()
+            self._round_due.set()
             self._settled = False
             for node in self.with_near:
                 node.close()
@@ -244,6 +273,7 @@ class Membership:
                 self._refresh()
 
     def _adopt(self, addresses: set[str]) -> None:
+        """Takes the target's new list. A node that is not on it closes itself after a while."""
         nodes = {node.address: node for node in self.nodes if not node.closed}
         for address, node in nodes.items():
             grace = min(node.listed_until, monotonic() + _UNLISTED_S)
@@ -255,14 +285,15 @@ class Membership:
     def _keep_reconciling(self) -> None:
         retry_s: float | None = None
         while True:
-            self._news.wait(retry_s)
-            self._news.clear()
+            self._round_due.wait(retry_s)
+            self._round_due.clear()
             if self.closed:
                 return
             finished = self._reconcile()
             retry_s = None if finished else min(2 * (retry_s or _FIRST_RETRY_S / 2), _LAST_RETRY_S)
 
     def _reconcile(self) -> bool:
+        """Runs one round. False if it has to be tried again."""
         with self._lock:
             nodes, writing = self.up, self._writing
             near = self.near if self.near and self.near.up else None
@@ -274,11 +305,12 @@ class Membership:
             self._up_to_date = {n: s for n, s in self._up_to_date.items() if not n.closed}
             for node, hints in result.up_to_date.items():
                 self._up_to_date[node] = _UpToDate(arrivals[node], hints)
-            self._joined |= writing
+            self._enlisted |= writing
             self._refresh()
         return self.leave_missed_deletes(Deadline(_HINTS_S)) and result.finished
 
     def _refresh(self) -> None:
+        """Makes the topology anew from the last probes, and asks for a round if they have news."""
         with self._lock:
             if self.closed:
                 return
@@ -291,24 +323,16 @@ class Membership:
             owed = {node: self._owed_to(node) for node in filter(None, [*self.up, near])}
             in_use = [node for node in self.up if self._is_usable(node) and not owed[node]]
             self._topology = Topology(in_use, near if near in self._up_to_date else None)
-            news = [
-                (
-                    node,
-                    node.arrivals,
-                    node.last_probe.record_digest,
-                    node.last_probe.drive_epochs[-1:],
-                    node.last_probe.draining,
-                    hints,
-                )
-                for node, hints in owed.items()
-            ]
-            if news != self._seen:
-                self._seen = news
-                self._news.set()
-            undecided = (
+            states = [_NodeState.of(node, hints) for node, hints in owed.items()]
+            if states != self._states:
+                self._states = states
+                self._round_due.set()
+            # A new client's calls wait for each node that is in its first probe, or that is up.
+            # A second address of a node answers but is not in `owed`, and gets no round.
+            awaited = (
                 n for n in self.with_near if not n.down and (n not in answering or n in owed)
             )
-            self._settled |= self._listed and self._tried.issuperset(undecided)
+            self._settled |= self._listed and self._tried.issuperset(awaited)
             self._lock.notify_all()
 
     def _is_usable(self, node: Member) -> bool:
@@ -317,7 +341,7 @@ class Membership:
     def _owed_to(self, node: Member) -> set[bytes]:
         """Hints that others keep for the node, and that it is not known to have."""
         node_id, state = node.last_probe.node_id, self._up_to_date.get(node)
-        newest = (holder.last_probe.owed.get(node_id) for holder in self.up)
+        newest = (keeper.last_probe.owed.get(node_id) for keeper in self.up)
         return set(filter(None, newest)) - (state.hints if state else set())
 
 

@@ -23,10 +23,10 @@ from kvstore_client.node.changes import LoggedDelete
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.member import Member
 
-_STEP_S = 3.0
+_STEP_S = 3.0  # the longest wait for each call of a round
 _APPLY_MS = 300  # a node is kept out of use for this long at most while it syncs or erases
 _HINTS_BYTES = 256 << 10  # in one request, besides the last hint
-_SIGHTED = "run_id", "ledger_id", "drive_epoch"  # the fields of an entry that follow a node's Hello
+_HELLO_FIELDS = "run_id", "ledger_id", "drive_epoch"  # a member's entry copies these from its Hello
 
 
 class RoundResult(NamedTuple):
@@ -39,45 +39,50 @@ class RoundResult(NamedTuple):
 def run_round(
     nodes: Sequence[Member], near: Member | None, known: pb.ClusterRecord, replicas: int | None
 ) -> RoundResult:
-    """A client that writes gives its `replicas`, and makes all of these nodes members."""
+    """`known` is this client's record of the cluster.
+
+    A client that writes gives its `replicas`, and makes all of these nodes members. One that only
+    reads gives None.
+    """
+    writing = bool(replicas)
     probes = {node: node.last_probe for node in [*nodes, *filter(None, [near])]}
+
+    # Step 1: read.
     asked = with_ledgers(nodes)
     replies = ask_all(dict.fromkeys(asked, queries.sync(pb.SyncRequest())), Deadline(_STEP_S))
-    hellos = {node: reply.hello for node, reply in replies.items()}
-
     finished = len(replies) == len(asked)
-    up_to_date = {node: set[bytes]() for node in probes if node not in asked or node in replies}
-    for node in list(up_to_date):
-        node_id = probes[node].node_id
-        for holder in (holder for holder in replies if node_id in hellos[holder].owed):
-            delivery = _deliver(holder, node, node_id)
-            finished &= delivery is not None and delivery.done
-            if delivery is None:
-                del up_to_date[node]
-                break
-            up_to_date[node] |= delivery.ids
-        else:  # a probe from before this round may name a hint that another client has delivered
-            up_to_date[node].update(probes[h].owed.get(node_id, b"") for h in replies)
 
-    distinct = {reply.hello.record_digest: reply for reply in replies.values()}.values()
-    # A writer passes on what it knew, in case all of these nodes have lost it.
-    merged = cluster.merge([*(reply.record for reply in distinct), *[known] * bool(replicas)])
+    # Step 2: deliver the hints.
+    up_to_date: dict[Member, set[bytes]] = {}
+    for node in probes:
+        if node in replies or node not in asked:
+            delivery = _deliver_all(node, probes, replies)
+            finished &= delivery is not None and delivery.done
+            if delivery is not None:
+                up_to_date[node] = delivery.ids
+
+    # Step 3: merge, and send each node what it lacks.
+    distinct = list({reply.hello.record_digest: reply for reply in replies.values()}.values())
+    records = [reply.record for reply in distinct]
+    if writing:  # it passes on what it knew, in case all of these nodes have lost it
+        records.append(known)
+    merged = cluster.merge(records)
     amendments = _amendments(merged, replies, replicas)
-    if near and replicas and replies:
+    if near and writing and replies:
         amendments.members.extend(_near_entry(merged, near))
     record = cluster.merge([merged, amendments])
     requests = {}
     for node, reply in replies.items():
-        # A client that only reads must not join two clusters because its target has both.
-        peers = [r for r in distinct if replicas or _lists(r.record, reply.hello.node_id)]
+        # A client that only reads must not merge two clusters just because its target has both.
+        peers = [r for r in distinct if writing or _lists(r.record, reply.hello.node_id)]
         request = pb.SyncRequest(
             record=record if len(peers) == len(distinct) else _record_of(peers, amendments),
             modes={peer.modes.settings: peer.modes for peer in [reply, *peers]}.values(),
         )
         if node in up_to_date and reply.hello.unconfirmed:
-            request.witnesses.extend(map(_sighting, hellos.values()))
+            request.witnesses.extend(_entry_from(each.hello) for each in replies.values())
             request.run_id = probes[node].run_id
-        if request.run_id or len(request.modes) > 1 or _is_news(request.record, reply):
+        if _is_news(request, reply):
             requests[node] = queries.sync(request)
     for node in requests.keys() - ask_all(requests, Deadline(_STEP_S)).keys():
         up_to_date.pop(node, None)
@@ -90,17 +95,17 @@ def with_ledgers(nodes: Iterable[Member]) -> list[Member]:
     return [node for node in nodes if node.last_probe.ledger_id]
 
 
-def leave_hints(holders: Iterable[Member], hints: Iterable[pb.Hint], deadline: Deadline) -> bool:
+def leave_hints(keepers: Iterable[Member], hints: Iterable[pb.Hint], deadline: Deadline) -> bool:
     """Whether some node now keeps each of them."""
-    holders = with_ledgers(holders)
+    keepers = with_ledgers(keepers)
     return all(
-        ask_all(dict.fromkeys(holders, queries.hints(pb.HintsRequest(keep=batch))), deadline)
+        ask_all(dict.fromkeys(keepers, queries.hints(pb.HintsRequest(keep=batch))), deadline)
         for batch in _batches(hints)
     )
 
 
 def leave_deletes(
-    holders: Iterable[Member], missed: dict[str, list[LoggedDelete]], deadline: Deadline
+    keepers: Iterable[Member], missed: dict[str, list[LoggedDelete]], deadline: Deadline
 ) -> bool:
     """`missed` has the deletes to keep for each absent node."""
     hints: dict[LoggedDelete, pb.Hint] = {}
@@ -110,26 +115,43 @@ def leave_deletes(
                 request = delete.request
                 hints[delete] = pb.Hint(erasure_id=request.erasure_id, keys=request.keys)
             hints[delete].node_ids.append(node_id)
-    if kept := leave_hints(holders, hints.values(), deadline):
+    if kept := leave_hints(keepers, hints.values(), deadline):
         for delete, hint in hints.items():
             delete.hinted.update(hint.node_ids)
     return kept
 
 
 class _Delivery(NamedTuple):
-    ids: set[bytes]
-    done: bool  # the holder no longer needs to keep any of them
+    ids: set[bytes]  # of the hints that the node now has
+    done: bool  # the keeper no longer needs to keep any of them
 
 
-def _deliver(holder: Member, node: Member, node_id: str) -> _Delivery | None:
-    """None if either has failed to answer."""
+def _deliver_all(
+    node: Member, probes: dict[Member, pb.HelloReply], replies: dict[Member, pb.SyncReply]
+) -> _Delivery | None:
+    """Brings the node its hints from every node that keeps some. None if any fails to answer."""
+    node_id, ids, done = probes[node].node_id, set[bytes](), True
+    for keeper, reply in replies.items():
+        if node_id in reply.hello.owed:
+            if (delivery := _deliver(keeper, node, node_id)) is None:
+                return None
+            ids |= delivery.ids
+            done &= delivery.done
+    # A probe from before this round may name a hint that another client has delivered since.
+    # Count that one too, or the node would seem to lack it until the next probe.
+    ids.update(probes[keeper].owed.get(node_id, b"") for keeper in replies)
+    return _Delivery(ids, done)
+
+
+def _deliver(keeper: Member, node: Member, node_id: str) -> _Delivery | None:
+    """Carries one node's hints to another, a page at a time. None if either fails to answer."""
 
     def ask(whom: Member, query: queries.Query[queries.T]) -> queries.T | None:
         return ask_all({whom: query}, Deadline(_STEP_S)).get(whom)
 
     ids, done, cursor = set[bytes](), True, 0
     while True:
-        page = ask(holder, queries.hints(pb.HintsRequest(node_id=node_id, cursor=cursor)))
+        page = ask(keeper, queries.hints(pb.HintsRequest(node_id=node_id, cursor=cursor)))
         if page is None:
             return None
         request = pb.ApplyRequest(hints=page.hints, timeout_ms=_APPLY_MS)
@@ -138,7 +160,7 @@ def _deliver(holder: Member, node: Member, node_id: str) -> _Delivery | None:
         ids.update(hint.erasure_id for hint in page.hints)
         removal = queries.hints(pb.HintsRequest(node_id=node_id, done=applied.done))
         done &= len(applied.done) == len(page.hints)
-        done &= not applied.done or ask(holder, removal) is not None
+        done &= not applied.done or ask(keeper, removal) is not None
         if page.cursor <= cursor:
             return _Delivery(ids, done)
         cursor = page.cursor
@@ -151,17 +173,25 @@ def _amendments(
     amendments = pb.ClusterRecord()
     entries = {entry.node_id: entry for entry in record.members}
     answering = {reply.hello.node_id for reply in replies.values()}
-    absent = [entry for entry in cluster.owners(record).values() if entry.node_id not in answering]
+    absent = [
+        entry
+        for entry in cluster.storing_members(record).values()
+        if entry.node_id not in answering
+    ]
     for node, reply in replies.items():
         hello = reply.hello
         entry = entries.get(hello.node_id, pb.ClusterMember(node_id=hello.node_id))
         belongs = hello.node_id in entries and not (entry.left or entry.near)
-        seen = _sighting(hello)
+        seen = _entry_from(hello)
+        has_changed = belongs and _differs(entry, seen)
+        is_to_join = not belongs and replicas and not cluster.has_left(record, hello)
         if belongs and _has_stale_drives(hello, (each.record for each in replies.values())):
             # A node that finds that it has left drops its blocks, and then joins again.
             amendments.members.append(cluster.amended(entry, left=True, ledger_id=hello.ledger_id))
-        elif _differs(entry, seen) if belongs else replicas and not cluster.has_left(record, hello):
-            fields = {name: getattr(seen, name) for name in _SIGHTED} | {"address": node.address}
+        elif has_changed or is_to_join:
+            fields = {name: getattr(seen, name) for name in _HELLO_FIELDS} | {
+                "address": node.address
+            }
             amendments.members.append(cluster.amended(entry, left=False, near=False, **fields))
         # A node gets a new id when its drives are emptied, so one that is at a member's address,
         # and has never heard of that member, has taken its place.
@@ -177,6 +207,7 @@ def _amendments(
 
 
 def _near_entry(record: pb.ClusterRecord, near: Member) -> Iterator[pb.ClusterMember]:
+    """An entry for the near cache, unless the record has one."""
     node_id = near.last_probe.node_id
     if (entry := cluster.entry_of(record, node_id)) is None or entry.left:
         yield cluster.amended(
@@ -189,20 +220,24 @@ def _near_entry(record: pb.ClusterRecord, near: Member) -> Iterator[pb.ClusterMe
 
 
 def _record_of(peers: list[pb.SyncReply], amendments: pb.ClusterRecord) -> pb.ClusterRecord:
+    """The record of these nodes alone, with the amendments that concern their members."""
     record = cluster.merge(peer.record for peer in peers)
     relevant = [entry for entry in amendments.members if _lists(record, entry.node_id)]
     return cluster.merge([record, pb.ClusterRecord(members=relevant)])
 
 
-def _is_news(record: pb.ClusterRecord, reply: pb.SyncReply) -> bool:
-    return _lists(record, reply.hello.node_id) and record != reply.record
+def _is_news(request: pb.SyncRequest, reply: pb.SyncReply) -> bool:
+    """Whether the request has witnesses, other modes or another record than the node has."""
+    if request.run_id or len(request.modes) > 1:
+        return True
+    return _lists(request.record, reply.hello.node_id) and request.record != reply.record
 
 
 def _lists(record: pb.ClusterRecord, node_id: str) -> bool:
     return cluster.entry_of(record, node_id) is not None
 
 
-def _sighting(hello: pb.HelloReply) -> pb.ClusterMember:
+def _entry_from(hello: pb.HelloReply) -> pb.ClusterMember:
     return pb.ClusterMember(
         node_id=hello.node_id,
         run_id=hello.run_id,
@@ -211,8 +246,8 @@ def _sighting(hello: pb.HelloReply) -> pb.ClusterMember:
     )
 
 
-def _differs(entry: pb.ClusterMember, sighting: pb.ClusterMember) -> bool:
-    return any(getattr(entry, name) != getattr(sighting, name) for name in _SIGHTED)
+def _differs(entry: pb.ClusterMember, seen: pb.ClusterMember) -> bool:
+    return any(getattr(entry, name) != getattr(seen, name) for name in _HELLO_FIELDS)
 
 
 def _has_stale_drives(hello: pb.HelloReply, records: Iterable[pb.ClusterRecord]) -> bool:

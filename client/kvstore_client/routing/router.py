@@ -20,7 +20,7 @@ from kvstore.protocol import Method
 from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads, writes
-from kvstore_client.node.changes import Changes, Run
+from kvstore_client.node.changes import Changes, NodeRun
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
@@ -127,7 +127,7 @@ class Router:
         written, lost_a_node = self._put_to_owners(keys, source, deadline)
         if lost_a_node and len(rows := (~written.stored).nonzero()[0]):
             again, _ = self._put_to_owners(keys[rows], Subset(source, rows), deadline)
-            written.stored[rows], written.sent[rows] = again
+            written.stored[rows], written.sent[rows] = again.stored, again.sent
         return written
 
     def get_into(self, keys: Keys, out: Batch, deadline: Deadline) -> Mask:
@@ -152,14 +152,15 @@ class Router:
         """Goes to every node, since a copy may be on any that was ever a candidate."""
         membership, query = self.membership, queries.delete(keys.digests)
         membership.topology_for_writing(deadline)
-        nodes, members = membership.nodes, cluster.owners(membership.record).keys()
-        runs = {node: Run(node.id, node.hello.run_id) for node in nodes}
-        # Keep some time to leave hints, in case a node does not answer.
-        asking = deadline.branch(deadline.remaining_s * 3 / 4) if len(members) > 1 else deadline
+        nodes, members = membership.nodes, cluster.storing_members(membership.record).keys()
+        runs = {node: NodeRun(node.id, node.hello.run_id) for node in nodes}
+        answer_by = deadline
+        if len(members) > 1:  # keep some time to leave hints, in case a node does not answer
+            answer_by = deadline.branch(deadline.remaining_s * 3 / 4)
         answers: dict[Member, Mask] = {}
         try:
-            answers = ask_all(dict.fromkeys(membership.with_near, query), asking)
-        finally:
+            answers = ask_all(dict.fromkeys(membership.with_near, query), answer_by)
+        finally:  # log it even if the call is interrupted, since some nodes may have applied it
             reached = [node for node in nodes if node in answers]
             missed_by = members - {node.id for node in reached}
             complete = 0 < len(reached) == len(nodes) and not missed_by
@@ -179,14 +180,15 @@ class Router:
         """Also False while a node is away that lacks a change of this client's, or may lose one."""
         membership = self.membership
         in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
-        if self._changes.has_unflushed_deletes:  # they are also for a member that has just joined
+        if self._changes.has_unflushed_deletes:
+            # A member that has just joined needs them too, so first find out whether there is one.
             membership.read_record(deadline.branch(deadline.remaining_s / 3))
             membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
         # A node that is up but not in use may keep hints, or have taken puts earlier.
         asked = dict.fromkeys([*in_use, *membership.up], queries.flush(deadline))
         synced = {node: node.hello for node, done in ask_all(asked, deadline).items() if done}
-        others = membership.expected() - {hello.node_id for hello in synced.values()}
-        safe = self._changes.end_flush(start, synced.values(), others)
+        unsynced = membership.expected() - {hello.node_id for hello in synced.values()}
+        safe = self._changes.end_flush(start, synced.values(), unsynced)
         return safe and bool(in_use) and synced.keys() >= {*in_use}
 
     def stats(self, deadline: Deadline) -> dict[str, dict[str, Any]]:
@@ -211,7 +213,7 @@ class Router:
         return report
 
     def _report_matches(self, deadline: Deadline) -> None:
-        """Does not wait for the next probes."""
+        """Sends the counts of matches now, which would otherwise go with the next probes."""
         nodes = (node for node in self.membership.up if node.unreported_matches)
         if probes := {node: queries.single(protocol.HELLO, node.next_probe()) for node in nodes}:
             ask_all(probes, deadline)
@@ -224,6 +226,7 @@ class Router:
         lookup.wait(self._replicas)
         found = count_each(lookup.held) > 0
         continuing = lookup.ends_conversation(leading(found))
+        # New blocks that would crowd one node go to any of their candidates.
         lookup.shuffle(self._popularity.note_put(keys, ~found))
         cells = lookup.cells_to_put(lookup.held)
         by_node, offers = lookup.rows_by_node(cells), lookup.offers(cells)
@@ -234,6 +237,7 @@ class Router:
         return writes.Written(copies > 0, sent), any(node.down for node in by_node)
 
     def _read(self, topology: Topology, keys: Keys, sink: Sink, deadline: Deadline) -> None:
+        """A read from several nodes: look up, read, and then start the copies that are due."""
         purpose = Purpose.COPY if topology.near else Purpose.READ
         lookup = Lookup(topology, keys, self._replicas, deadline, purpose)
         rows = lookup.wait().nonzero()[0]
@@ -243,15 +247,20 @@ class Router:
         if topology.near:
             near = NearCopies(topology.near, lookup, deadline)
             near_rows, rows = near.valid.nonzero()[0], rows[~near.valid[rows]]
-        digests, owners = keys.digests.take(rows, axis=0), lookup.candidates[rows, 0]
-        hot = rows[self._popularity.note_read(digests, owners, topology.weights, monotonic())]
-        lookup.shuffle(hot)
+        hot = self._hot_rows(lookup, rows)
+        lookup.shuffle(hot)  # to read these from any holder, and not always from the first owner
         HedgedRead(lookup, sink, self._read_times, deadline).run(rows, near_rows)
         self._read_repair.note_read(lookup, sink)
         if near:
             near.fill(sink, self._copier)
         if len(hot) and self._copier.idle and self.membership.enlist():
             self._spread(lookup, hot[sink.hit[hot]])
+
+    def _hot_rows(self, lookup: Lookup, rows: Positions) -> Positions:
+        """Counts a read of these rows. Returns those that are read often enough to load a node."""
+        digests, first_owners = lookup.keys.digests.take(rows, axis=0), lookup.candidates[rows, 0]
+        weights = lookup.topology.weights
+        return rows[self._popularity.note_read(digests, first_owners, weights, monotonic())]
 
     def _spread(self, lookup: Lookup, hot: Positions) -> None:
         """Starts to copy some of the hot rows to one more of their candidates."""

@@ -56,7 +56,8 @@ class Ledger:
         self.node_id = ""  # known from the first Sync, or from an earlier run
         self.synced_runs: deque[bytes] = deque(maxlen=_SYNCED_RUNS)
         self.drive_epochs: deque[bytes] = deque(maxlen=_DRIVE_EPOCHS)
-        # A holder that was away may bring these again, when they would erase newer blocks.
+        # The ids of hints that this node has applied. A member that was away may still keep them,
+        # and applying them again would erase newer blocks.
         self.done_hints: deque[bytes] = deque(maxlen=_DONE_HINTS)
         self.start_afresh()
         if readable := list(filter(None, map(self._decode, copies))):
@@ -102,7 +103,7 @@ class Ledger:
         """
         if node_id != self.node_id:  # the hints are under its old id, which nobody asks for
             return Verdict.DROP
-        others, before = self._others(), cluster.owners(self._confirmed_record)
+        others, before = self._others(), cluster.storing_members(self._confirmed_record)
         heard = {each.node_id: each for each in witnesses if each.node_id in others}
         known = [(each, before[name]) for name, each in heard.items() if name in before]
         if not others or any(now.run_id == then.run_id for now, then in known):
@@ -144,7 +145,7 @@ class Ledger:
         return nonce + self._cipher.encrypt(nonce, raw.encode(), None)
 
     def _others(self) -> set[str]:
-        return cluster.owners(self.record).keys() - {self.node_id}
+        return cluster.storing_members(self.record).keys() - {self.node_id}
 
     def _decode(self, raw: bytes) -> _SavedLedger | None:
         try:

@@ -33,12 +33,10 @@ _RETRY_S = 10.0
 _SETTINGS = TypeAdapter(list[ModeSetting])
 
 
-class Identity(NamedTuple):
+class StoreIdentity(NamedTuple):
     """Who a Store is to its cluster."""
 
-    node: (
-        pb.HelloReply
-    )  # the part of Hello that the node keeps up to date: its id, run and draining
+    node: pb.HelloReply  # the node keeps its id, run and `draining` up to date in this
     mode_keys: Callable[[], Sequence[bytes]]  # that sign the tenant's modes, the same on every node
     encryption_key: bytes | None  # the tenant's, if its drives are encrypted
 
@@ -46,7 +44,7 @@ class Identity(NamedTuple):
 class Participant:
     def __init__(
         self,
-        identity: Identity,
+        identity: StoreIdentity,
         visibility: Visibility,
         modes: Modes,
         eraser: Eraser,
@@ -63,7 +61,8 @@ class Participant:
         self._recent: OrderedDict[bytes, None] = OrderedDict.fromkeys(ledger.done_hints)
         self._starting_over = False
         self._drive_epochs = list(ledger.drive_epochs)  # as Hello gives them
-        self._digest: tuple[object, bytes] = None, b""  # with what it was made from
+        self._digest = b""  # of the record and the modes
+        self._digest_sources: object = None  # what those were when it was made
         self._tasks = Tasks()
         if ledger.may_have_missed_erasures and (count := visibility.hide_until_confirmed()):
             log.info("%d blocks are hidden until a client has heard from other members", count)
@@ -93,7 +92,7 @@ class Participant:
         await self._file.save()
 
     def is_new(self, erasure_id: bytes) -> bool:
-        """Whether an erasure is to be made. One that comes again could take newer blocks."""
+        """Notes an erasure's id. False if it has come before: a repeat could take newer blocks."""
         if erasure_id in self._recent:
             return False
         if erasure_id:
@@ -105,16 +104,16 @@ class Participant:
     def standing(self) -> pb.HelloReply:
         """The fields of Hello by which a client sees whether this node needs a Sync."""
         ledger = self._ledger
-        if (sources := (ledger.record, self._modes.packed)) != self._digest[0]:
+        if (sources := (ledger.record, self._modes.packed)) != self._digest_sources:
             raw = ledger.record.SerializeToString(deterministic=True) + self._modes.packed
-            self._digest = sources, xxh3_64_digest(raw)
+            self._digest, self._digest_sources = xxh3_64_digest(raw), sources
         return pb.HelloReply(
             modes=self._modes.packed,
             ram_only=not self._flash.drives,
             synced_runs=ledger.synced_runs,
             ledger_id=ledger.id,
             drive_epochs=self._drive_epochs,
-            record_digest=self._digest[1],
+            record_digest=self._digest,
             owed=ledger.hints.newest(),
             unconfirmed=self._visibility.awaits_confirmation,
         )
@@ -232,7 +231,7 @@ class Participant:
         ):
             await asyncio.sleep(1)
         ledger, node_id = self._ledger, self._node.node_id
-        if node_id not in cluster.owners(ledger.record):
+        if node_id not in cluster.storing_members(ledger.record):
             ledger.start_afresh()
         self._visibility.confirm()
         ledger.confirm(node_id)

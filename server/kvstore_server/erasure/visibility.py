@@ -2,8 +2,8 @@
 
 A block in the index is hidden if its model is off, if it has expired, if a clear is under way and
 has yet to reach it, or if it is *unconfirmed*: its cluster may have erased it while this node was
-stopped. A new block is barred if its model's mode forbids it, or if it set out
-before a clear or delete that was meant for it.
+stopped. A new block is barred if its model's mode forbids it, or if its put began before a clear or
+delete that was meant for it.
 """
 
 import math

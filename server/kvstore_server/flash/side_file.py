@@ -1,4 +1,4 @@
-"""A small file beside the blocks on every drive, and is replaced whole at each change."""
+"""A small file beside the blocks on every drive, which is replaced whole at each change."""
 
 import asyncio
 import logging

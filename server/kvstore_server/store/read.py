@@ -205,10 +205,8 @@ class Get:
 
     def _part(self, positions: Positions, slots: Slots, count_bytes: int) -> GetPart:
         offsets, checksums = self._index.ram.take(slots), self._index.checksum.take(slots)
-        sizes, last = (
-            self._sizes.take(positions),
-            not (self._ready or self._loading or len(self._todo)),
-        )
+        sizes = self._sizes.take(positions)
+        last = not (self._ready or self._loading or len(self._todo))
         return GetPart(positions, slots, offsets, sizes, checksums, count_bytes, last)
 
     async def _without_damaged(self, part: GetPart) -> GetPart:

@@ -20,7 +20,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.states import BlockStates
-from kvstore_server.cluster.participant import Identity, Participant
+from kvstore_server.cluster.participant import Participant, StoreIdentity
 from kvstore_server.erasure.eraser import ClearReport, Eraser
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.erasure.state_file import open_state_file
@@ -51,7 +51,7 @@ class Whereabouts(NamedTuple):
     born: Births
 
 
-class ClearPage(NamedTuple):
+class SelectedPage(NamedTuple):
     keys: Keys
     sizes: Sizes
     cursor: int
@@ -68,7 +68,7 @@ class Store:
         allocator: Allocator,
         flash: Flash,
         admission: Admission,
-        identity: Identity,
+        identity: StoreIdentity,
         clock: Clock,
         wall_clock: Clock,
         *,
@@ -203,13 +203,13 @@ class Store:
         slots, cursor = self._page(cursor)
         return self._keys(slots), self._index.size[slots], cursor
 
-    def scan_for(self, selection: Selection, cursor: int) -> ClearPage:
+    def scan_for(self, selection: Selection, cursor: int) -> SelectedPage:
         """Like `scan`, for the blocks of a clear's models and salts, whoever wrote them."""
         index, (slots, cursor) = self._index, self._page(cursor)
         slots = slots[selection.of_any_writer().covers_slots(index, slots)]
         page = self._keys(slots), index.size[slots], cursor
         selected = selection.covers_slots(index, slots)
-        return ClearPage(*page, selected, index.writers(slots), self._labels(slots))
+        return SelectedPage(*page, selected, index.writers(slots), self._labels(slots))
 
     # Reading.
 
