@@ -9,6 +9,7 @@ import psutil
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
+from kvstore_client.node import session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.client.cluster.nodes import copies, holders, scattered, sees, start_nodes, target
 from tests.nodes import frozen
@@ -60,6 +61,19 @@ def test_a_node_that_returns_gets_only_the_missing_copies_of_what_is_read():
         assert (stored, misses, timeouts) == (wanted.sum(), 0, 0)
         # No read is sent to the empty node first. A busy host may make the client hedge a few.
         assert read_bytes < 2 * 2 * blocks[90:].size
+
+
+def test_the_connections_that_a_burst_opened_close_afterwards(start_node, connect, monkeypatch):
+    monkeypatch.setattr(session, "_SPARE_S", 0.2)
+    client, keys = connect(node := start_node(), lane="tcp"), chain(1)
+    assert client.put(keys, [b"x"]).all()
+    descriptors = psutil.Process(node.process.pid).num_fds
+    before = descriptors()
+    with contextlib.ExitStack() as views:  # each has a connection until it closes
+        for _ in range(20):
+            views.enter_context(client.view(keys))
+        assert descriptors() >= before + 19
+    eventually(lambda: client.match(keys) == 1 and descriptors() <= before + 1)
 
 
 def test_the_threads_that_a_frozen_node_tied_up_end_afterwards(start_node, connect):

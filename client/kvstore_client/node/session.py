@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _HELLO_S = 10.0
 _ATTACH_S = 1.5
 _RETURN_S = 0.05
+_KEPT_CONNECTIONS = 2
+_SPARE_S = 10.0  # any further connection is closed once it has been idle for this long
 _LOST = "the connection to the node was lost"
 
 
@@ -44,7 +46,7 @@ class Session:
         self.ended = False
         self.token = ""
         self._failure: Callable[[], Exception] = partial(ConnectionError, _LOST)
-        self._idle: list[tuple[Connection, float]] = []  # with the time until which it is good
+        self._idle: list[tuple[Connection, float]] = []  # each with when it was given back
         self._settled = threading.Event()
         threading.Thread(
             target=self._run, args=(address, dialer), name="kvstore", daemon=True
@@ -59,10 +61,10 @@ class Session:
 
     def take_idle(self) -> Connection | None:
         try:
-            connection, good_until = self._idle.pop()
+            connection, since = self._idle.pop()
         except IndexError:
             return None
-        if monotonic() < good_until:
+        if monotonic() - since < 0.9 * framing.IDLE_S:  # after which the node closes it
             return connection
         connection.close()
         self.close_idle()  # the rest are older
@@ -81,9 +83,14 @@ class Session:
             raise
 
     def give(self, connection: Connection) -> None:
-        self._idle.append((connection, monotonic() + 0.9 * framing.IDLE_S))
+        self._idle.append((connection, now := monotonic()))
         if self.ended:
             self.close_idle()
+        elif len(self._idle) > _KEPT_CONNECTIONS:
+            # A burst of calls, or a frozen node, leaves more connections than are needed later.
+            with contextlib.suppress(IndexError):
+                while len(self._idle) > _KEPT_CONNECTIONS and now - self._idle[0][1] > _SPARE_S:
+                    self._idle.pop(0)[0].close()
 
     def give_after_loans(self, connection: Connection) -> None:
         """Gives back a connection that borrowed blocks for a view, and ends those loans.

@@ -78,7 +78,8 @@ def test_an_engines_reads_restore_what_an_emptied_node_lost(three, join):
     for prompt in prompts * 5:
         use(prompt)
     eventually(lambda: (copies(three, keys) == 2).all())
-    assert origins(three, keys) == before
+    # The first two copies may have been born either side of a second, and one of them is gone.
+    assert all(now and now <= then for now, then in zip(origins(three, keys), before, strict=True))
     eventually(lambda: counted("repaired") - repaired == lost.sum())
     three[1].kill()
     assert all(holds(engine, prompt, BLOCKS[:6]).all() for prompt in prompts)
