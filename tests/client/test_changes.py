@@ -1,5 +1,6 @@
 """What a client does about changes that a node has missed or lost, alone or as one of many."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from kvstore.protocol import MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
+from kvstore_client.deadline import Deadline
 from kvstore_client.local import LocalNode
 from kvstore_client.node.changes import Changes, NodeRun
 from tests.blocks import KIB, chain, contents, eventually, holds
@@ -102,6 +104,39 @@ def test_a_clean_restart_loses_nothing(start_node, connect, drives):
         assert node.stop() == 0
         node.start()
     assert client.flush() and holds(client, KEYS, NEW).all()
+
+
+def leaves_hints(client, nodes):
+    """Whether the second node keeps any for the first, which is down."""
+    assert nodes[0].stop() == 0
+    eventually(lambda: client._router.membership.absent())
+    assert client._router.membership.leave_missed_deletes(Deadline(20))
+    members = client.stats()[nodes[1].address]["cluster"]["members"]
+    return any(member["missed_erasures"] for member in members)
+
+
+@pytest.fixture
+def put_again(start_node, connect, tmp_path):
+    """A client of two nodes, which has deleted its blocks and put new ones, with no flush."""
+    nodes = [start_node(f"--drive={tmp_path}/{name}:16MiB") for name in "ab"]
+    sees(client := connect(target(nodes), replicas=2), nodes)
+    assert client.put(KEYS, OLD).all() and client.delete(KEYS).all() and client.put(KEYS, NEW).all()
+    return client, nodes
+
+
+def test_a_member_does_not_repeat_a_delete_after_a_clean_restart(put_again, connect):
+    client, nodes = put_again
+    assert leaves_hints(client, nodes)
+    nodes[0].start()
+    eventually(client.flush)
+    alone = connect(nodes[0])
+    eventually(lambda: holds(alone, KEYS, NEW).all())
+
+
+def test_a_delete_is_not_hinted_once_the_node_has_long_outlived_it(clock, request):
+    clock.now = time.monotonic() - 60
+    client, nodes = request.getfixturevalue("put_again")
+    assert not leaves_hints(client, nodes)
 
 
 def hello(node_id, run=0, **fields):

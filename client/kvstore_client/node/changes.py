@@ -58,6 +58,7 @@ class _Progress:
     synced: int
     run_id: bytes = b""
     replayed_at: float = 0.0  # when a delete was last made again on it
+    probed_at: float = 0.0  # when the last probe that it answered was sent
     lost: bool = False  # it lacks deletes that the log no longer has
     # The runs that have taken puts since the last flush, each with the number of its last put.
     put_runs: dict[bytes, int] = field(default_factory=dict)
@@ -124,6 +125,10 @@ class Changes:
             self._drop_oldest()
         return deletes
 
+    def note_probe(self, node_id: str, sent_at: float) -> None:
+        with self._lock:
+            self._progress_of(node_id).probed_at = sent_at
+
     @property
     def has_unflushed_deletes(self) -> bool:
         return self._flushed < self._logged
@@ -157,10 +162,14 @@ class Changes:
             node = self._progress_of(node_id)
             start = max(node.synced if down else node.applied, self._dropped)
             numbered = enumerate(islice(self._deletes, start - self._dropped, None), start)
+            # Older ones would only erase newer blocks, or fill the hints so that it drops all.
+            synced_before = node.probed_at - _SYNCED_AFTER_S
             return [
                 delete
                 for number, delete in numbered
-                if node_id not in delete.hinted and node.needs(number, delete)
+                if node_id not in delete.hinted
+                and node.needs(number, delete)
+                and (number >= node.applied or max(delete.at, node.replayed_at) >= synced_before)
             ]
 
     def begin_flush(self) -> FlushStart:

@@ -127,7 +127,9 @@ class Member(RemoteNode):
 
     def _probe(self) -> None:
         deadline = Deadline(PROBE_S if self.up or self.down else _FIRST_PROBE_S)
-        reply = self.call(protocol.HELLO, self.next_probe(), deadline)
+        sent_at, reply = monotonic(), self.call(protocol.HELLO, self.next_probe(), deadline)
+        if reply:
+            self.changes.note_probe(reply.node_id, sent_at)
         if self._on_change is None:
             return
         if reply is None:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FILE = "kvstore.cluster"
 _SYNCED_RUNS = 8
 _DRIVE_EPOCHS = 64  # so many starts may go unseen by any client
-_DONE_HINTS = 1024
+DONE_HINTS = 1024
 
 
 class Verdict(Enum):
@@ -58,7 +58,7 @@ class Ledger:
         self.drive_epochs: deque[bytes] = deque(maxlen=_DRIVE_EPOCHS)
         # The ids of hints that this node has applied. A member that was away may still keep them,
         # and applying them again would erase newer blocks.
-        self.done_hints: deque[bytes] = deque(maxlen=_DONE_HINTS)
+        self.done_hints: deque[bytes] = deque(maxlen=DONE_HINTS)
         self.start_afresh()
         if readable := list(filter(None, map(self._decode, copies))):
             self._load(max(readable, key=lambda saved: saved.version))
@@ -165,7 +165,7 @@ class Ledger:
         self._changes, self.id, self.node_id = saved.version, saved.id, saved.node_id
         self.synced_runs = deque(saved.synced_runs, _SYNCED_RUNS)
         self.drive_epochs = deque(saved.drive_epochs, _DRIVE_EPOCHS)
-        self.done_hints = deque(saved.done_hints, _DONE_HINTS)
+        self.done_hints = deque(saved.done_hints, DONE_HINTS)
         self.record = pb.ClusterRecord.FromString(saved.record)
         self._confirmed_record = pb.ClusterRecord.FromString(saved.confirmed_record)
         for hint in pb.HintsRequest.FromString(saved.hints).keep:

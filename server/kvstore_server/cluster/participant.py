@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import itertools
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from xxhash import xxh3_64_digest
 from kvstore import ProtocolError, cluster
 from kvstore.keys import DIGEST
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.cluster.ledger import FILE, Ledger, Verdict
+from kvstore_server.cluster.ledger import DONE_HINTS, FILE, Ledger, Verdict
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.erasure.visibility import Selection, Visibility
@@ -59,6 +59,7 @@ class Participant:
         saved = None if ledger.record.members else ledger.version
         self._file = SideFile(flash.drives, FILE, lambda: ledger.version, self._encode, saved)
         self._recent: OrderedDict[bytes, None] = OrderedDict.fromkeys(ledger.done_hints)
+        self._last_deletes: deque[bytes] = deque(maxlen=DONE_HINTS)  # their ids
         self._starting_over = False
         self._drive_epochs = list(ledger.drive_epochs)  # as Hello gives them
         self._digest = b""  # of the record and the modes
@@ -89,6 +90,8 @@ class Participant:
     async def note_clean_stop(self) -> None:
         """Clients whose changes went to this run then know that none was lost."""
         self._ledger.note_synced_run(self._node.run_id)
+        # A client cannot tell this from a crash yet, so it leaves hints of its last deletes.
+        self._ledger.note_done_hints([*self._last_deletes])
         await self._file.save()
 
     def is_new(self, erasure_id: bytes) -> bool:
@@ -100,6 +103,10 @@ class Participant:
             if len(self._recent) > _RECENT_ERASURES:
                 self._recent.popitem(last=False)
         return True
+
+    def note_delete(self, erasure_id: bytes) -> None:
+        if erasure_id:
+            self._last_deletes.append(erasure_id)
 
     def standing(self) -> pb.HelloReply:
         """The fields of Hello by which a client sees whether this node needs a Sync."""

@@ -299,6 +299,7 @@ class Store:
             self._eraser.drop_corrupt(digests)
         else:
             self._eraser.delete(digests)
+            self._cluster.note_delete(erasure_id)
         return stored
 
     async def survey(self, selection: Selection) -> ClearReport:
