@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kvstore import cluster
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.cluster.hints import HintLog
+from kvstore_server.cluster.hints import MAX_BYTES, HintLog
 from kvstore_server.flash.format.keyfile import derive
 from kvstore_server.flash.format.layout import NONCE_BYTES
 
@@ -52,6 +52,7 @@ class Ledger:
         """Takes the drives' files, and the tenant's key if they are encrypted."""
         self._cipher = key and AESGCM(derive(key, b"cluster"))
         self._changes = 0  # besides those of the hints
+        self._encoded, self._encoded_from = b"", (0, 0)  # the version, and the room for hints
         self.hints = HintLog()
         self.node_id = ""  # known from the first Sync, or from an earlier run
         self.synced_runs: deque[bytes] = deque(maxlen=_SYNCED_RUNS)
@@ -128,6 +129,11 @@ class Ledger:
 
     def encode(self, hints_bytes: int) -> bytes:
         """The file, with hints of at most this size."""
+        if (sources := (self.version, min(hints_bytes, MAX_BYTES))) != self._encoded_from:
+            self._encoded, self._encoded_from = self._encode(hints_bytes), sources
+        return self._encoded  # it is slow to make, and each drive asks for it
+
+    def _encode(self, hints_bytes: int) -> bytes:
         raw = _SavedLedger(
             version=self.version,
             id=self.id,

@@ -125,6 +125,14 @@ def test_hints_that_do_not_fit_on_a_drive_are_saved_as_a_clear(ledger):
     assert hint.clear.everything and listed(ledger.hints, "b") == [delete(1, 1000)]
 
 
+def test_the_file_is_encoded_once_for_all_drives(ledger):
+    """With full hints, each encoding holds up the node for a fifth of a second."""
+    first = ledger.encode(hints.MAX_BYTES)
+    assert ledger.encode(2 * hints.MAX_BYTES) is first
+    ledger.hints.keep(delete(1, 1), "b")
+    assert ledger.encode(hints.MAX_BYTES) != first
+
+
 def test_an_encrypted_ledger_shows_nothing_and_opens_only_with_its_key():
     ledger = Ledger([], key := bytes(32))
     ledger.merge("secret", pb.ClusterRecord(members=[member("secret")]))
