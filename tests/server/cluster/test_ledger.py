@@ -102,7 +102,13 @@ def test_hints_come_back_in_order_until_they_are_done():
     for hint in deletes * 2:
         log.keep(hint, "ab")
     log.remove("a", [hint.erasure_id for hint in deletes[:90]])
-    assert listed(log, "a") == deletes[90:] and listed(log, "b") == deletes
+
+    def also_for(other):
+        return [pb.Hint(erasure_id=h.erasure_id, keys=h.keys, node_ids=other) for h in deletes[90:]]
+
+    assert listed(log, "a") == also_for(["b"]) and listed(log, "b") == deletes[:90] + also_for(
+        ["a"]
+    )
     log.remove("a", [hint.erasure_id for hint in deletes])
     assert log.newest() == {"b": deletes[-1].erasure_id}
 
