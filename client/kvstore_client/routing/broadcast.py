@@ -84,8 +84,8 @@ def broadcast(
         with open_membership(target, tenants[tenant]) as membership:
             addresses = [node.address for node in membership.nodes]
             away = _members(membership) - {node.id for node in membership.up}
-            if erasing:  # first, since the call may take long
-                answers.hints_kept &= _leave_clear(membership, request, away)
+            if erasing and not _leave_clear(membership, request, away):  # first: the call is long
+                answers.hints_kept = False
             descendants = None
             if method is protocol.CLEAR and request.writers:
                 descendants = Descendants(membership, request, interrupt)
@@ -94,11 +94,13 @@ def broadcast(
                 reached = set(
                     threads.map(partial(call, membership, tenant, descendants), addresses)
                 )
-            answers.absent_are_named &= listed or bool(membership.record.members)
+            if not (listed or membership.record.members):
+                answers.absent_are_named = False
             answers.unreachable |= _not_called(membership, reached, answers.unreachable)
             if erasing:
                 missed = _members(membership) - away - reached
-                answers.hints_kept &= _leave_clear(membership, request, missed)
+                if not _leave_clear(membership, request, missed):
+                    answers.hints_kept = False
                 answers.unreachable |= _near_caches_behind(membership, interrupt.branch(_NEAR_S))
 
     with ThreadPoolExecutor(len(tenants)) as threads:
@@ -149,8 +151,8 @@ def _leave_clear(membership: Membership, request: pb.ClearRequest, node_ids: set
     hint = pb.Hint(erasure_id=request.erasure_id, clear=_with_followers(request), node_ids=node_ids)
     deadline = Deadline(_HINTS_S)
     kept = leave_hints(membership.up, [hint], deadline)
-    ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
-    return kept
+    synced = ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+    return kept and any(synced.values())
 
 
 def _near_caches_behind(membership: Membership, deadline: Deadline) -> dict[str, str]:

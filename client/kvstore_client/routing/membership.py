@@ -303,6 +303,8 @@ class Membership:
             self.record = cluster.merge([self.record, result.record])
             self._tried = {node for node in (*self._tried, *arrivals) if not node.closed}
             self._up_to_date = {n: s for n, s in self._up_to_date.items() if not n.closed}
+            if writing and not self._enlisted:  # a node that missed this round is no member yet
+                self._up_to_date.clear()
             for node, hints in result.up_to_date.items():
                 self._up_to_date[node] = _UpToDate(arrivals[node], hints)
             self._enlisted |= writing

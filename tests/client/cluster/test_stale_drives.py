@@ -28,8 +28,9 @@ def folders(tmp_path):
 
 def put_aside(folder):
     """The node finds the drive failed, or new and empty."""
-    shutil.copytree(folder, folder.with_suffix(".aside"))
-    shutil.rmtree(folder)
+    moved = folder.rename(folder.with_suffix(".moved"))  # so that the node adds no file meanwhile
+    shutil.copytree(moved, folder.with_suffix(".aside"))
+    shutil.rmtree(moved)
 
 
 def put_back(folder):

@@ -114,9 +114,11 @@ def test_a_mode_is_synced_before_it_replaces_the_last(start_traced, drives):
     node = start_traced(*drives(1))
     kvstore(node, "mode", "some-model", "off")
     history = assert_durable(node)
-    (rename,) = history.find("rename")
-    assert history.find("write", rename.path.name)
-    assert not history.unsynced_writes(rename.path, before=rename)
+    renames = history.find("rename")
+    assert any(rename.path.name.startswith("kvstore.state") for rename in renames)
+    for rename in renames:
+        assert history.find("write", rename.path.name)
+        assert not history.unsynced_writes(rename.path, before=rename)
 
 
 def test_a_delete_for_a_drive_that_is_away_is_synced_one_copy_at_a_time(
