@@ -18,6 +18,7 @@ from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report
 from kvstore_cli.status_views import cells, rates, totals
 from kvstore_client.client import Client
+from kvstore_client.routing.membership import ARRIVING
 
 _PATIENCE_S = 3.0
 
@@ -60,7 +61,9 @@ def status(
 
 
 def _failures(nodes: Report) -> Iterator[str]:
-    if down := [address for address, node in nodes.items() if not node["up"]]:
+    errors = {address: node["error"] for address, node in nodes.items() if not node["up"]}
+    yield from (f"{address}: {ARRIVING}" for address, error in errors.items() if error == ARRIVING)
+    if down := [address for address, error in errors.items() if error != ARRIVING]:
         yield (
             f"no node answers at {', '.join(down)}; start a node that is down, "
             "or use `kvstore forget` if it is a member that has gone for good"

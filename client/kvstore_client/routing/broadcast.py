@@ -26,6 +26,7 @@ from kvstore_client.routing.reconcile import leave_hints
 _HELLO_S = 5.0  # so that a frozen node does not take all of a long call's time
 _HINTS_S = 10.0
 _NEAR_S = 5.0  # for the clients of near caches to bring them a clear
+_NOT_IN_TARGET = "it is a member too; give the whole cluster as --target"
 _POLL_S = 0.1
 
 
@@ -102,6 +103,9 @@ def broadcast(
                 if not _leave_clear(membership, request, missed):
                     answers.hints_kept = False
                 answers.unreachable |= _near_caches_behind(membership, interrupt.branch(_NEAR_S))
+            if erasing and membership.alone and reached != {""}:
+                for address in _fellow_members(membership):
+                    answers.unreachable[address], answers.hints_kept = _NOT_IN_TARGET, False
 
     with ThreadPoolExecutor(len(tenants)) as threads:
         try:
@@ -136,6 +140,17 @@ def _not_called(
         members = cluster.storing_members(membership.record).values()
         names = [entry.address for entry in members if entry.node_id not in reached]
     return dict.fromkeys(names, UNLISTED)
+
+
+def _fellow_members(membership: Membership) -> list[str]:
+    """The addresses of the rest of the cluster, for a target that is only one of its nodes."""
+    replies = ask_all({membership.nodes[0]: queries.sync(pb.SyncRequest())}, Deadline(_HELLO_S))
+    return [
+        f"{entry.address} ({entry.node_id})"
+        for reply in replies.values()
+        for entry in reply.record.members
+        if not entry.left and entry.node_id != reply.hello.node_id
+    ]
 
 
 def _with_followers(request: pb.ClearRequest) -> pb.ClearRequest:

@@ -33,6 +33,7 @@ _FIRST_PROBES_S = 1.5  # how long a new client's calls wait for the last nodes t
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0  # of a round that was not finished
 _HINTS_S = 3.0
 
+ARRIVING = "it is being brought up to date"
 UNLISTED = "it is a member, but the target does not list it; start it, or use `kvstore forget`"
 
 
@@ -97,8 +98,8 @@ class Membership:
         self._lock = threading.Condition()
         self._closed, self._round_due = threading.Event(), threading.Event()
         addresses = discovery.addresses if isinstance(discovery, targets.AddressList) else ()
-        self._alone = len(addresses) == 1 and not (near or always_probe)
-        if self._alone:  # there is nothing to follow, to probe or to reconcile
+        self.alone = len(addresses) == 1 and not (near or always_probe)
+        if self.alone:  # there is nothing to follow, to probe or to reconcile
             self.nodes = self.up = [Member(address, dialer, changes) for address in addresses]
             self._topology = Topology(self.nodes)
             self._started = self._settled = self._enlisted = True
@@ -158,7 +159,7 @@ class Membership:
 
     def is_arriving(self, node: Member) -> bool:
         """Whether it is new or back, and has yet to be probed or to be brought up to date."""
-        if self._alone or node.down:
+        if self.alone or node.down:
             return False
         if node.up and node is not self.near and node not in self.up:
             # Either another address is used for its id, or `_refresh` has yet to see it.
@@ -228,7 +229,7 @@ class Membership:
         return reconcile.leave_deletes(self.up, missed, deadline)
 
     def learn(self, records: Iterable[pb.ClusterRecord]) -> None:
-        if not self._alone:
+        if not self.alone:
             with self._lock:
                 self.record = cluster.merge([self.record, *records])
                 self._refresh()

@@ -27,7 +27,7 @@ from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
 from kvstore_client.routing.member import Member
-from kvstore_client.routing.membership import UNLISTED, Membership
+from kvstore_client.routing.membership import ARRIVING, UNLISTED, Membership
 from kvstore_client.routing.near import NearCopies
 from kvstore_client.routing.popularity import Popularity
 from kvstore_client.routing.read_repair import ReadRepair
@@ -203,7 +203,7 @@ class Router:
         for node in nodes:
             report[node.address] = _figures(node, answers.get(node))
             if node.up and node not in asked:
-                report[node.address]["error"] = "it is being brought up to date"
+                report[node.address]["error"] = ARRIVING
             elif node in answers and (twin := membership.used_instead_of(node)):
                 report[node.address]["same_id_as"] = twin.address
         if membership.near:

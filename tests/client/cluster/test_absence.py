@@ -1,6 +1,7 @@
 """What is erased or switched off while a member is away stays so, though its sender has gone."""
 
 import shutil
+import socket
 
 import pytest
 
@@ -154,6 +155,39 @@ def test_a_member_that_etcd_no_longer_lists_is_named_and_gets_the_clear(
     (kept,) = holders(nodes[:1], KEPT)
     assert [block.tobytes() in data for block in OLD] == kept.tolist()
     assert command("clear", "--salt=gone", "--target", where).status == 0
+
+
+def test_a_member_that_dns_no_longer_lists_is_named_and_gets_the_clear(
+    stack, command, tmp_path, monkeypatch
+):
+    def getaddrinfo(name, *arguments, **options):
+        names = hosts if name == "kv.test" else [name]
+        return [found for each in names for found in resolve(each, *arguments, **options)]
+
+    hosts, resolve, nodes, port = ["127.0.0.2", "127.0.0.3", "127.0.0.4"], socket.getaddrinfo, [], 0
+    for host in hosts:
+        nodes += start_nodes(
+            stack, [[f"--listen={host}:{port}", f"--drive={tmp_path}/{host}:32MiB"]]
+        )
+        port = nodes[0].address.partition(":")[2]
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    fill(where := f"dns://kv.test:{port}")
+    nodes[-1].kill()
+    away = hosts.pop()
+    clear = command("clear", "--salt=gone", "--target", where)
+    assert clear.status == 1 and list(clear.report["unreachable"]) == [nodes[-1].address]
+    nodes[-1].start()
+    hosts.append(away)
+    assert (served(where, GONE), served(where, KEPT)) == (0, 60)
+    assert not holders(nodes, GONE).any() and holders(nodes[-1:], KEPT).any()
+
+
+def test_a_clear_of_one_member_alone_does_not_pass_for_the_clusters(three, command):
+    fill(target(three))
+    clear = command("clear", "--all", "--target", three[0].address)
+    assert clear.status == 1 and not clear.report["erased"]
+    assert all(node.address in clear.error for node in three[1:])
+    assert not holders(three[:1], KEPT).any() and served(target(three), KEPT) == 60
 
 
 def test_a_forgotten_node_is_not_waited_for_and_returns_empty(three, command):
