@@ -17,7 +17,7 @@ from kvstore_client.node import queries, reads
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing.jobs import Job
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
 from kvstore_client.routing.writing import write
 
@@ -97,7 +97,7 @@ class BackgroundCopier:
     def idle(self) -> bool:
         return monotonic() >= self._busy_until
 
-    def start(self, keys: Keys, holder: Member, receiver: Member) -> None:
+    def start(self, keys: Keys, holder: ProbedNode, receiver: ProbedNode) -> None:
         if self.idle:
             self._busy_until = monotonic() + _LONGEST_S
             job = Job(holder, partial(_copy_in_turn, keys, holder, receiver), Deadline(_LONGEST_S))
@@ -109,7 +109,7 @@ class BackgroundCopier:
         self._busy_until = monotonic() + (0 if copied else _PAUSE_S)
 
 
-def _copy_in_turn(keys: Keys, holder: Member, receiver: Member, deadline: Deadline) -> bool:
+def _copy_in_turn(keys: Keys, holder: ProbedNode, receiver: ProbedNode, deadline: Deadline) -> bool:
     def put(some: Keys, blocks: Batch, origins: Origins, deadline: Deadline) -> Mask:
         rows = {receiver: np.arange(len(some))}
         return write(rows, some, blocks, deadline, origins=origins).copies > 0

@@ -11,8 +11,8 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.remote import RemoteNode
-from kvstore_client.routing.member import PROBE_EVERY_S
 from kvstore_client.routing.membership import Membership
+from kvstore_client.routing.probed import PROBE_EVERY_S
 from kvstore_client.routing.reconcile import leave_hints
 from kvstore_client.routing.sweep import (
     CALL_S,

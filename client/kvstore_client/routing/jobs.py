@@ -16,7 +16,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node.queries import Query
 from kvstore_client.node.remote import Checkout
 from kvstore_client.routing import watchdog
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.threads import fulfil, submit
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Job(Generic[T]):
     __slots__ = ("_call", "deadline", "future", "node")
 
     def __init__(
-        self, node: Member, work: Callable[[Deadline], T | None], deadline: Deadline
+        self, node: ProbedNode, work: Callable[[Deadline], T | None], deadline: Deadline
     ) -> None:
         self.node, self.deadline = node, deadline.branch()
         self.future: futures.Future[T | None] = futures.Future()
@@ -61,7 +61,7 @@ class Job(Generic[T]):
         self.future.cancel()
 
 
-def ask_all(queries: Mapping[Member, Query[T]], deadline: Deadline) -> dict[Member, T]:
+def ask_all(queries: Mapping[ProbedNode, Query[T]], deadline: Deadline) -> dict[ProbedNode, T]:
     """The answers that come before the deadline."""
     if len(queries) == 1:  # nothing else needs this thread
         ((node, query),) = queries.items()
@@ -76,19 +76,19 @@ def ask_all(queries: Mapping[Member, Query[T]], deadline: Deadline) -> dict[Memb
 
 
 def ask_briefly(
-    queries: Iterable[tuple[Member, Query[T]]],
+    queries: Iterable[tuple[ProbedNode, Query[T]]],
     deadline: Deadline,
     patience_s: float = BRIEF_S,
-    silent: Collection[Member] = (),
-) -> tuple[dict[Member, T], list[Job[T]]]:
+    silent: Collection[ProbedNode] = (),
+) -> tuple[dict[ProbedNode, T], list[Job[T]]]:
     """The answers that come within `patience_s`, and jobs that wait on for the others.
 
     No time is spent on the `silent` nodes.
     """
     patience = deadline.branch(patience_s)
-    answers: dict[Member, T] = {}
+    answers: dict[ProbedNode, T] = {}
     late: list[Job[T]] = []
-    sent: deque[tuple[Member, Query[T], Checkout]] = deque()
+    sent: deque[tuple[ProbedNode, Query[T], Checkout]] = deque()
     try:
         for node, query in queries:
             if not (node.down or node in silent) and (checkout := query.send(node)):
@@ -110,8 +110,8 @@ def ask_briefly(
 
 
 def run_all(
-    work: Mapping[Member, Callable[[Deadline], T]], size_bytes: int, deadline: Deadline
-) -> dict[Member, T]:
+    work: Mapping[ProbedNode, Callable[[Deadline], T]], size_bytes: int, deadline: Deadline
+) -> dict[ProbedNode, T]:
     """The result from each node that was up. No thread is still at any on return."""
     jobs = [Job(node, one, deadline) for node, one in work.items()]
     try:
@@ -182,7 +182,7 @@ def stop(jobs: Iterable[Job[Any]]) -> None:
         futures.wait(running)
 
 
-def _results(jobs: Iterable[Job[T]]) -> dict[Member, T]:
+def _results(jobs: Iterable[Job[T]]) -> dict[ProbedNode, T]:
     return {job.node: result for job in jobs if (result := job.result()) is not None}
 
 
@@ -196,7 +196,7 @@ def _take_each(waiting: deque[Job[T]]) -> Iterator[Job[T]]:
 
 
 def _ask_on_a_thread(
-    node: Member, query: Query[T], deadline: Deadline, sent: Checkout | None = None
+    node: ProbedNode, query: Query[T], deadline: Deadline, sent: Checkout | None = None
 ) -> Job[T]:
     job: Job[T] = Job(node, partial(query.ask, node, sent=sent), deadline)
 

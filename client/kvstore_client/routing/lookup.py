@@ -27,7 +27,7 @@ from kvstore_client.node import queries
 from kvstore_client.node.queries import Located, Query
 from kvstore_client.node.writes import Offered
 from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_one
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
 
 Cells = NDArray[np.signedinteger[Any]]
@@ -71,7 +71,7 @@ class Lookup:
             self.checksums, self.origins = np.zeros(shape, CHECKSUM), np.zeros(shape, ORIGIN)
         self._conversation_ends = np.zeros(shape, bool)
         self._short_of_headroom = False  # some node is
-        self._offer_clocks: dict[Member, float] = {}
+        self._offer_clocks: dict[ProbedNode, float] = {}
         self._born: Births | None = None  # for each cell, once a put has found some block held
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
@@ -170,7 +170,7 @@ class Lookup:
         earliest: Births = (self._born - np.uint32(1)).min(axis=1) + np.uint32(1)
         return earliest
 
-    def cells_by_node(self, cells: Cells) -> Iterator[tuple[Member, Cells]]:
+    def cells_by_node(self, cells: Cells) -> Iterator[tuple[ProbedNode, Cells]]:
         numbers = self.candidates.take(cells)
         counts = np.bincount(numbers)
         if len(present := counts.nonzero()[0].tolist()) > 1:
@@ -181,10 +181,10 @@ class Lookup:
             yield self.topology.nodes[number], cells[start:stop]
             start = stop
 
-    def rows_by_node(self, cells: Cells) -> dict[Member, Positions]:
+    def rows_by_node(self, cells: Cells) -> dict[ProbedNode, Positions]:
         return {node: its // self.width for node, its in self.cells_by_node(cells)}
 
-    def offers(self, cells: Cells) -> dict[Member, Offered]:
+    def offers(self, cells: Cells) -> dict[ProbedNode, Offered]:
         """What each node that took this lookup as an offer said of its part of these cells."""
         return {
             node: Offered(self.held.take(its), self._offer_clocks[node])
@@ -240,7 +240,7 @@ class Lookup:
         spare = (owned & (columns > 0)) | (rows < self._cached)
         return queries.locate(digests, model=model, share=True, owned=owned, spare=spare)
 
-    def _enter(self, node: Member, cells: Cells, answer: Mask | Located) -> None:
+    def _enter(self, node: ProbedNode, cells: Cells, answer: Mask | Located) -> None:
         if isinstance(answer, Located):
             self._conversation_ends.ravel()[cells] = answer.ends
             self._short_of_headroom |= answer.short_of_headroom

@@ -22,7 +22,7 @@ from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing import reconcile, targets
 from kvstore_client.routing.jobs import ask_all
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
 
 log = logging.getLogger(__name__)
@@ -40,14 +40,16 @@ UNLISTED = "it is a member, but the target does not list it; start it, or use `k
 class _UpToDate(NamedTuple):
     """What the last round that brought a node up to date has found."""
 
-    arrivals: int  # `Member.arrivals` when the round began; if it has grown, another round is due
+    arrivals: (
+        int  # `ProbedNode.arrivals` when the round began; if it has grown, another round is due
+    )
     hints: set[bytes]  # the ids of the hints that the node has
 
 
 class _NodeState(NamedTuple):
     """What the probes say of a node that is up. Any change in it calls for a round."""
 
-    node: Member
+    node: ProbedNode
     arrivals: int
     record_digest: bytes
     drive_epoch: list[bytes]  # the newest, if it has any
@@ -55,7 +57,7 @@ class _NodeState(NamedTuple):
     owed_hints: set[bytes]
 
     @classmethod
-    def of(cls, node: Member, owed_hints: set[bytes]) -> "_NodeState":
+    def of(cls, node: ProbedNode, owed_hints: set[bytes]) -> "_NodeState":
         arrivals, probe = node.arrivals, node.last_probe
         newest = probe.drive_epochs[-1:]
         return cls(node, arrivals, probe.record_digest, newest, probe.draining, owed_hints)
@@ -75,9 +77,9 @@ class Membership:
         always_probe: bool = False,
     ) -> None:
         """With `always_probe`, a target of one address is followed like any other."""
-        self.nodes: list[Member] = []  # one for each address, up or not
-        self.up: list[Member] = []  # one for each node
-        self.near: Member | None = None
+        self.nodes: list[ProbedNode] = []  # one for each address, up or not
+        self.up: list[ProbedNode] = []  # one for each node
+        self.near: ProbedNode | None = None
         self.record = pb.ClusterRecord()
         self.problem = "it has not answered yet"  # why there are no nodes, if there are none
         self._discovery, self._changes, self._replicas = discovery, changes, replicas
@@ -87,8 +89,10 @@ class Membership:
             # The addresses come from DNS, which is not to be trusted with whom they belong to.
             self._dialer = replace(dialer, tls=replace(dialer.tls, name=discovery.name))
         self._topology = Topology()
-        self._up_to_date: dict[Member, _UpToDate] = {}
-        self._tried: set[Member] = set()  # the nodes that a round has included, whatever came of it
+        self._up_to_date: dict[ProbedNode, _UpToDate] = {}
+        self._tried: set[ProbedNode] = (
+            set()
+        )  # the nodes that a round has included, whatever came of it
         self._states: list[_NodeState] | None = None  # when a round was last asked for
         self._started = False
         self._listed = False  # the target has given its addresses, or failed to
@@ -100,7 +104,7 @@ class Membership:
         addresses = discovery.addresses if isinstance(discovery, targets.AddressList) else ()
         self.alone = len(addresses) == 1 and not (near or always_probe)
         if self.alone:  # there is nothing to follow, to probe or to reconcile
-            self.nodes = self.up = [Member(address, dialer, changes) for address in addresses]
+            self.nodes = self.up = [ProbedNode(address, dialer, changes) for address in addresses]
             self._topology = Topology(self.nodes)
             self._started = self._settled = self._enlisted = True
 
@@ -117,7 +121,7 @@ class Membership:
         return next((node.denial for node in self.nodes if node.denial), "")
 
     @property
-    def with_near(self) -> list[Member]:
+    def with_near(self) -> list[ProbedNode]:
         return [*self.nodes, self.near] if self.near else self.nodes
 
     def absent(self) -> list[pb.ClusterMember]:
@@ -151,13 +155,13 @@ class Membership:
             for entry in rest[unknown:]
         }
 
-    def used_instead_of(self, node: Member) -> Member | None:
+    def used_instead_of(self, node: ProbedNode) -> ProbedNode | None:
         """Another node that has this one's id, and is the one that clients use."""
         probe = node.last_probe
         twins = (twin for twin in self.up if twin.last_probe.node_id == probe.node_id)
         return next((twin for twin in twins if twin.last_probe.run_id != probe.run_id), None)
 
-    def is_arriving(self, node: Member) -> bool:
+    def is_arriving(self, node: ProbedNode) -> bool:
         """Whether it is new or back, and has yet to be probed or to be brought up to date."""
         if self.alone or node.down:
             return False
@@ -167,11 +171,11 @@ class Membership:
         state = self._up_to_date.get(node)
         return state is None or state.arrivals != node.arrivals
 
-    def catching_up(self) -> list[Member]:
+    def catching_up(self) -> list[ProbedNode]:
         """The nodes that are not down, but whose blocks no call can see yet."""
         in_use = self._topology.nodes
 
-        def is_catching_up(node: Member) -> bool:
+        def is_catching_up(node: ProbedNode) -> bool:
             if cluster.has_left(self.record, node.last_probe):
                 return False
             if node in self.up:
@@ -186,7 +190,7 @@ class Membership:
                 self._started, self._first_probes_end = True, monotonic() + _FIRST_PROBES_S
                 if self._near_address:
                     local = replace(self._dialer, lane="auto")
-                    self.near = Member(self._near_address, local, on_change=self._refresh)
+                    self.near = ProbedNode(self._near_address, local, on_change=self._refresh)
                 for work in self._follow, self._keep_reconciling:
                     threading.Thread(target=work, name="kvstore", daemon=True).start()
 
@@ -280,7 +284,7 @@ class Membership:
             grace = min(node.listed_until, monotonic() + _UNLISTED_S)
             node.listed_until = math.inf if address in addresses else grace
         for address in addresses - nodes.keys():
-            nodes[address] = Member(address, self._dialer, self._changes, self._refresh)
+            nodes[address] = ProbedNode(address, self._dialer, self._changes, self._refresh)
         self.nodes = [nodes[address] for address in sorted(nodes)]
 
     def _keep_reconciling(self) -> None:
@@ -338,19 +342,19 @@ class Membership:
             self._settled |= self._listed and self._tried.issuperset(awaited)
             self._lock.notify_all()
 
-    def _is_usable(self, node: Member) -> bool:
+    def _is_usable(self, node: ProbedNode) -> bool:
         return not (self.is_arriving(node) or cluster.has_left(self.record, node.last_probe))
 
-    def _owed_to(self, node: Member) -> set[bytes]:
+    def _owed_to(self, node: ProbedNode) -> set[bytes]:
         """Hints that others keep for the node, and that it is not known to have."""
         node_id, state = node.last_probe.node_id, self._up_to_date.get(node)
         newest = (keeper.last_probe.owed.get(node_id) for keeper in self.up)
         return set(filter(None, newest)) - (state.hints if state else set())
 
 
-def _one_for_each_id(nodes: list[Member]) -> list[Member]:
+def _one_for_each_id(nodes: list[ProbedNode]) -> list[ProbedNode]:
     """Two addresses may lead to one node. If two nodes have one id, every client uses the same."""
-    by_id: dict[str, Member] = {}
+    by_id: dict[str, ProbedNode] = {}
     for node in sorted(nodes, key=lambda node: node.last_probe.run_id):
         first = by_id.setdefault(node.last_probe.node_id, node)
         if first.last_probe.run_id != node.last_probe.run_id:

@@ -15,7 +15,7 @@ from kvstore_client.node import queries
 from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all, ask_briefly
 from kvstore_client.routing.lookup import Lookup
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sinks import Sink
 from kvstore_client.routing.writing import write
 
@@ -25,7 +25,7 @@ _FILL_SHARE = 1 / 4  # of the time that a read has left
 class NearCopies:
     """What the near node has of one read's blocks. Those that are `valid` may be read from it."""
 
-    def __init__(self, node: Member, lookup: Lookup, deadline: Deadline) -> None:
+    def __init__(self, node: ProbedNode, lookup: Lookup, deadline: Deadline) -> None:
         self._node, self._lookup, self._deadline = node, lookup, deadline
         self._began = monotonic()
         answers, late = ask_briefly([(node, queries.locate(lookup.keys.digests))], deadline)

@@ -16,8 +16,8 @@ from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.routing.copying import BATCH_BYTES, Census, restore
 from kvstore_client.routing.lookup import Lookup
-from kvstore_client.routing.member import Member
 from kvstore_client.routing.membership import Membership
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sinks import Sink
 from kvstore_client.routing.topology import Topology
 from kvstore_client.threads import ThreadPool, submit
@@ -38,7 +38,7 @@ class ReadRepair:
         self._queued_blocks = 0
         # The fingerprints of suspects that are queued, or were found to have all their copies.
         self._seen: set[int] = set()
-        self._seen_among: list[tuple[Member, int, bool]] = []  # the nodes, as they then were
+        self._seen_among: list[tuple[ProbedNode, int, bool]] = []  # the nodes, as they then were
         self._seen_until = 0.0
         self._catching_up_since: float | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()

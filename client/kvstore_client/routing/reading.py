@@ -16,7 +16,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import reads
 from kvstore_client.routing.jobs import Job, stop, take_turns, wait_for_one
 from kvstore_client.routing.lookup import Cells, Lookup
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sinks import Sink
 
 _LEAST_DELAY_S = 0.03
@@ -132,14 +132,14 @@ class HedgedRead:
         by_node = lookup.cells_by_node(lookup.cells_to_read(rows))
         return [self._add(node, cells // lookup.width, cells) for node, cells in by_node]
 
-    def _add(self, node: Member, rows: Positions, cells: Cells) -> _NodeRead:
+    def _add(self, node: ProbedNode, rows: Positions, cells: Cells) -> _NodeRead:
         size_bytes = self._sink.bytes_of(rows) or len(rows) * self._times.block_bytes
         slow_s = min(self._times.slow_s(size_bytes), self._deadline.remaining_s / 2)
         job: Job[None] = Job(node, partial(self._read, node, rows), self._deadline)
         self._reads.append(read := _NodeRead(rows, cells, size_bytes, job, monotonic() + slow_s))
         return read
 
-    def _read(self, node: Member, rows: Positions, deadline: Deadline) -> None:
+    def _read(self, node: ProbedNode, rows: Positions, deadline: Deadline) -> None:
         began = monotonic()
         self._sink.read(node, rows, deadline)
         if self._sink.hit[rows].all():

@@ -21,7 +21,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.changes import LoggedDelete
 from kvstore_client.routing.jobs import ask_all
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 
 _STEP_S = 3.0  # the longest wait for each call of a round
 _APPLY_MS = 300  # a node is kept out of use for this long at most while it syncs or erases
@@ -32,12 +32,15 @@ _HELLO_FIELDS = "run_id", "ledger_id", "drive_epoch"  # a member's entry copies 
 class RoundResult(NamedTuple):
     record: pb.ClusterRecord
     # The nodes that are up to date, each with the ids of the hints that it is known to have.
-    up_to_date: dict[Member, set[bytes]]
+    up_to_date: dict[ProbedNode, set[bytes]]
     finished: bool  # nothing has failed, and no erasure is still under way
 
 
 def run_round(
-    nodes: Sequence[Member], near: Member | None, known: pb.ClusterRecord, replicas: int | None
+    nodes: Sequence[ProbedNode],
+    near: ProbedNode | None,
+    known: pb.ClusterRecord,
+    replicas: int | None,
 ) -> RoundResult:
     """`known` is this client's record of the cluster.
 
@@ -53,7 +56,7 @@ def run_round(
     finished = len(replies) == len(asked)
 
     # Step 2: deliver the hints.
-    up_to_date: dict[Member, set[bytes]] = {}
+    up_to_date: dict[ProbedNode, set[bytes]] = {}
     for node in probes:
         if node in replies or node not in asked:
             delivery = _deliver_all(node, probes, replies)
@@ -90,12 +93,14 @@ def run_round(
     return RoundResult(record if replies else known, up_to_date, finished)
 
 
-def with_ledgers(nodes: Iterable[Member]) -> list[Member]:
+def with_ledgers(nodes: Iterable[ProbedNode]) -> list[ProbedNode]:
     """Leaves out nodes of older versions, and the only node of a target, which is not probed."""
     return [node for node in nodes if node.last_probe.ledger_id]
 
 
-def leave_hints(keepers: Iterable[Member], hints: Iterable[pb.Hint], deadline: Deadline) -> bool:
+def leave_hints(
+    keepers: Iterable[ProbedNode], hints: Iterable[pb.Hint], deadline: Deadline
+) -> bool:
     """Whether some node now keeps each of them."""
     keepers = with_ledgers(keepers)
     return all(
@@ -105,7 +110,7 @@ def leave_hints(keepers: Iterable[Member], hints: Iterable[pb.Hint], deadline: D
 
 
 def leave_deletes(
-    keepers: Iterable[Member], missed: dict[str, list[LoggedDelete]], deadline: Deadline
+    keepers: Iterable[ProbedNode], missed: dict[str, list[LoggedDelete]], deadline: Deadline
 ) -> bool:
     """`missed` has the deletes to keep for each absent node."""
     hints: dict[LoggedDelete, pb.Hint] = {}
@@ -127,7 +132,9 @@ class _Delivery(NamedTuple):
 
 
 def _deliver_all(
-    node: Member, probes: dict[Member, pb.HelloReply], replies: dict[Member, pb.SyncReply]
+    node: ProbedNode,
+    probes: dict[ProbedNode, pb.HelloReply],
+    replies: dict[ProbedNode, pb.SyncReply],
 ) -> _Delivery | None:
     """Brings the node its hints from every node that keeps some. None if any fails to answer."""
     node_id, ids, done = probes[node].node_id, set[bytes](), True
@@ -143,10 +150,10 @@ def _deliver_all(
     return _Delivery(ids, done)
 
 
-def _deliver(keeper: Member, node: Member, node_id: str) -> _Delivery | None:
+def _deliver(keeper: ProbedNode, node: ProbedNode, node_id: str) -> _Delivery | None:
     """Carries one node's hints to another, a page at a time. None if either fails to answer."""
 
-    def ask(whom: Member, query: queries.Query[queries.T]) -> queries.T | None:
+    def ask(whom: ProbedNode, query: queries.Query[queries.T]) -> queries.T | None:
         return ask_all({whom: query}, Deadline(_STEP_S)).get(whom)
 
     ids, done, cursor = set[bytes](), True, 0
@@ -167,7 +174,7 @@ def _deliver(keeper: Member, node: Member, node_id: str) -> _Delivery | None:
 
 
 def _amendments(
-    record: pb.ClusterRecord, replies: dict[Member, pb.SyncReply], replicas: int | None
+    record: pb.ClusterRecord, replies: dict[ProbedNode, pb.SyncReply], replicas: int | None
 ) -> pb.ClusterRecord:
     """What this client has seen that the record lacks."""
     amendments = pb.ClusterRecord()
@@ -206,7 +213,7 @@ def _amendments(
     return amendments
 
 
-def _near_entry(record: pb.ClusterRecord, near: Member) -> Iterator[pb.ClusterMember]:
+def _near_entry(record: pb.ClusterRecord, near: ProbedNode) -> Iterator[pb.ClusterMember]:
     """An entry for the near cache, unless the record has one."""
     node_id = near.last_probe.node_id
     if (entry := cluster.entry_of(record, node_id)) is None or entry.left:

@@ -10,7 +10,7 @@ from kvstore.arrays import Mask, Sizes, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.routing.lookup import Lookup
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sweep import CALL_S, HIDDEN, Progress, ShortOfCopiesError, Sweep
 
 
@@ -61,9 +61,9 @@ class Repair(Sweep):
 
     def _short_blocks(
         self, report: Callable[[Progress], object]
-    ) -> Iterator[tuple[Member, Keys, Sizes]]:
+    ) -> Iterator[tuple[ProbedNode, Keys, Sizes]]:
         """Goes through every node. A block counts once, with the first node that has it."""
-        self.progress.blocks, done = 0, set[Member]()
+        self.progress.blocks, done = 0, set[ProbedNode]()
         for node in self.topology().nodes:
             for keys, sizes in self._batches(node):
                 census, here = self._census(node, keys)
@@ -85,7 +85,7 @@ class Repair(Sweep):
         return causes
 
 
-def _counts_elsewhere(lookup: Lookup, node: Member, done: set[Member]) -> Mask:
+def _counts_elsewhere(lookup: Lookup, node: ProbedNode, done: set[ProbedNode]) -> Mask:
     """The blocks that an earlier node has, or any other if this one is no candidate for them."""
     nodes, candidates = lookup.topology.nodes, lookup.candidates
     earlier = np.array([each in done for each in nodes], bool)[candidates]

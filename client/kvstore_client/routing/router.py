@@ -26,10 +26,10 @@ from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
-from kvstore_client.routing.member import Member
 from kvstore_client.routing.membership import ARRIVING, UNLISTED, Membership
 from kvstore_client.routing.near import NearCopies
 from kvstore_client.routing.popularity import Popularity
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.read_repair import ReadRepair
 from kvstore_client.routing.reading import HedgedRead, ReadTimes
 from kvstore_client.routing.reconcile import leave_deletes
@@ -157,7 +157,7 @@ class Router:
         answer_by = deadline
         if len(members) > 1:  # keep some time to leave hints, in case a node does not answer
             answer_by = deadline.branch(deadline.remaining_s * 3 / 4)
-        answers: dict[Member, Mask] = {}
+        answers: dict[ProbedNode, Mask] = {}
         try:
             answers = ask_all(dict.fromkeys(membership.with_near, query), answer_by)
         finally:  # log it even if the call is interrupted, since some nodes may have applied it
@@ -282,13 +282,19 @@ class Router:
             self.close()
 
 
-def _ask_one(node: Member, method: Method, keys: Keys, deadline: Deadline, **fields: Any) -> Mask:
+def _ask_one(
+    node: ProbedNode, method: Method, keys: Keys, deadline: Deadline, **fields: Any
+) -> Mask:
     answer = queries.mask(method, keys.digests, **fields).ask(node, deadline)
     return np.zeros(len(keys), bool) if answer is None else answer.copy()  # to make it writable
 
 
 def _ask_each(
-    by_node: dict[Member, Positions], method: Method, keys: Keys, deadline: Deadline, **fields: Any
+    by_node: dict[ProbedNode, Positions],
+    method: Method,
+    keys: Keys,
+    deadline: Deadline,
+    **fields: Any,
 ) -> Mask:
     """True where any node says so."""
     asked = {n: queries.mask(method, keys.digests[rows], **fields) for n, rows in by_node.items()}
@@ -298,7 +304,7 @@ def _ask_each(
     return answers
 
 
-def _figures(node: Member, its_own: dict[str, Any] | None) -> dict[str, Any]:
+def _figures(node: ProbedNode, its_own: dict[str, Any] | None) -> dict[str, Any]:
     """The node's own figures if it gave any, and what this client has seen of it."""
     seen: dict[str, float] = dict(node.problems)
     if (retry_s := node.retry_at - monotonic()) > 0:

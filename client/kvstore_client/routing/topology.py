@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvstore import Keys
 from kvstore.placement import Placement
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 
 NodeNumbers = NDArray[np.intp]  # indices into `Topology.nodes`
 
@@ -19,7 +19,7 @@ FALLBACKS = 3
 class Topology:
     """The nodes that are in use at one moment. Those that drain come last."""
 
-    def __init__(self, nodes: Iterable[Member] = (), near: Member | None = None) -> None:
+    def __init__(self, nodes: Iterable[ProbedNode] = (), near: ProbedNode | None = None) -> None:
         probes = {node: node.last_probe for node in nodes}
         writable = {probe.node_id: node for node, probe in probes.items() if not probe.draining}
         weights = {node: max(probe.weight, 1) for node, probe in probes.items()}

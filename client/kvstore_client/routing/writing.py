@@ -13,7 +13,7 @@ from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import writes
 from kvstore_client.routing.jobs import run_all
-from kvstore_client.routing.member import Member
+from kvstore_client.routing.probed import ProbedNode
 
 
 class Replicated(NamedTuple):
@@ -22,7 +22,7 @@ class Replicated(NamedTuple):
 
 
 def write(
-    rows_by_node: Mapping[Member, Positions],
+    rows_by_node: Mapping[ProbedNode, Positions],
     keys: Keys,
     source: Batch,
     deadline: Deadline,
@@ -30,11 +30,11 @@ def write(
     origins: Origins | None = None,
     born: Births | None = None,
     continuing: bool = False,
-    offers: Mapping[Member, writes.Offered] = {},
+    offers: Mapping[ProbedNode, writes.Offered] = {},
 ) -> Replicated:
     """Takes the options of `writes.put`. `offers` are the answers of nodes that need no other."""
 
-    def put(node: Member, deadline: Deadline) -> writes.Written:
+    def put(node: ProbedNode, deadline: Deadline) -> writes.Written:
         rows = rows_by_node[node]
         return writes.put(
             node,

@@ -60,17 +60,17 @@ class _HeldBlocks:
 class Loan:
     """Keeps a part where it is after its get, for a client that views it in the arena."""
 
-    _reader: "Reader"
+    _handler: "GetHandler"
     _hold: Hold
     _bytes: int
 
     def release(self) -> None:
-        self._reader.lent_bytes -= self._bytes
+        self._handler.lent_bytes -= self._bytes
         self._hold.release()
 
 
 @dataclass(eq=False)
-class Reader:
+class GetHandler:
     """What all of a Store's gets share."""
 
     states: BlockStates
@@ -125,7 +125,7 @@ class Get:
 
     def __init__(
         self,
-        reader: Reader,
+        handler: GetHandler,
         digests: Digests,
         sizes: Sizes | None,
         earlier: Digests,
@@ -136,11 +136,11 @@ class Get:
         borrow: bool,
         verify: bool,
     ) -> None:
-        self._reader, self._states, self._index = reader, reader.states, reader.states.index
+        self._handler, self._states, self._index = handler, handler.states, handler.states.index
         self._digests, self._client, self._deadline = digests, caller.id, deadline
         self._traffic, self._verify = traffic, verify
         self._window_bytes = min(
-            reader.arena.size // 2, 512 << 20, reader.admission.quota.step_bytes
+            handler.arena.size // 2, 512 << 20, handler.admission.quota.step_bytes
         )
         if borrow:  # with smaller parts, a view that is too large to lend can still be lent in part
             self._window_bytes //= 4
@@ -151,17 +151,17 @@ class Get:
         self._ready: deque[_HeldBlocks] = deque()
         self._being_sent: _HeldBlocks | None = None
 
-        slots = reader.visibility.find(digests)
+        slots = handler.visibility.find(digests)
         self._sizes = self._index.size.take(slots)  # 0 for a miss
         todo = found = self._sizes.nonzero()[0]
         if sizes is not None and sizes.tobytes() != self._sizes.tobytes():
             todo = found[(sizes == self._sizes)[found]]
-        reader.policy.read(slots := slots.take(todo))
-        count, self._due = reader.admission.admit_get(slots, earlier, caller, deadline)
+        handler.policy.read(slots := slots.take(todo))
+        count, self._due = handler.admission.admit_get(slots, earlier, caller, deadline)
         self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
         self.cut = len(todo) - count  # blocks that could not have arrived in time
         self._todo, slots = todo[:count], slots[:count]
-        self._sending_bytes = reader.admission.start_sending(slots, caller)
+        self._sending_bytes = handler.admission.start_sending(slots, caller)
         if count:
             positions = self._next_window()
             self._hold_and_load(positions, slots[: len(positions)])
@@ -173,7 +173,7 @@ class Get:
         self._release_sent()
         self._give_up()
         self._traffic.misses += self._unserved
-        self._reader.admission.stop_sending(self._sending_bytes)
+        self._handler.admission.stop_sending(self._sending_bytes)
 
     async def next_part(self) -> GetPart:
         """Releases the part before. Only the last part, or a verified one, may be empty."""
@@ -182,7 +182,7 @@ class Get:
         while self._loading and not self._ready:
             await self._collect_loads()
             self._fill_window()
-        quota = self._reader.admission.quota
+        quota = self._handler.admission.quota
         if self._ready and not await quota.take(self._ready[0].bytes, self._deadline):
             self._give_up()
         if not self._ready:
@@ -201,7 +201,7 @@ class Get:
 
     def views(self, part: GetPart) -> Views:
         """A part's bytes, in the arena."""
-        return self._reader.arena.views(part.offsets, part.sizes)
+        return self._handler.arena.views(part.offsets, part.sizes)
 
     def _part(self, positions: Positions, slots: Slots, count_bytes: int) -> GetPart:
         offsets, checksums = self._index.ram.take(slots), self._index.checksum.take(slots)
@@ -211,19 +211,19 @@ class Get:
 
     async def _without_damaged(self, part: GetPart) -> GetPart:
         digests = self._digests[part.positions]
-        actual = await self._reader.arena.checksums(digests, part.offsets, part.sizes)
+        actual = await self._handler.arena.checksums(digests, part.offsets, part.sizes)
         # A block that has been removed meanwhile may have a new, good copy under the same key.
         alive, intact = self._index.alive(part.slots), actual == part.checksums
         if (damaged := alive & ~intact).any():
             log.warning("dropping %d blocks that fail their checksums", damaged.sum())
-            self._reader.eraser.drop_corrupt(digests[damaged])
+            self._handler.eraser.drop_corrupt(digests[damaged])
         good = alive & intact
         return self._part(part.positions[good], part.slots[good], total(part.sizes[good]))
 
     def _fill_window(self) -> None:
         while len(self._todo) and len(positions := self._next_window()):
             # These have not been held since the get began, so they may have gone or been replaced.
-            slots = self._reader.visibility.find(self._digests[positions])
+            slots = self._handler.visibility.find(self._digests[positions])
             same = self._index.size[slots] == self._sizes[positions]
             self._hold_and_load(positions[same], slots[same])
 
@@ -240,7 +240,7 @@ class Get:
         in_ram = self._states.in_ram(slots)
         if np.count_nonzero(in_ram) < len(slots):
             cold = (~in_ram).nonzero()[0]
-            loads = self._reader.loader.load(slots[cold], self._deadline, self._due, self._client)
+            loads = self._handler.loader.load(slots[cold], self._deadline, self._due, self._client)
             for task, which in loads.items():
                 blocks = self._hold(positions[cold[which]], slots[cold[which]], from_flash=True)
                 self._loading.setdefault(task, []).append(blocks)
@@ -250,7 +250,7 @@ class Get:
 
     async def _collect_loads(self) -> None:
         """Waits for any load to end, and readies what has come. Gives up at the deadline."""
-        timeout = self._deadline - self._reader.clock()
+        timeout = self._deadline - self._handler.clock()
         await asyncio.wait(self._loading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not (ended := [task for task in self._loading if task.done()]):
             self._give_up()

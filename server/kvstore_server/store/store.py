@@ -32,8 +32,8 @@ from kvstore_server.flash import Flash
 from kvstore_server.index import Slots, Tags
 from kvstore_server.ram import Allocator
 from kvstore_server.store.counters import Counters, Traffic
-from kvstore_server.store.read import Get, GetPart, Loan, Reader
-from kvstore_server.store.write import Put, PutResult, Receiver, Writer
+from kvstore_server.store.read import Get, GetHandler, GetPart, Loan
+from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
 
 # How long a load that nobody waits for may stay in a drive's queue.
@@ -95,10 +95,10 @@ class Store:
         self._visibility = visibility
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
         self._cluster = Participant(identity, visibility, self._modes, self._eraser, flash, clock)
-        self._reader = Reader(
+        self._gets = GetHandler(
             states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock
         )
-        self._writer = Writer(
+        self._puts = PutHandler(
             states,
             visibility,
             self._modes,
@@ -233,15 +233,15 @@ class Store:
         """
         deadline, traffic = self._clock() + timeout_s, self._counters.of(model)
         request = digests, sizes, earlier, caller, deadline
-        return Get(self._reader, *request, traffic, borrow=borrow, verify=verify)
+        return Get(self._gets, *request, traffic, borrow=borrow, verify=verify)
 
     def get_small(self, key: bytes, size: int = 0, model: int = 0) -> tuple[bytes, int] | None:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
-        return self._reader.get_small(key, size, self._counters.of(model))
+        return self._gets.get_small(key, size, self._counters.of(model))
 
     def lend(self, part: GetPart) -> Loan | None:
         """Keeps the part that a get has just handed out, unless too much is lent already."""
-        return self._reader.lend(part)
+        return self._gets.lend(part)
 
     def prefetch(self, digests: Digests) -> Mask:
         slots = self._visibility.find(digests)
@@ -273,16 +273,16 @@ class Store:
         copy: bool = False,
     ) -> tuple[PutResult, float]:
         """Which blocks are stored, and whether the rest may be put. Also `Put.offered_at`."""
-        result = self._writer.offer(digests, first_lineage, model, continuing=continuing, copy=copy)
+        result = self._puts.offer(digests, first_lineage, model, continuing=continuing, copy=copy)
         return result, self._clock()
 
     def offer_if_open(self, digests: Digests, model: int = 0) -> float:
         """Takes a cluster's lookup as an offer. Returns `Put.offered_at`, or 0 if it cannot."""
-        return self._clock() if self._writer.offer_if_open(digests, model) else 0.0
+        return self._clock() if self._puts.offer_if_open(digests, model) else 0.0
 
     async def put(self, put: Put, receive: Receiver, caller: Caller = LOCAL) -> PutResult:
         """If the put is refused, or its bytes are not needed, `receive` is never called."""
-        return await self._writer.put(put, receive, caller)
+        return await self._puts.put(put, receive, caller)
 
     async def flush(self, *, timeout_s: float) -> bool:
         """Whether all earlier puts and deletes were synced to flash in time."""
@@ -379,11 +379,11 @@ class Store:
             flash_used_bytes=sum(drive.used_bytes for drive in drives),
             unwritten_bytes=self._states.queued_bytes,
             pinned_bytes=self._pins.bytes,
-            lent_bytes=self._reader.lent_bytes,
+            lent_bytes=self._gets.lent_bytes,
             drives=drives,
             admission=self._admission.stats(),
             orphaned_share=orphaned_share(index),
-            refused_blocks=self._writer.refused_blocks,
+            refused_blocks=self._puts.refused_blocks,
             corrupt_blocks=self._eraser.corrupt_blocks,
             cleared_blocks=self._eraser.cleared_blocks,
             expired_blocks=self._visibility.expired_blocks,

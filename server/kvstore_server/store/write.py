@@ -74,7 +74,7 @@ class PutResult:
     overtaken: bool = False  # some were refused, and there was an erasure after `offered_at`
 
 
-class Writer:
+class PutHandler:
     def __init__(
         self,
         states: BlockStates,

@@ -11,7 +11,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes.grpc_lane import GrpcLane
-from kvstore_client.routing import member
+from kvstore_client.routing import probed
 from kvstore_client.routing.broadcast import broadcast
 from tests.blocks import eventually, holds
 from tests.client.cluster.nodes import holders, sees, start_nodes, target
@@ -46,7 +46,7 @@ def test_a_forgotten_member_that_is_still_listed_is_not_waited_for(three, connec
 
 
 def test_a_member_that_has_only_just_joined_gets_the_delete(three, join, monkeypatch):
-    monkeypatch.setattr(member, "PROBE_EVERY_S", 600)
+    monkeypatch.setattr(probed, "PROBE_EVERY_S", 600)
     client = join(three[:2])
     assert client.put(KEPT, OLD).all()
     fill(where := target(three))
@@ -83,7 +83,7 @@ def test_grpc_does_not_pass_on_to_the_next_run_unseen(start_node, drives, connec
 def test_a_clear_names_a_member_that_it_hears_of_late(three, monkeypatch):
     fill(target(three))
     three[2].stop()
-    monkeypatch.setattr(member, "_FIRST_PROBE_S", 0.1)
+    monkeypatch.setattr(probed, "_FIRST_PROBE_S", 0.1)
     with frozen(three[0]), frozen(three[1]):
         for node in three[:2]:
             threading.Timer(1, node.process.send_signal, [signal.SIGCONT]).start()

@@ -23,7 +23,7 @@ PROBE_S = 1.0  # a node that takes longer to say hello is down
 _FIRST_PROBE_S = 4.0  # it may have to try several lanes
 
 
-class Member(RemoteNode):
+class ProbedNode(RemoteNode):
     """A thread of its own probes the node, and calls never wait for one that it has found down.
 
     The point is to turn to other nodes in time. So the only node of a target is never marked down:
