@@ -167,6 +167,8 @@ def test_a_lookup_leaves_on_flash_what_the_engine_has(stand_in, start_node, tmp_
     assert engine.generate(prompt).computed_tokens == 1
     engine.settle()
     with Client(target) as client:
+        # A client of a cluster reports its matches with its next probe.
+        eventually(lambda: any(node["matched_blocks"] for node in client.stats().values()))
         figures = client.stats().values()
     from_flash = sum(drive["read_bytes"] for node in figures for drive in node["drives"])
     assert from_flash == engine.stats["loaded_bytes"] - before
