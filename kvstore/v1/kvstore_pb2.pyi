@@ -280,10 +280,12 @@ class FlushRequest(_message.Message):
     def __init__(self, timeout_ms: _Optional[int] = ...) -> None: ...
 
 class FlushReply(_message.Message):
-    __slots__ = ("synced",)
+    __slots__ = ("synced", "record_digest")
     SYNCED_FIELD_NUMBER: _ClassVar[int]
+    RECORD_DIGEST_FIELD_NUMBER: _ClassVar[int]
     synced: bool
-    def __init__(self, synced: bool = ...) -> None: ...
+    record_digest: bytes
+    def __init__(self, synced: bool = ..., record_digest: _Optional[bytes] = ...) -> None: ...
 
 class LocateRequest(_message.Message):
     __slots__ = ("keys", "owned", "spare", "origins", "offered", "model", "share", "continuing")

@@ -234,7 +234,7 @@ class Api:
 
     async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
         synced = await self._store.flush(timeout_s=_timeout_s(request, math.inf))
-        return pb.FlushReply(synced=synced)
+        return pb.FlushReply(synced=synced, record_digest=self._store.record_digest())
 
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
         reply = self._store.stats()

@@ -158,8 +158,11 @@ def estimate(digests: Digests) -> Query[Estimated]:
 
 
 def flush(deadline: Deadline) -> Query[bool]:
-    request = pb.FlushRequest(timeout_ms=timeout_ms(deadline))
-    return Query(protocol.FLUSH, [request], lambda replies: replies[0].synced)
+    return Query(protocol.FLUSH, [flush_request(deadline)], lambda replies: replies[0].synced)
+
+
+def flush_request(deadline: Deadline) -> pb.FlushRequest:
+    return pb.FlushRequest(timeout_ms=timeout_ms(deadline))
 
 
 def stats() -> Query[dict[str, Any]]:

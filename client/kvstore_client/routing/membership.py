@@ -89,6 +89,7 @@ class Membership:
             # The addresses come from DNS, which is not to be trusted with whom they belong to.
             self._dialer = replace(dialer, tls=replace(dialer.tls, name=discovery.name))
         self._topology = Topology()
+        self._read_digests: set[bytes] = set()
         self._up_to_date: dict[ProbedNode, _UpToDate] = {}
         self._tried: set[ProbedNode] = (
             set()
@@ -238,6 +239,10 @@ class Membership:
                 self.record = cluster.merge([self.record, *records])
                 self._refresh()
 
+    def has_read(self, record_digests: Iterable[bytes]) -> bool:
+        """Whether `record` takes in the records that have these. Older nodes give none."""
+        return self._read_digests.issuperset(filter(None, record_digests))
+
     def read_record(self, deadline: Deadline) -> None:
         """Takes in the changes that the next probes would find."""
         self._sync(pb.SyncRequest(), deadline)
@@ -259,6 +264,7 @@ class Membership:
         asked = dict.fromkeys(reconcile.with_ledgers(self.up), queries.sync(request))
         replies = ask_all(asked, deadline).values()
         self.learn(reply.record for reply in replies)
+        self._read_digests = {reply.hello.record_digest for reply in replies}
         return bool(replies)
 
     def _wait(self, condition: Callable[[], object], deadline: Deadline) -> None:

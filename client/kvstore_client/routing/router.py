@@ -17,6 +17,7 @@ import numpy as np
 from kvstore import Keys, cluster, protocol, system
 from kvstore.arrays import Mask, Positions, leading
 from kvstore.protocol import Method
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.buffers.staging import Batch, Subset
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads, writes
@@ -180,13 +181,21 @@ class Router:
         """Also False while a node is away that lacks a change of this client's, or may lose one."""
         membership = self.membership
         in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
-        if self._changes.has_unflushed_deletes:
-            # A member that has just joined needs them too, so first find out whether there is one.
+        deleted = self._changes.has_unflushed_deletes and not membership.alone
+
+        def ask() -> dict[ProbedNode, pb.FlushReply]:
+            if deleted:
+                membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
+            # A node that is up but not in use may keep hints, or have taken puts earlier.
+            query = queries.single(protocol.FLUSH, queries.flush_request(deadline))
+            return ask_all(dict.fromkeys([*in_use, *membership.up], query), deadline)
+
+        record, replies = membership.record, ask()
+        if deleted and not membership.has_read(r.record_digest for r in replies.values()):
             membership.read_record(deadline.branch(deadline.remaining_s / 3))
-            membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
-        # A node that is up but not in use may keep hints, or have taken puts earlier.
-        asked = dict.fromkeys([*in_use, *membership.up], queries.flush(deadline))
-        synced = {node: node.hello for node, done in ask_all(asked, deadline).items() if done}
+            if membership.record != record:  # a member that has just joined needs the deletes too
+                replies = ask()
+        synced = {node: node.hello for node, reply in replies.items() if reply.synced}
         unsynced = membership.expected() - {hello.node_id for hello in synced.values()}
         safe = self._changes.end_flush(start, synced.values(), unsynced)
         return safe and bool(in_use) and synced.keys() >= {*in_use}

@@ -108,19 +108,23 @@ class Participant:
         if erasure_id:
             self._last_deletes.append(erasure_id)
 
+    def record_digest(self) -> bytes:
+        record, modes = sources = self._ledger.record, self._modes.packed
+        if sources != self._digest_sources:
+            raw = record.SerializeToString(deterministic=True) + modes
+            self._digest, self._digest_sources = xxh3_64_digest(raw), sources
+        return self._digest
+
     def standing(self) -> pb.HelloReply:
         """The fields of Hello by which a client sees whether this node needs a Sync."""
         ledger = self._ledger
-        if (sources := (ledger.record, self._modes.packed)) != self._digest_sources:
-            raw = ledger.record.SerializeToString(deterministic=True) + self._modes.packed
-            self._digest, self._digest_sources = xxh3_64_digest(raw), sources
         return pb.HelloReply(
             modes=self._modes.packed,
             ram_only=not self._flash.drives,
             synced_runs=ledger.synced_runs,
             ledger_id=ledger.id,
             drive_epochs=self._drive_epochs,
-            record_digest=self._digest,
+            record_digest=self.record_digest(),
             owed=ledger.hints.newest(),
             unconfirmed=self._visibility.awaits_confirmation,
         )

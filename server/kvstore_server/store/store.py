@@ -351,6 +351,9 @@ class Store:
         """The clock by which a put says when it set out."""
         return self._clock()
 
+    def record_digest(self) -> bytes:
+        return self._cluster.record_digest()
+
     def standing(self) -> pb.HelloReply:
         return self._cluster.standing()
 

@@ -107,7 +107,8 @@ class PutHandler:
         """An offer that is taken only while no put would be refused. The put is admitted later."""
         if self._modes.of(model) is not Mode.ON or not self._admission.admits_every_put:
             return False
-        if len(digests):
+        # Of a single new block the policy hears enough when it is added.
+        if len(digests) > 1 or (len(digests) and self._visibility.find_one(digests.tobytes())):
             self._count_as_put(digests, self._visibility.find(digests), model)
         return True
 

@@ -71,6 +71,14 @@ def test_a_match_asks_each_node_once_while_all_have_headroom(four, join, replies
     assert held.tolist() == [True] * 40 + [False] * 10 + [True] * 30
 
 
+def test_a_flush_after_a_delete_asks_each_node_once(four, join, replies):
+    client, keys = join(four), chain(1, "flushed")
+    assert client.put(keys, [b"x"]).all() and client.delete(keys).all() and client.flush()
+    replies.clear()
+    assert not client.delete(keys).any() and client.flush()
+    assert replies == Counter(Delete=4, Flush=4)
+
+
 def test_sent_must_fit_the_keys(four, join):
     with pytest.raises(ValueError, match="one entry for each of the 2 keys"):
         join(four).put(chain(2), [b"a", b"b"], sent=np.zeros(3, bool))
