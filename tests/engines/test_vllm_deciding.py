@@ -163,13 +163,16 @@ def test_a_lookup_leaves_on_flash_what_the_engine_has(stand_in, start_node, tmp_
     for half in engine.scheduler, *engine.workers:
         eventually(partial(all_up, half.connector._client))
 
-    before = engine.stats["loaded_bytes"]
+    def matched():
+        """A cluster's client reports its matches with its next probe, or when asked for stats."""
+        nodes = engine.scheduler.connector._client.stats().values()
+        return sum(node["matched_blocks"] for node in nodes)
+
+    before, matched_before = engine.stats["loaded_bytes"], matched()
     assert engine.generate(prompt).computed_tokens == 1
     engine.settle()
     with Client(target) as client:
-        # A client of a cluster reports its matches with its next probe.
-        eventually(lambda: any(node["matched_blocks"] for node in client.stats().values()))
         figures = client.stats().values()
     from_flash = sum(drive["read_bytes"] for node in figures for drive in node["drives"])
     assert from_flash == engine.stats["loaded_bytes"] - before
-    assert sum(node["matched_blocks"] for node in figures) == 2 * 40
+    eventually(lambda: matched() - matched_before == 2 * 40)
