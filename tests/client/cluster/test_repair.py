@@ -106,6 +106,17 @@ def test_copies_on_fallbacks_are_counted_once_and_stay(four, join, censuses):
     assert not holders(four[2:], KEYS).any()
 
 
+def test_a_read_sets_off_no_copies_while_a_node_is_slow_to_answer(four, join, monkeypatch):
+    fill(four[:2])
+    client, before = join(four, replicas=2), holders(four, KEYS)
+    monkeypatch.setattr("kvstore_client.routing.probed.PROBE_S", 60)  # so that it stays up
+    time.sleep(0.6)
+    with frozen(four[0]):
+        assert holds(client, KEYS, BLOCKS).all()
+        time.sleep(1.5)
+    assert (holders(four, KEYS) == before).all()
+
+
 def test_a_node_that_is_slow_to_answer_is_not_taken_for_empty(four, join):
     fill(four[:2])
     client = join(four, replicas=2)
