@@ -157,12 +157,8 @@ def estimate(digests: Digests) -> Query[Estimated]:
     return Query(protocol.ESTIMATE, asked, parse)
 
 
-def flush(deadline: Deadline) -> Query[bool]:
-    return Query(protocol.FLUSH, [flush_request(deadline)], lambda replies: replies[0].synced)
-
-
-def flush_request(deadline: Deadline) -> pb.FlushRequest:
-    return pb.FlushRequest(timeout_ms=timeout_ms(deadline))
+def flush(deadline: Deadline) -> Query[pb.FlushReply]:
+    return single(protocol.FLUSH, pb.FlushRequest(timeout_ms=timeout_ms(deadline)))
 
 
 def stats() -> Query[dict[str, Any]]:

@@ -166,8 +166,8 @@ def _leave_clear(membership: Membership, request: pb.ClearRequest, node_ids: set
     hint = pb.Hint(erasure_id=request.erasure_id, clear=_with_followers(request), node_ids=node_ids)
     deadline = Deadline(_HINTS_S)
     kept = leave_hints(membership.up, [hint], deadline)
-    synced = ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
-    return kept and any(synced.values())
+    replies = ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+    return kept and any(reply.synced for reply in replies.values())
 
 
 def _near_caches_behind(membership: Membership, deadline: Deadline) -> dict[str, str]:

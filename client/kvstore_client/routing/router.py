@@ -187,7 +187,7 @@ class Router:
             if deleted:
                 membership.leave_missed_deletes(deadline.branch(deadline.remaining_s / 2))
             # A node that is up but not in use may keep hints, or have taken puts earlier.
-            query = queries.single(protocol.FLUSH, queries.flush_request(deadline))
+            query = queries.flush(deadline)
             return ask_all(dict.fromkeys([*in_use, *membership.up], query), deadline)
 
         record, replies = membership.record, ask()

@@ -98,8 +98,9 @@ class Sweep:
     def _flush(self) -> None:
         topology, deadline = self.topology(), Deadline(_FLUSH_S)
         nodes = topology.nodes[: topology.writable]
-        synced = ask_all(dict.fromkeys(nodes, queries.flush(deadline)), deadline)
-        if unsynced := [node.address for node in nodes if not synced.get(node)]:
+        replies = ask_all(dict.fromkeys(nodes, queries.flush(deadline)), deadline)
+        synced = {node for node, reply in replies.items() if reply.synced}
+        if unsynced := [node.address for node in nodes if node not in synced]:
             raise ShortOfCopiesError(f"{', '.join(unsynced)} could not sync the copies to flash")
 
 
