@@ -78,7 +78,8 @@ def erased(request, node, connect):
     keys = chain(1, salt) + chain(1, f"not {salt}")
     if request.param == "delete":
         return keys, lambda: client.delete(keys[:1])
-    return keys, lambda: erase(node.address, salts=[salt])
+    # The wipe ends only with the put, whose reserved space it cannot reach before.
+    return keys, lambda: erase(node.address, salts=[salt], wait_s=0.01)
 
 
 @pytest.mark.parametrize(("lane", "size"), [("tcp", KIB), ("tcp", 64 * KIB), ("grpc", KIB)])

@@ -39,7 +39,7 @@ def start(tmp_path, wall_clock):
 
         def start(drives=0, **settings):
             folders = [f"{tmp_path}/{n}:16MiB" for n in range(drives)]
-            node = Direct(wall_clock, drive=folders, **settings)
+            node = Direct(wall_clock, **{"drive": folders} | settings)
             return stack.enter_context(contextlib.closing(node)).start()
 
         yield start
@@ -147,7 +147,7 @@ def test_a_viewed_block_misses_at_once_and_is_zeroed_when_let_go(start, monkeypa
 
 def test_a_put_that_a_clear_overtakes_stores_only_other_blocks(start):
     node, keys, blocks = start(), chain(1, "gone") + chain(1, "kept"), [b"<secret>", b"other"]
-    meanwhile = clearing(node, salts=[tag("gone")])
+    meanwhile = clearing(node, salts=[tag("gone")], timeout_ms=1)  # its wipe waits for the put
     assert node.run(node.write(keys, blocks, meanwhile=meanwhile)).tolist() == [False, True]
     assert not in_ram(node, b"<secret>")
     assert node.put(keys, blocks).all()

@@ -7,7 +7,7 @@ A delete only removes its blocks. A clear also *erases* them, in three steps:
 3. All free space is *wiped* with zeros, in RAM and on the drives. Nothing tracks which holes had
    which blocks, so this also covers those that were evicted, moved or deleted earlier.
 
-Expiry is a regular scan like that of step 2, after which only the drives are wiped.
+Expiry is a regular scan like that of step 2, after which free space is wiped too.
 """
 
 import asyncio
@@ -134,9 +134,10 @@ class Eraser:
         await states.room_changed.until(lambda: not states.removed_blocks, timeout_s=_RELEASE_S)
         async with self._wiping_ram:
             held = [states.removed(rows).nonzero()[0] + rows.start async for rows in self._steps()]
-            self._unwiped = np.concatenate([np.empty(0, np.intp), *held])
             await self._allocator.wipe_free_space()
-            return len(self._unwiped)
+            self._unwiped = unwiped = np.concatenate([np.empty(0, np.intp), *held])
+        await self._allocator.until_reservations_wiped()
+        return len(unwiped)
 
     async def _wipe_ram_after_holds(self) -> None:
         while True:
@@ -173,6 +174,8 @@ class Eraser:
                 self._visibility.expire(rows)
             self._pins.unpin_removed()
             # Wipe even if nothing expired, since the bytes of evicted blocks grow old too.
+            async with self._wiping_ram:
+                await self._allocator.wipe_free_space()
             await self._flash.erase(next_time, keep_absent=True)
             await asyncio.sleep(next_time - self._clock())
 

@@ -101,11 +101,18 @@ class Reclaimer:
                 await self._exclusively(drive, partial(self._shrink_index, drive, limit))
 
     async def _grow_index(self, drive: Drive, limit: int) -> bool:
-        data_bytes = min(drive.data_bytes(limit), drive.space.size)
-        if not drive.space.shrink(data_bytes):
-            await self._compact(drive, data_bytes, drive.space.size)
-        if done := drive.space.shrink(data_bytes) and await drive.resize(data_bytes, limit):
-            drive.records.resize(limit)
+        before = drive.space.size
+        if not drive.space.shrink(data_bytes := min(drive.data_bytes(limit), before)):
+            await self._compact(drive, data_bytes, before)
+            if not drive.space.shrink(data_bytes):
+                return False
+        with drive.fence.resizing():
+            if done := await drive.resize(data_bytes, limit):
+                drive.records.resize(limit)
+            else:  # the end may still have dead blocks, so erasures must go on reaching it
+                drive.space.grow(before)
+                drive.stale.mark(np.array([data_bytes]), np.array([before]))
+                drive.fence.failed_writes += 1
         return done
 
     async def _shrink_index(self, drive: Drive, limit: int) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvstore.arrays import Digests
 from kvstore_server.blocks.states import BlockStates
-from kvstore_server.flash.device import aio
+from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.files import make_folder
 from kvstore_server.flash.device.probe import probe
@@ -171,6 +171,7 @@ class Flash:
             while len(slots := self._stripe.free_removed(slots)):
                 await asyncio.sleep(_HOLD_POLL_S)
             await asyncio.sleep(0)
+        payloads.discard_buffers(self.drives[0].files)
         return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))
 
     async def _resume_erasure(self, drive: Drive) -> None:

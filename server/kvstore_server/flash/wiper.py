@@ -1,7 +1,7 @@
 """Zeroes the bytes that removed blocks have left in one drive's free space.
 
-Their records need no wipe: each commit zeroes those. `device/stale.py` tracks where such bytes may
-lie, and keeps a wipe away from the new blocks that go on being written meanwhile.
+Their records need no wipe: each commit zeroes those. `stale.py` tracks where such bytes may lie,
+and `device/fence.py` keeps a wipe away from the new blocks that go on being written meanwhile.
 """
 
 import asyncio
@@ -10,19 +10,19 @@ from functools import partial
 
 import numpy as np
 
-from kvstore.arrays import Offsets, Positions, Sizes, batches, round_up, run_starts
+from kvstore.arrays import Bytes, Offsets, Positions, Sizes, batches, round_up, run_starts
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.scheduler import Operation
-from kvstore_server.flash.device.stale import inside
-from kvstore_server.flash.device.transfers import aligned_buffer, write_runs
+from kvstore_server.flash.device.transfers import bounce_buffer, write_runs
 from kvstore_server.flash.format import layout
 from kvstore_server.space import PAGE, Extents, ranges
 
 _JOB_BYTES = 4 << 20
 _JOB_S = 0.01  # on a slow drive jobs are smaller, since new writes wait for each
 _JOB_HOLES = 256
+_CHUNKS_A_LISTING = 8192
 
 
 class Wiper:
@@ -50,6 +50,7 @@ class Wiper:
                 await self._mark_earlier_runs()
             done = await self._wipe_holes()
             await drive.fence.unwatch()
+            await drive.fence.until_resized()
             await drive.run_or_fail(partial(drive.files.sync, layout.DATA))
         self._erasures_due -= 1
         # A wipe skips pages that a new block is about to overwrite. If that write failed, the old
@@ -75,9 +76,9 @@ class Wiper:
     async def _wipe_holes(self) -> bool:
         """Goes through the drive once, so it ends however much is freed meanwhile."""
         drive, first, done = self._drive, 0, True
-        while not drive.fault and len(chunks := drive.stale.take(first)):
+        while not drive.fault and len(chunks := drive.stale.take(first, _CHUNKS_A_LISTING)):
             holes = np.hstack((drive.space.holes(), drive.spare.cumsum(axis=0)))
-            done &= await self._wipe(inside(holes, chunks))
+            done &= await self._wipe(drive.stale.inside(holes, chunks))
             first = chunks.item(-1) + 1
             await asyncio.sleep(0)
         return done
@@ -127,10 +128,15 @@ def _overwrite(files: Files, starts: Offsets, ends: Offsets, taken: Extents) -> 
     crash cannot spoil, and pages that are clean already cost no wear.
     """
     pages = np.unique(ranges(starts // PAGE, (ends - 1) // PAGE + 1))
-    buffer = np.asarray(aligned_buffer(len(pages) * PAGE))
+    with bounce_buffer(len(pages) * PAGE) as bounce:
+        return _overwrite_pages(files, np.asarray(bounce), pages, starts, ends, taken)
 
+
+def _overwrite_pages(
+    files: Files, buffer: Bytes, pages: Positions, starts: Offsets, ends: Offsets, taken: Extents
+) -> _WipeResult:
     def runs(which: Positions) -> tuple[Offsets, Sizes, Offsets]:
-        """The address, length and file offset of each run of neighbuntaken among these pages."""
+        """The address, length and file offset of each run of neighbours among these pages."""
         first = run_starts(np.diff(pages[which]) == 1)
         lengths = np.diff(first, append=len(which)) * PAGE
         return buffer.ctypes.data + which[first] * PAGE, lengths, pages[which[first]] * PAGE

@@ -28,7 +28,7 @@ from kvstore_server.space import LARGE_BYTES, PAGE, footprints
 
 _UNPLACED = -1  # in place of an offset
 
-_WIPE_WINDOWS = 32  # a wipe keeps one of these parts of the arena from puts at a time
+_WIPE_CHUNKS = 128  # that a wipe keeps from puts at a time, which is 1/32 of the arena
 _WIPE_STEP_BYTES = 8 << 20  # zeroed between two turns of the loop
 _MIN_WIPE_BYTES = 2 << 10  # a smaller hole takes as long to zero as one of this size
 
@@ -69,6 +69,10 @@ class Allocator:
         self._policy = policy
         self._victims = Victims(states.index, states.in_ram, states.index.ram_rank)
         self._reservations: set[Reservation] = set()
+        # A wipe cannot reach reserved space. So what a reservation gives back is zeroed, if that
+        # happens during a wipe, or if it was open when one ended.
+        self._wiping = False
+        self._missed_by_wipe: set[Reservation] = set()
         self._waiters = asyncio.Lock()  # those who wait for room queue on this
 
     @property
@@ -115,16 +119,27 @@ class Allocator:
         return reservation
 
     async def wipe_free_space(self) -> None:
-        """Zeroes every free byte. Removed, evicted and moved blocks leave theirs behind."""
-        step = -(-self.arena.size // _WIPE_WINDOWS)
-        for start in range(0, self.arena.size, step):
-            # Reserve the holes, or a put could land in one between two steps and be zeroed.
-            with Reservation(self, *self._space.take_window(start, start + step)) as holes:
-                self._reservations.add(holes)
-                for offsets, lengths in _wipe_steps(holes.offsets, holes.lengths):
-                    self.arena.zero(offsets, lengths)
-                    await asyncio.sleep(0)
+        """Zeroes what removed, evicted and moved blocks have left. Calls must not overlap."""
+        self._wiping, chunk = True, 0
+        while True:
+            (starts, ends), chunk = self._space.take_stale(chunk, _WIPE_CHUNKS)
+            if not chunk:
+                break
+            # The holes stay reserved, or a put could land in one between two steps and be zeroed.
+            self._reservations.add(holes := Reservation(self, starts, ends - starts))
+            for offsets, lengths in _wipe_steps(holes.offsets, holes.lengths):
+                self.arena.zero(offsets, lengths)
+                await asyncio.sleep(0)
+            self._reservations.remove(holes)
+            self._space.give_wiped(holes.offsets, holes.lengths)
+            self._states.room_changed.notify()
             await asyncio.sleep(0)
+        self._wiping, self._missed_by_wipe = False, set(self._reservations)
+
+    async def until_reservations_wiped(self) -> None:
+        """Waits for the puts and loads whose space the last wipe could not reach."""
+        missed = set(self._missed_by_wipe)
+        await self._states.room_changed.until(lambda: missed.isdisjoint(self._reservations))
 
     def _assign(self, slots: Slots, offsets: Offsets) -> None:
         self._states.enter_ram(slots, offsets)
@@ -133,7 +148,10 @@ class Allocator:
     def _release(self, reservation: Reservation) -> None:
         self._reservations.remove(reservation)
         if reservation.assigned is None or len(reservation.assigned) < len(reservation.offsets):
+            if self._wiping or reservation in self._missed_by_wipe:
+                self.arena.zero(*reservation.unassigned())
             self._space.give(*reservation.unassigned())
+        self._missed_by_wipe.discard(reservation)
         self._states.room_changed.notify()
 
     def _fit(self, reservation: Reservation, order: Positions) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from kvstore import checksums, memory
 from kvstore.arrays import Checksums, Digests, Offsets, Sizes, joined, spans, total
 from kvstore.views import Views
-from kvstore_server.space import PAGE, Space
+from kvstore_server.space import PAGE
+from kvstore_server.stale import ArenaSpace
 
 _HASH_ON_LOOP_BYTES = 1 << 20  # more is hashed in a thread
 
@@ -21,7 +22,7 @@ class Arena:
         self.fd = memory.create("kvstore-arena", self.size)
         self.memory = memory.attach_for_writing(self.fd)
         memory.forbid_new_writers(self.fd)
-        self.space = Space(self.size)
+        self.space = ArenaSpace(self.size)
 
     def views(self, offsets: Offsets, sizes: Sizes) -> Views:
         """The extents' bytes in order, with one view for each run of neighbours."""

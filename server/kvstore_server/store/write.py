@@ -260,8 +260,7 @@ class PutHandler:
         return new
 
     def _zero_if_cleared(self, reservation: Reservation, provenance: Provenance) -> None:
-        # A clear that ran during this put could not zero the space that we had reserved. What we
-        # give back may have the bytes of cleared blocks: our own, or those that lay there before.
+        # A put that set out before a clear may arrive after its wipe, with cleared bytes.
         if self._visibility.clears_since(provenance):
             self._arena.zero(*reservation.unassigned())
 

@@ -113,7 +113,7 @@ class FaultyFiles(Files):
     def resize(self, data_bytes, record_limit):
         with self._power.lock:
             self._power.use()
-            super().resize(data_bytes, record_limit)
+            return super().resize(data_bytes, record_limit)
 
     def _faults(self):
         path = self.folder.with_suffix(".fault")

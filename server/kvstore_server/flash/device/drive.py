@@ -24,6 +24,7 @@ import numpy as np
 from kvstore.arrays import Mask, Offsets, Sizes, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device import payloads
+from kvstore_server.flash.device.fence import WipeFence
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.device.scheduler import (
@@ -32,12 +33,12 @@ from kvstore_server.flash.device.scheduler import (
     Operation,
     Scheduler,
 )
-from kvstore_server.flash.device.stale import StaleChunks, WipeFence
 from kvstore_server.flash.device.transfers import ReadOutcome
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import HEADER_BYTES, Records, Seals
 from kvstore_server.index import OFFSET_BITS, RecordNumbers
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
+from kvstore_server.stale import StaleChunks
 
 log = logging.getLogger(__name__)
 
@@ -291,9 +292,10 @@ class Drive:
         """Shifts room between the data and index files. The end that is cut off must be unused."""
         async with self.fence.wiping, self._committing:
             try:
-                await self.scheduler.run(
+                wiped_bytes = await self.scheduler.run(
                     Operation.SYNC, 0, lambda: self.files.resize(data_bytes, record_limit)
                 )
+                self.count_upkeep(wiped_bytes)
             except OSError as error:
                 self._note_error(f"cannot resize its files: {error.strerror}", None)
             except DriveFailedError:

@@ -34,6 +34,7 @@ def _new_stage() -> memoryview:
 
 
 _stages = Pool(_new_stage, _MAX_STAGES)
+discard_stages = _stages.discard_all
 
 
 def write(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvstore.arrays import Mask, Offsets, Sizes, run_starts
+from kvstore.arrays import Mask, Offsets, Sizes, round_up, run_starts
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device import aio
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _RECORDS_PER_READ = 16_384
 _EXTENTS_PER_CALL = 32
+_WIPE_BYTES = 4 << 20  # in one write
 _WRONG_ENCRYPTION = {
     layout.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
     layout.ENCRYPTED_VERSION: "it is encrypted; give its key with --encryption-key",
@@ -130,7 +131,7 @@ class Files:
     def read(self, name: str, length: int, offset: int) -> bytes:
         return os.pread(self._fds[name], length, offset)
 
-    def write(self, name: str, data: bytes | mmap.mmap, offset: int) -> None:
+    def write(self, name: str, data: bytes | mmap.mmap | memoryview, offset: int) -> None:
         if os.pwrite(self._fds[name], data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -142,9 +143,9 @@ class Files:
     def sync(self, name: str) -> None:
         os.fdatasync(self._fds[name])
 
-    def written_extents(self, start: int) -> list[tuple[int, int]]:
-        """The starts and ends of the next few parts of the data file that were ever written."""
-        fd, end, extents = self._fds[DATA], HEADER_BYTES + start, []
+    def written_extents(self, start: int, name: str = DATA) -> list[tuple[int, int]]:
+        """The starts and ends of the next few parts of a file's body that were ever written."""
+        fd, end, extents = self._fds[name], HEADER_BYTES + start, []
         try:
             for _ in range(_EXTENTS_PER_CALL):
                 start = os.lseek(fd, end, os.SEEK_DATA)
@@ -161,8 +162,9 @@ class Files:
             if not os.fstat(self._fds[name]).st_nlink:
                 raise OSError(errno.ENOENT, f"{name} has been removed")
 
-    def resize(self, data_bytes: int, record_limit: int) -> None:
-        self._resize({INDEX: record_limit * self.coding.record_bytes, DATA: data_bytes})
+    def resize(self, data_bytes: int, record_limit: int) -> int:
+        """Returns the bytes that it wrote, to wipe the ends that it cut off."""
+        return self._resize({INDEX: record_limit * self.coding.record_bytes, DATA: data_bytes})
 
     def read_records(self, *, mend: bool = False) -> Iterator[tuple[RecordNumbers, Records, Mask]]:
         """The records in use, in batches: their numbers, themselves, and which are intact."""
@@ -276,8 +278,11 @@ class Files:
         return b""
 
     def _write_labels(self) -> None:
+        used = False
         if not self.id:
             # Without its id, the roster cannot say which deletes the drive missed. So empty it.
+            used = self.data_bytes > 0
+            self._wipe_end(INDEX, 0)
             os.ftruncate(self._fds[INDEX], 0)
             self.id = self.coding.new_id()
             self.coding.adopt(self.id)
@@ -289,6 +294,8 @@ class Files:
                     self.write(name, header, 0)
                 # Even if unchanged: a node that was killed may have left writes in the page cache.
                 self.sync(name)
+        if used:
+            self.note_erasure(True)
         os.fsync(self._fds["."])
 
     def _salvage(self, name: str, length: int, offset: int, mend: bool) -> bytes:
@@ -308,7 +315,7 @@ class Files:
         starts = range(offset, offset + length, PAGE)
         return b"".join(self._salvage(name, min(PAGE, starts.stop - s), s, mend) for s in starts)
 
-    def _resize(self, bodies: dict[str, int]) -> None:
+    def _resize(self, bodies: dict[str, int]) -> int:
         """Takes all the space now, so that a file system that fills up later is harmless."""
         lengths = {self._fds[name]: HEADER_BYTES + body for name, body in bodies.items()}
         before = {fd: os.fstat(fd) for fd in lengths}
@@ -318,6 +325,7 @@ class Files:
             message = f"it needs {show_size(growth)} more, and only {show_size(free)} is free"
             raise OSError(errno.ENOSPC, message)
 
+        wiped_bytes = sum(self._wipe_end(name, body) for name, body in bodies.items())
         # Shrinking comes first, so that the files never exceed the drive's size.
         kept = {fd: min(stat.st_size, lengths[fd]) for fd, stat in before.items()}
         for fd, length in kept.items():
@@ -332,6 +340,21 @@ class Files:
             for fd, length in kept.items():
                 os.ftruncate(fd, length)
             raise
+        return wiped_bytes
+
+    def _wipe_end(self, name: str, start: int) -> int:
+        """Zeroes a file's body from here on, or the file system would get it back as it is."""
+        wiped_bytes, zeros = 0, memoryview(mmap.mmap(-1, _WIPE_BYTES))
+        unit = PAGE if name == DATA else 1  # for O_DIRECT, if the file was cut in a page
+        while extents := self.written_extents(start, name):
+            for first, last in extents:
+                start = round_up(last, unit)
+                for offset in range(first, start, _WIPE_BYTES):
+                    self.write(name, zeros[: start - offset], HEADER_BYTES + offset)
+                wiped_bytes += start - first
+        if wiped_bytes:
+            self.sync(name)
+        return wiped_bytes
 
 
 def make_folder(folder: Path) -> None:

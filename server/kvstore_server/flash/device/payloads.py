@@ -33,3 +33,11 @@ def read(
     from kvstore_server.flash.device import encrypted
 
     return encrypted.read(files, arena, ram, offsets, sizes, seals)
+
+
+def discard_buffers(files: Files) -> None:
+    """Unmaps the buffers in which the ciphertext of earlier transfers still lies."""
+    if files.coding.encrypts:
+        from kvstore_server.flash.device import encrypted
+
+        encrypted.discard_stages()

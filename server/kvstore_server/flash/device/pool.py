@@ -19,11 +19,17 @@ class Pool(Generic[Item]):
     @contextlib.contextmanager
     def lease(self) -> Iterator[Item]:
         with self._available:
+            idle = self._idle
             try:
-                item = self._idle.pop()
+                item = idle.pop()
             except IndexError:
                 item = self._make()
             try:
                 yield item
             finally:
-                self._idle.append(item)
+                idle.append(item)
+
+    def discard_all(self) -> None:
+        """Lets go of the idle items now, and of the others when their leases end."""
+        idle, self._idle = self._idle, deque()
+        idle.clear()

@@ -40,5 +40,7 @@ def probe(drive: Drive, arena: memoryview) -> None:
             count = transfers.read(drive.files, arena, ram, offsets, sizes).read_bytes
             if count:
                 drive.scheduler.measured(Operation.READ, count, start, monotonic())
-    if not read_existing:
+    if read_existing:  # or these blocks would be written to the next drive
+        np.asarray(arena)[: sizes.item()] = 0
+    else:
         drive.space.give(offsets, sizes)

@@ -7,6 +7,7 @@ sides, and move directly. Small ones are packed, so they may have to pass throug
 Throughout, `ram` has the blocks' offsets in the arena, and `offsets` those in the data file.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,14 +68,12 @@ def write(files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes
         for start, end in np.stack((ram + sizes, ram + lengths), 1)[padded].tolist():
             arena[start:end] = bytes(end - start)
         first, lengths = _runs(lengths, ram, offsets)
-        addresses = _address(arena) + ram[first]
-    else:
-        first, lengths = _runs(lengths, offsets)
-        lengths = round_up(lengths, PAGE)
-        bounce = aligned_buffer(int(lengths.sum()))
+        return write_runs(files, _address(arena) + ram[first], lengths, offsets[first])
+    first, lengths = _runs(lengths, offsets)
+    lengths = round_up(lengths, PAGE)
+    with bounce_buffer(int(lengths.sum())) as bounce:
         _copy(bounce, _places(offsets, offsets[first], first, lengths), arena, ram, sizes)
-        addresses = _address(bounce) + starts_of(lengths)
-    return write_runs(files, addresses, lengths, offsets[first])
+        return write_runs(files, _address(bounce) + starts_of(lengths), lengths, offsets[first])
 
 
 def write_runs(files: Files, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets) -> int:
@@ -110,10 +109,11 @@ def read(
         ends = round_up(offsets[part] + sizes[part], sector)
         first = run_starts(starts[1:] <= ends[:-1])
         run_lengths = np.maximum.reduceat(ends, first) - starts[first]
-        bounce = aligned_buffer(int(run_lengths.sum()))
-        transfer(_address(bounce) + starts_of(run_lengths), run_lengths, starts[first], first, part)
         places = _places(offsets[part], starts[first], first, run_lengths)
-        _copy(arena, ram[part], bounce, places, sizes[part])
+        with bounce_buffer(int(run_lengths.sum())) as bounce:
+            addresses = _address(bounce) + starts_of(run_lengths)
+            transfer(addresses, run_lengths, starts[first], first, part)
+            _copy(arena, ram[part], bounce, places, sizes[part])
 
     aligned = not np.bitwise_or.reduce(ram | offsets | lengths) % sector
     # Small blocks that are aligned could be read directly. But if neighbours on the drive go to
@@ -155,10 +155,15 @@ def _copy(
         target[target_at : target_at + length] = source[source_at : source_at + length]
 
 
-def aligned_buffer(length: int) -> memoryview:
+@contextlib.contextmanager
+def bounce_buffer(length: int) -> Iterator[memoryview]:
+    """Aligned zeros. They are zeroed again after use, since no clear can reach the freed heap."""
     buffer = np.zeros(length + PAGE, np.uint8)
     start = -buffer.ctypes.data % PAGE
-    return buffer[start : start + length].data
+    try:
+        yield buffer[start : start + length].data
+    finally:
+        buffer.fill(0)
 
 
 def _address(view: memoryview) -> int:

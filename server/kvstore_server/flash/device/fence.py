@@ -1,48 +1,14 @@
-"""What an erasure needs to know of a drive: where dead bytes may lie, and where new ones are going.
-
-A block that leaves a drive leaves its bytes behind in free space. An erasure *wipes* that space
-with zeros (see wiper.py), while new blocks go on being written to it. Nothing here does I/O.
-"""
+"""Keeps a drive's wipes (see wiper.py) apart from the new blocks that are written meanwhile."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvstore.arrays import Offsets, Sizes, run_starts
-from kvstore_server.space import Extents, ranges
+from kvstore_server.space import Extents
 from kvstore_server.waiting import Signal
-
-ChunkNumbers = NDArray[np.intp]
-
-CHUNK_BYTES = 1 << 20
-_CHUNKS_PER_TAKE = 8192
-
-
-class StaleChunks:
-    """A flag for each chunk in which space has been freed since it was last wiped."""
-
-    def __init__(self, size: int) -> None:
-        self._flags = np.zeros(size // CHUNK_BYTES + 1, bool)
-
-    def mark(self, starts: Offsets, ends: Offsets) -> None:
-        stops = np.minimum((ends - 1) // CHUNK_BYTES + 1, len(self._flags))
-        self._flags[ranges(np.minimum(starts // CHUNK_BYTES, stops), stops)] = True
-
-    def take(self, first: int) -> ChunkNumbers:
-        """Unmarks some marked chunks, from this one on, and returns their numbers."""
-        chunks: ChunkNumbers = self._flags[first:].nonzero()[0][:_CHUNKS_PER_TAKE] + first
-        self._flags[chunks] = False
-        return chunks
-
-
-def inside(holes: Extents, chunks: ChunkNumbers) -> Extents:
-    """The starts and ends of those parts of the holes that lie in these chunks."""
-    starts, ends = np.sort(holes)
-    lows, highs = chunks * CHUNK_BYTES, (chunks + 1) * CHUNK_BYTES
-    first, stop = ends.searchsorted(lows, "right"), starts.searchsorted(highs)
-    which, counts = ranges(first, stop), stop - first
-    return np.array((starts[which], ends[which])).clip(lows.repeat(counts), highs.repeat(counts))
 
 
 class WipeFence:
@@ -59,6 +25,7 @@ class WipeFence:
         self.wiping = asyncio.Lock()
         self.failed_writes = 0
         self._unwritten: set[int] = set()  # the first offset of each allocation
+        self._resizing = False
         self._taken: list[Extents] | None = None
         self._changed = Signal()
 
@@ -88,6 +55,19 @@ class WipeFence:
         """Stops noting allocations, and waits for the writes whose pages the wipes skipped."""
         self._taken = None
         await self._earlier_writes()
+
+    @contextlib.contextmanager
+    def resizing(self) -> Iterator[None]:
+        """While the data file's end is no hole any more, and has yet to be wiped and cut off."""
+        self._resizing = True
+        try:
+            yield
+        finally:
+            self._resizing = False
+            self._changed.notify()
+
+    async def until_resized(self) -> None:
+        await self._changed.until(lambda: not self._resizing)
 
     async def _earlier_writes(self) -> None:
         earlier = set(self._unwritten)
