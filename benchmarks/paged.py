@@ -18,7 +18,7 @@ import torch
 from benchmarks.report import print_table, verdict
 from kvstore import Keys, Namespace, views
 from kvstore_client import Client, Paged
-from kvstore_client.buffers import channel, staging, transfer
+from kvstore_client.buffers import channel, moves, staging, transfer
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 from kvstore_client.node import remote
@@ -35,6 +35,7 @@ _SIZES_TO_SHRINK = [
     (channel, "STAGE_BYTES"),
     (staging, "HOST_STAGE_BYTES"),
     (staging, "IN_PLACE_BYTES"),
+    (moves, "PIECE_BYTES"),
     (transfer, "PIECE_BYTES"),
     (views, "_UNLOCKED_COPY_BYTES"),
 ]

@@ -83,7 +83,11 @@ class AsyncClient:
         try:
             yield await self._run(enter, timeout)
         finally:
-            await asyncio.shield(asyncio.to_thread(stack.close))
+            # On a thread of its own, since other calls may be keeping all those of a pool.
+            closer = ThreadPoolExecutor(1, "kvstore")
+            closed = asyncio.wrap_future(closer.submit(stack.close))
+            closer.shutdown(wait=False)
+            await asyncio.shield(closed)
 
     async def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.delete, timeout, keys)
@@ -104,6 +108,8 @@ class AsyncClient:
         deadline = self.deadline(timeout).branch()  # other calls may share it
         job = submit(self._threads[os.getpid()], partial(method, *args, timeout=deadline))
         done = asyncio.wrap_future(job)
+        queued = deadline.branch()
+        queued.on_cancel(job.cancel)
         try:
             await asyncio.wait([done], timeout=deadline.remaining_s)
             if job.cancel():  # it never got a thread; past the deadline it misses without waiting
@@ -111,8 +117,9 @@ class AsyncClient:
             return await asyncio.shield(done)
         except asyncio.CancelledError:
             deadline.cancel()
-            job.cancel()
             while not done.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([done])
             raise
+        finally:
+            queued.cancel()  # or a shared deadline would keep the job, and with it the result

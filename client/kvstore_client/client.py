@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from kvstore import AccessError, Keys, protocol
 from kvstore.arrays import Mask
 from kvstore_client import metrics
 from kvstore_client.buffers.staging import as_batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer, File, Tls
+from kvstore_client.routing.long_calls import LongCalls
 from kvstore_client.routing.router import Router
 
 T = TypeVar("T")
@@ -45,6 +48,8 @@ class Client:
         dialer = Dialer.of(lane, token, tls, writer)
         if not isinstance(replicas, int) or replicas < 1:
             raise ValueError(f"replicas must be a whole number, 1 or more, not {replicas!r}")
+        if isinstance(timeout, str | bool):  # as an engine's settings may give it
+            raise TypeError(f"timeout must be a number of seconds, such as 0.5, not {timeout!r}")
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
         self._router = Router(target, dialer, replicas, near)
@@ -87,7 +92,7 @@ class Client:
             raise ValueError(f"cached must be 0 or more, not {cached}")
         _check_fits("held", held, keys)
         began = monotonic()
-        blocks = self._router.match(_checked(keys), cached, held, self.deadline(timeout))
+        blocks = self._calls(keys).match(keys, cached, held, self.deadline(timeout))
         metrics.count("match", keys, began, blocks)
         return self._allowed(blocks)
 
@@ -97,11 +102,11 @@ class Client:
         Infinite if the store does not answer. Without `copying`, it is only the time of the nodes'
         drives and links, for a client that plans the reads of others.
         """
-        return self._allowed(self._router.estimate(_checked(keys), copying, self.deadline(timeout)))
+        return self._allowed(self._calls(keys).estimate(keys, copying, self.deadline(timeout)))
 
     def contains(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks are held. It does not count as a use."""
-        return self._allowed(self._router.contains(_checked(keys), self.deadline(timeout)))
+        return self._allowed(self._calls(keys).contains(keys, self.deadline(timeout)))
 
     def put(
         self, keys: Keys, blocks: Any, *, sent: Mask | None = None, timeout: Timeout = None
@@ -110,11 +115,16 @@ class Client:
 
         `sent`, if given, is filled with which of those had their bytes moved by this call.
         """
-        began, deadline = monotonic(), self.deadline(timeout)
-        source = as_batch(blocks, len(_checked(keys)), deadline, writable=False)
+        began, deadline, calls = monotonic(), self.deadline(timeout), self._calls(keys)
         _check_fits("sent", sent, keys)
         try:
-            written = self._router.put(keys, source, deadline)
+            source = as_batch(blocks, len(keys), deadline, writable=False)
+        except TimeoutError:
+            if sent is not None:
+                sent[:] = False
+            return self._unchecked("put", keys, began, deadline)
+        try:
+            written = calls.put(keys, source, deadline)
         finally:
             source.finish()
         if sent is not None:
@@ -124,10 +134,13 @@ class Client:
 
     def get_into(self, keys: Keys, out: Any, *, timeout: Timeout = None) -> Mask:
         """Which buffers now hold their blocks. The others may hold anything."""
-        began, deadline = monotonic(), self.deadline(timeout)
-        buffers = as_batch(out, len(_checked(keys)), deadline, writable=True)
+        began, deadline, calls = monotonic(), self.deadline(timeout), self._calls(keys)
         try:
-            hit = self._router.get_into(keys, buffers, deadline)
+            buffers = as_batch(out, len(keys), deadline, writable=True)
+        except TimeoutError:
+            return self._unchecked("get", keys, began, deadline)
+        try:
+            hit = calls.get_into(keys, buffers, deadline)
         finally:
             buffers.finish()
         metrics.count_moved("get", keys, began, hit, buffers.sizes)
@@ -135,7 +148,7 @@ class Client:
 
     def get(self, keys: Keys, *, timeout: Timeout = None) -> list[bytes | None]:
         began = monotonic()
-        found = self._router.get(_checked(keys), self.deadline(timeout))
+        found = self._calls(keys).get(keys, self.deadline(timeout))
         metrics.count_found(keys, began, found)
         return self._allowed(found)
 
@@ -147,27 +160,23 @@ class Client:
         """
         with contextlib.ExitStack() as loans:
             began = monotonic()
-            found = self._router.borrow(_checked(keys), loans, self.deadline(timeout))
+            found = self._calls(keys).borrow(keys, loans, self.deadline(timeout))
             metrics.count_found(keys, began, found)
-            views = [None if block is None else memoryview(block) for block in self._allowed(found)]
-            try:
-                yield list(views)
-            finally:
-                _release(view for view in views if view is not None)
+            yield self._allowed(found)
 
     def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks were held."""
-        return self._allowed(self._router.delete(_checked(keys), self.deadline(timeout)))
+        return self._allowed(self._calls(keys).delete(keys, self.deadline(timeout)))
 
     def prefetch(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks are held. The node starts to bring those on flash into RAM."""
-        return self._allowed(self._router.prefetch(_checked(keys), self.deadline(timeout)))
+        return self._allowed(self._calls(keys).prefetch(keys, self.deadline(timeout)))
 
     def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Mask:
         """Which blocks will not be evicted for `seconds`, or until this client goes. 0 unpins."""
         if not seconds >= 0:
             raise ValueError(f"seconds must be 0 or more, not {seconds}")
-        return self._allowed(self._router.pin(_checked(keys), seconds, self.deadline(timeout)))
+        return self._allowed(self._calls(keys).pin(keys, seconds, self.deadline(timeout)))
 
     def flush(self, timeout: Timeout = 60) -> bool:
         """True once every earlier put and delete is synced to flash, or evicted."""
@@ -177,6 +186,19 @@ class Client:
         """Figures for each node, by address. docs/client.md lists them."""
         return self._allowed(self._router.stats(self.deadline(timeout)))
 
+    def _calls(self, keys: Keys) -> Router | LongCalls:
+        if not isinstance(keys, Keys):
+            raise TypeError(
+                f"keys must come from Namespace.keys or .named, not be {type(keys).__name__}"
+            )
+        return self._router if len(keys.digests) <= protocol.MAX_KEYS else LongCalls(self._router)
+
+    def _unchecked(self, method: str, keys: Keys, began: float, deadline: Deadline) -> Mask:
+        """The answer of a call whose time ran out while it checked its buffers."""
+        self._router.note_timeout(f"no time to check the buffers of {len(keys)} blocks", deadline)
+        metrics.count(method, keys, began, 0)
+        return self._allowed(np.zeros(len(keys), bool))
+
     def _allowed(self, result: T) -> T:
         """Raises if the token is refused. The router treats that as a miss like any other."""
         if not self._forgiving and (denial := self._router.membership.denial):
@@ -184,22 +206,6 @@ class Client:
         return result
 
 
-def _release(views: Iterator[memoryview]) -> None:
-    while True:
-        with contextlib.suppress(BufferError):  # an array still wraps that one; go on with the rest
-            for view in views:
-                view.release()
-            return
-
-
 def _check_fits(name: str, mask: Mask | None, keys: Keys) -> None:
     if mask is not None and mask.shape != (len(keys),):
         raise ValueError(f"{name} must have one entry for each of the {len(keys)} keys")
-
-
-def _checked(keys: Keys) -> Keys:
-    if not isinstance(keys, Keys):
-        raise TypeError(
-            f"keys must come from Namespace.keys or .named, not be {type(keys).__name__}"
-        )
-    return keys

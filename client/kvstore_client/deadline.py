@@ -1,10 +1,15 @@
 """When a call must end: at a set time, or sooner if it is cancelled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from time import monotonic
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _TICK_S = 0.05  # the longest that a cancelled call goes on waiting
 _LONGEST_S = 86_400.0
+STEP_ITEMS = 256
 
 
 class Deadline:
@@ -34,6 +39,15 @@ class Deadline:
         """How long to block before asking again, which is short so that a cancel is seen."""
         return min(self.check(), _TICK_S)
 
+    def in_steps(self, items: Iterable[T]) -> Iterator[list[T]]:
+        """A few items at a time. After the first step, raises TimeoutError if no time is left."""
+        rest = iter(items)
+        step = list(islice(rest, STEP_ITEMS))
+        while step:
+            yield step
+            if step := list(islice(rest, STEP_ITEMS)):
+                self.check()
+
     def branch(self, most_s: float = _LONGEST_S) -> "Deadline":
         """A deadline that ends with this one at the latest, and can be cancelled alone."""
         branch = Deadline(_LONGEST_S)
@@ -52,5 +66,6 @@ class Deadline:
         if self.remaining_s > 0:
             self.cancelled = True
         self._ends = -_LONGEST_S
-        for interrupt in self._on_cancel:
+        interrupts, self._on_cancel = self._on_cancel, []
+        for interrupt in interrupts:
             interrupt()

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore_client import AsyncClient, Client, Paged
-from kvstore_client.buffers import page_map, staging, transfer
+from kvstore_client.buffers import host, moves, page_map, staging, transfer
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common
 from kvstore_client.routing.sinks import BufferSink
@@ -27,9 +27,11 @@ def store(start_node, connect):
     return connect(start_node())
 
 
-@pytest.fixture(params=["staged", "in place"])
+@pytest.fixture(params=["staged", "in place", "piece by piece"])
 def path(request, monkeypatch):
     monkeypatch.setattr(staging, "IN_PLACE_BYTES", 0 if request.param == "in place" else 1 << 30)
+    if request.param == "piece by piece":
+        monkeypatch.setattr(staging, "_MAX_HOST_STAGE_BYTES", 0)
 
 
 def layers_of(count, pages, size, seed=0):
@@ -50,7 +52,9 @@ def block_bytes(layers, ids):
 
 def test_any_cache_moves_the_bytes_of_its_list_of_views(store, path, monkeypatch):
     monkeypatch.setattr(staging, "HOST_STAGE_BYTES", 700)
-    monkeypatch.setattr(transfer, "PIECE_BYTES", 300)
+    monkeypatch.setattr(host, "IN_PLACE_BYTES", 40)
+    for module in host, moves, transfer:
+        monkeypatch.setattr(module, "PIECE_BYTES", 300)
 
     @settings(max_examples=150, suppress_health_check=HealthCheck)
     @given(cache_plans(reversible=True), page_ids(), st.permutations(range(PAGES)), st.data())

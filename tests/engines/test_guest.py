@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvstore_client import AsyncClient, Paged
-from kvstore_client.buffers import channel, transfer
+from kvstore_client.buffers import channel, staging
 from kvstore_client.node import remote
 from tests.blocks import eventually
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
@@ -144,10 +144,10 @@ def test_every_call_is_on_the_device_and_no_wait_spins(start_node, cuda):
 @each_form
 def test_a_get_fills_its_stages_while_the_callers_stream_is_busy(store, cuda, monkeypatch, form):
     source = noise(12, 3, STAGE_BYTES // 8)  # a stage for each block
-    target, filled, carry = torch.zeros_like(source), [], transfer._move_stage
+    target, filled, carry = torch.zeros_like(source), [], staging.move_stage
     assert store.put(keys_for(12), source).all()
     monkeypatch.setattr(
-        transfer, "_move_stage", lambda *run: filled.append(carry(*run)) or filled[-1]
+        staging, "move_stage", lambda *run: filled.append(carry(*run)) or filled[-1]
     )
     monkeypatch.setattr(remote, "STREAMS", 1)
     monkeypatch.setattr(channel, "STAGES", 8)

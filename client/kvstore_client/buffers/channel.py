@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from kvstore.arrays import Bytes
@@ -44,6 +44,7 @@ class Channel:
         self._scratch: Any = None  # one is enough, since a stream's copies run in order
         self._lock = threading.Lock()
         self._waiters = ThreadPoolExecutor(STAGES, "kvstore-stream")
+        self._pinner = ThreadPoolExecutor(1, "kvstore-pin")
         self._stages: queue.SimpleQueue[Stage] = queue.SimpleQueue()
         for _ in range(STAGES):
             self._stages.put(Stage())
@@ -88,12 +89,15 @@ class Channel:
         """Its copy may still be under way: `reserve` makes the next user wait for that."""
         self._stages.put(stage)
 
-    def reserve(self, stage: Stage, size: int) -> None:
+    def reserve(self, stage: Stage, size: int, deadline: Deadline) -> None:
         """Makes the stage ready for a run of this size, once its last copy has ended."""
         if stage.copied:
             self.wait(stage.copied)
         if stage.memory is None or stage.memory.nbytes < size:
-            stage.memory = self._allocate(size, "cpu", pin_memory=self._is_gpu)
+            # Pinning touches every page and cannot be interrupted, so another thread does it.
+            # If this call gives up, torch keeps the memory for the next.
+            pin = partial(self._allocate, size, "cpu", pin_memory=self._is_gpu)
+            stage.memory, stage.tensor = _result(submit(self._pinner, pin), deadline), None
         if stage.tensor is None or stage.tensor.nbytes != size:
             stage.tensor = stage.memory[:size]
             stage.array = stage.tensor.numpy()
@@ -145,11 +149,15 @@ class StreamPoint:
         return self._waiting is None or self._waiting.done()
 
     def wait(self, deadline: Deadline) -> None:
-        while self._waiting:
-            try:
-                return self._waiting.result(deadline.next_wait_s())
-            except CancelledError:
-                raise TimeoutError("no thread was free to wait for the caller's stream") from None
-            except TimeoutError:
-                deadline.check()
-        return None
+        if self._waiting:
+            _result(self._waiting, deadline)
+
+
+def _result(future: Future[Any], deadline: Deadline) -> Any:
+    while True:
+        try:
+            return future.result(deadline.next_wait_s())
+        except CancelledError:
+            raise TimeoutError("no thread was free to wait for the GPU") from None
+        except TimeoutError:
+            deadline.check()

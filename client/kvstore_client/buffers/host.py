@@ -1,23 +1,25 @@
-"""The caller's blocks, in whatever form they came, as byte views."""
+"""The caller's blocks, and the forms that they take in host memory."""
 
-import sys
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, pairwise
+from typing import Self
 
 import numpy as np
 from xxhash import xxh3_64
 
-from kvstore.arrays import Array, Bytes, Hashes, Positions, Sizes, spans
+from kvstore.arrays import Array, Bytes, Hashes, Positions, Sizes, batches, spans
 from kvstore.checksums import hash_each
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
 from kvstore.views import Views
+from kvstore_client.buffers.moves import PIECE_BYTES, Move, move_stage
 
-# Views are made ahead only for a run that will arrive as one piece (see transfer.py).
+IN_PLACE_BYTES = 64 << 10  # contiguous pieces this large are quicker to use in place than to copy
+
+# Views are made ahead only for a run that will arrive as one piece (see moves.py).
 _TINY_BYTES, _MAX_PREPARED = 1024, 1024
-_MIN_SEGMENT_BYTES = 1024  # a strided array in finer pieces than this is quicker to copy
+_LEAST_WORK_BYTES = 4 << 10  # a smaller strided block takes as long to handle
 
 
 class Blocks(ABC):
@@ -37,6 +39,31 @@ class Blocks(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Called once all has been moved."""
+
+
+class Staged(ABC):
+    """Like `Blocks`, but its bytes can be reached only through `transfer`."""
+
+    sizes: Sizes
+
+    @abstractmethod
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
+        """Yields each run of `which` with its hashes. A copy may be under way until `finish`."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Once this returns, nothing touches the caller's memory."""
+
+
+class HostStaged(Staged):
+    """In host memory, so that the hits of a read can be put somewhere else."""
+
+    def __init__(self, sizes: Sizes, writable: bool) -> None:
+        self.sizes, self._writable = sizes, writable
+
+    def as_source(self) -> Self:
+        source = copy.copy(self)
+        source._writable = False
+        return source
 
 
 class Rows(Blocks):
@@ -70,24 +97,11 @@ class Rows(Blocks):
 
 
 class Scattered(Blocks):
-    """Blocks in separate buffers. Block `n` is the next `counts[n]` segments, or else just one.
+    """Blocks in separate buffers. Block `n` is the next `counts[n]` segments, or else just one."""
 
-    A finely strided output is filled through a contiguous copy. `copies` pairs each such original
-    with its copy, for `finish` to write back.
-    """
-
-    def __init__(
-        self,
-        segments: Views,
-        counts: list[int] | None = None,
-        copies: Iterable[tuple[Array, Array]] = (),
-    ) -> None:
-        self._segments, self._copies = segments, copies
+    def __init__(self, segments: Views, sizes: Sizes, counts: list[int] | None = None) -> None:
+        self._segments, self.sizes = segments, sizes
         self._bounds = None if counts is None else [0, *accumulate(counts)]
-        sizes = list(map(len, segments))
-        if self._bounds:
-            sizes = [sum(sizes[start:stop]) for start, stop in pairwise(self._bounds)]
-        self.sizes = checked_sizes(sizes)
 
     def views(self, which: Positions) -> Views:
         segments, bounds = self._segments, self._bounds
@@ -98,118 +112,104 @@ class Scattered(Blocks):
 
     def hashes(self, which: Positions) -> Hashes:
         if self._bounds:
-            return np.fromiter(map(_hash_segments, self._each(which, self._bounds)), "<u8")
+            return np.fromiter(map(hash_segments, self._each(which, self._bounds)), "<u8")
         return hash_each(self.views(which))
-
-    def finish(self) -> None:
-        for original, copy in self._copies:
-            original[...] = copy
 
     def _each(self, which: Positions, bounds: list[int]) -> list[Views]:
         return [self._segments[bounds[block] : bounds[block + 1]] for block in which.tolist()]
 
 
-def as_blocks(given: Any, count: int, *, writable: bool) -> Blocks:
-    """Checks the `blocks` of a put, or the `out` of a get_into, against the number of keys."""
-    if isinstance(given, str | bytes | bytearray) or not hasattr(given, "__len__"):
-        raise TypeError(
-            f"expected an array, a tensor or a list of buffers, not {type(given).__name__}"
-        )
-    check_count(given, count)
-    if count and not isinstance(given, list | tuple) and (array := _as_array(given)) is not None:
-        if array.flags.c_contiguous:
-            return Rows(_flat(array, writable), count)
-        given = [array[row, ...] for row in range(count)]
-    nested = list(map(isinstance, given, repeat((list, tuple))))
-    if not any(nested) and (views := _plain_views(given, writable)):
-        return Scattered(views)
-    if all(nested) and (views := _plain_views(chain.from_iterable(given), writable)):
-        return Scattered(views, list(map(len, given)))
-    copies: list[tuple[Array, Array]] = []
-    blocks = [
-        [view for part in block for view in _segments(part, writable, copies)]
-        if isinstance(block, list | tuple)
-        else _segments(block, writable, copies)
-        for block in given
-    ]
-    return Scattered(list(chain.from_iterable(blocks)), list(map(len, blocks)), copies)
+class Strided(HostStaged):
+    """Blocks made of arrays with any strides. Each piece is found only when its turn comes."""
+
+    def __init__(
+        self, arrays_of: Callable[[int], Iterable[Array]], sizes: Sizes, writable: bool
+    ) -> None:
+        super().__init__(sizes, writable)
+        self._arrays_of = arrays_of
+
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
+        for run in batches(np.maximum(self.sizes.take(which), _LEAST_WORK_BYTES), PIECE_BYTES):
+            blocks = which[run].tolist()
+            if len(blocks) == 1:
+                moved = (self._move(group, move) for group in _grouped(self._pieces(blocks[0])))
+                hashes = [hash_segments(chain.from_iterable(moved))]
+            else:
+                pieces = [list(self._pieces(block)) for block in blocks]
+                views = self._move(list(chain.from_iterable(pieces)), move)
+                bounds = pairwise([0, *accumulate(map(len, pieces))])
+                hashes = [hash_segments(views[start:stop]) for start, stop in bounds]
+            yield run, np.array(hashes, "<u8")
+
+    def _pieces(self, block: int) -> Iterator[Array]:
+        return chain.from_iterable(map(_cut, self._arrays_of(block)))
+
+    def _move(self, pieces: list[Array], move: Move) -> Views:
+        """Those that are not contiguous pass through a copy. Returns the bytes that were moved."""
+        stages = [piece if piece.flags.c_contiguous else self._stage(piece) for piece in pieces]
+        move(views := [flat(stage).data for stage in stages])
+        if self._writable:
+            for piece, stage in zip(pieces, stages, strict=True):
+                if stage is not piece:
+                    piece[...] = stage
+        return views
+
+    def _stage(self, piece: Array) -> Array:
+        return np.empty(piece.shape, piece.dtype) if self._writable else piece.copy()
 
 
-def check_count(given: Any, count: int) -> None:
-    if len(given) != count:
-        raise ValueError(f"there are {count} keys but {len(given)} buffers")
+class StridedRows(Strided):
+    """One strided array whose first axis is the blocks. Small ones share an indexed copy."""
+
+    def __init__(self, array: Array, writable: bool) -> None:
+        self._array, self._size = array, checked_size(array.nbytes // len(array))
+        sizes = np.full(len(array), self._size, SIZE)
+        super().__init__(lambda row: [array[row, ...]], sizes, writable)
+
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
+        if self._size >= IN_PLACE_BYTES:
+            yield from super().transfer(which, move)
+            return
+        array = self._array
+        for run in batches(self.sizes.take(which), PIECE_BYTES):
+            rows = which[run]
+            if self._writable:
+                stage = np.empty((len(rows), *array.shape[1:]), array.dtype)
+            else:
+                stage = np.ascontiguousarray(array[rows])
+            hashes = move_stage(move, flat(stage).data, [self._size] * len(rows))
+            if self._writable:
+                array[rows] = stage
+            yield run, hashes
 
 
-def checked_sizes(sizes: list[int]) -> Sizes:
-    checked_size(min(sizes, default=1))
-    checked_size(max(sizes, default=1))
-    return np.array(sizes, SIZE)
-
-
-def _plain_views(buffers: Iterable[Any], writable: bool) -> Views | None:
-    """The usual case, with little work for each buffer. None if any needs a closer look."""
-    try:
-        views = [memoryview(buffer) for buffer in buffers]
-        kinds = set(map(attrgetter("format", "readonly"), views))
-        if any("O" in kind or (writable and read_only) for kind, read_only in kinds):
-            return None
-        views = [view.cast("B") for view in views]
-    except (TypeError, ValueError):  # a tensor, a stride, or a dtype that only NumPy knows
-        return None
-    return views if all(views) else None
-
-
-def _as_array(buffer: Any) -> Array | None:
-    if isinstance(buffer, np.ndarray):
-        return None if buffer.dtype.hasobject else np.asarray(buffer)
-    if isinstance(buffer, memoryview):
-        return np.asarray(buffer)
-    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
-    if torch is None or not isinstance(buffer, torch.Tensor):
-        return None
-    if not buffer.is_cpu:
-        raise TypeError(
-            f"a tensor is on {buffer.device}; all must be on the CPU, or all on one CUDA device"
-        )
-    # NumPy lacks bfloat16 and the float8 types, and only the width matters here.
-    same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    array: Array = buffer.detach().view(same_width.get(buffer.element_size(), buffer.dtype)).numpy()
-    return array
-
-
-def _segments(buffer: Any, writable: bool, copies: list[tuple[Array, Array]]) -> Views:
-    if isinstance(buffer, bytearray) or (isinstance(buffer, bytes) and not writable):
-        return [memoryview(buffer)] if buffer else []
-    if (array := _as_array(buffer)) is None:
-        try:
-            array = np.asarray(memoryview(buffer))
-        except TypeError:
-            raise TypeError(f"a block must be a buffer, not {type(buffer).__name__}") from None
-        if array.dtype.hasobject:
-            raise TypeError("a block must hold numbers, not Python objects")
-    if array.flags.c_contiguous:
-        return [_flat(array, writable).data] if array.size else []
-    _check_writable(array, writable)
-    inner = array
-    while not inner.flags.c_contiguous:
-        inner = inner[0, ...]
-    if inner.nbytes >= _MIN_SEGMENT_BYTES:
-        outer = array.shape[: array.ndim - inner.ndim]
-        return [_flat(array[*index, ...], writable).data for index in np.ndindex(outer)]
-    copy = array.copy()
-    if writable:
-        copies.append((array, copy))
-    return [_flat(copy, writable).data]
-
-
-def _flat(array: Array, writable: bool) -> Bytes:
-    _check_writable(array, writable)
+def flat(array: Array) -> Bytes:
+    """The bytes of a contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
-def _check_writable(array: Array, writable: bool) -> None:
-    if writable and not array.flags.writeable:
-        raise ValueError("an output buffer is read-only; use a bytearray, an array or a tensor")
+def _cut(array: Array) -> Iterator[Array]:
+    """An array's parts in logical order, each no larger than a piece."""
+    if array.flags.c_contiguous:
+        array, step = flat(array), PIECE_BYTES
+    elif (row_bytes := array.nbytes // len(array)) < IN_PLACE_BYTES:
+        step = PIECE_BYTES // row_bytes
+    else:
+        return chain.from_iterable(_cut(array[row, ...]) for row in range(len(array)))
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+def _grouped(parts: Iterable[Array]) -> Iterator[list[Array]]:
+    """Neighbouring parts that together fit in a piece."""
+    group: list[Array] = []
+    room = PIECE_BYTES
+    for part in parts:
+        if part.nbytes > room:
+            yield group
+            group, room = [], PIECE_BYTES
+        group.append(part)
+        room -= part.nbytes
+    yield group
 
 
 def checked_size(size: int) -> int:
@@ -223,7 +223,7 @@ def _as_slice(which: Positions) -> slice | None:
     return slice(first, last + 1) if last - first + 1 == len(which) else None
 
 
-def _hash_segments(segments: Views) -> int:
+def hash_segments(segments: Iterable[memoryview]) -> int:
     hasher = xxh3_64()
     any(map(hasher.update, segments))
     return hasher.intdigest()

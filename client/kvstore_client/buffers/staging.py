@@ -11,43 +11,45 @@ Nothing here depends on the kind of device, so the tests also run it on CPU tens
 
 import math
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from kvstore.arrays import Hashes, Positions, Sizes, batches, round_up, run_starts, total
 from kvstore.protocol import SIZE
+from kvstore.views import Views
 from kvstore_client.buffers import channel
 from kvstore_client.buffers.channel import Stage, StreamPoint, channel_for
-from kvstore_client.buffers.host import Blocks, Scattered, as_blocks, check_count, checked_sizes
+from kvstore_client.buffers.checks import (
+    as_array,
+    as_blocks,
+    block_sizes,
+    check_count,
+    parts_in_steps,
+)
+from kvstore_client.buffers.host import (
+    IN_PLACE_BYTES,
+    Blocks,
+    HostStaged,
+    Staged,
+    Strided,
+    checked_size,
+    hash_segments,
+)
+from kvstore_client.buffers.moves import Move, move_stage
 from kvstore_client.buffers.page_map import PageCopier, RowNumbers
 from kvstore_client.buffers.paged import Paged
 from kvstore_client.deadline import Deadline
 
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
-IN_PLACE_BYTES = 64 << 10  # pages in pieces this large are quicker to use in place than to stage
 
+_MAX_HOST_STAGE_BYTES = 8 << 20  # a larger block's copy would hold up the deadline
 _MAX_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
-
-# Sends or fills a stage, given its bytes and its blocks' sizes. Returns the blocks' hashes.
-MoveStage = Callable[[memoryview, list[int]], Hashes]
-
-
-class Staged(ABC):
-    """Like `Blocks`, but its bytes can be reached only through `transfer`."""
-
-    sizes: Sizes
-
-    @abstractmethod
-    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
-        """Yields each run of `which` with its hashes. A copy may be under way until `finish`."""
-
-    def finish(self) -> None:  # noqa: B027
-        """Once this returns, nothing touches the caller's memory."""
 
 
 class Subset:
@@ -62,22 +64,31 @@ Batch = Blocks | Staged | Subset
 
 
 def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> Blocks | Staged:
-    """Checks the `blocks` of a put, or the `out` of a get_into, against the number of keys."""
+    """Checks the `blocks` of a put, or the `out` of a get_into, against the number of keys.
+
+    Raises TimeoutError if a list is too long to check in time.
+    """
     if isinstance(given := capture(given), DeviceTensors):
         kind = DevicePages if isinstance(given.given, Paged) else DeviceViews
         return kind(given, count, writable, deadline)
     if not isinstance(given, Paged):
-        return as_blocks(given, count, writable=writable)
+        return as_blocks(given, count, deadline, writable=writable)
     sizes = _page_sizes(given, count, writable)
-    if given.block_bytes >= (pieces := given.map.pieces) * IN_PLACE_BYTES:
-        return Scattered(given.map.views(given.ids), [pieces] * count if pieces > 1 else None)
-    return HostPages(given, sizes, writable)
+    if given.block_bytes >= given.map.pieces * IN_PLACE_BYTES:
+        return PagesInPlace(given, sizes)
+    if given.block_bytes <= _MAX_HOST_STAGE_BYTES:
+        return HostPages(given, sizes, writable)
+    layers: list[Any] = list(map(as_array, given.map.layers))
+    return Strided(lambda n: (layer[given.ids.item(n), ...] for layer in layers), sizes, writable)
 
 
 def as_source(target: Batch) -> Batch | None:
     """The `out` of a get_into as the `blocks` of a put, unless it is on a device."""
-    if isinstance(target, HostPages):
-        return HostPages(target.paged, target.sizes, writable=False)
+    if isinstance(target, Subset):
+        whole = as_source(target.whole)
+        return None if whole is None else Subset(whole, target.positions)
+    if isinstance(target, HostStaged):
+        return target.as_source()
     return target if isinstance(target, Blocks) else None
 
 
@@ -109,26 +120,42 @@ def needs_staging(tensor: Any) -> bool:
     return bool(tensor.is_cuda)
 
 
-class HostPages(Staged):
-    """A paged cache in host memory."""
+class PagesInPlace(Blocks):
+    """A paged cache in host memory, whose pieces are large."""
+
+    def __init__(self, paged: Paged, sizes: Sizes) -> None:
+        self._paged, self.sizes = paged, sizes
+
+    def views(self, which: Positions) -> Views:
+        return self._paged.map.views(self._paged.ids.take(which))
+
+    def hashes(self, which: Positions) -> Hashes:
+        views, pieces = self.views(which), self._paged.map.pieces
+        blocks = (views[start : start + pieces] for start in range(0, len(views), pieces))
+        return np.fromiter(map(hash_segments, blocks), "<u8")
+
+
+class HostPages(HostStaged):
+    """A paged cache in host memory, whose pieces are small."""
 
     def __init__(self, paged: Paged, sizes: Sizes, writable: bool) -> None:
-        self.paged, self.sizes, self._writable = paged, sizes, writable
+        super().__init__(sizes, writable)
+        self.paged = paged
 
-    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         pages, size = self.paged.map, self.paged.block_bytes
         run_blocks = max(min(HOST_STAGE_BYTES // size, len(which)), 1)
-        rows, stage = pages.rows(self.paged.ids.take(which)), np.empty(run_blocks * size, np.uint8)
-        copier = pages.copier(stage, rows[:run_blocks].copy())
-        for start in range(0, len(rows), run_blocks):
-            if (count := min(run_blocks, len(rows) - start)) < run_blocks:
+        ids, stage = self.paged.ids.take(which), np.empty(run_blocks * size, np.uint8)
+        copier = pages.copier(stage, pages.rows(ids[:run_blocks]))
+        for start in range(0, len(ids), run_blocks):
+            if (count := min(run_blocks, len(ids) - start)) < run_blocks:
                 copier = pages.copier(stage, copier.rows[:count])
-            copier.rows[:] = rows[run := slice(start, start + count)]
+            copier.rows[:] = pages.rows(ids[run := slice(start, start + count)])
             if self._writable:
-                hashes = move_stage(stage.data, [size] * count)
+                hashes = move_stage(move, stage.data, [size] * count)
                 copier.scatter()
             else:
-                hashes = move_stage(copier.gather().data, [size] * count)
+                hashes = move_stage(move, copier.gather().data, [size] * count)
             yield run, hashes
 
 
@@ -142,16 +169,16 @@ class DeviceBlocks(Staged):
         self._channel = channel_for(tensors.device, writable)
         self._copies: list[Any] = []  # an event for each
 
-    def transfer(self, which: Positions, move_stage: MoveStage) -> Iterator[tuple[slice, Hashes]]:
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         runs = batches(self.sizes[which].astype(np.int64) + self._extra_bytes, channel.STAGE_BYTES)
-        return (self._fill if self._writable else self._send)(which, runs, move_stage)
+        return (self._fill if self._writable else self._send)(which, runs, move)
 
     def finish(self) -> None:
         for event in self._copies:
             self._channel.wait(event)
 
     def _send(
-        self, which: Positions, runs: Iterator[slice], move_stage: MoveStage
+        self, which: Positions, runs: Iterator[slice], move: Move
     ) -> Iterator[tuple[slice, Hashes]]:
         self._ready.wait(self._deadline)
         for run in runs:
@@ -160,13 +187,13 @@ class DeviceBlocks(Staged):
                 self._reserve(stage, sizes := self.sizes[which[run]])
                 self._start_copy(stage, which[run])
                 self._channel.wait(stage.copied)
-                hashes = move_stage(stage.array.data, sizes.tolist())
+                hashes = move_stage(move, stage.array.data, sizes.tolist())
             finally:
                 self._channel.give_back(stage)
             yield run, hashes
 
     def _fill(
-        self, which: Positions, runs: Iterator[slice], move_stage: MoveStage
+        self, which: Positions, runs: Iterator[slice], move: Move
     ) -> Iterator[tuple[slice, Hashes]]:
         """Receives runs into stages, and copies each to the device.
 
@@ -194,7 +221,7 @@ class DeviceBlocks(Staged):
                     stage = self._channel.take_stage(self._deadline)
                 stages.append(stage)
                 self._reserve(stage, sizes := self.sizes[which[run]])
-                filled.append((run, move_stage(stage.array.data, sizes.tolist())))
+                filled.append((run, move_stage(move, stage.array.data, sizes.tolist())))
                 if self._ready.reached or 2 * len(stages) >= channel.STAGES:
                     yield from copy_filled()
             yield from copy_filled()
@@ -203,7 +230,8 @@ class DeviceBlocks(Staged):
                 self._channel.give_back(stage)
 
     def _reserve(self, stage: Stage, sizes: Sizes) -> None:
-        self._channel.reserve(stage, total(sizes) + len(sizes) * self._extra_bytes)
+        size = total(sizes) + len(sizes) * self._extra_bytes
+        self._channel.reserve(stage, size, self._deadline)
 
     def _start_copy(self, stage: Stage, which: Positions) -> None:
         work = self._prepare_copy(stage, which)
@@ -262,12 +290,18 @@ class DeviceViews(DeviceBlocks):
         super().__init__(tensors, writable, deadline)
         check_count(given := tensors.given, count)
         self._whole = None
-        if isinstance(given, list | tuple):
-            self._blocks = [_checked_pieces(block, tensors.device) for block in given]
-            self.sizes = checked_sizes([sum(p.nbytes for p in block) for block in self._blocks])
-        else:
+        if not isinstance(given, list | tuple):
             self._whole = given
-            self.sizes = checked_sizes([given.nbytes // max(count, 1)] * count)
+            self.sizes = np.full(count, checked_size(given.nbytes // count) if count else 0, SIZE)
+            return
+        self._parts: list[Any] = []
+        counts: list[int] = []
+        part_sizes: list[int] = []
+        for parts in parts_in_steps(given, counts, deadline):
+            _check_device(parts, tensors.device)
+            self._parts += parts
+            part_sizes += (part.nbytes for part in parts)
+        self.sizes, self._bounds = block_sizes(part_sizes, counts), [0, *accumulate(counts)]
 
     def _prepare_copy(self, stage: Stage, which: Positions) -> Callable[[], None]:
         return partial(self._copy, stage.tensor, self._pieces(which))
@@ -275,8 +309,9 @@ class DeviceViews(DeviceBlocks):
     def _pieces(self, which: Positions) -> list[Any]:
         """Views of bytes, contiguous and flat wherever that can be had."""
         if self._whole is None:
-            blocks = map(self._blocks.__getitem__, which.tolist())
-            return [part for block in blocks for piece in block for part in _segments(piece)]
+            blocks = (self._parts[self._bounds[n] : self._bounds[n + 1]] for n in which.tolist())
+            steps = self._deadline.in_steps(chain.from_iterable(blocks))
+            return [piece for parts in steps for part in parts for piece in _segments(part)]
         runs = np.split(which, run_starts(which[1:] == which[:-1] + 1)[1:])
         return [_as_bytes(self._whole[run.item(0) : run.item(-1) + 1]) for run in runs]
 
@@ -308,11 +343,9 @@ def _page_sizes(paged: Paged, count: int, writable: bool) -> Sizes:
     return np.full(count, paged.block_bytes, SIZE)
 
 
-def _checked_pieces(block: Any, device: Any) -> list[Any]:
-    pieces = list(block) if isinstance(block, list | tuple) else [block]
-    if any(getattr(piece, "device", None) != device for piece in pieces):
+def _check_device(parts: list[Any], device: Any) -> None:
+    if any(getattr(part, "device", None) != device for part in parts):
         raise TypeError(f"the first buffer is a tensor on {device}, so all the others must be")
-    return pieces
 
 
 def _segments(piece: Any) -> list[Any]:

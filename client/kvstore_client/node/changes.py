@@ -27,7 +27,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_MOST_DELETES, _MOST_KEYS = 4096, 1 << 18
+_MOST_DELETES, MOST_LOGGED_KEYS = 4096, 1 << 18
 # A node syncs its deletes twice a second, and gives up on a drive after 10 s. So if it still
 # answers this long after it got a delete, a crash cannot undo that one.
 _SYNCED_AFTER_S = 15.0
@@ -198,7 +198,7 @@ class Changes:
             return all(safe) and not gone
 
     def _drop_oldest(self) -> None:
-        while len(self._deletes) > _MOST_DELETES or self._keys > _MOST_KEYS:
+        while len(self._deletes) > _MOST_DELETES or self._keys > MOST_LOGGED_KEYS:
             dropped = self._deletes.popleft()
             self._keys -= len(dropped.request.keys) // KEY_BYTES
             self._dropped_incomplete |= not dropped.complete

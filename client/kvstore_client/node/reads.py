@@ -33,10 +33,11 @@ from kvstore.protocol import (
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import copy_into
+from kvstore.views import Views, copy_into
 from kvstore_client.buffers.host import Blocks, Scattered
+from kvstore_client.buffers.moves import PIECE_BYTES, move_large
 from kvstore_client.buffers.staging import Batch
-from kvstore_client.buffers.transfer import PIECE_BYTES, Move, copy_from, hash_all, move_and_hash
+from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.queries import parts_of
@@ -161,8 +162,8 @@ class _Read:
                 return self._copy(reply, found)
             extents = zip(reply.offsets.tolist(), reply.sizes.tolist(), strict=True)
             views = [reply.arena[start : start + size] for start, size in extents]
-            hashes = checksums.hash_each(view for view in views if self._deadline.check())
-            return self._keep(reply, hashes, views, found)
+            hashes = _hash_in_place(views, reply.sizes, self._deadline)
+            return self._keep(reply, hashes, np.ones(len(views), bool), views, found)
 
         lender = self._node.run(self._request(take, borrow=True), self._deadline, keep=True)
         mine = slice(self._first, self._first + len(self._digests))
@@ -231,18 +232,24 @@ class _Read:
         if not 1 <= reply.sizes.min() <= reply.sizes.max() <= MAX_BLOCK_BYTES:
             raise ProtocolError("the node sent a block of an impossible size")
         blocks: list[Any] = [None] * len(reply.sizes)
-        hashes = np.empty(len(blocks), CHECKSUM)
+        hashes, moved = np.empty(len(blocks), CHECKSUM), np.zeros(len(blocks), bool)
 
         def fill(stream: slice) -> None:
-            blocks[stream], hashes[stream] = _as_bytes(
-                reply.sizes[stream], self._source(reply, stream)
-            )
+            sizes, move, first = reply.sizes[stream], self._source(reply, stream), stream.start or 0
+            for run in batches(sizes, PIECE_BYTES):
+                place = slice(first + run.start, first + run.stop)
+                blocks[place], hashes[place] = _as_bytes(sizes[run].tolist(), move)
+                moved[place] = True
 
-        self._node.in_parallel(fill, self._streams(reply), self._deadline)
-        self._keep(reply, hashes, blocks, found)
+        try:
+            self._node.in_parallel(fill, self._streams(reply), self._deadline)
+        finally:  # what arrived before a deadline or a failure still counts
+            self._keep(reply, hashes, moved, blocks, found)
 
-    def _keep(self, reply: _Reply, hashes: Hashes, blocks: list[Any], found: list[Any]) -> None:
-        good = self._verify(reply, hashes, np.ones(len(blocks), bool))
+    def _keep(
+        self, reply: _Reply, hashes: Hashes, moved: Mask, blocks: list[Any], found: list[Any]
+    ) -> None:
+        good = self._verify(reply, hashes, moved)
         for position, block, ok in zip(
             reply.positions.tolist(), blocks, good.tolist(), strict=True
         ):
@@ -300,17 +307,22 @@ def _parse(
     )
 
 
-def _as_bytes(sizes: Sizes, move: Move) -> tuple[list[bytes], Hashes]:
-    """The next blocks as `bytes`, and their hashes."""
-    if total(sizes) < _OWN_BUFFER_BYTES * len(sizes):
-        blocks: list[bytes] = []
-        for run in batches(sizes, PIECE_BYTES):
-            listed = sizes[run].tolist()
-            buffer = io.BytesIO(bytes(sum(listed)))
-            move([buffer.getbuffer()])
-            blocks += map(buffer.read, listed)
+def _as_bytes(sizes: list[int], move: Move) -> tuple[list[bytes], Hashes]:
+    """The next blocks as `bytes`, and their hashes. They fit in one piece, or are one block."""
+    if (count_bytes := sum(sizes)) < _OWN_BUFFER_BYTES * len(sizes):
+        buffer = io.BytesIO(bytes(count_bytes))
+        move([buffer.getbuffer()])
+        blocks = list(map(buffer.read, sizes))
         return blocks, checksums.hash_each(blocks)
     # A BytesIO lets us fill a `bytes`, and then gives it up without a copy.
-    buffers = [io.BytesIO(bytes(size)) for size in sizes.tolist()]
-    hashes = hash_all(Scattered([b.getbuffer() for b in buffers]), np.arange(len(sizes)), move)
-    return [buffer.getvalue() for buffer in buffers], hashes
+    buffers = [io.BytesIO(bytes(size)) for size in sizes]
+    if count_bytes > PIECE_BYTES:
+        hashes = np.array([move_large([buffers[0].getbuffer()], move)], CHECKSUM)
+        return [buffers[0].getvalue()], hashes
+    move([buffer.getbuffer() for buffer in buffers])
+    blocks = [buffer.getvalue() for buffer in buffers]
+    return blocks, checksums.hash_each(blocks)
+
+
+def _hash_in_place(blocks: Views, sizes: Sizes, deadline: Deadline) -> Hashes:
+    return hash_all(Scattered(blocks, sizes), np.arange(len(blocks)), lambda _: deadline.check())

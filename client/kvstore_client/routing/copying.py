@@ -10,7 +10,7 @@ import numpy as np
 from kvstore import Keys
 from kvstore.arrays import Mask, Origins
 from kvstore.protocol import COPY_S
-from kvstore_client.buffers.host import as_blocks
+from kvstore_client.buffers.checks import as_scattered
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads
@@ -42,7 +42,7 @@ def copy(keys: Keys, holder: RemoteNode, put: PutCopies) -> Mask:
     blocks = reads.get(holder, keys, reading)
     read = located.held & np.array([block is not None for block in blocks])
     if present := [blocks[row] for row in read.nonzero()[0]]:
-        source = as_blocks(present, len(present), writable=False)
+        source = as_scattered(present)
         stored[read] = put(keys[read], source, located.origins[read], deadline)
     return stored
 

@@ -65,7 +65,7 @@ def ask_all(queries: Mapping[ProbedNode, Query[T]], deadline: Deadline) -> dict[
     """The answers that come before the deadline."""
     if len(queries) == 1:  # nothing else needs this thread
         ((node, query),) = queries.items()
-        answer = node.while_up(partial(query.ask, node), deadline)
+        answer = node.while_up(partial(query.ask, node), deadline.branch())
         return {} if answer is None else {node: answer}
     answers, late = ask_briefly(queries.items(), deadline)
     try:

@@ -57,10 +57,10 @@ class ProbedNode(RemoteNode):
         return bool(self.last_probe.node_id) and not self.down
 
     def while_up(self, work: Callable[[Deadline], T | None], deadline: Deadline) -> T | None:
-        """None if the node is down. The work's deadline is cancelled if it goes down meanwhile."""
+        """None if the node is down. If it goes down meanwhile, `deadline` is cancelled."""
         if self._on_change is None:
             return work(deadline)
-        self._calls.add(deadline := deadline.branch())
+        self._calls.add(deadline)
         try:
             if self.down:
                 return None

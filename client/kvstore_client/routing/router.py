@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import math
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -144,10 +145,15 @@ class Router:
         return sink.found
 
     def borrow(self, keys: Keys, loans: contextlib.ExitStack, deadline: Deadline) -> list[Any]:
+        """Views of the blocks, which are released when `loans` closes."""
         if node := (topology := self.membership.topology(deadline)).only:
-            return reads.borrow(node, keys, loans, deadline)
-        self._read(topology, keys, sink := ListSink(keys, loans), deadline)
-        return sink.found
+            found = reads.borrow(node, keys, loans, deadline)
+        else:
+            self._read(topology, keys, sink := ListSink(keys, loans), deadline)
+            found = sink.found
+        views = [None if block is None else memoryview(block) for block in found]
+        loans.callback(_release, (view for view in views if view is not None))
+        return list(views)
 
     def delete(self, keys: Keys, deadline: Deadline) -> Mask:
         """Goes to every node, since a copy may be on any that was ever a candidate."""
@@ -220,6 +226,13 @@ class Router:
         for name, entry in membership.unlisted().items():
             report[name] = _down(UNLISTED) | {"node_id": entry.node_id}
         return report
+
+    def note_timeout(self, message: str, deadline: Deadline) -> None:
+        """For a call that ran out of time in the client. It counts for the first node."""
+        if self.membership.closed:
+            raise ValueError("the client is closed")
+        if not deadline.cancelled and (nodes := self.membership.nodes):
+            nodes[0].note("timeouts", message)
 
     def _report_matches(self, deadline: Deadline) -> None:
         """Sends the counts of matches now, which would otherwise go with the next probes."""
@@ -311,6 +324,14 @@ def _ask_each(
     for node, answer in ask_all(asked, deadline).items():
         answers[by_node[node][answer]] = True
     return answers
+
+
+def _release(views: Iterator[memoryview]) -> None:
+    while True:
+        with contextlib.suppress(BufferError):  # an array still wraps that one; go on with the rest
+            for view in views:
+                view.release()
+            return
 
 
 def _figures(node: ProbedNode, its_own: dict[str, Any] | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvstore import Keys
 from kvstore.arrays import Mask, Positions, Sizes
-from kvstore_client.buffers.host import as_blocks
+from kvstore_client.buffers.checks import as_scattered
 from kvstore_client.buffers.staging import Batch, Subset, as_source
 from kvstore_client.buffers.transfer import copy_from, move_and_hash
 from kvstore_client.deadline import Deadline
@@ -89,4 +89,4 @@ class ListSink:
         return np.array([len(self.found[row]) for row in rows.tolist()])
 
     def source(self, rows: Positions) -> Batch | None:
-        return as_blocks([self.found[row] for row in rows.tolist()], len(rows), writable=False)
+        return as_scattered([self.found[row] for row in rows.tolist()])

@@ -94,6 +94,7 @@ class GrpcConnection:
             return stub.future(iter(outbox.get, None), timeout, self._metadata)
 
         def post(message: bytes | None) -> None:
+            deadline.check()  # or the rest of a put that has ended would still be hashed
             while not call.done():
                 with contextlib.suppress(queue.Full):
                     return outbox.put(message, timeout=deadline.next_wait_s())
