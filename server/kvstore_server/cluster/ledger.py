@@ -96,7 +96,7 @@ class Ledger:
         """Call whenever this node is known to have missed nothing."""
         if (self.node_id, self._confirmed_record) != (node_id, self.record):
             self.node_id, self._confirmed_record = node_id, self.record
-            self._changes += 1
+            self._changes += bool(self.record.members)  # a node in no cluster keeps no file
 
     def verdict(self, node_id: str, witnesses: Iterable[pb.ClusterMember]) -> Verdict:
         """Hints are left with every member that is up, so a member's hints are complete if it has
@@ -121,7 +121,7 @@ class Ledger:
 
     def begin_drive_epoch(self) -> None:
         self.drive_epochs.append(secrets.token_bytes(6))
-        self._changes += bool(self.record.members)  # a node in no cluster keeps no file
+        self._changes += bool(self.record.members)
 
     def note_done_hints(self, ids: list[bytes]) -> None:
         self.done_hints.extend(ids)

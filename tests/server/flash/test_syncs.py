@@ -121,6 +121,14 @@ def test_a_mode_is_synced_before_it_replaces_the_last(start_traced, drives):
         assert not history.unsynced_writes(rename.path, before=rename)
 
 
+def test_a_command_leaves_no_ledger_to_be_saved_on_a_node_outside_a_cluster(
+    start_node, drives, folders, connect
+):
+    node = start_node(*drives(1))
+    kvstore(node, "mode", "some-model", "off")
+    assert connect(node).flush() and not list(folders[0].glob("kvstore.cluster*"))
+
+
 def test_a_delete_for_a_drive_that_is_away_is_synced_one_copy_at_a_time(
     start_node, start_traced, connect, drives, folders
 ):
