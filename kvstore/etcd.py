@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvstore.protocol import join_address, split_address
+from kvstore.protocol import address_list, join_address, split_address
 
 _TIMEOUT_S = 2.0
 
@@ -54,7 +54,7 @@ class Etcd:
             raise ValueError(f"a cluster's name takes letters, digits and ._-, not {cluster!r}")
         if bool(access.user) != bool(access.password):
             raise ValueError("etcd needs both a user and a password, or neither")
-        self._endpoints = [split_address(endpoint) for endpoint in endpoints.split(",")]
+        self._endpoints = [split_address(endpoint) for endpoint in address_list(endpoints)]
         self._prefix = f"/kvstore/{cluster}/nodes/"
         self._range = {"key": _encode(self._prefix), "range_end": _encode(self._prefix[:-1] + "0")}
         self._access, self._tls = access, access.tls()

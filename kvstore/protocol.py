@@ -99,5 +99,10 @@ def split_address(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
+def address_list(text: str) -> list[str]:
+    """The entries between commas, blanks and line ends. If there are none, the text itself."""
+    return text.replace(",", " ").split() or [text]
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvstore.protocol import DEFAULT_ADDRESS, split_address
-from kvstore.units import Duration, Rate, Size, parse_size
+from kvstore.units import Duration, LinkRate, Rate, Size, parse_size
 from kvstore_server.errors import SetupError
 from kvstore_server.index import BYTES_PER_BLOCK
 
@@ -109,7 +109,7 @@ class Settings(BaseSettings):
         ge=1,
         le=100,
     )
-    link_speed: Rate | None = _flag(
+    link_speed: LinkRate | None = _flag(
         None, "RATE", "Such as 25Gbit/s. Default: what the system reports.", doctor=True
     )
     tcp_port: int = _flag(
@@ -173,7 +173,7 @@ class Settings(BaseSettings):
     @field_validator("drive", mode="before")
     @classmethod
     def _split_drives(cls, value: Any) -> Any:
-        return value.split(",") if isinstance(value, str) else value
+        return value.strip().removesuffix(",").split(",") if isinstance(value, str) else value
 
     @field_validator("ram")
     @classmethod

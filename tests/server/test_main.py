@@ -53,7 +53,7 @@ def test_a_bad_setting_names_its_cause(flags, cause):
         settings.load(flags, None)
 
 
-@pytest.mark.parametrize("rate", ["8Gbit/s", "8Gb/s", "8 Gbps", "1GB/s", "1000mb/s", 10**9])
+@pytest.mark.parametrize("rate", ["8Gbit/s", "8Gb/s", "8 Gbps", "1GB/s", "8000mbps", 10**9])
 def test_a_rate_may_be_in_bits(rate):
     assert settings.load({"link_speed": rate}, None).link_speed == 10**9
 

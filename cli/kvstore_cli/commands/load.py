@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from typer import Argument, BadParameter, Context, Option
 
-from kvstore.units import Rate
 from kvstore_cli import options, output
 from kvstore_cli.load import paper, ramp, setups
 from kvstore_cli.load.gpu import GpuModel
@@ -34,13 +32,6 @@ def _seconds(text: str) -> float:
         if 0.01 <= (seconds := float(str(text).strip().removesuffix("s"))) <= 86_400:
             return seconds
     raise BadParameter(f"{text!r} is not a number of seconds from 0.01 to 86400")
-
-
-def _rate(text: str) -> int:
-    with contextlib.suppress(ValidationError):
-        if (rate := int(TypeAdapter(Rate).validate_python(text))) >= 1e6:
-            return rate
-    raise BadParameter(f"{text!r} is not a rate of 1MB/s or more, such as 14.5GB/s")
 
 
 def _time_option(description: str) -> Any:
@@ -113,7 +104,10 @@ def load(
         int, Option(min=1, max=256, help="Modelled GPUs, a process each.")
     ] = paper.GPUS,
     gpu_link: Annotated[
-        int, Option(parser=_rate, metavar="RATE", help="From the host into a modelled GPU.")
+        int,
+        Option(
+            parser=options.bytes_per_s, metavar="RATE", help="From the host into a modelled GPU."
+        ),
     ] = "50GB/s",  # type: ignore[assignment]
     ram: Annotated[
         int, Option(parser=options.tier_bytes, metavar="SIZE", help="The throwaway node's RAM.")
@@ -123,7 +117,7 @@ def load(
         int, Option(parser=options.tier_bytes, metavar="SIZE", help="Each drive's size.")
     ] = "384GiB",  # type: ignore[assignment]
     drive_bandwidth: Annotated[
-        int, Option(parser=_rate, metavar="RATE", help="Each drive's limit.")
+        int, Option(parser=options.bytes_per_s, metavar="RATE", help="Each drive's limit.")
     ] = "14.5GB/s",  # type: ignore[assignment]
     scratch: options.Scratch = options.DEFAULT_SCRATCH,
     name: Annotated[

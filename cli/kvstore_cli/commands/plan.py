@@ -5,10 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
 from typer import BadParameter, Option
 
-from kvstore.units import Rate
 from kvstore_cli import options, output
 from kvstore_cli.errors import CommandError, PlanError
 from kvstore_cli.plan import text
@@ -40,16 +38,8 @@ def _number(metavar: str, description: str, least: float = 0, most: float = 1e9)
     return _parsed(parse, metavar, description)
 
 
-def _rate(description: str) -> Any:
-    def parse(given: str) -> int:
-        try:
-            if 1e6 <= (rate := int(TypeAdapter(Rate).validate_python(given))) <= 1e15:
-                return rate
-        except ValidationError:
-            pass
-        raise BadParameter(f"{given!r} is not a rate of 1MB/s or more, such as 7GB/s or 25Gbit/s")
-
-    return _parsed(parse, "RATE", description)
+def _rate(description: str, *, of_link: bool = False) -> Any:
+    return _parsed(lambda given: options.bytes_per_s(given, of_link=of_link), "RATE", description)
 
 
 def _size(description: str) -> Any:
@@ -100,7 +90,7 @@ def plan(
     drive_dwpd: Annotated[float, _number("X", "Its rated full writes a day.", 0.01)] = 1,
     drive_price: Annotated[float, _number("PRICE", "Of one drive.")] = 2_500,
     drive_watts: Annotated[float, _number("WATTS", "Of one drive.")] = 25,
-    link_speed: Annotated[int, _rate("Of one link.")] = "200Gbit/s",  # type: ignore[assignment]
+    link_speed: Annotated[int, _rate("Of one link.", of_link=True)] = "200Gbit/s",  # type: ignore[assignment]
     node_bandwidth: Annotated[
         int, _rate("What one node moves; measure it with `kvstore bench`.")
     ] = "25GB/s",  # type: ignore[assignment]

@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Protocol
 
 from kvstore.etcd import Etcd, EtcdAccess
-from kvstore.protocol import join_address, split_address
+from kvstore.protocol import address_list, join_address, split_address
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Discovery(Protocol):
 
 class AddressList:
     def __init__(self, text: str) -> None:
-        self.addresses = {node_address(entry) for entry in text.split(",")}
+        self.addresses = {node_address(entry) for entry in address_list(text)}
 
     def updates(self, closed: threading.Event) -> Iterator[set[str]]:
         yield self.addresses
@@ -68,12 +68,16 @@ class EtcdCluster:
 
 
 def parse(target: str) -> Discovery:
-    match target.strip().split("://", 1):
-        case [addresses]:
-            return AddressList(addresses)
-        case ["dns", rest]:
+    if not isinstance(target, str):
+        raise TypeError(f"a target is text, with commas between its addresses, not {target!r}")
+    scheme, separator, rest = target.partition("://")
+    if not separator:
+        return AddressList(target)
+    rest = rest.strip().rstrip(",/")
+    match scheme.strip().lower():
+        case "dns":
             return DnsName(rest)
-        case ["etcd", rest]:
+        case "etcd":
             return EtcdCluster(rest)
     raise ValueError(
         "a target is HOST:PORT, several joined by commas, dns://NAME:PORT or "

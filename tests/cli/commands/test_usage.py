@@ -38,7 +38,7 @@ def test_a_wrong_tls_name_and_a_missing_token_each_get_one_line(kvstore, start_n
     assert "needs a token; set KVSTORE_TOKEN" in kvstore.refusal(*status)
     kvstore.environment["KVSTORE_TLS_NAME"] = "another"
     line = kvstore.refusal(*status)
-    assert "KVSTORE_CA" in line and "start kvstore-server" not in line
+    assert "KVSTORE_TLS_NAME" in line and "start kvstore-server" not in line
 
 
 def test_the_hint_of_when_to_retry_is_not_a_problem():

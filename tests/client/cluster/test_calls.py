@@ -260,7 +260,8 @@ def test_status_lists_every_node(four):
 @pytest.mark.parametrize(
     ("target", "options", "cause"),
     [
-        ("127.0.0.1:1,", {}, "not HOST:PORT"),
+        (" , ", {}, "not HOST:PORT"),
+        ("127.0.0.1:1;127.0.0.1:2", {}, "not HOST:PORT"),
         ("127.0.0.1:1,127.0.0.1:0", {}, "needs the port"),
         ("dns://name", {}, "not HOST:PORT"),
         ("etcd://127.0.0.1:1", {}, "lacks the cluster's name"),

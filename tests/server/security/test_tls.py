@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import skip
 from kvstore.wire import framing
 from kvstore.wire.tls import TlsSocket
+from kvstore_cli import certificates
 from kvstore_cli.commands.secrets import secrets as make_secrets
 from kvstore_client import Client, Tls
 from kvstore_client.deadline import Deadline
@@ -94,18 +96,25 @@ def test_the_tcp_lane_is_standard_tls_and_nothing_else(node, secrets):
         assert "needs the run_id" in next_frame(sock).reason
 
 
-def test_a_client_never_settles_for_less(node, start_node, connect, secrets, strangers):
-    plain = start_node("--ram=4MiB", *secrets.tenants)
-    for server, tls in (
-        (plain, secrets.ca),
-        (node, False),
-        (node, True),
-        (node, strangers / "ca.pem"),
-        (node, Tls(secrets.ca, name="elsewhere")),
+def test_a_client_never_settles_for_less_and_says_why(
+    node, start_node, connect, secrets, strangers, lane, tmp_path, monkeypatch
+):
+    (tmp_path / "ca.pem").write_text((authority := certificates.authority()).certificate_pem)
+    monkeypatch.setattr(certificates, "VALID_FOR", timedelta(hours=-1))
+    old = certificates.for_node(authority, ["127.0.0.1"])
+    (tmp_path / "old.pem").write_text(old.certificate_pem + old.key_pem)
+    expired = start_node(f"--tls-cert={tmp_path}/old.pem", f"--tls-key={tmp_path}/old.pem")
+    for server, tls, cause in (
+        (start_node("--ram=4MiB", *secrets.tenants), secrets.ca, "the node has no TLS"),
+        (node, False, "if it has TLS, set KVSTORE_CA"),
+        (node, True, "not from any of the system's CAs; set KVSTORE_CA"),
+        (node, strangers / "ca.pem", f"not from the CA in '{strangers}/ca.pem'"),
+        (node, Tls(secrets.ca, name="elsewhere"), "name 'elsewhere'; set KVSTORE_TLS_NAME"),
+        (expired, tmp_path / "ca.pem", "has expired; renew it"),
     ):
-        client = connect(server, token=secrets.a, tls=tls)
+        client = connect(server, lane=lane, token=secrets.a, tls=tls, timeout=20)
         assert not client.put(chain(1), [b"x"]).any()
-        assert "KVSTORE_CA" in figures(client)["error"]
+        assert cause in figures(client)["error"]
 
 
 def test_the_token_is_not_shown_to_another_socket_of_the_same_name(
@@ -129,7 +138,7 @@ def test_mutual_tls(start_node, connect, secrets, strangers):
         assert connect(node, lane=lane, tls=ours).put(chain(1, lane), [b"x"]).all()
     tcp_port = say_hello(Dialer(tls=ours).endpoint(node.address), HELLO, Deadline(20)).tcp_port
     for tls in Tls(secrets.ca), Tls(secrets.ca, strangers / "client.pem", strangers / "client.key"):
-        assert not figures(connect(node, tls=tls))["up"]
+        assert "--tls-client-ca" in figures(connect(node, tls=tls, timeout=20))["error"]
         plain = socket.create_connection(("127.0.0.1", tcp_port), 20)
         sock = tls.for_tcp().wrap_socket(plain, server_hostname="kvstore")
         with sock, pytest.raises(ssl.SSLError, match="alert"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvstore.views import Cursor, Views
 from kvstore.wire import chunks, framing
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
+from kvstore_client.node import tls_failures
 from kvstore_client.node.dialer import Endpoint
 
 _OPTIONS = [
@@ -31,11 +31,7 @@ def say_hello(endpoint: Endpoint, request: pb.HelloRequest, deadline: Deadline) 
         try:
             reply: pb.HelloReply = connection.call(protocol.HELLO, request, deadline)
         except ConnectionError as error:
-            # gRPC tells of a mismatch in TLS only in these words of its own.
-            if not re.search(r"(?i)handshake|socket closed|reset by peer|verification", str(error)):
-                raise
-            hint = "check the node's TLS against" if endpoint.tls else "if the node has TLS, set"
-            raise ConnectionError(f"{error}; {hint} KVSTORE_CA, or tls=") from None
+            raise ConnectionError(tls_failures.explain(str(error), endpoint)) from None
         return reply
 
 
