@@ -52,7 +52,9 @@ def on_time(monkeypatch):
 
     def on_time(call, *args, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(deadline, "monotonic", time.process_time)
+            # The clock must not jump, or a probe that is under way would time out at once.
+            offset_s = time.monotonic() - time.process_time()
+            patch.setattr(deadline, "monotonic", lambda: time.process_time() + offset_s)
             gc.disable()  # a collection's time depends on what earlier tests left
             try:
                 began = time.process_time()
@@ -72,6 +74,21 @@ def test_a_large_block_in_fine_pieces(nodes, connect, lane, on_time):
     for blocks in transposed, list(transposed), Paged([transposed], [0]):
         assert not on_time(client.get_into, keys, blocks).any()
         assert not on_time(client.put, chain(1, "never stored"), blocks).any()
+
+
+@pytest.mark.parametrize("count", [1, 2048])
+def test_a_transposed_array_that_was_never_touched(nodes, connect, on_time, count):
+    client, keys = connect(nodes[0], timeout=60), chain(count, f"{count} sparse")
+    assert client.put(keys, blocks := contents(count, MIB // count)).all()
+    # Even the first piece of this lies all over 1 GiB, which the kernel has yet to provide.
+    rows = np.zeros((512, 2 * MIB), np.uint8)[:, :2048].T
+    out = rows[None] if count == 1 else rows
+    assert not on_time(client.get_into, keys, out).any() or np.array_equal(
+        out.ravel(), blocks.ravel()
+    )
+    out = np.zeros((512, 64 * KIB), np.uint8)[:, :2048].T  # several bands
+    assert client.get_into(keys, out[None] if count == 1 else out).all()
+    assert np.array_equal(out.ravel(), blocks.ravel())
 
 
 def test_a_long_list(nodes, connect, on_time):

@@ -41,7 +41,7 @@ def as_blocks(given: Any, count: int, deadline: Deadline, *, writable: bool) -> 
     _check_writable(array, writable)
     if array.flags.c_contiguous:
         return Rows(flat(array), count)
-    return StridedRows(array, writable)
+    return StridedRows(array, writable, deadline)
 
 
 def as_scattered(blocks: list[Any]) -> Scattered:
@@ -100,7 +100,9 @@ def _from_list(given: Any, deadline: Deadline, writable: bool) -> Scattered | St
     if plain:
         return Scattered(parts, sizes, None if len(parts) == len(counts) else counts)
     ends = np.cumsum(counts)
-    return Strided(lambda n: map(np.asarray, parts[ends[n] - counts[n] : ends[n]]), sizes, writable)
+    return Strided(
+        lambda n: map(np.asarray, parts[ends[n] - counts[n] : ends[n]]), sizes, writable, deadline
+    )
 
 
 def _plain_views(buffers: Iterable[Any], writable: bool) -> Views | None:

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, chain, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_64
@@ -14,12 +14,14 @@ from kvstore.checksums import hash_each
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
 from kvstore.views import Views
 from kvstore_client.buffers.moves import PIECE_BYTES, Move, move_stage
+from kvstore_client.deadline import Deadline
 
 IN_PLACE_BYTES = 64 << 10  # contiguous pieces this large are quicker to use in place than to copy
 
 # Views are made ahead only for a run that will arrive as one piece (see moves.py).
 _TINY_BYTES, _MAX_PREPARED = 1024, 1024
 _LEAST_WORK_BYTES = 4 << 10  # a smaller strided block takes as long to handle
+_BAND_BYTES = 8 << 20
 
 
 class Blocks(ABC):
@@ -123,10 +125,14 @@ class Strided(HostStaged):
     """Blocks made of arrays with any strides. Each piece is found only when its turn comes."""
 
     def __init__(
-        self, arrays_of: Callable[[int], Iterable[Array]], sizes: Sizes, writable: bool
+        self,
+        arrays_of: Callable[[int], Iterable[Array]],
+        sizes: Sizes,
+        writable: bool,
+        deadline: Deadline,
     ) -> None:
         super().__init__(sizes, writable)
-        self._arrays_of = arrays_of
+        self._arrays_of, self._deadline = arrays_of, deadline
 
     def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         for run in batches(np.maximum(self.sizes.take(which), _LEAST_WORK_BYTES), PIECE_BYTES):
@@ -151,8 +157,25 @@ class Strided(HostStaged):
         if self._writable:
             for piece, stage in zip(pieces, stages, strict=True):
                 if stage is not piece:
-                    piece[...] = stage
+                    for band in self._bands(piece.shape, piece.strides):
+                        piece[band] = stage[band]
         return views
+
+    def _bands(
+        self, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Iterator[tuple[slice, ...]]:
+        """Cuts a write along its widest axis, and looks at the deadline between the cuts.
+
+        One piece of a transposed array may touch each of its pages, and the first write to a page
+        is slow.
+        """
+        spans = [(length - 1) * abs(stride) for length, stride in zip(shape, strides, strict=True)]
+        axis = spans.index(max(spans))
+        step = max(_BAND_BYTES // max(abs(strides[axis]), 1), 1)
+        for start in range(0, shape[axis], step):
+            if start:
+                self._deadline.check()
+            yield (slice(None),) * axis + (slice(start, start + step),)
 
     def _stage(self, piece: Array) -> Array:
         return np.empty(piece.shape, piece.dtype) if self._writable else piece.copy()
@@ -161,10 +184,10 @@ class Strided(HostStaged):
 class StridedRows(Strided):
     """One strided array whose first axis is the blocks. Small ones share an indexed copy."""
 
-    def __init__(self, array: Array, writable: bool) -> None:
+    def __init__(self, array: Array, writable: bool, deadline: Deadline) -> None:
         self._array, self._size = array, checked_size(array.nbytes // len(array))
         sizes = np.full(len(array), self._size, SIZE)
-        super().__init__(lambda row: [array[row, ...]], sizes, writable)
+        super().__init__(lambda row: [array[row, ...]], sizes, writable, deadline)
 
     def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         if self._size >= IN_PLACE_BYTES:
@@ -179,7 +202,9 @@ class StridedRows(Strided):
                 stage = np.ascontiguousarray(array[rows])
             hashes = move_stage(move, flat(stage).data, [self._size] * len(rows))
             if self._writable:
-                array[rows] = stage
+                for band in self._bands(stage.shape, array.strides):
+                    index: tuple[Any, ...] = rows[band[0]], *band[1:]
+                    array[index] = stage[band]
             yield run, hashes
 
 

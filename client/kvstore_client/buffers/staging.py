@@ -79,7 +79,9 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
     if given.block_bytes <= _MAX_HOST_STAGE_BYTES:
         return HostPages(given, sizes, writable)
     layers: list[Any] = list(map(as_array, given.map.layers))
-    return Strided(lambda n: (layer[given.ids.item(n), ...] for layer in layers), sizes, writable)
+    return Strided(
+        lambda n: (layer[given.ids.item(n), ...] for layer in layers), sizes, writable, deadline
+    )
 
 
 def as_source(target: Batch) -> Batch | None:
