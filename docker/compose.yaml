@@ -36,6 +36,7 @@ x-settings: &settings
   KVSTORE_LINK_SPEED: 100Gbit/s  # a container's interface reports 10, whatever is behind it
   KVSTORE_ETCD: etcd:2379
   KVSTORE_METRICS: 0.0.0.0:9400
+  KVSTORE_METRICS_NAMES: "true"  # the port is not published
   KVSTORE_TENANTS: /secrets/tenants.toml
   KVSTORE_TLS_CERT: /secrets/node.pem
   KVSTORE_TLS_KEY: /secrets/node.key

@@ -27,6 +27,7 @@ from kvstore_server.security.credentials import Credentials
 from kvstore_server.settings import Settings
 from kvstore_server.store import Store
 from kvstore_server.stores import OpenFolder, open_stores
+from kvstore_server.transport import limits
 from kvstore_server.transport.access import Authenticator, Tenant
 from kvstore_server.transport.framed_server import FramedServer
 from kvstore_server.transport.grpc_server import GrpcServer
@@ -71,7 +72,9 @@ class Node:
         exposure.check(settings)
         self._etcd = membership.open_etcd(settings)
         self._credentials = credentials
-        self._authenticator = Authenticator(credentials.tenants)
+        self._authenticator = Authenticator(
+            credentials.tenants, owner_only=exposure.is_owner_only(settings)
+        )
         self._shares = tenants.divide(settings, credentials.tenants)
         ram = sum(share.settings.ram for share in self._shares.values())
         room.require(ram + _TENANT_BYTES * (len(self._shares) - 1), settings.numa_node)
@@ -109,7 +112,14 @@ class Node:
             from kvstore_server.monitoring import monitor  # aiohttp is slow to import
 
             http = stack.enter_context(listen(*split_address(settings.metrics), "--metrics"))
-            serving = monitor.serving(http, self._health, self._lanes, self._stores)
+            serving = monitor.serving(
+                http,
+                self._health,
+                self._lanes,
+                self._stores,
+                limits.ungreeted_connections(),
+                public_names=settings.metrics_names,
+            )
             await stack.enter_async_context(serving)
         grpc_server = GrpcServer(
             self._authenticator, hello.run_id, self._health, self._lanes["grpc"], self._clock

@@ -154,7 +154,7 @@ class Settings(BaseSettings):
         None, "FILE", "Admit only clients with a certificate from this CA."
     )
     allow_unauthenticated: bool = _flag(
-        False, "", "Let anyone on the network read, write and erase."
+        False, "", "Let anyone who reaches the node read, write and erase."
     )
     allow_unencrypted: bool = _flag(
         False, "", "Send blocks and tokens over the network in the clear."
@@ -162,6 +162,7 @@ class Settings(BaseSettings):
     metrics: Annotated[str, AfterValidator(_address)] | None = _flag(
         None, "HOST:PORT", "Serve /metrics, /healthz and /readyz here, over HTTP."
     )
+    metrics_names: bool = _flag(False, "", "Name tenants and models to anyone who reads /metrics.")
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
     ] = _flag("info", "LEVEL", "debug, info, warning or error.")

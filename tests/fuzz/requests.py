@@ -47,7 +47,7 @@ class _Node:
     def __init__(self):
         self.direct = Direct(ram="1MiB", max_blocks=len(KEYS) - 1).start()
         self.faults = []
-        self._authenticator = Authenticator(None)
+        self._authenticator = Authenticator(None, owner_only=True)
         self.listeners = [socket.create_server(("127.0.0.1", 0)), socket.socket(socket.AF_UNIX)]
         self.listeners[1].bind("")
         self.listeners[1].listen()

@@ -1,6 +1,5 @@
 """Whether a node should be sent work, as gRPC's health service and /readyz tell it."""
 
-import asyncio
 import enum
 import logging
 from collections.abc import AsyncIterator
@@ -17,7 +16,6 @@ from kvstore_server.waiting import Signal
 log = logging.getLogger(__name__)
 
 _SERVICES = "", protocol.SERVICE
-_MAX_WATCHERS = 1024
 
 
 class NodeState(enum.StrEnum):
@@ -33,7 +31,6 @@ class Health(HealthServicer):
     def __init__(self) -> None:
         self.state = NodeState.RECOVERING
         self._changed = Signal()
-        self._watchers = asyncio.Semaphore(_MAX_WATCHERS)
 
     @property
     def ready(self) -> bool:
@@ -53,14 +50,9 @@ class Health(HealthServicer):
     async def Watch(
         self, request: HealthCheckRequest, context: Any
     ) -> AsyncIterator[HealthCheckResponse]:
-        if self._watchers.locked():  # watchers need no token, so cap the calls they can take
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many are watching")
-        async with self._watchers:
-            reply = None
-            while True:
-                yield (
-                    reply := await self._changed.until(partial(self._changed_reply, request, reply))
-                )
+        reply = None
+        while True:
+            yield (reply := await self._changed.until(partial(self._changed_reply, request, reply)))
 
     def _changed_reply(
         self, request: HealthCheckRequest, last: HealthCheckResponse | None

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
+from pathlib import PurePath
 from typing import Any
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
@@ -85,7 +86,7 @@ _VERSION = version("llm-kvstore")
 
 
 async def scrape(
-    health: Health, lanes: Mapping[str, LaneStats], stores: Mapping[str, Store]
+    health: Health, lanes: Mapping[str, LaneStats], stores: Mapping[str, Store], *, named: bool
 ) -> bytes:
     """In Prometheus's text format. It works in short steps, so that calls are served between."""
     page = _MetricsPage()
@@ -93,15 +94,27 @@ async def scrape(
     page.add_states("state", "1 for the node's state.", {}, NodeState, health.state)
     for name, lane in lanes.items():
         _add_lane(page, {"lane": name}, lane)
-    for name in list(stores):
+    for number, name in enumerate(list(stores), 1):
         await asyncio.sleep(0)
         if store := stores.get(name):  # the node may have begun to stop meanwhile
-            _add_tenant(page, {"tenant": name}, store.stats())
+            stats = store.stats()
+            label = name if named else _remove_names(stats, name, f"#{number}")
+            _add_tenant(page, {"tenant": label}, stats)
     texts = [generate_latest(_PROCESS)]
     for metric in page.metrics.values():
         await asyncio.sleep(0)
         texts.append(generate_latest(_OneMetric(metric)))
     return b"".join(texts)
+
+
+def _remove_names(stats: pb.StatsReply, tenant: str, alias: str) -> str:
+    """Leaves out the models, and returns what to call the tenant."""
+    del stats.models[:]
+    if tenant in ("", "default"):  # nobody chose these names
+        return tenant
+    for drive in stats.drives:
+        drive.path = str(PurePath(drive.path).with_name(alias))
+    return alias
 
 
 @dataclass

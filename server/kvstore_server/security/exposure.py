@@ -1,4 +1,4 @@
-"""What a node must have before it listens beyond loopback."""
+"""Whom a node serves without tokens, and what it must have to listen beyond loopback."""
 
 import logging
 import shlex
@@ -6,16 +6,24 @@ import socket
 
 from kvstore.protocol import split_address
 from kvstore_server.errors import SetupError
-from kvstore_server.host.listeners import addresses_of
+from kvstore_server.host import peers
+from kvstore_server.host.listeners import addresses_of, listen
 from kvstore_server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+def is_owner_only(settings: Settings) -> bool:
+    """Whether the node has no way to know a client but by its user, and so admits only its own."""
+    return not (settings.tenants or settings.tls_client_ca or settings.allow_unauthenticated)
 
 
 def check(settings: Settings) -> None:
     host = split_address(settings.listen)[0]
     # gRPC listens on every address that a name has.
     if all(address.is_loopback for address in addresses_of(host)):
+        if is_owner_only(settings):
+            _check_users_are_known(host)
         return
     needs, flags, waivers = [], [], []
     if not (settings.tenants or settings.allow_unauthenticated):
@@ -34,6 +42,19 @@ def check(settings: Settings) -> None:
         )
     if not (settings.tenants or settings.tls_client_ca):
         log.warning("whoever reaches %s can read, write and erase its blocks", settings.listen)
+
+
+def _check_users_are_known(host: str) -> None:
+    """A sandbox may hide sockets' users, and a user namespace may not map the node's own user."""
+    with listen(host, 0, "--listen") as listener, socket.socket(listener.family) as client:
+        client.connect(listener.getsockname())
+        with listener.accept()[0] as accepted:
+            if peers.identify(accepted).user is None:
+                raise SetupError(
+                    "this system does not tell which user a connection comes from, so the node "
+                    "cannot keep other users out. Run `kvstore secrets secrets` and add `--tenants "
+                    "secrets/tenants.toml`, or if you trust them all add `--allow-unauthenticated`"
+                )
 
 
 def _public_name(settings: Settings) -> str:

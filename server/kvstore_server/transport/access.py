@@ -9,6 +9,7 @@ from kvstore.protocol import Method
 from kvstore.tokens import acting_on
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.api import Api
+from kvstore_server.host.peers import Peer
 from kvstore_server.monitoring.lane_stats import Reason
 from kvstore_server.security import tenants as tenants_file
 from kvstore_server.store import Store
@@ -65,9 +66,11 @@ class Grant:
 
 
 class Authenticator:
-    """Without a tenants file there is one tenant, with no name, and anyone is its admin."""
+    """Without a tenants file there is one tenant, with no name, and each client is its admin."""
 
-    def __init__(self, file: tenants_file.TenantsFile | None) -> None:
+    def __init__(self, file: tenants_file.TenantsFile | None, *, owner_only: bool) -> None:
+        """With `owner_only`, a client must run as the node's own user, or as root."""
+        self.owner_only = owner_only
         self.tenants: dict[str, Tenant] = {}
         self.needs_token = file is not None
         self._at_start = self._file = file
@@ -93,6 +96,14 @@ class Authenticator:
         """What signs a tenant's modes: the tokens that may set them."""
         tokens = self._file.admin_token if self._file else [""]
         return [acting_on(tenant, token).encode() for token in tokens]
+
+    def check_user(self, peer: Peer) -> None:
+        if self.owner_only and not peer.is_owner:
+            who = "a user that it cannot identify" if peer.user is None else f"user {peer.user}"
+            raise AccessError(
+                f"the node serves only its own user and root, not {who}. For others, start it "
+                "with --tenants and give them a token, or with --allow-unauthenticated"
+            )
 
     def enter(self, token: str) -> Grant:
         if not self.needs_token:

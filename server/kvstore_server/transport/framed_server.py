@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 import ssl
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore.wire.tls import TlsSocket
+from kvstore_server.host import peers
+from kvstore_server.host.lobby import Lobby
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.security.certificate import Certificate
 from kvstore_server.transport import limits
@@ -44,6 +45,7 @@ class FramedServer:
         self._listeners = Tasks()
         self._tasks = Tasks()
         self._ungreeted: dict[ClientSocket, float] = {}  # when each came, oldest first
+        self._lobby = Lobby[ClientSocket]()  # the same connections, by peer
         self._admitted: dict[ClientSocket, FramedService] = {}
 
     def serve(self, listener: socket.socket) -> None:
@@ -81,25 +83,29 @@ class FramedServer:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.1)
                 continue
+            try:
+                peer = peers.identify(sock)
+            except OSError:
+                sock.close()
+                continue
             if self._certificate and not local:
                 sock = TlsSocket.over(sock, self._certificate.for_tcp, None)
-            if len(self._ungreeted) >= limits.UNGREETED_CONNECTIONS:
-                self._close_ungreeted(
-                    next(iter(self._ungreeted)), "too many connections have sent no Hello"
-                )
             client = ClientSocket(
                 sock, self._threads, self._stats["shm" if local else "tcp"], self._clock
             )
             self._ungreeted[client] = self._clock()
-            self._tasks.start(self._run(client))
+            self._lobby.add(client, peer)
+            self._tasks.start(self._run(client, peer))
+            for other in self._lobby.trim(limits.ungreeted_connections()):
+                self._close_ungreeted(other, "too many connections have sent no Hello")
 
-    async def _run(self, client: ClientSocket) -> None:
+    async def _run(self, client: ClientSocket, peer: peers.Peer) -> None:
         try:
             with client.stats.connection():
                 method, hello = await _greeting(client)
-                self._ungreeted.pop(client, None)
+                self._leave_lobby(client)
                 with contextlib.closing(
-                    FramedService(client, self._admit(client, hello), self._clock)
+                    FramedService(client, self._admit(client, peer, hello), self._clock)
                 ) as connection:
                     self._admitted[client] = connection
                     await connection.serve(method, hello)
@@ -113,12 +119,13 @@ class FramedServer:
         except (EOFError, OSError) as error:
             log.debug("a client went: %r", error)
         finally:
-            self._ungreeted.pop(client, None)
+            self._leave_lobby(client)
             self._admitted.pop(client, None)
             client.close()
 
-    def _admit(self, client: ClientSocket, hello: pb.HelloRequest) -> Grant:
+    def _admit(self, client: ClientSocket, peer: peers.Peer, hello: pb.HelloRequest) -> Grant:
         authenticator = self._authenticator
+        authenticator.check_user(peer)
         grant = authenticator.enter(hello.token)
         if client.local and self._certificate and not hello.run_id:
             # This lane has no TLS to check a client's certificate. But only gRPC gives out the
@@ -126,15 +133,19 @@ class FramedServer:
             raise TurnedAwayError("tls", "the shm lane needs the run_id that gRPC gives")
         # An abstract socket has no file permissions, and this lane shows the whole arena.
         public = client.local and isinstance(client.sock.getsockname(), bytes)
-        if public and not authenticator.needs_token and _is_another_user(client.sock):
+        if public and not authenticator.needs_token and not peer.is_owner:
             message = "the shm lane is for the node's own user, unless --socket or --tenants is set"
             raise TurnedAwayError("token", message)
         if grant.tenant.connections >= (most := authenticator.share_of(limits.CONNECTIONS)):
             raise TurnedAwayError("limit", f"the limit of {most} connections has been reached")
         return grant
 
+    def _leave_lobby(self, client: ClientSocket) -> None:
+        self._ungreeted.pop(client, None)
+        self._lobby.discard(client)
+
     def _close_ungreeted(self, client: ClientSocket, why: str) -> None:
-        del self._ungreeted[client]
+        self._leave_lobby(client)
         _turn_away(client, TurnedAwayError("limit", why))
 
 
@@ -145,10 +156,6 @@ async def _greeting(client: ClientSocket) -> tuple[protocol.Method, pb.HelloRequ
     if length > limits.GREETING_BYTES:
         raise ProtocolError(f"a Hello of {length} bytes; the limit is {limits.GREETING_BYTES}")
     return method, framing.parse_message(pb.HelloRequest, await client.read(length))
-
-
-def _is_another_user(sock: socket.socket) -> bool:
-    return framing.peer_user(sock) not in (0, os.geteuid())
 
 
 def _turn_away(client: ClientSocket, error: ProtocolError | AccessError) -> None:

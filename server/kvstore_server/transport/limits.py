@@ -4,6 +4,7 @@ docs/protocol.md states these limits.
 """
 
 import logging
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,13 +15,28 @@ log = logging.getLogger(__name__)
 
 CONNECTIONS = 4096  # on the framed lanes, and again on gRPC; see `Authenticator.share_of`
 GRPC_CALLS = 4096
-UNGREETED_CONNECTIONS = 1024  # that have sent no Hello; past this, the oldest is closed
+UNGREETED_CONNECTIONS = 1024  # that have sent no Hello; and again, on the metrics port
 GREETING_BYTES = 4096
 GREETING_S = 5.0
 AWAITED_BYTES = 32 << 20  # of a tenant's messages that are announced, but have not yet arrived
 
 _STALL_S = 30.0
 _STALL_WHEN_STARVED_S = 0.75
+
+
+# Anyone can open these connections, so together they get at most 3/8 of the node's descriptors.
+
+
+def grpc_connections() -> int:
+    return min(CONNECTIONS, _descriptors() // 4)
+
+
+def ungreeted_connections() -> int:
+    return min(UNGREETED_CONNECTIONS, _descriptors() // 16)
+
+
+def _descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @dataclass(eq=False, slots=True)
