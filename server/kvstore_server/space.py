@@ -37,6 +37,40 @@ def ranges(starts: Positions, stops: Positions) -> Positions:
     return numbers
 
 
+def packed(start: int, lengths: Sizes) -> Offsets:
+    """The offsets of extents that follow each other from `start`, with each large one on a page."""
+    offsets = start + starts_of(lengths)
+    large = lengths >= LARGE_BYTES
+    padding = np.zeros(len(lengths), np.int64)
+    padding[large] = -np.diff(offsets[large], prepend=0) % PAGE
+    return offsets + padding.cumsum()
+
+
+def shortest_stretch(
+    size: int, length: int, movable: tuple[Offsets, Sizes], fixed: tuple[Offsets, Sizes]
+) -> tuple[int, int] | None:
+    """The start and end of a run with no fixed extent, and room for an aligned hole of `length`.
+
+    The hole is what is left once the run's movable extents are `packed` against its start.
+    """
+    starts, lengths = np.hstack((movable, fixed, [[size], [0]]))
+    order = starts.argsort(kind="stable")
+    starts, lengths, is_fixed = starts[order], lengths[order], order >= len(movable[0])
+    # Gap `n` lies before extent `n`. Packing may lose up to a page where large follows small.
+    gap_starts = np.append(0, (starts + lengths)[:-1])
+    small = lengths < LARGE_BYTES
+    gaps = (starts - gap_starts).clip(min=0) - PAGE * (~small & np.append(False, small[:-1]))
+    # A stretch runs from the gap `first` to the gap `last`.
+    reach = np.maximum.accumulate(gaps.cumsum() - starts % PAGE)
+    first, last = np.arange(len(gaps)), reach.searchsorted(starts_of(gaps) + length)
+    fixed_before = np.append(0, is_fixed.cumsum())
+    first = first[(last >= first) & (fixed_before[last] == fixed_before[first])]
+    if not len(first):
+        return None
+    best = first[(starts[last[first]] - gap_starts[first]).argmin()]
+    return gap_starts.item(best), starts.item(last[best])
+
+
 class Space:
     """The holes. Joining neighbours takes a sort, so it waits until a request would fail."""
 

@@ -1,5 +1,6 @@
 """Room in the arena, with no Store around it."""
 
+import asyncio
 import contextlib
 
 import numpy as np
@@ -9,7 +10,7 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena
-from kvstore_server.space import footprints
+from kvstore_server.space import LARGE_BYTES, PAGE, footprints
 from tests.blocks import KIB, MIB, chain
 
 
@@ -40,3 +41,93 @@ def test_the_small_blocks_of_a_put_leave_a_way_for_its_large_one(stored_size, si
     order = reservation.offsets.argsort()
     starts, ends = reservation.offsets[order], (reservation.offsets + reservation.lengths)[order]
     assert starts[0] >= 0 and (starts[1:] >= ends[:-1]).all() and ends[-1] <= arena.size
+
+
+class Churn:
+    """An arena whose blocks are each filled with a byte of their own, under random holds."""
+
+    def __init__(self, arena, rng):
+        self.arena, self.rng, self.bytes = arena, rng, np.asarray(arena.memory)
+        self.index = index = Index(4096)
+        self.states = BlockStates(index, policy := Lru(index), arena.space, [])
+        self.allocator = Allocator(arena, self.states, policy)
+        self.movable, self.fixed = [], []  # holds; the fixed ones with their offsets
+
+    def put(self, sizes):
+        if reservation := self.allocator.try_reserve(sizes):
+            with reservation:
+                slots = self.states.add(chain(len(sizes), self.rng.random()), sizes, 0, 0, 0)
+                self.index.rank[slots] = self.rng.random(len(slots))
+                for slot, offset, size in zip(slots, reservation.offsets, sizes, strict=True):
+                    self.bytes[offset : offset + size] = slot % 251
+                reservation.assign(np.arange(len(slots)), slots)
+        return bool(reservation)
+
+    def hold_anew(self, share, fixed_blocks):
+        for hold in self.movable + [hold for hold, _ in self.fixed]:
+            hold.release()
+        alive = self.index.where(self.index.alive)
+        self.movable = [self.states.hold(alive[self.rng.random(len(alive)) < share], fixed=False)]
+        fixed = self.rng.permutation(alive)[:fixed_blocks]
+        self.fixed = [(self.states.hold(fixed), self.index.ram[fixed])]
+
+    def room(self):
+        """The most unheld bytes between two fixed blocks, less what padding may take."""
+        ((fixed, _),), (movable,) = self.fixed, self.movable
+        starts, lengths = self.states.ram_extents(fixed.slots)
+        offsets, held = self.states.ram_extents(movable.slots)
+        runs = zip(
+            [0, *np.sort(starts + lengths)], [*np.sort(starts), self.arena.size], strict=True
+        )
+        rooms = []
+        for start, end in runs:
+            inside = held[(offsets >= start) & (offsets < end)]
+            mixed = min((inside < LARGE_BYTES).sum(), (inside >= LARGE_BYTES).sum())
+            rooms.append(end - start - inside.sum() - PAGE * (mixed + 3 * bool(len(starts))))
+        return max(rooms) // PAGE * PAGE
+
+    def check(self):
+        index, slots = self.index, self.index.where(self.index.alive)
+        assert all(index.alive(hold.slots).all() for hold in self.movable)
+        assert all(np.array_equal(index.ram[hold.slots], was) for hold, was in self.fixed)
+        offsets, lengths = self.states.ram_extents(slots)
+        assert not (offsets[lengths >= LARGE_BYTES] % PAGE).any()
+        starts, ends = np.sort(np.hstack(((offsets, offsets + lengths), self.arena.space.holes())))
+        assert [0, *ends] == [*starts, self.arena.size]  # blocks and holes tile the arena
+        assert self.arena.space.used == lengths.sum()
+        for slot, offset in zip(slots, offsets, strict=True):
+            assert (self.bytes[offset : offset + index.size[slot]] == slot % 251).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_put_that_fits_the_unheld_room_is_placed_and_moves_no_fixed_block(seed):
+    rng = np.random.default_rng(seed)
+    with contextlib.closing(Arena(2 * MIB)) as arena:
+        churn = Churn(arena, rng)
+        for _ in range(40):
+            churn.hold_anew(0, 0)
+            least, most = np.sort(rng.choice([2 * KIB, 9 * KIB, 40 * KIB, 200 * KIB], 2))
+            for _ in range(4):
+                assert churn.put(rng.integers(least, most + 1, 500 * KIB // most))
+            churn.hold_anew(rng.choice([0.05, 0.5, 0.9]), rng.choice([0, 0, 1, 5]))
+            if (pages := churn.room() // PAGE) > 0:
+                pages = rng.choice([pages, rng.integers(pages) + 1])
+                cuts = np.unique([0, pages, *rng.integers(pages, size=rng.choice([0, 2, 9]))])
+                assert churn.put(np.diff(cuts) * PAGE)
+            churn.put(np.array([rng.integers(1, arena.size)]))  # it may not fit, but does no harm
+            churn.check()
+
+
+def test_a_waiter_that_cannot_be_served_holds_up_no_other():
+    async def wait_in_line(allocator):
+        states = allocator._states
+        everything = states.hold(slots := states.index.where(states.index.alive))
+        states.hold(slots[:1])
+        hopeless = asyncio.create_task(allocator.reserve(np.array([MIB]), 600))
+        small = asyncio.create_task(allocator.reserve(np.array([KIB]), 20))
+        await asyncio.sleep(0)
+        everything.release()
+        assert await small and not hopeless.done()
+
+    with contextlib.closing(Arena(MIB)) as arena:
+        asyncio.run(wait_in_line(fill(arena, 64 * KIB)))

@@ -151,3 +151,22 @@ with client.view(chain(4)):
     client.delete(chain(4)[:1])
     eventually(lambda: figures(client)["pinned_bytes"] + figures(client)["lent_bytes"] == 0)
     assert figures(client)["ram_used_bytes"] == 3 * MIB
+
+
+@pytest.mark.parametrize("keep", ["pin", "view"])
+def test_a_few_scattered_blocks_keep_no_large_one_out(start_node, connect, drives, keep):
+    node = start_node("--ram", "32MiB", "--headroom=1", *drives(1, "128MiB"))
+    client, cold, large = connect(node, lane="shm"), chain(1, "cold"), contents(1, 4 * MIB)
+    assert client.put(cold, large).all() and client.flush()
+    keys, blocks = chain(512), contents(512, 64 * KIB, 1)
+    assert client.put(keys, blocks, timeout=20).all() and client.flush()
+    keys, blocks = keys[::16], blocks[::16]  # one in each MiB
+    with client.view(keys if keep == "view" else keys[:0], timeout=20) as views:
+        if keep == "pin":
+            assert client.pin(keys, 600).all()
+        else:
+            assert figures(client)["lent_bytes"] >= blocks.nbytes // 2
+        assert holds(client, cold, large).all()
+        assert client.put(chain(1, "new"), large, timeout=5).all()
+        assert b"".join(views) == (blocks.tobytes() if keep == "view" else b"")
+    assert holds(client, keys, blocks).all()

@@ -1,1 +1,1 @@
-"""The life of a block: its states, and the holds and pins that keep it where it is."""
+"""The life of a block: its states, and the holds, pins and loans that keep it in RAM."""

@@ -1,4 +1,7 @@
-"""Pins: holds that a client asks for, which end at a set time or when the client goes."""
+"""Pins: holds that a client asks for, which end at a set time or when the client goes.
+
+A pin keeps a block in RAM, but not at one offset.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +21,13 @@ class Pins:
         self._states, self._index = states, states.index
         self._limit_bytes = limit_bytes
         self._by_client: dict[bytes, NDArray[np.void]] = {}  # records of _PIN
-        self._hold = states.hold(np.empty(0, np.intp))  # on every block that anyone pins
+        self._hold = states.hold(np.empty(0, np.intp), fixed=False)
         self._next_expiry = np.inf
+
+    @property
+    def slots(self) -> Slots:
+        """Every block that anyone pins."""
+        return self._hold.slots
 
     def pin(self, client: bytes, slots: Slots, until: float) -> Mask:
         """Pins the leading blocks that the limits allow. Returns which are pinned.
@@ -64,5 +72,5 @@ class Pins:
         pins = np.concatenate([np.empty(0, _PIN), *self._by_client.values()])
         self._next_expiry = pins["until"].min(initial=np.inf)
         self._hold.release()
-        self._hold = self._states.hold(np.unique(pins["slot"]))
+        self._hold = self._states.hold(np.unique(pins["slot"]), fixed=False)
         self.bytes = int(footprints(index.size[self._hold.slots]).sum())

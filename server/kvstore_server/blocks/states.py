@@ -31,10 +31,11 @@ another put of its key, queues it again. A restart finds blocks ON FLASH at once
 These rules tie the parts together:
 
 1. An ALIVE block is IN RAM, ON FLASH or both. A tier that gives up the last copy evicts the block.
-2. A *held* block keeps its slot and its place in RAM, because someone is using its bytes, perhaps
-   in another thread or process. It is never evicted. Gets, views, pins and loads each take a
-   `Hold`, and a block is held for as long as it is QUEUED.
-3. Removing never waits for a hold. The block misses at once, and its record on flash is erased, so
+2. A *held* block keeps its slot and stays in RAM. It is never evicted. Gets, views, pins and loads
+   each take a `Hold`, and a block is held for as long as it is QUEUED.
+3. A hold is *fixed* while another thread or process may be reading the bytes, and then the block
+   keeps its offset too. Any other block may be moved within RAM at any `await`.
+4. Removing never waits for a hold. The block misses at once, and its record on flash is erased, so
    that a restart cannot bring it back. Only its slot and its space wait for the last hold to end.
    A block that nobody holds goes straight from ALIVE to FREE.
 
@@ -86,6 +87,7 @@ class BlockStates:
         # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
         self.room_changed = Signal()
         self._policy, self._arena_space, self._drives = policy, arena_space, drives
+        self._fixed_holds: set[Hold] = set()
         index.ram[0] = index.flash[0] = _ABSENT  # a miss is in no tier
 
     # Which state each block is in. `Index.alive` and `Index.held` tell the rest.
@@ -109,6 +111,14 @@ class BlockStates:
     def skipped(self, slots: Rows) -> Mask:
         skipped: Mask = self.index.flash[slots] == _SKIPPED
         return skipped
+
+    def fixed(self) -> Slots:
+        """The blocks that may not be moved within RAM, some perhaps more than once."""
+        slots = np.concatenate([np.empty(0, np.intp), *(hold.slots for hold in self._fixed_holds)])
+        return slots[self.in_ram(slots)]
+
+    def ram_extents(self, slots: Slots) -> tuple[Offsets, Sizes]:
+        return self.index.ram[slots], footprints(self.index.size[slots])
 
     def by_drive(self, slots: Slots) -> Iterator[tuple[int, Positions]]:
         """The number of each drive that has any of these blocks, and which of them it has."""
@@ -146,9 +156,12 @@ class BlockStates:
             self._policy.evicted(slots)
             self.remove(slots)
 
-    def hold(self, slots: Slots) -> "Hold":
+    def hold(self, slots: Slots, *, fixed: bool = True) -> "Hold":
         self._count_hold(slots)
-        return Hold(self, slots)
+        hold = Hold(self, slots)
+        if fixed:
+            hold.fix()
+        return hold
 
     # The copy in RAM.
 
@@ -158,7 +171,7 @@ class BlockStates:
 
     def leave_ram(self, slots: Slots) -> None:
         """Frees the extents of blocks that are IN RAM and not held."""
-        self._arena_space.give(self.index.ram[slots], footprints(self.index.size[slots]))
+        self._arena_space.give(*self.ram_extents(slots))
         self.index.ram[slots] = _ABSENT
         self.room_changed.notify()
 
@@ -230,7 +243,7 @@ class BlockStates:
 
 
 class Hold:
-    """Keeps blocks where they are until it is released, which must happen exactly once."""
+    """Keeps blocks from being evicted until it is released, which must happen exactly once."""
 
     __slots__ = ("_states", "slots")
 
@@ -239,9 +252,15 @@ class Hold:
         self.slots = slots
         self._states: BlockStates | None = states
 
+    def fix(self) -> None:
+        """From now on the blocks also keep their offsets in RAM."""
+        assert self._states, "this hold has been released already"
+        self._states._fixed_holds.add(self)
+
     def release(self) -> None:
         states, self._states = self._states, None
         assert states, "this hold has been released already"
+        states._fixed_holds.discard(self)
         states._end_hold(self.slots)
 
     def __enter__(self) -> Self:

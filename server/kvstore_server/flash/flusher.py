@@ -191,8 +191,9 @@ class Flusher:
     async def _write(
         self, drive: Drive, slots: Slots, offsets: Offsets, numbers: RecordNumbers, position: int
     ) -> None:
-        index = self._index
-        seals = await drive.write(self._arena.memory, index.ram[slots], offsets, index.size[slots])
+        index, memory = self._index, self._arena.memory
+        with self._states.hold(slots):  # a block that is only queued may be moved within RAM
+            seals = await drive.write(memory, index.ram[slots], offsets, index.size[slots])
         if seals is not None:
             self._stripe.written(drive, slots, offsets, seals, numbers)
         else:

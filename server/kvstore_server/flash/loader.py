@@ -155,7 +155,7 @@ class Loader:
         deadline: float,
         reservation: Reservation | None = None,
     ) -> asyncio.Task[None]:
-        size, hold = total(self._index.size[slots]), self._states.hold(slots)
+        size, hold = total(self._index.size[slots]), self._states.hold(slots, fixed=False)
         load = _Load(size, client, due, deadline, drive, hold, reservation)
         load.task = self._tasks.start(self._run(load))
         self._loads.update(dict.fromkeys(slots.tolist(), load))

@@ -161,8 +161,9 @@ class Reclaimer:
         # Held blocks first, as they cannot be evicted instead. Then the highest ranks.
         slots = slots[np.lexsort((-index.rank[slots], ~index.held(slots)))]
         affordable = min(self._allowance_bytes, self._max_move_bytes)
-        with self._states.hold(slots[index.size[slots].cumsum() <= affordable]) as best:
-            await self._move(drive, best.slots, start, end)
+        best = slots[index.size[slots].cumsum() <= affordable]
+        with self._states.hold(best, fixed=False):
+            await self._move(drive, best, start, end)
         left = self._stripe.overlapping(drive, start, end, among=slots)
         self._states.evict(left[~index.held(left)])
         await drive.commit()
@@ -175,7 +176,8 @@ class Reclaimer:
             await asyncio.wait(loads, timeout=_LOAD_TIMEOUT_S)
         for moving, offsets in self._allocate_outside(drive, slots[in_ram(slots)], start, end):
             self._allowance_bytes -= total(sizes := index.size[moving])
-            seals = await drive.write(self._arena.memory, index.ram[moving], offsets, sizes)
+            with self._states.hold(moving):
+                seals = await drive.write(self._arena.memory, index.ram[moving], offsets, sizes)
             if seals is not None:
                 self._stripe.moved(drive, moving, offsets, seals)
 

@@ -54,7 +54,7 @@ class Index:
         self.born = np.zeros(slots, np.uint32)  # when it was first stored, in seconds since 1970
         self.rank = np.zeros(slots, np.float64)  # the lowest is evicted first
         self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks for a place in RAM
-        self.holds = np.zeros(slots, np.uint16)  # how many keep it where it is
+        self.holds = np.zeros(slots, np.uint16)  # how many keep it from eviction
         self.ram = np.zeros(slots, np.int64)  # its offset in the arena, if it is there
         self.flash = np.zeros(slots, np.int64)  # its location on a drive, if it has one
         self.record = np.zeros(slots, np.int32)  # its number in that drive's index file
@@ -135,7 +135,7 @@ class Index:
         return alive
 
     def held(self, slots: Rows) -> Mask:
-        """Whether something keeps each block where it is, so that it may not be evicted."""
+        """Whether something keeps each block from being evicted."""
         return self.holds[slots].astype(bool)
 
     def ram_rank(self, slots: Rows) -> Ranks:

@@ -6,7 +6,11 @@ The gentlest cure that works is used:
 2. Evict the lowest ranks until enough bytes are free.
 3. If the holes are too small, evict up to a sixteenth of the arena more, so that they join up.
 4. Move blocks out of one window, to make one large hole.
-5. If holds are in the way of all that, wait for some to end.
+5. If held blocks, such as pinned ones, have nowhere to go, slide them together.
+6. If holds are in the way of all that, wait for some to end.
+
+Only fixed holds and other reservations keep their offsets. So a batch is placed whenever one run
+between those has enough bytes that nobody holds, give or take the padding to pages.
 """
 
 import asyncio
@@ -17,16 +21,18 @@ from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Offsets, Positions, Sizes, batches, round_up, total
+from kvstore.arrays import Offsets, Positions, Sizes, batches, round_up, starts_of, total
 from kvstore.views import Cursor
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.index import Slots
 from kvstore_server.ram.arena import Arena
-from kvstore_server.space import LARGE_BYTES, PAGE, footprints
+from kvstore_server.space import LARGE_BYTES, PAGE, footprints, packed, shortest_stretch
 
 _UNPLACED = -1  # in place of an offset
+
+_TURN_S = 0.05  # how long one waiter tries for room before the next one may
 
 _WIPE_CHUNKS = 128  # that a wipe keeps from puts at a time, which is 1/32 of the arena
 _WIPE_STEP_BYTES = 8 << 20  # zeroed between two turns of the loop
@@ -73,12 +79,19 @@ class Allocator:
         # happens during a wipe, or if it was open when one ended.
         self._wiping = False
         self._missed_by_wipe: set[Reservation] = set()
-        self._waiters = asyncio.Lock()  # those who wait for room queue on this
+        self._turn = asyncio.Lock()  # those who wait for room queue on this
+        self._wanted: dict[object, Sizes] = {}  # by each of them
 
     @property
     def starved(self) -> bool:
         """Whether someone is waiting for room, which holds are keeping from them."""
-        return self._waiters.locked()
+        return bool(self._wanted)
+
+    def wanted(self) -> list[Sizes]:
+        """The lengths that each waiter needs, without repeats."""
+        return [
+            footprints(sizes) for sizes in {s.tobytes(): s for s in self._wanted.values()}.values()
+        ]
 
     def try_reserve(self, sizes: Sizes) -> Reservation | None:
         """Room for all of these blocks, or None if that would mean waiting."""
@@ -94,6 +107,7 @@ class Allocator:
         if not (
             self._fit(reservation, np.arange(len(lengths)))
             or self._fit(reservation, (-lengths).argsort(kind="stable"))
+            or self._fit_as_one(reservation)
         ):
             self._reservations.remove(reservation)
             return None
@@ -111,11 +125,14 @@ class Allocator:
         Nothing that the flusher waits for may call it.
         """
         if not (reservation := self.try_reserve(sizes)):
-            # Only the first waiter tries again, or each hold that ends would set them all to work.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s), self._waiters:
-                    room_changed = self._states.room_changed
-                    reservation = await room_changed.until(lambda: self.try_reserve(sizes))
+            self._wanted[waiter := object()] = sizes
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(timeout_s):
+                        while not reservation:
+                            reservation = await self._take_turn(sizes)
+            finally:
+                del self._wanted[waiter]
         return reservation
 
     async def wipe_free_space(self) -> None:
@@ -141,6 +158,17 @@ class Allocator:
         missed = set(self._missed_by_wipe)
         await self._states.room_changed.until(lambda: missed.isdisjoint(self._reservations))
 
+    async def _take_turn(self, sizes: Sizes) -> Reservation | None:
+        """One waiter tries at a time, or each hold that ends would set them all to work.
+
+        Its turn is short, since there may be room for the next one and never any for this one.
+        """
+        async with self._turn:
+            reservation: Reservation | None = await self._states.room_changed.until(
+                lambda: self.try_reserve(sizes), timeout_s=_TURN_S
+            )
+        return reservation
+
     def _assign(self, slots: Slots, offsets: Offsets) -> None:
         self._states.enter_ram(slots, offsets)
         self._victims.entered(slots)
@@ -165,6 +193,19 @@ class Allocator:
                     return False
         return True
 
+    def _fit_as_one(self, reservation: Reservation) -> bool:
+        """Back to back, since where room is tight the first extents may break up what is left."""
+        lengths = reservation.lengths
+        if len(lengths) == 1:
+            return False
+        whole = np.array([total(lengths)])
+        while not len(start := self._space.take(whole, PAGE)):
+            if not self._defragment(whole.item(), whole.item()):
+                return False
+        order = (-lengths).argsort(kind="stable")  # large ones first, so each starts on a page
+        reservation.offsets[order] = start + starts_of(lengths[order])
+        return True
+
     def _place(self, offsets: Offsets, lengths: Sizes, which: Positions) -> Positions:
         """Fills in the offsets of extents that are all large or all small. Returns those left."""
         wanted = lengths.take(which)
@@ -179,12 +220,17 @@ class Allocator:
         if space.free < missing + slack and self._evict(min(missing, slack)):
             return True
         # Finding a window takes a scan of the index, so try first for one with room to spare.
-        for length in max(largest, min(missing + space.size // 256, slack)), largest:
-            if window := self._emptiest_window(round_up(length, PAGE)):
-                if len(stuck := self._move_out(*window)) and not self._evict(slack // 4):
-                    self._drop(stuck)
-                return True
-        return False
+        roomy, stuck = max(largest, min(missing + space.size // 256, slack)), None
+        for length in round_up(roomy, PAGE), round_up(largest, PAGE):
+            if window := self._emptiest_window(length):
+                stuck = self._move_out(*window)
+                if self._index.held(stuck).any():
+                    if not (stretch := self._stretch_with_room(length)):
+                        continue
+                    self._slide(stuck := self._move_out(*stretch), stretch[0])
+                return bool(self._index.held(stuck).all()) or self._evict(slack // 4)
+        # More room elsewhere may yet let the held blocks out of their window.
+        return stuck is not None and self._evict(slack)
 
     def _evict(self, count_bytes: int) -> bool:
         """Frees this many bytes of the lowest ranks, if it can. False if every block is held."""
@@ -201,16 +247,23 @@ class Allocator:
         self._states.leave_ram(slots[on_flash])
         self._states.evict(slots[~on_flash])
 
-    def _extents(self, slots: Slots) -> tuple[Offsets, Sizes]:
-        return self._index.ram[slots], footprints(self._index.size[slots])
+    def _fixed_extents(self) -> tuple[Offsets, Sizes]:
+        fixed = self._states.ram_extents(self._states.fixed())
+        offsets, lengths = np.hstack([fixed, *map(_placed, self._reservations)])
+        return offsets, lengths
 
     def _emptiest_window(self, length: int) -> tuple[int, int] | None:
         """The start and end of the window with the fewest bytes to move, and none that may not."""
-        index = self._index
-        held = index.where(lambda rows: index.held(rows) & self._states.in_ram(rows))
-        offsets, lengths = np.hstack([self._extents(held), *map(_placed, self._reservations)])
+        offsets, lengths = self._fixed_extents()
         start = self._space.emptiest_window(length, offsets, offsets + lengths)
         return None if start is None else (start, start + length)
+
+    def _stretch_with_room(self, length: int) -> tuple[int, int] | None:
+        """The shortest that has this much room once its held blocks are slid to its start."""
+        index, states = self._index, self._states
+        held = index.where(lambda rows: index.held(rows) & states.in_ram(rows))
+        movable = states.ram_extents(np.setdiff1d(held, states.fixed()))
+        return shortest_stretch(self._space.size, length, movable, self._fixed_extents())
 
     def _move_out(self, start: int, end: int) -> Slots:
         """Moves a window's blocks to holes elsewhere. Returns those for which there is none."""
@@ -219,19 +272,34 @@ class Allocator:
             lambda rows: states.in_ram(rows) & (ram[rows] < end) & (ram[rows] + size[rows] > start)
         )
         slots = slots[size[slots].argsort(kind="stable")]
-        old, lengths = self._extents(slots)
+        old, lengths = self._states.ram_extents(slots)
         holes_inside = self._space.take_window(start, end)  # or the blocks could move into them
         new = np.full(len(slots), _UNPLACED)
         for which in _large_then_small(lengths, np.arange(len(slots))):
             self._place(new, lengths, which)
         moved = new != _UNPLACED
-        source = Cursor(self.arena.views(old[moved], lengths[moved]))
-        source.read_into(self.arena.views(new[moved], lengths[moved]))
-        states.enter_ram(slots[moved], new[moved])
+        self._move(slots[moved], new[moved])
         self._space.give(old[moved], lengths[moved])
         self._space.give(*holes_inside)
         stuck: Slots = slots[~moved]
         return stuck
+
+    def _slide(self, slots: Slots, start: int) -> None:
+        """Packs all the blocks of a stretch against its start."""
+        if len(slots):
+            slots = slots[self._index.ram[slots].argsort()]
+            old, lengths = self._states.ram_extents(slots)
+            self._space.take_window(start, end := old.item(-1) + lengths.item(-1))
+            self._move(slots, new := packed(start, lengths))
+            gaps = np.append(start, new + lengths)
+            widths = np.append(new, end) - gaps
+            self._space.give(gaps[widths > 0], widths[widths > 0])
+
+    def _move(self, slots: Slots, offsets: Offsets) -> None:
+        """Copies in the order given. A block's new extent may overlap its old one."""
+        old, lengths = self._states.ram_extents(slots)
+        Cursor(self.arena.views(old, lengths)).read_into(self.arena.views(offsets, lengths))
+        self._states.enter_ram(slots, offsets)
 
 
 def _large_then_small(lengths: Sizes, order: Positions) -> list[Positions]:

@@ -1,6 +1,7 @@
 """The Store: one tenant's blocks, and the rules of every call on them."""
 
-from kvstore_server.store.read import Get, GetPart, Loan
+from kvstore_server.blocks.loans import Loan
+from kvstore_server.store.read import Get, GetPart
 from kvstore_server.store.store import Store
 from kvstore_server.store.write import Put, PutResult, Receiver
 

@@ -2,13 +2,14 @@
 
     look up -> cut what would be late -> hold, and load from flash -> hand out a part -> release it
 
-A part's blocks stay held, and so stay where they are, until the lane asks for the next part.
+A part's blocks are fixed, and so stay where they are, until the lane asks for the next part.
 """
 
 import asyncio
 import logging
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from kvstore.checksums import checksum_one
 from kvstore.protocol import SMALL_BYTES
 from kvstore.views import Views
 from kvstore_server.admission.control import Admission, Caller
+from kvstore_server.blocks.loans import Loan, Loans
 from kvstore_server.blocks.states import BlockStates, Hold
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.visibility import Visibility
@@ -56,19 +58,6 @@ class _HeldBlocks:
     from_flash: bool
 
 
-@dataclass(slots=True)
-class Loan:
-    """Keeps a part where it is after its get, for a client that views it in the arena."""
-
-    _handler: "GetHandler"
-    _hold: Hold
-    _bytes: int
-
-    def release(self) -> None:
-        self._handler.lent_bytes -= self._bytes
-        self._hold.release()
-
-
 @dataclass(eq=False)
 class GetHandler:
     """What all of a Store's gets share."""
@@ -81,7 +70,7 @@ class GetHandler:
     admission: Admission
     eraser: Eraser
     clock: Clock
-    lent_bytes: int = 0
+    loans: Loans
 
     def get_small(self, key: bytes, size: int, traffic: Traffic) -> tuple[bytes, int] | None:
         """One small block in RAM, read without arrays, whose overhead would be most of the time.
@@ -109,13 +98,6 @@ class GetHandler:
         traffic.read_bytes += stored_size
         return block, checksum
 
-    def lend(self, part: GetPart) -> Loan | None:
-        """None if loans would then take more than a quarter of the arena."""
-        if self.lent_bytes + part.bytes > self.arena.size // 4:
-            return None
-        self.lent_bytes += part.bytes
-        return Loan(self, self.states.hold(part.slots), part.bytes)
-
 
 class Get:
     """Call `next_part` until a part is the last, inside a `with` that ends the holds.
@@ -138,7 +120,7 @@ class Get:
     ) -> None:
         self._handler, self._states, self._index = handler, handler.states, handler.states.index
         self._digests, self._client, self._deadline = digests, caller.id, deadline
-        self._traffic, self._verify = traffic, verify
+        self._traffic, self._borrow, self._verify = traffic, borrow, verify
         self._window_bytes = min(
             handler.arena.size // 2, 512 << 20, handler.admission.quota.step_bytes
         )
@@ -150,6 +132,7 @@ class Get:
         self._loading: dict[asyncio.Task[None], list[_HeldBlocks]] = {}
         self._ready: deque[_HeldBlocks] = deque()
         self._being_sent: _HeldBlocks | None = None
+        self._loans: list[Loan] = []
 
         slots = handler.visibility.find(digests)
         self._sizes = self._index.size.take(slots)  # 0 for a miss
@@ -172,6 +155,8 @@ class Get:
     def __exit__(self, *_: object) -> None:
         self._release_sent()
         self._give_up()
+        for loan in self._loans:
+            loan.in_view = True
         self._traffic.misses += self._unserved
         self._handler.admission.stop_sending(self._sending_bytes)
 
@@ -182,12 +167,15 @@ class Get:
         while self._loading and not self._ready:
             await self._collect_loads()
             self._fill_window()
+        if self._borrow and self._ready:
+            self._split_off_unlendable()
         quota = self._handler.admission.quota
         if self._ready and not await quota.take(self._ready[0].bytes, self._deadline):
             self._give_up()
         if not self._ready:
             return self._part(_NONE, _NONE, 0)
         blocks = self._being_sent = self._ready.popleft()
+        blocks.hold.fix()
         part = self._part(blocks.positions, blocks.hold.slots, blocks.bytes)
         if self._verify:
             part = await self._without_damaged(part)
@@ -202,6 +190,32 @@ class Get:
     def views(self, part: GetPart) -> Views:
         """A part's bytes, in the arena."""
         return self._handler.arena.views(part.offsets, part.sizes)
+
+    def lend(self, part: GetPart) -> Loan | None:
+        """Keeps the part that has just been handed out, if the limits on loans allow."""
+        if loan := self._handler.loans.lend(part.slots, part.offsets, part.sizes):
+            self._loans.append(loan)
+        return loan
+
+    def ram_extents(self) -> tuple[Offsets, Sizes]:
+        """The RAM that it holds."""
+        held = chain(self._ready, *self._loading.values(), filter(None, [self._being_sent]))
+        holds = [blocks.hold for blocks in held] + [loan.hold for loan in self._loans]
+        slots = np.concatenate([_NONE, *(hold.slots for hold in holds)])
+        return self._states.ram_extents(slots[self._states.in_ram(slots)])
+
+    def _split_off_unlendable(self) -> None:
+        """A part is lent whole or not at all, so blocks that cannot be lent go in their own."""
+        slots = (blocks := self._ready[0]).hold.slots
+        sizes = self._sizes.take(blocks.positions)
+        lendable = self._handler.loans.lendable(self._index.ram.take(slots), sizes)
+        if 0 < np.count_nonzero(lendable) < len(slots):
+            self._ready.popleft()
+            self._ready.extendleft(
+                self._hold(blocks.positions[which], slots[which], from_flash=blocks.from_flash)
+                for which in (~lendable, lendable)
+            )
+            self._release(blocks)
 
     def _part(self, positions: Positions, slots: Slots, count_bytes: int) -> GetPart:
         offsets, checksums = self._index.ram.take(slots), self._index.checksum.take(slots)
@@ -276,7 +290,9 @@ class Get:
     def _hold(self, positions: Positions, slots: Slots, *, from_flash: bool) -> _HeldBlocks:
         count_bytes = total(self._sizes.take(positions))
         self._held_bytes += count_bytes
-        return _HeldBlocks(positions, self._states.hold(slots), count_bytes, from_flash)
+        return _HeldBlocks(
+            positions, self._states.hold(slots, fixed=False), count_bytes, from_flash
+        )
 
     def _release(self, blocks: _HeldBlocks) -> None:
         self._held_bytes -= blocks.bytes

@@ -18,6 +18,7 @@ from kvstore.names import OTHER, Names, is_name
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_COPIED_NAMES, MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
+from kvstore_server.blocks.loans import Loans
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.cluster.participant import Participant, StoreIdentity
@@ -32,7 +33,7 @@ from kvstore_server.flash import Flash
 from kvstore_server.index import Slots, Tags
 from kvstore_server.ram import Allocator
 from kvstore_server.store.counters import Counters, Traffic
-from kvstore_server.store.read import Get, GetHandler, GetPart, Loan
+from kvstore_server.store.read import Get, GetHandler
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
 
@@ -89,6 +90,7 @@ class Store:
         # Pins may take half of the arena and loans a quarter, which leaves a quarter for all else.
         pin_bytes = arena.size // 2 if pin_bytes is None else min(pin_bytes, arena.size // 2)
         self._pins = pins = Pins(states, pin_bytes)
+        self._loans = loans = Loans(states, arena.size)
         self._names, self._modes = Names(), Modes(wall_clock)
         self._state_file = open_state_file(flash.drives, self._modes, self._names)
         visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
@@ -96,7 +98,7 @@ class Store:
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
         self._cluster = Participant(identity, visibility, self._modes, self._eraser, flash, clock)
         self._gets = GetHandler(
-            states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock
+            states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock, loans
         )
         self._puts = PutHandler(
             states,
@@ -239,10 +241,6 @@ class Store:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
         return self._gets.get_small(key, size, self._counters.of(model))
 
-    def lend(self, part: GetPart) -> Loan | None:
-        """Keeps the part that a get has just handed out, unless too much is lent already."""
-        return self._gets.lend(part)
-
     def prefetch(self, digests: Digests) -> Mask:
         slots = self._visibility.find(digests)
         self._policy.prefetched(found := slots[slots != 0])
@@ -382,7 +380,7 @@ class Store:
             flash_used_bytes=sum(drive.used_bytes for drive in drives),
             unwritten_bytes=self._states.queued_bytes,
             pinned_bytes=self._pins.bytes,
-            lent_bytes=self._gets.lent_bytes,
+            lent_bytes=self._loans.bytes,
             drives=drives,
             admission=self._admission.stats(),
             orphaned_share=orphaned_share(index),

@@ -159,7 +159,7 @@ class FramedService:
         if self._ring_fd is not None and part.bytes > (0 if borrow else framing.INLINE_BYTES):
             # The client has the arena mapped, and reads the blocks there.
             reply.offsets, reply.acknowledge = part.offsets.tobytes(), True
-            if borrow and (loan := self._store.lend(part)):
+            if borrow and (loan := get.lend(part)):
                 reply.lent = True
                 self._loans.append(loan)
             await client.write([_get_frame(reply)])
