@@ -43,7 +43,8 @@ def packed(start: int, lengths: Sizes) -> Offsets:
     large = lengths >= LARGE_BYTES
     padding = np.zeros(len(lengths), np.int64)
     padding[large] = -np.diff(offsets[large], prepend=0) % PAGE
-    return offsets + padding.cumsum()
+    offsets += padding.cumsum()
+    return offsets
 
 
 def shortest_stretch(

@@ -277,7 +277,10 @@ class Allocator:
         new = np.full(len(slots), _UNPLACED)
         for which in _large_then_small(lengths, np.arange(len(slots))):
             self._place(new, lengths, which)
-        moved = new != _UNPLACED
+        moved, held = new != _UNPLACED, self._index.held(slots)
+        if (held & ~moved).any():  # or the others would take up room elsewhere for nothing
+            self._space.give(new[held & moved], lengths[held & moved])
+            moved &= ~held
         self._move(slots[moved], new[moved])
         self._space.give(old[moved], lengths[moved])
         self._space.give(*holes_inside)
