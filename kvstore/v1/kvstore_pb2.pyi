@@ -210,7 +210,7 @@ class GetRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ..., verifies: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetReply(_message.Message):
-    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "cut", "data")
+    __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "cut", "report_progress", "data")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class GetReply(_message.Message):
     LENT_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGE_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
+    REPORT_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     sizes: bytes
@@ -230,8 +231,9 @@ class GetReply(_message.Message):
     lent: bool
     acknowledge: bool
     cut: int
+    report_progress: bool
     data: bytes
-    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., cut: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, positions: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., last: bool = ..., wrong_sizes: _Optional[int] = ..., offsets: _Optional[bytes] = ..., lent: bool = ..., acknowledge: bool = ..., cut: _Optional[int] = ..., report_progress: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class GetSmallRequest(_message.Message):
     __slots__ = ("key", "size", "model")
@@ -534,12 +536,14 @@ class SetModeReply(_message.Message):
     def __init__(self, saved: bool = ..., in_use: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "denied")
+    __slots__ = ("reason", "denied", "final")
     REASON_FIELD_NUMBER: _ClassVar[int]
     DENIED_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
     reason: str
     denied: bool
-    def __init__(self, reason: _Optional[str] = ..., denied: bool = ...) -> None: ...
+    final: bool
+    def __init__(self, reason: _Optional[str] = ..., denied: bool = ..., final: bool = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ()

@@ -29,9 +29,10 @@ INLINE_BYTES = 32 << 10
 # A put's bytes pass through a ring of slots in the client's memory: small, so it stays in cache.
 RING_SLOTS = 2
 RING_SLOT_BYTES = 2 << 20
-# The one signal of the ring and of shared reads. Its meaning follows from whose turn it is: "this
+# The signal of the ring and of shared reads. Its meaning follows from whose turn it is: "this
 # slot is full", "this slot is free again", or "I have copied that part".
 DONE = b"."
+WORKING = b"+"  # "I am still copying that part", if its reply has `report_progress`
 
 
 def frame(code: int, message: Message) -> bytes:

@@ -156,7 +156,7 @@ class Node:
         self._health.set(NodeState.DRAINING if self._hello.draining else NodeState.SERVING)
         for tenant in self._authenticator.tenants.values():
             tenant.store.tick()
-            tenant.watchdog.check(self._clock(), starved=tenant.store.starved)
+            tenant.watchdog.check(self._clock(), tenant.store)
         if sweep:
             self._framed_server.close_overstayers()
             heap.trim()

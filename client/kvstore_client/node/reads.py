@@ -107,6 +107,7 @@ class _Reply:
     arena: memoryview | None
     lent: bool
     receive: Move
+    report_progress: Callable[[], None]
 
 
 class _Read:
@@ -197,7 +198,7 @@ class _Read:
             for number, (message, receive) in enumerate(connection.get(request, deadline, on_sent)):
                 if not number and (message.wrong_sizes or message.cut):
                     self._note_misses(message)
-                if reply := _parse(message, len(self._digests), connection.arena, receive):
+                if reply := _parse(message, len(self._digests), connection, receive):
                     take(reply)
             # A node that drops a slow reader reuses its blocks' memory, and then good blocks fail
             # their checksums. So see that the connection still stands before blaming them. On the
@@ -222,11 +223,16 @@ class _Read:
         return [slice(None)] if reply.arena is None else split_for_streams(reply.sizes)
 
     def _source(self, reply: _Reply, stream: slice) -> Move:
-        if reply.arena is None:
-            return reply.receive
-        return copy_from(
-            spans(reply.arena, reply.offsets[stream], reply.sizes[stream]), self._deadline
-        )
+        source = reply.receive
+        if reply.arena is not None:
+            extents = spans(reply.arena, reply.offsets[stream], reply.sizes[stream])
+            source = copy_from(extents, self._deadline)
+
+        def move(views: Views) -> None:
+            source(views)
+            reply.report_progress()
+
+        return move
 
     def _copy(self, reply: _Reply, found: list[Any]) -> None:
         if not 1 <= reply.sizes.min() <= reply.sizes.max() <= MAX_BLOCK_BYTES:
@@ -286,9 +292,7 @@ def _get_small(node: RemoteNode, keys: Keys, size: int, deadline: Deadline) -> b
     return block if right else _NEEDS_FULL_READ
 
 
-def _parse(
-    reply: pb.GetReply, asked: int, arena: memoryview | None, receive: Move
-) -> _Reply | None:
+def _parse(reply: pb.GetReply, asked: int, connection: Connection, receive: Move) -> _Reply | None:
     positions = unpack("positions", reply.positions, POSITION)
     if not (count := len(positions)):
         return None
@@ -301,9 +305,10 @@ def _parse(
         unpack("sizes", reply.sizes, SIZE, count),
         unpack("checksums", reply.checksums, CHECKSUM, count),
         unpack("offsets", offsets, OFFSET, count if offsets else 0),
-        arena if offsets else None,
+        connection.arena if offsets else None,
         reply.lent,
         receive,
+        connection.report_progress,
     )
 
 

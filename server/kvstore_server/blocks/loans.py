@@ -60,8 +60,9 @@ class Loans:
         self.bytes += count_bytes
         return loan
 
-    def in_view(self) -> list[Slots]:
-        return [loan.hold.slots for loan in self._loans if loan.in_view]
+    def in_view(self) -> Slots:
+        viewed = (loan.hold.slots for loan in self._loans if loan.in_view)
+        return np.concatenate([np.empty(0, np.intp), *viewed])
 
     def _end(self, loan: Loan) -> None:
         self._loans.remove(loan)

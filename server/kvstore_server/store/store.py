@@ -32,6 +32,7 @@ from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.flash import Flash
 from kvstore_server.index import Slots, Tags
 from kvstore_server.ram import Allocator
+from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.read import Get, GetHandler
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
@@ -340,6 +341,14 @@ class Store:
     def starved(self) -> bool:
         """Whether someone is waiting for RAM that is held."""
         return self._allocator.starved
+
+    def obstructors(self, stalled: Sequence[Held]) -> set[int]:
+        """Which of these stalled calls, given by the RAM that each holds, keep a waiter out."""
+        states, pinned, size = self._states, self._pins.slots, self._allocator.arena.size
+        views = states.ram_extents(self._loans.in_view())
+        pins = states.ram_extents(pinned[states.in_ram(pinned)])
+        found = (obstructors(size, w, views, pins, stalled) for w in self._allocator.wanted())
+        return set().union(*found)
 
     @property
     def short_of_headroom(self) -> bool:

@@ -18,6 +18,7 @@ from kvstore.arrays import (
     Digests,
     Lineage,
     Mask,
+    Offsets,
     Origins,
     Positions,
     Sizes,
@@ -61,6 +62,13 @@ class Put:
     origins: Origins | None = None  # set if the blocks are copies from another node
     born: Births | None = None  # not 0 for a block that another node holds, whose age it keeps
     verify: bool = False  # the node is to compute the checksums, and check any that are sent
+    reservation: Reservation | None = None  # set by the Store, before the blocks are received
+
+    def ram_extents(self) -> tuple[Offsets, Sizes]:
+        """The RAM that it holds while it receives its blocks."""
+        if self.reservation:
+            return self.reservation.offsets, self.reservation.lengths
+        return np.empty(0, np.int64), np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -203,6 +211,7 @@ class PutHandler:
         return not queued or queued + self._incoming_bytes + needed <= self._arena.size // 2
 
     async def _receive(self, put: Put, reservation: Reservation, receive: Receiver) -> Checksums:
+        put.reservation = reservation
         sent = await receive(self._arena.views(reservation.offsets, put.sizes))
         if not put.verify:
             return sent

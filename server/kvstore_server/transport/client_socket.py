@@ -22,6 +22,8 @@ from kvstore_server.waiting import Clock
 _READ_BYTES = 64 << 10
 _LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself
 _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees progress
+# `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
+_TCP_BYTE_COUNTS = slice(120, 136)
 
 
 class ClientSocket:
@@ -35,11 +37,12 @@ class ClientSocket:
         self.peer = "this host"
         with contextlib.suppress(OSError):  # it has gone already, as the first read will show
             self.peer = self.peer if self.local else sock.getpeername()[0]
-        self.timer = StallTimer(self.abort, stats, clock)
+        self.timer = StallTimer(self.abort, stats, clock, self._traffic)
         self._tls = sock if isinstance(sock, TlsSocket) else None
         self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._buffer = b""  # received, but not yet asked for
+        self._filled_bytes = 0
         self._readable: asyncio.Future[None] | None = None
         self._listening = False
         sock.setblocking(True)
@@ -84,6 +87,7 @@ class ClientSocket:
         if not data:
             raise EOFError
         self._buffer += data
+        self._filled_bytes += len(data)
 
     async def read_into(self, views: Views, count: int) -> None:
         views, self._buffer = copy_into(self._buffer, views)
@@ -118,6 +122,13 @@ class ClientSocket:
     def close(self) -> None:
         self._stop_listening()
         self.sock.close()
+
+    def _traffic(self) -> object:
+        """On TCP only the kernel sees a slow client move, while a thread waits in one long call."""
+        if self.local:
+            return self._filled_bytes
+        info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTE_COUNTS.stop)
+        return info[_TCP_BYTE_COUNTS]
 
     def _on_readable(self) -> None:
         if self._readable is None or self._readable.done():

@@ -51,6 +51,7 @@ class FramedService:
         client, ended = self._client, self._clock()
         while True:
             self._timer.stop()
+            self._timer.holder = None
             self.idle_since = None if self._loans else ended
             while not client.buffered:
                 await client.fill()
@@ -130,7 +131,9 @@ class FramedService:
             received = True
             return np.frombuffer(checksums, CHECKSUM)
 
+        self._timer.holder = put
         reply = await self._api.put(put, receive, self._caller)
+        self._timer.holder = None
         if not received and count <= framing.INLINE_BYTES:  # skip the payload
             self._timer.restart()
             await client.read(count + len(put.sizes) * CHECKSUM.itemsize)
@@ -142,6 +145,7 @@ class FramedService:
     async def _get(self, request: pb.GetRequest) -> None:
         lending = request.borrow and self._ring_fd is not None
         with self._api.get(request, self._caller) as get:
+            self._timer.holder = get
             while True:
                 part = await get.next_part()
                 reply = self._api.describe(get, part)
@@ -158,7 +162,8 @@ class FramedService:
         client = self._client
         if self._ring_fd is not None and part.bytes > (0 if borrow else framing.INLINE_BYTES):
             # The client has the arena mapped, and reads the blocks there.
-            reply.offsets, reply.acknowledge = part.offsets.tobytes(), True
+            reply.offsets = part.offsets.tobytes()
+            reply.acknowledge = reply.report_progress = True
             if borrow and (loan := get.lend(part)):
                 reply.lent = True
                 self._loans.append(loan)
@@ -170,14 +175,16 @@ class FramedService:
         ):
             # The kernel reads these pages only as it delivers them, so the blocks must stay held
             # until the client says that it has them.
-            reply.acknowledge = True
+            reply.acknowledge = reply.report_progress = True
             await client.write([_get_frame(reply)])
             await client.write_file(self._store.arena_fd, extents)
         else:
             await client.write([_get_frame(reply), *get.views(part)], part.bytes)
         if reply.acknowledge:
             self._timer.restart()
-            if await client.read(1) != framing.DONE:
+            while (answer := await client.read(1)) == framing.WORKING:
+                pass
+            if answer != framing.DONE:
                 raise ProtocolError("this part must be acknowledged")
 
     def _end_loans(self) -> None:

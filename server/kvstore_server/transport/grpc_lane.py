@@ -84,6 +84,7 @@ class GrpcService:
 
             first = framing.parse_message(pb.PutRequest, await read() or b"")
             put = self._api.parse_put(first, verify=True)  # any program may be writing
+            timer.holder = put
 
             async def receive(targets: Views) -> Checksums:
                 checksums = b""
@@ -113,6 +114,7 @@ class GrpcService:
             self._api.get(request, self._caller(context), verify=not request.verifies) as get,
             self._stall_timer() as timer,
         ):
+            timer.holder = get
             while True:
                 part = await get.next_part()
                 payload = pieces(get.views(part), chunks.CHUNK_BYTES)

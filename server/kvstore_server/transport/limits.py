@@ -7,8 +7,11 @@ import logging
 import resource
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.ram.obstruction import Held
+from kvstore_server.store import Store
 from kvstore_server.waiting import Clock
 
 log = logging.getLogger(__name__)
@@ -21,7 +24,14 @@ GREETING_S = 5.0
 AWAITED_BYTES = 32 << 20  # of a tenant's messages that are announced, but have not yet arrived
 
 _STALL_S = 30.0
-_STALL_WHEN_STARVED_S = 0.75
+_SILENCE_S = 0.75  # enough, for a client whose holds are in another call's way
+_LONGEST_TICK_S = 0.2
+
+
+class Holder(Protocol):
+    """A get or a put."""
+
+    def ram_extents(self) -> Held: ...
 
 
 # Anyone can open these connections, so together they get at most 3/8 of the node's descriptors.
@@ -46,14 +56,23 @@ class StallTimer:
     abort: Callable[[], object]  # ends the client's connection, or its gRPC call
     stats: LaneStats
     clock: Clock
+    traffic: Callable[[], object] = lambda: None  # changes with any byte that the client moves
+    holder: Holder | None = None
     since: float | None = None
+    silent_s: float = 0.0  # how long the watchdog has seen no sign of the client
+    _last_seen: object = None
 
     def restart(self) -> None:
-        """The next move is the client's, or it has just made progress."""
+        """The next move is the client's, or it has just moved a few megabytes."""
         self.since = self.clock()
 
     def stop(self) -> None:
         self.since = None
+
+    def observe(self, elapsed_s: float) -> None:
+        seen = self.since, self.traffic()
+        self.silent_s = self.silent_s + elapsed_s if seen == self._last_seen else 0.0
+        self._last_seen = seen
 
 
 class Watchdog:
@@ -61,13 +80,28 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.timers: set[StallTimer] = set()
+        self._checked_at = 0.0
 
-    def check(self, now: float, *, starved: bool) -> None:
-        """`starved` says that someone is waiting for RAM, so that a shorter stall is too long."""
-        limit_s = _STALL_WHEN_STARVED_S if starved else _STALL_S
+    def check(self, now: float, store: Store) -> None:
+        """Call it a few times a second."""
+        # While the node itself was paused, it could not have heard from anyone.
+        elapsed_s, self._checked_at = min(now - self._checked_at, _LONGEST_TICK_S), now
+        silent = {}
         for timer in list(self.timers):
-            if (since := timer.since) is not None and now - since > limit_s:
-                log.warning("dropping a client that stalled for %.1f s", now - since)
-                timer.stop()
-                timer.stats.turned_away["stalled"] += 1
-                timer.abort()
+            if (since := timer.since) is None:
+                continue
+            timer.observe(elapsed_s)
+            if now - since > _STALL_S:
+                _drop(timer, f"for {now - since:.1f} s")
+            elif timer.silent_s > _SILENCE_S and timer.holder and store.starved:
+                silent[timer] = timer.holder.ram_extents()
+        if suspects := list(silent):
+            for position in store.obstructors(list(silent.values())):
+                _drop(suspects[position], "while holding RAM that another call needs")
+
+
+def _drop(timer: StallTimer, how: str) -> None:
+    log.warning("dropping a client that stalled %s", how)
+    timer.stop()
+    timer.stats.turned_away["stalled"] += 1
+    timer.abort()

@@ -22,7 +22,7 @@ from kvstore_server.admission.control import LOCAL
 from kvstore_server.transport.grpc_lane import GrpcService
 from tests.blocks import MIB, chain, contents, eventually, figures, holds
 from tests.nodes import ForkedNode
-from tests.server.raw import lane_socket, rpc
+from tests.server.raw import lane_socket, next_frame, rpc
 
 HELLO = framing.frame(protocol.HELLO.code, pb.HelloRequest(protocol=protocol.VERSION))
 KEY = bytes(range(16))
@@ -174,6 +174,20 @@ def test_a_stalled_client_gives_way_when_its_room_is_needed(start_node, connect,
         eventually(lambda: figures(client)["read_bytes" if call == "get" else "ram_used_bytes"])
         assert client.put(other := chain(1, "other"), block := contents(1, 24 * MIB, 1)).all()
     assert holds(client, other, block).all()
+
+
+def test_only_a_stalled_client_that_is_in_the_way_is_dropped(start_node, connect):
+    node = start_node("--ram", "32MiB")
+    client = connect(node)
+    with lane_socket(node, "shm") as small, lane_socket(node, "shm") as large:
+        for sock, size in (small, MIB), (large, 24 * MIB):
+            assert client.put(keys := chain(1, size), contents(1, size)).all()
+            sock.sendall(HELLO + framing.frame(protocol.GET.code, pb.GetRequest(keys=bytes(keys))))
+            assert next_frame(sock).run_id and next_frame(sock).acknowledge
+        assert client.put(chain(1, "other"), contents(1, 24 * MIB), timeout=20).all()
+        assert large.recv(1) == b""
+        small.sendall(framing.DONE + framing.frame(protocol.CONTAINS.code, pb.KeysRequest()))
+        assert next_frame(small).mask == b""
 
 
 def test_a_client_cannot_write_to_the_arena(node):

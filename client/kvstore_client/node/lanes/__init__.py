@@ -30,6 +30,9 @@ class Connection(Protocol):
         `on_sent` is called once the request is on its way.
         """
 
+    def report_progress(self) -> None:
+        """Call often while working on a part, from any thread, so as not to pass for stalled."""
+
     def close(self) -> None: ...
 
 

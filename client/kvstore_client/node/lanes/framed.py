@@ -1,6 +1,7 @@
 """The `tcp` and `shm` lanes, on blocking sockets."""
 
 import contextlib
+import math
 import os
 import socket
 import struct
@@ -22,6 +23,7 @@ from kvstore_client.node.dialer import Endpoint
 _READ_BYTES = 32 << 10
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0
 _DISCARD_UNSENT = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
+_REPORT_S = 0.1  # between two reports of progress
 _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
@@ -95,6 +97,7 @@ class FramedConnection:
         self._buffer = b""
         self._unsent: Views | None = None  # the rest of a request that was sent ahead
         self._patience_s = 0.0
+        self._report_at = math.inf
         self._quick_replies = 0  # while this is above 0, replies are polled for
         self.arena: memoryview | None = None
         self._ring_fd = -1
@@ -147,11 +150,18 @@ class FramedConnection:
         on_sent()
         while True:
             reply = self.receive_frame(protocol.GET, deadline)
+            self._report_at = monotonic() + _REPORT_S if reply.report_progress else math.inf
             yield reply, lambda views: self._receive(views, deadline)
             if reply.acknowledge:
                 self.sock.send(framing.DONE, socket.MSG_NOSIGNAL)
             if reply.last:
                 return
+
+    def report_progress(self) -> None:
+        if (now := monotonic()) >= self._report_at:
+            self._report_at = now + _REPORT_S
+            with contextlib.suppress(OSError):  # the acknowledgement will fail too, if it matters
+                self.sock.send(framing.WORKING, _AT_ONCE)
 
     def close(self) -> None:
         self.sock.close()

@@ -134,6 +134,9 @@ class GrpcConnection:
                 data = Cursor([memoryview(reply.data)])
                 yield reply, move
 
+    def report_progress(self) -> None:
+        """The node sees each chunk go."""
+
     def close(self) -> None:
         """The channel belongs to the lane."""
 
