@@ -98,6 +98,11 @@ class Churn:
         for slot, offset in zip(slots, offsets, strict=True):
             assert (self.bytes[offset : offset + index.size[slot]] == slot % 251).all()
 
+    def check_wipe(self):
+        """A clear must reach whatever a moved block has left behind."""
+        asyncio.run(self.allocator.wipe_free_space())
+        assert not any(self.bytes[start:end].any() for start, end in self.arena.space.holes().T)
+
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_put_that_fits_the_unheld_room_is_placed_and_moves_no_fixed_block(seed):
@@ -116,6 +121,7 @@ def test_a_put_that_fits_the_unheld_room_is_placed_and_moves_no_fixed_block(seed
                 assert churn.put(np.diff(cuts) * PAGE)
             churn.put(np.array([rng.integers(1, arena.size)]))  # it may not fit, but does no harm
             churn.check()
+            churn.check_wipe()
 
 
 def test_a_waiter_that_cannot_be_served_holds_up_no_other():

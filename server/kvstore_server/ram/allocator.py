@@ -10,7 +10,8 @@ The gentlest cure that works is used:
 6. If holds are in the way of all that, wait for some to end.
 
 Only fixed holds and other reservations keep their offsets. So a batch is placed whenever one run
-between those has enough bytes that nobody holds, give or take the padding to pages.
+between those has enough bytes that nobody holds, give or take the padding to pages, and those
+bytes are not spread too thinly to gather.
 """
 
 import asyncio
@@ -31,6 +32,11 @@ from kvstore_server.ram.arena import Arena
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints, packed, shortest_stretch
 
 _UNPLACED = -1  # in place of an offset
+
+# A slide pauses the loop, so its stretch may be only this many times as long as the hole it makes.
+# That is plenty for pins, which take at most half of the arena. Other holds soon end.
+_MOST_SLIDE_RATIO = 8
+_SHORT_SLIDE_BYTES = 64 << 20  # a stretch up to this long is always allowed
 
 _TURN_S = 0.05  # how long one waiter tries for room before the next one may
 
@@ -263,7 +269,9 @@ class Allocator:
         index, states = self._index, self._states
         held = index.where(lambda rows: index.held(rows) & states.in_ram(rows))
         movable = states.ram_extents(np.setdiff1d(held, states.fixed()))
-        return shortest_stretch(self._space.size, length, movable, self._fixed_extents())
+        stretch = shortest_stretch(self._space.size, length, movable, self._fixed_extents())
+        longest = max(_MOST_SLIDE_RATIO * length, _SHORT_SLIDE_BYTES)
+        return stretch if stretch and stretch[1] - stretch[0] <= longest else None
 
     def _move_out(self, start: int, end: int) -> Slots:
         """Moves a window's blocks to holes elsewhere. Returns those for which there is none."""

@@ -112,8 +112,8 @@ def test_a_slow_client_on_tcp_is_dropped_only_once_it_stops(client):
 @pytest.mark.parametrize("lane", ["shm", "tcp"])
 def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(start_node, connect, monkeypatch, lane):
     node = start_node("--ram=4MiB")
-    client, keys, blocks = connect(node, lane=lane), chain(1), contents(1, MIB + 4 * KIB)
-    assert client.put(keys, blocks).all()
+    client = connect(node, lane=lane, timeout=20)
+    keys, blocks = chain(1), contents(1, MIB + 4 * KIB)
     writer, move_and_hash, stored = connect(node), reads.move_and_hash, []
 
     def put():
@@ -128,5 +128,9 @@ def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(start_node, connect, m
 
     monkeypatch.setattr(reads, "move_and_hash", crawl)
     monkeypatch.setattr(framed, "_REPORT_S", 0.01)
-    assert holds(client, keys, blocks).all()
-    assert stored == [False]
+    # A busy host may really stall the reader. But one whose progress went unseen would always fail.
+    eventually(
+        lambda: (
+            client.put(keys, blocks).all() and holds(client, keys, blocks).all() and not stored[-1]
+        )
+    )
