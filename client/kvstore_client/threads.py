@@ -1,19 +1,25 @@
 """A pool of threads, and a way to hand it work so that none runs unless its future says so."""
 
+import contextlib
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, wait
 from functools import partial
 from time import monotonic, sleep
 from typing import TypeVar
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _IDLE_S = 3.0
 _POLL_S = 0.005
+_QUIET_S = 60.0  # between two reports that one job has failed
 
 _busy: set[threading.Thread] = set()  # of all pools
+_quiet_until: dict[str, float] = {}  # by job
 
 
 class ThreadPool:
@@ -77,6 +83,17 @@ def wait_until_idle(most_s: float) -> None:
     ends = monotonic() + most_s
     while any(thread.is_alive() for thread in _busy.copy()) and monotonic() < ends:
         sleep(_POLL_S)
+
+
+@contextlib.contextmanager
+def surviving(job: str) -> Iterator[None]:
+    """For a step of background work. It logs any error, which would otherwise end that work."""
+    try:
+        yield
+    except Exception:
+        if monotonic() >= _quiet_until.get(job, 0.0):
+            _quiet_until[job] = monotonic() + _QUIET_S
+            log.exception("kvstore: %s has failed, and will be tried again", job)
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:

@@ -15,7 +15,7 @@ from typer import Option
 
 from kvstore.commands import Version, new_app, run_command
 from kvstore.units import show_size
-from kvstore_server import node
+from kvstore_server import failures, node
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flags import Config, with_flags
@@ -66,7 +66,13 @@ def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> Non
     heap.configure()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(node.run(settings, open_folder))
+    failures.exit_on_failure(loop)
+    try:
+        loop.run_until_complete(node.run(settings, open_folder))
+    except SetupError:
+        raise
+    except Exception as error:  # noqa: BLE001 (it is logged)
+        failures.crash(error)
     # Everything is synced by now. An ordinary exit would wait for every thread, and one that is
     # stuck on a hung drive would keep the process alive.
     logging.shutdown()

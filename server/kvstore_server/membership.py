@@ -17,6 +17,7 @@ from kvstore.protocol import join_address, split_address
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import sync_folder
 from kvstore_server.settings import NODE_ID, Settings
+from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def public_address(settings: Settings, port: int) -> str:
 async def registered(etcd: Etcd, address: str, node_id: str) -> AsyncIterator[None]:
     """Keeps the node in etcd. The node serves on whether or not etcd answers."""
     leaving = asyncio.Event()
-    task = asyncio.create_task(_stay_registered(etcd, address, node_id, leaving))
+    task = Tasks().start(_stay_registered(etcd, address, node_id, leaving))
     try:
         yield
     finally:
@@ -81,7 +82,7 @@ async def _stay_registered(etcd: Etcd, address: str, node_id: str, leaving: asyn
                 lease = await asyncio.to_thread(etcd.register, address, node_id, _LEASE_S)
                 log.info("registered in etcd as %s", address)
             failing = False
-        except ConnectionError as error:
+        except (ConnectionError, KeyError, TypeError, ValueError) as error:  # or a malformed reply
             log.log(logging.DEBUG if failing else logging.WARNING, "%r; trying on", str(error))
             failing = True
         with contextlib.suppress(TimeoutError):

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 # Gives the time in seconds. Whatever decides by the time is passed one, so a test can set it.
 # A `clock` is monotonic, and deadlines are its readings. A `wall_clock` counts from 1970.
@@ -35,9 +38,11 @@ class Signal:
 
 
 class Tasks:
-    """Keeps tasks alive until they end. The loop's exception handler hears of any that fail."""
+    """Keeps tasks alive until they end. If one fails the node exits; see `failures.py`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, vital: bool = True) -> None:
+        """The failure of a task that is not `vital` is only logged."""
+        self._vital = vital
         self._running: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -55,5 +60,7 @@ class Tasks:
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if not task.cancelled():
-            task.result()
+        if not task.cancelled() and (error := task.exception()):
+            if self._vital:
+                raise error
+            log.error("a task has failed: %r", error, exc_info=error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 import secrets
 import socket
 import ssl
@@ -9,25 +10,35 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
-from kvstore import AccessError, ProtocolError, protocol
+from kvstore import AccessError, ProtocolError, protocol, system
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.dialer import Dialer, Endpoint
 from kvstore_client.node.lanes import Connection, Lane
-from kvstore_client.node.lanes.framed import FramedLane
+from kvstore_client.node.lanes.framed import FramedLane, LaneClosedError
 from kvstore_client.node.lanes.grpc_lane import GrpcLane, say_hello
+from kvstore_client.threads import surviving
 
 log = logging.getLogger(__name__)
 
 _HELLO_S = 10.0
 _ATTACH_S = 1.5
+_FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 30.0  # of a better lane
 _RETURN_S = 0.05
 _KEPT_CONNECTIONS = 2
 _SPARE_S = 10.0  # any further connection is closed once it has been idle for this long
 _LOST = "the connection to the node was lost"
+
+
+class _Route(NamedTuple):
+    """A way to enter a lane."""
+
+    name: str
+    attach: Callable[[pb.HelloRequest], Lane]
 
 
 class Session:
@@ -35,22 +46,31 @@ class Session:
 
     That thread then waits for the node to go, and drops the map of its arena. An idle client would
     otherwise keep a dead node's RAM from the one that replaces it.
+
+    If a better lane could not be entered, another thread keeps trying it, and later calls go there.
+    The lanes before it stay attached: calls and views may be using them, and the node ties the
+    session's pins to the first.
     """
 
     def __init__(self, address: str, dialer: Dialer) -> None:
-        self.client_id = secrets.token_bytes(16)
+        self.client_id = b""  # under which the first lane is attached
         self.hello = pb.HelloReply()
         self.node_id = ""
         self.clock = NodeClock()
-        self.lane: Lane | None = None
+        self.lane: Lane | None = None  # the best of `_lanes`
         self.ended = False
         self.token = ""
         self._failure: Callable[[], Exception] = partial(ConnectionError, _LOST)
         self._idle: list[tuple[Connection, float]] = []  # each with when it was given back
-        self._settled = threading.Event()
-        threading.Thread(
-            target=self._run, args=(address, dialer), name="kvstore", daemon=True
-        ).start()
+        self._lanes: list[Lane] = []
+        self._better: list[_Route] = []  # than the one that `lane` came by, best first
+        self._settled, self._over = threading.Event(), threading.Event()
+        try:
+            _start_thread(self._run, address, dialer)
+        except RuntimeError as error:  # the process has no thread to spare
+            self._failure = partial(ConnectionError, str(error))
+            self.end()
+            self._settled.set()
 
     def _ready(self, deadline: Deadline) -> Lane:
         while not self._settled.is_set():
@@ -75,16 +95,18 @@ class Session:
             return connection
         lane = self._ready(deadline)
         try:
-            return lane.connect(deadline)
+            connection = lane.connect(deadline)
         except (ConnectionError, FileNotFoundError, ssl.SSLError):
             # The next session reads the certificates anew. Any other error, such as a node that
             # has too many connections, leaves this session and its pins as they are.
             self.end()
             raise
+        connection.lane_id = id(lane)
+        return connection
 
     def give(self, connection: Connection) -> None:
         self._idle.append((connection, now := monotonic()))
-        if self.ended:
+        if self.ended or connection.lane_id != id(self.lane):
             self.close_idle()
         elif len(self._idle) > _KEPT_CONNECTIONS:
             # A burst of calls, or a frozen node, leaves more connections than are needed later.
@@ -98,7 +120,7 @@ class Session:
         Any request ends them. If the node is slow to answer one, closing the connection does.
         """
         try:
-            if self.lane and self.lane.arena:
+            if self.lane and connection.arena:
                 connection.call(protocol.CONTAINS, pb.KeysRequest(), Deadline(_RETURN_S))
         except (OSError, ProtocolError, AccessError):
             connection.close()
@@ -112,28 +134,26 @@ class Session:
 
     def end(self) -> None:
         self.ended = True
-        lane, self.lane = self.lane, None
-        if lane:
+        self._over.set()
+        lanes, self._lanes, self.lane = self._lanes, [], None
+        for lane in lanes:
             lane.close()
         self.close_idle()
 
     def abandon(self) -> None:
         """After a fork: lets go of the sockets without ending them for the parent."""
         self.ended = True
-        if self.lane:
-            self.lane.abandon()
+        for lane in self._lanes:
+            lane.abandon()
         self.close_idle()
 
     def _run(self, address: str, dialer: Dialer) -> None:
         try:
             endpoint = dialer.endpoint(address)
             self.token = endpoint.token
-            self.lane = lane = self._attach(endpoint, dialer.lane)
+            lane = self._attach(endpoint, dialer.lane)
             self.node_id = self.hello.node_id
-            self._settled.set()
-            if self.ended:
-                lane.close()
-            lane.wait_until_closed(self.end)
+            self._use(lane, address)
         except AccessError as error:
             self._failure = partial(AccessError, str(error))
         except (OSError, ProtocolError, UnicodeError) as error:
@@ -142,44 +162,93 @@ class Session:
             self.end()
             self._settled.set()
 
+    def _use(self, lane: Lane, address: str) -> None:
+        """Sends the calls to this lane from now on. Returns once the session has ended."""
+        self._lanes.append(lane)
+        self.lane = lane
+        self.close_idle()
+        self._settled.set()
+        if self.ended:
+            lane.close()
+        elif self._better:
+            with surviving("trying a better lane"):
+                _start_thread(self._upgrade, address)
+        lane.wait_until_closed(self.end)
+
+    def _upgrade(self, address: str) -> None:
+        wait_s, lane = _FIRST_RETRY_S, None
+        while self._better and not lane and not self._over.wait(wait_s * random.uniform(0.5, 1)):
+            wait_s = min(2 * wait_s, _LAST_RETRY_S)
+            # Whoever calls hears of a token that was withdrawn, and starts another session.
+            with surviving("trying a better lane"), contextlib.suppress(AccessError):
+                lane, _ = self._enter(self._better, lambda *_: None)
+        if lane:
+            log.info("%s: entered the %s lane", address, lane.name)
+            self._use(lane, address)
+
     def _attach(self, endpoint: Endpoint, wanted: str) -> Lane:
         """Every lane shows the token, and all that leave the host have the same TLS."""
-        request = pb.HelloRequest(protocol=protocol.VERSION, client_id=self.client_id)
         sent_at = monotonic()
-        self.hello = say_hello(endpoint, request, Deadline(_HELLO_S))
+        self.hello = say_hello(endpoint, self._greeting(), Deadline(_HELLO_S))
         self.clock.observe(self.hello.clock, sent_at)
-        request.run_id = self.hello.run_id
-        framed = {"shm": self._attach_shm, "tcp": self._attach_tcp}
-        for name in framed if wanted == "auto" else framed.keys() & {wanted}:
+        failures = []
+
+        def note(route: _Route, error: Exception) -> None:
+            failures.append(failure := f"cannot enter the {route.name}: {error}")
+            # It is usual that `shm` fails: the node is on another host.
+            level = logging.DEBUG if route.name == "shm lane" else logging.WARNING
+            log.log(level, "%s: %s", endpoint.address, failure)
+
+        lane, self.client_id = self._enter(self._routes(endpoint, wanted), note)
+        if not lane:
+            raise ConnectionError(failures[-1])
+        return lane
+
+    def _routes(self, endpoint: Endpoint, wanted: str) -> list[_Route]:
+        """Best first."""
+        host = protocol.split_address(endpoint.address)[0]
+        tcp = [_Route("tcp lane", partial(self._attach_at, host, endpoint))]
+        if (data_host := self.hello.data_host) not in ("", host):
+            name = f"tcp lane at its advertised {data_host!r}"
+            tcp.insert(0, _Route(name, partial(self._attach_at, data_host, endpoint)))
+        routes = {
+            "shm": [_Route("shm lane", partial(self._attach_shm, endpoint))],
+            "tcp": tcp,
+            "grpc": [_Route("grpc lane", partial(GrpcLane, endpoint))],
+        }
+        return [route for name in routes if wanted in ("auto", name) for route in routes[name]]
+
+    def _enter(
+        self, routes: list[_Route], on_failure: Callable[[_Route, Exception], None]
+    ) -> tuple[Lane | None, bytes]:
+        """The first lane that admits us, and our id there. Notes which to try again."""
+        lane, request, better = None, pb.HelloRequest(), []
+        for route in routes:
             try:
-                return framed[name](endpoint, request)
-            except (OSError, ProtocolError) as error:
-                if wanted != "auto":
-                    raise ConnectionError(f"cannot enter the {name} lane: {error}") from None
-                # It is usual that `shm` fails: the node is on another host.
-                level = logging.DEBUG if name == "shm" else logging.WARNING
-                log.log(level, "%s: cannot enter the %s lane: %s", endpoint.address, name, error)
-        return GrpcLane(endpoint, request)
+                lane = route.attach(request := self._greeting())
+                break
+            except (OSError, ProtocolError, UnicodeError) as error:
+                on_failure(route, error)
+                if not isinstance(error, LaneClosedError):
+                    better.append(route)
+        self._better = better
+        return lane, request.client_id
+
+    def _greeting(self) -> pb.HelloRequest:
+        """Each has a new id. When the node sees a failed attempt close, it ends that id's pins."""
+        client_id, run_id = secrets.token_bytes(16), self.hello.run_id
+        return pb.HelloRequest(protocol=protocol.VERSION, client_id=client_id, run_id=run_id)
 
     def _attach_shm(self, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
         name, place = self.hello.shm_socket, self.hello.shm_place
         # If the node is elsewhere, any program here could have taken its socket's name, and would
         # be sent the token.
+        if not place.startswith(f"{system.boot_id()}:"):
+            raise LaneClosedError("the node is on another host")
         if place != framing.place_of(name):
-            raise ConnectionError("the node is on another host, or in another network namespace")
+            raise LaneClosedError("the node is in another network namespace, or another container")
         path = framing.unix_address(name)
         return FramedLane(socket.AF_UNIX, path, endpoint, request, Deadline(_ATTACH_S))
-
-    def _attach_tcp(self, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
-        host = protocol.split_address(endpoint.address)[0]
-        if (data_host := self.hello.data_host) not in ("", host):
-            try:
-                return self._attach_at(data_host, endpoint, request)
-            except (OSError, ProtocolError, UnicodeError) as error:
-                log.warning(
-                    "%s: cannot reach its advertised %r: %s", endpoint.address, data_host, error
-                )
-        return self._attach_at(host, endpoint, request)
 
     def _attach_at(self, host: str, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
         *others, last = socket.getaddrinfo(host, self.hello.tcp_port, type=socket.SOCK_STREAM)
@@ -187,3 +256,7 @@ class Session:
             with contextlib.suppress(OSError, ProtocolError):
                 return FramedLane(family, place, endpoint, request, Deadline(_ATTACH_S))
         return FramedLane(last[0], last[4], endpoint, request, Deadline(_ATTACH_S))
+
+
+def _start_thread(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="kvstore", daemon=True).start()

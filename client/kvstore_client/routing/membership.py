@@ -24,6 +24,7 @@ from kvstore_client.routing import reconcile, targets
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
+from kvstore_client.threads import surviving
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +193,7 @@ class Membership:
                 if self._near_address:
                     local = replace(self._dialer, lane="auto")
                     self.near = ProbedNode(self._near_address, local, on_change=self._refresh)
-                for work in self._follow, self._keep_reconciling:
+                for work in self._keep_following, self._keep_reconciling:
                     threading.Thread(target=work, name="kvstore", daemon=True).start()
 
     def topology(self, deadline: Deadline) -> Topology:
@@ -272,6 +273,12 @@ class Membership:
             while not (condition() or self.closed) and (left_s := deadline.remaining_s) > 0:
                 self._lock.wait(min(left_s, 0.01))
 
+    def _keep_following(self) -> None:
+        while not self.closed:
+            with surviving("following the target"):
+                self._follow()
+            self._closed.wait(targets.RETRY_S)
+
     def _follow(self) -> None:
         for update in targets.follow(self._discovery, self._closed):
             with self._lock:
@@ -300,7 +307,9 @@ class Membership:
             self._round_due.clear()
             if self.closed:
                 return
-            finished = self._reconcile()
+            finished = False
+            with surviving("a round"):
+                finished = self._reconcile()
             retry_s = None if finished else min(2 * (retry_s or _FIRST_RETRY_S / 2), _LAST_RETRY_S)
 
     def _reconcile(self) -> bool:

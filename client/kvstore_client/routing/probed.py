@@ -15,6 +15,7 @@ from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from kvstore_client.node.session import Session
+from kvstore_client.threads import surviving
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class ProbedNode(RemoteNode):
         self.arrivals = 0  # how often a probe has found it back, or restarted
         self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
         self._on_change = on_change
+        self._untold = False  # `on_change` has yet to hear of what the last probe found
         self._calls: set[Deadline] = set()  # under way
         self.unreported_matches: deque[tuple[str, int, int]] = deque()
         self._wake = threading.Event()
@@ -77,7 +79,11 @@ class ProbedNode(RemoteNode):
         self._wake.set()
         if self._prober is None:
             self._prober = threading.Thread(target=self._keep_probing, name="kvstore", daemon=True)
-            self._prober.start()
+            try:
+                self._prober.start()
+            except RuntimeError:  # the process has no thread to spare; the next call tries again
+                self._prober = None
+                raise
 
     def note_match(self, model: str, matched: int, unmatched: int) -> None:
         """The next probe has this node count a match that went to several."""
@@ -115,7 +121,8 @@ class ProbedNode(RemoteNode):
         while not (self.closed or self._is_unlisted_for_good()):
             self._wake.clear()
             if self._on_change or self.has_missed_deletes:
-                self._probe()
+                with surviving("a probe"):
+                    self._probe()
             self._wake.wait(PROBE_EVERY_S)
         self.close()
         self._mark_down()
@@ -135,15 +142,20 @@ class ProbedNode(RemoteNode):
         if reply is None:
             self._mark_down()
             self._cancel_calls()
-        elif self.down or reply != self.last_probe:
+        elif self.down or reply != self.last_probe or self._untold:
             self.arrivals += self.down or reply.run_id != self.last_probe.run_id
             self.last_probe, self.down = reply, False
-            self._on_change()
+            self._tell(self._on_change)
 
     def _mark_down(self) -> None:
-        if self._on_change and (not self.down or self.closed):
+        if self._on_change and (not self.down or self.closed or self._untold):
             self.down = True
-            self._on_change()
+            self._tell(self._on_change)
+
+    def _tell(self, on_change: Callable[[], None]) -> None:
+        self._untold = True
+        on_change()
+        self._untold = False
 
     def _cancel_calls(self) -> None:
         for deadline in self._calls.copy():

@@ -20,7 +20,7 @@ from kvstore_client.routing.membership import Membership
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sinks import Sink
 from kvstore_client.routing.topology import Topology
-from kvstore_client.threads import ThreadPool, submit
+from kvstore_client.threads import ThreadPool, submit, surviving
 
 _MOST_QUEUED = 1 << 15  # blocks; a later read brings back any that found no room
 _MOST_REMEMBERED = 1 << 17
@@ -87,7 +87,8 @@ class ReadRepair:
         for batch in batches(sizes, BATCH_BYTES):
             if not self._wait_for_nodes():
                 return
-            whole[batch] = self._repair(keys[batch])
+            with surviving("read repair"):
+                whole[batch] = self._repair(keys[batch])
             if not whole[batch].all():
                 self._pause()
                 if not whole[batch].any():  # the rest would fare no better

@@ -14,7 +14,7 @@ from kvstore.protocol import address_list, join_address, split_address
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 1.0
+RETRY_S = 1.0
 _RESOLVE_S = 2.0
 _WATCH_S = 10.0  # a watch cannot tell silence from a lost etcd, so it is renewed this often
 
@@ -105,4 +105,4 @@ def follow(discovery: Discovery, closed: threading.Event) -> Iterator[set[str] |
             log.log(level, "kvstore keeps to the nodes that it knows: %r", str(error))
             failing = True
             yield str(error)
-            closed.wait(_RETRY_S)
+            closed.wait(RETRY_S)

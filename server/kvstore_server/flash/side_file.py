@@ -30,7 +30,7 @@ class SideFile:
         self._saved = saved
         self._writes: dict[Drive, asyncio.Task[bool]] = {}
         self._saving = asyncio.Lock()
-        self._tasks = Tasks()
+        self._tasks, self._writers = Tasks(), Tasks()
         if drives:
             self._tasks.start(self._save_regularly())
 
@@ -57,7 +57,7 @@ class SideFile:
             version, working = self._version(), (d for d in self._drives if not d.fault)
             contents = {drive: content for drive in working if (content := self._content(drive))}
             writes = {
-                drive: asyncio.create_task(
+                drive: self._writers.start(
                     asyncio.to_thread(_replace, drive.files.folder / self._name, content)
                 )
                 for drive, content in contents.items()

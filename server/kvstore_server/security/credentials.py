@@ -78,6 +78,8 @@ class _FileGroup:
                     log.info("took up the change to %s", self._names)
             except SetupError as error:
                 log.error("%s; keeping what was read before", error)
+            except Exception:  # whatever is in the files, it is no reason to stop serving
+                log.exception("cannot take up %s; keeping what was read before", self._names)
             finally:
                 warning.cancel()
 

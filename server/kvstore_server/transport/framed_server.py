@@ -31,6 +31,10 @@ from kvstore_server.waiting import Clock, Tasks
 log = logging.getLogger(__name__)
 
 
+class _LaneClosedError(TurnedAwayError):
+    """Tells the client not to try this lane again."""
+
+
 class FramedServer:
     def __init__(
         self,
@@ -43,7 +47,7 @@ class FramedServer:
         self._clock = clock
         self._threads = IoThreads()
         self._listeners = Tasks()
-        self._tasks = Tasks()
+        self._tasks = Tasks(vital=False)  # one for each connection
         self._ungreeted: dict[ClientSocket, float] = {}  # when each came, oldest first
         self._lobby = Lobby[ClientSocket]()  # the same connections, by peer
         self._admitted: dict[ClientSocket, FramedService] = {}
@@ -135,7 +139,7 @@ class FramedServer:
         public = client.local and isinstance(client.sock.getsockname(), bytes)
         if public and not authenticator.needs_token and not peer.is_owner:
             message = "the shm lane is for the node's own user, unless --socket or --tenants is set"
-            raise TurnedAwayError("token", message)
+            raise _LaneClosedError("token", message)
         if grant.tenant.connections >= (most := authenticator.share_of(limits.CONNECTIONS)):
             raise TurnedAwayError("limit", f"the limit of {most} connections has been reached")
         return grant
@@ -166,6 +170,7 @@ def _turn_away(client: ClientSocket, error: ProtocolError | AccessError) -> None
 def _refuse(client: ClientSocket, error: Exception, level: int) -> None:
     log.log(level, "closing a connection from %s: %s", client.peer, error)
     refusal = pb.Refusal(reason=str(error), denied=isinstance(error, AccessError))
+    refusal.final = isinstance(error, _LaneClosedError)
     with contextlib.suppress(OSError):
         client.sock.send(framing.frame(framing.REFUSAL, refusal), socket.MSG_DONTWAIT)
     client.abort()

@@ -13,6 +13,7 @@ class Connection(Protocol):
     """Carries one call at a time. After any error it must be closed."""
 
     replies: int  # how many it has had
+    lane_id: int  # by which its session knows the lane that it came from
     arena: memoryview | None  # the node's RAM, on the `shm` lane
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any: ...

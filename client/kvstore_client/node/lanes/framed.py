@@ -28,6 +28,10 @@ _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
 
+class LaneClosedError(ProtocolError):
+    """This client can never enter this lane, though another lane may admit it."""
+
+
 class FramedLane:
     """One connection, the anchor, stays idle. When it ends, each side knows the other is gone."""
 
@@ -91,6 +95,8 @@ class FramedLane:
 
 
 class FramedConnection:
+    lane_id = 0
+
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.replies = 0
@@ -203,6 +209,8 @@ class FramedConnection:
             return framing.parse_message(method.reply, body)
         if code == framing.REFUSAL:
             refusal = framing.parse_message(pb.Refusal, body)
+            if refusal.final:
+                raise LaneClosedError(refusal.reason)
             raise (AccessError if refusal.denied else ProtocolError)(refusal.reason)
         raise ProtocolError(f"{method.name} was answered with method {code}")
 

@@ -64,6 +64,7 @@ class GrpcLane:
 
 
 class GrpcConnection:
+    lane_id = 0
     arena: memoryview | None = None
 
     def __init__(self, channel: grpc.Channel, metadata: list[tuple[str, str]]) -> None:
