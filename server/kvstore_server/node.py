@@ -19,7 +19,7 @@ from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import Files
 from kvstore_server.host import heap, room
-from kvstore_server.host.listeners import abstract_name, listen, listen_locally
+from kvstore_server.host.listeners import abstract_name, address_of, listen, listen_locally
 from kvstore_server.monitoring import lane_stats
 from kvstore_server.monitoring.health import Health, NodeState
 from kvstore_server.security import exposure, tenants
@@ -82,9 +82,10 @@ class Node:
         host, port = split_address(settings.listen)
         # Try gRPC's port ourselves, since gRPC would not say what is wrong with it. Keeping it
         # meanwhile also stops the system from picking that very port for the tcp lane.
-        with listen(host, port, "--listen"):
+        with listen(host, port, "--listen") as listeners:
+            self._addresses = [address_of(listener) for listener in listeners]
             self._tcp = stack.enter_context(listen(host, settings.tcp_port, "--tcp-port"))
-        bound = ipaddress.ip_address(self._tcp.getsockname()[0])
+        bound = ipaddress.ip_address(self._addresses[0])
         data_host = split_address(settings.advertise)[0] if settings.advertise else ""
         if self._etcd and bound.is_unspecified and not data_host:
             raise SetupError(f"clients cannot reach {host}; give an address with --advertise")
@@ -93,7 +94,7 @@ class Node:
         self._hello = pb.HelloReply(
             protocol=protocol.VERSION,
             run_id=secrets.token_bytes(16),
-            tcp_port=self._tcp.getsockname()[1],
+            tcp_port=self._tcp[0].getsockname()[1],
             shm_socket=shm_name,
             shm_place=framing.place_of(shm_name),
             data_host=data_host,
@@ -125,9 +126,7 @@ class Node:
             self._authenticator, hello.run_id, self._health, self._lanes["grpc"], self._clock
         )
         host, asked_port = split_address(settings.listen)
-        port = await grpc_server.start(
-            join_address(host, asked_port), self._credentials.certificate
-        )
+        port = await grpc_server.start(self._addresses, asked_port, self._credentials.certificate)
         stack.push_async_callback(grpc_server.stop)
 
         await self._open_stores(open_folder)
@@ -141,8 +140,8 @@ class Node:
         place = address if asked_port else secrets.token_hex()
         folders = [settings.drive[number].folder for number in sorted(working)]
         hello.node_id = membership.identify(settings.node_id, folders, place)
-        self._framed_server.serve(self._tcp)
-        self._framed_server.serve(self._shm)
+        for listener in *self._tcp, self._shm:
+            self._framed_server.serve(listener)
         stack.push_async_callback(self._framed_server.stop)
         if self._etcd:
             await stack.enter_async_context(
@@ -169,7 +168,7 @@ class Node:
                 "--drive's size, and cannot be cleared, until you remove its kvstore.* files",
                 *(str(folder), owner),
             )
-        speed, host = self._settings.link_speed, self._tcp.getsockname()[0]
+        speed, host = self._settings.link_speed, self._addresses[0]
         link = Link(speed, includes_loopback=True) if speed else find_link(host)
         opening = open_stores(
             self._shares,

@@ -1,4 +1,4 @@
-"""The node's listening sockets."""
+"""The node's listening sockets. Every port, gRPC's too, takes its addresses from `listen`."""
 
 import contextlib
 import errno
@@ -13,29 +13,69 @@ from kvstore.protocol import join_address
 from kvstore.wire import framing
 from kvstore_server.errors import SetupError
 
+_ABSENT = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT  # this host lacks the address, or all of IPv6
+_PORT_TRIES = 8
 
-def addresses_of(host: str) -> list[IPv4Address | IPv6Address]:
+
+def addresses_of(host: str, flag: str = "--listen") -> list[IPv4Address | IPv6Address]:
     try:
-        return [ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)]
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise SetupError(
-            f"cannot listen on {host}: unknown host; choose another with --listen"
+            f"cannot listen on {host}: unknown host; choose another with {flag}"
         ) from None
+    texts = [socket.getnameinfo(address, socket.NI_NUMERICHOST)[0] for *_, address in found]
+    if host.lower() == "localhost":  # gRPC's clients take it so, whatever /etc/hosts says
+        texts += "127.0.0.1", "::1"
+    return list(dict.fromkeys(map(ip_address, texts)))
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        everywhere = address[0] == "::"  # gRPC takes this to include IPv4
-        sock = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=everywhere)
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None) or 0
-        cause = os.strerror(code) if code > 0 else "unknown host"
-        raise SetupError(
-            f"cannot listen on {join_address(host, port)}: {cause}; choose another with {flag}"
-        ) from None
-    framing.tune_tcp(sock, str(address[0]))
-    return sock
+@contextlib.contextmanager
+def listen(host: str, port: int, flag: str) -> Iterator[list[socket.socket]]:
+    """Listens on one port at each of the host's addresses. A wildcard covers IPv4 and IPv6."""
+    addresses = [str(address) for address in addresses_of(host, flag)]
+    if {"0.0.0.0", "::"} & set(addresses):
+        addresses = ["::" if socket.has_dualstack_ipv6() else "0.0.0.0"]
+    with contextlib.ExitStack() as stack:
+        for tries_left in reversed(range(1 if port else _PORT_TRIES)):
+            try:
+                listeners = _listen_at_each(addresses, port, stack)
+                break
+            except OSError as error:
+                stack.close()
+                # A port that the system picked at the first address may be taken at another.
+                if error.errno != errno.EADDRINUSE or not tries_left:
+                    raise SetupError(
+                        f"cannot listen on {join_address(host, port)}: "
+                        f"{os.strerror(error.errno or 0)}; choose another with {flag}"
+                    ) from None
+        yield listeners
+
+
+def address_of(listener: socket.socket) -> str:
+    return socket.getnameinfo(listener.getsockname(), socket.NI_NUMERICHOST)[0]
+
+
+def _listen_at_each(
+    addresses: list[str], port: int, stack: contextlib.ExitStack
+) -> list[socket.socket]:
+    listeners = []
+    for address in addresses:
+        family, *_, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        try:
+            listener = socket.create_server(
+                place, family=family, backlog=1024, dualstack_ipv6=address == "::"
+            )
+        except OSError as error:
+            if error.errno in _ABSENT:
+                continue
+            raise
+        listeners.append(stack.enter_context(listener))
+        framing.tune_tcp(listener, address)
+        port = listener.getsockname()[1]
+    if not listeners:
+        raise OSError(errno.EADDRNOTAVAIL, "no address is this host's")
+    return listeners
 
 
 def abstract_name() -> str:

@@ -50,7 +50,7 @@ class _Connection(web.RequestHandler):
 
 @contextlib.asynccontextmanager
 async def serving(
-    listener: socket.socket,
+    listeners: list[socket.socket],
     health: Health,
     lanes: Mapping[str, LaneStats],
     stores: Mapping[str, Store],
@@ -88,10 +88,12 @@ async def serving(
     try:
         assert runner.server
         connect = partial(_Connection, runner.server, Lobby(), most_connections)
-        server = await asyncio.get_running_loop().create_server(
-            connect, sock=listener, backlog=1024
-        )
-        with contextlib.closing(server):
+        with contextlib.ExitStack() as stack:
+            for listener in listeners:
+                server = await asyncio.get_running_loop().create_server(
+                    connect, sock=listener, backlog=1024
+                )
+                stack.callback(server.close)
             yield
     finally:
         await runner.cleanup()

@@ -20,7 +20,7 @@ def is_owner_only(settings: Settings) -> bool:
 
 def check(settings: Settings) -> None:
     host = split_address(settings.listen)[0]
-    # gRPC listens on every address that a name has.
+    # The node listens on every address that a name has.
     if all(address.is_loopback for address in addresses_of(host)):
         if is_owner_only(settings):
             _check_users_are_known(host)
@@ -46,7 +46,7 @@ def check(settings: Settings) -> None:
 
 def _check_users_are_known(host: str) -> None:
     """A sandbox may hide sockets' users, and a user namespace may not map the node's own user."""
-    with listen(host, 0, "--listen") as listener, socket.socket(listener.family) as client:
+    with listen(host, 0, "--listen") as (listener, *_), socket.socket(listener.family) as client:
         client.connect(listener.getsockname())
         with listener.accept()[0] as accepted:
             if peers.identify(accepted).user is None:

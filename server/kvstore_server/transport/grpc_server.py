@@ -79,13 +79,15 @@ class GrpcServer(grpc.GenericRpcHandler):
             maximum_concurrent_rpcs=2 * limits.GRPC_CALLS,
         )
 
-    async def start(self, address: str, certificate: Certificate | None) -> int:
-        """Returns the port."""
+    async def start(self, hosts: list[str], port: int, certificate: Certificate | None) -> int:
+        """Returns the port. The hosts are numeric, since gRPC resolves names in its own way."""
         try:
-            if certificate:
-                port = self._server.add_secure_port(address, certificate.for_grpc())
-            else:
-                port = self._server.add_insecure_port(address)
+            for host in hosts:
+                address = protocol.join_address(host, port)
+                if certificate:
+                    port = self._server.add_secure_port(address, certificate.for_grpc())
+                else:
+                    port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise SetupError(f"cannot listen on {address}; choose another with --listen") from None
         await self._server.start()
