@@ -87,6 +87,9 @@ class Settings(BaseSettings):
         lt=2**31 - 1,
         doctor=True,
     )
+    allow_shrink: bool = _flag(
+        False, "", "Drop the stored blocks that a smaller size, --ram or --max-blocks leaves out."
+    )
     max_age: Duration | None = _flag(
         None, "DURATION", "Expire each block this long after it was stored: 12h, 7d."
     )

@@ -26,6 +26,7 @@ from kvstore_server.flash import Flash
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
+from kvstore_server.flash.shrinking import check_start
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena
 from kvstore_server.security import tenants
@@ -68,20 +69,20 @@ async def open_stores(
     """`node` and `mode_keys`, given a tenant, are as in `StoreIdentity`."""
     key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
-    # Check the key against every folder before opening any. Otherwise a start with the wrong key
-    # could first make a new tenant's folder, which the right key would then not open.
-    for name, share in shares.items():
-        for folder, _ in share.settings.drive:
-            await asyncio.to_thread(open_folder(folder).check_claim, keys[name])
     gates = {name: Gate(share.settings.headroom, clock()) for name, share in shares.items()}
     transfers = defaultdict[int, Semaphore](lambda: Semaphore(_TRANSFERS_A_DRIVE))
     common = _Common(open_folder, link, clock, wall_clock, gates, transfers)
     async with contextlib.AsyncExitStack() as stack:
+        drives = {name: _drives(shares[name], keys[name], common, stack) for name in shares}
+        # Check every folder before changing any. Otherwise a start with the wrong key could first
+        # make a new tenant's folder, which the right key would then not open.
+        for name, share in shares.items():
+            await asyncio.to_thread(check_start, drives[name], share.settings, name)
         stores = {}
         # Those that shrink go first, to leave room on the drives for those that grow.
         for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
             identity = StoreIdentity(node, partial(mode_keys, name), keys[name])
-            opening = _open_store(name, shares[name], identity, common)
+            opening = _open_store(name, shares[name], drives[name], identity, common)
             stores[name] = await stack.enter_async_context(opening)
         try:
             yield {name: stores[name] for name in shares}
@@ -91,27 +92,33 @@ async def open_stores(
                 log.warning("stopping with blocks that are not on flash")
 
 
+def _drives(
+    share: Share, key: bytes | None, common: _Common, stack: contextlib.AsyncExitStack
+) -> list[Drive]:
+    settings, drives = share.settings, []
+    for number, (folder, size) in enumerate(settings.drive):
+        drive = Drive(
+            number,
+            common.open_folder(folder),
+            size,
+            settings.drive_limit,
+            settings.drive_write_budget,
+            key,
+            transfers=common.transfers[number],
+            clock=common.clock,
+            wall_clock=common.wall_clock,
+        )
+        drives.append(stack.enter_context(contextlib.closing(drive)))
+    return drives
+
+
 @contextlib.asynccontextmanager
 async def _open_store(
-    name: str, share: Share, identity: StoreIdentity, common: _Common
+    name: str, share: Share, drives: list[Drive], identity: StoreIdentity, common: _Common
 ) -> AsyncIterator[Store]:
     """The slow steps run in a thread, so that the node answers its health checks meanwhile."""
     settings, clock, wall_clock = share.settings, common.clock, common.wall_clock
     async with contextlib.AsyncExitStack() as stack:
-        drives = []
-        for number, (folder, size) in enumerate(settings.drive):
-            drive = Drive(
-                number,
-                common.open_folder(folder),
-                size,
-                settings.drive_limit,
-                settings.drive_write_budget,
-                identity.encryption_key,
-                transfers=common.transfers[number],
-                clock=clock,
-                wall_clock=wall_clock,
-            )
-            drives.append(stack.enter_context(contextlib.closing(drive)))
         try:
             index = Index(settings.block_limit)
         except MemoryError:

@@ -199,9 +199,6 @@ class Loader:
         """False if the read did not take place. Blocks that cannot be read are removed."""
         index, drive, slots = self._index, load.drive, load.hold.slots
         sizes = index.size[slots]
-        if sizes[0] > self._arena.size:  # it was stored when the node had more RAM
-            self._states.remove(slots[index.alive(slots)])
-            return True
         if not load.reservation:
             load.reservation = await self._allocator.reserve(sizes, load.deadline - self._clock())
         if not (reservation := load.reservation):

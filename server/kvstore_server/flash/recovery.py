@@ -12,7 +12,7 @@ from kvstore_server import eviction
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.layout import Records
+from kvstore_server.flash.format.layout import Limits, Records
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
 from kvstore_server.index import RecordNumbers, Slots
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
@@ -33,10 +33,18 @@ def readable(records: Records, data_bytes: int) -> Mask:
     return fine
 
 
-class Recovery:
-    """Loads one drive, whose size may have changed since it was written."""
+def record_limit(drive: Drive, blocks: int, block_bytes: int) -> int:
+    """As many records as before, unless the drive has shrunk or most of them are unused."""
+    fitting = drive.size // (block_bytes // max(blocks, 1) + drive.record_bytes)
+    limit = min(drive.files.record_limit, fitting, drive.max_records)
+    return max(2 * blocks if blocks < limit // 4 else limit, drive.min_records)
 
-    def __init__(self, stripe: Stripe, drive: Drive, wall_time: float) -> None:
+
+class Recovery:
+    """Loads one drive, and drops what does not fit if a limit has been lowered."""
+
+    def __init__(self, stripe: Stripe, drive: Drive, ram_bytes: int, wall_time: float) -> None:
+        self._limits = Limits(drive.size, stripe.index.max_blocks, ram_bytes)
         self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
         self._drive, self._files, self._wall_time = drive, drive.files, wall_time
         self._loaded = self._loaded_bytes = self._dropped = 0
@@ -48,11 +56,12 @@ class Recovery:
         if deleted is None:
             files.note_erasure(True)
         sample = self._load(deleted)
-        limit = self._record_limit()
+        limit = record_limit(drive, self._loaded, self._loaded_bytes)
         drive.space = self._find_holes(drive.data_bytes(limit), sample)
         drive.records = self._fit_records(limit)
         files.sync(layout.INDEX)
         files.resize(drive.space.size, limit)
+        files.note_limits(self._limits)
         drive.keep_spare()
         if self._dropped:
             log.warning("drive %r: dropped %d blocks", str(files.folder), self._dropped)
@@ -63,7 +72,7 @@ class Recovery:
         gone = None if deleted is None else fingerprints(deleted)
         sample = [np.empty(0, np.int64)]
         for numbers, records, intact in self._files.read_records(mend=True):
-            keep = intact & readable(records, data_bytes)
+            keep = intact & readable(records, data_bytes) & (records["size"] <= self._limits.ram)
             keep &= False if gone is None else ~np.isin(fingerprints(records["key"]), gone)
             which = keep.nonzero()[0]
             # A key is on two drives if it was stored again while the first was away.
@@ -85,13 +94,6 @@ class Recovery:
         # keep the block from ever expiring. So an impossible time counts as the oldest.
         seconds = records["born_ns"] // SECOND_NS
         return np.where((seconds > 0) & (seconds < self._wall_time + _CLOCK_SLACK_S), seconds, 0)
-
-    def _record_limit(self) -> int:
-        """As many records as before, unless the drive has shrunk or most of them are unused."""
-        drive, count = self._drive, self._loaded
-        fitting = drive.size // (self._loaded_bytes // max(count, 1) + drive.record_bytes)
-        limit = min(self._files.record_limit, fitting, drive.max_records)
-        return max(2 * count if count < limit // 4 else limit, drive.min_records)
 
     def _find_holes(self, size: int, sample: Offsets) -> Space:
         """Also drops blocks that overlap another, or lie beyond the end of a drive that shrank."""

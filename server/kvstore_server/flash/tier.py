@@ -150,7 +150,8 @@ class Flash:
             self._roster.merge(copy, drive.files.id)
 
     def _recover(self, drive: Drive) -> None:
-        Recovery(self._stripe, drive, self._wall_clock()).run(self._roster.missed(drive.files.id))
+        recovery = Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
+        recovery.run(self._roster.missed(drive.files.id))
         self._roster.caught_up(drive.files.id)
 
     def _make_ready(self, drive: Drive) -> None:

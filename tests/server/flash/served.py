@@ -20,7 +20,7 @@ class Served:
         self._settings |= changes
         self._starts += 1
         flags = [
-            f"--{name.replace('_', '-')}={value}"
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, values in self._settings.items()
             for value in (values if isinstance(values, list) else [values])
         ]

@@ -126,7 +126,7 @@ def test_a_drive_may_grow_and_shrink(served, folders, size):
     node.restart(drive=flags(folders[:1], "16MiB"))
     more = store(node, "more", count, size)
     assert all(hits(node, keys + more, size))
-    node.restart(drive=flags(folders[:1], "4MiB"))
+    node.restart(drive=flags(folders[:1], "4MiB"), allow_shrink=True)
     assert sum(path.stat().st_size for path in folders[0].iterdir()) <= 4 * MIB
     assert 3 * MIB < sum(hits(node, keys + more, size)) * size < 4 * MIB
     assert all(hits(node, store(node, "last", count // 8, size), size))
@@ -146,7 +146,7 @@ def test_an_index_that_is_mostly_blank_gives_its_room_back(served, folders):
 def test_blocks_beyond_a_lower_cap_do_not_come_back(served):
     node = served(2)
     keys = store(node, "block", 1000, 512)
-    node.restart(max_blocks=300)
+    node.restart(max_blocks=300, allow_shrink=True)
     assert sum(hits(node, keys, 512)) == 300
     node.delete(keys)
     node.restart(max_blocks=2000)
@@ -168,6 +168,6 @@ def test_recovery_in_several_passes_finds_the_same_holes(direct, monkeypatch):
 def test_a_block_too_large_for_a_smaller_ram_is_a_prompt_miss(served):
     node, sizes = served(), [2 * MIB, 64 * KIB]
     keys = store(node, "block", 2, sizes)
-    node.restart(ram="1MiB")
+    node.restart(ram="1MiB", allow_shrink=True)
     assert hits(node, keys, sizes) == [False, True]
     assert node.contains(keys).tolist() == [False, True]

@@ -67,7 +67,7 @@ def test_a_tenant_inside_a_drive_and_the_drive_leave_each_other_alone(direct, fo
 def test_a_much_smaller_share_shrinks_all_the_files(direct, folders, size):
     node = direct(1, "12MiB")
     keys = store(node, "block", min(11 * MIB // size, 16_000), size)
-    node.restart(drive=[f"{folders[0]}:1MiB"])
+    node.restart(drive=[f"{folders[0]}:1MiB"], allow_shrink=True)
     assert bytes_on_disk(folders[0]) <= MIB
     assert sum(hits(node, keys, size)) * (size + layout.RECORD.itemsize) > 0.5 * MIB
     assert node.erase()

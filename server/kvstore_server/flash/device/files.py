@@ -10,6 +10,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from kvstore_server.flash.format.layout import (
     ROSTER,
     Coding,
     Label,
+    Limits,
     Records,
 )
 from kvstore_server.index import RecordNumbers
@@ -88,11 +90,13 @@ class Files:
         cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
         return self.refusal(f"{error.strerror}; {cure}")
 
-    def check_claim(self, key: bytes | None) -> None:
-        """Raises the SetupError that `claim` would, and keeps no lock. An OSError is ignored."""
-        with contextlib.closing(self), contextlib.suppress(OSError):
-            self.use_key(key)
+    @contextlib.contextmanager
+    def inspected(self) -> Iterator[Self]:
+        """Claims the files and opens them for reading, until the context exits."""
+        with contextlib.closing(self):
             self.claim()
+            self.open(writable=False)
+            yield self
 
     def claim(self) -> None:
         """Locks the folder, and checks that it is empty or in our format and under our key."""
@@ -200,6 +204,16 @@ class Files:
         self.write(
             INDEX, layout.with_check(layout.WEAR.pack(day, written_bytes)), layout.WEAR_OFFSET
         )
+
+    def read_limits(self) -> Limits | None:
+        header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False) if INDEX in self._fds else b""
+        fields = layout.unpack_verified(layout.LIMITS, header[layout.LIMITS_OFFSET :])
+        return Limits(*fields) if fields else None
+
+    def note_limits(self, limits: Limits) -> None:
+        if limits != self.read_limits():
+            self.write(INDEX, layout.with_check(layout.LIMITS.pack(*limits)), layout.LIMITS_OFFSET)
+            self.sync(INDEX)
 
     def erasure_is_due(self) -> bool:
         return any(self._salvage(INDEX, HEADER_BYTES, 0, mend=False)[layout.ERASURE_OFFSET :][:1])

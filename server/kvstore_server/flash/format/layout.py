@@ -2,10 +2,10 @@
 
 A drive is a folder of three files. Each starts with a header, which starts with the drive's label.
 
-    kvstore.data     | label                     | the blocks' bytes, and nothing else
-    kvstore.index    | label, wear, erasure flag | records, in no order; an unused one is zeros
-    kvstore.roster   | label                     | the roster | a second copy of it
-                     0                           4096
+    kvstore.data     | label                             | the blocks' bytes, and nothing else
+    kvstore.index    | label, wear, erasure flag, limits | records, in no order; unused ones are 0
+    kvstore.roster   | label                             | the roster | a second copy of it
+                     0                                   4096
 
 A *record* describes one block, and says where in the data file it lies. A restart rebuilds the
 index from the records alone. A *check* is the hash that follows a label, record or roster, and
@@ -36,6 +36,8 @@ LABEL = struct.Struct("<8sI4x16s")  # magic, version, drive id; each file starts
 WEAR = struct.Struct("<QQ")  # day since 1970 (UTC), bytes written on that day
 WEAR_OFFSET = 512  # in the index file; a sector of its own, since it is rewritten
 ERASURE_OFFSET = 1024  # in the index file; a byte that is 1 while an erasure is unfinished
+LIMITS = struct.Struct("<QQQ")
+LIMITS_OFFSET = 1536  # in the index file
 ROSTER_LENGTH = struct.Struct("<Q")
 ROSTER_ENTRY = struct.Struct("<16sq")  # drive id, count of keys that follow or -1 for "too many"
 CHECK_BYTES = 8
@@ -70,6 +72,14 @@ class Label(NamedTuple):
     magic: bytes
     version: int
     drive_id: bytes
+
+
+class Limits(NamedTuple):
+    """The fields of LIMITS: the settings that a drive last ran with, or its tenant's share."""
+
+    size: int
+    max_blocks: int
+    ram: int
 
 
 def with_check(data: bytes) -> bytes:
