@@ -31,7 +31,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class HelloReply(_message.Message):
     OWED_FIELD_NUMBER: _ClassVar[int]
     UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
     DRIVE_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_IS_DUE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run_id: bytes
     tcp_port: int
@@ -81,7 +82,8 @@ class HelloReply(_message.Message):
     owed: _containers.ScalarMap[str, bytes]
     unconfirmed: bool
     drive_epochs: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    survey_is_due: bool
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -276,10 +278,12 @@ class PinRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., seconds: _Optional[float] = ..., client_id: _Optional[bytes] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
-    __slots__ = ("timeout_ms",)
+    __slots__ = ("timeout_ms", "deletes_only")
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    DELETES_ONLY_FIELD_NUMBER: _ClassVar[int]
     timeout_ms: int
-    def __init__(self, timeout_ms: _Optional[int] = ...) -> None: ...
+    deletes_only: bool
+    def __init__(self, timeout_ms: _Optional[int] = ..., deletes_only: bool = ...) -> None: ...
 
 class FlushReply(_message.Message):
     __slots__ = ("synced", "record_digest")
@@ -400,16 +404,40 @@ class SignedModes(_message.Message):
     def __init__(self, settings: _Optional[bytes] = ..., proofs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class SyncRequest(_message.Message):
-    __slots__ = ("record", "modes", "witnesses", "run_id")
+    __slots__ = ("record", "modes", "witnesses", "run_id", "survey")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     WITNESSES_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
     record: ClusterRecord
     modes: _containers.RepeatedCompositeFieldContainer[SignedModes]
     witnesses: _containers.RepeatedCompositeFieldContainer[ClusterMember]
     run_id: bytes
-    def __init__(self, record: _Optional[_Union[ClusterRecord, _Mapping]] = ..., modes: _Optional[_Iterable[_Union[SignedModes, _Mapping]]] = ..., witnesses: _Optional[_Iterable[_Union[ClusterMember, _Mapping]]] = ..., run_id: _Optional[bytes] = ...) -> None: ...
+    survey: Survey
+    def __init__(self, record: _Optional[_Union[ClusterRecord, _Mapping]] = ..., modes: _Optional[_Iterable[_Union[SignedModes, _Mapping]]] = ..., witnesses: _Optional[_Iterable[_Union[ClusterMember, _Mapping]]] = ..., run_id: _Optional[bytes] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SampleReply(_message.Message):
+    __slots__ = ("fingerprints", "highest")
+    FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    fingerprints: bytes
+    highest: int
+    def __init__(self, fingerprints: _Optional[bytes] = ..., highest: _Optional[int] = ...) -> None: ...
+
+class Survey(_message.Message):
+    __slots__ = ("blocks", "short_blocks", "age_s")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    short_blocks: int
+    age_s: float
+    def __init__(self, blocks: _Optional[int] = ..., short_blocks: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
 
 class SyncReply(_message.Message):
     __slots__ = ("record", "modes", "hello")
@@ -624,14 +652,16 @@ class StatsReply(_message.Message):
     def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStats(_message.Message):
-    __slots__ = ("members", "replicas", "unconfirmed_blocks")
+    __slots__ = ("members", "replicas", "unconfirmed_blocks", "survey")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     UNCONFIRMED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[MemberStats]
     replicas: int
     unconfirmed_blocks: int
-    def __init__(self, members: _Optional[_Iterable[_Union[MemberStats, _Mapping]]] = ..., replicas: _Optional[int] = ..., unconfirmed_blocks: _Optional[int] = ...) -> None: ...
+    survey: Survey
+    def __init__(self, members: _Optional[_Iterable[_Union[MemberStats, _Mapping]]] = ..., replicas: _Optional[int] = ..., unconfirmed_blocks: _Optional[int] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ...) -> None: ...
 
 class MemberStats(_message.Message):
     __slots__ = ("node_id", "address", "near", "missed_erasures")

@@ -82,6 +82,7 @@ class Api:
             protocol.FLUSH: self._flush,
             protocol.CLEAR: self._clear,
             protocol.APPLY: self._apply,
+            protocol.SAMPLE: lambda *_: store.sample(),
             protocol.SET_MODE: self._set_mode,
         }
         # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
@@ -233,7 +234,8 @@ class Api:
         return _mask(self._store.delete(digests, corrupt=request.corrupt, erasure_id=erasure_id))
 
     async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
-        synced = await self._store.flush(timeout_s=_timeout_s(request, math.inf))
+        flush = self._store.flush_deletes if request.deletes_only else self._store.flush
+        synced = await flush(timeout_s=_timeout_s(request, math.inf))
         return pb.FlushReply(synced=synced, record_digest=self._store.record_digest())
 
     def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
@@ -337,6 +339,8 @@ def _check_hints(hints: Sequence[pb.Hint]) -> None:
     for hint in hints:
         if not _erasure_id(hint) or hint.ByteSize() > _MAX_HINT_BYTES:
             raise ProtocolError(f"a hint needs an id, and may have {_MAX_HINT_BYTES} bytes")
+        if any(len(node_id) > _MAX_MEMBER_BYTES for node_id in hint.node_ids):
+            raise ProtocolError(f"a node's id is longer than {_MAX_MEMBER_BYTES} characters")
         _digests(hint)
         if hint.HasField("clear"):
             _check_clear(hint.clear)

@@ -192,7 +192,7 @@ def test_a_new_node_gets_only_the_deletes_that_are_recent_or_that_some_node_miss
     assert replay(changes, hello("new")) == [2, 4, 6]
 
 
-@pytest.mark.parametrize(("count", "keys", "kept"), [(5000, 1, 4096), (20, MAX_KEYS, 16)])
+@pytest.mark.parametrize(("count", "keys", "kept"), [(41_000, 1, 40_000), (20, MAX_KEYS, 16)])
 def test_the_log_is_bounded_and_a_flush_tells_of_what_it_dropped(count, keys, kept):
     changes = Changes()
     changes.note_run(node := hello("a"))

@@ -54,10 +54,14 @@ def _forget(membership: Membership, name: str) -> dict[str, str]:
             f"{name} is up; stop it first, or use `kvstore drain` to keep its blocks"
         )
     if leaving := [cluster.amended(entry, left=True) for entry in gone if not entry.left]:
-        deadline = Deadline(fleet.PATIENCE_S)
-        if not membership.amend(pb.ClusterRecord(members=leaving), deadline):
+        amendment = pb.ClusterRecord(members=leaving)
+        if not membership.amend(amendment, Deadline(fleet.PATIENCE_S)):
             raise CommandError("no node has taken the change; run this again")
-        ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+    if gone:
+        deadline = Deadline(fleet.PATIENCE_S)
+        replies = ask_all(dict.fromkeys(membership.up, queries.flush(deadline)), deadline)
+        if not any(reply.synced for reply in replies.values()):
+            raise CommandError("no node has saved the change on its drives; run this again")
     return {entry.node_id: entry.address for entry in gone}
 
 

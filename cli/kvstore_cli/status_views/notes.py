@@ -9,6 +9,8 @@ from kvstore_cli.fleet import counted
 from kvstore_cli.output import Report, printable
 from kvstore_cli.status_views import cells
 
+_SURVEY_STALE_S = 120.0
+
 
 def render(nodes: Report) -> Iterator[Text]:
     serving = cells.distinct(nodes)
@@ -21,7 +23,12 @@ def render(nodes: Report) -> Iterator[Text]:
         ]
     else:
         lines = list(_copies(serving))
-    troubles = [*_missed_erasures(serving), *_hidden_blocks(nodes), *_failed_drives(nodes)]
+    troubles = [
+        *_short_blocks(serving),
+        *_missed_erasures(serving),
+        *_hidden_blocks(nodes),
+        *_failed_drives(nodes),
+    ]
     if lines := lines + [Text(line, "yellow") for line in troubles]:
         yield Text("\n").join(lines)
 
@@ -54,6 +61,16 @@ def _copies(serving: list[Report]) -> Iterator[Text]:
     elif (count := len(set(hosts.values()))) < most:
         kept.append(f" Its nodes are on {counted(count, 'host')}, so copies share one.", "yellow")
     yield kept
+
+
+def _short_blocks(serving: list[Report]) -> Iterator[str]:
+    """Every node has the whole cluster's count, so the newest is taken for each tenant."""
+    oldest_first = sorted(serving, key=lambda node: -node["cluster"]["survey"]["age_s"])
+    surveys = {node["tenant"]: node["cluster"]["survey"] for node in oldest_first}.values()
+    recent = [survey for survey in surveys if survey["age_s"] < _SURVEY_STALE_S]
+    if short := sum(survey["short_blocks"] for survey in recent):
+        blocks = counted(sum(survey["blocks"] for survey in recent), "block")
+        yield f"Short of copies: about {short:,} of {blocks}. `kvstore repair` restores them."
 
 
 def _missed_erasures(serving: list[Report]) -> Iterator[str]:

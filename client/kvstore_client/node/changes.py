@@ -9,7 +9,8 @@ The deletes are numbered from 0, and each node has two marks among them:
     0 ............ synced ............ applied ............ logged
       on its drives    a crash may undo these    it has yet to get these
 
-When a node restarts after a crash, `applied` falls back to `synced`. The log keeps only the newest
+When a node restarts after a crash, `applied` falls back to `synced`. A client that deletes much
+keeps those two close with *checkpoints*, at which the nodes sync. The log keeps only the newest
 deletes, so a node that needs older ones makes one flush say False.
 """
 
@@ -28,6 +29,9 @@ from kvstore.v1 import kvstore_pb2 as pb
 log = logging.getLogger(__name__)
 
 _MOST_DELETES, MOST_LOGGED_KEYS = 4096, 1 << 18
+_MOST_UNDELIVERED = 40_000  # in place of _MOST_DELETES, while the oldest is nowhere but in the log
+# A node that stops cleanly remembers 1,024 deletes, and its peers keep hints of 250,000 keys.
+_CHECKPOINT_DELETES, _CHECKPOINT_KEYS = 1000, 1 << 16
 # A node syncs its deletes twice a second, and gives up on a drive after 10 s. So if it still
 # answers this long after it got a delete, a crash cannot undo that one.
 _SYNCED_AFTER_S = 15.0
@@ -46,7 +50,7 @@ class LoggedDelete:
     request: pb.DeleteRequest
     at: float  # when it was logged
     complete: bool  # every node that this client knew of then got it
-    hinted: set[str] = field(default_factory=set)  # the nodes for which others now keep it
+    hinted: frozenset[str] = frozenset()  # the nodes for which others now keep it
 
 
 @dataclass(slots=True)
@@ -83,6 +87,8 @@ class Changes:
         self._logged = 0  # how many deletes there have been, counting those dropped from the log
         self._keys = 0  # in the deletes that the log still has
         self._puts = 0  # how many there have been
+        self._checkpoint = 0  # how many had been logged at the last checkpoint
+        self._keys_since_checkpoint = 0
         self._flushed = 0  # the deletes that a flush has found safe
         self._dropped_incomplete = False  # the log has dropped a delete that some node missed
         self._nodes: dict[str, _Progress] = {}
@@ -112,11 +118,13 @@ class Changes:
     ) -> list[LoggedDelete]:
         now = monotonic()
         deletes = [LoggedDelete(request, now, complete) for request in requests]
+        keys = sum([len(request.keys) for request in requests]) // KEY_BYTES
         with self._lock:
             nodes = [(self._progress_of(run.node_id), run) for run in applied_by]
             before, self._logged = self._logged, self._logged + len(deletes)
             self._deletes += deletes
-            self._keys += sum(len(request.keys) for request in requests) // KEY_BYTES
+            self._keys += keys
+            self._keys_since_checkpoint += keys
             for node, run in nodes:
                 # A node that lacks an earlier delete, or has restarted, gets these by `replay`.
                 if (node.applied, node.run_id) == (before, run.run_id):
@@ -124,6 +132,23 @@ class Changes:
                     self._presume_synced(node, now - _SYNCED_AFTER_S)
             self._drop_oldest()
         return deletes
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        many_calls = self._logged - self._checkpoint >= _CHECKPOINT_DELETES
+        return many_calls or self._keys_since_checkpoint >= _CHECKPOINT_KEYS
+
+    def begin_checkpoint(self) -> dict[NodeRun, int]:
+        """Returns how many deletes each node has applied, and so is about to sync."""
+        with self._lock:
+            self._checkpoint, self._keys_since_checkpoint = self._logged, 0
+            return {NodeRun(name, node.run_id): node.applied for name, node in self._nodes.items()}
+
+    def end_checkpoint(self, applied: dict[NodeRun, int], synced: Iterable[NodeRun]) -> None:
+        with self._lock:
+            for run in applied.keys() & synced:
+                if (node := self._nodes[run.node_id]).run_id == run.run_id:
+                    node.synced = max(node.synced, applied[run])
 
     def note_probe(self, node_id: str, sent_at: float) -> None:
         with self._lock:
@@ -199,6 +224,10 @@ class Changes:
 
     def _drop_oldest(self) -> None:
         while len(self._deletes) > _MOST_DELETES or self._keys > MOST_LOGGED_KEYS:
+            undelivered = not (self._deletes[0].complete or self._deletes[0].hinted)
+            fits = len(self._deletes) <= _MOST_UNDELIVERED and self._keys <= MOST_LOGGED_KEYS
+            if undelivered and fits:
+                return
             dropped = self._deletes.popleft()
             self._keys -= len(dropped.request.keys) // KEY_BYTES
             self._dropped_incomplete |= not dropped.complete

@@ -157,8 +157,9 @@ def estimate(digests: Digests) -> Query[Estimated]:
     return Query(protocol.ESTIMATE, asked, parse)
 
 
-def flush(deadline: Deadline) -> Query[pb.FlushReply]:
-    return single(protocol.FLUSH, pb.FlushRequest(timeout_ms=timeout_ms(deadline)))
+def flush(deadline: Deadline, *, deletes_only: bool = False) -> Query[pb.FlushReply]:
+    request = pb.FlushRequest(timeout_ms=timeout_ms(deadline), deletes_only=deletes_only)
+    return single(protocol.FLUSH, request)
 
 
 def stats() -> Query[dict[str, Any]]:

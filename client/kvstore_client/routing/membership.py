@@ -23,6 +23,7 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing import reconcile, targets
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.probed import ProbedNode
+from kvstore_client.routing.survey import survey
 from kvstore_client.routing.topology import Topology
 from kvstore_client.threads import surviving
 
@@ -32,7 +33,8 @@ log = logging.getLogger(__name__)
 _UNLISTED_S = 30.0
 _FIRST_PROBES_S = 1.5  # how long a new client's calls wait for the last nodes to answer
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0  # of a round that was not finished
-_HINTS_S = 3.0
+_HINTS_S = _SURVEY_S = 3.0
+_SURVEY_FRESH_S = 10.0  # a client makes no second survey within this time
 
 ARRIVING = "it is being brought up to date"
 UNLISTED = "it is a member, but the target does not list it; start it, or use `kvstore forget`"
@@ -41,9 +43,7 @@ UNLISTED = "it is a member, but the target does not list it; start it, or use `k
 class _UpToDate(NamedTuple):
     """What the last round that brought a node up to date has found."""
 
-    arrivals: (
-        int  # `ProbedNode.arrivals` when the round began; if it has grown, another round is due
-    )
+    arrivals: int  # the node's own count as the round began; if it has grown, another is due
     hints: set[bytes]  # the ids of the hints that the node has
 
 
@@ -92,10 +92,9 @@ class Membership:
         self._topology = Topology()
         self._read_digests: set[bytes] = set()
         self._up_to_date: dict[ProbedNode, _UpToDate] = {}
-        self._tried: set[ProbedNode] = (
-            set()
-        )  # the nodes that a round has included, whatever came of it
+        self._tried: set[ProbedNode] = set()  # those that a round has included, even in vain
         self._states: list[_NodeState] | None = None  # when a round was last asked for
+        self._surveyed_at, self._survey_was_due = -math.inf, False
         self._started = False
         self._listed = False  # the target has given its addresses, or failed to
         self._settled = False  # each node is down or has had a round, so calls no longer wait
@@ -234,6 +233,12 @@ class Membership:
         }
         return reconcile.leave_deletes(self.up, missed, deadline)
 
+    def survey(self, deadline: Deadline) -> None:
+        """Gives the nodes a new count of the blocks that are short of copies."""
+        if self.record.replicas > 1 and monotonic() - self._surveyed_at >= _SURVEY_FRESH_S:
+            self._surveyed_at = monotonic()
+            survey(reconcile.with_ledgers(self._topology.nodes), self.record.replicas, deadline)
+
     def learn(self, records: Iterable[pb.ClusterRecord]) -> None:
         if not self.alone:
             with self._lock:
@@ -310,6 +315,8 @@ class Membership:
             finished = False
             with surviving("a round"):
                 finished = self._reconcile()
+                if self._survey_is_due:
+                    self.survey(Deadline(_SURVEY_S))
             retry_s = None if finished else min(2 * (retry_s or _FIRST_RETRY_S / 2), _LAST_RETRY_S)
 
     def _reconcile(self) -> bool:
@@ -346,7 +353,8 @@ class Membership:
             in_use = [node for node in self.up if self._is_usable(node) and not owed[node]]
             self._topology = Topology(in_use, near if near in self._up_to_date else None)
             states = [_NodeState.of(node, hints) for node, hints in owed.items()]
-            if states != self._states:
+            if states != self._states or self._survey_is_due != self._survey_was_due:
+                self._survey_was_due = self._survey_is_due
                 self._states = states
                 self._round_due.set()
             # A new client's calls wait for each node that is in its first probe, or that is up.
@@ -356,6 +364,11 @@ class Membership:
             )
             self._settled |= self._listed and self._tried.issuperset(awaited)
             self._lock.notify_all()
+
+    @property
+    def _survey_is_due(self) -> bool:
+        """One node's word is enough. Hearing all would make more clients begin at once."""
+        return any(node.last_probe.survey_is_due for node in self._topology.nodes[:1])
 
     def _is_usable(self, node: ProbedNode) -> bool:
         return not (self.is_arriving(node) or cluster.has_left(self.record, node.last_probe))

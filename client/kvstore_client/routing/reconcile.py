@@ -122,7 +122,7 @@ def leave_deletes(
             hints[delete].node_ids.append(node_id)
     if kept := leave_hints(keepers, hints.values(), deadline):
         for delete, hint in hints.items():
-            delete.hinted.update(hint.node_ids)
+            delete.hinted |= {*hint.node_ids}
     return kept
 
 

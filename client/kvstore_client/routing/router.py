@@ -41,6 +41,7 @@ from kvstore_client.routing.writing import write
 from kvstore_client.threads import wait_until_idle
 
 _REPORT_S = 0.25  # the longest wait for a node to take the counts of matches
+_CHECKPOINT_S = 0.25  # the longest that a delete waits for one
 _EXIT_S = 1.0  # the longest wait for background work when the program ends
 
 _routers: "weakref.WeakSet[Router]" = weakref.WeakSet()
@@ -181,6 +182,8 @@ class Router:
                 held |= answers[node]
             elif not node.down:
                 node.probe_now()
+        if self._changes.checkpoint_is_due:
+            self._checkpoint(reached, deadline.branch(_CHECKPOINT_S))
         return held
 
     def flush(self, deadline: Deadline) -> bool:
@@ -212,6 +215,7 @@ class Router:
         if not membership.nodes:
             report[self._target] = _down(membership.problem)
         self._report_matches(deadline.branch(_REPORT_S))
+        membership.survey(deadline.branch(deadline.remaining_s / 3))
         nodes = membership.with_near
         asked = [node for node in nodes if not membership.is_arriving(node)]
         answers = ask_all(dict.fromkeys(asked, queries.stats()), deadline)
@@ -233,6 +237,16 @@ class Router:
             raise ValueError("the client is closed")
         if not deadline.cancelled and (nodes := self.membership.nodes):
             nodes[0].note("timeouts", message)
+
+    def _checkpoint(self, nodes: list[ProbedNode], deadline: Deadline) -> None:
+        """Has the nodes sync this client's deletes, so that a restart costs only the last few."""
+        applied, query = (
+            self._changes.begin_checkpoint(),
+            queries.flush(deadline, deletes_only=True),
+        )
+        replies = ask_all(dict.fromkeys(nodes, query), deadline)
+        synced = (NodeRun(n.id, n.hello.run_id) for n, reply in replies.items() if reply.synced)
+        self._changes.end_checkpoint(applied, synced)
 
     def _report_matches(self, deadline: Deadline) -> None:
         """Sends the counts of matches now, which would otherwise go with the next probes."""

@@ -63,8 +63,8 @@ class HintLog:
         if not entries:
             self._by_node.pop(node_id, None)
 
-    def keep_only(self, node_ids: set[str]) -> None:
-        for node_id in self._by_node.keys() - node_ids:
+    def drop(self, node_ids: Iterable[str]) -> None:
+        for node_id in self._by_node.keys() & node_ids:
             del self._by_node[node_id]
             self.changes += 1
 

@@ -69,7 +69,7 @@ class Ledger:
         self.record = pb.ClusterRecord()
         # The record as it was when this node last knew that it had missed nothing.
         self._confirmed_record = pb.ClusterRecord()
-        self.hints.keep_only(set())
+        self.hints.drop(self.hints.newest())
         self._changes += 1
 
     @property
@@ -88,9 +88,20 @@ class Ledger:
             return  # it is another cluster's
         if (merged := cluster.merge([self.record, record])) != self.record:
             self.record = merged
-            self.hints.keep_only({each.node_id for each in merged.members if not each.left})
+            self.hints.drop(each.node_id for each in merged.members if each.left)
             self._changes += 1
         self.node_id = self.node_id or node_id
+
+    def keep_hints(self, hints: Iterable[pb.Hint]) -> None:
+        """Also for nodes that the record does not list, since it may be behind the sender's."""
+        has_left = {each.node_id: each.left for each in self.record.members}
+        unlisted = self.hints.newest().keys() - has_left
+        for hint in hints:
+            for node_id in hint.node_ids:
+                if node_id not in has_left and len(unlisted) < cluster.MAX_MEMBERS:
+                    unlisted.add(node_id)
+            wanted = (n for n in hint.node_ids if not has_left.get(n, n not in unlisted))
+            self.hints.keep(hint, wanted)
 
     def confirm(self, node_id: str) -> None:
         """Call whenever this node is known to have missed nothing."""

@@ -16,6 +16,7 @@ from kvstore import ProtocolError, cluster
 from kvstore.keys import DIGEST
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.cluster.ledger import DONE_HINTS, FILE, Ledger, Verdict
+from kvstore_server.cluster.sample import Sampler
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.erasure.visibility import Selection, Visibility
@@ -48,12 +49,13 @@ class Participant:
         visibility: Visibility,
         modes: Modes,
         eraser: Eraser,
+        sampler: Sampler,
         flash: Flash,
         clock: Clock,
     ) -> None:
         self._node, self._mode_keys = identity.node, identity.mode_keys
         self._visibility, self._modes, self._eraser = visibility, modes, eraser
-        self._flash, self._clock = flash, clock
+        self._sampler, self._flash, self._clock = sampler, flash, clock
         self._ledger = ledger = Ledger(SideFile.read(flash.drives, FILE), identity.encryption_key)
         # A member saves at once, since a drive may be new or have been away.
         saved = None if ledger.record.members else ledger.version
@@ -127,6 +129,7 @@ class Participant:
             record_digest=self.record_digest(),
             owed=ledger.hints.newest(),
             unconfirmed=self._visibility.awaits_confirmation,
+            survey_is_due=ledger.record.replicas > 1 and self._sampler.is_due,
         )
 
     def sync(self, request: pb.SyncRequest) -> pb.SyncReply:
@@ -134,6 +137,8 @@ class Participant:
         ledger.merge(node.node_id, request.record)
         for signed in request.modes:
             self._take_modes(signed)
+        if request.HasField("survey"):
+            self._sampler.note(request.survey)
         self._judge(request.witnesses if request.run_id == node.run_id else ())
         if ledger.version != version and self._flash.drives:
             self._tasks.start(self._file.save())
@@ -143,7 +148,7 @@ class Participant:
 
     def hints(self, request: pb.HintsRequest) -> pb.HintsReply:
         ledger = self._ledger
-        self._keep(request.keep)
+        ledger.keep_hints(request.keep)
         if request.done:
             ledger.hints.remove(request.node_id, request.done)
             return pb.HintsReply()
@@ -151,7 +156,8 @@ class Participant:
 
     async def apply(self, hints: Sequence[pb.Hint], deadline: float) -> list[bytes]:
         """Returns the ids of those that are done: no restart can bring their blocks back."""
-        self._keep(hints)  # for those still away, since this node may be their only witness
+        # This node may become the only witness of others that are still away.
+        self._ledger.keep_hints(hints)
         new = [hint for hint in hints if self.is_new(hint.erasure_id)]
         if keys := b"".join(hint.keys for hint in new):
             self._eraser.delete(np.frombuffer(keys, DIGEST))
@@ -179,13 +185,12 @@ class Participant:
             for each in record.members
             if not each.left
         )
-        hidden = self._visibility.count_unconfirmed()
-        return pb.ClusterStats(members=members, replicas=record.replicas, unconfirmed_blocks=hidden)
-
-    def _keep(self, hints: Iterable[pb.Hint]) -> None:
-        members = {each.node_id for each in self._ledger.record.members if not each.left}
-        for hint in hints:
-            self._ledger.hints.keep(hint, members.intersection(hint.node_ids))
+        return pb.ClusterStats(
+            members=members,
+            replicas=record.replicas,
+            unconfirmed_blocks=self._visibility.count_unconfirmed(),
+            survey=self._sampler.last_result(),
+        )
 
     async def _begin_drive_epoch(self) -> None:
         """Erasures from now on reach only the drives that work now, so only those get the epoch.
@@ -211,12 +216,15 @@ class Participant:
             except ValidationError:
                 raise ProtocolError("the modes are malformed") from None
 
+    @property
+    def _has_left(self) -> bool:
+        identity = pb.HelloReply(node_id=self._node.node_id, ledger_id=self._ledger.id)
+        return cluster.has_left(self._ledger.record, identity)
+
     def _judge(self, witnesses: Iterable[pb.ClusterMember]) -> None:
         """Decides what becomes of the blocks that this node has."""
         node, ledger = self._node, self._ledger
-        if cluster.has_left(
-            ledger.record, pb.HelloReply(node_id=node.node_id, ledger_id=ledger.id)
-        ):
+        if self._has_left:
             # Nobody keeps hints for it now. While it drains, no client reads from it either.
             verdict = Verdict.WAIT if node.draining else Verdict.DROP
         elif not self._visibility.awaits_confirmation:
@@ -230,11 +238,14 @@ class Participant:
             ledger.confirm(node.node_id)
         elif verdict is Verdict.DROP:
             self._starting_over = True
-            self._tasks.start(self._start_over())
+            self._tasks.start(self._start_over(self._has_left))
 
-    async def _start_over(self) -> None:
-        log.warning("this node cannot know which erasures it has missed, so it drops its blocks")
-        await self._eraser.clear(Selection.of(pb.ClearRequest()), self._clock())
+    async def _start_over(self, has_left: bool) -> None:
+        log.warning("this node cannot know which erasures it has missed, so it drops old blocks")
+        if has_left:
+            await self._eraser.clear(Selection.of(pb.ClearRequest()), self._clock())
+        else:  # it has missed no erasure of the blocks that were put since its restart
+            await self._eraser.clear_unconfirmed()
         # Until that is synced the ledger must stay as it is, for a restart to drop them again.
         flash = self._flash
         while not (
@@ -242,11 +253,14 @@ class Participant:
         ):
             await asyncio.sleep(1)
         ledger, node_id = self._ledger, self._node.node_id
+        self._starting_over = False
+        if self._has_left and not has_left:  # that came meanwhile, so its new blocks must go too
+            self._judge(())
+            return
         if node_id not in cluster.storing_members(ledger.record):
             ledger.start_afresh()
         self._visibility.confirm()
         ledger.confirm(node_id)
-        self._starting_over = False
 
     def _sign(self, settings: bytes) -> list[bytes]:
         return [

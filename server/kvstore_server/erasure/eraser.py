@@ -96,9 +96,12 @@ class Eraser:
         """Hides the blocks. Returns the task that removes them, and the one that erases them."""
         self._visibility.begin_clear(selection)
         removal = self._tasks.start(self._remove(selection))
-        self._erasures.add(erasure := self._tasks.start(self._erase(removal)))
-        erasure.add_done_callback(self._erasures.discard)
-        return removal, erasure
+        return removal, self._start_erasure(removal)
+
+    async def clear_unconfirmed(self) -> None:
+        """Returns once those blocks are out of the index. Their bytes are erased after that."""
+        self._start_erasure(removal := self._tasks.start(self._remove_unconfirmed()))
+        await asyncio.shield(removal)
 
     async def wait_until_erased(self, deadline: float) -> bool:
         """Whether the bytes of every clear so far were gone in time."""
@@ -120,6 +123,16 @@ class Eraser:
         self._pins.unpin_removed()
         self._visibility.end_clear(selection)
         return report
+
+    async def _remove_unconfirmed(self) -> ClearReport:
+        async for rows in self._steps():
+            self._visibility.remove_unconfirmed(rows)
+        return ClearReport()
+
+    def _start_erasure(self, removal: asyncio.Task[ClearReport]) -> asyncio.Task[None]:
+        self._erasures.add(erasure := self._tasks.start(self._erase(removal)))
+        erasure.add_done_callback(self._erasures.discard)
+        return erasure
 
     async def _erase(self, removal: asyncio.Task[ClearReport]) -> None:
         report = await removal

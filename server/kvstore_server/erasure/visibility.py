@@ -183,6 +183,11 @@ class Visibility:
         index = self._index
         return sum(int(np.count_nonzero(mask[rows] & index.alive(rows))) for rows in index.slices())
 
+    def remove_unconfirmed(self, rows: slice) -> None:
+        """In a slice of the index."""
+        if (mask := self._unconfirmed) is not None:
+            self._states.remove((mask[rows] & self._index.alive(rows)).nonzero()[0] + rows.start)
+
     def confirm(self) -> None:
         self._unconfirmed = None
 

@@ -119,15 +119,19 @@ class Flash:
             self._forget_failed_drives()
             if not await self._flusher.catch_up(deadline - self._clock()):
                 return False
-            # A commit must not be cut short, so the sync goes on past the deadline.
-            sync = self._tasks.start(self._sync())
-            await asyncio.wait([sync], timeout=deadline - self._clock())
-            if not sync.done():
+            if not await self._sync_by(deadline):
                 return False
             # If a drive failed meanwhile, go round again for the blocks that are being rewritten.
             if healthy == self._stripe.healthy:
                 return not len(self._flusher.skipped())
         return False
+
+    async def flush_deletes(self, deadline: float) -> bool:
+        """Like `flush`, but it waits for no put."""
+        if not self.drives:
+            return True
+        healthy = self._stripe.healthy
+        return bool(healthy) and await self._sync_by(deadline) and healthy == self._stripe.healthy
 
     async def erase(self, deadline: float, *, keep_absent: bool = False) -> bool:
         """Whether the bytes and records of all blocks removed so far left all drives in time.
@@ -180,6 +184,12 @@ class Flash:
         await wiper.mark_due()
         if await wiper.erase():
             log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
+
+    async def _sync_by(self, deadline: float) -> bool:
+        # A commit must not be cut short, so the sync goes on past the deadline.
+        sync = self._tasks.start(self._sync())
+        await asyncio.wait([sync], timeout=deadline - self._clock())
+        return sync.done()
 
     async def _sync(self) -> None:
         """Commits every drive, and then saves the deletes that absent drives have missed."""

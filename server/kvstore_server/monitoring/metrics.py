@@ -52,6 +52,11 @@ _CLUSTER: list[Row] = [
     ("replicas", "replicas", "The copies that the cluster keeps of each block; 0 outside one."),
     ("unconfirmed_blocks", "unconfirmed_blocks", "Blocks hidden since a restart."),
 ]
+_SURVEY: list[Row] = [
+    ("cluster_blocks", "blocks", "The whole cluster's blocks, each once, from the last survey."),
+    ("cluster_short_blocks", "short_blocks", "Those of them that are short of copies."),
+    ("survey_age_seconds", "age_s", "The time since that survey, or else since the start."),
+]
 _ADMISSION: list[Row] = [
     ("headroom", "headroom", "The --headroom setting."),
     ("budget_left_ratio", "budget_left", "Share of capacity / headroom that is not in use."),
@@ -198,6 +203,7 @@ def _add_tenant(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> Non
 def _add_cluster(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> None:
     """A node cannot see whether the others are up. An alert compares these two lists for that."""
     page.add_rows(_CLUSTER, labels, stats.cluster)
+    page.add_rows(_SURVEY, labels, stats.cluster.survey)
     own = {"node_id": stats.node_id, "host_id": stats.host_id}
     page.add("node_info", "Always 1. Who this node is to its cluster.", labels | own, 1)
     for member in stats.cluster.members:

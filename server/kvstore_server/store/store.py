@@ -22,6 +22,7 @@ from kvstore_server.blocks.loans import Loans
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.cluster.participant import Participant, StoreIdentity
+from kvstore_server.cluster.sample import Sampler
 from kvstore_server.erasure.eraser import ClearReport, Eraser
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.erasure.state_file import open_state_file
@@ -97,7 +98,10 @@ class Store:
         visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
         self._visibility = visibility
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
-        self._cluster = Participant(identity, visibility, self._modes, self._eraser, flash, clock)
+        self._sampler = Sampler(states.index, visibility, clock)
+        self._cluster = Participant(
+            identity, visibility, self._modes, self._eraser, self._sampler, flash, clock
+        )
         self._gets = GetHandler(
             states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock, loans
         )
@@ -287,6 +291,9 @@ class Store:
         """Whether all earlier puts and deletes were synced to flash in time."""
         return await self._cluster.flush(self._clock() + timeout_s)
 
+    async def flush_deletes(self, *, timeout_s: float) -> bool:
+        return await self._flash.flush_deletes(self._clock() + timeout_s)
+
     # Removing and hiding.
 
     def delete(self, digests: Digests, *, corrupt: bool = False, erasure_id: bytes = b"") -> Mask:
@@ -328,6 +335,9 @@ class Store:
 
     async def apply(self, hints: Sequence[pb.Hint], *, timeout_s: float) -> list[bytes]:
         return await self._cluster.apply(hints, self._clock() + timeout_s)
+
+    async def sample(self) -> pb.SampleReply:
+        return await self._sampler.sample()
 
     # What the Store says of itself.
 

@@ -288,3 +288,32 @@ def test_a_look_at_two_clusters_does_not_join_them(four, command):
     assert command("status", "--target", target(four)).status == 0
     with Client(target(four[:2])) as client:
         assert len(client.stats()) == len(up(client)) == 2
+
+
+def test_a_node_that_drops_its_old_blocks_keeps_those_put_since_its_restart(stack, drives, connect):
+    nodes = start_nodes(stack, [drives(1), ["--node-id=no-drives"]])
+    fill(where := target(nodes))
+    for node in nodes:
+        node.stop()
+    nodes[0].start()
+    with Client(where, replicas=2) as client:
+        assert client.put(KEPT, NEW).all() and client.flush()
+    nodes[1].start()
+    assert served(where, GONE) == 0
+    alone = connect(nodes[0])
+    eventually(lambda: not alone.stats()[nodes[0].address]["cluster"]["unconfirmed_blocks"])
+    assert served(where, KEPT, NEW) == 60 and served(where, GONE) == 0
+
+
+def test_a_bulk_delete_just_before_a_restart_costs_the_node_no_other_block(three, join):
+    fill(where := target(three))
+    client, before = join(three, timeout=20), holders(three[:1], KEPT)
+    for batch in range(20):
+        client.delete(Namespace("test", "uint8", 1, salt=str(batch)).keys(range(16_000)))
+    three[0].kill()
+    client.delete(GONE)
+    eventually(client._router.membership.absent)
+    assert not client.flush()
+    three[0].start()
+    eventually(client.flush)
+    assert served(where, KEPT) == 60 and (holders(three[:1], KEPT) == before).all()

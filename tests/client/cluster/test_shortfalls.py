@@ -1,7 +1,9 @@
 """`kvstore status` and the metrics show whatever makes a cluster less than it looks."""
 
+import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -12,7 +14,9 @@ from kvstore_client import Client
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing.survey import estimate
 from tests.blocks import contents, eventually
+from tests.client.cluster.hurried import HurriedNode
 from tests.client.cluster.nodes import holders, scattered, start_nodes, target
 from tests.scraping import MetricsPort
 
@@ -85,6 +89,51 @@ def test_a_failed_drive_is_named_with_its_fault(members, tmp_path):
     eventually(lambda: "kvstore.data has been removed" in status(members).text)
     seen = status(members)
     assert seen.code == 0 and f"{members[1].address} has a failed drive" in seen.text
+
+
+def test_blocks_that_are_short_of_copies_are_counted_until_they_are_repaired(
+    members, tmp_path, command
+):
+    a, _, c = members
+    c.kill()
+    shutil.rmtree(tmp_path / "c")
+    c.start()
+    eventually(lambda: "Short of copies: about 30 of 30 blocks" in status(members).text)
+    assert a.port.scrape()("cluster_short_blocks") == a.port.scrape()("cluster_blocks") == 30
+    assert command("repair", "--target", target(members)).status == 0
+    assert "Short" not in status(members).text and a.port.scrape()("cluster_short_blocks") == 0
+
+
+def test_a_survey_of_a_large_cluster_is_close_to_the_whole_count(four, join):
+    keys, blocks = scattered(40_000, "many"), np.zeros((40_000, 1), np.uint8)
+    assert join(four, replicas=2, timeout=30).put(keys[:30_000], blocks[:30_000]).all()
+    assert join(four, timeout=30).put(keys[30_000:], blocks[30_000:]).all()
+    with Client(target(four), timeout=30) as client:
+        survey = client.stats()[four[0].address]["cluster"]["survey"]
+    assert survey["blocks"] == pytest.approx(40_000, rel=0.05)
+    assert survey["short_blocks"] == pytest.approx(10_000, rel=0.1)
+
+
+def test_two_copies_on_one_host_or_one_on_a_draining_node_are_short():
+    def short(*nodes):
+        """Each node is its host, whether it has the block, and whether it drains."""
+        hellos, samples = [], {}
+        for number, (host, held, draining) in enumerate(nodes):
+            hellos.append(pb.HelloReply(node_id=str(number), host_id=host, draining=draining))
+            samples[str(number)] = pb.SampleReply(fingerprints=bytes(8 * held), highest=2**64 - 1)
+        return estimate(hellos, samples, 2).short_blocks
+
+    assert not short(("x", 1, False), ("y", 1, False)) and not short(*[("x", 1, False)] * 2)
+    assert short(("x", 1, False), ("x", 1, False), ("y", 0, False))
+    assert short(("x", 1, False), ("y", 1, True), ("z", 0, False))
+
+
+def test_a_client_that_stays_keeps_the_count_up_to_date(stack, connect):
+    nodes = [stack.enter_context(HurriedNode("--ram=32MiB")) for _ in "ab"]
+    fill(nodes, replicas=2)
+    stack.enter_context(Client(target(nodes)))
+    alone = connect(nodes[0])
+    eventually(lambda: alone.stats()[nodes[0].address]["cluster"]["survey"]["blocks"] == 30)
 
 
 def test_copies_that_share_a_host_are_pointed_out(four):

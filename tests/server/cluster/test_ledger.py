@@ -163,3 +163,18 @@ def test_a_tenant_cannot_set_a_mode_by_carrying_one(start_node, secrets):
     forged = pb.SignedModes(settings=b'[["m","on",4000000000000000000]]', proofs=true.proofs)
     assert b'"off"' in true.settings and sync(secrets.a, forged) == true
     assert sync(secrets.b, true).settings == b"[]"
+
+
+def test_a_hint_is_kept_for_a_member_that_this_node_has_yet_to_hear_of(ledger):
+    ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=["new"])])
+    ledger.merge("a", pb.ClusterRecord(members=[member("a"), member("other")]))
+    assert restarted(ledger).hints.count("new") == 1
+    ledger.merge("a", pb.ClusterRecord(members=[member("a"), member("new", left=True)]))
+    ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=["new"])])
+    assert not ledger.hints.newest()
+
+
+def test_hints_are_kept_for_no_more_nodes_than_a_cluster_can_have(ledger):
+    ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=map(str, range(5000)))])
+    ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=["b"])])
+    assert len(ledger.hints.newest()) == cluster.MAX_MEMBERS + 1 and ledger.hints.count("b")

@@ -1,0 +1,51 @@
+"""This node's part in a survey of the cluster's copies: it gives a sample, and keeps the result.
+
+The sample is of the blocks with the lowest fingerprints, so every node picks the same blocks. A
+fingerprint is not a key, and lets nobody read a block.
+"""
+
+import asyncio
+
+import numpy as np
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.erasure.visibility import Visibility
+from kvstore_server.index import Index
+from kvstore_server.waiting import Clock
+
+_SAMPLE_BLOCKS = 2048  # about as many are listed
+_EVERY_S = 60.0
+_HIGHEST = 2**64 - 1
+
+
+class Sampler:
+    def __init__(self, index: Index, visibility: Visibility, clock: Clock) -> None:
+        self._index, self._visibility, self._clock = index, visibility, clock
+        self._result = pb.Survey()
+        self._sampled_at = self._surveyed_at = clock()
+
+    @property
+    def is_due(self) -> bool:
+        """It stays so only until one client begins a survey, so the others make none."""
+        return self._clock() - self._sampled_at >= _EVERY_S
+
+    async def sample(self) -> pb.SampleReply:
+        index, self._sampled_at = self._index, self._clock()
+        highest = _HIGHEST * _SAMPLE_BLOCKS // max(index.count, _SAMPLE_BLOCKS)
+        prints = bytearray()
+        for rows in index.slices():
+            low = (index.fingerprint[rows] <= np.uint64(highest)) & index.alive(rows)
+            # Clients choose keys, so any number of them may be low.
+            slots = low.nonzero()[0][: max(4 * _SAMPLE_BLOCKS - len(prints) // 8, 0)] + rows.start
+            served = self._visibility.find(index.digests(slots)) != 0
+            prints += index.fingerprint[slots[served]].tobytes()
+            await asyncio.sleep(0)
+        return pb.SampleReply(fingerprints=bytes(prints), highest=highest)
+
+    def note(self, result: pb.Survey) -> None:
+        self._result, self._surveyed_at = result, self._clock()
+
+    def last_result(self) -> pb.Survey:
+        result = self._result
+        age_s = self._clock() - self._surveyed_at
+        return pb.Survey(blocks=result.blocks, short_blocks=result.short_blocks, age_s=age_s)
