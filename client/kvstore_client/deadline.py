@@ -50,9 +50,9 @@ class Deadline:
 
     def branch(self, most_s: float = _LONGEST_S) -> "Deadline":
         """A deadline that ends with this one at the latest, and can be cancelled alone."""
-        branch = Deadline(_LONGEST_S)
+        branch = object.__new__(Deadline)  # a call to several nodes makes one for each
         branch._ends = min(self._ends, monotonic() + most_s)
-        branch.cancelled = self.cancelled
+        branch._on_cancel, branch.cancelled = [], self.cancelled
         self.on_cancel(branch.cancel)
         return branch
 

@@ -91,6 +91,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The engine at {{ $labels.instance }} reads blocks whose copies it cannot restore."
+      - alert: KvstoreBlocksShort
+        expr: >-
+          max by (job, tenant) (kvstore_cluster_short_blocks / kvstore_cluster_blocks
+          and kvstore_survey_age_seconds < 300) > 0.1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the cluster's blocks are short of copies."
 
   - name: kvstore-drives
     rules:

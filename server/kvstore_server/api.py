@@ -280,7 +280,7 @@ class Api:
         _check_clear(request)
         selection, timeout_s = Selection.of(request), request.timeout_ms / 1000
         if request.dry_run:
-            report = await store.survey(selection)
+            report = await store.preview(selection)
         else:
             report = await store.clear(
                 selection, timeout_s=timeout_s, erasure_id=_erasure_id(request)

@@ -425,6 +425,26 @@ tests:
           - exp_labels: {severity: warning, job: kvstore, node_id: c, address: "c:7400"}
             exp_annotations: {summary: "c:7400 may still have the bytes of blocks that were erased."}
 
+  - name: "KvstoreBlocksShort: a few short blocks, or an old survey, are no matter"
+    interval: 1m
+    input_series:
+      - {series: 'kvstore_cluster_blocks{job="kvstore", instance="a:1", tenant="many"}', values: 100x90}
+      - {series: 'kvstore_cluster_short_blocks{job="kvstore", instance="a:1", tenant="many"}', values: 40x90}
+      - {series: 'kvstore_survey_age_seconds{job="kvstore", instance="a:1", tenant="many"}', values: 30x90}
+      - {series: 'kvstore_cluster_blocks{job="kvstore", instance="a:1", tenant="few"}', values: 100x90}
+      - {series: 'kvstore_cluster_short_blocks{job="kvstore", instance="a:1", tenant="few"}', values: 5x90}
+      - {series: 'kvstore_survey_age_seconds{job="kvstore", instance="a:1", tenant="few"}', values: 30x90}
+      - {series: 'kvstore_cluster_blocks{job="kvstore", instance="a:1", tenant="old"}', values: 100x90}
+      - {series: 'kvstore_cluster_short_blocks{job="kvstore", instance="a:1", tenant="old"}', values: 40x90}
+      - {series: 'kvstore_survey_age_seconds{job="kvstore", instance="a:1", tenant="old"}', values: 0+60x90}
+    alert_rule_test:
+      - {alertname: KvstoreBlocksShort, eval_time: 50m}
+      - alertname: KvstoreBlocksShort
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvstore, tenant: many}
+            exp_annotations: {summary: "40% of the cluster's blocks are short of copies."}
+
   - name: "KvstoreCopiesMissing: copies that are restored, or left only for a moment, are no matter"
     interval: 1m
     input_series:

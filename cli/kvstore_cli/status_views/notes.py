@@ -65,7 +65,8 @@ def _copies(serving: list[Report]) -> Iterator[Text]:
 
 def _short_blocks(serving: list[Report]) -> Iterator[str]:
     """Every node has the whole cluster's count, so the newest is taken for each tenant."""
-    oldest_first = sorted(serving, key=lambda node: -node["cluster"]["survey"]["age_s"])
+    surveyed = (node for node in serving if node["cluster"]["survey"]["blocks"])
+    oldest_first = sorted(surveyed, key=lambda node: -node["cluster"]["survey"]["age_s"])
     surveys = {node["tenant"]: node["cluster"]["survey"] for node in oldest_first}.values()
     recent = [survey for survey in surveys if survey["age_s"] < _SURVEY_STALE_S]
     if short := sum(survey["short_blocks"] for survey in recent):

@@ -209,6 +209,8 @@ class Changes:
 
         `unsynced` are the nodes that have not, but may yet. Any further node has gone for good.
         """
+        if not (start.deletes or start.put_runs):
+            return True
         with self._lock:
             safe = [self._note_synced(start, hello) for hello in synced]
             safe += (

@@ -86,7 +86,8 @@ class Router:
     def estimate(self, keys: Keys, copying: bool, deadline: Deadline) -> float:
         began = monotonic()
         if node := self.membership.topology(deadline).only:
-            asked = {node: queries.estimate(keys.digests)}
+            answer = queries.estimate(keys.digests).ask(node, deadline)
+            seconds = _seconds(node, answer, copying)
         else:
             lookup = self.look_up(keys, deadline)
             rows = np.arange(leading(lookup.wait(prefix=True)))
@@ -94,14 +95,10 @@ class Router:
                 return math.inf
             by_node = lookup.rows_by_node(lookup.cells_to_read(rows))
             asked = {node: queries.estimate(keys.digests[its]) for node, its in by_node.items()}
-        if len(answers := ask_all(asked, deadline)) < len(asked):
-            return math.inf
-        # The nodes work side by side, and copying overlaps their work.
-        seconds = [answer.seconds for answer in answers.values()]
-        if not copying:
-            return max(seconds, default=0.0)
-        seconds += (answer.bytes / node.read_rate.bytes_per_s for node, answer in answers.items())
-        return monotonic() - began + max(seconds, default=0.0)
+            answers = ask_all(asked, deadline)
+            # The nodes work side by side.
+            seconds = max([_seconds(n, answers.get(n), copying) for n in asked], default=0.0)
+        return seconds + monotonic() - began if copying else seconds
 
     def contains(self, keys: Keys, deadline: Deadline) -> Mask:
         if node := self.membership.topology(deadline).only:
@@ -158,39 +155,21 @@ class Router:
 
     def delete(self, keys: Keys, deadline: Deadline) -> Mask:
         """Goes to every node, since a copy may be on any that was ever a candidate."""
-        membership, query = self.membership, queries.delete(keys.digests)
-        membership.topology_for_writing(deadline)
-        nodes, members = membership.nodes, cluster.storing_members(membership.record).keys()
-        runs = {node: NodeRun(node.id, node.hello.run_id) for node in nodes}
-        answer_by = deadline
-        if len(members) > 1:  # keep some time to leave hints, in case a node does not answer
-            answer_by = deadline.branch(deadline.remaining_s * 3 / 4)
-        answers: dict[ProbedNode, Mask] = {}
-        try:
-            answers = ask_all(dict.fromkeys(membership.with_near, query), answer_by)
-        finally:  # log it even if the call is interrupted, since some nodes may have applied it
-            reached = [node for node in nodes if node in answers]
-            missed_by = members - {node.id for node in reached}
-            complete = 0 < len(reached) == len(nodes) and not missed_by
-            applied_by = (runs[node] for node in reached if runs[node].run_id)
-            deletes = self._changes.note_delete(query.requests, applied_by, complete=complete)
-        if missed_by:
-            leave_deletes(reached, dict.fromkeys(missed_by, deletes), deadline)
-        held = np.zeros(len(keys), bool)
-        for node in nodes:
-            if node in answers:
-                held |= answers[node]
-            elif not node.down:
-                node.probe_now()
+        query = queries.delete(keys.digests)
+        delete = self._delete_on_one if self.membership.alone else self._delete_on_all
+        held = delete(query, deadline)
         if self._changes.checkpoint_is_due:
-            self._checkpoint(reached, deadline.branch(_CHECKPOINT_S))
-        return held
+            self._checkpoint(deadline.branch(_CHECKPOINT_S))
+        return np.zeros(len(keys), bool) if held is None else held
 
     def flush(self, deadline: Deadline) -> bool:
         """Also False while a node is away that lacks a change of this client's, or may lose one."""
         membership = self.membership
         in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
-        deleted = self._changes.has_unflushed_deletes and not membership.alone
+        if membership.alone:
+            reply = queries.flush(deadline).ask(node := in_use[0], deadline)
+            return bool(reply and reply.synced) and self._changes.end_flush(start, [node.hello], ())
+        deleted = self._changes.has_unflushed_deletes
 
         def ask() -> dict[ProbedNode, pb.FlushReply]:
             if deleted:
@@ -238,13 +217,49 @@ class Router:
         if not deadline.cancelled and (nodes := self.membership.nodes):
             nodes[0].note("timeouts", message)
 
-    def _checkpoint(self, nodes: list[ProbedNode], deadline: Deadline) -> None:
+    def _delete_on_one(self, query: queries.Query[Mask], deadline: Deadline) -> Mask | None:
+        node, held = self.membership.topology(deadline).nodes[0], None
+        run = NodeRun(node.id, node.hello.run_id)
+        try:
+            held = query.ask(node, deadline)
+        finally:  # log it even if the call is interrupted, since the node may have applied it
+            applied_by = [run] if held is not None and run.run_id else []
+            self._changes.note_delete(query.requests, applied_by, complete=held is not None)
+        if held is None:
+            node.probe_now()
+        return None if held is None else held.copy()  # to make it writable
+
+    def _delete_on_all(self, query: queries.Query[Mask], deadline: Deadline) -> Mask | None:
+        membership = self.membership
+        membership.topology_for_writing(deadline)
+        nodes, members = membership.nodes, cluster.storing_members(membership.record).keys()
+        runs = {node: NodeRun(node.id, node.hello.run_id) for node in nodes}
+        answer_by = deadline
+        if len(members) > 1:  # keep some time to leave hints, in case a node does not answer
+            answer_by = deadline.branch(deadline.remaining_s * 3 / 4)
+        answers: dict[ProbedNode, Mask] = {}
+        try:
+            answers = ask_all(dict.fromkeys(membership.with_near, query), answer_by)
+        finally:
+            reached = [node for node in nodes if node in answers]
+            missed_by = members - {node.id for node in reached}
+            complete = 0 < len(reached) == len(nodes) and not missed_by
+            applied_by = (runs[node] for node in reached if runs[node].run_id)
+            deletes = self._changes.note_delete(query.requests, applied_by, complete=complete)
+        if missed_by:
+            leave_deletes(reached, dict.fromkeys(missed_by, deletes), deadline)
+        for node in nodes:
+            if not (node in answers or node.down):
+                node.probe_now()
+        return np.logical_or.reduce([answers[node] for node in reached]) if reached else None
+
+    def _checkpoint(self, deadline: Deadline) -> None:
         """Has the nodes sync this client's deletes, so that a restart costs only the last few."""
         applied, query = (
             self._changes.begin_checkpoint(),
             queries.flush(deadline, deletes_only=True),
         )
-        replies = ask_all(dict.fromkeys(nodes, query), deadline)
+        replies = ask_all(dict.fromkeys(self.membership.up, query), deadline)
         synced = (NodeRun(n.id, n.hello.run_id) for n, reply in replies.items() if reply.synced)
         self._changes.end_checkpoint(applied, synced)
 
@@ -316,6 +331,13 @@ class Router:
         self._read_repair = ReadRepair(self.membership, self._replicas)
         if was_closed:
             self.close()
+
+
+def _seconds(node: ProbedNode, answer: queries.Estimated | None, copying: bool) -> float:
+    """The time to read from one node. Copying overlaps its work."""
+    if answer is None:
+        return math.inf
+    return max(answer.seconds, answer.bytes / node.read_rate.bytes_per_s if copying else 0.0)
 
 
 def _ask_one(

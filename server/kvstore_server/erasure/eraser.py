@@ -76,7 +76,7 @@ class Eraser:
         """Unlike a delete it leaves no tombstone, so a good copy may take the block's place."""
         self.corrupt_blocks += self._delete(digests)
 
-    async def survey(self, selection: Selection) -> ClearReport:
+    async def preview(self, selection: Selection) -> ClearReport:
         """What a clear would remove."""
         return await self._scan(selection, remove=False)
 

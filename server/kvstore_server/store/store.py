@@ -308,9 +308,9 @@ class Store:
             self._cluster.note_delete(erasure_id)
         return stored
 
-    async def survey(self, selection: Selection) -> ClearReport:
+    async def preview(self, selection: Selection) -> ClearReport:
         """What a clear would remove."""
-        return await self._eraser.survey(selection)
+        return await self._eraser.preview(selection)
 
     async def clear(
         self, selection: Selection, *, timeout_s: float, erasure_id: bytes = b""
