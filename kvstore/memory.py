@@ -9,10 +9,11 @@ import numpy as np
 
 from kvstore.arrays import round_up
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
 _F_SEAL_FUTURE_WRITE = 0x10
+_PUNCH_HOLE = 0x03  # with FALLOC_FL_KEEP_SIZE, which it requires
 
 if sys.platform == "linux":  # elsewhere, a client imports this module and never calls it
     import fcntl
@@ -21,6 +22,7 @@ if sys.platform == "linux":  # elsewhere, a client imports this module and never
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    _libc.fallocate.argtypes = [*[ctypes.c_int] * 2, *[ctypes.c_long] * 2]
 
 
 def create(name: str, size: int) -> int:
@@ -36,13 +38,38 @@ def forbid_new_writers(fd: int) -> None:
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
 
 
+def open_for_reading(fd: int) -> int:
+    """A descriptor that cannot write. Only the file's owner and root can open it anew to write.
+
+    Use it in place of `forbid_new_writers`, which would forbid `free` too.
+    """
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+    os.fchmod(fd, 0o400)
+    return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+
+
+def free(fd: int, start: int, end: int) -> None:
+    """Gives the memory back, whoever has mapped it. They then read zeros."""
+    _check(_libc.fallocate(fd, _PUNCH_HOLE, start, end - start))
+
+
+def move(memory: memoryview, fd: int, offset: int) -> None:
+    """Copies mapped pages into a file, and maps that in their place. Others may read meanwhile."""
+    done = 0
+    while done < len(memory):
+        done += os.pwrite(fd, memory[done:], offset + done)
+    address = np.asarray(memory).ctypes.data
+    _map_at(address, len(memory), fd, offset, writable=True, flags=mmap.MAP_POPULATE)
+    _libc.madvise(address, len(memory), _MADV_COLLAPSE)
+
+
 def attach_for_writing(fd: int) -> memoryview:
     """Maps a new file with every page present: a first touch costs more than a copy."""
     memory = attach(fd, writable=True)
     pages = np.asarray(memory)
     # MADV_COLLAPSE asks for huge pages whatever the system's settings, but skips any 2 MiB that
     # has no page yet. If it fails, the last line faults in ordinary pages.
-    pages[::_HUGE_PAGE] = 0
+    pages[::HUGE_PAGE] = 0
     _libc.madvise(pages.ctypes.data, len(pages), _MADV_COLLAPSE)
     pages[:: mmap.PAGESIZE] = 0
     return memory
@@ -51,14 +78,25 @@ def attach_for_writing(fd: int) -> memoryview:
 def attach(fd: int, *, writable: bool = False) -> memoryview:
     """Maps a whole file. The map lasts as long as any view of it."""
     size = os.fstat(fd).st_size
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     # Huge pages need an aligned address, so reserve a little more and map the file inside that.
-    reserved = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    reserved = memoryview(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ))
     base = np.asarray(reserved).ctypes.data
-    address = round_up(base, _HUGE_PAGE)
-    if _libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    address = round_up(base, HUGE_PAGE)
+    _map_at(address, size, fd, 0, writable=writable)
     return np.asarray(_AlignedMap(reserved, address, size, not writable)).data
+
+
+def _map_at(
+    address: int, size: int, fd: int, offset: int, *, writable: bool, flags: int = 0
+) -> None:
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    _check(_libc.mmap(address, size, protection, flags | mmap.MAP_SHARED | _MAP_FIXED, fd, offset))
+    _libc.madvise(address, size, mmap.MADV_DONTDUMP)  # or a crash would write the blocks to disk
+
+
+def _check(result: int) -> None:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _AlignedMap:

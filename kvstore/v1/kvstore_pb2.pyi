@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol", "client_id", "run_id", "token", "matches")
+    __slots__ = ("protocol", "client_id", "run_id", "token", "remaps", "matches")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REMAPS_FIELD_NUMBER: _ClassVar[int]
     MATCHES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     client_id: bytes
     run_id: bytes
     token: str
+    remaps: bool
     matches: _containers.RepeatedCompositeFieldContainer[MatchCounts]
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ...) -> None: ...
 
 class MatchCounts(_message.Message):
     __slots__ = ("model", "matched_blocks", "unmatched_blocks")

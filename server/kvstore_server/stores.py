@@ -125,7 +125,8 @@ async def _open_store(
             raise SetupError("this host has no memory for that index; lower --max-blocks") from None
         ram_above_flash = settings.ram if drives else 0
         policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, ram_above_flash)
-        arena = await asyncio.to_thread(Arena, settings.ram)
+        # Only a tenant with a name has tokens, which may be withdrawn.
+        arena = await asyncio.to_thread(Arena, settings.ram, movable=bool(name))
         stack.callback(arena.close)
         states = BlockStates(index, policy, arena.space, drives)
         allocator = Allocator(arena, states, policy)

@@ -77,6 +77,7 @@ class Reservation:
 class Allocator:
     def __init__(self, arena: Arena, states: BlockStates, policy: Policy) -> None:
         self.arena = arena
+        self.paused = False  # while it is, no room is given out
         self._space, self._states, self._index = arena.space, states, states.index
         self._policy = policy
         self._victims = Victims(states.index, states.in_ram, states.index.ram_rank)
@@ -93,6 +94,10 @@ class Allocator:
         """Whether someone is waiting for room, which holds are keeping from them."""
         return bool(self._wanted)
 
+    @property
+    def has_reservations(self) -> bool:
+        return bool(self._reservations)
+
     def wanted(self) -> list[Sizes]:
         """The lengths that each waiter needs, without repeats."""
         return [
@@ -101,6 +106,8 @@ class Allocator:
 
     def try_reserve(self, sizes: Sizes) -> Reservation | None:
         """Room for all of these blocks, or None if that would mean waiting."""
+        if self.paused:
+            return None
         space, lengths = self._space, footprints(sizes)
         if space.free < (needed := total(lengths)):
             self._evict(needed - space.free)
@@ -117,6 +124,7 @@ class Allocator:
         ):
             self._reservations.remove(reservation)
             return None
+        self.arena.prepare(reservation.offsets, lengths)
         if needed != total(sizes):
             # The padding after a block counts as in use, so a clear would not zero it. Whatever an
             # earlier block left there must go now.
@@ -309,6 +317,7 @@ class Allocator:
     def _move(self, slots: Slots, offsets: Offsets) -> None:
         """Copies in the order given. A block's new extent may overlap its old one."""
         old, lengths = self._states.ram_extents(slots)
+        self.arena.prepare(offsets, lengths)
         Cursor(self.arena.views(old, lengths)).read_into(self.arena.views(offsets, lengths))
         self._states.enter_ram(slots, offsets)
 

@@ -1,13 +1,13 @@
 """The memory that blocks lie in. Each block is one *extent*: a run of bytes at an offset."""
 
 import asyncio
-import os
 
 import numpy as np
 
 from kvstore import checksums, memory
 from kvstore.arrays import Checksums, Digests, Offsets, Sizes, joined, spans, total
 from kvstore.views import Views
+from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.space import PAGE
 from kvstore_server.stale import ArenaSpace
 
@@ -15,13 +15,18 @@ _HASH_ON_LOOP_BYTES = 1 << 20  # more is hashed in a thread
 
 
 class Arena:
-    """One memfd. It is sealed, so a client on this host that is given `fd` can only read it."""
+    """One map of a file. A client on this host that is given `file.client_fd` can only read it."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, movable: bool = False) -> None:
+        """`movable` lets it move to another file; see `relocation.py`."""
         self.size = size - size % PAGE
-        self.fd = memory.create("kvstore-arena", self.size)
-        self.memory = memory.attach_for_writing(self.fd)
-        memory.forbid_new_writers(self.fd)
+        self.file = ArenaFile(self.size, is_first=True)
+        self.memory = memory.attach_for_writing(self.file.fd)
+        if movable:
+            self.file.client_fd = memory.open_for_reading(self.file.fd)
+        else:
+            memory.forbid_new_writers(self.file.fd)
+        self._next_file: ArenaFile | None = None  # during a move
         self.space = ArenaSpace(self.size)
 
     def views(self, offsets: Offsets, sizes: Sizes) -> Views:
@@ -41,5 +46,29 @@ class Arena:
         for start, end in joined(offsets, sizes):
             arena[start:end] = 0
 
+    def prepare(self, offsets: Offsets, sizes: Sizes) -> None:
+        """Call before blocks are written to these extents, so that none lands in a retired file."""
+        if self._next_file:
+            for chunk in self.file.chunks_of(offsets, sizes).tolist():
+                self.move(chunk)
+
+    def begin_move(self) -> None:
+        self._next_file = ArenaFile(self.size, is_first=False)
+        self._next_file.client_fd = memory.open_for_reading(self._next_file.fd)
+
+    def move(self, chunk: int) -> None:
+        """Its address and its bytes stay the same. No other thread may be writing to it."""
+        assert self._next_file
+        if not self.file.vacated[chunk]:
+            start, end = self.file.bounds(chunk)
+            memory.move(self.memory[start:end], self._next_file.fd, start)
+            self.file.vacate(chunk)
+
+    def end_move(self) -> None:
+        """Every chunk must have moved. The old file is the caller's to close."""
+        assert self._next_file
+        self.file, self._next_file = self._next_file, None
+
     def close(self) -> None:
-        os.close(self.fd)
+        for file in filter(None, (self.file, self._next_file)):
+            file.close()

@@ -1,8 +1,9 @@
 """The Store: one tenant's blocks, and the rules of every call on them."""
 
 from kvstore_server.blocks.loans import Loan
+from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.store.read import Get, GetPart
 from kvstore_server.store.store import Store
 from kvstore_server.store.write import Put, PutResult, Receiver
 
-__all__ = ["Get", "GetPart", "Loan", "Put", "PutResult", "Receiver", "Store"]
+__all__ = ["ArenaFile", "Get", "GetPart", "Loan", "Put", "PutResult", "Receiver", "Store"]

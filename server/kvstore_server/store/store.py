@@ -33,7 +33,9 @@ from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.flash import Flash
 from kvstore_server.index import Slots, Tags
 from kvstore_server.ram import Allocator
+from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.ram.obstruction import Held, obstructors
+from kvstore_server.ram.relocation import Relocator
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.read import Get, GetHandler
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
@@ -79,8 +81,8 @@ class Store:
         max_age_s: float | None = None,
     ) -> None:
         """Make it on the loop, once the drives are recovered. Then call `start`, and `stop`."""
-        arena = allocator.arena
-        self.arena_fd = arena.fd
+        self._arena = arena = allocator.arena
+        self._relocator = Relocator(allocator, states)
         self.max_block_bytes = min(arena.size, MAX_BLOCK_BYTES)
         self.put_bytes = min(arena.size // 8, 64 << 20, admission.quota.step_bytes)  # the best size
 
@@ -131,12 +133,24 @@ class Store:
 
     async def stop(self, *, timeout_s: float) -> bool:
         """Returns whether everything was synced in time."""
+        await self._relocator.stop()
         await self._cluster.stop()
         await self._eraser.stop()
         await self._state_file.stop()
         if synced := await self._flash.flush(self._clock() + timeout_s):
             await self._cluster.note_clean_stop()
         return synced
+
+    # The file behind the arena.
+
+    @property
+    def arena_file(self) -> ArenaFile:
+        return self._arena.file
+
+    def retire(self, file: ArenaFile) -> None:
+        """Those who have mapped this file will find no later block in it."""
+        if file is self._arena.file:
+            self._relocator.start()
 
     # Who calls, and for which model.
 

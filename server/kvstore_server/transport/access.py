@@ -12,7 +12,7 @@ from kvstore_server.api import Api
 from kvstore_server.host.peers import Peer
 from kvstore_server.monitoring.lane_stats import Reason
 from kvstore_server.security import tenants as tenants_file
-from kvstore_server.store import Store
+from kvstore_server.store import ArenaFile, Store
 from kvstore_server.transport.limits import Watchdog
 
 log = logging.getLogger(__name__)
@@ -48,10 +48,16 @@ class Grant:
     admin: bool
     tenants: tuple[str, ...] = ()  # that it may know of
     revoked: bool = False
+    arena_file: ArenaFile | None = None  # the last that one of its bearers was given
 
     def __post_init__(self) -> None:
         # The tenant's methods, but that Stats also lists the tenants that this token may know of.
         self.instant = self.tenant.api.instant | {protocol.STATS: self._stats}
+
+    def revoke(self) -> None:
+        self.revoked = True
+        if self.arena_file:
+            self.tenant.store.retire(self.arena_file)
 
     def allow(self, method: Method) -> None:
         if self.revoked:
@@ -134,7 +140,7 @@ class Authenticator:
             if (new := wanted.get(digest)) and (new.tenant, new.admin) == (old.tenant, old.admin):
                 wanted[digest] = old
             else:
-                old.revoked = True
+                old.revoke()
         self._grants = wanted
 
 

@@ -13,7 +13,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
 from kvstore.wire import framing
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.store import Get, GetPart, Loan
+from kvstore_server.store import ArenaFile, Get, GetPart, Loan
 from kvstore_server.transport import limits
 from kvstore_server.transport.access import Grant, TurnedAwayError
 from kvstore_server.transport.client_socket import ClientSocket
@@ -42,9 +42,15 @@ class FramedService:
         self._ring_fd: int | None = None  # set on the shm lane
         self._client_id = b""
         self._caller = LOCAL
-        self._loans: list[Loan] = []  # they last until the next request
+        self._mapped: ArenaFile | None = None  # the file that the client reads offsets in
+        self._loans: list[tuple[Loan, GetPart]] = []  # they last until the next request
         self._tenant.connections += 1
         self._tenant.watchdog.timers.add(self._timer)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it gets copies, though a new connection could read in the arena."""
+        return bool(self._mapped and self._mapped is not self._store.arena_file)
 
     async def serve(self, greeting: Method, hello: pb.HelloRequest) -> None:
         await self._greet(greeting, hello)
@@ -97,7 +103,9 @@ class FramedService:
         if client.local:
             ring_bytes = framing.RING_SLOTS * framing.RING_SLOT_BYTES
             self._ring_fd = memory.create("kvstore-ring", ring_bytes)
-            socket.send_fds(client.sock, [reply], [self._store.arena_fd, self._ring_fd])
+            file = self.grant.arena_file = self._store.arena_file
+            self._mapped = file if file.is_first or request.remaps else None
+            socket.send_fds(client.sock, [reply], [file.client_fd, self._ring_fd])
         else:
             await client.write([memoryview(reply)])
 
@@ -159,37 +167,52 @@ class FramedService:
                 self._timer.stop()
 
     async def _send_part(self, reply: pb.GetReply, get: Get, part: GetPart, borrow: bool) -> None:
-        client = self._client
-        if self._ring_fd is not None and part.bytes > (0 if borrow else framing.INLINE_BYTES):
+        client, file = self._client, self._store.arena_file
+        if file.retired:
+            await client.write([_get_frame(reply), *get.views(part)], part.bytes)
+        elif self._mapped is file and part.bytes > (0 if borrow else framing.INLINE_BYTES):
             # The client has the arena mapped, and reads the blocks there.
             reply.offsets = part.offsets.tobytes()
-            reply.acknowledge = reply.report_progress = True
             if borrow and (loan := get.lend(part)):
                 reply.lent = True
-                self._loans.append(loan)
-            await client.write([_get_frame(reply)])
+                self._loans.append((loan, part))
+            await self._send_from_file(reply, part, file, [])
         elif (
             part.bytes > _MAX_COPIED_BYTES
-            and not client.encrypted
+            and not (client.encrypted or client.local)
             and part.bytes >= _MIN_EXTENT_BYTES * len(extents := joined(part.offsets, part.sizes))
         ):
-            # The kernel reads these pages only as it delivers them, so the blocks must stay held
-            # until the client says that it has them.
-            reply.acknowledge = reply.report_progress = True
-            await client.write([_get_frame(reply)])
-            await client.write_file(self._store.arena_fd, extents)
+            # The kernel reads these pages only as it delivers them.
+            await self._send_from_file(reply, part, file, extents)
         else:
             await client.write([_get_frame(reply), *get.views(part)], part.bytes)
-        if reply.acknowledge:
+
+    async def _send_from_file(
+        self, reply: pb.GetReply, part: GetPart, file: ArenaFile, extents: list[tuple[int, int]]
+    ) -> None:
+        """The blocks must stay in the file until the client says that it has them."""
+        client = self._client
+        reply.acknowledge = reply.report_progress = True
+        file.begin_read(part.offsets, part.sizes)
+        try:
+            await client.write([_get_frame(reply)])
+            if extents:
+                await client.write_file(file.fd, extents)
             self._timer.restart()
             while (answer := await client.read(1)) == framing.WORKING:
                 pass
             if answer != framing.DONE:
                 raise ProtocolError("this part must be acknowledged")
+        finally:
+            if not reply.lent:
+                file.end_read(part.offsets)
 
     def _end_loans(self) -> None:
         while self._loans:
-            self._loans.pop().release()
+            loan, part = self._loans.pop()
+            assert self._mapped
+            self._mapped.end_read(part.offsets)
+            loan.release()
 
 
 def _get_frame(reply: pb.GetReply) -> memoryview:

@@ -64,7 +64,7 @@ class FramedServer:
             client.abort()
 
     def close_overstayers(self) -> None:
-        """Closes connections that sent no Hello, are long idle, or whose token was withdrawn."""
+        """Closes connections that sent no Hello, are long idle or outdated, or lost their token."""
         now = self._clock()
         for client, came in list(self._ungreeted.items()):
             if now - came > limits.GREETING_S:
@@ -74,6 +74,8 @@ class FramedServer:
                 continue
             if connection.grant.revoked:
                 _refuse(client, AccessError(WITHDRAWN), logging.INFO)
+            elif connection.is_outdated and not connection.attached:
+                client.abort()  # with no refusal, so that the client tries a new connection
             elif now - since > framing.IDLE_S and not connection.attached:
                 message = f"this connection was idle for {framing.IDLE_S:g} s"
                 _refuse(client, ProtocolError(message), logging.DEBUG)

@@ -41,7 +41,6 @@ class Lane(Protocol):
     """Making one attaches the client to a node, until `close` or until that node goes."""
 
     name: str
-    arena: memoryview | None
 
     def connect(self, deadline: Deadline) -> Connection: ...
 

@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvstore import AccessError, ProtocolError, memory, protocol, system
 from kvstore.protocol import Method
@@ -32,6 +32,11 @@ class LaneClosedError(ProtocolError):
     """This client can never enter this lane, though another lane may admit it."""
 
 
+class _ArenaMap(NamedTuple):
+    inode: int  # the node moves its arena to a new file when a token is withdrawn
+    memory: memoryview
+
+
 class FramedLane:
     """One connection, the anchor, stays idle. When it ends, each side knows the other is gone."""
 
@@ -46,11 +51,11 @@ class FramedLane:
         self.name = "shm" if family == socket.AF_UNIX else "tcp"
         self._tls = endpoint.tls.for_tcp() if endpoint.tls and self.name == "tcp" else None
         self._node_name = endpoint.node_name
-        self.arena: memoryview | None = None
+        self._arena: _ArenaMap | None = None
         self._family, self._address, self._hello = (
             family,
             address,
-            pb.HelloRequest(token=endpoint.token),
+            pb.HelloRequest(token=endpoint.token, remaps=True),
         )
         self._hello.MergeFrom(hello)
         self._anchor = self._open(protocol.ATTACH, deadline)
@@ -88,7 +93,7 @@ class FramedLane:
             connection.connect(self._address, deadline)
             connection.send_frame(greeting, self._hello, deadline)
             if local:
-                self.arena = connection.share_memory(self.arena, deadline)
+                self._arena = connection.share_memory(self._arena, deadline)
             connection.receive_frame(greeting, deadline)
             on_error.pop_all()
         return connection
@@ -182,7 +187,7 @@ class FramedConnection:
                 self.sock.connect(address)
                 return
 
-    def share_memory(self, arena: memoryview | None, deadline: Deadline) -> memoryview | None:
+    def share_memory(self, arena: _ArenaMap | None, deadline: Deadline) -> _ArenaMap | None:
         """Takes the descriptors that come with the node's greeting. Returns the mapped arena."""
         while True:
             self._bound_next_wait(deadline)
@@ -193,10 +198,13 @@ class FramedConnection:
             arena_fd, self._ring_fd = fds
             os.set_inheritable(self._ring_fd, False)
             try:
-                self.arena = memory.attach(arena_fd) if arena is None else arena
+                inode = os.fstat(arena_fd).st_ino
+                if arena is None or arena.inode != inode:
+                    arena = _ArenaMap(inode, memory.attach(arena_fd))
+                self.arena = arena.memory
             finally:
                 os.close(arena_fd)
-        return self.arena or arena
+        return arena
 
     def send_frame(self, method: Method, request: Any, deadline: Deadline) -> None:
         self._send([memoryview(framing.frame(method.code, request))], deadline)

@@ -37,7 +37,6 @@ def say_hello(endpoint: Endpoint, request: pb.HelloRequest, deadline: Deadline) 
 
 class GrpcLane:
     name = "grpc"
-    arena: memoryview | None = None
 
     def __init__(self, endpoint: Endpoint, hello: pb.HelloRequest) -> None:
         self._channel = _channel(endpoint)

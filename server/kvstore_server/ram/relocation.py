@@ -1,0 +1,57 @@
+"""Moves the arena to a new file while the node serves, so that old maps show no later block.
+
+1. The file is retired. No room is given out, and clients get copies in place of offsets.
+2. The puts and loads that are under way end. Their bytes could miss a chunk that moved under them.
+3. Room is given out again, and the chunks under it move first. The rest move in the background.
+4. Clients are given the new file. The old one is closed once nobody is reading it.
+"""
+
+import asyncio
+import logging
+
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.ram.allocator import Allocator
+from kvstore_server.waiting import Tasks
+
+log = logging.getLogger(__name__)
+
+# A drive or a client may hang. If its block is then damaged, the checksum makes that a miss.
+_SETTLE_S = 5.0
+
+
+class Relocator:
+    def __init__(self, allocator: Allocator, states: BlockStates) -> None:
+        self._allocator, self._arena, self._states = allocator, allocator.arena, states
+        self._tasks = Tasks()
+
+    def start(self) -> None:
+        """No put that is given room after this call lands in the present file."""
+        if not self._arena.file.retired:
+            self._arena.file.retired = self._allocator.paused = True
+            self._tasks.start(self._relocate())
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+        self._allocator.paused = False
+
+    async def _relocate(self) -> None:
+        arena, room_changed, old = self._arena, self._states.room_changed, self._arena.file
+        await room_changed.until(self._is_settled, timeout_s=_SETTLE_S)
+        arena.begin_move()
+        self._allocator.paused = False
+        room_changed.notify()
+        for chunk in range(len(old.vacated)):
+            arena.move(chunk)
+            await asyncio.sleep(0)
+        arena.end_move()
+        log.info("moved the arena away from the processes whose token was withdrawn")
+        try:
+            await room_changed.until(lambda: not old.is_being_read)
+        finally:
+            old.close()
+
+    def _is_settled(self) -> bool:
+        # A page that is freed whole keeps its bytes for a drive that is copying them. One that is
+        # shared with a view is zeroed in place, so then the flusher must have finished too.
+        flushing = self._arena.file.is_being_read and self._states.queued_bytes
+        return not (self._allocator.has_reservations or flushing)
