@@ -125,7 +125,8 @@ class Fio:
 class Node(LocalNode):
     def __init__(self, folder: Path, ram: int, sizes: Sequence[int], *flags: str) -> None:
         drives = [f"--drive={tempfile.mkdtemp(dir=folder)}:{size}" for size in sizes]
-        super().__init__(f"--ram={ram}", *drives, *flags)
+        # Some rows put while readers take all that the drive can do, which the gate would refuse.
+        super().__init__(f"--ram={ram}", "--headroom=1", *drives, *flags)
 
     def start(self) -> None:
         super().start()

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from kvstore import Namespace
+from kvstore_client import Client
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -29,6 +30,18 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.02)
     return value
+
+
+def close_gate(node, keys):
+    """Waits for an overloaded node to close. It does so only for readers, so this asks as one.
+
+    The node must have one of the keys.
+    """
+    with Client(node.address, lane="tcp") as client:
+        held = keys[client.contains(keys)]
+        eventually(
+            lambda: client.estimate(held) and figures(client)["admission"]["state"] == "closed"
+        )
 
 
 def holds(client, keys, blocks):

@@ -27,3 +27,9 @@ def frozen(node):
         yield
     finally:
         node.process.send_signal(signal.SIGCONT)
+
+
+def break_drive(folder):
+    """Its data file goes, and the node cannot make another, so the drive stays out."""
+    (folder / "kvstore.data").unlink()
+    (folder / "kvstore.data").mkdir()

@@ -6,7 +6,7 @@ groups:
       - alert: KvstoreDown
         expr: >-
           sum by (job) (up{job="kvstore"})
-          unless on (job) kvstore_state{state=~"serving|draining"} == 1
+          unless on (job) kvstore_state{state=~"serving|degraded|draining"} == 1
           or absent(up{job="kvstore"})
         for: 5m
         labels: {severity: critical}
@@ -24,7 +24,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in 30 minutes."
       - alert: KvstoreNodeNotReady
-        expr: kvstore_state{state!="serving"} == 1
+        expr: kvstore_state{state!~"serving|degraded"} == 1
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -102,11 +102,25 @@ groups:
 
   - name: kvstore-drives
     rules:
+      - alert: KvstoreNoWorkingDrive
+        expr: kvstore_state{state="degraded"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no working drive, and serves from RAM alone."
       - alert: KvstoreDriveFailed
         expr: kvstore_drive_state{state="failed"} == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.drive }} on {{ $labels.instance }} is out of use."
+      - alert: KvstoreDriveReturned
+        # A failure may be over between two scrapes.
+        expr: >-
+          increase(kvstore_drive_failures_total[1h]) > 0
+          unless ignoring (state) kvstore_drive_state{state="failed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.drive }} on {{ $labels.instance }} failed, and has come back empty."
       - alert: KvstoreDriveStalling
         expr: avg_over_time(kvstore_drive_state{state="stalled"}[10m]) > 0.2
         for: 5m

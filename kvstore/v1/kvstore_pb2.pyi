@@ -737,7 +737,7 @@ class ResourceStats(_message.Message):
     def __init__(self, name: _Optional[str] = ..., capacity_bytes_per_s: _Optional[float] = ..., average_bytes_per_s: _Optional[float] = ..., peak_bytes_per_s: _Optional[float] = ...) -> None: ...
 
 class DriveStats(_message.Message):
-    __slots__ = ("path", "state", "fault", "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors", "bytes_per_s", "written_today_bytes", "write_budget_bytes")
+    __slots__ = ("path", "state", "fault", "size_bytes", "used_bytes", "read_bytes", "written_bytes", "errors", "bytes_per_s", "written_today_bytes", "write_budget_bytes", "failures")
     PATH_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
@@ -749,6 +749,7 @@ class DriveStats(_message.Message):
     BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_TODAY_BYTES_FIELD_NUMBER: _ClassVar[int]
     WRITE_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     path: str
     state: str
     fault: str
@@ -760,4 +761,5 @@ class DriveStats(_message.Message):
     bytes_per_s: float
     written_today_bytes: int
     write_budget_bytes: int
-    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., fault: _Optional[str] = ..., size_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., errors: _Optional[int] = ..., bytes_per_s: _Optional[float] = ..., written_today_bytes: _Optional[int] = ..., write_budget_bytes: _Optional[int] = ...) -> None: ...
+    failures: int
+    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., fault: _Optional[str] = ..., size_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., errors: _Optional[int] = ..., bytes_per_s: _Optional[float] = ..., written_today_bytes: _Optional[int] = ..., write_budget_bytes: _Optional[int] = ..., failures: _Optional[int] = ...) -> None: ...

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import resource
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,10 +21,13 @@ from kvstore_server.flags import Config, with_flags
 from kvstore_server.flash.check import check as check_drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
-from kvstore_server.host import heap, numa
+from kvstore_server.host import heap, numa, shortage
 from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants
 from kvstore_server.settings import NODE_FLAGS, Settings
+
+# For small files, checksums and etcd. It is as many as asyncio would start when it needs them.
+_SPARE_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 app = new_app()
 
@@ -61,12 +63,12 @@ def serve(
 def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
     if settings.numa_node is not None:
         numa.bind(settings.numa_node)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    shortage.allow_most_files()
     heap.configure()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     failures.exit_on_failure(loop)
+    loop.set_default_executor(shortage.started_threads(_SPARE_THREADS, "spare"))
     try:
         loop.run_until_complete(node.run(settings, open_folder))
     except SetupError:

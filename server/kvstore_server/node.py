@@ -14,7 +14,7 @@ from kvstore.protocol import join_address, split_address
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore_server import membership
-from kvstore_server.admission.link import Link, find_link
+from kvstore_server.admission.link import Link, find_link, follow_link
 from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import Files
@@ -147,18 +147,26 @@ class Node:
             await stack.enter_async_context(
                 membership.registered(self._etcd, address, hello.node_id)
             )
-        self._health.set(NodeState.SERVING)
+        self._health.set(self._state())
         stack.callback(self._health.set, NodeState.STOPPING)
         return join_address(host, port)
 
     def tick(self, *, sweep: bool) -> None:
-        self._health.set(NodeState.DRAINING if self._hello.draining else NodeState.SERVING)
+        self._health.set(self._state())
         for tenant in self._authenticator.tenants.values():
             tenant.store.tick()
             tenant.watchdog.check(self._clock(), tenant.store)
         if sweep:
             self._framed_server.close_overstayers()
             heap.trim()
+
+    def _state(self) -> NodeState:
+        if self._hello.draining:
+            return NodeState.DRAINING
+        stores = self._stores.values()
+        if any(s.working_drives() for s in stores) or not any(s.failed_drives() for s in stores):
+            return NodeState.SERVING
+        return NodeState.DEGRADED
 
     async def _open_stores(self, open_folder: OpenFolder) -> None:
         leftovers = tenants.leftovers(self._settings, self._shares)
@@ -170,6 +178,9 @@ class Node:
             )
         speed, host = self._settings.link_speed, self._addresses[0]
         link = Link(speed, includes_loopback=True) if speed else find_link(host)
+        if not speed:
+            self._stack.push_async_callback((tasks := Tasks()).cancel)
+            tasks.start(follow_link(link, host))
         opening = open_stores(
             self._shares,
             self._hello,

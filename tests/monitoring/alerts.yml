@@ -132,6 +132,36 @@ tests:
           - exp_labels: {severity: warning, instance: "a:1", drive: /d, state: failed}
             exp_annotations: {summary: "/d on a:1 is out of use."}
 
+  - name: "KvstoreNoWorkingDrive: the store is not down"
+    interval: 1m
+    input_series:
+      - series: up{job="kvstore", instance="a:1"}
+        values: 1x10
+      - series: kvstore_state{job="kvstore", instance="a:1", state="degraded"}
+        values: 1x10
+    alert_rule_test:
+      - {alertname: KvstoreDown, eval_time: 8m}
+      - alertname: KvstoreNoWorkingDrive
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", job: kvstore, state: degraded}
+            exp_annotations: {summary: "a:1 has no working drive, and serves from RAM alone."}
+
+  - name: "KvstoreDriveReturned: not while it is out"
+    interval: 1m
+    input_series:
+      - series: kvstore_drive_failures_total{instance="a:1", drive="/d"}
+        values: 0x4 1x10
+      - series: kvstore_drive_state{instance="a:1", drive="/d", state="failed"}
+        values: 0x4 1x2 0x7
+    alert_rule_test:
+      - {alertname: KvstoreDriveReturned, eval_time: 6m}
+      - alertname: KvstoreDriveReturned
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", drive: /d}
+            exp_annotations: {summary: "/d on a:1 failed, and has come back empty."}
+
   - name: "KvstoreDriveStalling: one stall is no matter"
     interval: 1m
     input_series:

@@ -19,6 +19,7 @@ from kvstore_client.local import LocalNode
 from tests.blocks import chain, eventually
 from tests.client.cluster.load import KEPT, Load
 from tests.client.cluster.nodes import free_port
+from tests.nodes import break_drive
 from tests.scraping import MetricsPort
 
 ROOT = Path(__file__).parents[2]
@@ -164,7 +165,7 @@ def test_real_faults_raise_their_alerts(stack):
         eventually(lambda: len(prometheus.values("kvstore_member_info")) == 2)
     eventually(lambda: "KvstoreMemberDown" in prometheus.alerts())
 
-    (stack.drives[1] / "kvstore.data").unlink()
+    break_drive(stack.drives[1])
     eventually(lambda: "KvstoreDriveFailed" in prometheus.alerts())
 
     stack.node.kill()

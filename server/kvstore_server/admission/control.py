@@ -75,6 +75,9 @@ class Admission:
             shared = np.array([self._shares_flash, True, True])
             left = capacity - shared * gate.headroom * sum(other.demand for other in others)
             capacity = np.maximum(left, capacity / (len(others) + 1))
+        # Another tenant's readers need protecting too.
+        latest = max(loader.wanted_at, *(each.read_at for each in (gate, *others)))
+        gate.read_at = self._clock() if self._sending_bytes else latest
         gate.update(self._clock(), capacity.tolist())
         loader.tick(background=gate.has_room(_BACKGROUND_SHARE))
 
@@ -140,7 +143,8 @@ class Admission:
     def arrivals(self, caller: Caller, slots: Slots, deadline: float) -> tuple[Seconds, float]:
         """The seconds until each block would be with the caller, and the due time for loading."""
         seconds, due = self._flash.loader.forecast(slots, caller.id, deadline)
-        if caller.over_link:
+        if caller.over_link and len(slots):
+            self._gate.read_at = self._clock()
             # On average, a get that is under way is half done.
             sent = self._sending_bytes // 2 + self._index.size[slots].cumsum()
             seconds = np.maximum(seconds, sent / self._link.bytes_per_s)

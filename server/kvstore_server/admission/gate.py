@@ -5,7 +5,9 @@ of the demand on each, and is in one of three states for each model:
 
     open ---(clearly over budget)---> closed <---(over budget)---.
       ^                                 '---(back under)---> paced
-      '------------------(no refusal for a while, or little demand)
+      '------------------(all who ask would fit, little demand, or nobody reads)
+
+A refusal protects readers. So the gate does not close while there are none, and puts wait for room.
 
 Two things make this harder than comparing a number with a limit.
 
@@ -39,7 +41,7 @@ _PACE_FOR = 0.8
 _UNPACED_BELOW = 0.25
 
 _BURST_S = 4.0
-_CALM_S = 10.0  # a paced gate opens after this long without a refusal
+_CALM_S = 10.0  # a paced gate opens after this long without a refusal that it needed
 
 _STANDARD_ERRORS = 3.5  # an excess of fewer is put down to chance
 _MIN_SAMPLE = 4  # conversations over _HISTORY_S; with fewer, demand is taken as measured
@@ -63,8 +65,10 @@ class _ModelGate:
     demand: ByResource = field(default_factory=_zeros)  # bytes a second, over AVERAGE_S
     recent_admissions: float = 0.0  # conversations a second, over AVERAGE_S
     usual_admissions: float = 0.0  # the same over _HISTORY_S
+    recent_refusals: float = 0.0  # over AVERAGE_S
+    all_would_fit: bool = False  # at the load that recent conversations have brought
     usual_load: float = 0.0  # the share of its budget in use, over _HISTORY_S
-    calm_s: float = 0.0  # since the last refusal
+    calm_s: float = 0.0  # since the last refusal that it needed
     over_s: float = 0.0  # since it was last within its budget
     # The load beyond the budget, summed over time, less what quieter moments have made up for.
     surplus_s: float = 0.0
@@ -76,28 +80,38 @@ class _ModelGate:
     def admit(self) -> float:
         if self.pace < math.inf:
             if self.closed_for_s or self.credit < 1:
-                self.calm_s = 0.0
+                self.recent_refusals += 1 / AVERAGE_S
+                if not self.all_would_fit:
+                    self.calm_s = 0.0
                 return self.closed_for_s or min((1 - self.credit) / self.pace, AVERAGE_S)
             self.credit -= 1
         self.recent_admissions += 1 / AVERAGE_S
         self.usual_admissions += 1 / _HISTORY_S
         return 0.0
 
-    def update(self, load: float, elapsed_s: float, headroom: float) -> None:
+    def update(self, load: float, elapsed_s: float, headroom: float, *, has_readers: bool) -> None:
         """`load` is the share of its budget that the model uses now."""
-        decay = math.exp(-elapsed_s / _HISTORY_S)
-        self.recent_admissions *= math.exp(-elapsed_s / AVERAGE_S)
+        decay, recent_decay = math.exp(-elapsed_s / _HISTORY_S), math.exp(-elapsed_s / AVERAGE_S)
+        self.recent_admissions *= recent_decay
+        self.recent_refusals *= recent_decay
         self.usual_admissions *= decay
-        self.usual_load += (load - self.usual_load) * (1 - decay)
+        # When capacity collapses, earlier demand looks far larger than all that the node can do.
+        # Remembering that would hold the pace down for many minutes after a slow spell.
+        possible = min(load, headroom)
+        self.usual_load += (possible - self.usual_load) * (1 - decay)
+        # The pace remembers minutes. This sees in seconds that a drive is quick again, or that
+        # conversations have become lighter.
+        asked = self.recent_admissions + self.recent_refusals
+        self.all_would_fit = load * asked < _REOPEN_AT * self.recent_admissions
         self.calm_s += elapsed_s
         self.over_s = self.over_s + elapsed_s if load > 1 else 0.0
-        self.surplus_s = max(self.surplus_s + (load - 1) * elapsed_s, 0.0)
+        self.surplus_s = max(self.surplus_s + (possible - 1) * elapsed_s, 0.0) * has_readers
         self.surplus_age_s = self.surplus_age_s + elapsed_s if self.surplus_s else 0.0
 
-        if self._must_be_closed(load, headroom):
+        if (has_readers or self.closed_for_s) and self._must_be_closed(load, headroom):
             self.closed_for_s = max(AVERAGE_S * math.log(load / _REOPEN_AT), 0.1)
             self.pace, self.credit, self.calm_s = 0.0, 1.0, 0.0
-        elif load < _UNPACED_BELOW or self.calm_s > _CALM_S:
+        elif not has_readers or load < _UNPACED_BELOW or self.calm_s > _CALM_S:
             self.closed_for_s, self.pace = 0.0, math.inf
         elif self.pace < math.inf:
             self.closed_for_s = 0.0
@@ -133,6 +147,7 @@ class Gate:
         self.headroom = headroom
         self.capacity: ByResource = np.full(len(Resource), np.inf)  # bytes a second, as is demand
         self.demand = _zeros()
+        self.read_at = -math.inf  # when someone last wanted blocks from flash or over the link
         self._models: dict[int, _ModelGate] = {}  # by tag
         self._updated = self._second_began = now
         self._this_second = _zeros()
@@ -190,7 +205,7 @@ class Gate:
             # warm up beside one that takes everything.
             left, floor = budget - (self.demand - model.demand), budget / (2 * len(self._models))
             load = float((model.demand / np.maximum(left, floor)).max())
-            model.update(load, elapsed_s, self.headroom)
+            model.update(load, elapsed_s, self.headroom, has_readers=now - self.read_at < AVERAGE_S)
 
     def _model(self, tag: int) -> _ModelGate:
         if tag not in self._models and len(self._models) >= _MAX_MODELS:

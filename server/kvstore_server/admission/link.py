@@ -1,5 +1,7 @@
 """The network link: how fast it is, and which clients' bytes cross it."""
 
+import asyncio
+import contextlib
 import ipaddress
 import math
 from dataclasses import dataclass
@@ -9,8 +11,10 @@ import psutil
 
 from kvstore_server.host import numa
 
+FOLLOW_EVERY_S = 10.0
 
-@dataclass(frozen=True)
+
+@dataclass
 class Link:
     bytes_per_s: float = math.inf
     # A speed that the operator gave holds for loopback too, as a proxy may be in between.
@@ -39,6 +43,14 @@ def find_link(host: str) -> Link:
         )
     )
     return Link(megabits * 1e6 / 8 or math.inf)
+
+
+async def follow_link(link: Link, host: str) -> None:
+    """A link may be slow for a while, such as a bond with one of its ports down."""
+    while True:
+        await asyncio.sleep(FOLLOW_EVERY_S)
+        with contextlib.suppress(OSError):  # an interface went meanwhile, or the host lacks files
+            link.bytes_per_s = (await asyncio.to_thread(find_link, host)).bytes_per_s
 
 
 def _has_hardware(interface: Path) -> bool:

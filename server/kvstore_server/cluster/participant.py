@@ -72,8 +72,7 @@ class Participant:
 
     async def start(self) -> None:
         for drive in self._flash.drives:
-            if not drive.fault:
-                self._tasks.start(self._begin_drive_epoch_on_failure(drive))
+            self._tasks.start(self._begin_drive_epochs(drive, drive.transitions))
         await self._begin_drive_epoch()
 
     async def flush(self, deadline: float) -> bool:
@@ -203,9 +202,10 @@ class Participant:
         if await self._file.save() or all(drive.fault for drive in self._flash.drives):
             self._drive_epochs = epochs
 
-    async def _begin_drive_epoch_on_failure(self, drive: Drive) -> None:
-        await drive.failed.wait()
-        await self._begin_drive_epoch()
+    async def _begin_drive_epochs(self, drive: Drive, transitions: int) -> None:
+        """One for each time that the drive fails or returns."""
+        while transitions := await drive.next_transition(transitions):
+            await self._begin_drive_epoch()
 
     def _take_modes(self, signed: pb.SignedModes) -> None:
         """A tenant's client carries them, so it takes a proof that an admin set them."""

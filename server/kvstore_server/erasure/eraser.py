@@ -109,7 +109,8 @@ class Eraser:
             _, unfinished = await asyncio.wait(erasures, timeout=deadline - self._clock())
             if unfinished:
                 return False
-        return not (self._erasure_failed or len(self._unwiped))
+        left_on_flash = self._erasure_failed and self._flash.erasure_unfinished
+        return not (left_on_flash or len(self._unwiped))
 
     def _delete(self, digests: Digests) -> int:
         slots = self._index.find(digests)  # hidden blocks too

@@ -25,21 +25,26 @@ class _SavedState(BaseModel):
 
 def open_state_file(drives: list[Drive], modes: Modes, names: Names) -> SideFile:
     """Reads what the drives have into `modes` and `names`, and saves their changes from now on."""
-    for raw in SideFile.read(drives, FILE):
+
+    def merge(raw: bytes) -> None:
         try:
             saved = _SavedState.model_validate_json(raw)
         except ValidationError:
             log.warning("cannot read a drive's %s; check the modes with `kvstore mode`", FILE)
-            continue
+            return
         modes.merge(saved.modes)
         for name in saved.names:
             names.learn(name)
+
+    for raw in SideFile.read(drives, FILE):
+        merge(raw)
     return SideFile(
         drives,
         FILE,
-        lambda: (names.changes, modes.packed),
+        lambda: (names.changes, modes.packed, sum(drive.transitions for drive in drives)),
         lambda drive: _encode(modes, names, drive.size // _DRIVE_BYTES_A_PAGE * PAGE),
-        saved=(0, b""),  # as if nothing were saved, since a drive may be new or have been away
+        saved=(0, b"", 0),  # as if nothing were saved, since a drive may be new or have been away
+        merge=merge,
     )
 
 

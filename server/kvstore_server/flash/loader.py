@@ -5,6 +5,7 @@ RAM only when its turn on the drive comes, so a long queue or a slow drive ties 
 """
 
 import asyncio
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,12 +48,16 @@ class Loader:
         self._load_bytes = min(_LOAD_BYTES, self._arena.size // 16)
         self._loads: dict[int, _Load] = {}  # by slot, until they end
         self._queues = {drive: ReadQueue[_Load]() for drive in stripe.drives}
+        self.wanted_at = -math.inf  # when a client last wanted a block that was only on flash
         self._background_allowed = True
         self._read_bytes: Counter[int] = Counter()
 
     @property
     def queued_reads(self) -> int:
         return sum(len(queue.waiting) + len(queue.running) for queue in self._queues.values())
+
+    def is_idle(self, drive: Drive) -> bool:
+        return not (self._queues[drive].waiting or self._queues[drive].running)
 
     def take_read_bytes(self) -> Counter[int]:
         """The bytes of the loads that have begun since the last call, by model."""
@@ -65,7 +70,7 @@ class Loader:
         cold = (~self._states.in_ram(slots)).nonzero()[0]
         if not len(cold):
             return seconds, URGENT
-        slots = slots[cold]
+        slots, self.wanted_at = slots[cold], (now := self._clock())
         sizes = self._index.size[slots]
         if self._loads:  # a block that is on its way is counted below, among the bytes ahead
             sizes *= [
@@ -79,7 +84,10 @@ class Loader:
             backlog_s = max(
                 backlog_s, self._queues[drive].bytes_for(client) / drive.read_bytes_per_s
             )
-        due = read_order.due_time(self._clock(), seconds.max(), backlog_s, deadline)
+        due = read_order.due_time(now, seconds.max(), backlog_s, deadline)
+        for drive, which in shares:
+            if (queue := self._queues[drive]).waiting:
+                due = queue.place(due, total(sizes[which]), now, deadline, drive.read_bytes_per_s)
         for drive, which in shares:
             seconds[cold[which]] += self._queues[drive].bytes_before(due) / drive.read_bytes_per_s
         return seconds, due
@@ -179,6 +187,8 @@ class Loader:
         slots = load.hold.slots
         try:
             if await load.turn:
+                if not load.reservation:  # or it is the reclaimer's
+                    self.wanted_at = self._clock()
                 self._read_bytes[self._index.models(slots[:1]).item()] += load.size
                 # A reader with a later deadline may join just as a try is given up for lateness.
                 while self._wanted(load) and not load.drive.fault and not await self._try(load):

@@ -6,10 +6,14 @@ the queue. It is the read's arrival, so that whatever waits long enough comes fi
 - a multiple of the read's own length, so that short prompts overtake long ones;
 - what its client already has waiting, so that clients share the drive fairly.
 
-It is never so late that waiting for it would break the read's deadline.
+It is never so late that waiting for it would break the read's deadline. A long read with little
+time to spare is therefore due at once. A short one that would be late behind it still goes ahead,
+whichever came first. That costs the long one a few trailing blocks, and saves all of the short one.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -21,6 +25,7 @@ BACKGROUND = math.inf  # the due time of work that nobody is waiting for
 # more while those running would take less than _RUNNING_S.
 _MAX_RUNNING = 6
 _RUNNING_S = 0.015
+_AT_RISK = 0.8  # a read that is forecast to take this share of its time may well be late
 
 
 def due_time(now: float, transfer_s: float, client_backlog_s: float, deadline: float) -> float:
@@ -34,6 +39,14 @@ class QueuedRead:
     client: bytes
     due: float
     deadline: float
+
+
+def _bytes_by_get(reads: Iterable[QueuedRead]) -> Counter[tuple[float, float]]:
+    """The reads of one get have the same due time and deadline."""
+    sizes: Counter[tuple[float, float]] = Counter()
+    for read in reads:
+        sizes[read.due, read.deadline] += read.size
+    return sizes
 
 
 R = TypeVar("R", bound=QueuedRead)
@@ -50,6 +63,19 @@ class ReadQueue(Generic[R]):
         """What the drive has yet to read before a read with this due time."""
         waiting = sum(read.size for read in self.waiting if read.due <= due)
         return waiting + self._running_bytes() // 2  # on average, half is still to come
+
+    def place(
+        self, due: float, size: int, now: float, deadline: float, bytes_per_s: float
+    ) -> float:
+        """A new get's due time, moved if need be so that no long get makes a short one late."""
+        end = now + (self.bytes_before(due) + size) / bytes_per_s / _AT_RISK
+        if end > deadline:
+            ahead = _bytes_by_get(read for read in self.waiting if read.due <= due)
+            if long := [at for (at, _), left in ahead.items() if left > SIZE_WEIGHT * size]:
+                return math.nextafter(min(long), -math.inf)
+        passed = (r for r in self.waiting if due < r.due < BACKGROUND and r.deadline < end)
+        short = (at for (at, _), left in _bytes_by_get(passed).items() if SIZE_WEIGHT * left < size)
+        return max(short, default=due)
 
     def bytes_for(self, client: bytes) -> int:
         return sum(r.size for r in self.waiting if r.client == client and r.due < BACKGROUND)

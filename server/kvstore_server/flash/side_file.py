@@ -24,10 +24,15 @@ class SideFile:
         version: Callable[[], object],
         content: Callable[[Drive], bytes],
         saved: object = None,
+        merge: Callable[[bytes], None] = lambda _: None,
     ) -> None:
-        """`version` changes whenever `content` does. `saved` is a version that needs no saving."""
+        """`version` changes whenever `content` does. `saved` is a version that needs no saving.
+
+        `merge` is given the copy of a drive that has failed by now, once that drive returns.
+        """
         self._drives, self._name, self._version, self._content = drives, name, version, content
-        self._saved = saved
+        self._saved, self._merge = saved, merge
+        self._unread = {drive for drive in drives if drive.fault}
         self._writes: dict[Drive, asyncio.Task[bool]] = {}
         self._saving = asyncio.Lock()
         self._tasks, self._writers = Tasks(), Tasks()
@@ -52,6 +57,10 @@ class SideFile:
     async def save(self) -> bool:
         """Writes the file to every drive, if it has changed. Returns whether any of them has it."""
         async with self._saving:
+            if returned := [drive for drive in self._unread if not drive.fault]:
+                self._unread.difference_update(returned)
+                for raw in await asyncio.to_thread(lambda: list(self.read(returned, self._name))):
+                    self._merge(raw)
             if not self.unsaved:
                 return bool(self._drives)
             version, working = self._version(), (d for d in self._drives if not d.fault)

@@ -17,7 +17,8 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.files import make_folder
-from kvstore_server.flash.device.probe import probe
+from kvstore_server.flash.device.probe import keep_timed, probe
+from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
 from kvstore_server.flash.format.roster import Roster
 from kvstore_server.flash.loader import Loader
@@ -31,6 +32,7 @@ from kvstore_server.waiting import Clock, Tasks
 log = logging.getLogger(__name__)
 
 HUNG_S = 10.0  # a call this old takes its drive out
+ERASE_AGAIN_S = 60.0  # after an erasure that met an I/O error
 _COMMIT_EVERY_S = 0.5
 _HOLD_POLL_S = 0.02
 _MAX_UNSYNCED_KEY_BYTES = 4 << 20
@@ -65,6 +67,11 @@ class Flash:
         self._deletes: bytearray | None = bytearray()
         self._syncing = asyncio.Lock()
 
+    @property
+    def erasure_unfinished(self) -> bool:
+        """Whether a drive has yet to end an erasure, or to make good one that failed."""
+        return any(wiper.unfinished for wiper in self._wipers.values())
+
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
 
@@ -77,13 +84,16 @@ class Flash:
                 with _starting(drive):
                     await asyncio.to_thread(step, drive)
                 self._forget_failed_drives()
-        for drive in self._stripe.healthy:
-            if drive in self._left_unerased:
-                self._tasks.start(self._resume_erasure(drive))
+        for drive in self.drives:
+            if drive in self._left_unerased and not drive.fault:
+                await self._resume_erasure(drive)
             self._tasks.start(drive.scheduler.dispatch())
-            self._tasks.start(self._commit_regularly(drive))
+            self._tasks.start(_commit_regularly(drive))
             self._tasks.start(_fail_if_hung(drive))
-            self._tasks.start(self._forget_on_failure(drive))
+            for meter in drive.scheduler.meter, drive.scheduler.read_meter:
+                self._tasks.start(keep_timed(drive, meter))
+            self._tasks.start(self._follow_failures(drive))
+            self._tasks.start(self._repeat_failed_erasures(drive))
         if self.drives:
             self._tasks.start(self._flusher.run())
             self._tasks.start(self._sync_deletes_regularly())
@@ -115,14 +125,15 @@ class Flash:
         if not self.drives:
             return True
         self._flusher.write(self._flusher.skipped())
-        while healthy := self._stripe.healthy:
+        while self._stripe.healthy:
+            transitions = [drive.transitions for drive in self.drives]
             self._forget_failed_drives()
             if not await self._flusher.catch_up(deadline - self._clock()):
                 return False
             if not await self._sync_by(deadline):
                 return False
             # If a drive failed meanwhile, go round again for the blocks that are being rewritten.
-            if healthy == self._stripe.healthy:
+            if transitions == [drive.transitions for drive in self.drives]:
                 return not len(self._flusher.skipped())
         return False
 
@@ -180,10 +191,21 @@ class Flash:
         return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))
 
     async def _resume_erasure(self, drive: Drive) -> None:
+        """Returns once the drive has noted that it is due. The rest goes on in the background."""
+
+        async def finish() -> None:
+            if await self._wipers[drive].erase():
+                log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
+
+        await self._wipers[drive].mark_due()
+        self._tasks.start(finish())
+
+    async def _repeat_failed_erasures(self, drive: Drive) -> None:
         wiper = self._wipers[drive]
-        await wiper.mark_due()
-        if await wiper.erase():
-            log.info("drive %r: finished an erasure that was due", str(drive.files.folder))
+        while True:
+            await asyncio.sleep(ERASE_AGAIN_S)
+            if wiper.unfinished and wiper.idle and not drive.fault:
+                await self._resume_erasure(drive)
 
     async def _sync_by(self, deadline: float) -> bool:
         # A commit must not be cut short, so the sync goes on past the deadline.
@@ -199,13 +221,11 @@ class Flash:
             present = self._stripe.healthy
             keys = None if deletes is None else bytes(deletes)
             if self._roster.note(keys, (drive.files.id for drive in present)):
-                roster = self._roster.encode()
-                await asyncio.gather(*(drive.save_roster(roster) for drive in present))
+                await self._save_roster()
 
-    async def _commit_regularly(self, drive: Drive) -> None:
-        while not drive.fault:
-            await asyncio.sleep(_COMMIT_EVERY_S)
-            await drive.commit()
+    async def _save_roster(self) -> None:
+        roster = self._roster.encode()
+        await asyncio.gather(*(drive.save_roster(roster) for drive in self._stripe.healthy))
 
     async def _sync_deletes_regularly(self) -> None:
         while True:
@@ -213,9 +233,31 @@ class Flash:
             if self._deletes != bytearray():
                 await self._sync()
 
-    async def _forget_on_failure(self, drive: Drive) -> None:
-        await drive.failed.wait()
-        self._forget_failed_drives()
+    async def _follow_failures(self, drive: Drive) -> None:
+        wiper, retry = self._wipers[drive], Retry(drive, self._roster, self._clock)
+        while True:
+            await drive.changed.until(lambda: drive.fault)
+            self._forget_failed_drives()
+            erasure_is_due = await retry.until_emptied(
+                lambda: not (drive.idle and wiper.idle and self.loader.is_idle(drive))
+            )
+            await self._take_back(drive, erasure_is_due=erasure_is_due)
+
+    async def _take_back(self, drive: Drive, *, erasure_is_due: bool) -> None:
+        """For a failed drive that works again, and has been emptied."""
+        wiper = self._wipers[drive]
+        # No flush may end until the rosters are saved. They still list what the drive missed, for
+        # which a restart would drop its new blocks.
+        async with self._syncing:
+            wiper.forget()
+            drive.resume()
+            self._in_use.append(drive)
+            if erasure_is_due or wiper.unfinished or self._roster.missed(drive.files.id) is None:
+                await self._resume_erasure(drive)
+            if not drive.fault:
+                self._roster.caught_up(drive.files.id)
+                await self._save_roster()
+        self._flusher.write(self._flusher.skipped())
 
     def _forget_failed_drives(self) -> None:
         """Their blocks that are in RAM are written to other drives, and the rest are removed."""
@@ -240,10 +282,17 @@ def _starting(drive: Drive) -> Iterator[None]:
         drive.fail(str(error.strerror))
 
 
+async def _commit_regularly(drive: Drive) -> None:
+    while True:
+        await asyncio.sleep(_COMMIT_EVERY_S)
+        await drive.commit()
+
+
 async def _fail_if_hung(drive: Drive) -> None:
     # After the whole process was frozen, a call looks old for a moment. So it must be seen twice.
     times_seen = 0
-    while times_seen < 2:
+    while True:
         await asyncio.sleep(_COMMIT_EVERY_S)
         times_seen = times_seen + 1 if drive.scheduler.stuck_s > HUNG_S else 0
-    drive.fail(f"it has not answered for {HUNG_S:.0f} s")
+        if times_seen >= 2:
+            drive.fail(f"it has not answered for {HUNG_S:.0f} s")

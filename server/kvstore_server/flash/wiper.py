@@ -30,14 +30,24 @@ class Wiper:
 
     def __init__(self, drive: Drive) -> None:
         self._drive = drive
+        self.unfinished = False  # an erasure has begun that no later one has made good
         self._erasures_due = 0
         self._knows_earlier_runs = False
         self._erasing = asyncio.Lock()
         self._saving_mark = asyncio.Lock()
 
+    @property
+    def idle(self) -> bool:
+        return not (self._erasing.locked() or self._saving_mark.locked())
+
+    def forget(self) -> None:
+        """The drive has lost all its blocks, whose bytes may lie anywhere."""
+        self._knows_earlier_runs = False
+
     async def mark_due(self) -> None:
         """Notes on the drive that an erasure is due, so that a restart takes it up again."""
         self._erasures_due += 1
+        self.unfinished = True
         await self._save_mark()
 
     async def erase(self) -> bool:
@@ -57,7 +67,9 @@ class Wiper:
         # bytes may still be there.
         if done := done and failed_writes == drive.fence.failed_writes:
             await self._save_mark()
-        return done and not drive.fault
+        if done := done and not drive.fault:
+            self.unfinished = self._erasures_due > 0
+        return done
 
     async def _save_mark(self) -> None:
         async with self._saving_mark:

@@ -21,6 +21,7 @@ _SERVICES = "", protocol.SERVICE
 class NodeState(enum.StrEnum):
     RECOVERING = enum.auto()
     SERVING = enum.auto()
+    DEGRADED = enum.auto()  # every drive has failed, so it serves from RAM alone
     DRAINING = enum.auto()
     STOPPING = enum.auto()
 

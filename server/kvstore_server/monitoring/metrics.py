@@ -79,6 +79,7 @@ _DRIVE: list[Row] = [
         "The most to write in a day; 0 for no limit.",
     ),
     ("drive_errors_total", "errors", "Reads, writes and syncs that failed."),
+    ("drive_failures_total", "failures", "Times that a drive has been taken out."),
     ("drive_speed_bytes_per_second", "bytes_per_s", "What a drive delivers, as measured."),
 ]
 _ADMISSION_STATES = "open", "paced", "closed", "off"

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvstore_server.host import shortage
+
 
 @dataclass(eq=False)
 class _IoThread:
@@ -30,14 +32,21 @@ class IoThreads:
         asyncio.get_running_loop().add_reader(self._wakeup, self._collect)
 
     def run(self, work: Callable[[], None]) -> asyncio.Future[None]:
-        if self._idle:
-            thread = self._idle.pop()
-        else:
-            thread = _IoThread()
-            threading.Thread(target=self._serve, args=(thread,), name="io", daemon=True).start()
+        thread = self._idle.pop() if self._idle else self._new_thread()
         thread.work, thread.done = work, asyncio.Future()
         os.eventfd_write(thread.wakeup, 1)
         return thread.done
+
+    def _new_thread(self) -> _IoThread:
+        """If the host allows none, an OSError ends the one connection that needed it."""
+        thread = _IoThread()
+        try:
+            threading.Thread(target=self._serve, args=(thread,), name="io", daemon=True).start()
+        except RuntimeError:
+            os.close(thread.wakeup)
+            shortage.warn(shortage.NO_THREADS)
+            raise OSError(shortage.NO_THREADS) from None
+        return thread
 
     def _serve(self, thread: _IoThread) -> None:
         while os.eventfd_read(thread.wakeup) and thread.work:

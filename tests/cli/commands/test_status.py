@@ -7,6 +7,7 @@ from kvstore import Namespace
 from kvstore_cli import store
 from kvstore_cli.errors import CommandError
 from kvstore_client import Client
+from tests.nodes import break_drive
 
 
 def test_it_shows_tiers_hits_and_a_failed_drive(invoke, start_node, connect, drives, tmp_path):
@@ -14,7 +15,7 @@ def test_it_shows_tiers_hits_and_a_failed_drive(invoke, start_node, connect, dri
     client, keys = connect(node), Namespace("model", "uint8", 1).keys(range(4))
     client.put(keys[:3], [bytes(1 << 20)] * 3)
     client.get(keys)
-    (tmp_path / "[red]\x1b" / "kvstore.data").unlink()
+    break_drive(tmp_path / "[red]\x1b")
     while client.stats()[node.address]["drives"][1]["state"] != "failed":
         time.sleep(0.05)
 

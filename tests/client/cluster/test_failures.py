@@ -22,7 +22,7 @@ from kvstore_client.routing import copying, draining
 from kvstore_client.routing.broadcast import open_membership
 from kvstore_client.routing.sweep import ShortOfCopiesError
 from kvstore_client.threads import ThreadPool
-from tests.blocks import KIB, chain, contents, eventually, holds
+from tests.blocks import KIB, chain, close_gate, contents, eventually, holds
 from tests.client.cluster.nodes import holders, scattered, sees, start_nodes, target
 from tests.client.test_faults import assert_all_miss, frozen
 
@@ -202,14 +202,12 @@ def test_without_headroom_a_conversation_still_grows_onto_another_node(stack, jo
         held = client.match(keys)
         return client.put(keys[held:], contents(blocks - held, 8)).all()
 
-    def states():
-        return {node["admission"]["state"] for node in client.stats().values()}
-
     nodes = start_nodes(stack, [["--link-speed=50kB/s", f"--node-id={name}"] for name in "ab"])
     client, space = join(nodes, lane="tcp"), Namespace("test", "uint8", 1)
     assert all(talk(user, 32) for user in range(1, 9))
     assert client.put(scattered(64, "flood"), contents(64, 256 * KIB)).all()
-    eventually(lambda: states() == {"closed"})
+    for node in nodes:
+        close_gate(node, scattered(64, "flood"))
     assert not any(talk(user, 32) for user in range(9, 13))
     assert all(talk(user, 40) for user in range(1, 9))
 

@@ -8,7 +8,7 @@ import pytest
 from kvstore import Namespace
 from kvstore_client import Client
 from kvstore_client.engines import lmcache
-from tests.blocks import contents, eventually
+from tests.blocks import close_gate, contents
 from tests.client.cluster.nodes import sees, start_nodes, target
 
 SPACE = Namespace("chat", "uint8", 1)
@@ -75,7 +75,7 @@ class Engine:
 def overload(node):
     with Client(node.address, lane="tcp") as client:
         assert client.put(SPACE.named([node.address]), [bytes(16 << 20)], timeout=20).all()
-        eventually(lambda: client.stats()[node.address]["admission"]["state"] == "closed")
+    close_gate(node, SPACE.named([node.address]))
 
 
 @pytest.fixture(scope="module", params=[1, 6], ids=["one node", "six nodes"])

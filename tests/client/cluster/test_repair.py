@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from kvstore import Keys
 from kvstore_client import Client, prometheus
 from kvstore_client.routing import copying, lookup
-from tests.blocks import KIB, chain, contents, eventually, holds
+from tests.blocks import KIB, chain, close_gate, contents, eventually, holds
 from tests.client.cluster.nodes import (
     copies,
     holders,
@@ -149,7 +149,7 @@ def test_a_node_without_headroom_is_sent_no_copies(stack, join):
         assert alone.put(KEYS, BLOCKS).all()
     client = join(nodes, replicas=2, lane="tcp")
     assert client.put(scattered(32, "flood"), contents(32, 256 * KIB)).all()
-    eventually(lambda: busy()["admission"]["state"] == "closed")
+    close_gate(nodes[1], scattered(32, "flood"))
     left = counted("left")
     for _ in range(5):
         assert holds(client, KEYS, BLOCKS).all()

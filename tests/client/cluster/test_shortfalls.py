@@ -18,6 +18,7 @@ from kvstore_client.routing.survey import estimate
 from tests.blocks import contents, eventually
 from tests.client.cluster.hurried import HurriedNode
 from tests.client.cluster.nodes import holders, scattered, start_nodes, target
+from tests.nodes import break_drive
 from tests.scraping import MetricsPort
 
 KEYS = scattered(30, "status")
@@ -85,7 +86,7 @@ def test_one_address_of_a_cluster_says_so_and_shows_hidden_blocks(members):
 
 
 def test_a_failed_drive_is_named_with_its_fault(members, tmp_path):
-    (tmp_path / "b" / "kvstore.data").unlink()
+    break_drive(tmp_path / "b")
     eventually(lambda: "kvstore.data has been removed" in status(members).text)
     seen = status(members)
     assert seen.code == 0 and f"{members[1].address} has a failed drive" in seen.text

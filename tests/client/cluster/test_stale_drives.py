@@ -7,6 +7,7 @@ import pytest
 from kvstore_client import Client
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import free_port, holders, scattered, start_nodes, target
+from tests.server.flash.faulty import QuicklyHealingNode, set_fault
 
 KEYS, BLOCKS = scattered(20, "stale"), contents(20, 64 * KIB)
 
@@ -87,3 +88,21 @@ def test_a_member_that_only_loses_a_drive_or_crashes_keeps_its_blocks(pair, fold
             assert holds(client, KEYS, BLOCKS).all()
         assert holders(pair[:1], KEYS).sum() == 10
         pair[0].kill()
+
+
+def test_a_drive_that_returned_by_itself_is_not_stale(stack, folders):
+    flags = [["--ram=8MiB", f"--drive={folder}:32MiB"] for folder in folders]
+    pair = [stack.enter_context(QuicklyHealingNode(*flags[0])), *start_nodes(stack, flags[1:2])]
+    with Client(target(pair), replicas=2, timeout=20) as client:
+        assert client.put(KEYS, BLOCKS).all() and client.flush()
+        set_fault(folders[0], sync="EIO")
+        assert client.delete(KEYS[:10]).all() and not client.flush()
+        set_fault(folders[0])
+        eventually(client.flush)
+    with Client(target(pair), replicas=2) as client:  # it puts the new epoch in the record
+        assert client.contains(KEYS[10:]).all()
+    pair[0].kill()
+    pair[0].start()
+    with Client(target(pair), replicas=2) as client:
+        assert holds(client, KEYS, BLOCKS).tolist() == [False] * 10 + [True] * 10
+    assert holders(pair[:1], KEYS).sum() == 10

@@ -11,7 +11,7 @@ import pytest
 from kvstore import Namespace, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
-from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.blocks import KIB, MIB, chain, close_gate, contents, eventually, figures, holds
 from tests.nodes import ForkedNode
 
 SPACE = Namespace("chat", "uint8", 1)
@@ -51,7 +51,7 @@ def overloaded(tmp_path_factory):
         assert talk(client, 1, 6) and talk(client, 2, 6)
         assert client.put(SPACE.named(["a", "b"]), [b"a", b"b"]).all()
         assert client.put(SPACE.named(map(str, range(64))), BLOCKS).all()
-        eventually(lambda: figures(client)["admission"]["state"] == "closed")
+        close_gate(node, chat(1, 6))
         yield node
 
 
@@ -106,10 +106,29 @@ def test_a_slow_link_cuts_reads_over_it_alone(overloaded, connect):
 
 def test_a_refused_prompt_is_stored_when_it_comes_again(start_node, connect):
     client = connect(start_node("--link-speed=1MB/s"), lane="tcp")
+    assert client.put(chain(1), [b"read"]).all() and client.estimate(chain(1))  # as a reader does
     assert client.put(SPACE.named(["load"]), [bytes(6_600_000)]).all()
     eventually(lambda: figures(client)["admission"]["state"] == "closed")
     assert not talk(client, 1, 4)
     eventually(lambda: talk(client, 1, 4))
+
+
+@pytest.mark.parametrize("limit", ["--drive-limit=200kB/s", "--link-speed=200kB/s"])
+def test_a_bulk_load_is_admitted_while_nobody_reads(start_node, connect, drives, limit):
+    client = connect(start_node(*drives(1), limit), lane="tcp")
+    assert client.put(chain(64), BLOCKS).all()
+    eventually(lambda: figures(client)["admission"]["budget_left"] < -1)
+    assert figures(client)["admission"]["state"] == "open"
+    assert client.put(chain(2, "next"), BLOCKS[:2]).all()
+
+
+def test_a_bulk_load_gives_way_to_a_reader_of_flash(cold, connect):
+    client = connect(cold("--drive-limit=200kB/s"), timeout=20)
+    assert client.put(chain(64, "load"), BLOCKS).all()
+    eventually(
+        lambda: client.estimate(chain(1)) and figures(client)["admission"]["state"] == "closed"
+    )
+    assert not client.put(chain(2, "next"), BLOCKS[:2]).any()
 
 
 def test_a_read_that_cannot_be_on_time_is_cut_to_its_leading_blocks(cold, connect, lane):
@@ -159,9 +178,9 @@ def test_a_match_leaves_on_flash_what_the_caller_has(cold, connect, lane):
 
 
 def test_prefetches_wait_for_headroom(cold, connect):
-    client = connect(cold("--link-speed=50kB/s"), lane="tcp")
+    client = connect(node := cold("--link-speed=50kB/s"), lane="tcp")
     client.put(chain(1, "load"), [bytes(4 * MIB)])
-    eventually(lambda: figures(client)["admission"]["state"] == "closed")
+    close_gate(node, chain(1, "load"))
     assert client.prefetch(chain(64)).all()
     time.sleep(0.3)
     stats = figures(client)

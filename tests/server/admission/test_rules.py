@@ -1,11 +1,13 @@
 """The gate, the meter and the read order, on a made-up clock."""
 
+import asyncio
 import heapq
 import math
 
 import numpy as np
 import pytest
 
+from kvstore_server.admission import link
 from kvstore_server.admission.conversations import ExpectedKeys
 from kvstore_server.admission.gate import Gate, Resource
 from kvstore_server.flash.device.scheduler import BandwidthMeter
@@ -15,8 +17,20 @@ CAPACITY = 1e9
 TICK_S = 0.1
 
 
-def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1, turn_share=0.01, seed=0):
+def simulate(
+    offered,
+    seconds,
+    *,
+    think_s=2.0,
+    headroom=2,
+    models=1,
+    turn_share=0.01,
+    seed=0,
+    speed=lambda _: 1,
+):
     """Conversations of five turns. `offered(t, model)` is their load, as a share of capacity.
+
+    `speed(t)` is the share of their capacity that the drives are measured at.
 
     Returns, for each tick, the share of capacity that was asked for, and who was let in or not.
     """
@@ -27,7 +41,7 @@ def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1, turn_share=
     span = round(10 * turn_share / TICK_S)  # the ticks in which the drives can do ten turns
     load, admitted, refused = np.zeros(ticks), np.zeros((ticks, models)), np.zeros((ticks, models))
     for tick in range(ticks):
-        gate.update(now := tick * TICK_S, [CAPACITY, math.inf, math.inf])
+        gate.update(now := tick * TICK_S, [CAPACITY * speed(now), math.inf, math.inf])
         for model in range(models):
             for _ in range(rng.poisson(offered(now, model) * CAPACITY / (5 * turn_bytes) * TICK_S)):
                 if gate.admit(model):
@@ -37,6 +51,7 @@ def simulate(offered, seconds, *, think_s=2.0, headroom=2, models=1, turn_share=
                 for at in now + np.append(0, rng.uniform(0.5, 1.5, 4).cumsum()) * think_s:
                     heapq.heappush(turns, (at, model))
         while turns and turns[0][0] <= now:
+            gate.read_at = now
             # The drives cannot do more than their capacity, whatever is asked.
             if served[max(tick + 1 - span, 0) : tick + 1].sum() < span:
                 served[tick] += turn_bytes / CAPACITY / TICK_S
@@ -81,6 +96,24 @@ def test_the_gate_reopens_by_itself():
     assert refused[:600].sum() > admitted[:600].sum() and not refused[900:].any()
 
 
+@pytest.mark.parametrize("slow", [0.6, 0.25, 0.001])
+def test_refusals_end_soon_after_a_slow_spell(slow):
+    _, _, refused = simulate(lambda *_: 0.4, 260, speed=lambda t: slow if 60 < t < 160 else 1)
+    assert refused[:1600].any() and not refused[1900:].any()
+
+
+def test_the_gate_opens_once_the_readers_have_gone():
+    gate, states = Gate(2, 0.0), []
+    gate.charge(1, Resource.FLASH, 9 * CAPACITY)
+    gate.read_at = 0.0
+    for tick in range(400):
+        gate.update(tick * TICK_S, [CAPACITY, math.inf, math.inf])
+        if not gate.admit(1):
+            gate.charge(1, Resource.FLASH, CAPACITY * TICK_S)
+        states.append(gate.state)
+    assert states[0] == "closed" and set(states[200:]) == {"open"} and gate.used > 1.5
+
+
 def test_a_new_model_warms_up_beside_one_that_takes_everything():
     _, admitted, refused = simulate(lambda t, model: [3, 0.08 * (t > 60)][model], 160, models=2)
     assert refused[600:, 0].sum() > 3 * admitted[600:, 0].sum()
@@ -94,6 +127,7 @@ def test_a_headroom_of_one_turns_the_gate_off():
 def test_the_retry_hint_says_when_the_gate_reopens():
     gate, capacity = Gate(2, 0.0), [CAPACITY, math.inf, math.inf]
     gate.charge(1, Resource.FLASH, 9 * CAPACITY)
+    gate.read_at = 0.0
     gate.update(0.1, capacity)
     retry_s = gate.admit(1)
     gate.update(retry_s - 0.2, capacity)
@@ -137,6 +171,35 @@ def test_a_read_is_not_put_back_past_its_deadline():
 
 def test_a_client_with_a_backlog_yields_to_one_without():
     assert due_time(0.1, 0.01, 0, math.inf) < due_time(0, 0.01, 0.5, math.inf)
+
+
+def test_a_short_read_goes_ahead_of_a_long_one_only_if_it_would_be_late():
+    queue = ReadQueue()
+    queue.waiting = [QueuedRead(10**8, b"", due_time(0, 1.8, 0, 2), 2) for _ in range(18)]
+    hurried, patient = (queue.place(0.1, 10**7, 0.05, end, CAPACITY) for end in (1, 9))
+    assert queue.bytes_before(hurried) == 0 and patient == 0.1
+    assert queue.place(0.1, 10**9, 0.05, 1, CAPACITY) == 0.1  # it is long itself
+
+
+@pytest.mark.parametrize(("deadline", "bytes_ahead"), [(1, 10**8), (9, 0)])
+def test_a_long_read_passes_no_short_one_that_it_would_make_late(deadline, bytes_ahead):
+    queue = ReadQueue()
+    queue.waiting = [QueuedRead(10**8, b"", due_time(0, 0.1, 0, deadline), deadline)]
+    due = queue.place(due_time(0.01, 1.8, 0, 2), 18 * 10**8, 0.01, 2, CAPACITY)
+    assert queue.bytes_before(due) == bytes_ahead
+
+
+def test_a_link_that_was_slow_at_the_start_is_looked_at_again(monkeypatch):
+    async def follow():
+        following = asyncio.create_task(link.follow_link(slow, "127.0.0.1"))
+        while slow.bytes_per_s == 1e6:
+            await asyncio.sleep(0.001)
+        following.cancel()
+
+    slow = link.Link(1e6)
+    monkeypatch.setattr(link, "FOLLOW_EVERY_S", 0)
+    asyncio.run(asyncio.wait_for(follow(), 20))
+    assert slow == link.find_link("127.0.0.1")
 
 
 def test_the_queue_runs_the_earliest_drops_the_late_and_holds_background_work():

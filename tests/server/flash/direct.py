@@ -75,6 +75,12 @@ class Direct:
     def wait(self, seconds):
         self.run(asyncio.sleep(seconds))
 
+    def wait_until(self, condition, seconds=20):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "the condition never became true"
+            self.wait(0.005)
+
     def put(self, keys, blocks, timeout=20):
         sizes = np.array([len(block) for block in blocks], np.int32)
         shares = (sizes.cumsum() - 1) // self.store.put_bytes

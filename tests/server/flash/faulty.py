@@ -14,7 +14,7 @@ import numpy as np
 
 from kvstore_server import main
 from kvstore_server.flash import tier
-from kvstore_server.flash.device import aio
+from kvstore_server.flash.device import aio, retry
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.layout import DATA, HEADER_BYTES
 from tests.nodes import ForkedNode
@@ -142,6 +142,7 @@ class FaultyNode(ForkedNode):
     """`seed` decides which sectors a power cut undoes."""
 
     module = "tests.server.flash.faulty"
+    retry_s = retry.FIRST_PAUSE_S
 
     def __init__(self, *flags, seed=0):
         self.seed = seed
@@ -157,7 +158,12 @@ class FaultyNode(ForkedNode):
         self.process.send_signal(signal.SIGRTMIN + calls)
 
     def _spawn(self, flags, environment):
-        return super()._spawn(flags, environment | {"POWER_SEED": str(self.seed)})
+        settings = {"POWER_SEED": str(self.seed), "RETRY_S": str(self.retry_s)}
+        return super()._spawn(flags, environment | settings)
+
+
+class QuicklyHealingNode(FaultyNode):
+    retry_s = 0.02
 
 
 if __name__ == "__main__":
@@ -165,6 +171,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGUSR1, lambda *_: supply.cut())
     for number in range(signal.SIGRTMIN, signal.SIGRTMIN + MOST_CALLS + 1):
         signal.signal(number, lambda got, _: setattr(supply, "calls_left", got - signal.SIGRTMIN))
-    tier.HUNG_S = HUNG_S
+    tier.HUNG_S, retry.FIRST_PAUSE_S = HUNG_S, float(os.environ["RETRY_S"])
     main.run = functools.partial(main.run, open_folder=lambda folder: FaultyFiles(folder, supply))
     main.main()

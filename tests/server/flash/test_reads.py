@@ -129,6 +129,22 @@ def test_neighbours_are_read_in_one_request(direct, monkeypatch, size, sector_by
     assert len(requests) == 1
 
 
+def test_a_long_read_with_no_time_to_spare_does_not_make_a_short_one_miss(direct):
+    node = direct(1, "64MiB", ram="64MiB")
+    long, short = store(node, "long", 30, MIB), store(node, "short", 1, 64 * KIB)
+    node.restart(drive_limit="1MB/s")
+
+    async def cut_blocks():
+        with (
+            node.store.get(long.digests, timeout_s=40) as first,
+            node.store.get(short.digests, timeout_s=20) as second,
+        ):
+            return first.cut, second.cut
+
+    assert node.run(cut_blocks()) == (0, 0)
+    node.power.cut()
+
+
 def test_reads_go_ahead_of_waiting_writes(direct):
     node = direct(ram="16MiB")
     old = store(node, "old", 1, 64 * KIB)

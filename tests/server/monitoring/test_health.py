@@ -12,6 +12,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.local import LocalNode
 from tests.blocks import chain, eventually
 from tests.scraping import MetricsPort
+from tests.server.flash.faulty import QuicklyHealingNode, set_fault
 from tests.server.transport.test_lanes import rpc
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
@@ -80,3 +81,31 @@ def test_probes_follow_recovery_and_draining(tmp_path, connect):
         with pytest.raises(grpc.RpcError) as caught:
             health.Check(HealthCheckRequest(service="other"))
         assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_a_node_is_not_ready_while_no_drive_works(tmp_path, drives, connect):
+    port, folders = MetricsPort(), [tmp_path / "drive0", tmp_path / "drive1"]
+    with (
+        QuicklyHealingNode("--ram=8MiB", *drives(2, "8MiB"), port.flag) as node,
+        grpc.insecure_channel(node.address) as channel,
+    ):
+        client, watch = (
+            connect(node, timeout=20),
+            HealthStub(channel).Watch(HealthCheckRequest(), timeout=60),
+        )
+        assert next(watch).status == SERVING
+        set_fault(folders[0], sync="EIO")
+        assert client.put(chain(2), [bytes(1 << 16)] * 2).all() and client.flush()
+        assert port.scrape()("drive_failures_total") == 1
+        assert port.get("/readyz") == (200, "serving\n")
+
+        set_fault(folders[1], sync="EIO")
+        assert client.put(keys := chain(1, "ram"), [b"block"]).all() and not client.flush()
+        assert next(watch).status == NOT_SERVING
+        assert (port.get("/healthz")[0], *port.get("/readyz")) == (200, 503, "degraded\n")
+        assert port.scrape()("state", state="degraded") == 1
+        assert client.get(keys) == [b"block"]
+
+        set_fault(folders[0])
+        assert next(watch).status == SERVING
+        assert client.flush()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from kvstore.arrays import Offsets, Sizes
 from kvstore_server.flash.device.pool import Pool
+from kvstore_server.host import shortage
 
 Addresses = NDArray[np.int64]  # in this process's memory
 Results = NDArray[np.int64]  # of requests: a count of bytes, or minus an errno
@@ -42,9 +43,12 @@ _REQUEST = np.dtype(  # struct iocb
 
 _EVENT = np.dtype([("number", "i8"), ("request", "u8"), ("result", "i8"), ("unused", "i8")])
 
-_syscall = ctypes.CDLL(None, use_errno=True).syscall
-_syscall.restype = ctypes.c_long
+_libc = ctypes.CDLL(None, use_errno=True)
+_PLAIN_CALLS = {READ: _libc.pread, WRITE: _libc.pwrite}
+_syscall = _libc.syscall
 _syscall.argtypes = [ctypes.c_long] * 6
+_libc.pread.argtypes = _libc.pwrite.argtypes = [ctypes.c_long] * 4
+_syscall.restype = _libc.pread.restype = _libc.pwrite.restype = ctypes.c_long
 
 
 def _new_queue() -> int:
@@ -62,7 +66,31 @@ queue = Pool(_new_queue, _MAX_QUEUES).lease
 def transfer(
     operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
 ) -> Results:
-    """Runs all the requests to their end, with up to _DEPTH of them in the kernel at a time."""
+    """Runs all the requests to their end.
+
+    If the host has no queue to spare, they run one by one. Waiting for another thread's queue would
+    let one hung drive stop the others.
+    """
+    try:
+        with queue() as context:
+            return _together(context, operation, fd, addresses, lengths, offsets)
+    except OSError as error:  # only from making a queue
+        shortage.warn(shortage.BY_ERRNO.get(error.errno, str(error)))
+        return _one_by_one(operation, fd, addresses, lengths, offsets)
+
+
+def _one_by_one(
+    operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+) -> Results:
+    requests = zip(addresses.tolist(), lengths.tolist(), offsets.tolist(), strict=True)
+    counts = (_PLAIN_CALLS[operation](fd, *request) for request in requests)
+    return np.array([-ctypes.get_errno() if count < 0 else count for count in counts], np.int64)
+
+
+def _together(
+    context: int, operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+) -> Results:
+    """With up to _DEPTH of them in the kernel at a time."""
     _, submit, get_events = SYSTEM_CALLS[platform.machine()]
     count = len(offsets)
     requests = np.zeros(count, _REQUEST)
@@ -75,20 +103,19 @@ def transfer(
     results = np.zeros(count, np.int64)
 
     sent = running = ended = 0
-    with queue() as context:
-        while sent < count or running:
-            if room := min(count - sent, _DEPTH - running):
-                taken = _syscall(submit, context, room, pointers_at + 8 * sent, 0, 0)
-                if taken > 0:
-                    sent, running = sent + taken, running + taken
-                elif ctypes.get_errno() != errno.EAGAIN or not running:
-                    results[sent] = -ctypes.get_errno()
-                    sent += 1
-            if running:
-                least = running if sent == count else min(running, _DEPTH // 4)
-                next_event = events_at + _EVENT.itemsize * ended
-                # The call returns -1 if a signal interrupts it.
-                got = max(_syscall(get_events, context, least, running, next_event, 0), 0)
-                running, ended = running - got, ended + got
+    while sent < count or running:
+        if room := min(count - sent, _DEPTH - running):
+            taken = _syscall(submit, context, room, pointers_at + 8 * sent, 0, 0)
+            if taken > 0:
+                sent, running = sent + taken, running + taken
+            elif ctypes.get_errno() != errno.EAGAIN or not running:
+                results[sent] = -ctypes.get_errno()
+                sent += 1
+        if running:
+            least = running if sent == count else min(running, _DEPTH // 4)
+            next_event = events_at + _EVENT.itemsize * ended
+            # The call returns -1 if a signal interrupts it.
+            got = max(_syscall(get_events, context, least, running, next_event, 0), 0)
+            running, ended = running - got, ended + got
     results[events["number"][:ended]] = events["result"][:ended]
     return results

@@ -36,14 +36,17 @@ from kvstore_server.flash.device.scheduler import (
 from kvstore_server.flash.device.transfers import ReadOutcome
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import HEADER_BYTES, Records, Seals
+from kvstore_server.host import shortage
 from kvstore_server.index import OFFSET_BITS, RecordNumbers
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 from kvstore_server.stale import StaleChunks
+from kvstore_server.waiting import Signal
 
 log = logging.getLogger(__name__)
 
 STALLED_S = 1.0  # a call this old makes new writes go to other drives
 _FULL_S = 1.0  # how long writes stay away after the file system had no room for one
+_SHORTAGE_S = 0.05  # the pause after a call for which the host lacked memory or the like
 _ERRORS_IN_A_ROW = 8
 _FRAGMENTED_SHARE = 1 / 48  # with more of the drive than this in holes, smaller holes are used
 _MAX_RECORDS_WAITING = 16_384
@@ -113,7 +116,8 @@ class Drive:
         self.wear = Wear(daily_bytes, wall_clock)
         self.stale, self.fence = StaleChunks(size), WipeFence()
         self.fault = ""  # why the drive was taken out, if it was
-        self.failed = asyncio.Event()  # set together with `fault`
+        self.transitions = 0  # how often it has failed or returned
+        self.changed = Signal()  # notified at each
         self.writes = 0  # queued or running
         self.compacting = False  # the reclaimer is moving blocks, so nobody else may allocate
         self.freeing_bytes = 0  # freed, but not usable until the next commit
@@ -154,6 +158,12 @@ class Drive:
     @property
     def writable(self) -> bool:
         return self.responsive and not self.compacting
+
+    @property
+    def idle(self) -> bool:
+        """Whether no call is in the kernel, and no write, move or commit is under way."""
+        busy = self.writes or self.compacting or self._committing.locked()
+        return self.scheduler.idle and not busy
 
     @property
     def uncommitted(self) -> bool:
@@ -236,6 +246,8 @@ class Drive:
         if outcome is None:
             return None
         self._stats.read_bytes += outcome.read_bytes
+        if await _waited_out(outcome.error):
+            return None
         if outcome.good.any():
             self._errors_in_a_row[Operation.READ] = 0
         if lost := np.count_nonzero(~outcome.good):
@@ -307,9 +319,29 @@ class Drive:
     def fail(self, reason: str) -> None:
         if not self.fault:
             self.fault = reason
-            log.error("drive %r is out until the node restarts: %s", self._stats.path, reason)
-            self.failed.set()
+            log.error("drive %r is out: %s", self._stats.path, reason)
+            self._stats.failures += 1
             self.scheduler.fail()
+            self._note_transition()
+
+    def start_empty(self, record_limit: int) -> None:
+        """For a failed drive that is idle, and whose records have all been erased."""
+        self.space = Space(self.data_bytes(record_limit))
+        self.records = RecordAllocator(np.ones(record_limit, bool))
+        self._changes, self.freeing_bytes, self.spare = _Changes(), 0, self.spare[:, :0]
+        self.keep_spare()
+
+    def resume(self) -> None:
+        """Follows `start_empty`."""
+        log.warning("drive %r works again, and starts empty", self._stats.path)
+        self.fault = ""
+        self._errors_in_a_row.clear()
+        self.scheduler.resume()
+        self._note_transition()
+
+    async def next_transition(self, seen: int) -> int:
+        await self.changed.until(lambda: self.transitions != seen)
+        return self.transitions
 
     def close(self) -> None:
         # A call that is stuck may yet write, so the folder stays locked until the process ends.
@@ -349,15 +381,18 @@ class Drive:
     async def run_or_fail(self, work: Callable[[], Any]) -> Any:
         """Runs a sync or the like at once. An error takes the drive out, and gives None.
 
-        There is no retry: after a failed sync, nothing says which writes reached the drive.
+        After a failed sync, nothing says which writes reached the drive. So the work is run again
+        only if the host was short of something, and then from its start.
         """
-        try:
-            return await self.scheduler.run(Operation.SYNC, 0, work)
-        except OSError as error:
-            self._stats.errors += 1
-            self.fail(str(error.strerror))
-        except DriveFailedError:
-            pass
+        while not self.fault:
+            try:
+                return await self.scheduler.run(Operation.SYNC, 0, work)
+            except OSError as error:
+                if not await _waited_out(error.errno):
+                    self._stats.errors += 1
+                    self.fail(str(error.strerror))
+            except DriveFailedError:
+                break
         return None
 
     async def _transfer(self, operation: Operation, sizes: Sizes, *job: Callable[[], Any]) -> Any:
@@ -372,6 +407,8 @@ class Drive:
         try:
             return await self.scheduler.run(operation, count, *job, metered=metered)
         except OSError as error:
+            if await _waited_out(error.errno):
+                return None
             # A full file system is no fault of the drive, whose blocks can still be read.
             if full := error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self._full_until = self._clock() + _FULL_S
@@ -382,6 +419,10 @@ class Drive:
             pass
         return None
 
+    def _note_transition(self) -> None:
+        self.transitions += 1
+        self.changed.notify()
+
     def _note_error(self, message: str, operation: Operation | None) -> None:
         """Logs an error. If it names an operation, too many in a row take the drive out."""
         log.warning("drive %r: %s", self._stats.path, message)
@@ -390,6 +431,15 @@ class Drive:
             self._errors_in_a_row[operation] += 1
             if self._errors_in_a_row[operation] >= _ERRORS_IN_A_ROW:
                 self.fail(f"{_ERRORS_IN_A_ROW} errors in a row, the last: {message}")
+
+
+async def _waited_out(code: int | None) -> bool:
+    """Whether an errno is a limit of the host, and so no fault of the drive. If so, it pauses."""
+    if code not in shortage.BY_ERRNO:
+        return False
+    shortage.warn(shortage.BY_ERRNO[code])
+    await asyncio.sleep(_SHORTAGE_S)
+    return True
 
 
 def _index_bytes(numbers: RecordNumbers, record_bytes: int) -> int:

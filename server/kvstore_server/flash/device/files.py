@@ -29,6 +29,7 @@ from kvstore_server.flash.format.layout import (
     Limits,
     Records,
 )
+from kvstore_server.host import shortage
 from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE
 
@@ -46,7 +47,6 @@ _CURES = {
     errno.EDQUOT: "raise the quota, or give the drive a smaller size",
     errno.EFBIG: "give the drive a smaller size",
     errno.EINVAL: "it needs a file system with O_DIRECT, such as ext4 or XFS",
-    errno.EAGAIN: "raise the system's fs.aio-max-nr",
     errno.ENOSYS: "it needs a kernel with AIO",
     errno.EIO: "replace the device",
     errno.ELOOP: "its files must not be symbolic links",
@@ -87,6 +87,8 @@ class Files:
         return SetupError(f"cannot use drive {str(self.folder)!r}: {reason}")
 
     def explain(self, error: OSError) -> SetupError:
+        if error.errno in shortage.BY_ERRNO:
+            return SetupError(shortage.BY_ERRNO[error.errno])
         cure = _CURES.get(error.errno or 0, "name a folder that this user can write to")
         return self.refusal(f"{error.strerror}; {cure}")
 
@@ -127,6 +129,18 @@ class Files:
         with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
             if DATA in self._fds and os.preadv(self._fds[DATA], [sector], 512):
                 self.sector_bytes = 512
+
+    def reopen(self) -> None:
+        """Never makes a drive: an empty folder may be a mount point whose device has gone."""
+        self.close()
+        known, self._roster_bytes = self.id, math.inf
+        try:
+            self.claim()
+            if not self.id or known not in (b"", self.id):
+                raise self.refusal("its folder is empty, or holds another drive; restart the node")
+        finally:
+            self.id = known or self.id
+        self.open()
 
     def close(self) -> None:
         while self._fds:
@@ -193,6 +207,10 @@ class Files:
 
     def erase_records(self, numbers: RecordNumbers) -> None:
         self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
+
+    def erase_all_records(self) -> int:
+        """Returns the bytes that it wrote."""
+        return self._wipe_end(INDEX, 0)
 
     def read_wear(self) -> tuple[int, int]:
         header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)

@@ -1,7 +1,9 @@
-"""Times a drive at start, so that admission has a figure before any traffic."""
+"""Times a drive where no traffic does: at the start, when it is quiet, and after a slow spell."""
 
+import asyncio
 import contextlib
 import math
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -9,12 +11,23 @@ import numpy as np
 from kvstore.arrays import round_up
 from kvstore_server.flash.device import transfers
 from kvstore_server.flash.device.drive import Drive
-from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES, Operation
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.device.scheduler import (
+    MIN_METERED_BYTES,
+    BandwidthMeter,
+    DriveFailedError,
+    Operation,
+)
 from kvstore_server.flash.format.layout import DATA
 from kvstore_server.space import PAGE
 
 _MAX_BYTES = 16 << 20
-_MAX_S = 0.05  # at the drive's rate limit
+_MAX_S = 0.05  # at the drive's rate limit, or at the rate that it had last
+
+LOOK_EVERY_S = 2.0
+# A rate that has not fallen is checked too, since the node may have started in a slow spell.
+_MOST_QUIET_LOOKS = 15
+_MIN_RETIMED_BYTES, _MAX_RETIMED_BYTES = 64 << 10, 4 << 20
 
 
 def probe(drive: Drive, arena: memoryview) -> None:
@@ -44,3 +57,42 @@ def probe(drive: Drive, arena: memoryview) -> None:
         np.asarray(arena)[: sizes.item()] = 0
     else:
         drive.space.give(offsets, sizes)
+
+
+async def keep_timed(drive: Drive, meter: BandwidthMeter) -> None:
+    """A low rate turns away the very transfers that could correct it. So read without them."""
+    best, quiet_looks = 0.0, 0
+    while True:
+        best, seen = max(best, meter.bytes_per_s), meter.transfers
+        await asyncio.sleep(LOOK_EVERY_S)
+        quiet_looks = quiet_looks + 1 if meter.transfers == seen else 0
+        is_due = quiet_looks >= (1 if meter.bytes_per_s < best / 2 else _MOST_QUIET_LOOKS)
+        if is_due and drive.responsive and not meter.at_limit:
+            quiet_looks = 0
+            with contextlib.suppress(OSError, DriveFailedError):  # left for real traffic to report
+                await _retime(drive, meter)
+
+
+async def _retime(drive: Drive, meter: BandwidthMeter) -> None:
+    """Begins with a short read, which cannot tie up a drive that is still slow."""
+    length = 0
+    while (longer := _retimed_bytes(meter)) >= 2 * length:
+        work = partial(_read_rate, drive.files, length := longer)
+        meter.raise_to(await drive.scheduler.run(Operation.READ, length, work))
+
+
+def _retimed_bytes(meter: BandwidthMeter) -> int:
+    length = int(meter.bytes_per_s * _MAX_S)
+    return min(max(length, _MIN_RETIMED_BYTES), _MAX_RETIMED_BYTES)
+
+
+def _read_rate(files: Files, most_bytes: int) -> float:
+    """Runs in a thread. Only a part of the file that has been written comes from the drive."""
+    start, end = max(files.written_extents(0), key=lambda e: e[1] - e[0], default=(0, 0))
+    if not (length := min(end - start, most_bytes) // PAGE * PAGE):
+        return 0.0
+    ram, offsets, sizes = np.array([[0], [start], [length]])
+    with transfers.bounce_buffer(length) as buffer:
+        np.asarray(buffer)[::PAGE] = 0  # so that page faults are not timed
+        began = monotonic()
+        return transfers.read(files, buffer, ram, offsets, sizes).read_bytes / (monotonic() - began)

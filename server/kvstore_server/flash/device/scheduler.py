@@ -9,9 +9,10 @@ The queue belongs to the event loop. Only a job's `work` runs in a thread.
 """
 
 import asyncio
+import errno
+import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
@@ -19,6 +20,7 @@ from threading import Semaphore
 from time import monotonic
 from typing import Any
 
+from kvstore_server.host.shortage import started_threads
 from kvstore_server.waiting import Signal
 
 THREADS = 4
@@ -42,9 +44,20 @@ class BandwidthMeter:
     def __init__(self, limit: float | None) -> None:
         self._limit = limit or float("inf")
         self.bytes_per_s = min(self._limit, 1e9)  # until the first sample
+        self.transfers = 0  # ever recorded
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self._spans: list[tuple[float, float]] = []
         self._bytes = 0
+
+    @property
+    def at_limit(self) -> bool:
+        return self.bytes_per_s >= self._limit
+
+    def raise_to(self, bytes_per_s: float) -> None:
+        """The drive has just shown this rate, so lower samples are out of date."""
+        if bytes_per_s > self.bytes_per_s:
+            self._samples = deque([bytes_per_s], _SAMPLES)
+            self.bytes_per_s = min(bytes_per_s, self._limit)
 
     def record(self, count: int, start: float, end: float, *, alone: bool) -> None:
         """Adds a transfer that has ended. `alone` says that no other is still running.
@@ -53,6 +66,7 @@ class BandwidthMeter:
         """
         self._spans.append((start, end))
         self._bytes += count
+        self.transfers += 1
         _, first_end = self._spans[0]
         if alone or len(self._spans) >= _SAMPLE_TRANSFERS or end - first_end > _SAMPLE_S:
             busy_s, covered = 1e-9, 0.0
@@ -90,7 +104,10 @@ class _DriveJob:
         """Timed in its thread, so that a busy loop is not taken for a slow drive."""
         start = monotonic()
         with nullcontext() if self.operation is Operation.SYNC else transfers:
-            outcome = self.work()
+            try:
+                outcome = self.work()
+            except MemoryError:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from None
         self.span = start, monotonic()
         return outcome
 
@@ -105,7 +122,7 @@ class Scheduler:
         # Held during each read and write. Tenants on one drive share it, to bound their total.
         self._transfers = transfers
         # The two extra threads are for syncs: a commit, and a write of the roster.
-        self._threads = ThreadPoolExecutor(THREADS + 2, "drive")
+        self._threads = started_threads(THREADS + 2, "drive")
         self._reads: deque[_DriveJob] = deque()
         self._writes: deque[_DriveJob] = deque()
         self._running: list[_DriveJob] = []  # oldest first
@@ -113,6 +130,10 @@ class Scheduler:
         self._paced_until = 0.0
         self._failed = False
         self._changed = Signal()
+
+    @property
+    def idle(self) -> bool:
+        return not self._running
 
     @property
     def stuck_s(self) -> float:
@@ -139,6 +160,11 @@ class Scheduler:
             self._changed.notify()
         return await job.result
 
+    async def run_while_failed(self, work: Callable[[], Any]) -> Any:
+        """For trying a failed drive again."""
+        self._start(job := _DriveJob(Operation.SYNC, 0, work, lambda: True, metered=False))
+        return await job.result
+
     async def dispatch(self) -> None:
         """Starts each queued job when its turn comes. Runs for as long as the drive is in use."""
         while True:
@@ -150,7 +176,10 @@ class Scheduler:
                 self._paced_until = max(self._paced_until, self._clock() - _TIMER_SLACK_S)
                 self._paced_until += job.bytes / self._bytes_per_s
                 await asyncio.sleep(self._paced_until - self._clock())
-            self._start(job)
+            if self._failed:
+                _finish(job, DriveFailedError())
+            else:
+                self._start(job)
 
     def measured(self, operation: Operation, count: int, start: float, end: float) -> None:
         others = [job.operation for job in self._running if job.metered]
@@ -170,13 +199,16 @@ class Scheduler:
         self._reads.clear()
         self._writes.clear()
 
+    def resume(self) -> None:
+        self._failed = False
+
     async def until_idle(self, timeout_s: float) -> None:
-        await self._changed.until(lambda: not self._running, timeout_s=timeout_s)
+        await self._changed.until(lambda: self.idle, timeout_s=timeout_s)
 
     def close(self) -> bool:
         """Stops the threads without waiting for them. Returns False if a job is still running."""
         self._threads.shutdown(wait=False)
-        return not self._running
+        return self.idle
 
     def _next(self) -> _DriveJob | None:
         operations = [job.operation for job in self._running]
@@ -192,10 +224,6 @@ class Scheduler:
         return self._reads.popleft()
 
     def _start(self, job: _DriveJob) -> None:
-        if self._failed:
-            _finish(job, DriveFailedError())
-            return
-
         def ended(future: asyncio.Future[Any]) -> None:
             self._running.remove(job)
             if job.metered and not future.exception():

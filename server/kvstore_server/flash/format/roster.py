@@ -38,6 +38,13 @@ class Roster:
             self._add(drive_id, body[keys_at:start] if listed else None)
             self._listed_by.setdefault(holder, set()).add(drive_id)
 
+    def merge_late(self, raw: bytes, holder: bytes) -> None:
+        """For a drive that had failed at the start. No deletes were listed for those it names."""
+        known = set(self._missed)
+        self.merge(raw, holder)
+        if _STRANGERS in known:
+            self._missed |= dict.fromkeys(self._missed.keys() - known)
+
     def missed(self, drive_id: bytes) -> Digests | None:
         """The keys that a returning drive must drop, or None for all that it has."""
         if known := self._listed_by.get(drive_id):  # a new drive has no roster
