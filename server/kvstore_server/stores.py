@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import time
 from collections import defaultdict
@@ -27,6 +28,7 @@ from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.flash.shrinking import check_start
+from kvstore_server.host import shortage
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena
 from kvstore_server.security import tenants
@@ -42,6 +44,7 @@ _NO_LINK = Link()
 # For all tenants together. Otherwise one hung drive could tie up every buffer and AIO queue.
 _TRANSFERS_A_DRIVE = 8
 _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows for a stop by default
+_ARENA_SHORTAGES = shortage.BY_ERRNO | {errno.EFBIG: "the arena counts as a file; raise ulimit -f"}
 
 
 @dataclass
@@ -125,8 +128,12 @@ async def _open_store(
             raise SetupError("this host has no memory for that index; lower --max-blocks") from None
         ram_above_flash = settings.ram if drives else 0
         policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, ram_above_flash)
-        # Only a tenant with a name has tokens, which may be withdrawn.
-        arena = await asyncio.to_thread(Arena, settings.ram, movable=bool(name))
+        try:
+            # Only a tenant with a name has tokens, which may be withdrawn.
+            arena = await asyncio.to_thread(Arena, settings.ram, movable=bool(name))
+        except OSError as error:
+            cause = _ARENA_SHORTAGES.get(error.errno, error.strerror)
+            raise SetupError(f"cannot take {show_size(settings.ram)} of RAM: {cause}") from None
         stack.callback(arena.close)
         states = BlockStates(index, policy, arena.space, drives)
         allocator = Allocator(arena, states, policy)

@@ -23,6 +23,10 @@ def test_a_bad_flag_gets_one_line(flags, cause):
     assert cause in refusal(*flags)
 
 
+def test_a_ulimit_below_the_arena_gets_one_line():
+    assert "raise ulimit -f" in refusal(command=("prlimit", "--fsize=1000000", *LocalNode.command))
+
+
 def test_one_port_for_two_lanes_gets_one_line():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
