@@ -498,7 +498,7 @@ class ApplyReply(_message.Message):
     def __init__(self, done: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms", "erasure_id", "followers")
+    __slots__ = ("models", "salts", "writers", "everything", "dry_run", "timeout_ms", "erasure_id", "followers", "absent_followers")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     SALTS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
@@ -507,6 +507,7 @@ class ClearRequest(_message.Message):
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     ERASURE_ID_FIELD_NUMBER: _ClassVar[int]
     FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[int]
     salts: _containers.RepeatedScalarFieldContainer[int]
     writers: _containers.RepeatedScalarFieldContainer[int]
@@ -515,7 +516,8 @@ class ClearRequest(_message.Message):
     timeout_ms: int
     erasure_id: bytes
     followers: bool
-    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ..., followers: bool = ...) -> None: ...
+    absent_followers: bool
+    def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ..., followers: bool = ..., absent_followers: bool = ...) -> None: ...
 
 class ClearReply(_message.Message):
     __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders")

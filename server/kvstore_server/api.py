@@ -31,7 +31,7 @@ from kvstore.protocol import (
 )
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import Caller
-from kvstore_server.erasure.visibility import Selection
+from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.format.layout import DATA
 from kvstore_server.store import Get, GetPart, Put, Receiver, Store
 

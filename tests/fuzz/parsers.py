@@ -54,9 +54,14 @@ def address(data):
 def roster(data):
     """A check is no signature, so the entries behind a good one may be anything."""
     known = Roster(4096)
-    for raw in data, layout.with_check(layout.ROSTER_LENGTH.pack(len(data)) + data):
-        known.merge(raw)
-    known.missed(data[:16])
+    known.merge(data)
+    entry, lists = (
+        layout.ROSTER_ENTRY.pack(data[:16], -1),
+        layout.ROSTER_ENTRY.pack(b"\xff" * 16, 2**62),
+    )
+    for body in data, entry + lists + data:
+        known.merge(layout.with_check(layout.ROSTER_LENGTH.pack(len(body)) + body))
+    known.owed(data[:16])
     (again := Roster(4096)).merge(raw := known.encode())
     assert again.encode() == raw
     assert _CIPHER.decode_roster(data) == b""

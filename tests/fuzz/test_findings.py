@@ -9,7 +9,7 @@ from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.routing.topology import Topology
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.roster import Roster
+from kvstore_server.flash.format.roster import EVERYTHING, Roster
 from tests.fuzz import drives, parsers, replies, requests
 
 
@@ -26,9 +26,9 @@ def test_seeded_inputs(target, count):
     [(0, b"half an entry", False), (1, b"half", True), (2**62, b"", True)],
 )
 def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
-    body, roster = layout.ROSTER_ENTRY.pack(bytes(16), count) + rest, Roster(4096)
+    body, roster = layout.ROSTER_ENTRY.pack(b"d" * 16, count) + rest, Roster(4096)
     roster.merge(layout.with_check(layout.ROSTER_LENGTH.pack(len(body)) + body))
-    assert (roster.missed(bytes(16)) is None) == emptied
+    assert (roster.owed(b"d" * 16) == EVERYTHING) == emptied
 
 
 def test_a_mask_holds_only_zeros_and_ones():

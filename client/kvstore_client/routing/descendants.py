@@ -61,7 +61,10 @@ class Descendants:
         self._delete_each()
         if not self._clear.dry_run:
             at_once = pb.ClearRequest(
-                models=self._clear.models, salts=self._clear.salts, writers=self._clear.writers
+                models=self._clear.models,
+                salts=self._clear.salts,
+                writers=self._clear.writers,
+                absent_followers=True,
             )
             for node in list(self._runs):
                 if reply := node.call(protocol.CLEAR, at_once, self._deadline(_REMOVAL_S)):

@@ -15,11 +15,12 @@ from xxhash import xxh3_64_digest
 from kvstore import ProtocolError, cluster
 from kvstore.keys import DIGEST
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.blocks.selection import Selection
 from kvstore_server.cluster.ledger import DONE_HINTS, FILE, Ledger, Verdict
 from kvstore_server.cluster.sample import Sampler
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.modes import Modes, ModeSetting
-from kvstore_server.erasure.visibility import Selection, Visibility
+from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.flash import Flash
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.side_file import SideFile

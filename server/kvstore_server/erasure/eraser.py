@@ -21,8 +21,9 @@ import numpy as np
 from kvstore.arrays import Digests
 from kvstore.names import UNKNOWN
 from kvstore_server.blocks.pins import Pins
+from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
-from kvstore_server.erasure.visibility import Selection, Visibility
+from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.flash import Flash
 from kvstore_server.index import Slots
 from kvstore_server.ram import Allocator
@@ -41,6 +42,7 @@ class ClearReport:
     opaque_models: set[int] = field(default_factory=set)  # with blocks whose salt is not known
     erased: bool = False  # the bytes have left RAM and every drive,
     held_blocks: int = 0  # but for these, which leave RAM when their holds end
+    on_absent_drives: Selection = EVERY_BLOCK  # what those drop when they return
 
 
 class Eraser:
@@ -123,6 +125,8 @@ class Eraser:
         report = await self._scan(selection, remove=True)
         self._pins.unpin_removed()
         self._visibility.end_clear(selection)
+        # Blocks that hide their salt make the clear fail if it sees any. If not, none may remain.
+        report.on_absent_drives = selection.for_absent_drives(with_opaque=not report.opaque_models)
         return report
 
     async def _remove_unconfirmed(self) -> ClearReport:
@@ -138,7 +142,7 @@ class Eraser:
     async def _erase(self, removal: asyncio.Task[ClearReport]) -> None:
         report = await removal
         report.erased, report.held_blocks = await asyncio.gather(
-            self._flash.erase(math.inf), self._wipe_ram()
+            self._flash.erase(math.inf, report.on_absent_drives), self._wipe_ram()
         )
         self._erasure_failed = not report.erased
 
@@ -190,7 +194,7 @@ class Eraser:
             # Wipe even if nothing expired, since the bytes of evicted blocks grow old too.
             async with self._wiping_ram:
                 await self._allocator.wipe_free_space()
-            await self._flash.erase(next_time, keep_absent=True)
+            await self._flash.erase(next_time, on_absent=None)
             await asyncio.sleep(next_time - self._clock())
 
     async def _steps(self) -> AsyncIterator[slice]:

@@ -8,9 +8,8 @@ delete that was meant for it.
 
 import math
 from collections import deque
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Self
 
 import numpy as np
 
@@ -19,19 +18,17 @@ from kvstore.arrays import (
     Checksums,
     Digests,
     Fingerprints,
-    Lineage,
     Mask,
     Origins,
     Positions,
     among,
 )
-from kvstore.keys import Keys, fingerprints, follows_another
-from kvstore.names import UNKNOWN
+from kvstore.keys import Keys, fingerprints
 from kvstore.protocol import COPY_S
-from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.blocks.selection import Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.index import Index, Rows, Slots, Tags
+from kvstore_server.index import Slots, Tags
 from kvstore_server.waiting import Clock
 
 # For this long after a delete or a clear, a copy from another node may predate it. That covers the
@@ -39,46 +36,6 @@ from kvstore_server.waiting import Clock
 TOMBSTONE_S = 3 * COPY_S
 _TOMBSTONES = 1 << 18
 _MAX_CLEARS = 4096  # that puts are checked against
-
-
-@dataclass(frozen=True, eq=False)
-class Selection:
-    """The blocks that a clear is for. Each array has sorted tags, and an empty one allows any."""
-
-    models: Tags
-    salts: Tags
-    writers: Tags
-    _: KW_ONLY
-    followers: bool = False  # a block that follows another in its prompt counts as the writers'
-
-    @classmethod
-    def of(cls, request: pb.ClearRequest) -> Self:
-        models, salts, writers = [*request.models], [*request.salts], [*request.writers]
-        # A block whose source the index had no number for might be from any model or writer.
-        models, writers = ([*tags, UNKNOWN] if tags else [] for tags in (models, writers))
-        tags = (np.unique(np.array(each, np.uint32)) for each in (models, salts, writers))
-        return cls(*tags, followers=request.followers)
-
-    def covers(self, lineage: Lineage, writers: Tags | int) -> Mask:
-        following = self.followers and follows_another(lineage["parent"], lineage["depth"])
-        each_writer = np.broadcast_to(writers, len(lineage))
-        return self._covers(lineage["model"], lineage["salt"], each_writer, following)
-
-    def covers_slots(self, index: Index, slots: Rows) -> Mask:
-        following = self.followers and index.follows_another(slots)
-        return self._covers(index.models(slots), index.salt[slots], index.writers(slots), following)
-
-    def of_any_writer(self) -> Self:
-        return replace(self, writers=self.writers[:0])
-
-    def _covers(self, models: Tags, salts: Tags, writers: Tags, following: Mask | bool) -> Mask:
-        covered = np.ones(len(models), bool)
-        for tags, wanted in (models, self.models), (salts, self.salts):
-            if len(wanted):
-                covered &= among(tags, wanted)
-        if len(self.writers):
-            covered &= among(writers, self.writers) | following
-        return covered
 
 
 @dataclass(slots=True)

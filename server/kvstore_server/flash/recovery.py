@@ -5,14 +5,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvstore.arrays import Births, Digests, Mask, Offsets, total
+from kvstore.arrays import Births, Mask, Offsets, total
 from kvstore.keys import Keys, fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server import eviction
+from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import Limits, Records
+from kvstore_server.flash.format.roster import Missed
 from kvstore_server.flash.stripe import SECOND_NS, Stripe
 from kvstore_server.index import RecordNumbers, Slots
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
@@ -49,13 +52,13 @@ class Recovery:
         self._drive, self._files, self._wall_time = drive, drive.files, wall_time
         self._loaded = self._loaded_bytes = self._dropped = 0
 
-    def run(self, deleted: Digests | None) -> None:
-        """`deleted` has the keys that were deleted while the drive was away. None means all."""
+    def run(self, missed: Missed) -> None:
+        """`missed` has the deletes and clears from while the drive was away."""
         drive, files = self._drive, self._files
         drive.wear.day, drive.wear.day_bytes = files.read_wear()
-        if deleted is None:
+        if missed.clears:
             files.note_erasure(True)
-        sample = self._load(deleted)
+        sample = self._load(missed)
         limit = record_limit(drive, self._loaded, self._loaded_bytes)
         drive.space = self._find_holes(drive.data_bytes(limit), sample)
         drive.records = self._fit_records(limit)
@@ -66,14 +69,16 @@ class Recovery:
         if self._dropped:
             log.warning("drive %r: dropped %d blocks", str(files.folder), self._dropped)
 
-    def _load(self, deleted: Digests | None) -> Offsets:
+    def _load(self, missed: Missed) -> Offsets:
         """Adds the drive's blocks to the index. Returns a sample of their offsets."""
         index, data_bytes = self._index, self._files.data_bytes
-        gone = None if deleted is None else fingerprints(deleted)
+        clears = [Selection.of(pb.ClearRequest.FromString(raw)) for raw in missed.clears]
         sample = [np.empty(0, np.int64)]
         for numbers, records, intact in self._files.read_records(mend=True):
             keep = intact & readable(records, data_bytes) & (records["size"] <= self._limits.ram)
-            keep &= False if gone is None else ~np.isin(fingerprints(records["key"]), gone)
+            keep &= ~np.isin(fingerprints(records["key"]), missed.prints)
+            for selection in clears:
+                keep &= ~selection.covers(records["lineage"], records["writer"])
             which = keep.nonzero()[0]
             # A key is on two drives if it was stored again while the first was away.
             which = which[index.find(records["key"][which]) == 0]

@@ -9,10 +9,12 @@ import contextlib
 import errno
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from kvstore.arrays import Digests
+from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
@@ -20,7 +22,7 @@ from kvstore_server.flash.device.files import make_folder
 from kvstore_server.flash.device.probe import keep_timed, probe
 from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
-from kvstore_server.flash.format.roster import Roster
+from kvstore_server.flash.format.roster import EVERYTHING, Missed, Roster
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.recovery import Recovery
 from kvstore_server.flash.stripe import Stripe
@@ -62,9 +64,8 @@ class Flash:
         self._left_unerased: list[Drive] = []  # by an earlier run
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
         self._roster = Roster(min(rooms, default=0))
-        # The keys deleted since the roster was saved, which an absent drive must drop on its
-        # return. None means that it must drop everything.
-        self._deletes: bytearray | None = bytearray()
+        # What an absent drive must drop on its return, and is not yet in the roster.
+        self._deleted_keys, self._cleared = bytearray(), Missed()
         self._syncing = asyncio.Lock()
 
     @property
@@ -110,10 +111,10 @@ class Flash:
 
     def note_deletes(self, digests: Digests) -> None:
         """Keeps these keys from coming back with a drive that is absent or has failed."""
-        if self.drives and self._deletes is not None:
-            self._deletes += digests.tobytes()
-            if len(self._deletes) > _MAX_UNSYNCED_KEY_BYTES:
-                self._deletes = None
+        if self.drives:
+            self._deleted_keys += digests.tobytes()
+            if len(self._deleted_keys) > _MAX_UNSYNCED_KEY_BYTES:
+                self._deleted_keys, self._cleared = bytearray(), EVERYTHING
 
     async def commit_if_due(self) -> None:
         """Call between the steps of a large removal, or its records would pile up in memory."""
@@ -144,16 +145,16 @@ class Flash:
         healthy = self._stripe.healthy
         return bool(healthy) and await self._sync_by(deadline) and healthy == self._stripe.healthy
 
-    async def erase(self, deadline: float, *, keep_absent: bool = False) -> bool:
+    async def erase(self, deadline: float, on_absent: Selection | None = EVERY_BLOCK) -> bool:
         """Whether the bytes and records of all blocks removed so far left all drives in time.
 
-        The work goes on past the deadline, and after a restart. Nothing says what an absent or
-        failed drive holds, so it is emptied when it returns, unless `keep_absent`.
+        The work goes on past the deadline, and after a restart. A drive that is absent or has
+        failed drops and erases the blocks `on_absent` when it returns.
         """
         if not self.drives:
             return True
-        if not keep_absent:
-            self._deletes = None
+        if on_absent:
+            self._cleared |= Missed(clears=(on_absent.as_request().SerializeToString(),))
         erasing = self._tasks.start(self._erase())
         await asyncio.wait([erasing], timeout=deadline - self._clock())
         return erasing.done() and not erasing.cancelled() and erasing.result()
@@ -166,7 +167,7 @@ class Flash:
 
     def _recover(self, drive: Drive) -> None:
         recovery = Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
-        recovery.run(self._roster.missed(drive.files.id))
+        recovery.run(self._roster.owed(drive.files.id))
         self._roster.caught_up(drive.files.id)
 
     def _make_ready(self, drive: Drive) -> None:
@@ -214,13 +215,14 @@ class Flash:
         return sync.done()
 
     async def _sync(self) -> None:
-        """Commits every drive, and then saves the deletes that absent drives have missed."""
+        """Commits every drive, and then saves what absent drives have missed."""
         async with self._syncing:
-            deletes, self._deletes = self._deletes, bytearray()
+            keys, cleared = bytes(self._deleted_keys), self._cleared
+            self._deleted_keys, self._cleared = bytearray(), Missed()
             await asyncio.gather(*(drive.commit() for drive in self._stripe.healthy))
             present = self._stripe.healthy
-            keys = None if deletes is None else bytes(deletes)
-            if self._roster.note(keys, (drive.files.id for drive in present)):
+            missed = replace(Missed.of_keys(keys), clears=cleared.clears)
+            if self._roster.note(missed, (drive.files.id for drive in present)):
                 await self._save_roster()
 
     async def _save_roster(self) -> None:
@@ -230,7 +232,7 @@ class Flash:
     async def _sync_deletes_regularly(self) -> None:
         while True:
             await asyncio.sleep(_COMMIT_EVERY_S)
-            if self._deletes != bytearray():
+            if self._deleted_keys or self._cleared:
                 await self._sync()
 
     async def _follow_failures(self, drive: Drive) -> None:
@@ -252,7 +254,7 @@ class Flash:
             wiper.forget()
             drive.resume()
             self._in_use.append(drive)
-            if erasure_is_due or wiper.unfinished or self._roster.missed(drive.files.id) is None:
+            if erasure_is_due or wiper.unfinished or self._roster.owed(drive.files.id).clears:
                 await self._resume_erasure(drive)
             if not drive.fault:
                 self._roster.caught_up(drive.files.id)

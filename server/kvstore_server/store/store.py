@@ -20,13 +20,14 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.blocks.loans import Loans
 from kvstore_server.blocks.pins import Pins
+from kvstore_server.blocks.selection import Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.cluster.participant import Participant, StoreIdentity
 from kvstore_server.cluster.sample import Sampler
 from kvstore_server.erasure.eraser import ClearReport, Eraser
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.erasure.state_file import open_state_file
-from kvstore_server.erasure.visibility import Selection, Visibility
+from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.eviction.tree import orphaned_share

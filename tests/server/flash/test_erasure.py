@@ -194,7 +194,7 @@ def test_an_absent_drive_may_keep_its_blocks(direct, folders):
     node = direct(2, "4MiB")
     keys = store(node, "block", len(MIXED), MIXED)
     node.restart(drive=flags(folders[:1], "4MiB"))
-    assert node.erase(keep_absent=True)
+    assert node.erase(on_absent=None)
     node.restart(drive=flags(folders[:2], "4MiB"))
     assert all(hits(node, keys, MIXED))
 

@@ -40,6 +40,7 @@ LIMITS = struct.Struct("<QQQ")
 LIMITS_OFFSET = 1536  # in the index file
 ROSTER_LENGTH = struct.Struct("<Q")
 ROSTER_ENTRY = struct.Struct("<16sq")  # drive id, count of keys that follow or -1 for "too many"
+ROSTER_LIST = struct.Struct("<16s8sQII")  # drive id, run, version, counts of deletes and clears
 CHECK_BYTES = 8
 NONCE_BYTES, TAG_BYTES = 12, 16
 SEAL_BYTES = NONCE_BYTES + TAG_BYTES

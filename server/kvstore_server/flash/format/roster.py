@@ -1,99 +1,230 @@
-"""Keeps a delete true for a drive that was away when it happened.
+"""Keeps deletes and clears true for a drive that was away when they happened.
 
-Each drive has a file that lists all the drives the node has known, and for each one that is
-missing or failed, the keys deleted since. A drive that returns drops those keys. If they became
-too many to list, it is emptied.
+Each drive has a file that names all the drives the node has known. For each one that is missing or
+failed, every run of the node keeps a *list* of what it has missed. A drive that returns drops those
+blocks. If they became too many to list, it is emptied.
 
-Two drives that do not list each other have never run together, so neither has noted what the other
-missed. If one of them has had any delete, the other is emptied when they meet.
+A list's version grows with each addition. A list that has been applied is kept for a while, empty,
+so that it wins over the old copy on a drive that was itself away.
+
+Two drives that do not name each other have never run together, so neither has noted what the other
+missed. If one of them has had any delete or clear, the other is emptied when they meet.
 """
 
+import io
+import itertools
+import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from kvstore.arrays import Digests
-from kvstore.keys import DIGEST, KEY_BYTES, first_of_each
+from kvstore.arrays import Fingerprints
+from kvstore.keys import DIGEST, KEY_BYTES, fingerprints
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.format import layout
-from kvstore_server.flash.format.layout import ROSTER_ENTRY, ROSTER_LENGTH
+from kvstore_server.flash.format.layout import ROSTER_ENTRY, ROSTER_LENGTH, ROSTER_LIST
 
-_STRANGERS = bytes(16)  # in place of a drive's id: every drive that is not listed
+_STRANGERS = bytes(16)  # in place of a drive's id: every drive that is not named
+# The lists follow this entry. To 0.2.0 it is one more drive, whose keys run past the end. So that
+# version reads no further, and goes by the entries, which tell it to empty each drive with a list.
+_LISTS_ID, _LISTS_COUNT = b"\xff" * 16, 2**62
+_PRINT_BYTES = 8
+_APPLIED_LISTS = 32  # that are kept
+
+_ListId = tuple[bytes, bytes]  # the drive's id, and the run's
+
+
+@dataclass(frozen=True)
+class Missed:
+    """The blocks that a drive has to drop. It is false if there are none."""
+
+    deletes: bytes = b""  # the keys' fingerprints
+    clears: tuple[bytes, ...] = ()  # each a ClearRequest; an empty one selects every block
+
+    @classmethod
+    def of_keys(cls, keys: bytes) -> Self:
+        return cls(fingerprints(np.frombuffer(keys, DIGEST)).tobytes())
+
+    @property
+    def prints(self) -> Fingerprints:
+        return np.frombuffer(self.deletes, np.uint64)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.deletes) + sum(map(len, self.clears))
+
+    def __bool__(self) -> bool:
+        return bool(self.deletes or self.clears)
+
+    def __or__(self, other: "Missed") -> "Missed":
+        if b"" in (clears := tuple(dict.fromkeys(self.clears + other.clears))):
+            return EVERYTHING
+        return Missed(np.union1d(self.prints, other.prints).tobytes(), clears)
+
+
+EVERYTHING = Missed(clears=(b"",))
+
+
+@dataclass(frozen=True)
+class _List:
+    version: int = 0
+    missed: Missed = Missed()
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        return self.version, not self.missed
 
 
 class Roster:
     def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes = limit_bytes
-        self._missed: dict[bytes, bytes | None] = {}  # by drive id; None is "too many"
-        self._listed_by: dict[bytes, set[bytes]] = {}  # the ids in each drive's own copies
+        self._limit_bytes, self._run = limit_bytes, secrets.token_bytes(8)
+        self._versions = itertools.count(1)
+        self._drives: dict[bytes, None] = {}  # their ids, with the longest absent first
+        self._lists: dict[_ListId, _List] = {}
+        self._named_by: dict[bytes, set[bytes]] = {}  # the ids in each drive's own copies
 
     def merge(self, raw: bytes, holder: bytes = b"") -> None:
         """Adds what one copy on the drive `holder` says, if it is intact."""
-        length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
-        body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
-        while start + ROSTER_ENTRY.size <= len(body):
-            drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
-            keys_at = start + ROSTER_ENTRY.size
-            start = keys_at + max(count, 0) * KEY_BYTES
-            listed = count >= 0 and start <= len(body)
-            self._add(drive_id, body[keys_at:start] if listed else None)
-            self._listed_by.setdefault(holder, set()).add(drive_id)
+        entries, lists = _decode(raw)
+        for drive_id, missed in entries.items():
+            self._drives.setdefault(drive_id)
+            self._named_by.setdefault(holder, set()).add(drive_id)
+            if lists is None:
+                self._add(drive_id, missed)
+        for list_id, theirs in (lists or {}).items():
+            is_a_drives = list_id[0] in entries and list_id[0] != _STRANGERS
+            if is_a_drives and theirs.precedence > self._list(list_id).precedence:
+                self._lists[list_id] = theirs
 
     def merge_late(self, raw: bytes, holder: bytes) -> None:
-        """For a drive that had failed at the start. No deletes were listed for those it names."""
-        known = set(self._missed)
+        """For a drive that had failed at the start. Nothing was listed for those that it names."""
+        known = set(self._drives)
         self.merge(raw, holder)
         if _STRANGERS in known:
-            self._missed |= dict.fromkeys(self._missed.keys() - known)
+            for drive_id in self._drives.keys() - known:
+                self._add(drive_id, EVERYTHING)
 
-    def missed(self, drive_id: bytes) -> Digests | None:
-        """The keys that a returning drive must drop, or None for all that it has."""
-        if known := self._listed_by.get(drive_id):  # a new drive has no roster
-            for other, listed in self._listed_by.items():
-                if _STRANGERS in listed and drive_id not in listed and other not in known:
-                    return None
-        keys = self._missed.get(drive_id, b"")
-        return None if keys is None else np.frombuffer(keys, DIGEST)
+    def owed(self, drive_id: bytes) -> Missed:
+        """What a returning drive must drop."""
+        if known := self._named_by.get(drive_id):  # a new drive has no roster
+            for other, named in self._named_by.items():
+                if _STRANGERS in named and drive_id not in named and other not in known:
+                    return EVERYTHING
+        owed = Missed()
+        for each in self._lists_for(drive_id).values():
+            owed |= each.missed
+        return owed
 
     def caught_up(self, drive_id: bytes) -> None:
-        """The drive has dropped the keys that it missed."""
-        # Move it to the end, since `encode` forgets drives from the front.
-        self._missed.pop(drive_id, None)
-        self._missed[drive_id] = b""
+        """The drive has dropped what it missed."""
+        self._drives.pop(drive_id, None)
+        self._drives[drive_id] = None
+        for list_id, each in self._lists_for(drive_id).items():
+            del self._lists[list_id]  # so that it comes last
+            self._lists[list_id] = _List(each.version)
 
-    def note(self, keys: bytes | None, present: Iterable[bytes]) -> bool:
-        """Lists deleted keys for each known drive that is not present. None means "too many".
+    def note(self, missed: Missed, present: Iterable[bytes]) -> bool:
+        """Lists this for each known drive that is not present.
 
         Returns whether the roster changed, and so has to be saved.
         """
-        before = dict(self._missed)
-        if keys != b"":
-            self._missed[_STRANGERS] = None
-        for drive_id in self._missed.keys() - set(present):
-            self._add(drive_id, keys)
-        return self._missed != before
+        before = len(self._drives), dict(self._lists)
+        if missed:
+            self._drives.setdefault(_STRANGERS)
+        for drive_id in self._drives.keys() - set(present):
+            self._add(drive_id, missed)
+        return (len(self._drives), self._lists) != before
 
     def encode(self) -> bytes:
-        """The bytes to save. To fit, the longest lists become "too many"; then old drives go."""
-        missed = self._missed
+        """The bytes to save. To fit, the longest lists become "everything"; then old drives go."""
+        lists = self._lists
+        applied = [list_id for list_id, each in lists.items() if not each.missed]
+        while len(applied) > _APPLIED_LISTS:
+            del lists[applied.pop(0)]
         while len(raw := self._encode()) > self._limit_bytes:
-            if any(missed.values()):
-                missed[max(missed, key=lambda drive_id: len(missed[drive_id] or b""))] = None
+            if sizes := {at: size for at in lists if (size := lists[at].missed.size_bytes)}:
+                self._add(max(sizes, key=sizes.__getitem__)[0], EVERYTHING)
+            elif applied:
+                del lists[applied.pop(0)]
             else:
-                del missed[next(iter(missed))]
+                del self._drives[oldest := next(iter(self._drives))]
+                for list_id in self._lists_for(oldest):
+                    del lists[list_id]
+            applied = [list_id for list_id in applied if not self._list(list_id).missed]
         return raw
 
-    def _add(self, drive_id: bytes, keys: bytes | None) -> None:
-        known = self._missed.setdefault(drive_id, b"")
-        if known is None or keys is None:
-            self._missed[drive_id] = None
-        elif keys:
-            digests = np.frombuffer(known + keys, DIGEST)
-            self._missed[drive_id] = digests[first_of_each(digests)].tobytes()
+    def _list(self, list_id: _ListId) -> _List:
+        return self._lists.get(list_id, _List())
+
+    def _lists_for(self, drive_id: bytes) -> dict[_ListId, _List]:
+        """Those that it has yet to apply."""
+        return {at: each for at, each in self._lists.items() if at[0] == drive_id and each.missed}
+
+    def _add(self, drive_id: bytes, missed: Missed) -> None:
+        """Only this run's list grows: an earlier one may have been applied, unknown to this run."""
+        if not missed or drive_id == _STRANGERS:
+            return
+        ours, pending = self._list((drive_id, self._run)), self._lists_for(drive_id)
+        if any(b"" in each.clears for each in (missed, *(old.missed for old in pending.values()))):
+            missed = EVERYTHING
+            for list_id in pending.keys() - {(drive_id, self._run)}:
+                del self._lists[list_id]
+        if ours.missed != EVERYTHING:
+            self._lists[drive_id, self._run] = _List(next(self._versions), ours.missed | missed)
 
     def _encode(self) -> bytes:
-        body = b"".join(
-            ROSTER_ENTRY.pack(drive_id, -1 if keys is None else len(keys) // KEY_BYTES)
-            + (keys or b"")
-            for drive_id, keys in self._missed.items()
-        )
+        behind = {_STRANGERS, *(at[0] for at, each in self._lists.items() if each.missed)}
+        parts = [ROSTER_ENTRY.pack(drive_id, -(drive_id in behind)) for drive_id in self._drives]
+        if self._lists:
+            parts.append(ROSTER_ENTRY.pack(_LISTS_ID, _LISTS_COUNT))
+        for list_id, each in self._lists.items():
+            prints, clears = each.missed.prints, each.missed.clears
+            parts += (
+                ROSTER_LIST.pack(*list_id, each.version, len(prints), len(clears)),
+                prints.tobytes(),
+            )
+            parts += (ROSTER_LENGTH.pack(len(clear)) + clear for clear in clears)
+        body = b"".join(parts)
         return layout.with_check(ROSTER_LENGTH.pack(len(body)) + body)
+
+
+def _decode(raw: bytes) -> tuple[dict[bytes, Missed], dict[_ListId, _List] | None]:
+    """The entries, and the lists. Where there are none, the entries say what each drive missed."""
+    length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
+    body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
+    entries: dict[bytes, Missed] = {}
+    while start + ROSTER_ENTRY.size <= len(body):
+        drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
+        keys_at = start + ROSTER_ENTRY.size
+        start = keys_at + max(count, 0) * KEY_BYTES
+        if (drive_id, count) == (_LISTS_ID, _LISTS_COUNT):
+            return entries, _decode_lists(body[keys_at:])
+        if drive_id != _LISTS_ID:
+            listed = count >= 0 and start <= len(body)
+            entries[drive_id] = Missed.of_keys(body[keys_at:start]) if listed else EVERYTHING
+    return entries, None
+
+
+def _decode_lists(raw: bytes) -> dict[_ListId, _List] | None:
+    """None if they are malformed."""
+    stream, lists = io.BytesIO(raw), {}
+
+    def take(count: int) -> bytes:
+        if count > len(raw) - stream.tell():
+            raise EOFError
+        return stream.read(count)
+
+    try:
+        while stream.tell() < len(raw):
+            drive_id, run, version, deletes, count = ROSTER_LIST.unpack(take(ROSTER_LIST.size))
+            prints = take(deletes * _PRINT_BYTES)
+            clears = [take(*ROSTER_LENGTH.unpack(take(ROSTER_LENGTH.size))) for _ in range(count)]
+            for clear in clears:
+                pb.ClearRequest.FromString(clear)
+            lists[drive_id, run] = _List(version, Missed(prints, tuple(clears)))
+    except (EOFError, DecodeError):
+        return None
+    return lists
