@@ -53,9 +53,12 @@ class GrpcConnection:
 class GrpcConnections:
     def __init__(self, limit: int, stats: LaneStats) -> None:
         """`limit` is the number at which gRPC refuses connections."""
+        self.ambiguous = (
+            False  # if set, each call waits for a scan, so that no connection is missed
+        )
         self._limit, self._stats = limit, stats
         self._sockets: dict[int, GrpcConnection | None] = {}  # all of the process's, by inode
-        self._by_address: dict[Address, list[GrpcConnection]] = {}
+        self._by_address: dict[Address | None, list[GrpcConnection]] = {}
         self._lobby = Lobby[GrpcConnection]()
         self._scan_wanted, self._scanned = asyncio.Event(), Signal()
         self._scans_begun = self._scans_ended = 0
@@ -74,6 +77,11 @@ class GrpcConnections:
                 await self._make_way()
                 await self._scan_wanted.wait()
 
+    def has_admitted(self, peer: str, grant: Grant) -> bool:
+        """A short cut past `of` and `admit`, for each later call on a connection."""
+        found = self._by_address.get(_parse(peer))
+        return bool(found and found[-1].grant is grant and not self.ambiguous and found[-1].is_open)
+
     async def of(self, peer: str) -> list[GrpcConnection]:
         """The connection of a call, given its `context.peer()`, unless that has ended.
 
@@ -81,7 +89,7 @@ class GrpcConnections:
         """
         if not (address := _parse(peer)):
             return []
-        if not (found := self._open_from(address)):
+        if self.ambiguous or not (found := self._open_from(address)):
             begun = self._scans_begun
             self._scan_wanted.set()
             await self._scanned.until(lambda: self._scans_ended > begun)

@@ -91,6 +91,10 @@ class GrpcServer(grpc.GenericRpcHandler):
         except RuntimeError:
             raise SetupError(f"cannot listen on {address}; choose another with --listen") from None
         await self._server.start()
+        # A call names only the client's end. With two addresses of one family, another user could
+        # reach the second from the very port from which the owner has reached the first.
+        families = {":" in host for host in hosts}
+        self._connections.ambiguous = self._authenticator.owner_only and len(families) < len(hosts)
         self._tasks.start(self._connections.follow(port))
         return port
 
@@ -133,8 +137,12 @@ class GrpcServer(grpc.GenericRpcHandler):
         return table
 
     def _guarded(self, grant: Grant, method: Method, handler: Handler) -> Handler:
+        most_calls = self._authenticator.share_of(limits.GRPC_CALLS)
+        has_admitted = self._connections.has_admitted
+
         async def guarded(_: object, context: Context) -> bytes | None:
-            await self._admit(grant, context)
+            if grant.tenant.grpc_calls >= most_calls or not has_admitted(context.peer(), grant):
+                await self._admit(grant, context)
             began = self._clock()
             grant.tenant.grpc_calls += 1
             try:

@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 from kvstore import AccessError, protocol
+from kvstore_client.local import LocalNode
 from kvstore_server.host import peers
 from tests.blocks import chain
 from tests.nodes import ForkedNode
@@ -21,6 +22,12 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become 
 
 OTHER = 54321
 RESET = struct.pack("ii", 1, 0)  # for SO_LINGER
+TWO_ADDRESSES = """
+from kvstore_server import main
+from kvstore_server.host import listeners
+listeners.addresses_of = lambda *_: ["127.0.0.1", "127.0.0.2"]
+main.main()
+"""
 
 
 @contextlib.contextmanager
@@ -103,6 +110,23 @@ def test_a_port_that_the_owner_has_used_admits_nobody_else(node):
             port = sock.getsockname()[1]
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET)
             status = grpc_status_of_stats(sock)
+            assert b"only its own user" in status if user else not status
+
+
+def test_a_port_that_the_owner_is_using_admits_nobody_at_another_address():
+    class TwoAddresses(LocalNode):
+        command = sys.executable, "-c", TWO_ADDRESSES
+
+    with TwoAddresses("--ram=8MiB") as node, contextlib.ExitStack() as stack:
+        port, own_port = protocol.split_address(node.address)[1], 0
+        for user, host in (0, "127.0.0.1"), (OTHER, "127.0.0.2"):
+            with as_user(user):
+                sock = stack.enter_context(socket.socket())
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.settimeout(20)
+            sock.bind(("127.0.0.1", own_port))
+            sock.connect((host, port))
+            own_port, status = sock.getsockname()[1], grpc_status_of_stats(sock)
             assert b"only its own user" in status if user else not status
 
 
