@@ -119,7 +119,7 @@ class Node:
                 self._lanes,
                 self._stores,
                 limits.ungreeted_connections(),
-                public_names=settings.metrics_names,
+                public_names=settings.metrics_names or not settings.tenants,
             )
             await stack.enter_async_context(serving)
         grpc_server = GrpcServer(

@@ -150,6 +150,14 @@ def test_a_user_outside_the_namespace_is_not_taken_for_the_nodes_own():
     assert "cannot keep other users out" in refusal(command=namespace)
 
 
+def test_a_node_without_tenants_names_its_models_to_any_scraper(start_node, connect):
+    node = start_node((port := MetricsPort()).flag)
+    assert connect(node).put(keys := chain(1), [b"x"]).all()
+    with as_user(OTHER):
+        page = port.scrape()
+    assert page("model_stored_blocks_total", model=keys.model) == 1
+
+
 def test_metrics_name_tenants_and_models_only_to_the_owner(start_node, connect, tmp_path):
     (tenants := tmp_path / "tenants.toml").write_text('[tenants.acme]\ntoken = "t"')
     for flags, public in ([], False), (["--metrics-names"], True):
