@@ -224,6 +224,33 @@ def test_age_outlives_a_restart_and_expired_bytes_leave_unasked(start, wall_cloc
     assert node.get(old + young) == [None] * 8 + list(map(bytes, blocks))
 
 
+@pytest.mark.parametrize("corrected", ["while running", "before a restart", "while stopped"])
+def test_a_block_stored_by_a_fast_clock_expires_on_time(start, wall_clock, corrected):
+    node, fast, later = start(2, max_age="2h"), chain(4, "fast"), chain(4, "later")
+    wall_clock.ahead_s = 3600
+    assert node.put(fast, contents(4, 64 * KIB)).all() and node.flush()
+    if corrected == "while stopped":
+        node.stop()
+    wall_clock.ahead_s = 0
+    if corrected == "while stopped":
+        node.start()
+    assert node.put(later, contents(4, KIB)).all()
+    if corrected != "while running":
+
+        def latest_saved_s():
+            batches = (batch for drive in node.drives for _, batch, _ in drive.files.read_records())
+            return max(batch["born_ns"].max(initial=0) for batch in batches) / 1e9
+
+        node.wait_until(lambda: node.flush() and latest_saved_s() <= wall_clock() + 2)
+        node.stop()
+    wall_clock.ahead_s = 6600
+    if corrected != "while running":
+        node.start()
+    assert node.contains(fast + later).all()
+    wall_clock.ahead_s = 7260
+    assert not node.contains(fast + later).any()
+
+
 def test_the_latest_mode_on_any_drive_outlives_a_crash(start, tmp_path):
     node, (first, second) = start(2), (tmp_path / n / state_file.FILE for n in "01")
     node.put(keys := chain(2), contents(2, 8))

@@ -32,6 +32,7 @@ from kvstore_server.waiting import Clock, Tasks
 EXPIRE_EVERY_S = 60.0  # or a quarter of the maximum age, if that is less
 
 _STEP_SLOTS = 1 << 14  # scanned between two turns of the loop
+_WATCH_CLOCK_S = 0.5
 _RELEASE_S = 1.0  # gets and writes end their holds within this time; only a view may not
 
 
@@ -66,6 +67,7 @@ class Eraser:
         self._tasks.start(self._wipe_ram_after_holds())
         if visibility.max_age_s:
             self._tasks.start(self._expire_regularly())
+            self._tasks.start(self._save_corrected_births())
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -196,6 +198,18 @@ class Eraser:
                 await self._allocator.wipe_free_space()
             await self._flash.erase(next_time, on_absent=None)
             await asyncio.sleep(next_time - self._clock())
+
+    async def _save_corrected_births(self) -> None:
+        """Or a restart would bring back the births from before the clock was set back."""
+        ages, saved = self._visibility.ages, 0
+        while True:
+            ages.now()
+            if saved == ages.corrections:
+                await asyncio.sleep(_WATCH_CLOCK_S)
+                continue
+            saved = ages.corrections
+            async for rows in self._steps():
+                self._flash.record_again(rows)
 
     async def _steps(self) -> AsyncIterator[slice]:
         """The whole index in slices, with a turn of the loop after each."""

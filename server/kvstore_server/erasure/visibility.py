@@ -27,6 +27,7 @@ from kvstore.keys import Keys, fingerprints
 from kvstore.protocol import COPY_S
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.erasure.ages import Ages
 from kvstore_server.erasure.modes import Modes
 from kvstore_server.index import Slots, Tags
 from kvstore_server.waiting import Clock
@@ -94,7 +95,8 @@ class Visibility:
         self.max_age_s = max_age_s  # 0 if blocks never expire
         self.expired_blocks = 0
         self._states, self._index, self._modes = states, states.index, modes
-        self._clock, self._wall_clock = clock, wall_clock
+        self.ages = Ages(self._index, clock, wall_clock)
+        self._clock, self._wall_clock = clock, self.ages.now if max_age_s else wall_clock
         self._tombstones = Tombstones()
         self._running_clears: list[Selection] = []
         self._unconfirmed: Mask | None = None  # by slot
@@ -188,7 +190,7 @@ class Visibility:
             # wrong writer, and escape a clear of their own.
             barred |= (origins["born"] > 0) & (origins["checksum"] != checksums)
             if self.max_age_s:
-                barred |= self._too_old(np.asarray(born))
+                barred |= np.asarray(born) <= self._expired_until()
         return barred
 
     def clears_since(self, provenance: Provenance) -> list[Selection]:
@@ -217,7 +219,7 @@ class Visibility:
 
     def expire(self, rows: slice) -> None:
         """Removes the expired blocks in a slice of the index."""
-        expired = self._index.alive(rows) & self._too_old(self._index.born[rows])
+        expired = self._index.alive(rows) & (self._expired_until() >= self._index.born[rows])
         self._remove_expired(expired.nonzero()[0] + rows.start)
 
     def _hide(self, slots: Slots) -> Slots:
@@ -232,13 +234,17 @@ class Visibility:
 
     def _drop_expired(self, slots: Slots) -> Slots:
         """Removes expired blocks when a call meets them, so that a put can store them anew."""
-        if self.max_age_s and (expired := self._too_old(self._index.born.take(slots))).any():
+        if (
+            self.max_age_s
+            and (expired := self._expired_until() >= self._index.born.take(slots)).any()
+        ):
             self._remove_expired(np.unique(slots[expired]))
             slots[expired] = 0
         return slots
 
-    def _too_old(self, born: Births) -> Mask:
-        return born <= max(int(self._wall_clock() - self.max_age_s), 0)
+    def _expired_until(self) -> int:
+        """The latest birth that is too old. Ask before reading births, since it may adjust them."""
+        return max(int(self._wall_clock() - self.max_age_s), 0)
 
     def _remove_expired(self, slots: Slots) -> None:
         self.expired_blocks += len(slots)

@@ -121,6 +121,11 @@ class Stripe:
             self.renumbered(slots, drive.records.take(len(slots)))
             self._record(drive, slots, index.flash[slots] - drive.base)
 
+    def record_again(self, rows: slice) -> None:
+        for drive in self.healthy:
+            slots = (self.index.alive(rows) & self._are_on(drive, rows)).nonzero()[0] + rows.start
+            self._record(drive, slots, self.index.flash[slots] - drive.base)
+
     def next_victims(self) -> Slots:
         return self._victims.take(1024, np.ones_like)
 

@@ -116,6 +116,10 @@ class Flash:
             if len(self._deleted_keys) > _MAX_UNSYNCED_KEY_BYTES:
                 self._deleted_keys, self._cleared = bytearray(), EVERYTHING
 
+    def record_again(self, rows: slice) -> None:
+        """The next commit brings the records of these blocks up to date."""
+        self._stripe.record_again(rows)
+
     async def commit_if_due(self) -> None:
         """Call between the steps of a large removal, or its records would pile up in memory."""
         if commits := [drive.commit() for drive in self.drives if drive.commit_is_due]:

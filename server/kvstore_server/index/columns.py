@@ -116,6 +116,10 @@ class Index:
         lineage["salt"] = self.salt[slots]
         return lineage
 
+    def move_births_back(self, seconds: int) -> None:
+        for rows in self.slices():
+            self.born[rows] -= np.minimum(self.born[rows], seconds)
+
     def origins(self, slots: Slots) -> Origins:
         origins = np.empty(len(slots), ORIGIN)
         origins["checksum"] = self.checksum[slots]
