@@ -33,6 +33,15 @@ def seed_the_dice(request):
     dice.seed(request.node.nodeid)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def state_folder(tmp_path_factory):
+    """Keeps the nodes' notes of absent drives out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("STATE_DIRECTORY", raising=False)
+        patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+        yield folder
+
+
 @pytest.fixture
 def start_node():
     """Starts real nodes, given flags. Each has 64 MiB of RAM unless the flags say otherwise."""

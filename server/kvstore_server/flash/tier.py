@@ -16,6 +16,7 @@ import numpy as np
 from kvstore.arrays import Digests
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.flash.absences import Absences
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.files import make_folder
@@ -64,6 +65,7 @@ class Flash:
         self._left_unerased: list[Drive] = []  # by an earlier run
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
         self._roster = Roster(min(rooms, default=0))
+        self._absences = Absences()
         # What an absent drive must drop on its return, and is not yet in the roster.
         self._deleted_keys, self._cleared = bytearray(), Missed()
         self._syncing = asyncio.Lock()
@@ -80,7 +82,7 @@ class Flash:
         index meanwhile.
         """
         # All drives are claimed before any is opened, so a start that is refused changes none.
-        for step in _claim, self._open, self._recover, self._make_ready:
+        for step in _claim, self._open, self._check_if_stale, self._recover, self._make_ready:
             for drive in self._stripe.healthy:
                 with _starting(drive):
                     await asyncio.to_thread(step, drive)
@@ -169,6 +171,14 @@ class Flash:
         for copy in drive.files.read_rosters():
             self._roster.merge(copy, drive.files.id)
 
+    def _check_if_stale(self, drive: Drive) -> None:
+        if not self._absences.all_among(drive.files.id, self._roster.list_ids(applied_too=True)):
+            log.warning(
+                "drive %r has missed erasures that only absent drives list, so it is emptied",
+                str(drive.files.folder),
+            )
+            self._roster.note_stale(drive.files.id)
+
     def _recover(self, drive: Drive) -> None:
         recovery = Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
         recovery.run(self._roster.owed(drive.files.id))
@@ -176,6 +186,7 @@ class Flash:
 
     def _make_ready(self, drive: Drive) -> None:
         drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
+        self._absences.forget(drive.files.id)
         probe(drive, self._arena.memory)
         if drive.files.erasure_is_due():
             self._left_unerased.append(drive)
@@ -228,6 +239,9 @@ class Flash:
             missed = replace(Missed.of_keys(keys), clears=cleared.clears)
             if self._roster.note(missed, (drive.files.id for drive in present)):
                 await self._save_roster()
+            # With no drive left there is no roster to go by, and no flush says that all is saved.
+            if self._stripe.healthy and self._absences.has_news(ids := self._roster.list_ids()):
+                await asyncio.to_thread(self._absences.note, ids)
 
     async def _save_roster(self) -> None:
         roster = self._roster.encode()
@@ -255,6 +269,7 @@ class Flash:
         # No flush may end until the rosters are saved. They still list what the drive missed, for
         # which a restart would drop its new blocks.
         async with self._syncing:
+            await asyncio.to_thread(self._check_if_stale, drive)
             wiper.forget()
             drive.resume()
             self._in_use.append(drive)
@@ -263,6 +278,7 @@ class Flash:
             if not drive.fault:
                 self._roster.caught_up(drive.files.id)
                 await self._save_roster()
+                await asyncio.to_thread(self._absences.forget, drive.files.id)
         self._flusher.write(self._flusher.skipped())
 
     def _forget_failed_drives(self) -> None:

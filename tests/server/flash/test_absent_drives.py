@@ -1,5 +1,7 @@
 """A drive that returns drops what was erased meanwhile, once, and keeps the rest."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,46 @@ def test_an_old_list_on_a_third_drive_is_not_applied_again(direct, folders, clea
     put(node, keys)
     node.restart(drive=only(folders, 0, 1, 2))
     assert all(hits(node, keys, SIZE))
+
+
+@pytest.mark.parametrize("clearing", [False, True])
+def test_a_stale_drive_that_starts_alone_is_emptied_once(direct, folders, state_folder, clearing):
+    node = direct(2, "4MiB")
+    keys, notes = put(node, chain(8, "gone")), f"*/{node.drives[1].files.id.hex()}.*"
+    node.restart(drive=only(folders, 0))
+    clear(node, salts=[tag("gone")]) if clearing else node.delete(keys)
+    assert node.flush() and any(state_folder.glob(notes))
+    node.crash(drive=only(folders, 1))
+    wait_for_erasure(node)
+    assert not node.contains(keys).any() and not any(traces(folders[1:2], keys))
+    new = put(node, chain(4, "new"))
+    node.crash()
+    assert all(hits(node, new, SIZE)) and not any(state_folder.glob(notes))
+
+
+def test_a_stale_drive_does_not_vouch_for_another(direct, folders):
+    node = direct(3, "4MiB")
+    keys = store(node, "block", 12, SIZE)
+    node.restart(drive=only(folders, 0, 1))
+    node.delete(keys[:1])
+    assert node.flush()
+    node.call(node.drives[1].fail, "a test")  # with only the first delete in its list for the third
+    node.delete(keys)
+    assert node.flush()
+    node.restart(drive=only(folders, 1))
+    node.restart(drive=only(folders, 1, 2))
+    assert not node.contains(keys).any()
+
+
+def test_a_host_with_no_folder_for_notes_still_erases(direct, folders, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    node = direct(2, "4MiB")
+    keys = store(node, "block", 8, SIZE)
+    node.restart(drive=only(folders, 0))
+    node.delete(keys[:4])
+    assert node.flush() and "set XDG_STATE_HOME" in caplog.text
+    node.restart(drive=only(folders, 0, 1))
+    assert hits(node, keys, SIZE) == [False] * 4 + [True] * 4
 
 
 def test_no_order_of_drives_loses_a_delete():

@@ -34,7 +34,7 @@ _LISTS_ID, _LISTS_COUNT = b"\xff" * 16, 2**62
 _PRINT_BYTES = 8
 _APPLIED_LISTS = 32  # that are kept
 
-_ListId = tuple[bytes, bytes]  # the drive's id, and the run's
+ListId = tuple[bytes, bytes]  # the drive's id, and the run's
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Roster:
         self._limit_bytes, self._run = limit_bytes, secrets.token_bytes(8)
         self._versions = itertools.count(1)
         self._drives: dict[bytes, None] = {}  # their ids, with the longest absent first
-        self._lists: dict[_ListId, _List] = {}
+        self._lists: dict[ListId, _List] = {}
         self._named_by: dict[bytes, set[bytes]] = {}  # the ids in each drive's own copies
 
     def merge(self, raw: bytes, holder: bytes = b"") -> None:
@@ -117,6 +117,15 @@ class Roster:
         for each in self._lists_for(drive_id).values():
             owed |= each.missed
         return owed
+
+    def list_ids(self, *, applied_too: bool = False) -> set[ListId]:
+        return {at for at, each in self._lists.items() if each.missed or applied_too}
+
+    def note_stale(self, drive_id: bytes) -> None:
+        """The drive has missed erasures that no copy lists. Its own lists may be cut short too."""
+        for behind in {drive_id, *(list_id[0] for list_id in self.list_ids())}:
+            self._drives.setdefault(behind)
+            self._add(behind, EVERYTHING)
 
     def caught_up(self, drive_id: bytes) -> None:
         """The drive has dropped what it missed."""
@@ -156,10 +165,10 @@ class Roster:
             applied = [list_id for list_id in applied if not self._list(list_id).missed]
         return raw
 
-    def _list(self, list_id: _ListId) -> _List:
+    def _list(self, list_id: ListId) -> _List:
         return self._lists.get(list_id, _List())
 
-    def _lists_for(self, drive_id: bytes) -> dict[_ListId, _List]:
+    def _lists_for(self, drive_id: bytes) -> dict[ListId, _List]:
         """Those that it has yet to apply."""
         return {at: each for at, each in self._lists.items() if at[0] == drive_id and each.missed}
 
@@ -191,7 +200,7 @@ class Roster:
         return layout.with_check(ROSTER_LENGTH.pack(len(body)) + body)
 
 
-def _decode(raw: bytes) -> tuple[dict[bytes, Missed], dict[_ListId, _List] | None]:
+def _decode(raw: bytes) -> tuple[dict[bytes, Missed], dict[ListId, _List] | None]:
     """The entries, and the lists. Where there are none, the entries say what each drive missed."""
     length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
     body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
@@ -208,7 +217,7 @@ def _decode(raw: bytes) -> tuple[dict[bytes, Missed], dict[_ListId, _List] | Non
     return entries, None
 
 
-def _decode_lists(raw: bytes) -> dict[_ListId, _List] | None:
+def _decode_lists(raw: bytes) -> dict[ListId, _List] | None:
     """None if they are malformed."""
     stream, lists = io.BytesIO(raw), {}
 
