@@ -1,6 +1,7 @@
 """The contract's limits and methods, and how its packed arrays are read."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ MAX_COPIED_NAMES = 64  # of writers and models, that travel with a copy
 MAX_CONTINUING_KEYS = 1024  # after a conversation's end, that a node remembers from one match
 MAX_MATCH_COUNTS = 256  # in one Hello
 MAX_WAIT_S = 60.0
+MAX_KEEP_NAME_BYTES = 128
+MAX_KEEP_S = 3650 * 86_400
 ERASURE_ID_BYTES = 8
 MAX_HINTED_CLEARS = 16  # in one message, since each takes a scan of the index
 COPY_S = 5.0  # the longest time from reading a block on one node to storing its copy on another
@@ -28,7 +31,7 @@ COPY_S = 5.0  # the longest time from reading a block on one node to storing its
 # Signed, since NumPy turns a mix of int64 and uint64 into floats. No valid value needs the top bit.
 SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
-CHECKSUM = np.dtype("<u8")
+CHECKSUM = FINGERPRINT = np.dtype("<u8")
 TAG = np.dtype("<u4")
 MASK = np.dtype(bool)
 BIRTH = np.dtype("<u4")  # when a block was first stored, in seconds since 1970
@@ -72,6 +75,10 @@ SAMPLE = Method(26, "Sample", pb.SampleRequest, pb.SampleReply)
 ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
 CLEAR = Method(30, "Clear", pb.ClearRequest, pb.ClearReply, admin=True)
 SET_MODE = Method(31, "SetMode", pb.SetModeRequest, pb.SetModeReply, admin=True)
+KEEP = Method(45, "Keep", pb.KeepRequest, pb.KeepReply)
+RELEASE = Method(46, "Release", pb.ReleaseRequest, pb.ReleaseReply)
+LIST_KEEPS = Method(47, "ListKeeps", pb.ListKeepsRequest, pb.ListKeepsReply)
+LIST_KEPT = Method(48, "ListKept", pb.ListKeptRequest, pb.ListKeptReply)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}
 
@@ -87,6 +94,18 @@ def unpack(field: str, raw: bytes, dtype: np.dtype[Any], count: int | None = Non
     if dtype is MASK and raw.translate(None, b"\0\1"):
         raise ProtocolError(f"{field} has a byte that is neither 0 nor 1")
     return np.frombuffer(raw, dtype)
+
+
+def check_keep(name: Any, seconds: Any = 1) -> None:
+    """Raises ValueError unless a keep may have this name and this time."""
+    printable = isinstance(name, str) and name.isprintable()
+    if not (printable and 0 < len(name.encode()) <= MAX_KEEP_NAME_BYTES):
+        raise ValueError(
+            f"a keep's name must be printable text of 1 to {MAX_KEEP_NAME_BYTES} bytes"
+        )
+    number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    if not (number and 0 < seconds <= MAX_KEEP_S):
+        raise ValueError("a keep's seconds must be a number over 0, and 3,650 days at most")
 
 
 def split_address(address: str) -> tuple[str, int]:

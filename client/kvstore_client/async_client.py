@@ -14,6 +14,7 @@ from kvstore.arrays import Mask
 from kvstore_client.buffers.staging import capture
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
+from kvstore_client.routing.keeping import Keep
 from kvstore_client.threads import submit
 
 T = TypeVar("T")
@@ -97,6 +98,18 @@ class AsyncClient:
 
     async def pin(self, keys: Keys, seconds: float, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.pin, timeout, keys, seconds)
+
+    async def keep(
+        self, keys: Keys, seconds: float, *, name: str, tokens: int = 0, timeout: Timeout = 60
+    ) -> Keep:
+        keep = partial(self._client.keep, name=name, tokens=tokens)
+        return await self._run(keep, timeout, keys, seconds)
+
+    async def keeps(self, *, timeout: Timeout = 60) -> list[Keep]:
+        return await self._run(self._client.keeps, timeout)
+
+    async def release(self, name: str, *, timeout: Timeout = 60) -> bool:
+        return await self._run(self._client.release, timeout, name)
 
     async def flush(self, timeout: Timeout = 60) -> bool:
         return await self._run(self._client.flush, timeout)

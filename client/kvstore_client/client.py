@@ -15,6 +15,7 @@ from kvstore_client import metrics
 from kvstore_client.buffers.staging import as_batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer, File, Tls
+from kvstore_client.routing.keeping import Keep, Keeper
 from kvstore_client.routing.long_calls import LongCalls
 from kvstore_client.routing.router import Router
 
@@ -53,7 +54,7 @@ class Client:
         self._timeout = timeout
         self.deadline(None)  # checks the timeout
         self._router = Router(target, dialer, replicas, near)
-        self._forgiving = False
+        self._replicas, self._forgiving = replicas, False
         self._finalizer = weakref.finalize(self, self._router.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call
 
@@ -178,6 +179,32 @@ class Client:
             raise ValueError(f"seconds must be 0 or more, not {seconds}")
         return self._allowed(self._calls(keys).pin(keys, seconds, self.deadline(timeout)))
 
+    def keep(
+        self, keys: Keys, seconds: float, *, name: str, tokens: int = 0, timeout: Timeout = 60
+    ) -> Keep:
+        """Keeps all these stored blocks from eviction, or else raises KeepError and keeps none.
+
+        Unlike a pin, it outlives this client and the nodes' restarts. It replaces any keep of that
+        name. `tokens` is only for listings.
+        """
+        self._calls(keys)  # checks them
+        protocol.check_keep(name, seconds)
+        if not len(keys) or not 0 <= tokens < 2**63:
+            raise ValueError("a keep needs at least one key, and `tokens` of 0 or more")
+        with self._keeper() as keeper:
+            return keeper.keep(keys, seconds, name, tokens, self.deadline(timeout))
+
+    def keeps(self, *, timeout: Timeout = 60) -> list[Keep]:
+        """The keeps on the nodes that are up. Raises KeepError if none answers."""
+        with self._keeper() as keeper:
+            return keeper.keeps(self.deadline(timeout))
+
+    def release(self, name: str, *, timeout: Timeout = 60) -> bool:
+        """Ends a keep, and says whether there was one. Raises KeepError if a node misses that."""
+        protocol.check_keep(name)
+        with self._keeper() as keeper:
+            return keeper.release(name, self.deadline(timeout))
+
     def flush(self, timeout: Timeout = 60) -> bool:
         """True once every earlier put and delete is synced to flash, or evicted."""
         return self._allowed(self._router.flush(self.deadline(timeout)))
@@ -192,6 +219,13 @@ class Client:
                 f"keys must come from Namespace.keys or .named, not be {type(keys).__name__}"
             )
         return self._router if len(keys.digests) <= protocol.MAX_KEYS else LongCalls(self._router)
+
+    @contextlib.contextmanager
+    def _keeper(self) -> Iterator[Keeper]:
+        try:
+            yield Keeper(self._router.membership, self._replicas)
+        finally:
+            self._allowed(None)
 
     def _unchecked(self, method: str, keys: Keys, began: float, deadline: Deadline) -> Mask:
         """The answer of a call whose time ran out while it checked its buffers."""

@@ -75,6 +75,8 @@ class Api:
             protocol.DRAIN: self._drain,
             protocol.SYNC: self._sync,
             protocol.HINTS: self._hints,
+            protocol.LIST_KEEPS: lambda _: store.list_keeps(),
+            protocol.LIST_KEPT: lambda r: store.list_kept(r.name, r.version, r.start),
         }
         # Those that answer with one message too, but may wait, or need to know who calls.
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
@@ -84,6 +86,8 @@ class Api:
             protocol.APPLY: self._apply,
             protocol.SAMPLE: lambda *_: store.sample(),
             protocol.SET_MODE: self._set_mode,
+            protocol.KEEP: self._keep,
+            protocol.RELEASE: self._release,
         }
         # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
 
@@ -313,6 +317,21 @@ class Api:
         saved, in_use = await self._store.set_mode(request.model, Mode(request.mode))
         log.info("model %r is now %s", request.model, request.mode)
         return pb.SetModeReply(saved=saved, in_use=in_use)
+
+    async def _keep(self, request: pb.KeepRequest, _: Caller) -> pb.KeepReply:
+        try:
+            protocol.check_keep(request.keep.name, request.keep.seconds)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        if len(request.keep.model) > MAX_NAME:
+            raise ProtocolError(f"model may have {MAX_NAME} characters")
+        return await self._store.keep(
+            request.keep, _digests(request), timeout_s=_timeout_s(request)
+        )
+
+    async def _release(self, request: pb.ReleaseRequest, _: Caller) -> pb.ReleaseReply:
+        versions = range(request.oldest_version, (request.newest_version or 2**64) + 1)
+        return await self._store.release(request.name, versions, timeout_s=_timeout_s(request))
 
     def _greeting(self) -> pb.HelloReply:
         store = self._store

@@ -93,6 +93,9 @@ class Settings(BaseSettings):
     max_age: Duration | None = _flag(
         None, "DURATION", "Expire each block this long after it was stored: 12h, 7d."
     )
+    keep_quota: Size | None = _flag(
+        None, "SIZE", "For `kvstore warm`. Default: a quarter of the drives, or else of the RAM."
+    )
     eviction: Literal["adaptive", "lru"] = _flag(
         "adaptive", "POLICY", "adaptive, the default, or lru to compare it with."
     )
@@ -173,6 +176,15 @@ class Settings(BaseSettings):
     @property
     def block_limit(self) -> int:
         return self.max_blocks or min(max(256 << 20, self.ram // 4) // BYTES_PER_BLOCK, 2**31 - 2)
+
+    @property
+    def last_tier_bytes(self) -> int:
+        """The room of the tier in which keeps hold their blocks."""
+        return sum(drive.size for drive in self.drive) or self.ram
+
+    @property
+    def keep_limit(self) -> int:
+        return self.last_tier_bytes // 4 if self.keep_quota is None else self.keep_quota
 
     @field_validator("drive", mode="before")
     @classmethod

@@ -169,6 +169,7 @@ async def _open_store(
             clock,
             wall_clock,
             pin_bytes=share.pin_bytes,
+            keep_bytes=settings.keep_limit,
             max_age_s=settings.max_age,
         )
         await store.start()

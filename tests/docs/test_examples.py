@@ -36,6 +36,7 @@ NOT_RUN = {
     ("vllm", "pip install"): "installs the engine",
     ("vllm", "vllm serve"): "needs the engine",
     ("vllm", "--vllm-pd-disaggregation"): "needs the engine; tests/engines runs it",
+    ("warm", "--endpoint"): "needs the engine; tests/engines runs it",
 }
 
 # What the text around a block takes to be there already.
@@ -46,6 +47,7 @@ GIVEN = {
     ("erasure", "clear --salt"): """
         export KVSTORE_TARGET=127.0.0.1:7401
         serve kvstore-server --listen $KVSTORE_TARGET""",
+    ("warm", "--list"): "serve kvstore-server",
     ("protocol", "-plaintext"): "serve kvstore-server",
     ("protocol", "-cacert"): "stop; kvstore secrets secrets; serve kvstore-server $SECURE",
     ("cluster", "--etcd"): f"""

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from typer import Argument, BadParameter, Context, Option
 
 from kvstore_cli import options, output
+from kvstore_cli.endpoints import api_root
 from kvstore_cli.load import paper, ramp, setups
 from kvstore_cli.load.gpu import GpuModel
 from kvstore_cli.load.report import ReportFiles, begin, conclude, render
@@ -236,21 +236,7 @@ def _steps(text: str) -> list[int]:
 
 
 def _urls(texts: list[str]) -> list[str]:
-    """Gives each API's root, whether or not it was written with its /v1."""
-    urls = []
-    for text in (part.strip() for each in texts for part in each.split(",")):
-        try:
-            url = urlsplit(text)
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            valid = False
-        if "@" in text:
-            raise BadParameter("put the API key in KVSTORE_ENDPOINT_KEY, and not in the URL")
-        if not valid or url.query or url.fragment:
-            raise BadParameter(f"{text!r} is not an engine's URL, such as http://HOST:8000")
-        root = url.geturl().rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        urls.append(root.removesuffix("/v1") + "/v1")
-    return urls
+    return [api_root(part.strip()) for each in texts for part in each.split(",")]
 
 
 def _refuse(invocation: Context, names: tuple[str, ...], reason: str) -> None:

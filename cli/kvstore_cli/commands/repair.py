@@ -71,7 +71,7 @@ def _run(work: Repair, check: bool) -> Report:
 def _problems(r: Report) -> Iterator[str]:
     if r["short_blocks"]:
         yield f"{fleet.counted(r['short_blocks'], 'block')} short of copies"
-    yield from sorted({each["obstacle"] for each in r["tenants"]} - {""})
+    yield from sorted({each[why] for each in r["tenants"] for why in ("obstacle", "unkept")} - {""})
     for address, cause in r["unreachable"].items():
         yield f"could not count the blocks of {address} ({cause})"
 

@@ -3,23 +3,19 @@
 import asyncio
 import json
 import math
-import os
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from kvstore_cli.errors import CommandError
+from kvstore_cli.endpoints import FAULTS, EngineError, cause_of, open_session, require_success
 from kvstore_cli.load.records import GAVE_UP, Sample
 from kvstore_cli.load.sender import RequestSender
 from kvstore_cli.load.users import Request, Workload
-from kvstore_cli.output import printable
 
-KEY_VARIABLE = "KVSTORE_ENDPOINT_KEY"
 _OPENING_TIMEOUT_S = 600.0
-_LISTING_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -46,27 +42,11 @@ class _Chunk(BaseModel):
     error: Any = None
 
 
-class Model(BaseModel):
-    id: str
-    max_model_len: int | None = None
-
-
-class _Models(BaseModel):
-    data: list[Model]
-
-
-class _EngineError(Exception):
-    pass
-
-
-_FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValidationError, _EngineError
-
-
 class HttpSender(RequestSender):
     def __init__(self, template: RequestTemplate) -> None:
         super().__init__()
         self._template = template
-        self._session = asyncio.run_coroutine_threadsafe(_session(), self.loop).result()
+        self._session = asyncio.run_coroutine_threadsafe(open_session(), self.loop).result()
 
     def set_url(self, url: str) -> None:
         self._url = url
@@ -89,8 +69,8 @@ class HttpSender(RequestSender):
             sample = await self._stream(payload, sample, give_up_s)
         except TimeoutError:
             sample = sample._replace(failure=GAVE_UP)
-        except _FAULTS as error:
-            sample = sample._replace(failure=_cause(error))
+        except FAULTS as error:
+            sample = sample._replace(failure=cause_of(error))
         self.log.samples.append(sample)
 
     async def _stream(self, body: aiohttp.Payload, sample: Sample, give_up_s: float) -> Sample:
@@ -101,7 +81,7 @@ class HttpSender(RequestSender):
                 f"{self._url}/completions", data=body, allow_redirects=False
             ) as reply,
         ):
-            await _require_success(reply)
+            await require_success(reply)
             async for line in reply.content:
                 name, _, data = line.partition(b":")
                 if name != b"data":
@@ -110,15 +90,15 @@ class HttpSender(RequestSender):
                     break
                 chunk = _Chunk.model_validate_json(data)
                 if chunk.error:
-                    raise _EngineError(json.dumps(chunk.error))
+                    raise EngineError(json.dumps(chunk.error))
                 usage = chunk.usage or usage
                 if chunk.choices:
                     first, chunks = min(first, monotonic()), chunks + 1
                     timeout.reschedule(monotonic() + give_up_s)
             else:
-                raise _EngineError("the stream ended early")
+                raise EngineError("the stream ended early")
         if not chunks:
-            raise _EngineError("the reply had no tokens")
+            raise EngineError("the reply had no tokens")
         details = usage.prompt_tokens_details if usage else None
         return sample._replace(
             first_token_s=first - sample.due,
@@ -126,47 +106,3 @@ class HttpSender(RequestSender):
             reply_tokens=usage.completion_tokens if usage else chunks,
             total_s=monotonic() - sample.due,
         )
-
-
-async def list_models(url: str) -> list[Model]:
-    try:
-        async with (
-            asyncio.timeout(_LISTING_TIMEOUT_S),
-            await _session() as session,
-            session.get(f"{url}/models", allow_redirects=False) as reply,
-        ):
-            await _require_success(reply)
-            return _Models.model_validate_json(await reply.read()).data
-    except (TimeoutError, *_FAULTS) as error:
-        raise CommandError(f"no engine answers at {url}/models: {_cause(error)}") from None
-
-
-def _key() -> str:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not key.isprintable():
-        raise CommandError(f"{KEY_VARIABLE} must be one line of text")
-    return key
-
-
-async def _session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {_key()}"} if _key() else {},
-        # No cap on connections, or a slow engine would hold back the requests that test it. And
-        # none is reused, since an engine may close an idle one just as a request goes out.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(),
-    )
-
-
-async def _require_success(reply: aiohttp.ClientResponse) -> None:
-    if reply.status in (401, 403):
-        raise _EngineError(f"status {reply.status}; put the engine's API key in {KEY_VARIABLE}")
-    if reply.status != 200:
-        raise _EngineError(f"status {reply.status} {await reply.text(errors='replace')}")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        return "the reply is not in the OpenAI format"
-    cause = str(error) or "it timed out"
-    return printable(cause.replace(_key(), "[key]") if _key() else cause)[:200]

@@ -11,9 +11,10 @@ from itertools import pairwise
 from time import monotonic, sleep
 from typing import Any
 
+from kvstore_cli.endpoints import list_models
 from kvstore_cli.errors import CommandError
 from kvstore_cli.load.counters import POLL_S, CounterReader
-from kvstore_cli.load.http_sender import HttpSender, RequestTemplate, list_models
+from kvstore_cli.load.http_sender import HttpSender, RequestTemplate
 from kvstore_cli.load.ramp import Progress
 from kvstore_cli.load.records import Log, Snapshot, StepRecord, TimedTransfer
 from kvstore_cli.load.sender import gather, send_requests

@@ -57,6 +57,7 @@ class Drain(Sweep):
         self._wait_for_nodes()
         if not wait_until(self._is_up_to_date, min(self._patience_s, CALL_S)):
             raise ShortOfCopiesError(f"{self._node.address} cannot be drained yet: {HIDDEN}")
+        self._restore_keeps(self._node)
         for keys, sizes in self._batches(self._node):
             self._restore(self._node, keys, sizes)
             self.progress.blocks += len(keys)

@@ -26,7 +26,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.queries import Located, Query
 from kvstore_client.node.writes import Offered
-from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_one
+from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_all, wait_for_one
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
 
@@ -101,6 +101,11 @@ class Lookup:
                 and wait_for_one((job for job, _ in self._pending), self._deadline)
             ):
                 return found
+
+    def wait_for_all(self) -> None:
+        """Until each node that was asked has answered or failed, or the time is up."""
+        wait_for_all((job for job, _ in self._pending), self._deadline)
+        self.take_answers()
 
     def widen(self, rows: Positions) -> bool:
         """Asks the other candidates of these rows too. False if they had all been asked."""

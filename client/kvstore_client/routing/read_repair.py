@@ -4,6 +4,7 @@ A read asks only a block's owners. So a block that one of them lacks is merely a
 its other copy may be on a fallback. The worker counts its copies on all of its candidates.
 """
 
+import contextlib
 import threading
 from time import monotonic
 
@@ -14,6 +15,7 @@ from kvstore.arrays import Mask, Sizes, batches
 from kvstore.keys import fingerprints
 from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
+from kvstore_client.routing import keeping
 from kvstore_client.routing.copying import BATCH_BYTES, Census, restore
 from kvstore_client.routing.lookup import Lookup
 from kvstore_client.routing.membership import Membership
@@ -115,6 +117,9 @@ class ReadRepair:
         for holder, rows in census.lookup.rows_by_node(cells).items():
             whole[rows] = restore(keys[rows], holder, topology, self._replicas)
             metrics.count_short(whole[rows])
+            with contextlib.suppress(keeping.KeepError):  # `kvstore repair` would say why
+                parts = keeping.parts_on(holder, deadline := Deadline(_CENSUS_S))
+                keeping.extend(parts, keys[rows], topology, self._replicas, deadline)
         return whole
 
     def _pause(self) -> None:

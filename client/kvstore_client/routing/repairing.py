@@ -20,6 +20,7 @@ class Findings:
     short_bytes: int = 0
     unreachable: dict[str, str] = field(default_factory=dict)  # why, by address
     obstacle: str = ""  # what kept copies from being made, if that is known
+    unkept: str = ""  # why some copies of kept blocks are not kept, if so
 
 
 class Repair(Sweep):
@@ -36,7 +37,12 @@ class Repair(Sweep):
         """Counts again after copying, since a full node makes room by evicting other copies."""
         self.membership.topology_for_writing(Deadline(CALL_S))
         self._wait_for_nodes()
-        obstacle = ""
+        obstacle = unkept = ""
+        for node in self.topology().nodes:
+            try:
+                self._restore_keeps(node)
+            except ShortOfCopiesError as error:
+                unkept = str(error)
         try:
             for node, keys, sizes in self._short_blocks(report):
                 self._restore(node, keys, sizes)
@@ -46,6 +52,7 @@ class Repair(Sweep):
             obstacle = str(error)
         findings = self.check(report)
         findings.obstacle = obstacle or findings.obstacle
+        findings.unkept = unkept
         return findings
 
     def check(self, report: Callable[[Progress], object]) -> Findings:

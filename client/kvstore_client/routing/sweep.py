@@ -11,10 +11,12 @@ from time import monotonic
 import numpy as np
 
 from kvstore import Keys, protocol
-from kvstore.arrays import Mask, Sizes, batches, total
+from kvstore.arrays import Fingerprints, Mask, Sizes, among, batches, total
+from kvstore.keys import fingerprints
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.remote import RemoteNode
+from kvstore_client.routing import keeping
 from kvstore_client.routing.copying import BATCH_BYTES, Census, restore
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.membership import Membership
@@ -55,12 +57,16 @@ class Sweep:
         """A node that has just come back is about to show its copies."""
         wait_until(lambda: not self.membership.catching_up(), _CATCH_UP_S)
 
-    def _batches(self, node: RemoteNode) -> Iterator[tuple[Keys, Sizes]]:
-        """The node's blocks, with each chain in order."""
+    def _batches(
+        self, node: RemoteNode, only: Fingerprints | None = None
+    ) -> Iterator[tuple[Keys, Sizes]]:
+        """The node's blocks, or `only` those with these sorted fingerprints, in order."""
         cursor = 0
         while True:
             keys, sizes, cursor = ask(node, queries.scan(cursor))
             order = np.lexsort((keys.lineage["depth"], keys.lineage["route"]))
+            if only is not None:
+                order = order[among(fingerprints(keys.digests[order]), only)]
             for batch in batches(sizes[order], BATCH_BYTES):
                 yield keys[order[batch]], sizes[order[batch]]
             if not cursor:
@@ -94,6 +100,20 @@ class Sweep:
             self.progress.retries += 1
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _restore_keeps(self, node: RemoteNode) -> None:
+        """Makes up the copies of the node's kept blocks, and has them all kept.
+
+        It comes before any other copying, which could evict the copies that are not kept yet.
+        """
+        try:
+            if not (parts := keeping.parts_on(node, Deadline(CALL_S))):
+                return
+            for keys, sizes in self._batches(node, only=keeping.fingerprints_in(parts)):
+                self._restore(node, keys, sizes)
+                keeping.extend(parts, keys, self.topology(), self.replicas, Deadline(_FLUSH_S))
+        except keeping.KeepError as error:
+            raise ShortOfCopiesError(str(error)) from None
 
     def _flush(self) -> None:
         topology, deadline = self.topology(), Deadline(_FLUSH_S)

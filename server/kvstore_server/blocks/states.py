@@ -38,6 +38,8 @@ These rules tie the parts together:
 4. Removing never waits for a hold. The block misses at once, and its record on flash is erased, so
    that a restart cannot bring it back. Only its slot and its space wait for the last hold to end.
    A block that nobody holds goes straight from ALIVE to FREE.
+5. A *kept* block is never evicted from its last tier: flash, or RAM on a node without drives. It
+   may be removed like any other, and is then no longer kept.
 
 All this runs on the event loop, so each method is atomic.
 """
@@ -83,6 +85,7 @@ class BlockStates:
         self.index = index
         self.evicted_blocks = 0  # ever
         self.removed_blocks = 0  # that are REMOVED now
+        self.kept_removals = 0  # grows whenever kept blocks are removed
         self.queued_bytes = 0
         # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
         self.room_changed = Signal()
@@ -111,6 +114,16 @@ class BlockStates:
     def skipped(self, slots: Rows) -> Mask:
         skipped: Mask = self.index.flash[slots] == _SKIPPED
         return skipped
+
+    def may_leave_node(self, slots: Rows) -> Mask:
+        """Which blocks may be evicted once nobody holds them. The next two say so for a tier."""
+        return self.index.alive(slots) & ~self.index.kept[slots]
+
+    def may_leave_flash(self, slots: Rows) -> Mask:
+        return self.on_flash(slots) & ~self.index.kept[slots]
+
+    def may_leave_ram(self, slots: Rows) -> Mask:
+        return self.in_ram(slots) if self._drives else self.in_ram(slots) & ~self.index.kept[slots]
 
     def fixed(self) -> Slots:
         """The blocks that may not be moved within RAM, some perhaps more than once."""
@@ -146,6 +159,9 @@ class BlockStates:
         if len(slots):
             self._erase_records(slots)
             self.index.remove(slots)
+            if self.index.kept.take(slots).any():
+                self.release(slots)
+                self.kept_removals += 1
             self.removed_blocks += len(slots)
             self._free(slots[~self.index.held(slots)])
 
@@ -162,6 +178,13 @@ class BlockStates:
         if fixed:
             hold.fix()
         return hold
+
+    def keep(self, slots: Slots) -> None:
+        self.index.kept[slots] = True
+
+    def release(self, slots: Slots) -> None:
+        """The blocks are no longer kept."""
+        self.index.kept[slots] = False
 
     # The copy in RAM.
 

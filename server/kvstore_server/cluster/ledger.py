@@ -7,15 +7,13 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kvstore import cluster
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.cluster.hints import MAX_BYTES, HintLog
-from kvstore_server.flash.format.keyfile import derive
-from kvstore_server.flash.format.layout import NONCE_BYTES
+from kvstore_server.flash.format.envelope import Envelope
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ class _SavedLedger(BaseModel):
 class Ledger:
     def __init__(self, copies: Iterable[bytes], key: bytes | None) -> None:
         """Takes the drives' files, and the tenant's key if they are encrypted."""
-        self._cipher = key and AESGCM(derive(key, b"cluster"))
+        self._envelope = Envelope(key, b"cluster")
         self._changes = 0  # besides those of the hints
         self._encoded, self._encoded_from = b"", (0, 0)  # the version, and the room for hints
         self.hints = HintLog()
@@ -156,20 +154,14 @@ class Ledger:
             confirmed_record=self._confirmed_record.SerializeToString(),
             hints=pb.HintsRequest(keep=self.hints.within(hints_bytes)).SerializeToString(),
         ).model_dump_json()
-        if not self._cipher:
-            return raw.encode()
-        nonce = secrets.token_bytes(NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, raw.encode(), None)
+        return self._envelope.seal(raw.encode())
 
     def _others(self) -> set[str]:
         return cluster.storing_members(self.record).keys() - {self.node_id}
 
     def _decode(self, raw: bytes) -> _SavedLedger | None:
         try:
-            if self._cipher:
-                nonce = raw[:NONCE_BYTES].ljust(NONCE_BYTES)
-                raw = self._cipher.decrypt(nonce, raw[NONCE_BYTES:], None)
-            saved = _SavedLedger.model_validate_json(raw)
+            saved = _SavedLedger.model_validate_json(self._envelope.open(raw))
             for record in saved.record, saved.confirmed_record:
                 pb.ClusterRecord.FromString(record)
             pb.HintsRequest.FromString(saved.hints)

@@ -36,6 +36,7 @@ _LOAD_TIMEOUT_S = 2.0
 
 _BLOCKS_WEIGHED = 1 << 15  # in the choice of a window
 _COLDEST_COST = 0.25  # of a byte in a window, at the lowest rank; the highest costs 1 more
+_KEPT_HEAT = 8  # a kept block costs this much more, since it has to be moved
 
 
 class Reclaimer:
@@ -155,17 +156,19 @@ class Reclaimer:
         return False
 
     async def _compact(self, drive: Drive, start: int, end: int) -> None:
-        """Empties a window, but for held blocks that could not be moved."""
+        """Empties a window, but for held and kept blocks that could not be moved."""
         index = self._index
         slots = self._stripe.overlapping(drive, start, end)
-        # Held blocks first, as they cannot be evicted instead. Then the highest ranks.
-        slots = slots[np.lexsort((-index.rank[slots], ~index.held(slots)))]
-        affordable = min(self._allowance_bytes, self._max_move_bytes)
+        # Kept and held blocks first, as they cannot be evicted instead. Then the highest ranks.
+        slots = slots[np.lexsort((-index.rank[slots], ~index.held(slots), ~index.kept[slots]))]
+        # Kept blocks move even on credit, or they could leave no window for a large block.
+        kept_bytes = total(index.size[slots[index.kept[slots]]])
+        affordable = min(max(self._allowance_bytes, kept_bytes), self._max_move_bytes)
         best = slots[index.size[slots].cumsum() <= affordable]
         with self._states.hold(best, fixed=False):
             await self._move(drive, best, start, end)
         left = self._stripe.overlapping(drive, start, end, among=slots)
-        self._states.evict(left[~index.held(left)])
+        self._states.evict(left[~index.held(left) & ~index.kept[left]])
         await drive.commit()
 
     async def _move(self, drive: Drive, slots: Slots, start: int, end: int) -> None:
@@ -223,6 +226,7 @@ def _cheapest_window(stripe: Stripe, drive: Drive, width: int, low: int, high: i
     starts, lengths = np.hstack((stripe.extents(drive, slots), drive.spare))
     heat, fixed = np.zeros(len(starts)), np.ones(len(starts), bool)
     heat[index.rank[slots].argsort()] = np.linspace(0, 1, len(slots))
+    heat[: len(slots)][index.kept[slots]] = _KEPT_HEAT
     fixed[: len(slots)] = index.held(slots)
     order = starts.argsort()
     starts, ends = starts[order], (starts + lengths)[order]

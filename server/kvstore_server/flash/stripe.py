@@ -30,7 +30,7 @@ class Stripe:
         # One more column, which takes no room unless the drives are encrypted.
         seal_shape = drives[0].files.coding.record["seal"].shape if drives else (0,)
         self.seals = np.zeros((self.index.max_blocks + 1, *seal_shape), np.uint8)
-        self._victims = Victims(self.index, states.on_flash)
+        self._victims = Victims(self.index, states.may_leave_flash)
 
     @property
     def healthy(self) -> list[Drive]:
@@ -125,6 +125,9 @@ class Stripe:
         for drive in self.healthy:
             slots = (self.index.alive(rows) & self._are_on(drive, rows)).nonzero()[0] + rows.start
             self._record(drive, slots, self.index.flash[slots] - drive.base)
+
+    def note_released(self, slots: Slots) -> None:
+        self._victims.entered(slots)
 
     def next_victims(self) -> Slots:
         return self._victims.take(1024, np.ones_like)

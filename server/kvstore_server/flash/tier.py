@@ -111,6 +111,10 @@ class Flash:
         if self.drives:
             self._flusher.write(slots)
 
+    def note_released(self, slots: Slots) -> None:
+        """These blocks are no longer kept."""
+        self._stripe.note_released(slots)
+
     def note_deletes(self, digests: Digests) -> None:
         """Keeps these keys from coming back with a drive that is absent or has failed."""
         if self.drives:

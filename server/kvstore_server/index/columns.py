@@ -10,7 +10,7 @@ Anyone may read a column, but only its owner writes it:
 | `size`, `checksum`                           | `index/columns.py` | its bytes                  |
 | `_parent`, `depth`, `_route`                 | `index/columns.py` | its place in a prompt      |
 | `salt`, `source`, `born`                     | `index/columns.py` | whose it is, and how old   |
-| `ram`, `flash`, `holds`                      | `blocks/states.py` | its state                  |
+| `ram`, `flash`, `holds`, `kept`              | `blocks/states.py` | its state                  |
 | `record`                                     | `flash/stripe.py`  | its record on its drive    |
 | `rank`, `ram_lag`                            | `eviction/`        | how soon it is evicted     |
 
@@ -30,7 +30,7 @@ from kvstore_server.index.arrays import Ranks, Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
 from kvstore_server.index.sources import MAX_SOURCES, Sources
 
-BYTES_PER_BLOCK = 96  # 84 in the columns, up to 10 in the hash table, and the rest for free slots
+BYTES_PER_BLOCK = 96  # 85 in the columns, up to 10 in the hash table, and the rest for free slots
 
 _SCAN_SLOTS = 1 << 18
 
@@ -55,6 +55,7 @@ class Index:
         self.rank = np.zeros(slots, np.float64)  # the lowest is evicted first
         self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks for a place in RAM
         self.holds = np.zeros(slots, np.uint16)  # how many keep it from eviction
+        self.kept = np.zeros(slots, bool)  # whether it is in a keep
         self.ram = np.zeros(slots, np.int64)  # its offset in the arena, if it is there
         self.flash = np.zeros(slots, np.int64)  # its location on a drive, if it has one
         self.record = np.zeros(slots, np.int32)  # its number in that drive's index file

@@ -41,6 +41,8 @@ _TENANT: list[Row] = [
     ("used_bytes", {"ram": "ram_used_bytes", "flash": "flash_used_bytes"}, "Capacity in use."),
     ("unwritten_bytes", "unwritten_bytes", "Bytes in RAM that are on their way to flash."),
     ("pinned_bytes", "pinned_bytes", "Bytes that clients have pinned."),
+    ("kept_bytes", "kept_bytes", "Bytes in keeps, such as those of kvstore warm."),
+    ("keep_quota_bytes", "keep_quota_bytes", "The most that keeps may take."),
     ("lent_bytes", "lent_bytes", "Bytes in open views."),
     ("evicted_blocks_total", "evicted_blocks", "Blocks that left the node for lack of room."),
     ("cleared_blocks_total", "cleared_blocks", "Blocks dropped by kvstore clear."),

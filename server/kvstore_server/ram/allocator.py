@@ -80,7 +80,7 @@ class Allocator:
         self.paused = False  # while it is, no room is given out
         self._space, self._states, self._index = arena.space, states, states.index
         self._policy = policy
-        self._victims = Victims(states.index, states.in_ram, states.index.ram_rank)
+        self._victims = Victims(states.index, states.may_leave_ram, states.index.ram_rank)
         self._reservations: set[Reservation] = set()
         # A wipe cannot reach reserved space. So what a reservation gives back is zeroed, if that
         # happens during a wipe, or if it was open when one ended.
@@ -103,6 +103,10 @@ class Allocator:
         return [
             footprints(sizes) for sizes in {s.tobytes(): s for s in self._wanted.values()}.values()
         ]
+
+    def note_released(self, slots: Slots) -> None:
+        """These blocks are no longer kept."""
+        self._victims.entered(slots)
 
     def try_reserve(self, sizes: Sizes) -> Reservation | None:
         """Room for all of these blocks, or None if that would mean waiting."""

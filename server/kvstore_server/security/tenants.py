@@ -32,6 +32,7 @@ from kvstore_server.settings import (
 
 DEFAULT = "default"  # has the blocks that were stored before the node had tenants
 _FOLDER = "tenants"
+_QUOTAS = ".ram", ".flash", ".pins", ".keep_quota", ".bandwidth"
 
 Tokens = Annotated[
     list[Annotated[str, AfterValidator(checked_token)]],
@@ -63,6 +64,7 @@ class TenantEntry(_Table):
     ram: Size | None = None
     flash: Size | None = None
     pins: Size | None = None
+    keep_quota: Size | None = None
     bandwidth: Annotated[Rate, Field(ge=1000)] | None = None
 
 
@@ -89,7 +91,7 @@ def parse(path: Path, raw: bytes) -> TenantsFile:
         problem = error.errors()[0]
         place = ".".join(part for part in problem["loc"] if isinstance(part, str))
         # Only a quota's value is shown: any other may be, or hold, a token.
-        quota = place.endswith((".ram", ".flash", ".pins", ".bandwidth")) and place.count(".") > 1
+        quota = place.endswith(_QUOTAS) and place.count(".") > 1
         shown = quota or problem["type"] == "value_error"
         cause = explain(problem) if shown else problem["msg"].lower()
         where = f"{place!r} in " if place else ""
@@ -107,6 +109,7 @@ class Share:
 
 def divide(node: Settings, file: TenantsFile | None) -> dict[str, Share]:
     """Each tenant's share, by name. With no tenants file, the one tenant "" has the whole node."""
+    _check_keep_quota(node, "--keep-quota")
     if file is None:
         return {"": Share(node)}
     entries = file.tenants
@@ -134,6 +137,10 @@ def divide(node: Settings, file: TenantsFile | None) -> dict[str, Share]:
         }
         blocks = max(node.block_limit * (ram + flash) // all_bytes, 1)
         own = node.model_copy(update={"ram": ram, "drive": drives, "max_blocks": blocks} | limits)
+        own.keep_quota = entry.keep_quota
+        if entry.keep_quota is None and node.keep_quota is not None:
+            own.keep_quota = Size(node.keep_quota * own.last_tier_bytes // node.last_tier_bytes)
+        _check_keep_quota(own, f"tenant {name}'s keep_quota")
         shares[name] = Share(own, entry.pins, entry.bandwidth or math.inf)
     return shares
 
@@ -163,6 +170,14 @@ def growth(share: Share) -> int:
     drives = share.settings.drive
     held = sum(data.stat().st_size for folder, _ in drives for data in folder.glob(DATA))
     return sum(drive.size for drive in drives) - held
+
+
+def _check_keep_quota(settings: Settings, source: str) -> None:
+    if settings.keep_limit > settings.last_tier_bytes // 2:
+        raise SetupError(
+            f"{source} is {show_size(settings.keep_limit)}, but keeps may take only half of the "
+            f"{show_size(settings.last_tier_bytes)} of {'flash' if settings.drive else 'RAM'}"
+        )
 
 
 def _split(key: str, whole: int, asked: Mapping[str, int | None]) -> dict[str, int]:

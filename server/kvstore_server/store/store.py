@@ -6,7 +6,7 @@ A `model` is a tag (see `tag`), or 0 if the call names none.
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.flash import Flash
 from kvstore_server.index import Slots, Tags
+from kvstore_server.keeping.keeps import Keeps
 from kvstore_server.ram import Allocator
 from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.ram.obstruction import Held, obstructors
@@ -79,6 +80,7 @@ class Store:
         wall_clock: Clock,
         *,
         pin_bytes: int | None = None,
+        keep_bytes: int = 0,
         max_age_s: float | None = None,
     ) -> None:
         """Make it on the loop, once the drives are recovered. Then call `start`, and `stop`."""
@@ -120,6 +122,17 @@ class Store:
             self._counters,
             clock,
         )
+        self._keeps = Keeps(
+            states,
+            visibility,
+            pins,
+            flash,
+            self._note_released,
+            keep_bytes,
+            identity.encryption_key,
+            clock,
+            wall_clock,
+        )
 
     async def start(self) -> None:
         await self._cluster.start()
@@ -128,6 +141,7 @@ class Store:
         """Housekeeping. Call it a few times a second."""
         self._pins.expire(self._clock())
         self._pins.unpin_removed()
+        self._keeps.settle()
         self._policy.settle()
         self._admission.tick()
         self._index.rehash_for(4096)  # finishes a new hash table even if no more puts come
@@ -138,6 +152,7 @@ class Store:
         await self._cluster.stop()
         await self._eraser.stop()
         await self._state_file.stop()
+        await self._keeps.stop()
         if synced := await self._flash.flush(self._clock() + timeout_s):
             await self._cluster.note_clean_stop()
         return synced
@@ -279,6 +294,20 @@ class Store:
     def unpin_all(self, client: bytes) -> None:
         self._pins.unpin_all(client)
 
+    # Keeping.
+
+    async def keep(self, info: pb.KeepInfo, digests: Digests, *, timeout_s: float) -> pb.KeepReply:
+        return await self._keeps.keep(info, digests, self._clock() + timeout_s)
+
+    async def release(self, name: str, versions: range, *, timeout_s: float) -> pb.ReleaseReply:
+        return await self._keeps.release(name, versions, self._clock() + timeout_s)
+
+    def list_keeps(self) -> pb.ListKeepsReply:
+        return self._keeps.listing()
+
+    def list_kept(self, name: str, version: int, start: int) -> pb.ListKeptReply:
+        return self._keeps.page(name, version, start)
+
     # Writing.
 
     def offer(
@@ -332,7 +361,9 @@ class Store:
     ) -> ClearReport:
         """Removes blocks and erases their bytes. The erasure goes on if it takes longer."""
         self._cluster.is_new(erasure_id)  # so that a hint of this clear is passed over
-        return await self._eraser.clear(selection, self._clock() + timeout_s)
+        report = await self._eraser.clear(selection, deadline := self._clock() + timeout_s)
+        # The file of keeps must not go on naming the cleared blocks.
+        return report if await self._keeps.save(deadline) else replace(report, erased=False)
 
     async def set_mode(self, label: str, mode: Mode) -> tuple[bool, bool]:
         """Returns whether a drive has saved the mode, and whether any call has named the model."""
@@ -387,7 +418,9 @@ class Store:
         return self._cluster.record_digest()
 
     def standing(self) -> pb.HelloReply:
-        return self._cluster.standing()
+        reply = self._cluster.standing()
+        reply.has_keeps = bool(self._keeps)
+        return reply
 
     def failed_drives(self) -> list[str]:
         return [str(drive.files.folder) for drive in self._flash.drives if drive.fault]
@@ -415,6 +448,8 @@ class Store:
             unwritten_bytes=self._states.queued_bytes,
             pinned_bytes=self._pins.bytes,
             lent_bytes=self._loans.bytes,
+            kept_bytes=self._keeps.kept_bytes,
+            keep_quota_bytes=self._keeps.quota_bytes,
             drives=drives,
             admission=self._admission.stats(),
             orphaned_share=orphaned_share(index),
@@ -427,6 +462,10 @@ class Store:
             cluster=self._cluster.stats(),
             **asdict(self._counters.total()),
         )
+
+    def _note_released(self, slots: Slots) -> None:
+        for evictor in self._allocator, self._flash, self._puts:
+            evictor.note_released(slots)
 
     def _page(self, cursor: int) -> tuple[Slots, int]:
         stop = min(cursor + MAX_KEYS, end := self._index.end)

@@ -101,7 +101,7 @@ class PutHandler:
         self._visibility, self._modes, self._policy, self._pins = visibility, modes, policy, pins
         self._allocator, self._arena, self._flash = allocator, allocator.arena, flash
         self._admission, self._counters, self._clock = admission, counters, clock
-        self._victims = Victims(self._index, self._index.alive)  # for when the index is full
+        self._victims = Victims(self._index, states.may_leave_node)  # for when the index is full
         self._incoming_bytes = 0  # of the puts that are reserving or receiving
 
     def offer(
@@ -132,6 +132,10 @@ class PutHandler:
             put.origins is None and self._visibility.erased_since(began) and not stored.all()
         )
         return PutResult(stored, before_parent=self._index.lacks_parent(first), overtaken=overtaken)
+
+    def note_released(self, slots: Slots) -> None:
+        """These blocks are no longer kept."""
+        self._victims.entered(slots)
 
     def _offer_itself(self, put: Put) -> PutResult | None:
         """The answer to a put that came with no offer, if it can be given without the bytes."""

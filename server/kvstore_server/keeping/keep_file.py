@@ -1,0 +1,96 @@
+"""How the keeps lie on each drive, as `kvstore.keeps`."""
+
+import logging
+from collections.abc import Callable
+
+from cryptography.exceptions import InvalidTag
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from kvstore.keys import KEY_BYTES
+from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.format.envelope import Envelope
+from kvstore_server.flash.side_file import SideFile
+from kvstore_server.waiting import Clock
+
+log = logging.getLogger(__name__)
+
+FILE = "kvstore.keeps"
+# With this few keys, the file and its replacement fit in the room that a drive leaves free.
+DRIVE_BYTES_A_KEY = 1 << 20
+
+
+class SavedKeep(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    name: str
+    version: int
+    model: str
+    tokens: int
+    blocks: int
+    until: float  # in seconds since 1970
+    keys: bytes
+
+    @field_validator("keys")
+    @classmethod
+    def _whole_keys(cls, keys: bytes) -> bytes:
+        if len(keys) % KEY_BYTES:
+            raise ValueError("a key is cut short")
+        return keys
+
+
+class _Saved(BaseModel):
+    changed_ns: int  # of several drives' copies, the latest counts
+    keeps: list[SavedKeep]
+
+
+class KeepFile:
+    def __init__(
+        self,
+        drives: list[Drive],
+        key: bytes | None,
+        keeps: Callable[[], list[SavedKeep]],
+        wall_clock: Clock,
+    ) -> None:
+        """Reads the drives into `found`. From then on it saves what `keeps` gives."""
+        self._envelope, self._keeps, self._wall_clock = Envelope(key, b"keeps"), keeps, wall_clock
+        copies = filter(None, map(self._decode, SideFile.read(drives, FILE)))
+        latest = max(copies, key=lambda c: c.changed_ns, default=_Saved(changed_ns=0, keeps=[]))
+        self.found, self._changed_ns = latest.keeps, latest.changed_ns
+        self._encoded = b""  # it is slow to make, and each drive asks for it
+        # A node that has never had a keep has no file. Any other saves it at once, and whenever a
+        # drive returns, since that drive may be new or have been away.
+        self._file = SideFile(
+            drives,
+            FILE,
+            lambda: self._changed_ns and (self._changed_ns, sum(d.transitions for d in drives)),
+            self._encode,
+            saved=0,
+        )
+
+    def note_change(self) -> None:
+        self._changed_ns = max(self._changed_ns + 1, int(self._wall_clock() * 1e9))
+        self._encoded = b""
+
+    @property
+    def unsaved(self) -> bool:
+        return self._file.unsaved
+
+    async def save(self) -> bool:
+        return await self._file.save()
+
+    async def stop(self) -> None:
+        await self._file.stop()
+
+    def _encode(self, _: Drive) -> bytes:
+        if not self._encoded:
+            keeps = self._keeps()  # first, since it may note a change
+            saved = _Saved(changed_ns=self._changed_ns, keeps=keeps)
+            self._encoded = self._envelope.seal(saved.model_dump_json().encode())
+        return self._encoded
+
+    def _decode(self, raw: bytes) -> _Saved | None:
+        try:
+            return _Saved.model_validate_json(self._envelope.open(raw))
+        except (InvalidTag, ValidationError):
+            log.warning("a drive's %s is damaged; check with `kvstore warm --list`", FILE)
+            return None
