@@ -24,6 +24,7 @@ MAX_MATCH_COUNTS = 256  # in one Hello
 MAX_WAIT_S = 60.0
 MAX_KEEP_NAME_BYTES = 128
 MAX_KEEP_S = 3650 * 86_400
+TRACE_LEASE_S = 10.0  # a node ends a trace that has not been read for this long
 ERASURE_ID_BYTES = 8
 MAX_HINTED_CLEARS = 16  # in one message, since each takes a scan of the index
 COPY_S = 5.0  # the longest time from reading a block on one node to storing its copy on another
@@ -75,6 +76,7 @@ SAMPLE = Method(26, "Sample", pb.SampleRequest, pb.SampleReply)
 ESTIMATE = Method(14, "Estimate", pb.KeysRequest, pb.EstimateReply)
 CLEAR = Method(30, "Clear", pb.ClearRequest, pb.ClearReply, admin=True)
 SET_MODE = Method(31, "SetMode", pb.SetModeRequest, pb.SetModeReply, admin=True)
+TRACE = Method(40, "Trace", pb.TraceRequest, pb.TraceReply, admin=True)
 KEEP = Method(45, "Keep", pb.KeepRequest, pb.KeepReply)
 RELEASE = Method(46, "Release", pb.ReleaseRequest, pb.ReleaseReply)
 LIST_KEEPS = Method(47, "ListKeeps", pb.ListKeepsRequest, pb.ListKeepsReply)

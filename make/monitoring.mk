@@ -1,4 +1,4 @@
-.PHONY: test-monitoring bench-metrics
+.PHONY: test-monitoring bench-metrics bench-trace
 
 test-monitoring: $(DEV_SETUP)  ## The dashboard and the alerts, with a real Prometheus. Needs prometheus.
 	promtool test rules tests/monitoring/alerts.yml
@@ -6,3 +6,6 @@ test-monitoring: $(DEV_SETUP)  ## The dashboard and the alerts, with a real Prom
 
 bench-metrics: $(SETUP)  ## What the metrics cost.
 	$(BIN)/python -m benchmarks.metrics
+
+bench-trace: $(SETUP)  ## What recording a trace costs.
+	$(BIN)/python -m benchmarks.tracing

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from kvstore.protocol import MAX_BLOCK_BYTES
-from kvstore.units import parse_rate, parse_size, show_size
+from kvstore.units import parse_duration, parse_rate, parse_size, show_size
 
 # Not /tmp, which is often memory and may refuse O_DIRECT.
 DEFAULT_SCRATCH = Path("/var/tmp")
@@ -47,6 +47,13 @@ def bytes_per_s(text: str, *, of_link: bool = False) -> int:
     if not 1e6 <= rate <= 1e15:
         raise BadParameter(f"{text!r} is not a rate of 1MB/s or more, such as 7GB/s or 25Gbit/s")
     return rate
+
+
+def duration_s(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
 
 
 def _size(text: str, least: int, most: int) -> int:

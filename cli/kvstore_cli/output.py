@@ -105,6 +105,12 @@ def show_rate(bytes_per_s: float) -> str:
     return f"{bytes_per_s / 1e9:.2f} GB/s"
 
 
+def as_recorded(report: Report) -> dict[str, str]:
+    """A line for `facts`, if the trace says what its store hit."""
+    rate = report["recorded_hit_rate"]
+    return {} if rate is None else {"As recorded": f"{rate:.1%}"}
+
+
 def troubles(report: Report) -> dict[str, str]:
     """A line for `facts`, if anything went wrong."""
     counts = {"refused_blocks": report.get("refused_blocks"), **report["problems"]}

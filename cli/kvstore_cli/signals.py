@@ -35,15 +35,25 @@ def guarded(resource: contextlib.AbstractContextManager[T]) -> Iterator[T]:
 def uninterrupted() -> Iterator[None]:
     """Holds back the signals to stop until the block has ended."""
     caught: list[int] = []
+    try:
+        with stop_requests() as caught:
+            yield
+    finally:
+        if caught:
+            signal.raise_signal(caught[0])
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Within the block, a signal to stop is only added to this list."""
+    caught: list[int] = []
     before = {
         stop: signal.signal(stop, lambda number, _: caught.append(number))
         for stop in _STOPS
         if signal.getsignal(stop) != signal.SIG_IGN
     }
     try:
-        yield
+        yield caught
     finally:
         for stop, handler in before.items():
             signal.signal(stop, handler)
-        if caught:
-            signal.raise_signal(caught[0])

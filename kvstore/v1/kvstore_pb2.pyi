@@ -7,20 +7,34 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol", "client_id", "run_id", "token", "remaps", "matches")
+    __slots__ = ("protocol", "client_id", "run_id", "token", "remaps", "matches", "traced")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REMAPS_FIELD_NUMBER: _ClassVar[int]
     MATCHES_FIELD_NUMBER: _ClassVar[int]
+    TRACED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     client_id: bytes
     run_id: bytes
     token: str
     remaps: bool
     matches: _containers.RepeatedCompositeFieldContainer[MatchCounts]
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ...) -> None: ...
+    traced: _containers.RepeatedCompositeFieldContainer[TracedMatch]
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ..., traced: _Optional[_Iterable[_Union[TracedMatch, _Mapping]]] = ...) -> None: ...
+
+class TracedMatch(_message.Message):
+    __slots__ = ("keys", "matched_blocks", "traced_at", "shares")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TRACED_AT_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    matched_blocks: int
+    traced_at: float
+    shares: int
+    def __init__(self, keys: _Optional[bytes] = ..., matched_blocks: _Optional[int] = ..., traced_at: _Optional[float] = ..., shares: _Optional[int] = ...) -> None: ...
 
 class MatchCounts(_message.Message):
     __slots__ = ("model", "matched_blocks", "unmatched_blocks")
@@ -318,7 +332,7 @@ class LocateRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born", "traced_at")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
@@ -327,6 +341,7 @@ class LocateReply(_message.Message):
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     SHORT_OF_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     BORN_FIELD_NUMBER: _ClassVar[int]
+    TRACED_AT_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
@@ -335,7 +350,8 @@ class LocateReply(_message.Message):
     clock: float
     short_of_headroom: bool
     born: bytes
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ...) -> None: ...
+    traced_at: float
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ..., traced_at: _Optional[float] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor", "clear")
@@ -658,6 +674,36 @@ class ListKeptReply(_message.Message):
     fingerprints: bytes
     sizes: bytes
     def __init__(self, fingerprints: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+
+class TraceRequest(_message.Message):
+    __slots__ = ("trace_id", "log_id", "offset", "stop", "close")
+    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    LOG_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    trace_id: bytes
+    log_id: bytes
+    offset: int
+    stop: bool
+    close: bool
+    def __init__(self, trace_id: _Optional[bytes] = ..., log_id: _Optional[bytes] = ..., offset: _Optional[int] = ..., stop: bool = ..., close: bool = ...) -> None: ...
+
+class TraceReply(_message.Message):
+    __slots__ = ("busy", "log_id", "events", "more", "dropped_events", "time")
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    LOG_ID_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    busy: bool
+    log_id: bytes
+    events: bytes
+    more: bool
+    dropped_events: int
+    time: float
+    def __init__(self, busy: bool = ..., log_id: _Optional[bytes] = ..., events: _Optional[bytes] = ..., more: bool = ..., dropped_events: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "denied", "final")

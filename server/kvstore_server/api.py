@@ -77,6 +77,7 @@ class Api:
             protocol.HINTS: self._hints,
             protocol.LIST_KEEPS: lambda _: store.list_keeps(),
             protocol.LIST_KEPT: lambda r: store.list_kept(r.name, r.version, r.start),
+            protocol.TRACE: store.trace,
         }
         # Those that answer with one message too, but may wait, or need to know who calls.
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
@@ -103,6 +104,10 @@ class Api:
         for counts in request.matches:
             model = self._store.tag(counts.model)
             self._store.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
+        for match in request.traced:
+            if match.matched_blocks > len(_digests(match)):
+                raise ProtocolError("a traced match has more matched_blocks than keys")
+            self._store.trace_match(match)
         reply = self._greeting()
         if request.client_id:  # a probe has none, and looks for any change in the reply
             reply.clock = self._store.clock()
@@ -185,6 +190,8 @@ class Api:
             tips=found.ends_conversation.tobytes(),
             short_of_headroom=request.share and store.short_of_headroom,
         )
+        if request.share and (traced_at := store.trace_share()):
+            reply.traced_at = traced_at
         if request.continuing:
             store.expect(digests)
         if request.offered:

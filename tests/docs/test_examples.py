@@ -43,7 +43,8 @@ NOT_RUN = {
 _MEMBER = "serve kvstore-server $SECURE --listen"
 GIVEN = {
     ("client", "store.match(keys)"): "serve kvstore-server",
-    ("cli", "kvstore replay"): "serve kvstore-server; gzip --keep trace.jsonl",
+    ("cli", "kvstore trace"): "serve kvstore-server",
+    ("cli", "kvstore replay"): "gzip --keep trace.jsonl",
     ("erasure", "clear --salt"): """
         export KVSTORE_TARGET=127.0.0.1:7401
         serve kvstore-server --listen $KVSTORE_TARGET""",
@@ -79,6 +80,7 @@ SUBSTITUTIONS = {
     r"Qwen/Qwen3-8B": "config.json",
     r"--numa-node 1": "--numa-node 0",
     # What would not end.
+    r"--duration 1h": "--duration 1",
     r"^kvstore-server [^&\n]*$": r"serve \g<0>",
     r"^kvstore status --watch": r"\g<0> | grep --max-count 1 7400",
     # A fragment gets its imports, and must then work.

@@ -16,6 +16,7 @@ from kvstore_cli.load import paper, ramp, setups
 from kvstore_cli.load.gpu import GpuModel
 from kvstore_cli.load.report import ReportFiles, begin, conclude, render
 from kvstore_cli.load.text import step_line
+from kvstore_cli.load.traced import TracedWorkload
 from kvstore_cli.load.users import Workload
 from kvstore_cli.output import Report
 from kvstore_cli.signals import uninterrupted
@@ -65,7 +66,20 @@ def load(
             help="Confirm each side's best step by holding it for this long. 0 skips that.",
         ),
     ] = 6,
-    context: Annotated[int, _tokens_option("The mean prompt.")] = _DEFAULT.context_tokens,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the prompts from this trace, in order.")
+    ] = None,
+    block_tokens: Annotated[
+        int,
+        Option(min=1, max=1 << 16, metavar="TOKENS", help="How many each of its ids stands for."),
+    ] = 512,
+    context: Annotated[
+        int | None,
+        _tokens_option(
+            f"The mean prompt. Default: {_DEFAULT.context_tokens}. With --trace, cut its prompts "
+            "to this."
+        ),
+    ] = None,
     turn: Annotated[
         int | None, _tokens_option("How much of a prompt is new. Default: 8% of the context.")
     ] = None,
@@ -138,12 +152,18 @@ def load(
     By default the GPUs are modelled, and real bytes go through a real node, in the scenario of
     Samsung's white paper. That takes 10 to 13 minutes. Ctrl-C keeps the steps that finished.
     """
-    turn = turn or round(context * paper.WRITE_SHARE) or 1
-    workload = Workload(
-        interval, context, turn, reply, latency, step_time or interval, interval / 5
-    )
-    if workload.document_tokens < 1:
-        raise BadParameter("--turn must be under 0.4 of --context")
+    mean = context or _DEFAULT.context_tokens
+    turn = turn or round(mean * paper.WRITE_SHARE) or 1
+    workload = Workload(interval, mean, turn, reply, latency, step_time or interval, interval / 5)
+    if trace:
+        _refuse(invocation, ("turn",), "is for generated prompts, not for --trace")
+        if context and context <= block_tokens:
+            raise BadParameter("--context must be more than --block-tokens")
+        workload = TracedWorkload.of(trace, block_tokens, context, workload)
+    else:
+        _refuse(invocation, ("block_tokens",), "needs --trace")
+        if workload.document_tokens < 1:
+            raise BadParameter("--turn must be under 0.4 of --context")
     if workload.step_s < interval:
         raise BadParameter("--step-time must be at least --interval, so that every user asks")
     listed = [count for count in _steps(users) if count <= max_users]

@@ -81,9 +81,8 @@ def _refuse(context: Context, names: Iterable[str], reason: str) -> None:
 
 
 def play(trace: Trace, serve: Callable[[Keys], PromptOutcome]) -> list[PromptOutcome]:
-    """A block's number stands in for its tokens, so each key has its parent and depth."""
     space = store.fresh_namespace("replay")
-    return [serve(space.keys(r.blocks)) for r in output.track(trace.requests, "Replaying")]
+    return [serve(trace.keys(space, r)) for r in output.track(trace.requests, "Replaying")]
 
 
 def _replay(trace: Trace, engine: StandInEngine, block_bytes: int, clean_up: bool) -> Report:
@@ -111,6 +110,8 @@ def _replay(trace: Trace, engine: StandInEngine, block_bytes: int, clean_up: boo
 
     capacity = sum(_capacity(node, block_bytes) for node in before.values() if node["up"])
     return summarize(outcomes, block_bytes) | {
+        "prefix_hit_rate": trace.hit_rate((outcome.hits for outcome in outcomes), capacity),
+        "recorded_hit_rate": trace.recorded_hit_rate,
         "distinct_blocks": trace.distinct_blocks,
         "unlimited_hit_rate": trace.unlimited_hit_rate,
         "capacity_blocks": capacity,
@@ -154,6 +155,7 @@ def _render(r: Report) -> Iterator[RenderableType]:
             f"({r['unlimited_hit_rate']:.1%} with unlimited room)",
             "  from RAM": f"{r['tiers']['ram']['hit_rate']:.1%}",
             "  from flash": f"{r['tiers']['flash']['hit_rate']:.1%}",
+            **output.as_recorded(r),
             "Verified": f"{r['hit_blocks']:,} blocks read, {r['wrong_blocks']:,} wrong",
             "Time": f"{show_time(r['elapsed_s'])}, {r['requests_per_s']:,.0f} requests a second",
         }

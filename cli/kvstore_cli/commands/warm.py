@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from typer import Argument, BadParameter, Option
 
 from kvstore import protocol
-from kvstore.units import parse_duration, show_size
+from kvstore.units import show_size
 from kvstore_cli import endpoints, fleet, options, output, warming
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable
@@ -25,13 +25,6 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing.keeping import NotStoredError
 
 _ATTEMPTS = 3  # a busy store may refuse the engine's save, or evict it before it is kept
-
-
-def _duration(text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise BadParameter(str(error)) from None
 
 
 def _name(text: str) -> str:
@@ -54,7 +47,12 @@ def warm(
     ] = None,
     seconds: Annotated[
         float | None,
-        Option("--for", metavar="DURATION", parser=_duration, help="How long to keep it: 12h, 7d."),
+        Option(
+            "--for",
+            metavar="DURATION",
+            parser=options.duration_s,
+            help="How long to keep it: 12h, 7d.",
+        ),
     ] = None,
     name: Annotated[
         str | None,

@@ -6,10 +6,11 @@ request is using keeps earlier prompts, as an engine's own prefix cache does.
 """
 
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvstore_cli.load.prefix_cache import prefix_cache
 from kvstore_cli.load.records import GAVE_UP, Output, Sample
 from kvstore_cli.load.users import Request, Workload
 
@@ -86,10 +87,9 @@ class Gpu:
         self._prefilling: deque[GpuJob] = deque()
         self._decoding: deque[GpuJob] = deque()
         self._load = load or self._prefilling.append
-        self._passes = self._context_tokens = self._kept_tokens = 0
+        self._passes = self._context_tokens = 0
         self._free_tokens = int(model.memory_bytes // model.token_bytes)
-        # The prefix cache. For each user: the last conversation, and its tokens.
-        self._kept: OrderedDict[int, tuple[int, int]] = OrderedDict()
+        self._kept = prefix_cache(workload)
 
     def submit(self, request: Request, now: float) -> None:
         self.advance(now)
@@ -124,14 +124,11 @@ class Gpu:
             self.pass_ends = now + self._start_pass()
 
     def _admit(self, job: GpuJob, now: float) -> None:
-        conversation, tokens = self._forget(job.request.user)
-        if conversation != job.request.conversation:
-            tokens = min(tokens, self._workload.document_tokens)
+        tokens = self._kept.take(job.request)
         job.gpu_hit_tokens = job.ready_tokens = tokens - tokens % self._model.block_tokens
         job.admitted = now
         self._free_tokens -= self._size(job)
-        while self._kept_tokens > self._free_tokens:
-            self._forget(next(iter(self._kept)))
+        self._kept.shrink_to(self._free_tokens)
         self._load(job)
 
     def _start_pass(self) -> float:
@@ -157,14 +154,7 @@ class Gpu:
             job = self._decoding.popleft()
             self._context_tokens -= job.prompt_tokens
             self._free_tokens += self._size(job)
-            self._forget(job.request.user)
-            self._kept[job.request.user] = job.request.conversation, job.prompt_tokens
-            self._kept_tokens += job.prompt_tokens
-
-    def _forget(self, user: int) -> tuple[int, int]:
-        conversation, tokens = self._kept.pop(user, (0, 0))
-        self._kept_tokens -= tokens
-        return conversation, tokens
+            self._kept.keep(job.request)
 
     def _size(self, job: GpuJob) -> int:
         return job.prompt_tokens + self._workload.reply_tokens

@@ -16,7 +16,7 @@ from kvstore_cli.load.gpu_sender import GpuSender
 from kvstore_cli.load.ramp import Progress
 from kvstore_cli.load.records import Log, StepRecord
 from kvstore_cli.load.sender import gather, send_requests
-from kvstore_cli.load.users import Request, Users, Workload
+from kvstore_cli.load.users import Request, Workload
 from kvstore_cli.signals import guarded
 from kvstore_cli.traffic.workers import Worker, call_all, start_workers
 from kvstore_client.client import Client
@@ -33,7 +33,7 @@ class _PlannedStep(NamedTuple):
 
 def _timetable(workload: Workload, gpus: int, levels: Iterable[int]) -> Iterator[_PlannedStep]:
     """Each step's requests. New users' histories are stored in the step before they first ask."""
-    crowd, settle_s = Users(workload, gpus), workload.settle_s
+    crowd, settle_s = workload.users(gpus), workload.settle_s
     begin = 0.0
     for users, coming in pairwise(chain(levels, [0])):
         openings = []

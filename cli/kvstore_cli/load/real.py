@@ -18,7 +18,7 @@ from kvstore_cli.load.http_sender import HttpSender, RequestTemplate
 from kvstore_cli.load.ramp import Progress
 from kvstore_cli.load.records import Log, Snapshot, StepRecord, TimedTransfer
 from kvstore_cli.load.sender import gather, send_requests
-from kvstore_cli.load.users import Request, Users, Workload
+from kvstore_cli.load.users import Request, Workload
 from kvstore_cli.traffic.workers import Worker, start_workers
 from kvstore_client.client import Client
 
@@ -51,7 +51,7 @@ class RealSide:
 
     def steps(self, levels: Iterable[int]) -> Iterator[StepRecord]:
         seconds = self._workload.settle_s + self._workload.step_s
-        crowd = Users(self._workload, len(self._workers))
+        crowd = self._workload.users(len(self._workers))
         for number, users in enumerate(levels):
             self._send_openings(crowd.join(users, 0), f"{users:,} users' first prompts")
             requests = crowd.requests(number * seconds, (number + 1) * seconds)

@@ -5,7 +5,6 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
@@ -24,7 +23,7 @@ def begin(ramp: Ramp) -> Report:
     return {
         "started": datetime.now().astimezone().isoformat(" ", "seconds"),
         "complete": False,
-        "workload": asdict(ramp.workload),
+        "workload": ramp.workload.describe(),
         "hold_s": ramp.hold_s,
         "paper_scenario": False,
         "problems": {},

@@ -27,6 +27,12 @@ def scenario(report: Report) -> str:
         f"{workload['interval_s']:g} s, of which {workload['turn_tokens']:,} are new, and gets "
         f"{workload['reply_tokens']:,} back. A step measures {workload['step_s']:g} s."
     )
+    if trace := workload.get("trace"):
+        users = (
+            f"Every {workload['interval_s']:g} s each user sends the next prompt of {trace}, and "
+            f"gets {workload['reply_tokens']:,} tokens back. Its mean prompt has "
+            f"{workload['context_tokens']:,} tokens. A step measures {workload['step_s']:g} s."
+        )
     if not report["gpus_modelled"]:
         return f"Real engines serve {report['model']} at {', '.join(report['endpoints'])}. {users}"
     scale, node = report["scale"], report["throwaway"]

@@ -4,16 +4,18 @@ None of it depends on the answers. Such an *open loop* keeps up the load when th
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvstore_cli.output import Report
+
 Tokens = NDArray[np.int64]
 
 CONVERSATION_TURNS = 4
-_TOKEN_IDS = 100, 256  # ordinary tokens in any vocabulary
+TOKEN_IDS = 100, 256  # ordinary tokens in any vocabulary
 
 
 class Request(NamedTuple):
@@ -56,13 +58,19 @@ class Workload:
         """A user gives up on a first token after this long, which bounds every queue."""
         return 10 * self.latency_s
 
+    def describe(self) -> Report:
+        return asdict(self)
+
+    def users(self, engines: int) -> "Users":
+        return Users(self, engines)
+
     def prompt_tokens(self, turn: int) -> int:
         return self.document_tokens + (turn % CONVERSATION_TURNS + 1) * self.turn_tokens
 
     def prompt(self, request: Request, seed: int = 0) -> Tokens:
         def text(count: int, conversation: int) -> Tokens:
             return np.random.default_rng((seed, request.user, conversation)).integers(
-                *_TOKEN_IDS, count
+                *TOKEN_IDS, count
             )
 
         talk = self.prompt_tokens(request.turn) - self.document_tokens

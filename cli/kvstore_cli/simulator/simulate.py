@@ -27,7 +27,7 @@ _POLICIES = {
 def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
     sizes = sorted({_blocks(text.strip(), trace, block_bytes) for text in capacities.split(",")})
     requests = [request.blocks for request in trace.requests]
-    keys = simulation.keys_of(requests)
+    keys = [trace.keys(simulation.SPACE, request) for request in trace.requests]
     rows = []
     for blocks in output.track(sizes, "Simulating"):
         room = min(blocks, trace.distinct_blocks)
@@ -42,7 +42,7 @@ def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
                 "capacity_blocks": blocks,
                 "capacity_bytes": blocks * block_bytes,
                 "capacity_share": blocks / trace.distinct_blocks,
-                "prefix_hit_rate": {name: int(h.sum()) / trace.blocks for name, h in hits.items()},
+                "prefix_hit_rate": {name: trace.hit_rate(h, room) for name, h in hits.items()},
                 "orphaned_share": default.orphaned_share,
             }
         )
@@ -52,6 +52,7 @@ def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
         "block_bytes": block_bytes,
         "distinct_blocks": trace.distinct_blocks,
         "unlimited_hit_rate": trace.unlimited_hit_rate,
+        "recorded_hit_rate": trace.recorded_hit_rate,
         "capacities": rows,
     }
 
@@ -80,6 +81,7 @@ def render(r: Report) -> Iterator[RenderableType]:
             f"{r['distinct_blocks']:,} distinct",
             "Prefix hit rate": f"{r['unlimited_hit_rate']:.1%} with unlimited room",
         }
+        | output.as_recorded(r)
     )
     headers = ["capacity", "share", "LRU", "default", "Belady", "over LRU", "orphaned"]
     yield output.table(headers, map(_row, r["capacities"]), labels=0)

@@ -21,6 +21,8 @@ from kvstore_server.index import Index
 BlockNumbers = NDArray[np.integer[Any]]  # one request of a trace
 Hits = NDArray[np.integer[Any]]  # for each request, how many of its leading blocks were stored
 
+SPACE = Namespace("kvstore-simulation", "uint8", 1)
+
 
 class Simulated(NamedTuple):
     hits: Hits
@@ -78,8 +80,7 @@ class SimulatedNode:
 
 def keys_of(requests: Sequence[BlockNumbers]) -> list[Keys]:
     """A block's number stands in for its tokens."""
-    space = Namespace("kvstore-simulation", "uint8", 1)
-    return [space.keys(request) for request in requests]
+    return [SPACE.keys(request) for request in requests]
 
 
 def simulate(

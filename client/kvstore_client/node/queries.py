@@ -64,6 +64,7 @@ class Located(NamedTuple):
     clock: float  # set if the node took the request as an offer
     short_of_headroom: bool
     born: Births | None  # set for an offer of which the node holds some
+    traced_at: float  # set for a share of a match, while the node is traced
 
 
 class Estimated(NamedTuple):
@@ -123,6 +124,7 @@ def locate(
             min((reply.clock for reply in replies), default=0.0),
             any(reply.short_of_headroom for reply in replies),
             _births(replies) if any(reply.born for reply in replies) else None,
+            replies[0].traced_at if share and replies else 0.0,
         )
 
     return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)

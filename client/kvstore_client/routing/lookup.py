@@ -22,6 +22,7 @@ from kvstore import Keys, protocol
 from kvstore.arrays import Births, Mask, Positions
 from kvstore.placement import hosts_apart
 from kvstore.protocol import BIRTH, CHECKSUM, ORIGIN
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.queries import Located, Query
@@ -72,6 +73,7 @@ class Lookup:
         self._conversation_ends = np.zeros(shape, bool)
         self._short_of_headroom = False  # some node is
         self._offer_clocks: dict[ProbedNode, float] = {}
+        self._traced_at: dict[ProbedNode, float] = {}
         self._born: Births | None = None  # for each cell, once a put has found some block held
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
@@ -142,6 +144,14 @@ class Lookup:
         if not self.candidates.size:
             return
         nodes[self.candidates.item(-1, 0)].note_match(keys.model, count, len(keys) - count)
+        if self._traced_at:
+            node, traced_at = next(iter(self._traced_at.items()))
+            shares = len(self._traced_at) + len(self._pending)
+            node.note_traced(
+                pb.TracedMatch(
+                    keys=bytes(keys), matched_blocks=count, traced_at=traced_at, shares=shares
+                )
+            )
         if self._short_of_headroom and count < len(keys) and self.ends_conversation(count):
             query = queries.continuing(keys.digests[count - 1 :])
             ask_briefly(
@@ -251,6 +261,8 @@ class Lookup:
             self._short_of_headroom |= answer.short_of_headroom
             if answer.clock:
                 self._offer_clocks[node] = answer.clock
+            if answer.traced_at:
+                self._traced_at[node] = answer.traced_at
             if answer.born is not None:
                 if self._born is None:
                     self._born = np.zeros(self.held.shape, BIRTH)

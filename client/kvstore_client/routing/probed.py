@@ -22,6 +22,8 @@ T = TypeVar("T")
 PROBE_EVERY_S = 0.5
 PROBE_S = 1.0  # a node that takes longer to say hello is down
 _FIRST_PROBE_S = 4.0  # it may have to try several lanes
+_TRACED_BYTES = 256 << 10  # a probe takes traced matches until it has this much
+_MAX_TRACED = 4096  # matches that wait for a probe; the trace reports any more as a gap
 
 
 class ProbedNode(RemoteNode):
@@ -48,6 +50,8 @@ class ProbedNode(RemoteNode):
         self._untold = False  # `on_change` has yet to hear of what the last probe found
         self._calls: set[Deadline] = set()  # under way
         self.unreported_matches: deque[tuple[str, int, int]] = deque()
+        self.unreported_traced: deque[pb.TracedMatch] = deque(maxlen=_MAX_TRACED)
+        self._has_more_traced = False  # than the last probe could take
         self._wake = threading.Event()
         self._prober: threading.Thread | None = None
         if on_change:
@@ -89,6 +93,12 @@ class ProbedNode(RemoteNode):
         """The next probe has this node count a match that went to several."""
         self.unreported_matches.append((model, matched, unmatched))
 
+    def note_traced(self, match: pb.TracedMatch) -> None:
+        """The next probe brings this node the whole match, for its trace."""
+        self.unreported_traced.append(match)
+        if len(self.unreported_traced) == _MAX_TRACED // 4:
+            self.probe_now()
+
     def next_probe(self) -> pb.HelloRequest:
         """It takes the unreported matches. If it is lost, so are they."""
         totals: dict[str, tuple[int, int]] = {}
@@ -101,7 +111,13 @@ class ProbedNode(RemoteNode):
             pb.MatchCounts(model=model, matched_blocks=matched, unmatched_blocks=unmatched)
             for model, (matched, unmatched) in totals.items()
         )
-        return pb.HelloRequest(protocol=protocol.VERSION, matches=matches)
+        traced, traced_bytes = [], 0
+        with contextlib.suppress(IndexError):
+            while traced_bytes < _TRACED_BYTES:
+                traced.append(self.unreported_traced.popleft())
+                traced_bytes += traced[-1].ByteSize()
+        self._has_more_traced = traced_bytes >= _TRACED_BYTES
+        return pb.HelloRequest(protocol=protocol.VERSION, matches=matches, traced=traced)
 
     def close(self) -> None:
         super().close()
@@ -123,6 +139,8 @@ class ProbedNode(RemoteNode):
             if self._on_change or self.has_missed_deletes:
                 with surviving("a probe"):
                     self._probe()
+                    while self._has_more_traced and self.up:
+                        self._probe()
             self._wake.wait(PROBE_EVERY_S)
         self.close()
         self._mark_down()

@@ -265,9 +265,10 @@ class Router:
 
     def _report_matches(self, deadline: Deadline) -> None:
         """Sends the counts of matches now, which would otherwise go with the next probes."""
-        nodes = (node for node in self.membership.up if node.unreported_matches)
-        if probes := {node: queries.single(protocol.HELLO, node.next_probe()) for node in nodes}:
-            ask_all(probes, deadline)
+        nodes = [n for n in self.membership.up if n.unreported_matches or n.unreported_traced]
+        while nodes:
+            probes = {node: queries.single(protocol.HELLO, node.next_probe()) for node in nodes}
+            nodes = [node for node in ask_all(probes, deadline) if node.unreported_traced]
 
     def _put_to_owners(
         self, keys: Keys, source: Batch, deadline: Deadline

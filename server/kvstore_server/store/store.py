@@ -40,6 +40,7 @@ from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.ram.relocation import Relocator
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.read import Get, GetHandler
+from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
 
@@ -92,7 +93,7 @@ class Store:
         self._states, self._index, self._allocator = states, states.index, allocator
         self._flash, self._admission, self._clock = flash, admission, clock
         self._node, self._started = identity.node, clock()
-        self._counters = Counters()
+        self._counters, self._recorder = Counters(), Recorder(clock, wall_clock)
         self._policy = deferred = DeferredPolicy(policy)
         # Pins may take half of the arena and loans a quarter, which leaves a quarter for all else.
         pin_bytes = arena.size // 2 if pin_bytes is None else min(pin_bytes, arena.size // 2)
@@ -144,6 +145,7 @@ class Store:
         self._keeps.settle()
         self._policy.settle()
         self._admission.tick()
+        self._recorder.tick()
         self._index.rehash_for(4096)  # finishes a new hash table even if no more puts come
 
     async def stop(self, *, timeout_s: float) -> bool:
@@ -329,7 +331,10 @@ class Store:
 
     async def put(self, put: Put, receive: Receiver, caller: Caller = LOCAL) -> PutResult:
         """If the put is refused, or its bytes are not needed, `receive` is never called."""
-        return await self._puts.put(put, receive, caller)
+        result = await self._puts.put(put, receive, caller)
+        if self._recorder.on and put.origins is None:  # a copy is no request's doing
+            self._recorder.note_put(put.keys, put.sizes, result.stored)
+        return result
 
     async def flush(self, *, timeout_s: float) -> bool:
         """Whether all earlier puts and deletes were synced to flash in time."""
@@ -384,6 +389,18 @@ class Store:
 
     async def sample(self) -> pb.SampleReply:
         return await self._sampler.sample()
+
+    # Recording a trace.
+
+    def trace(self, request: pb.TraceRequest) -> pb.TraceReply:
+        return self._recorder.read(request)
+
+    def trace_share(self) -> float:
+        """The time of this node's share of a match, or 0 if it is not being traced."""
+        return self._recorder.note_share() if self._recorder.on else 0.0
+
+    def trace_match(self, match: pb.TracedMatch) -> None:
+        self._recorder.take_report(match)
 
     # What the Store says of itself.
 
@@ -496,6 +513,8 @@ class Store:
     ) -> tuple[int, bool]:
         count = self._use(digests, slots, model, spare)
         self.count_match(model, count, len(slots) - count)
+        if self._recorder.on:
+            self._recorder.note_match(digests, count)
         last = slots.item(count - 1) if count else 0
         if at_end := self._admission.conversation_ends.is_end(last):
             self._admission.expect(last, digests[count:])
