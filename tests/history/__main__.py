@@ -34,6 +34,8 @@ ENOUGH = Counter(
         "erasure left as a hint": 5,
         "flushed block": 6,
         "hit": 2000,
+        "hit in the near cache": 10,
+        "call cut short": 3,
     }
 )
 _OVERTIME_S = 120
@@ -117,7 +119,7 @@ def play_round(cluster, traffic, choose, kinds, seconds):
             traffic.read_from(node)
     traffic.read_as_a_new_client()
     cluster.audit()
-    for node in cluster.nodes:
+    for node in *cluster.nodes, cluster.near:
         traffic.read_from(node)
 
 

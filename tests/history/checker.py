@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tests.deadlines import SLACK_S
-from tests.history.operations import CRASHES, FAULTS, Operation
+from tests.history.operations import CRASHES, FAULTS, NEAR, Operation
 
 REPLICAS = 2
 # A new client waits for every node for half of its call's time, and then goes on without the rest.
@@ -26,7 +26,8 @@ class Violation(NamedTuple):
 class Checker:
     def __init__(self, history):
         self._history = sorted(history, key=lambda operation: operation.start)
-        self._puts = {put.id: put for put in self._all("put")}
+        # A put that was cut short may have been stored. Other such calls promise nothing.
+        self._puts = {put.id: put for put in self._history if put.kind == "put"}
         self._opens = {opened.who: opened for opened in self._all("open")}
         self._faults, self._emptyings = self._all(*FAULTS), self._all("empty")
         self._flushes, self._erasures = defaultdict(list), defaultdict(list)
@@ -34,9 +35,10 @@ class Checker:
             self._flushes[flush.who].append(flush)
         # Each erasure that counts, with the operation from whose end it does.
         self._acknowledged, self._handed_over = {}, {}
-        for erasure in self._all("delete", "clear"):
-            for key in erasure.keys:
+        for erasure in self._history:
+            for key in erasure.keys if erasure.kind in ("delete", "clear") else ():
                 self._erasures[key].append(erasure)
+        for erasure in self._all("delete", "clear"):
             if proof := self._acknowledgement(erasure):
                 self._acknowledged[erasure] = proof
             if proof := self._handover(erasure):
@@ -54,6 +56,10 @@ class Checker:
             for erasure, proof in self._handed_over.items()
         )
         counts["hit"] = sum(len(read.result) for read in self._all("read"))
+        counts["hit in the near cache"] = sum(
+            len(read.result) for read in self._all("read") if read.who == NEAR
+        )
+        counts["call cut short"] = sum(operation.cut_short for operation in self._history)
         counts["flushed block"] = sum(1 for _ in self._flushed_blocks())
         return counts
 
@@ -67,7 +73,8 @@ class Checker:
         return "\n".join([f"{promise}: {key}" if key else promise, *lines])
 
     def _all(self, *kinds):
-        return [operation for operation in self._history if operation.kind in kinds]
+        """Those that ran to their end."""
+        return [each for each in self._history if each.kind in kinds and not each.cut_short]
 
     def _flushes_after(self, operation):
         return (flush for flush in self._flushes[operation.who] if operation.end < flush.start)
@@ -91,7 +98,8 @@ class Checker:
 
     def _late_calls(self):
         for call in self._history:
-            if call.timeout and call.end - call.start > call.timeout + SLACK_S:
+            late = call.timeout and call.end - call.start > call.timeout + SLACK_S
+            if late and not call.cut_short:
                 yield Violation(f"a call passed its deadline of {call.timeout} s", None, [call])
 
     def _bad_reads(self):
@@ -111,6 +119,9 @@ class Checker:
         for erasure in erasures:
             if read.start < erasure.start:
                 break
+            # A near cache may keep a deleted block, as long as it is not served to a client.
+            if read.who == NEAR and erasure.kind == "delete":
+                continue
             if (proof := self._acknowledged.get(erasure)) and proof.end < read.start:
                 operations = [put, erasure, proof, read]
                 return Violation("an acknowledged erasure was undone", key, operations)

@@ -17,11 +17,14 @@ from pathlib import Path
 from kvstore import Namespace
 from kvstore_client import Client
 from tests.history.checker import REPLICAS
-from tests.history.operations import GARBAGE, Journal
+from tests.history.operations import GARBAGE, AnnouncingJournal, Journal
 
 # A key is SALT/NAME. These are put and erased over and over. Others are put once, and kept.
 SALTS = {f"s{salt}": [f"s{salt}/{name}" for name in range(8)] for salt in range(16)}
 CONTESTED = [*itertools.chain(*SALTS.values())]
+# A client's delete also goes to its near cache, which then takes no copy of that key for a while.
+# So such a client deletes only these, and the near cache keeps stale copies of the others.
+_DELETED_NEARBY = CONTESTED[: len(CONTESTED) // 2]
 TIMEOUT_S = 2.0
 _THINKING_S = 0.15
 
@@ -48,15 +51,16 @@ def put_id_of(key, found):
 
 
 class RecordedClient:
-    def __init__(self, journal, name, target, lane="auto"):
-        self._journal, self._name, self._puts = journal, name, itertools.count()
-        self._client = Client(target, replicas=REPLICAS, lane=lane, timeout=TIMEOUT_S)
+    def __init__(self, journal, name, target, lane="auto", near=None):
+        self.journal, self._name, self._puts = journal, name, itertools.count()
+        self._client = Client(target, replicas=REPLICAS, lane=lane, near=near, timeout=TIMEOUT_S)
+        self._deletable = _DELETED_NEARBY if near else CONTESTED
 
     @classmethod
-    def open(cls, journal, name, target, lane="auto"):
+    def open(cls, journal, name, target, **options):
         """For a client of the whole cluster. The checker holds a new one to a further promise."""
         made = []
-        journal.record("open", name, lambda: made.append(cls(journal, name, target, lane)))
+        journal.record("open", name, lambda: made.append(cls(journal, name, target, **options)))
         return made[0]
 
     def close(self):
@@ -71,7 +75,8 @@ class RecordedClient:
 
         self._record("put", put, keys=names, id=put_id)
 
-    def delete(self, names):
+    def delete_some(self, choose):
+        names = sorted(choose.sample(self._deletable, 6))
         keys = keys_of(names)
 
         def delete():
@@ -92,21 +97,20 @@ class RecordedClient:
         self._record("read", read)
 
     def act(self, choose):
-        some = sorted(choose.sample(CONTESTED, 6))
         match choose.choices(["read", "put", "keep", "delete", "flush"], [3, 4, 1, 2, 2])[0]:
             case "read":
                 self.read()
             case "put":
-                self.put(some)
+                self.put(sorted(choose.sample(CONTESTED, 6)))
             case "keep":
                 self.put([f"kept/{choose.getrandbits(64):x}" for _ in range(3)])
             case "delete":
-                self.delete(some)
+                self.delete_some(choose)
             case "flush":
                 self.flush()
 
     def _record(self, kind, call, **fields):
-        self._journal.record(kind, self._name, call, timeout=TIMEOUT_S, **fields)
+        self.journal.record(kind, self._name, call, timeout=TIMEOUT_S, **fields)
 
 
 def stay(client, choose):
@@ -128,7 +132,7 @@ def visit(client, choose):
     """A few calls, the first at once. It may end without a flush, and without closing."""
     for _ in range(choose.randint(0, 3)):
         client.act(choose)
-    client.delete(sorted(choose.sample(CONTESTED, 6)))
+    client.delete_some(choose)
     time.sleep(choose.choice([0, 0.2]))
     if choose.random() < 0.8:
         client.flush()
@@ -137,16 +141,25 @@ def visit(client, choose):
     client.close()
 
 
+def doomed(client, choose):
+    """After a few calls, or none, it announces one after another until it is killed."""
+    for _ in range(choose.randint(0, 2)):
+        client.act(choose)
+    client.journal = AnnouncingJournal(client.journal.path)
+    while True:
+        client.act(choose)
+
+
 def main(role, *arguments):
     if role == "kvstore":
         from kvstore_cli.main import main as kvstore
 
         sys.argv = [role, *arguments]
         return kvstore()
-    journal, name, target, lane, seed = arguments
+    journal, name, target, lane, near, seed = arguments
     logging.disable(logging.WARNING)
-    client = RecordedClient.open(Journal(Path(journal)), name, target, lane)
-    return {"stay": stay, "visit": visit}[role](client, random.Random(seed))
+    client = RecordedClient.open(Journal(Path(journal)), name, target, lane=lane, near=near or None)
+    return {"stay": stay, "visit": visit, "doomed": doomed}[role](client, random.Random(seed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Three nodes with drives, two hosts for their clients, and the faults that befall them."""
+"""Three nodes with drives, two hosts for clients, a near cache, and the faults that befall them."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from tests.client.cluster.network import OWN_IP, Host, HostedNode
 from tests.client.cluster.nodes import EtcdServer, holders, sees, target
 from tests.history import clients
 from tests.history.checker import REPLICAS
-from tests.history.operations import Operation
+from tests.history.operations import NEAR, Operation
 from tests.nodes import frozen
 
 _HEALING_S = 30
@@ -29,10 +29,11 @@ class Cluster:
 
         def start(host):
             flags = [f"--drive={folder / host.ip}:64MiB", "--ram=32MiB", "--headroom=1"]
-            flags += [f"--etcd={etcd.address}", f"--advertise={host.ip}"] if etcd else []
+            if etcd and host not in self.client_hosts:
+                flags += [f"--etcd={etcd.address}", f"--advertise={host.ip}"]
             return stack.enter_context(HostedNode(host, *flags, log=self.log))
 
-        self.nodes = _at_once(start, hosts[:3])
+        *self.nodes, self.near = _at_once(start, hosts[:4])
         self.target = f"etcd://{etcd.address}/default" if etcd else target(self.nodes)
         self._faulty = set()
         with Client(self.target, replicas=REPLICAS, timeout=_HEALING_S) as client:
@@ -66,6 +67,13 @@ class Cluster:
         _at_once(HostedNode.start, nodes)
         self.journal.add(Operation("power cut", "all", start, time.monotonic(), result=struck))
 
+    def restart_near_cache(self):
+        def restart():
+            self.near.kill()
+            self.near.start()
+
+        self.journal.record("restart", NEAR, restart)
+
     def audit(self):
         """Waits for the cluster to be whole, repairs it, and counts the copies of kept blocks."""
         with Client(self.target, replicas=REPLICAS) as client:
@@ -74,7 +82,8 @@ class Cluster:
 
     def crashes(self):
         """What nodes, clients and commands have logged that no fault explains."""
-        yield from (f"{n.address} has died" for n in self.nodes if n.process.poll() is not None)
+        nodes = *self.nodes, self.near
+        yield from (f"{n.address} has died" for n in nodes if n.process.poll() is not None)
         if "traceback" in (log := (self._folder / "log").read_text()).lower():
             yield log
 
@@ -107,7 +116,7 @@ class Cluster:
         stats = client.stats()
         return stats.keys() == {node.address for node in self.nodes} and all(
             node["up"]
-            and len(node["cluster"]["members"]) == len(self.nodes)
+            and sum(not member["near"] for member in node["cluster"]["members"]) == len(self.nodes)
             and not node["cluster"]["unconfirmed_blocks"]
             for node in stats.values()
         )

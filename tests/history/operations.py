@@ -1,5 +1,6 @@
 """The history of a run: everything that was done, with when it began and ended, and its result."""
 
+import contextlib
 import json
 import time
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ GARBAGE = "garbage"  # what a read found, if those bytes were never put under th
 
 CRASHES = "kill", "stop", "power cut"
 FAULTS = *CRASHES, "freeze", "cut off", "one-sided cut", "empty"
+NEAR = "the near cache"  # as the `who` of an operation
 
 
 @dataclass(eq=False)
@@ -24,6 +26,9 @@ class Operation:
     clear     the command           "erased" for status 0, else "kept" for absent nodes or "failed"
     audit     the run               for each key, how many nodes hold it after a repair
     a fault   a node, or "all"      when it had taken effect
+    restart   the near cache
+
+    A call that is `cut_short` has no result. It ends when its client is known to be dead.
     """
 
     kind: str
@@ -34,6 +39,7 @@ class Operation:
     result: Any = None
     timeout: float | None = None
     id: str = ""  # of a put
+    cut_short: bool = False
 
     def overlaps(self, start, end):
         return self.start <= end and start <= self.end
@@ -48,7 +54,7 @@ class Operation:
         elif isinstance(result, list):
             result = key in result if key else None
         times = f"{self.start - origin:8.3f} to {self.end - origin:8.3f} s"
-        outcome = "" if result is None else f" -> {result}"
+        outcome = ", cut short" * self.cut_short if result is None else f" -> {result}"
         return f"{times}  {self.who}: {f'{self.kind} {self.id}'.strip()}{outcome}"
 
 
@@ -66,8 +72,31 @@ class Journal:
 
     def add(self, operation):
         with open(self.path, "ab", buffering=0) as file:
-            file.write(json.dumps(vars(operation)).encode() + b"\n")
+            file.write(b"\n" + json.dumps(vars(operation)).encode())
 
     def read(self):
-        *lines, _unfinished = self.path.read_bytes().split(b"\n")
-        return [Operation(**json.loads(line)) for line in lines]
+        """Leaves out a line that is still being written, or whose writer was killed."""
+        operations = []
+        for line in self.path.read_bytes().splitlines():
+            with contextlib.suppress(json.JSONDecodeError):
+                operations.append(Operation(**json.loads(line)))
+        return operations
+
+
+class AnnouncingJournal(Journal):
+    """For a client that will be killed. It prints each call first, and a blank line after it."""
+
+    def record(self, kind, who, call, **fields):
+        print(
+            json.dumps({"kind": kind, "who": who, "start": time.monotonic(), **fields}), flush=True
+        )
+        result = super().record(kind, who, call, **fields)
+        print(flush=True)
+        return result
+
+
+def cut_short(announcements):
+    """The call, if any, that a dead client was making, from all that it had printed."""
+    if last := announcements.splitlines()[-1]:
+        return Operation(**json.loads(last), end=time.monotonic(), cut_short=True)
+    return None

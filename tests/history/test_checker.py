@@ -3,7 +3,7 @@
 import pytest
 
 from tests.history.checker import Checker
-from tests.history.operations import GARBAGE, Operation
+from tests.history.operations import GARBAGE, NEAR, Journal, Operation
 
 
 def call(kind, start, result=None, *, who="a", took=0.1, **fields):
@@ -38,6 +38,11 @@ def audit(start, copies):
     return Operation("audit", "the run", start, start + 0.1, result={"k": copies})
 
 
+def killed(operation):
+    operation.result, operation.cut_short = None, True
+    return operation
+
+
 def new_client_reads(start, **fields):
     return [Operation("open", "new", start, start), read(start + 0.01, who="new", **fields)]
 
@@ -58,6 +63,8 @@ BROKEN = {
         [put(0), delete(1), flush(2), put(3, "q"), read(4, "q"), read(5)],
         [put(0), delete(1), flush(2), fault("empty", 3, 4), read(5)],
         [call("put", 0, [], keys=["k"], id="p"), delete(1), flush(2), read(3)],
+        [killed(put(0, who="c")), delete(1), flush(2), read(3)],
+        [put(0), clear(1, "erased"), read(2, who=NEAR)],
     ],
     "an erasure did not outlive its sender": [
         [*MISSED, *new_client_reads(6)],
@@ -101,6 +108,19 @@ ALLOWED = {
     "a loss that another thread was told of": [put(0), flush(0.05, False), flush(1), audit(3, 0)],
     "the only copy was emptied": [*FLUSHED, fault("empty", 2, 3), audit(4, 0), audit(5, 0)],
     "an earlier delete may be made again": [delete(0), put(1), flush(2), audit(3, 0)],
+    "a put that was cut short": [killed(put(0, took=3)), read(4)],
+    "a put that was cut short after the delete": [
+        *(killed(put(0, who="c", took=1.5)), delete(1), flush(2), read(3))
+    ],
+    "a flush that was cut short": [*MISSED[:-1], killed(flush(3)), *new_client_reads(6)],
+    "a read that was cut short": [killed(read(0))],
+    "a delete that was cut short": [*FLUSHED, killed(delete(2, who="c")), audit(3, 0)],
+    "a deleted block in the near cache": [put(0), delete(1), flush(2), read(3, who=NEAR)],
+    "a clear that the near cache has yet to get": [
+        *MISSED[:2],
+        clear(2, "kept"),
+        read(6, who=NEAR),
+    ],
     "copies came back": [*FLUSHED, audit(2, 2), fault("empty", 3, 4), audit(5, 2)],
 }
 
@@ -128,6 +148,14 @@ def test_a_failure_shows_only_the_operations_that_matter():
         "   3.000 to    4.000 s  x: kill",
         "   5.000 to    5.100 s  b: read -> p",
     ]
+
+
+def test_a_writer_that_is_killed_in_mid_line_spoils_no_other(tmp_path):
+    journal = Journal(tmp_path / "history")
+    journal.add(put(0))
+    journal.path.write_bytes(journal.path.read_bytes()[:-9])
+    journal.add(flush(1))
+    assert [operation.kind for operation in journal.read()] == ["flush"]
 
 
 def test_counts_say_what_there_was_to_judge():
