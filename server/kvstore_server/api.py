@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_WAIT_MS = 2000
 _MAX_MEMBER_BYTES = 400
+_MAX_NODE_ID_BYTES = 128
 _MAX_PROOFS = 64
 _MAX_HINT_BYTES = 512 << 10
 _MAX_LISTED = 512  # sources in the reply to a clear, whose names must fit in a frame
@@ -365,8 +366,8 @@ def _check_hints(hints: Sequence[pb.Hint]) -> None:
     for hint in hints:
         if not _erasure_id(hint) or hint.ByteSize() > _MAX_HINT_BYTES:
             raise ProtocolError(f"a hint needs an id, and may have {_MAX_HINT_BYTES} bytes")
-        if any(len(node_id) > _MAX_MEMBER_BYTES for node_id in hint.node_ids):
-            raise ProtocolError(f"a node's id is longer than {_MAX_MEMBER_BYTES} characters")
+        if any(len(node_id.encode()) > _MAX_NODE_ID_BYTES for node_id in hint.node_ids):
+            raise ProtocolError(f"a node's id is longer than {_MAX_NODE_ID_BYTES} bytes")
         _digests(hint)
         if hint.HasField("clear"):
             _check_clear(hint.clear)

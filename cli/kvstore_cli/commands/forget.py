@@ -48,6 +48,7 @@ def _forget(membership: Membership, name: str) -> dict[str, str]:
     """Returns the address of each member that has this name, by its id."""
     up = {node.id for node in membership.up}
     named = [entry for entry in membership.record.members if name in (entry.node_id, entry.address)]
+    named = [entry for entry in named if not entry.left] or named  # not the address's former users
     gone = [entry for entry in named if entry.node_id not in up]
     if named and not gone:
         raise CommandError(

@@ -20,7 +20,7 @@ from kvstore_client.node.remote import RemoteNode
 from kvstore_client.routing import targets
 from kvstore_client.routing.descendants import Descendants
 from kvstore_client.routing.jobs import ask_all
-from kvstore_client.routing.membership import UNLISTED, Membership
+from kvstore_client.routing.membership import Membership
 from kvstore_client.routing.reconcile import leave_hints
 
 _HELLO_S = 5.0  # so that a frozen node does not take all of a long call's time
@@ -135,11 +135,11 @@ def _not_called(
     membership: Membership, reached: set[str], failed: Collection[str]
 ) -> dict[str, str]:
     """The members that the target did not lead to, with the cause."""
-    names = [name for name, entry in membership.unlisted().items() if entry.node_id not in reached]
-    if not (names or failed):  # the target may have changed since the calls began
+    missed = {name: e for name, e in membership.unlisted().items() if e.node_id not in reached}
+    if not (missed or failed):  # the target may have changed since the calls began
         members = cluster.storing_members(membership.record).values()
-        names = [entry.address for entry in members if entry.node_id not in reached]
-    return dict.fromkeys(names, UNLISTED)
+        missed = {entry.address: entry for entry in members if entry.node_id not in reached}
+    return {name: membership.why_unlisted(entry) for name, entry in missed.items()}
 
 
 def _fellow_members(membership: Membership) -> list[str]:

@@ -38,6 +38,7 @@ _SURVEY_FRESH_S = 10.0  # a client makes no second survey within this time
 
 ARRIVING = "it is being brought up to date"
 UNLISTED = "it is a member, but the target does not list it; start it, or use `kvstore forget`"
+_REPLACED = "a new node answers at its address, and takes its place at the next put or repair"
 
 
 class _UpToDate(NamedTuple):
@@ -156,6 +157,10 @@ class Membership:
             for entry in rest[unknown:]
         }
 
+    def why_unlisted(self, entry: pb.ClusterMember) -> str:
+        new = (node for node in self.up if cluster.entry_of(self.record, node.id) is None)
+        return _REPLACED if any(node.address == entry.address for node in new) else UNLISTED
+
     def used_instead_of(self, node: ProbedNode) -> ProbedNode | None:
         """Another node that has this one's id, and is the one that clients use."""
         probe = node.last_probe
@@ -233,9 +238,9 @@ class Membership:
         }
         return reconcile.leave_deletes(self.up, missed, deadline)
 
-    def survey(self, deadline: Deadline) -> None:
+    def survey(self, deadline: Deadline, fresh_s: float = _SURVEY_FRESH_S) -> None:
         """Gives the nodes a new count of the blocks that are short of copies."""
-        if self.record.replicas > 1 and monotonic() - self._surveyed_at >= _SURVEY_FRESH_S:
+        if self.record.replicas > 1 and monotonic() - self._surveyed_at >= fresh_s:
             self._surveyed_at = monotonic()
             survey(reconcile.with_ledgers(self._topology.nodes), self.record.replicas, deadline)
 

@@ -53,6 +53,7 @@ class Repair(Sweep):
         findings = self.check(report)
         findings.obstacle = obstacle or findings.obstacle
         findings.unkept = unkept
+        self.membership.survey(Deadline(CALL_S), fresh_s=0)  # for the nodes' metrics
         return findings
 
     def check(self, report: Callable[[Progress], object]) -> Findings:

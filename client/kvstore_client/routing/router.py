@@ -28,7 +28,7 @@ from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
-from kvstore_client.routing.membership import ARRIVING, UNLISTED, Membership
+from kvstore_client.routing.membership import ARRIVING, Membership
 from kvstore_client.routing.near import NearCopies
 from kvstore_client.routing.popularity import Popularity
 from kvstore_client.routing.probed import ProbedNode
@@ -207,7 +207,7 @@ class Router:
         if membership.near:
             report[membership.near.address]["near"] = True
         for name, entry in membership.unlisted().items():
-            report[name] = _down(UNLISTED) | {"node_id": entry.node_id}
+            report[name] = _down(membership.why_unlisted(entry)) | {"node_id": entry.node_id}
         return report
 
     def note_timeout(self, message: str, deadline: Deadline) -> None:

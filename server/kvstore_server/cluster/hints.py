@@ -1,6 +1,7 @@
 """The deletes and clears that this node keeps for members that missed them."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -75,15 +76,21 @@ class HintLog:
         return len(self._by_node.get(node_id, ()))
 
     def shrink_to(self, size_bytes: int) -> None:
-        self._most_bytes = self._size_bytes()
+        hints = [hint for entries in self._by_node.values() for _, hint in entries.values()]
+        sharers = Counter(map(id, hints))  # a hint's own size counts once, for all of its nodes
+        sizes = {id(hint): hint.ByteSize() for hint in hints}
+        self._most_bytes = sum(sizes.values()) + len(hints) * _ENTRY_BYTES
         for node_id in sorted(self._by_node, key=self._bytes_of, reverse=True):
             if self._most_bytes <= size_bytes:
                 break
+            for _, hint in self._by_node[node_id].values():
+                sharers[id(hint)] -= 1
+                self._most_bytes -= _ENTRY_BYTES + (0 if sharers[id(hint)] else sizes[id(hint)])
             # Nodes that keep the same hints choose the same id, so the clear is made only once.
             erasure_id = xxh3_64_digest(node_id.encode() + next(reversed(self._by_node[node_id])))
             hint = pb.Hint(erasure_id=erasure_id, clear=pb.ClearRequest(everything=True))
             self._by_node[node_id] = {erasure_id: _Entry(next(self._numbers), hint)}
-            self._most_bytes = self._size_bytes()
+            self._most_bytes += _ENTRY_BYTES + hint.ByteSize()
             self.changes += 1
 
     def within(self, size_bytes: int) -> "HintLog":
@@ -106,8 +113,3 @@ class HintLog:
 
     def _bytes_of(self, node_id: str) -> int:
         return sum(hint.ByteSize() + _ENTRY_BYTES for _, hint in self._by_node[node_id].values())
-
-    def _size_bytes(self) -> int:
-        hints = [hint for entries in self._by_node.values() for _, hint in entries.values()]
-        distinct = {id(hint): hint for hint in hints}
-        return sum(hint.ByteSize() for hint in distinct.values()) + len(hints) * _ENTRY_BYTES

@@ -120,6 +120,8 @@ class Participant:
     def standing(self) -> pb.HelloReply:
         """The fields of Hello by which a client sees whether this node needs a Sync."""
         ledger = self._ledger
+        if not self._file.unsaved:  # the first try to save the newest may have failed
+            self._drive_epochs = list(ledger.drive_epochs)
         return pb.HelloReply(
             modes=self._modes.packed,
             ram_only=not self._flash.drives,
@@ -175,6 +177,9 @@ class Participant:
 
     def stats(self) -> pb.ClusterStats:
         record, hints = self._ledger.record, self._ledger.hints
+        survey = self._sampler.last_result()
+        if record.replicas <= 1:  # it was made when more copies were wanted, and none will follow
+            survey.ClearField("short_blocks")
         members = (
             pb.MemberStats(
                 node_id=each.node_id,
@@ -189,7 +194,7 @@ class Participant:
             members=members,
             replicas=record.replicas,
             unconfirmed_blocks=self._visibility.count_unconfirmed(),
-            survey=self._sampler.last_result(),
+            survey=survey,
         )
 
     async def _begin_drive_epoch(self) -> None:

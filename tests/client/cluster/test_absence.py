@@ -235,9 +235,12 @@ def test_a_node_whose_drive_was_emptied_replaces_its_old_self(three, command):
     three[0].kill()
     shutil.rmtree(three[0].drive)
     three[0].start()
+    (old_self,) = (n for n in command("status", "--target", where).report.values() if not n["up"])
+    assert "a new node answers at its address" in old_self["error"]
     fill(where)
     status = command("status", "--target", where)
     assert status.status == 0 and len(status.report) == 3
+    assert "is up" in command("forget", three[0].address, "--target", where).error
 
 
 @pytest.mark.parametrize("tenants", [False, True])

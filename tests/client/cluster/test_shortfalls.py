@@ -102,7 +102,15 @@ def test_blocks_that_are_short_of_copies_are_counted_until_they_are_repaired(
     eventually(lambda: "Short of copies: about 30 of 30 blocks" in status(members).text)
     assert a.port.scrape()("cluster_short_blocks") == a.port.scrape()("cluster_blocks") == 30
     assert command("repair", "--target", target(members)).status == 0
-    assert "Short" not in status(members).text and a.port.scrape()("cluster_short_blocks") == 0
+    assert a.port.scrape()("cluster_short_blocks") == 0 and "Short" not in status(members).text
+
+
+def test_no_block_is_short_once_one_copy_is_enough(four, command):
+    fill(four)
+    assert command("repair", "--target", target(four), "--replicas=5").status == 1
+    assert "Short of copies: about 30 of 30 blocks" in status(four).text
+    assert command("repair", "--target", target(four), "--replicas=1").status == 0
+    assert "Short" not in status(four).text
 
 
 def test_a_survey_of_a_large_cluster_is_close_to_the_whole_count(four, join):

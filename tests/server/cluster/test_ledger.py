@@ -1,5 +1,7 @@
 """The record, the hints and the verdict, with no node around them."""
 
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +12,8 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from kvstore_server.cluster import hints
-from kvstore_server.cluster.ledger import Ledger, Verdict
+from kvstore_server.cluster.ledger import FILE, Ledger, Verdict
+from tests.blocks import eventually
 
 MEMBERS = st.builds(
     pb.ClusterMember,
@@ -178,3 +181,52 @@ def test_hints_are_kept_for_no_more_nodes_than_a_cluster_can_have(ledger):
     ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=map(str, range(5000)))])
     ledger.keep_hints([pb.Hint(erasure_id=bytes(8), node_ids=["b"])])
     assert len(ledger.hints.newest()) == cluster.MAX_MEMBERS + 1 and ledger.hints.count("b")
+
+
+def test_shrinking_reads_each_hint_a_few_times_however_many_nodes_lose_theirs(monkeypatch):
+    class CountedEntry(hints._Entry):
+        reads = 0
+
+        def __iter__(self):
+            CountedEntry.reads += 1
+            return super().__iter__()
+
+    monkeypatch.setattr(hints, "_Entry", CountedEntry)
+    log, nodes = hints.HintLog(), [*map(str, range(200))]
+    for number in range(10):
+        log.keep(delete(number), nodes)
+    small = log.within(100 * 100 * 7)
+    assert CountedEntry.reads < 5 * 200 * 10
+    assert 80 < sum(small.count(node) == 10 for node in nodes) < 100
+
+
+def test_no_flipped_bit_changes_what_the_file_says(ledger):
+    ledger.hints.keep(delete(1), "b")
+    whole = ledger.encode(hints.MAX_BYTES)
+    for at, byte in enumerate(whole):
+        damaged = whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :]
+        assert not Ledger([damaged], None).record.members
+
+
+def test_a_hint_for_an_id_that_no_node_can_have_is_refused(start_node):
+    """Each such id would be in every Hello, which could then outgrow a message."""
+    with contextlib.closing(RemoteNode(start_node().address, Dialer.of())) as node:
+        for name, kept in ("x" * 128, True), ("\N{SNOWMAN}" * 128, False):
+            request = pb.HintsRequest(keep=[pb.Hint(erasure_id=bytes(8), node_ids=[name])])
+            assert (node.call(protocol.HINTS, request, Deadline(20)) is not None) is kept
+        assert "longer than 128 bytes" in node.last_problem
+
+
+def test_a_drive_epoch_is_told_once_it_could_be_saved(start_node, tmp_path):
+    def sync(**fields):
+        with contextlib.closing(RemoteNode(node.address, Dialer.of())) as remote:
+            return remote.call(protocol.SYNC, pb.SyncRequest(**fields), Deadline(20)).hello
+
+    node = start_node("--node-id=a", f"--drive={tmp_path}:32MiB")
+    before = sync(record=pb.ClusterRecord(members=[member("a")])).drive_epochs
+    node.stop()
+    (obstacle := tmp_path / f"{FILE}.new").mkdir()
+    node.start()
+    assert sync().drive_epochs == before
+    obstacle.rmdir()
+    eventually(lambda: sync().drive_epochs != before, 10)
