@@ -59,7 +59,9 @@ class Ledger:
         # and applying them again would erase newer blocks.
         self.done_hints: deque[bytes] = deque(maxlen=DONE_HINTS)
         self.start_afresh()
-        if readable := list(filter(None, map(self._decode, copies))):
+        decoded = list(map(self._decode, copies))
+        self.was_lost = bool(decoded) and not any(decoded)  # so the node may have been a member
+        if readable := list(filter(None, decoded)):
             self._load(max(readable, key=lambda saved: saved.version))
 
     def start_afresh(self) -> None:

@@ -72,6 +72,9 @@ class Participant:
             log.info("%d blocks are hidden until a client has heard from other members", count)
 
     async def start(self) -> None:
+        if self._ledger.was_lost:
+            self._visibility.hide_until_confirmed()
+            await self._start_over(has_left=False)
         for drive in self._flash.drives:
             self._tasks.start(self._begin_drive_epochs(drive, drive.transitions))
         await self._begin_drive_epoch()

@@ -41,7 +41,7 @@ class SideFile:
 
     @staticmethod
     def read(drives: list[Drive], name: str) -> Iterator[bytes]:
-        """The copy on each working drive that has one."""
+        """The copy on each working drive that has one. One that cannot be read is empty."""
         for path in (drive.files.folder / name for drive in drives if not drive.fault):
             try:
                 yield path.read_bytes()
@@ -49,6 +49,7 @@ class SideFile:
                 continue
             except OSError as error:
                 log.warning("cannot read %r: %s", str(path), error.strerror)
+                yield b""
 
     @property
     def unsaved(self) -> bool:

@@ -320,3 +320,19 @@ def test_a_bulk_delete_just_before_a_restart_costs_the_node_no_other_block(three
     three[0].start()
     eventually(client.flush)
     assert served(where, KEPT) == 60 and (holders(three[:1], KEPT) == before).all()
+
+
+def test_a_member_whose_ledger_is_damaged_drops_its_blocks_once(three):
+    fill(where := target(three))
+    (node := three[0]).stop()
+    delete(where)
+    ledger = node.drive / "kvstore.cluster"
+    ledger.write_bytes(ledger.read_bytes()[1:])
+    node.start()
+    assert not holders([node], GONE).any()
+    with Client(node.address) as alone:
+        assert alone.put(KEPT, OLD).all() and alone.flush()
+    node.kill()
+    node.start()
+    assert served(where, KEPT) == 60 and holders([node], KEPT).all()
+    assert not holders(three, GONE).any()
