@@ -33,6 +33,9 @@ def render_cluster(nodes: Report) -> Iterator[RenderableType]:
     headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
     yield output.table(headers, rows, labels=3, fold_first=True)
     yield from _models(distinct)
+    if kept := summed(distinct, "kept_bytes"):
+        quota = show_size(summed(distinct, "keep_quota_bytes"))
+        yield f"Keeps take {show_size(kept)} with their copies, of quotas that add up to {quota}."
     yield from (cells.down(name, node) for name, node in nodes.items() if name not in up)
     yield from notes.render(nodes)
 

@@ -142,6 +142,14 @@ def parts_on(node: RemoteNode, deadline: Deadline) -> list[Part]:
     return parts
 
 
+def still_on(node: RemoteNode, parts: Iterable[Part], deadline: Deadline) -> list[Part]:
+    """Those that have not been released since they were read, which `extend` would undo."""
+    if (infos := _list_keeps().ask(node, deadline)) is None:
+        raise _no_answer(node)
+    listed = {(info.name, info.version) for info in infos}
+    return [part for part in parts if (part.info.name, part.info.version) in listed]
+
+
 def fingerprints_in(parts: Iterable[Part]) -> Fingerprints:
     """Sorted, and each once."""
     return np.unique(np.concatenate([np.empty(0, FINGERPRINT), *(p.fingerprints for p in parts)]))

@@ -111,6 +111,7 @@ class Sweep:
                 return
             for keys, sizes in self._batches(node, only=keeping.fingerprints_in(parts)):
                 self._restore(node, keys, sizes)
+                parts = keeping.still_on(node, parts, Deadline(CALL_S))
                 keeping.extend(parts, keys, self.topology(), self.replicas, Deadline(_FLUSH_S))
         except keeping.KeepError as error:
             raise ShortOfCopiesError(str(error)) from None

@@ -10,6 +10,7 @@ Storing it again does not put it back.
 import asyncio
 import logging
 import math
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _MAX_KEEPS = 512  # so that a list of them fits in one message
 _LEAST_KEYS, _MOST_KEYS = 1 << 14, 1 << 18  # in all keeps together
-_PINNER = bytes(33)  # longer than any client's id
+_PINNER = secrets.token_bytes(33)  # an id that no client can give
 _NO_SLOTS: Slots = np.empty(0, np.intp)
 
 

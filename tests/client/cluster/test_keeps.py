@@ -1,9 +1,11 @@
 """Every copy of a kept block is kept, whichever node it comes to be on."""
 
 import pytest
+from typer.testing import CliRunner
 
+from kvstore_cli.main import build_app
 from kvstore_client import Client, KeepError
-from kvstore_client.routing import draining
+from kvstore_client.routing import draining, sweep
 from kvstore_server.keeping.keep_file import FILE
 from tests.blocks import KIB, contents, eventually, figures, holds
 from tests.client.cluster.nodes import copies, scattered, sees, start_nodes, target
@@ -54,6 +56,16 @@ def test_restored_copies_are_kept(three, client, command, by):
         assert command("repair", "-t", target(three[1:])).status == 0
         assert kept_bytes(three[1:]) == 2 * BLOCKS.nbytes
     eventually(lambda: client.keeps()[0].copies == 2)
+
+
+def test_a_repair_does_not_undo_a_release(three, client, command, monkeypatch):
+    assert (
+        "Keeps take 120.0 KiB"
+        in CliRunner().invoke(build_app(), ["status", "-t", target(three)]).stdout
+    )
+    monkeypatch.setattr(sweep.Sweep, "_restore", lambda *_: client.release("manual"))
+    assert command("repair", "-t", target(three)).status == 0
+    assert kept_bytes(three) == 0
 
 
 def test_a_release_that_a_member_misses_says_so(three, client, command):

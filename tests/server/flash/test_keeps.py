@@ -98,6 +98,15 @@ def test_a_damaged_file_is_passed_over(served, folders):
     assert store.start(keep_quota=0).keeps()[0].kept_blocks == 8  # and a lower quota ends none
 
 
+def test_a_start_with_less_room_ends_the_newest_keeps(direct):
+    node, more = direct(), chain(8)
+    assert node.put(KEYS + more, [*BLOCKS, *BLOCKS]).all()
+    assert not keep_directly(node, HOUR).refusal
+    assert not keep_directly(node, HOUR, "more", more).refusal
+    node.restart(max_blocks=20)
+    assert [keep.name for keep in node.store.list_keeps().keeps] == ["manual"]
+
+
 def test_past_the_quota_nothing_changes(served):
     store, more = served(keep_quota="768KiB"), chain(8, "more")
     assert store.put(KEYS + more, [*BLOCKS, *BLOCKS]).all()
@@ -151,9 +160,9 @@ def test_a_deleted_block_leaves_its_keep_for_good(served, count):
     assert store.figures()["kept_bytes"] == BLOCKS[:6].nbytes
 
 
-def keep_directly(node, seconds, name="manual"):
+def keep_directly(node, seconds, name="manual", keys=KEYS):
     info = pb.KeepInfo(name=name, seconds=seconds)
-    return node.run(node.store.keep(info, KEYS.digests, timeout_s=20))
+    return node.run(node.store.keep(info, keys.digests, timeout_s=20))
 
 
 def test_a_keep_ends_on_time_though_the_node_was_stopped(direct):
