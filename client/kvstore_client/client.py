@@ -195,7 +195,7 @@ class Client:
             return keeper.keep(keys, seconds, name, tokens, self.deadline(timeout))
 
     def keeps(self, *, timeout: Timeout = 60) -> list[Keep]:
-        """The keeps on the nodes that are up. Raises KeepError if none answers."""
+        """The keeps on the nodes that are up. Raises KeepError if one of those fails to answer."""
         with self._keeper() as keeper:
             return keeper.keeps(self.deadline(timeout))
 

@@ -46,7 +46,7 @@ def test_a_drain_hands_the_keep_over(three, client, command, join, monkeypatch):
 @pytest.mark.parametrize("by", ["repair", "reads", "a put and a repair"])
 def test_restored_copies_are_kept(three, client, command, by):
     three[0].kill()
-    sees(client, three[1:])
+    eventually(lambda: len(client._router.membership.topology(client.deadline()).nodes) == 2)
     assert client.keeps()[0].copies == 1
     if by == "reads":
         assert holds(client, KEYS, BLOCKS).all()

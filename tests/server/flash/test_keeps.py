@@ -18,9 +18,9 @@ KEYS, BLOCKS = chain(8, "manual"), contents(8, 64 * KIB)
 HOUR = 3600
 
 
-def crowd(store, rounds, size=64 * KIB, count=16):
+def crowd(store, rounds, count=16):
     """Traffic that is read again, so that any policy prefers it to blocks that nobody reads."""
-    blocks = contents(count, size)
+    blocks = contents(count, 64 * KIB)
     for number in range(rounds):
         keys = chain(count, (crowd.calls, number))
         assert store.put(keys, blocks, timeout=20).all()
@@ -42,12 +42,12 @@ def test_kept_blocks_outlast_any_traffic_until_released(served, settings):
     assert store.put(KEYS, BLOCKS).all() and store.put(others, BLOCKS).all()
     keep = store.keep(KEYS, HOUR, name="manual", tokens=128)
     assert (keep.model, keep.tokens, keep.bytes, keep.copies) == ("test", 128, BLOCKS.nbytes, 1)
-    crowd(store, 12)
-    assert store.contains(KEYS).all() and not store.contains(others).all()
+    eventually(lambda: crowd(store, 4) or not store.contains(others).any())
+    assert store.contains(KEYS).all()
     assert store.figures()["kept_bytes"] == BLOCKS.nbytes
     assert store.release("manual") and not store.release("manual")
     assert (store.keeps(), store.figures()["kept_bytes"]) == ([], 0)
-    eventually(lambda: crowd(store, 8) or not store.contains(KEYS).all())
+    eventually(lambda: crowd(store, 2) or not store.contains(KEYS).all())
 
 
 def test_with_drives_a_keep_may_be_larger_than_the_ram(served):
@@ -62,13 +62,14 @@ def test_with_drives_a_keep_may_be_larger_than_the_ram(served):
 
 
 def test_small_kept_blocks_all_over_a_drive_move_aside_for_large_ones(served):
-    store, blocks = served(size="8MiB", ram="8MiB"), contents(200, 32 * KIB)
-    keys = Namespace("test", "uint8", 1).named(map(str, range(200)))
+    store, blocks = served(size="8MiB", ram="8MiB", keep_quota="4MiB"), contents(230, 32 * KIB)
+    keys = Namespace("test", "uint8", 1).named(map(str, range(230)))
     assert store.put(keys, blocks, timeout=20).all()
-    store.keep(keys[::4], HOUR, name="scattered")
-    crowd(store, 12, MIB, 1)  # which fails if a block finds no room on the drive
+    store.keep(keys[::2], HOUR, name="scattered")
+    assert store.put(large := chain(1), contents(1, 2560 * KIB), timeout=20).all() and store.flush()
     store.crash()
-    assert store.get(keys[::4], timeout=20) == list(map(bytes, blocks[::4]))
+    assert store.contains(large).all()
+    assert store.get(keys[::2], timeout=20) == list(map(bytes, blocks[::2]))
 
 
 @pytest.mark.parametrize("encrypted", [False, True])
