@@ -4,12 +4,13 @@ A match begins a request. Its line is kept open for a while, since the engine ma
 again while it waits, and may store more blocks after it. docs/cli.md gives the fields.
 """
 
+import heapq
+import itertools
 import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from kvstore.events import Event, Kind
 
@@ -44,7 +45,8 @@ class Recording:
     def __init__(self, write: Callable[[str], object], began: float) -> None:
         self.totals = Totals()
         self._write, self._began, self._time = write, began, began
-        self._unordered: list[Event] = []
+        self._events: list[tuple[float, int, Event]] = []  # a heap, by time and then by arrival
+        self._arrivals = itertools.count()
         self._ids: dict[int, int] = {}  # by fingerprint
         self._open: deque[_Line] = deque()
         self._awaited: set[int] = set()  # blocks that a match has missed, and nobody has put since
@@ -57,13 +59,13 @@ class Recording:
         return len(self._ids)
 
     def add(self, events: Iterable[Event]) -> None:
-        self._unordered += events
+        for event in events:
+            heapq.heappush(self._events, (event.time, next(self._arrivals), event))
 
     def advance(self, now: float = math.inf) -> None:
         """Writes the lines that can no longer change. With no time, writes all."""
-        events = sorted(self._unordered, key=attrgetter("time"))
-        self._unordered = [event for event in events if event.time >= now - _LATE_S]
-        for event in events[: len(events) - len(self._unordered)]:
+        while self._events and self._events[0][0] < now - _LATE_S:
+            *_, event = heapq.heappop(self._events)
             self._time = max(self._time, event.time)
             if len(event.keys):
                 (self._match if event.kind == Kind.MATCH else self._put)(event)

@@ -11,7 +11,9 @@ import pytest
 
 from benchmarks.traffic import generate
 from kvstore import Namespace, protocol
+from kvstore.events import Event, Kind
 from kvstore_cli.commands import trace as command
+from kvstore_cli.traffic.recording import Recording
 from kvstore_cli.traffic.trace import read_trace
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing.broadcast import open_membership
@@ -258,3 +260,27 @@ def test_a_second_trace_is_refused_and_a_lost_log_or_node_is_a_gap(start_node):
         first.read()
         lost, last = first.gaps()
     assert "lost what it had noted once" in lost and "did not give its last calls" in last
+
+
+def test_a_long_recording_writes_as_it_goes_and_puts_late_events_in_their_place():
+    lines = []
+    recording = Recording(lambda text: lines.append(json.loads(text)), began=1000)
+
+    def match(key, time):
+        return Event(np.array([key], np.uint64), Kind.MATCH, time)
+
+    recording.add([match(5, 1002)])
+    recording.advance(1003)
+    recording.add([match(6, 1001)])
+    recording.advance(1020)
+    recording.add([match(5, 1030)])
+    assert not lines
+    recording.advance(1100)
+    recording.add([match(5, 1001)])  # too late for its place, and for the line that it repeats
+    assert len(lines) == 2
+    recording.advance()
+    assert lines == [
+        {"timestamp": 1000, "hash_ids": [0], "hits": 0},
+        {"timestamp": 2000, "hash_ids": [1], "hits": 0, "matches": 2},
+        {"timestamp": 30_000, "hash_ids": [1], "hits": 0, "pending": True},
+    ]

@@ -64,6 +64,9 @@ def test_a_limit_counts_requests_and_stops_reading(read):
         (b'{"hash_ids": 4}', "integers, but has 4"),
         (b'{"hash_ids": [1, 2.5]}', "integers, but has 2.5"),
         (b'{"hash_ids": [true]}', "integers, but has True"),
+        (b'{"hash_ids": [1], "hits": 2}', '"hits" is 2, but there are 1'),
+        (b'{"hash_ids": [1], "matches": -1}', '"matches" must be a whole number'),
+        (b'{"hash_ids": [1], "pending": 1}', "true or false, not 1"),
         (b'{"hash_ids": [1], "timestamp": "noon"}', "milliseconds, not 'noon'"),
     ],
 )
@@ -86,3 +89,15 @@ def test_a_cut_gzip_file_is_not_taken_for_a_short_trace(read):
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     with pytest.raises(CommandError, match=r"absent\.jsonl: No such file"):
         read_trace(tmp_path / "absent.jsonl")
+
+
+def test_a_store_can_have_had_no_more_blocks_before_the_trace_than_it_has_room_for(read):
+    trace = read(b'{"hash_ids": [1, 2, 3], "hits": 3}\n{"hash_ids": [4, 5], "hits": 1}')
+    assert [trace.hit_rate([0, 0], capacity) for capacity in (2, 4, 100)] == [0.4, 0.8, 0.8]
+
+
+def test_pending_blocks_hit_only_if_the_earlier_request_hit_them_too(read):
+    line = b'{"hash_ids": [1, 2], "hits": 0%s}\n'
+    trace = read(line % b"" * 2 + line % b', "pending": true')
+    assert trace.hit_rate([0, 0, 2], 9) == 0
+    assert trace.hit_rate([0, 2, 2], 9) == 4 / 6
