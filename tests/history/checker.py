@@ -162,10 +162,10 @@ class Checker:
         for key, put, flush in self._flushed_blocks():
             copies, since, proof = 1, put.start, [put, flush]
             for audit in audits:
-                if audit.start <= flush.end:
+                if audit.start <= flush.end or key not in audit.result:
                     continue
                 copies -= sum(empty.overlaps(since, audit.start) for empty in self._emptyings)
-                found = audit.result.get(key, 0)
+                found = audit.result[key]
                 if copies > 0 and not found:
                     yield Violation("a flushed block was lost", key, [*proof, audit])
                 elif 0 < found < REPLICAS:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from kvstore_client import Client
@@ -127,7 +126,7 @@ class Cluster:
         eventually(lambda: self.command(self.client_hosts[0], "repair")[0] == 0, _HEALING_S)
         eventually(client.flush, _HEALING_S)
         copies = holders(self.nodes, clients.keys_of(kept)).sum(axis=0).tolist() if kept else []
-        return +Counter(dict(zip(kept, copies, strict=True)))
+        return dict(zip(kept, copies, strict=True))
 
 
 def _at_once(work, items):

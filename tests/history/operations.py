@@ -24,7 +24,7 @@ class Operation:
     flush     a client              True or False
     read      a client, or a node   for each hit, the id of the put that its bytes came from
     clear     the command           "erased" for status 0, else "kept" for absent nodes or "failed"
-    audit     the run               for each key, how many nodes hold it after a repair
+    audit     the run               for each key that is put only once, its copies after a repair
     a fault   a node, or "all"      when it had taken effect
     restart   the near cache
 

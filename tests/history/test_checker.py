@@ -121,6 +121,7 @@ ALLOWED = {
         clear(2, "kept"),
         read(6, who=NEAR),
     ],
+    "a key that audits do not count": [*FLUSHED, Operation("audit", "the run", 2, 3, result={})],
     "copies came back": [*FLUSHED, audit(2, 2), fault("empty", 3, 4), audit(5, 2)],
 }
 

@@ -110,7 +110,10 @@ class ReadRepair:
 
     def _repair(self, keys: Keys) -> Mask:
         """Returns which blocks need nothing more."""
-        topology = self._membership.topology_for_writing(deadline := Deadline(_CENSUS_S))
+        try:
+            topology = self._membership.topology_for_writing(deadline := Deadline(_CENSUS_S))
+        except ValueError:  # the client has been closed meanwhile
+            return np.zeros(len(keys), bool)
         census = Census(topology, keys, self._replicas, deadline)
         whole = census.known.copy()
         cells = census.lookup.cells_to_read(census.restorable.nonzero()[0])

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,8 @@ from prometheus_client import REGISTRY
 from kvstore import Keys
 from kvstore_client import Client, prometheus
 from kvstore_client.routing import copying, lookup
+from kvstore_client.routing.membership import Membership
+from kvstore_client.threads import wait_until_idle
 from tests.blocks import KIB, chain, close_gate, contents, eventually, holds
 from tests.client.cluster.nodes import (
     copies,
@@ -282,3 +285,18 @@ def test_repair_brings_back_blocks_that_new_nodes_have_outranked(stack, join, co
     result = command("repair", "--target", target(nodes))
     assert (result.status, result.report["blocks"]) == (0, 60)
     assert result.report["copied_blocks"] == stranded and holds(client, KEYS, BLOCKS).all()
+
+
+def test_a_client_that_is_closed_during_read_repair_logs_no_error(four, join, monkeypatch, caplog):
+    def once_closed(membership, deadline):
+        began.set()
+        eventually(lambda: membership.closed)
+        return enlist(membership, deadline)
+
+    fill(four, replicas=1)
+    began, enlist = threading.Event(), Membership.topology_for_writing
+    monkeypatch.setattr(Membership, "topology_for_writing", once_closed)
+    assert holds(client := join(four, replicas=2), KEYS, BLOCKS).all() and began.wait(20)
+    client.close()
+    wait_until_idle(20)
+    assert "read repair has failed" not in caplog.text
