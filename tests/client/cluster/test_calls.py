@@ -180,7 +180,7 @@ def test_a_near_cache_never_outlives_another_hosts_delete(four, join):
 def test_an_advertised_address_that_is_out_of_reach_is_passed_over(start_node, connect, caplog):
     node = start_node("--listen=127.0.0.2:0", "--advertise=127.0.0.3")
     assert connect(node, lane="tcp").put(chain(1), [b"x"]).all()
-    assert "cannot reach its advertised '127.0.0.3'" in caplog.text
+    assert "cannot enter the tcp lane at its advertised '127.0.0.3'" in caplog.text
 
 
 def test_dns_is_resolved_again_and_its_failure_changes_nothing(start_node, stack, monkeypatch):
