@@ -48,15 +48,17 @@ def assert_all_miss(client, timeout=0.1):
 
 
 def test_a_dead_node_misses_and_hits_resume_unaided(start_node, connect, lane, caplog):
+    caplog.set_level("INFO", "kvstore_client")
     node = start_node()
     client, keys, blocks = connect(node, lane=lane), chain(4), contents(4, 2 * MIB)
     assert client.put(keys, blocks).all()
     node.kill()
     assert_all_miss(client, timeout=2)
     assert_all_miss(connect(node, lane=lane), timeout=2)
-    assert node.address in caplog.text
+    assert node.address in caplog.text and "the node is back" not in caplog.text
     node.start()
     assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()
+    assert caplog.text.count("the node is back") == 1
     assert figures(client)["client"]["failures"] > 0
 
 

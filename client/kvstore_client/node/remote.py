@@ -29,6 +29,7 @@ STREAMS = min(system.usable_cores(), 8)  # threads that a large batch is spread 
 _LEAST_STREAM_BYTES = 2 << 20  # less than this is not worth another thread
 _THREADS = 32 + 4 * STREAMS  # for each node, so that a frozen one cannot use up another's
 _QUIET_S = 10.0  # between two warnings of one kind
+_OUTAGES = ("denied", "failures", "timeouts")  # the kinds of problem that end with an answer
 
 
 class Checkout(NamedTuple):
@@ -54,6 +55,7 @@ class RemoteNode:
         self.closed = False
         self.changes = changes or Changes()
         self._warned: dict[str, float] = {}
+        self._warned_of_outage = False
         self._session: Session | None = None
         self._lock, self._replaying = threading.Lock(), threading.Lock()
 
@@ -107,6 +109,9 @@ class RemoteNode:
                 if not keep:
                     session.give(connection)
                 connection, self.denial = None, ""
+                if self._warned_of_outage:
+                    self._warned_of_outage = False
+                    log.info("kvstore %s: the node is back", self.address)
                 return result
             except AccessError as error:
                 session.end()
@@ -175,6 +180,7 @@ class RemoteNode:
         loud = monotonic() >= self._warned.get(kind, -_QUIET_S) + _QUIET_S
         if loud:
             self._warned[kind] = monotonic()
+            self._warned_of_outage |= kind in _OUTAGES
         log.log(logging.WARNING if loud else logging.DEBUG, "kvstore %s: %r", self.address, message)
 
     def close(self) -> None:
