@@ -1,12 +1,18 @@
 """Real models against a real node. Every answer is compared with the model's own `generate`."""
 
+import functools
 import mmap
 import signal
+import sys
+import types
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
+from torch.nn.modules import module as torch_module
+from transformers.models.llama import modeling_llama
 
 from examples import demo_llm
 from kvstore import Namespace
@@ -38,9 +44,9 @@ def shared_client():
 class Checked:
     """Calling it generates with and without the store, and returns what the store did."""
 
-    def __init__(self, model, client, salt=""):
+    def __init__(self, model, client, salt="", **options):
         self.model, self._salt = model, salt
-        self._stored = StoredModel(model, client, block_tokens=BLOCK)
+        self._stored = StoredModel(model, client, block_tokens=BLOCK, **options)
 
     def __call__(self, *ids, salt="", save=True, tolerance=1e-4, **arguments):
         arguments = GREEDY | arguments
@@ -57,7 +63,7 @@ class Checked:
 
 @pytest.fixture
 def checked(shared_client, request):
-    return lambda model: Checked(model, shared_client, salt=request.node.name)
+    return lambda model, **options: Checked(model, shared_client, request.node.name, **options)
 
 
 @pytest.mark.parametrize("family", ATTENTION)
@@ -268,6 +274,110 @@ def test_other_calls_run_without_the_store_and_say_why(checked, caplog, reason, 
     model(prompt(40))
     assert reason in model(**{"input_ids": prompt(40)} | arguments).bypassed
     assert reason in caplog.text
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *args: function(*(*args[:-1], 2 * args[-1])))
+
+
+def double_input(module, args):
+    return (2 * args[0],) if isinstance(module, modeling_llama.LlamaMLP) else None
+
+
+def double_output(module, _, output):
+    return 2 * output if isinstance(module, modeling_llama.LlamaMLP) else None
+
+
+class Steering(accelerate.hooks.ModelHook):
+    def post_forward(self, module, output):
+        return 2 * output
+
+
+def hook_of_accelerate(mlp, _):
+    accelerate.hooks.add_hook_to_module(mlp, accelerate.hooks.AlignDevicesHook("cpu"))
+    accelerate.hooks.add_hook_to_module(mlp, Steering(), append=True)
+
+
+def patch_under_accelerate(mlp, _):
+    mlp.forward = doubled(mlp.forward)
+    accelerate.hooks.add_hook_to_module(mlp, accelerate.hooks.AlignDevicesHook("cpu"))
+
+
+ADDED_CODE = {
+    "hook": lambda mlp, _: mlp.register_forward_hook(double_output),
+    "pre-hook": lambda mlp, _: mlp.register_forward_pre_hook(double_input),
+    "global hook": lambda _, patch: patch.setitem(
+        torch_module._global_forward_hooks, -1, double_output
+    ),
+    "global pre-hook": lambda _, patch: patch.setitem(
+        torch_module._global_forward_pre_hooks, -1, double_input
+    ),
+    "forward": lambda mlp, patch: patch.setattr(mlp, "forward", doubled(mlp.forward)),
+    "another's forward": lambda mlp, patch: patch.setattr(
+        mlp, "forward", tiny(seed=1).model.layers[0].mlp.forward
+    ),
+    "class": lambda mlp, patch: patch.setattr(type(mlp), "forward", doubled(type(mlp).forward)),
+    "function": lambda _, patch: patch.setattr(
+        modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)
+    ),
+    "accelerate": hook_of_accelerate,
+    "under accelerate": patch_under_accelerate,
+}
+
+
+@pytest.mark.parametrize("kind", ADDED_CODE)
+def test_a_call_with_a_hook_or_a_patch_runs_without_the_store(checked, monkeypatch, kind):
+    model, ids = checked(tiny()), prompt(40)
+    assert model(ids) == Usage(0, 32)
+    ADDED_CODE[kind](model.model.model.layers[0].mlp, monkeypatch)
+    assert model(ids).bypassed
+    trusting = checked(model.model, trust_hooks=True)
+    assert [trusting(ids, salt=kind) for _ in range(2)] == [Usage(0, 32), Usage(32, 0)]
+
+
+def test_hooks_that_change_nothing_do_not_end_sharing(checked):
+    model, ids = checked(tiny()), prompt(40)
+    assert model(ids) == Usage(0, 32)
+    mlp = model.model.model.layers[0].mlp
+    for harmless in (
+        lambda: model.model(ids, output_hidden_states=True),
+        model.model.enable_input_require_grads,
+        lambda: mlp.register_forward_hook(double_output).remove(),
+        lambda: setattr(mlp, "forward", torch.compile(mlp.forward, backend="eager")),
+        lambda: accelerate.dispatch_model(model.model, {"": "cpu"}, force_hooks=True),
+        lambda: accelerate.hooks.remove_hook_from_submodules(model.model),
+    ):
+        harmless()
+        assert model(ids) == Usage(32, 0)
+
+
+def test_a_change_to_a_module_that_no_weight_shows_misses(checked):
+    model, ids = checked(tiny()), prompt(40)
+    layer = model.model.model.layers[0]
+    assert model(ids) == Usage(0, 32)
+    layer.mlp.act_fn = torch.nn.Tanh().eval()
+    assert model(ids) == Usage(0, 32)
+    layer.self_attn.scaling *= 2
+    assert [model(ids), model(ids)] == [Usage(0, 32), Usage(32, 0)]
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_an_edit_to_a_class_of_your_own_misses(checked, monkeypatch, tmp_path, in_a_file):
+    model, ids = checked(tiny()), prompt(40)
+    monkeypatch.setitem(sys.modules, "mine", mine := types.ModuleType("mine"))
+    file = tmp_path / "mine.py"
+    if in_a_file:
+        mine.__file__ = str(file)
+
+    def usage_with(scale):
+        code = f"class Scale(Module):\n    def forward(self, x): return {scale} * x"
+        file.write_text(code)
+        exec(code, namespace := {"Module": torch.nn.Module, "__name__": "mine"})
+        model.model.model.layers[0].mlp.act_fn = namespace["Scale"]().eval()
+        return model(ids)
+
+    assert usage_with(1) == usage_with(2.5) == Usage(0, 32)
+    assert usage_with(1) == (Usage(32, 0) if in_a_file else Usage(0, 32))
 
 
 def test_a_model_in_training_runs_without_the_store(checked):

@@ -8,9 +8,12 @@ import hashlib
 import json
 import os
 import re
+import sys
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +57,15 @@ def fingerprint(path: str | os.PathLike[str]) -> str:
     with ThreadPoolExecutor() as pool:
         hashes = pool.map(_file_hash, files, map(_version, files))
         return digest(dict(zip((str(f.relative_to(root)) for f in files), hashes, strict=True)))
+
+
+def source(module: str) -> str:
+    """A hash of a Python module's file. One with no file, as in a notebook, gets a random name."""
+    if module in sys.modules:
+        file = getattr(sys.modules[module], "__file__", None)
+    else:
+        file = getattr(find_spec(module), "origin", None)
+    return fingerprint(file) if file and os.path.isfile(file) else uuid.uuid4().hex
 
 
 def config_digest(config: Any) -> str:

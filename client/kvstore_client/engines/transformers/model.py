@@ -9,7 +9,7 @@ import torch
 from kvstore import Namespace
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Client
-from kvstore_client.engines.transformers import unsupported
+from kvstore_client.engines.transformers import hooks, unsupported
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache, cache_argument
 from kvstore_client.engines.transformers.naming import NamespaceBuilder
 from kvstore_client.engines.transformers.prefix import StoredPrefix
@@ -31,9 +31,12 @@ class Usage(NamedTuple):
 class StoredModel:
     """A model, or a PEFT model, whose `generate` shares its prefills through the store."""
 
-    def __init__(self, model: Any, store: Client, *, block_tokens: int = 64) -> None:
+    def __init__(
+        self, model: Any, store: Client, *, block_tokens: int = 64, trust_hooks: bool = False
+    ) -> None:
         self.last = Usage()
         self._model = model
+        self._trust_hooks = trust_hooks
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_argument = cache_argument(self._base) or ""
         self._store = store.forgiving()
@@ -56,7 +59,10 @@ class StoredModel:
         settings, others = self._base._prepare_generation_config(
             others.pop("generation_config", None), **others
         )
-        if reason := unsupported.call_obstacle(self._base, ids, settings, others):
+        reason = unsupported.call_obstacle(self._base, ids, settings, others)
+        if not reason and not self._trust_hooks:
+            reason = hooks.added_code(self._model)
+        if reason:
             self._bypass(reason)
             return self._model.generate(inputs=ids, **arguments)
 

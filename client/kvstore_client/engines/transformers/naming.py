@@ -1,7 +1,9 @@
 """A model's namespace, from what is in memory: it may have been trained or merged since loading."""
 
 import hashlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from kvstore_client.engines import identity
 # What a PEFT layer's output depends on, besides its tensors.
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 _ADAPTER_PROVENANCE = ("base_model_name_or_path", "inference_mode", "init_lora_weights", "revision")
+# The code of these needs no hash: it is known by Transformers' version, or changes only rounding.
+_STOCK_PACKAGES = frozenset({"torch", "transformers", *sys.stdlib_module_names})
 _HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
 
 
@@ -26,7 +30,7 @@ class NamespaceBuilder:
         model, device = self._model, self._model.device.type
         settings = {
             "transformers": transformers.__version__,
-            "class": type(model).__name__,
+            "modules": repr([(name, _describe(module)) for name, module in model.named_modules()]),
             "config": identity.config_digest(model.config),
             "attention": model.config.get_text_config()._attn_implementation,
             "device": device,
@@ -74,6 +78,24 @@ def tensors_of(model: Any) -> dict[str, Any]:
 def tensor_hash(tensor: Any) -> str:
     content = hashlib.sha256(_bytes(tensor).cpu().numpy()).hexdigest()
     return f"{tensor.dtype} {list(tensor.shape)} {content}"
+
+
+def _describe(module: Any) -> tuple[Any, ...]:
+    """What a module computes with besides its tensors: its code, and settings such as `scaling`."""
+    settings = [
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and not name.startswith("_")
+    ]
+    kind: type = type(module)
+    return _code(kind), sorted(settings)
+
+
+@cache
+def _code(kind: type) -> tuple[str, ...]:
+    modules = (base.__module__ for base in kind.__mro__)
+    own = (name for name in modules if name.partition(".")[0] not in _STOCK_PACKAGES)
+    return kind.__qualname__, *map(identity.source, own)
 
 
 def _stamp(tensor: Any) -> tuple[Any, ...]:
