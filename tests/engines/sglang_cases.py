@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import itertools
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ from sglang.srt import runtime_context
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.utils import torch_memory_saver_adapter
 
 from tests.engines import sglang_pools
 from tests.engines.sglang_pools import (
@@ -174,9 +177,85 @@ def test_a_weight_update_turns_the_store_off(attach, change):
     backend = attach(mha())
     assert all(store_all(backend))
     runtime_context.get_context().override("test", **change)
+    assert_store_is_off(backend)
+
+
+@pytest.fixture
+def watch(model):
+    """The process's watcher, which forgets this test's updates afterwards."""
+    from kvstore_client.engines.sglang import watch  # only now can it be imported
+
+    with mock.patch.dict(vars(watch.watcher())):
+        yield watch
+
+
+def assert_store_is_off(backend):
     assert backend.batch_exists(KEYS) == 0
     assert backend.batch_get_v1(KEYS[:1], slots(mha(), 0)) == [False]
     assert not any(store_all(backend))
+
+
+def updater_of(watch, model):
+    unused = {field.name: mock.MagicMock() for field in dataclasses.fields(watch.WeightUpdater)}
+    return watch.WeightUpdater(**unused | {"device": "cpu", "get_model": lambda: model})
+
+
+def test_an_update_from_tensors_turns_the_store_off_even_if_it_is_attached_again(attach, watch):
+    backend, layer = attach(mha()), torch.nn.Linear(2, 2)
+    assert all(store_all(backend))
+    with runtime_context.get_parallel().override(pp_rank=0, tp_rank=0):
+        updater_of(watch, layer).update_weights_from_tensor([("bias", torch.ones(2))], "direct")
+    assert layer.bias.tolist() == [1, 1]
+    assert_store_is_off(backend)
+    assert_store_is_off(attach(mha()))
+
+
+def test_so_does_every_other_way_to_the_weights_even_if_it_fails(attach, watch):
+    updater, writes = updater_of(watch, None), []
+    for name, method in vars(watch.WeightUpdater).items():
+        # SGLang decorates each method that changes the weights. A session's end follows its start.
+        if hasattr(method, "__wrapped__") and name not in ("end_weight_update", "__repr__"):
+            writes.append(getattr(updater, name))
+    assert len(writes) == 5
+    assert all(store_all(attach(mha())))
+    for write in *writes, lambda: watch.WeightChecker._reset_tensors(None):
+        with mock.patch.dict(vars(watch.watcher())):
+            backend = attach(mha())
+            assert backend.batch_exists(KEYS) == 4
+            with contextlib.suppress(AttributeError, TypeError):
+                write()
+            assert_store_is_off(backend)
+
+
+@pytest.mark.parametrize(
+    ("tag", "backup", "hits"), [("kv_cache", False, 4), ("weights", True, 4), ("weights", False, 0)]
+)
+def test_a_sleep_ends_sharing_only_if_it_loses_the_weights(attach, watch, tag, backup, hits):
+    backend = attach(mha())
+    assert all(store_all(backend))
+    with (
+        server_args(enable_weights_cpu_backup=backup),
+        mock.patch.object(torch_memory_saver_adapter, "_memory_saver", create=True),  # needs CUDA
+    ):
+        watch._TorchMemorySaverAdapterReal().pause(tag)
+    assert backend.batch_exists(KEYS) == hits
+
+
+def test_a_late_attach_or_a_hook_needs_a_revision_to_share(attach, watch):
+    def assert_needs_revision(**options):
+        for settings, hits in ({}, 0), ({"revision": str(options)}, 4):
+            assert all(store_all(attach(mha(), settings=settings, **options)))
+            assert attach(mha(), settings=settings, **options).batch_exists(KEYS) == hits
+
+    def attach_hicache_storage_wrapped():
+        return watch.UpdateWatcher()
+
+    assert_needs_revision(flags={"forward_hooks": [{"hook_factory": "steering:make"}]})
+    scheduler = Path(runtime_context.__file__).with_name("managers") / "scheduler.py"
+    assert f"def {attach_hicache_storage_wrapped.__name__}(" in scheduler.read_text()
+    with mock.patch.object(watch, "before"):  # the methods are wrapped already
+        watch.watcher().began_late = attach_hicache_storage_wrapped().began_late
+    assert_needs_revision()
 
 
 def test_clear_hides_the_pages_from_that_engine_alone(attach):
@@ -232,7 +311,8 @@ def test_a_hybrid_prefix_needs_every_pool(attach, layout):
     assert reader.batch_get_v2([PoolTransfer("mamba", keys=KEYS[:1])]) == {"mamba": [False]}
 
 
-def test_a_frozen_or_dead_node_misses_and_hits_resume(attach, node):
+def test_a_frozen_or_dead_node_misses_and_hits_resume(attach, node, caplog):
+    caplog.set_level("INFO")  # SGLang configures the root logger too
     pool = mha()
     impatient, patient = attach(pool, settings={"timeout": 0.2}), attach(pool)
     assert all(store_all(patient))
@@ -245,6 +325,7 @@ def test_a_frozen_or_dead_node_misses_and_hits_resume(attach, node):
     node.start()
     assert all(store_all(patient))
     assert patient.batch_exists(KEYS) == 4
+    assert "the node is back" in caplog.text
 
 
 def test_tokens_and_tls_come_from_the_environment(attach, secure_store, model, caplog):

@@ -1,6 +1,7 @@
 """SGLang's own host pools, settings and back-end factory, without its scheduler."""
 
 import functools
+import importlib
 import sys
 from unittest.mock import MagicMock
 
@@ -83,15 +84,15 @@ def server_args(**flags):
 
 @functools.cache
 def _import_without_torchvision():
-    """SGLang's settings import its image processors, which are never called here."""
+    """SGLang imports its image processors and its loaders, which are never called here."""
     transformers.utils.is_torchvision_available()  # so that it remembers the true answer
     names = ["torchvision", "torchvision.io", "torchvision.transforms"]
-    names += ["torchvision.transforms.functional", "torchvision.transforms.v2"]
+    names += ["torchvision.transforms.functional", "torchvision.transforms.v2", "gguf"]
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
             patch.setitem(sys.modules, name, MagicMock())
         with runtime_context.get_context().override_server_args():
-            pass
+            importlib.import_module("kvstore_client.engines.sglang")
 
 
 def plugin_settings(target):

@@ -1,5 +1,7 @@
 """The engine's namespace. SGLang's keys cover only the tokens, images, salt and an adapter's id."""
 
+import logging
+import uuid
 from importlib.metadata import version
 from typing import Any
 
@@ -7,6 +9,8 @@ from sglang.srt import runtime_context as context
 
 from kvstore import Namespace
 from kvstore_client.engines import identity
+
+log = logging.getLogger(__name__)
 
 # Loaders that read the weights from the model's path.
 _FILE_FORMATS = (
@@ -44,7 +48,7 @@ _DRAFT = (
 )
 
 
-def namespace(config: Any, revision: str | None) -> Namespace:
+def namespace(config: Any, revision: str | None, *, attached_late: bool) -> Namespace:
     """What all of a rank's pools share. `config` is a HiCacheStorageConfig."""
     model = context.get_model()
     # SGLang's keys have an adapter's id. One given at start gets its id from its name and path, so
@@ -57,7 +61,7 @@ def namespace(config: Any, revision: str | None) -> Namespace:
         model.model_path,
         model.kv_cache_dtype if model.kv_cache_dtype != "auto" else model.dtype,
         block_tokens=1,  # each pool has its own
-        revision=revision or _model_weights(model),
+        revision=revision or _model_weights(model, attached_late),
         layout=identity.digest(_settings(config, model)),
         tp_size=config.tp_size,
         tp_rank=config.tp_rank,
@@ -65,16 +69,19 @@ def namespace(config: Any, revision: str | None) -> Namespace:
     )
 
 
-def weights_were_updated() -> bool:
-    changes = context.get_context().overrides_log()
-    return any("model_path" in fields or "weight_version" in fields for _, fields in changes)
-
-
-def _model_weights(model: Any) -> str:
+def _model_weights(model: Any, attached_late: bool) -> str:
     if model.load_format not in _FILE_FORMATS or model.custom_weight_loader:
         raise ValueError(
             'kvstore cannot see which weights were loaded; name them with the setting "revision"'
         )
+    if attached_late or context.get_observability().forward_hooks:
+        log.warning(
+            'kvstore: without the setting "revision" this engine shares no pages, since %s',
+            "its weights may have been updated before the store was attached"
+            if attached_late
+            else "its forward hooks may change them",
+        )
+        return uuid.uuid4().hex
     return _weights(model.model_path, model.revision)
 
 
@@ -86,6 +93,7 @@ def _settings(config: Any, model: Any) -> dict[str, Any]:
     drafting = context.get_spec()
     draft = drafting.speculative_draft_model_path
     files = identity.pick(model, _MODEL_FILES)
+    hooks = context.get_observability().forward_hooks
     return {
         "sglang": version("sglang"),
         "format": config.model_name,  # which ends in the page format and the resolved KV dtype
@@ -99,4 +107,5 @@ def _settings(config: Any, model: Any) -> dict[str, Any]:
         **identity.pick(model, _MODEL),
         **identity.pick(context.get_exec().kernel, _KERNELS),
         **identity.pick(drafting, _DRAFT),
+        **({"hooks": hooks} if hooks else {}),
     }

@@ -20,6 +20,7 @@ from kvstore.names import UNKNOWN
 from kvstore_client.engines import common
 from kvstore_client.engines.sglang import naming
 from kvstore_client.engines.sglang.pages import PoolPages
+from kvstore_client.engines.sglang.watch import watcher
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ class KVStoreStorage(HiCacheStorage):
                 "kvstore supports neither decode context parallelism nor the unified key scheme"
             )
         self._client = common.connect(config.extra_config, _SETTINGS)
-        self._engine = naming.namespace(config, config.extra_config.get("revision"))
+        self._engine = naming.namespace(
+            config, config.extra_config.get("revision"), attached_late=watcher().began_late
+        )
         self._replicated = config.is_rank_replicated
         self._pools: dict[str, PoolPages] = {}
         self._epoch = ""
@@ -160,8 +163,8 @@ class KVStoreStorage(HiCacheStorage):
 
     def _is_stale(self) -> bool:
         """After an update, pages in SGLang's own tiers may come from either set of weights."""
-        if not self._stale and naming.weights_were_updated():
-            log.warning("kvstore: the weights were updated, so the store is off until a restart")
+        if not self._stale and watcher().weights_have_changed():
+            log.warning("kvstore: the weights have changed, so the store is off until a restart")
             self._stale = True
         return self._stale
 
