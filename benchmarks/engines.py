@@ -84,7 +84,7 @@ def time_restores(engines: dict[str, Any], store: Store, lmcache: "LMCache") -> 
     for _ in range(1 + RESTORES):
         for name, engine in engines.items():
             if name != "none":  # which keeps its own cache, to time all but the restore
-                engine.forget()
+                engine.forget_and_warm_up()
             lmcache.server.empty_its_ram()
             time.sleep(SETTLE_S)
             sent = store.figure("read_bytes") + lmcache.bytes_sent()
@@ -103,7 +103,7 @@ def time_misses(plain: Any, ours: Any, store: Store) -> tuple[float, list[float]
         with store.traffic() as traffic:
             for engine in (plain, ours) if turn % 2 else (ours, plain):
                 answers[engine] = engine.generate(prompt, DECODED)
-                engine.forget()
+                engine.forget_and_warm_up()
         assert (traffic.read, traffic.stored) == (0, STORED_BYTES)
         cold.append(answers[plain].first_token_s)
         ratios.append(answers[ours].total_s / answers[plain].total_s)

@@ -46,7 +46,7 @@ class Traffic:
         for prompt in self._prompts:
             self.computed.append(self._engine.generate(prompt, 1))
             self.from_own_cache.append(self._engine.generate(prompt, self._workload.answer_tokens))
-            self._engine.forget()
+            self._engine.forget_and_warm_up()
 
     def restore(self, turns: int, loaded_bytes: Callable[[], float]) -> list[Restore]:
         """The prompts take turns, so that one's old blocks cannot stand in for its loaded ones."""
@@ -55,7 +55,7 @@ class Traffic:
             for prompt, expected in zip(self._prompts, self.from_own_cache, strict=True):
                 before = loaded_bytes()
                 answer = self._engine.generate(prompt, self._workload.answer_tokens)
-                self._engine.forget()
+                self._engine.forget_and_warm_up()
                 same_text = answer.tokens == expected.tokens
                 restores.append(Restore(answer.first_token_s, loaded_bytes() - before, same_text))
         return restores

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import logging
 
 import pytest
 import torch
@@ -19,6 +20,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed_torch(seed_the_dice):
     torch.manual_seed(dice.getrandbits(32))
+
+
+@pytest.fixture(autouse=True)
+def restore_the_clients_log():
+    """An adapter gives it to its engine, for the rest of the process."""
+    yield
+    log = logging.getLogger("kvstore_client")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @contextlib.contextmanager

@@ -70,6 +70,7 @@ KEYED_BY_RULE = {
     "model_config.multimodal_config.mm_encoder_fp8_scale_path": (__file__, {}),
     "cache_config.block_size": (32, {}),
     "parallel_config.tensor_parallel_size": (2, {}),
+    "parallel_config.worker_cls": (f"{__name__}.Worker", {}),
     "load_config.load_format": ("pt", {}),
     "load_config.model_loader_extra_config": (
         {"pattern": "tuned-{rank}-{part}.safetensors"},
@@ -96,8 +97,11 @@ def test_every_field_is_classed_once():
 @pytest.mark.parametrize("path", [path for path in KEYED if path in FIELDS])
 def test_a_keyed_field_changes_the_key(config, path):
     before = key(config)
-    is_quantization = path == "model_config.quantization_config"
-    assign(config, path, QuantizationConfigArgs(ignore=["a"]) if is_quantization else "other")
+    values = {
+        "model_config.quantization_config": QuantizationConfigArgs(ignore=["a"]),
+        "model_config.model_class_overrides": {"Unused": "unused:Unused"},
+    }
+    assign(config, path, values.get(path, "other"))
     assert key(config) != before
 
 
@@ -130,6 +134,24 @@ def test_a_field_with_a_rule_leaves_the_key_alone_elsewhere(config, changes):
     for change in changes.items():
         assign(config, *change)
     assert key(config) == before
+
+
+@pytest.mark.parametrize("part", ["worker", "model"])
+def test_an_edit_to_a_class_of_your_own_changes_the_key(
+    config, part, tmp_path_factory, monkeypatch
+):
+    monkeypatch.syspath_prepend(folder := tmp_path_factory.mktemp("code"))
+    keys = [key(config)]
+    if part == "worker":
+        config.parallel_config.worker_cls = "mine.Mine"
+    else:
+        architecture, registry = config.model_config.architecture, config.model_config.registry
+        monkeypatch.setattr(registry, "models", dict(registry.models))
+        registry.register_model(architecture, "mine:Mine")
+    for code in "scale = 1", "scale = 2.5", "scale = 1":
+        (folder / "mine.py").write_text(code)
+        keys.append(key(config))
+    assert len(set(keys)) == 3 and keys[1] == keys[3]
 
 
 def test_a_draft_that_inherits_the_models_quantization_adds_nothing(config):
@@ -188,12 +210,20 @@ RELEASED = {
 RELEASED_ADAPTER = "86cded5de52ad117538bf842b634dcbcc3f8b5b67f863e1a81654f595f67ec22"
 
 
+@pytest.fixture
+def stock_model(monkeypatch):
+    """Has the stand-in count as one of vLLM's own models."""
+    monkeypatch.setattr(naming, "STOCK_PACKAGES", (*naming.STOCK_PACKAGES, "tests"))
+
+
+@pytest.mark.usefixtures("stock_model")
 def test_default_settings_have_the_digests_of_the_released_connector(config):
     space, adapter = key(config)
     assert space.layout == RELEASED[vllm.__version__]["settings"]
     assert adapter == RELEASED_ADAPTER
 
 
+@pytest.mark.usefixtures("stock_model")
 def test_an_engine_saves_under_the_keys_of_the_released_connector(store, monkeypatch):
     saved, put = [], Client.put
 

@@ -3,6 +3,7 @@
 See vllm_stand_in.py.
 """
 
+import logging
 import threading
 import time
 from concurrent.futures import Future
@@ -191,6 +192,20 @@ def test_every_thread_that_touches_the_device_has_chosen_it(
     engine.forget()
     engine.generate(prompt)
     assert len(waiting) >= 3 and waiting <= chosen
+
+
+def test_the_clients_lines_go_to_vllms_log(stand_in, start_node, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+    caplog.set_level("INFO", "vllm")
+    (node := start_node()).kill()
+    engine = stand_in(node.address, ranks=2)
+    engine.generate(new_prompt(100))
+    engine.settle()
+    node.start()
+    engine.generate(new_prompt(100))
+    engine.settle()
+    lines = [r.levelname for r in caplog.records if f"kvstore {node.address}" in r.getMessage()]
+    assert min(map(lines.count, ["WARNING", "INFO"])) >= 3  # from the scheduler and from each rank
 
 
 def test_routed_expert_output_is_refused(stand_in, store):

@@ -164,15 +164,33 @@ def test_another_image_misses_from_its_block_on(start, store, tmp_path):
     first, second = (start(model, skip_tokenizer_init=False) for _ in range(2))
     prompt = [*new_prompt(300), models.IMAGE, *new_prompt(100)]
 
-    def serve(engine, colour):
-        picture = {"image": Image.new("RGB", (48, 48), colour)}
-        return store.serve(engine, prompt, logits=True, multi_modal_data=picture)
+    def image(colour, uuid=None):
+        picture = Image.new("RGB", (48, 48), colour)
+        return {"multi_modal_data": {"image": picture}, "multi_modal_uuids": {"image": [uuid]}}
+
+    def serve(engine, *picture):
+        return store.serve(engine, prompt, logits=True, **image(*picture))
 
     red = serve(first, "red")
     same, blue = serve(second, "red"), serve(second, "blue")
     assert (same.read, blue.read) == (4 * BLOCK, 2 * BLOCK)
     assert_same_logits(same, red)
     assert differ(blue, red)
+
+    # A uuid that one caller gave to one image does not bring its blocks to another image.
+    serve(first, "red", "a")
+    other = serve(second, "blue", "a")
+    assert other.read == 2 * BLOCK
+    assert_same_logits(other, blue)
+
+    # Nor do the engine's own caches pass them on, once it has forgotten the first image's pixels.
+    first.generate(prompt, **image("red", "b"))
+    first.call("reset_mm_cache")
+    first.generate(prompt, **image("blue", "b"))
+    first.forget()
+    other = serve(second, "blue", "b")
+    assert other.read == 4 * BLOCK
+    assert_same_logits(other, blue)
 
 
 def test_images_that_vllm_does_not_hash_are_refused(start, tmp_path):

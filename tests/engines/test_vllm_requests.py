@@ -104,6 +104,12 @@ def test_a_request_can_opt_out_of_being_stored(engine, store):
     assert (served.read, served.stored) == (2 * BLOCK, 0)
 
 
+def test_so_can_one_that_has_only_a_salt_to_say_it_with(engine, store):
+    prompt = new_prompt(300)
+    assert store.serve(engine, prompt, cache_salt="no-store-alice").stored == 0
+    assert store.serve(engine, prompt, cache_salt="alice").stored == 2 * BLOCK
+
+
 def test_salts_keep_requests_apart(engine, store):
     prompt = stored_prompt(store, engine, 300)
     assert store.serve(engine, prompt, cache_salt="a").read == 0

@@ -3,6 +3,7 @@
 The node has tokens and TLS, and the engines have only the environment to go by.
 """
 
+import re
 import socket
 
 import numpy as np
@@ -110,6 +111,13 @@ class TestTheDocumentedServer:
     def test_a_request_can_opt_out_of_being_stored(self, blocks_moved):
         assert blocks_moved(kv_transfer_params={"kvstore_save": False}) == (0, 0)
 
+    def test_so_can_a_beam_search(self, server, store):
+        search = {"prompt": register(300, 700), "max_tokens": 2, "n": 2, "use_beam_search": True}
+        with store.traffic() as traffic:
+            server.call("v1/completions", search | {"kv_transfer_params": {"kvstore_save": False}})
+            server.forget()
+        assert traffic.stored == 0
+
     def test_a_pause_does_not_end_sharing(self, blocks_moved, server):
         assert blocks_moved() == (0, 2)
         server.call("pause", {})
@@ -187,6 +195,9 @@ def test_the_node_fails_in_the_middle_of_a_load(fault, recovery, on_flash, engin
     failed = engine.metrics()["vllm:kvstore_failed_loads"] - before["vllm:kvstore_failed_loads"]
     assert failed == 1
     assert_hits_resume(store, engine, prompt, expected)
+    for level, words in ("WARNING", ""), ("INFO", "the node is back"):
+        line = rf"\) {level} [-\d :]+\[\S+\] kvstore {store.address}: {words}"
+        assert re.search(line, engine.log.read_text())
 
 
 def test_a_corrupted_block_is_computed_and_stored_again(on_flash, engines, store):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kvstore_client.engines.vllm import weights
 from tests.engines.vllm_models import new_prompt
-from tests.engines.vllm_stand_in_worker import OLDEST
+from tests.engines.vllm_stand_in_worker import OLDEST, StandInWorker
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
@@ -92,6 +92,44 @@ def test_a_change_that_no_method_announces_is_found_after_a_pause(engines, optio
     assert shares(other, one)
     pause(one, lambda: one.workers[-1].get_model().weight.fill_(1), **options)
     assert not shares(one, other) and not shares(other, one)
+
+
+def test_or_after_a_reset_of_the_prefix_cache(engines):
+    one, other = engines
+    assert one.core.reset_prefix_cache()
+    assert shares(other, one)
+    one.workers[-1].get_model().weight.fill_(1)
+    assert one.core.reset_prefix_cache()
+    assert not shares(other, one) and not shares(one, other)
+
+
+def write_a_weight(model):
+    model.weight.fill_(1)
+
+
+def add_a_hook(model):
+    model.register_forward_hook(print)
+
+
+@pytest.mark.parametrize("change", [write_a_weight, add_a_hook])
+def test_a_change_by_a_callers_own_code_needs_no_pause(stand_in, store, change):
+    one, other = (stand_in(store.address) for _ in range(2))
+    one.core.collective_rpc("apply_model", args=(repr,))
+    assert shares(other, one)
+    one.forget()
+    one.core.collective_rpc("apply_model", args=(change,))
+    assert not shares(other, one) and not shares(one, other)
+
+
+@pytest.mark.skipif(OLDEST, reason="it has no such probe")
+def test_a_readiness_probe_sets_off_no_hashing(stand_in, store, monkeypatch):
+    monkeypatch.setattr(StandInWorker, "has_incomplete_weight_update", lambda _: False, False)
+    engine = stand_in(store.address)
+    hashed = []
+    monkeypatch.setattr(weights, "hash_tensor", hashed.append)
+    assert engine.core.is_inference_ready()
+    engine.generate(new_prompt(161))
+    assert not hashed
 
 
 def test_an_update_and_a_reset_need_no_pause(engines):

@@ -190,8 +190,11 @@ class Driver:
     def look_up(self):
         """Waits until new requests have been looked up. They start to load at the next step."""
         connector = self._engine.engine_core.engine_core.scheduler.connector
-        connector = getattr(connector, "sub_connectors", [connector])[0]
-        for tracked in connector._scheduler._tracked.values():
+        scheduler = getattr(connector, "sub_connectors", [connector])[0]._scheduler
+        while scheduler.epoch.name is None:  # after a reset, the workers first hash their weights
+            self.step()
+        for tracked in scheduler._tracked.values():
+            scheduler._poll_lookup(tracked)
             if tracked.lookup:
                 tracked.lookup.result()
 
@@ -206,6 +209,11 @@ class Driver:
             if self._in_process():
                 self.step()
             time.sleep(0.01)
+
+    def forget_and_warm_up(self):
+        """For a timing. The first request after a reset waits for the weights to be hashed."""
+        self.forget()
+        self.generate([1], 1)
 
     def metrics(self):
         """Not from `LLM.get_metrics`, which rounds seconds down."""

@@ -121,14 +121,14 @@ def save_model(folder, family="llama", seed=0):
     return folder
 
 
-def save_adapter(folder, seed):
+def save_adapter(folder, seed, decoder="model"):
     """A LoRA for the llama above, which changes its keys and values."""
     torch.manual_seed(seed)
     rank, targets = 8, ["k_proj", "v_proj"]
     width = _COMMON["num_key_value_heads"] * _COMMON["head_dim"]
     shapes = {"lora_A": (rank, _COMMON["hidden_size"]), "lora_B": (width, rank)}
     tensors = {
-        f"base_model.model.model.layers.{layer}.self_attn.{target}.{side}.weight": (
+        f"base_model.model.{decoder}.layers.{layer}.self_attn.{target}.{side}.weight": (
             0.2 * torch.randn(shape)
         )
         for layer in range(_COMMON["num_hidden_layers"])
@@ -142,9 +142,9 @@ def save_adapter(folder, seed):
     return folder
 
 
-def save_vision_model(folder):
+def save_vision_model(folder, seed=0):
     """An Idefics 3, as SmolVLM is. Each image takes the place of 144 tokens."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         vision_config=vision | {"num_hidden_layers": 2, "image_size": 48, "patch_size": 4},

@@ -132,9 +132,9 @@ class StandInEngine:
         assert not taken, f"{taken} blocks were not freed"
 
     def forget(self):
-        """Settles, and empties the engine's own prefix cache."""
+        """Settles, and empties the engine's own prefix cache as eviction would, unannounced."""
         self.settle()
-        assert self.core.reset_prefix_cache()
+        assert self.scheduler.reset_prefix_cache()
 
     def close(self):
         if not self._closed:

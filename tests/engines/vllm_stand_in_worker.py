@@ -78,6 +78,9 @@ class StandInWorker:
     def get_model(self):
         return self._model
 
+    def apply_model(self, change):
+        change(self._model)
+
     def reload_weights(self, weight=0):
         self._model.weight.fill_(weight)
 

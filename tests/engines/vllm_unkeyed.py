@@ -57,9 +57,7 @@ UNKEYED = {
     },
     "it changes the weights of a running engine, which the workers watch for": {
         "": "weight_transfer_config",
-    },
-    "it brings in the user's own code, which the user must name with `revision`": {
-        "parallel_config": "worker_cls worker_extension_cls",
+        "parallel_config": "worker_extension_cls",
     },
     "it bears only on the drafts, and the model checks each of those": {
         "": "num_hash_lookahead_tokens",

@@ -17,7 +17,10 @@ that vLLM cannot reuse them. Each worker stores its share once the device has fi
 and the last report ends the hold.
 
 Neither half waits for the store while the engine has work to do. A key must cover all that changes
-a block's bytes: the tokens (chain.py), the settings (naming.py) and the weights (epoch.py).
+a block's bytes: the tokens (chain.py), the images (media.py), the settings (naming.py) and the
+weights (epoch.py).
+
+lmcache.py is another connector, for engines that reach the store through LMCache's server.
 """
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory

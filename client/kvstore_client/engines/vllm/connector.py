@@ -1,6 +1,5 @@
 """vLLM's connector interface, passed on to the half that this process has."""
 
-import traceback
 from typing import Any
 
 import torch
@@ -11,15 +10,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from kvstore_client.engines.common import connect
+from kvstore_client.engines import common
+from kvstore_client.engines.intercept import before, calling_frames, find_on_stack
 from kvstore_client.engines.vllm import unsupported
 from kvstore_client.engines.vllm.lookup import LookupRunner
+from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.messages import StepPlan, WorkerReport
-from kvstore_client.engines.vllm.metrics import Metrics, Stats
+from kvstore_client.engines.vllm.metrics import Metrics, Stats, logger
 from kvstore_client.engines.vllm.scheduler import SchedulerHalf
+from kvstore_client.engines.vllm.watch import before_worker_calls
 from kvstore_client.engines.vllm.worker import WorkerHalf
+
+_SETTINGS = ("revision", "always_load", "trust_media_ids")
 
 
 class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
@@ -39,15 +44,19 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings = vllm_config.kv_transfer_config.kv_connector_extra_config
-        client = self._client = connect(settings, ["revision", "always_load"])
+        common.log_through(logger)
+        client = self._client = common.connect(settings, _SETTINGS)
         self._half: SchedulerHalf | WorkerHalf
         if role == KVConnectorRole.SCHEDULER:
             unsupported.check(vllm_config, kv_cache_config)
-            _recompute_failed_loads()
+            recompute_failed_loads()
+            self._core = find_on_stack(EngineCore)
+            trust_ids = common.flag(settings, "trust_media_ids")
             self._half = self._scheduler = SchedulerHalf(
                 vllm_config,
                 kv_cache_config,
                 LookupRunner(vllm_config, client, settings.get("revision")),
+                MediaNamer(vllm_config, self._core, trust_ids=trust_ids),
                 always_load=settings.get("always_load") is True,
             )
         else:
@@ -61,6 +70,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._scheduler.bind(kv_cache_manager)
+        if self._core:
+            before_worker_calls(self._core, self.reset_cache)
+            # Whoever writes to the weights by other means must do this for vLLM's own sake.
+            before(self._core, "reset_prefix_cache", lambda *_, **__: self.reset_cache())
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -154,13 +167,13 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         return Metrics(*args)
 
 
-def _recompute_failed_loads() -> None:
+def recompute_failed_loads() -> None:
     """Makes vLLM compute the blocks of a failed load. Its default is to fail the user's request.
 
     vLLM reads this setting just after it has made the connector. Under MultiConnector our own
     config is only a copy, so the setting is changed in every config on the call stack.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame in calling_frames():
         config = frame.f_locals.get("vllm_config")
         if isinstance(config, VllmConfig) and config.kv_transfer_config:
             config.kv_transfer_config.kv_load_failure_policy = "recompute"

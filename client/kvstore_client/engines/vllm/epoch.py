@@ -1,6 +1,6 @@
 """The *epoch*: the part of each key that names the engine's weights, which can change as it runs.
 
-    verified ---- a pause, a sleep, a reset of the caches or an update --------> unverified
+    verified ---- a pause, a sleep, a reset of a cache or a call to the workers -> unverified
     unverified -- a request needs the model, so each worker hashes its weights --> verified
 
 That round of hashing is a *check*. Checks are numbered, so that a late answer to an old one is not

@@ -99,9 +99,7 @@ class LookupRunner:
         if lora := request.lora_request:
             fingerprint = naming.adapter_fingerprint(lora)
             lookup.adapter = Adapter(lora.lora_int_id, lora.lora_name, fingerprint)
-            space = replace(
-                space, lora=digest((fingerprint, naming.adapter_settings(self._config)))
-            )
+            space = replace(space, lora=naming.adapter_name(self._config, fingerprint))
         lookup.chain = Chain(space, request.all_token_ids, request.mm_features)
         if lookup.skip_reason:
             lookup.reason = lookup.skip_reason
@@ -123,7 +121,8 @@ class LookupRunner:
         if promise != self.promise(chain, promise.tokens, lookup.request.num_tokens):
             logger.warning_once(
                 "kvstore: a prefiller promised blocks that this engine cannot use. Both need the "
-                "same prompt, model and settings; docs/vllm.md lists those."
+                "same prompt, model and settings; docs/vllm.md lists those.",
+                scope="process",
             )
             return self._timeout_s
         began = time.monotonic()

@@ -64,6 +64,7 @@ KEYED_UNLESS_DEFAULT: dict[str, dict[str, Any]] = {
     },
 }
 _LORA = "lora_config"  # it matters only to requests that have an adapter
+STOCK_PACKAGES = ("vllm",)  # their code needs no hash, as vLLM's version is in the key
 
 # Loaders that take their weights from somewhere other than the model's path.
 _REMOTE_FORMATS = ("ipc_cache", "model_share", "modelexpress", "tensorizer")
@@ -71,14 +72,14 @@ _REMOTE_FORMATS = ("ipc_cache", "model_share", "modelexpress", "tensorizer")
 _OTHER_FILE_FORMATS = ("mistral", "npcache", "pt", "runai_streamer_sharded", "sharded_state")
 
 
-def namespace(config: Any, revision: str | None) -> Namespace:
+def namespace(config: Any, revision: str | None, setting: str = "revision") -> Namespace:
     """What all requests share. Workers' layouts, adapters and salts are added to it later."""
     model = config.model_config
     return Namespace(
         model_name(config),
         str(model.dtype).removeprefix("torch."),
         config.cache_config.block_size,
-        revision=revision or _weights(model, config.load_config),
+        revision=revision or _weights(model, config.load_config, setting),
         layout=identity.digest(_settings(config)),
         tp_size=config.parallel_config.tensor_parallel_size,
     )
@@ -92,12 +93,16 @@ def adapter_fingerprint(lora_request: Any) -> str:
     return identity.weights(os.path.expanduser(lora_request.lora_path))
 
 
+def adapter_name(config: Any, fingerprint: str) -> str:
+    return identity.digest((fingerprint, adapter_settings(config)))
+
+
 def adapter_settings(config: Any) -> dict[str, Any]:
     return _keyed_fields(config, _LORA)
 
 
-def _weights(model: Any, load: Any) -> str:
-    ask = 'name them with "revision" in kv_connector_extra_config'
+def _weights(model: Any, load: Any, setting: str) -> str:
+    ask = f'name them with "{setting}" in kv_connector_extra_config'
     if model.model_weights or load.load_format in _REMOTE_FORMATS:
         raise UnsupportedError(f"it cannot see which weights the engine has loaded; {ask}")
     try:
@@ -149,6 +154,21 @@ def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
     if current_platform.is_out_of_tree() and config.additional_config:
         # vLLM's own platforms only choose kernels by this. A plug-in may lay out its cache by it.
         yield "platform", config.additional_config
+    for module, name in _worker_and_model_classes(config):
+        if module.partition(".")[0] not in STOCK_PACKAGES:
+            yield f"code of {module}.{name}", identity.source(module)
+
+
+def _worker_and_model_classes(config: Any) -> Iterator[tuple[str, str]]:
+    """The module and name of each. They are not imported, which could start CUDA here."""
+    module, _, name = config.parallel_config.worker_cls.rpartition(".")
+    if module:
+        yield module, name
+    entry = config.model_config.registry.models.get(config.model_config.architecture)
+    if kind := getattr(entry, "model_cls", None):
+        yield kind.__module__, kind.__name__
+    elif entry:
+        yield entry.module_name, entry.class_name
 
 
 def _layers_with_plain_activations(quantization: Any) -> set[str]:

@@ -33,7 +33,7 @@ class WorkerCache:
                 backend = config.compilation_config.static_forward_context[name].get_attn_backend()
                 layouts.append((index, name, cache.dtype, shape, backend.get_name()))
         self.device = next(iter(caches.values())).device
-        self.digest = digest((layouts, _kernel_family(), envs.VLLM_SSM_CONV_STATE_LAYOUT))
+        self.digest = digest((layouts, kernel_family(), envs.VLLM_SSM_CONV_STATE_LAYOUT))
         self.layers = layers
         largest = max(sum(layer[0].numel() for layer in group) for group in layers.values())
         if largest > MAX_BLOCK_BYTES:
@@ -66,7 +66,7 @@ def _memory_order(cache: torch.Tensor) -> list[int]:
     return sorted(range(1, cache.ndim), key=lambda axis: -cache.stride(axis))
 
 
-def _kernel_family() -> Any:
+def kernel_family() -> Any:
     """Kernels for different processors pack the same shape in different ways."""
     if current_platform.is_cpu():
         return current_platform.get_cpu_architecture(), torch.cpu._is_amx_tile_supported()

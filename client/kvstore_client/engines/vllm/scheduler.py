@@ -1,6 +1,7 @@
 """The scheduler's half: it decides which blocks each request loads and saves."""
 
 import itertools
+import re
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from kvstore_client.engines.vllm.groups import cache_groups
 from kvstore_client.engines.vllm.handover import Promise, transfer_parameter
 from kvstore_client.engines.vllm.holds import SaveHolds
 from kvstore_client.engines.vllm.lookup import LookupRunner, PrefixLookup
+from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.messages import (
     IDLE_WAIT_S,
     GroupBlocks,
@@ -30,6 +32,9 @@ from kvstore_client.engines.vllm.rates import LoadRate, PrefillRate
 _LOAD_ATTEMPTS = 2
 # After so many in a row the store is likely down or refusing, and a decoder would wait in vain.
 _FAILED_SAVES_THAT_END_PROMISES = 2
+_BEAM_STEP = re.compile(r"-beam-\d+(-\w+)?$")  # the end of its id, in vLLM's server
+# An opt-out for the kinds of request that have a `cache_salt` but no `kv_transfer_params`.
+_NO_STORE_SALT = "no-store"
 
 
 @dataclass
@@ -54,12 +59,19 @@ class _TrackedRequest:
 
 class SchedulerHalf:
     def __init__(
-        self, config: Any, cache_config: Any, lookups: LookupRunner, *, always_load: bool
+        self,
+        config: Any,
+        cache_config: Any,
+        lookups: LookupRunner,
+        media: MediaNamer,
+        *,
+        always_load: bool,
     ) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
         self._lookups = lookups
+        self._media = media
         self._always_load = always_load
         self._workers = config.parallel_config.world_size
         # With data parallelism, even an idle rank must run a dummy batch that the others wait for.
@@ -88,6 +100,8 @@ class SchedulerHalf:
         self._requests[name] = request
         if request.prompt_embeds is not None or request.resumable:
             logger.debug("kvstore: %r has embeddings or streamed input: skipped", name)
+        elif not self._media.can_share(request):
+            logger.debug("kvstore: %r has media whose content is not seen: skipped", name)
         elif not self._off:
             tracked = self._tracked[name] = _TrackedRequest(request, Promise.given_to(request))
             self._poll_lookup(tracked)
@@ -231,7 +245,9 @@ class SchedulerHalf:
         elif tracked.lookup.done():
             ended, tracked.lookup = tracked.lookup, None
             if error := ended.exception():
-                logger.warning_once("kvstore: a request goes without the store: %s", repr(error))
+                logger.warning_once(
+                    "kvstore: a request goes without the store: %s", repr(error), scope="process"
+                )
                 self._tracked.pop(request.request_id, None)
                 return None
             found = tracked.found = ended.result()
@@ -309,7 +325,7 @@ class SchedulerHalf:
         saves = []
         for name, scheduled in (dict.fromkeys(states, 0) | output.num_scheduled_tokens).items():
             tracked = self._tracked.get(name)
-            found = self._poll_lookup(tracked) if tracked and _may_save(tracked.request) else None
+            found = self._poll_lookup(tracked) if tracked and may_save(tracked.request) else None
             if tracked and found and found.epoch == self.epoch.name:
                 blocks = self._new_blocks(tracked, found, scheduled)
                 blocks += self._new_recurrent_states(tracked, found, states.get(name, ()))
@@ -377,5 +393,10 @@ class SchedulerHalf:
         )
 
 
-def _may_save(request: Request) -> bool:
+def may_save(request: Request) -> bool:
+    if (request.cache_salt or "").startswith(_NO_STORE_SALT):
+        return False
+    # vLLM's server drops the parameters of a beam search, which may have had an opt-out.
+    if _BEAM_STEP.search(request.request_id):
+        return False
     return transfer_parameter(request, "kvstore_save", True) is True

@@ -3,11 +3,9 @@
 It wraps the methods that make those changes. It does not alter what they do.
 """
 
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import wraps
 from typing import Any
 
 from vllm.lora.utils import get_adapter_absolute_path
@@ -15,9 +13,27 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from kvstore_client.engines.intercept import before, find_on_stack
 from kvstore_client.engines.vllm.messages import Transfer
 from kvstore_client.engines.vllm.naming import adapter_fingerprint
 from kvstore_client.engines.vllm.weights import WeightsHasher
+
+# vLLM's own calls to its workers that only read. A readiness probe makes the last one.
+_READING_CALLS = (
+    "compute_weight_checksums",
+    "get_model_inspection",
+    "has_incomplete_weight_update",
+)
+
+
+def before_worker_calls(core: Any, notify: Callable[[], object]) -> None:
+    """In the scheduler's process. Every update goes this way, and so does a caller's own code."""
+
+    def note_call(method: Any, *_args: Any, **_kwargs: Any) -> None:
+        if method not in _READING_CALLS:
+            notify()
+
+    before(core, "collective_rpc", note_call)
 
 
 class UpdateWatcher:
@@ -32,7 +48,7 @@ class UpdateWatcher:
         self._wrappers = ExitStack()
 
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-        self._weights = WeightsHasher(_find_on_stack(worker))
+        self._weights = WeightsHasher(find_on_stack(worker))
         # A trainer may write to the weights in any pause or sleep, and each of those calls this.
         self._before(worker, "synchronize_device", self._mark_unverified)
         for method in "reload_weights", "update_weights", "finish_weight_update":
@@ -73,14 +89,14 @@ class UpdateWatcher:
     def close(self) -> None:
         self._wrappers.close()
 
-    def _mark_unverified(self) -> None:
+    def _mark_unverified(self, *_args: Any) -> None:
         self.unverified = self.needs_hashing = True
 
     def _note_update(self, *_args: Any, **_kwargs: Any) -> None:
         self._weights.before_update()
         self._mark_unverified()
 
-    def _note_adapter(self, lora_request: Any) -> None:
+    def _note_adapter(self, _manager: Any, lora_request: Any) -> None:
         get_adapter_absolute_path(lora_request.lora_path)  # downloads it, if it is on the hub
         fingerprint = "unreadable"
         with suppress(OSError, ValueError):  # vLLM is about to report it
@@ -89,17 +105,4 @@ class UpdateWatcher:
         self._versions[lora_request.lora_name].add(fingerprint)
 
     def _before(self, owner: type, name: str, notify: Callable[..., None]) -> None:
-        method = getattr(owner, name)
-
-        @wraps(method)
-        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            notify(*args, **kwargs)
-            return method(instance, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
-        self._wrappers.callback(setattr, owner, name, method)
-
-
-def _find_on_stack(kind: type) -> Any:
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next((caller for caller in callers if isinstance(caller, kind)), None)
+        self._wrappers.callback(before(owner, name, notify))

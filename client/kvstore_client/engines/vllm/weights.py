@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.vllm.metrics import logger
@@ -28,6 +29,7 @@ class WeightsHasher:
         self._first_packed: str | None = None
         self._packed = ""  # their hash, or empty while it equals `_first_packed`
         self._updated = False
+        self._first_hooks = self._hash(_hooks)
 
     def before_update(self) -> None:
         self._first_packed = self._first_packed or self._hash(_packed)
@@ -38,21 +40,23 @@ class WeightsHasher:
         if self._updated:
             packed = self._hash(_packed)
             self._packed, self._updated = "" if packed == self._first_packed else packed, False
+        if self._hash(_hooks) != self._first_hooks:
+            return uuid.uuid4().hex  # a hook can do anything, so it has no name to share
         tensors = self._hash(_tensors)
         if tensors == self._first_tensors and not self._packed:
             return ""
         return digest((tensors, self._packed))
 
-    def _hash(self, select: Callable[[Any], Iterable[tuple[str, Any]]]) -> str:
+    def _hash(self, describe: Callable[[Any], Iterable[tuple[str, Any]]]) -> str:
         try:
             with torch.inference_mode():
-                tensors = select(self._worker.get_model())
-                return digest({name: hash_tensor(tensor) for name, tensor in tensors})
+                return digest(dict(describe(self._worker.get_model())))
         except Exception as error:  # noqa: BLE001 (a model's own code may raise anything)
             logger.warning_once(
                 "kvstore: after a pause, a sleep or an update this engine may share no blocks, "
                 "as its weights cannot be read: %s",
                 repr(error),
+                scope="process",
             )
             return uuid.uuid4().hex
 
@@ -86,15 +90,27 @@ def _factors(device: Any) -> Any:
     return torch.frombuffer(random_bytes, dtype=torch.int64).to(device)
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
+def _tensors(model: Any) -> Iterator[tuple[str, str]]:
     """Parameters and saved buffers, such as KV scales. Other buffers change as the model runs."""
-    return ((name, item) for name, item in model.state_dict().items() if torch.is_tensor(item))
+    for name, item in model.state_dict().items():
+        if torch.is_tensor(item):
+            yield name, hash_tensor(item)
 
 
-def _packed(model: Any) -> Iterator[tuple[str, Any]]:
+def _hooks(model: Any) -> Iterator[tuple[str, list[int]]]:
+    """The ids of each module's forward hooks, and of its replaced `forward`."""
+    shared = [*torch_module._global_forward_hooks, *torch_module._global_forward_pre_hooks]
+    yield "all modules", shared
+    for name, module in model.named_modules():
+        replaced = id(vars(module).get("forward"))
+        yield name, [*module._forward_hooks, *module._forward_pre_hooks, replaced]
+
+
+def _packed(model: Any) -> Iterator[tuple[str, str]]:
     """The weights of each packed linear layer, read by passing an identity matrix through it."""
     for name, stub in model.named_parameters():
         if name.endswith("weight") and not stub.numel():
             layer = model.get_submodule(name.rpartition(".")[0])
             width = getattr(layer, "input_size_per_partition", layer.input_size)
-            yield name, layer.cpu_linear(torch.eye(width, dtype=stub.dtype), stub, None)
+            identity = torch.eye(width, dtype=stub.dtype)
+            yield name, hash_tensor(layer.cpu_linear(identity, stub, None))

@@ -139,5 +139,5 @@ class WorkerHalf:
         for job in ended:
             jobs.remove(job)
             if error := job.future.exception():
-                logger.warning_once("kvstore: a transfer failed: %s", repr(error))
+                logger.warning_once("kvstore: a transfer failed: %s", repr(error), scope="process")
         return ended
