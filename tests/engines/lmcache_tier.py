@@ -8,7 +8,8 @@ from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 from lmcache.v1.distributed.l2_adapters.native_plugin_l2_adapter import NativePluginL2AdapterConfig
 
-SETTINGS = {"revision": "r1", "dtype": "bfloat16", "engine": "vllm 1", "lora": "none"}
+DESCRIPTION = {"revision": "r1", "dtype": "bfloat16", "engine": "vllm 1", "lora": "none"}
+SETTINGS = DESCRIPTION | {"trust_settings": True}
 
 
 def plugin_config(target, **settings):

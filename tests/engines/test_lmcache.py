@@ -1,15 +1,18 @@
 """The plugin under LMCache's own L2 adapter, against a real node."""
 
+import logging
 import select
 import signal
 import time
 
 import numpy as np
 import pytest
+from lmcache.v1.distributed.l2_adapters import native_plugin_l2_adapter
 
-from kvstore_client.engines import common
+from kvstore import Namespace
+from kvstore_client.engines import common, lmcache_labels
 from kvstore_client.engines.lmcache import KVStorePlugin
-from tests.engines.lmcache_tier import SETTINGS, Tier, chunk_keys, plugin_config
+from tests.engines.lmcache_tier import DESCRIPTION, SETTINGS, Tier, chunk_keys, plugin_config
 
 CHUNK_BYTES = 100_000
 
@@ -28,6 +31,33 @@ def tier():
     )
     for each in made:
         each.l2.close()
+
+
+@pytest.fixture
+def lmcache_log(caplog):
+    """What reaches LMCache's own logger."""
+    log = native_plugin_l2_adapter.logger
+    with caplog.at_level(logging.DEBUG, log.name), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log, "handlers", [caplog.handler])
+        yield caplog
+
+
+def test_by_default_only_chunks_with_a_label_are_shared(start_node, tier, lmcache_log):
+    def labelled(**fields):
+        label = lmcache_labels.label(Namespace("model", "bfloat16", 1, **fields))
+        return chunk_keys(1, model_name="org/model+kvstore", cache_salt=label)
+
+    node, plain = start_node(), chunk_keys(2)
+    assert tier(node).store(plain[:1], chunks(1))
+    l2 = tier(node, trust_settings=False)
+    assert l2.lookup(plain[:1]) == l2.load(plain[:1], chunks(1)) == [False]
+    assert not l2.store(plain[1:], chunks(1))
+    assert lmcache_log.text.count("Give it KVStoreLMCacheConnector") == 1
+
+    assert l2.store(labelled(), chunks(1))
+    assert l2.lookup(labelled()) == tier(node).lookup(labelled()) == [True]
+    assert l2.lookup(labelled(revision="new")) == l2.lookup(labelled(lora="a")) == [False]
+    assert l2.lookup(chunk_keys(1, cache_salt=labelled()[0].cache_salt)) == [False]
 
 
 def test_another_server_finds_loads_and_deletes_chunks(start_node, tier, monkeypatch):
@@ -69,16 +99,15 @@ def test_with_lora_only_salted_chunks_are_shared(start_node, tier):
     assert with_lora.lookup(salted) == [True]
 
 
-def test_tokens_and_tls_come_from_the_environment(secure_store, tier, caplog):
-    caplog.set_level("DEBUG")
+def test_tokens_and_tls_come_from_the_environment(secure_store, tier, lmcache_log):
     l2, keys, data = tier(secure_store, lane="tcp"), chunk_keys(2), chunks(2)
     assert l2.store(keys, data)
     with secure_store.refusing():
         assert not tier(secure_store).store(keys, data)
         assert l2.lookup(keys) == l2.load(keys, data.copy()) == [False, False]
     assert l2.load(keys, data.copy()) == [True, True]
-    assert "refused the token" in caplog.text
-    assert secure_store.token not in caplog.text
+    assert "refused the token" in lmcache_log.text
+    assert secure_store.token not in lmcache_log.text
 
 
 def test_an_offline_engines_model_is_cleared_by_its_name_on_the_hub(secure_store, tier):
@@ -125,7 +154,8 @@ def test_a_batch_that_raises_still_completes(start_node):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        *(({name: ""}, f"needs the text setting '{name}'") for name in SETTINGS),
+        *(({name: ""}, f"needs the text setting '{name}'") for name in DESCRIPTION),
+        ({"trust_settings": "false"}, "must be true or false"),
         ({"lora": "yes"}, "'lora' must be 'none'"),
         ({"host": "x"}, "no setting 'host'"),
     ],

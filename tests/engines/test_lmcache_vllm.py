@@ -1,77 +1,101 @@
 """Real vLLM engines, through a real `lmcache server`, to a node with tokens and TLS."""
 
-import numpy as np
+import re
+from functools import partial
+
+from PIL import Image
 
 from tests.blocks import eventually
+from tests.engines import vllm_models as models
 from tests.engines.programs import LMCacheServer
-from tests.engines.vllm_engine import SMOL, SMOL_OPTIONS, SMOL_TOKEN_BYTES, Engine
+from tests.engines.vllm_engine import Engine, transfer
+from tests.engines.vllm_models import assert_same_logits, differ, new_prompt
 
 CHUNK_TOKENS = 256
-PROMPT = np.random.default_rng(0).integers(100, 40_000, 2 * CHUNK_TOKENS + 40).tolist()
-STORED_BYTES = 2 * CHUNK_TOKENS * SMOL_TOKEN_BYTES
+CHUNK = 2 * models.LLAMA_BLOCK_BYTES
+OUR_CONNECTOR = {
+    "kv_connector": "KVStoreLMCacheConnector",
+    "kv_connector_module_path": "kvstore_client.engines.vllm.lmcache",
+}
 
 
-def test_a_new_engine_loads_what_another_stored_and_outlives_the_node(secure_store, tmp_path):
-    node = secure_store
+def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_store, tmp_path):
+    node, model = secure_store, models.save_vision_model(tmp_path / "vision")
+    prompt = new_prompt(2 * CHUNK_TOKENS + 40)
+    with_image = [*new_prompt(300), models.IMAGE, *new_prompt(100)]
     adapter = {
         "type": "native_plugin",
         "module_path": "kvstore_client.engines.lmcache",
         "class_name": "KVStorePlugin",
-        "adapter_params": {
-            "target": node.address,
-            "revision": "main",
-            "dtype": SMOL_OPTIONS["dtype"],
-            "engine": "vllm-cpu",
-            "lora": "none",
-        },
+        "adapter_params": {"target": node.address},
     }
 
-    def engine(name, hash_seed):
+    def lora(seed, **options):
+        path = models.save_adapter(tmp_path / "lora", seed, "model.text_model")
+        return {"lora_name": "x", "lora_int_id": 1, "lora_path": str(path), **options}
+
+    def image(colour):
+        picture = Image.new("RGB", (48, 48), colour)
+        return {"multi_modal_data": {"image": picture}, "multi_modal_uuids": {"image": "mine"}}
+
+    def start(name, hash_seed):
         # vLLM fails to start its worker in a process that has imported LMCache.
         env = {"PYTHONHASHSEED": hash_seed, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        options = SMOL_OPTIONS | {"max_model_len": 1024, "kv_cache_memory_bytes": 128 << 20}
-        return Engine(
-            SMOL, tmp_path / name, env=env, kv_transfer_config=server.connector, **options
-        )
+        options = models.OPTIONS | {"skip_tokenizer_init": False, "enable_lora": True}
+        transfers = server.connector | OUR_CONNECTOR
+        return Engine(model, tmp_path / name, env=env, kv_transfer_config=transfers, **options)
 
-    def await_stored(count):
-        eventually(lambda: node.figure("stored_bytes") == count * STORED_BYTES, 30)
+    def serve(engine, tokens=prompt, *, reads, stores, **request):
+        """One request, with nothing in the engine's cache or in LMCache's. Counts are of chunks."""
+        engine.forget()
+        server.empty_its_ram()
+        stored = node.figure("stored_bytes") + stores * CHUNK
+        with node.traffic() as traffic:
+            answer = engine.generate(tokens, logits=True, **request)
+        assert traffic.read == reads * CHUNK
+        eventually(lambda: node.figure("stored_bytes") == stored, 30)
+        return answer
 
     with LMCacheServer(adapter, tmp_path / "lmcache", "--l1-size-gb 0.2") as server:
         server.wait()
-        with engine("a", "1") as a:
-            computed = a.generate(PROMPT).tokens  # with nothing in any cache
-            await_stored(1)
-        assert node.figure("read_bytes") == 0
+        with start("a", "1") as a, start("b", "2") as b:
+            computes = partial(serve, reads=0, stores=2)
+            loads = partial(serve, reads=2, stores=0)
+            goes_without = partial(serve, reads=0, stores=0)
+            computed = computes(a)
+            assert_same_logits(loads(b), computed)
 
-        with engine("b", "2") as b:
+            goes_without(a, new_prompt(len(prompt)), params=transfer(kvstore_save=False))
+            computes(b, cache_salt="alice@example.com")
+            assert node.as_admin("clear", "--salt", "alice@example.com")["blocks"] == 2
 
-            def bytes_read(**request):
-                b.forget()
-                server.empty_its_ram()
-                with node.traffic() as traffic:
-                    assert b.generate(PROMPT, **request).tokens == computed
-                return traffic.read
+            tuned = computes(a, lora=lora(1))
+            assert differ(tuned, computed)
+            assert_same_logits(loads(b, lora=lora(1)), tuned)
+            assert differ(goes_without(b, lora=lora(2, load_inplace=True)), tuned)
 
-            assert bytes_read() == STORED_BYTES
+            red = computes(a, with_image, **image("red"))
+            assert differ(serve(b, with_image, reads=1, stores=1, **image("blue")), red)
 
-            assert bytes_read(cache_salt="alice") == 0
-            await_stored(2)
-            assert node.as_admin("clear", "--salt", "alice")["blocks"] == 2
-            assert bytes_read() == STORED_BYTES
-            assert node.as_admin("clear", "--model", SMOL)["blocks"] == 2
+            trained = models.save_vision_model(tmp_path / "trained", seed=1)
+            a.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(trained)})
+            assert differ(computes(a), computed)
+            computes(a)  # after a reset of its cache, which may follow a write that was not seen
+            assert_same_logits(loads(b), computed)
+            assert node.as_admin("clear", "--model", model)["blocks"] == 11
 
             node.kill()
             b.forget()
             server.empty_its_ram()
-            assert b.generate(PROMPT).tokens == computed
+            assert b.generate(prompt).tokens == computed.tokens
 
             node.start()
-            assert bytes_read() == 0
-            await_stored(1)
+            computes(b)
             with node.refusing():
-                assert bytes_read() == 0
-            assert bytes_read() == STORED_BYTES
+                goes_without(b)
+            assert_same_logits(loads(b), computed)
 
-    assert "refused the token" in server.log.read_text()
+    log = server.log.read_text()
+    assert re.search("LMCache WARNING:.*kvstore .*refused the token", log)
+    assert re.search("LMCache INFO:.*kvstore .*the node is back", log)
     assert all(node.token not in program.log.read_text() for program in (a, b, server))

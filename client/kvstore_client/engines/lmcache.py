@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
@@ -19,12 +19,15 @@ import numpy as np
 
 from kvstore import Keys, Namespace
 from kvstore.arrays import Mask
-from kvstore_client.engines import common, identity
+from kvstore_client.engines import common, identity, lmcache_labels
 
 log = logging.getLogger(__name__)
 
+# LMCache gives each of its modules a handler of its own. This is the one that loads plugins.
+_LMCACHE_LOG = "lmcache.v1.distributed.l2_adapters.native_plugin_l2_adapter"
 # LMCache's keys cover the model's name, the tokens, images, salt and rank, and nothing else.
-_REQUIRED = {
+# For a chunk with no label, `trust_settings` takes the rest from these.
+_DESCRIPTION = {
     "revision": "a commit or fingerprint of the weights, which LMCache's keys leave out",
     "dtype": "the type of the KV cache, such as bfloat16 or fp8_e4m3",
     "engine": "the engine's version, and its quantisation, RoPE and parallelism flags",
@@ -42,20 +45,9 @@ class Completion(NamedTuple):
 
 class KVStorePlugin:
     def __init__(self, **settings: Any) -> None:
-        for name, meaning in _REQUIRED.items():
-            if not isinstance(settings.get(name), str) or not settings[name]:
-                raise ValueError(f"kvstore needs the text setting {name!r}: {meaning}")
-        if settings["lora"] not in ("none", "salted"):
-            raise ValueError(f"kvstore's 'lora' must be {_REQUIRED['lora']}")
-        self._needs_salt = settings["lora"] == "salted"
-        self._namespace = partial(
-            Namespace,
-            dtype=settings["dtype"],
-            block_tokens=1,  # unknown, but a chunk's hash covers its length
-            revision=settings["revision"],
-            layout=identity.digest({"lmcache": version("lmcache"), "engine": settings["engine"]}),
-        )
-        self._client = common.connect(settings, _REQUIRED)
+        common.log_through(logging.getLogger(_LMCACHE_LOG))
+        self._naming = _Naming(settings)
+        self._client = common.connect(settings, ["trust_settings", *_DESCRIPTION])
         # Separate pools, so that a lookup never waits behind a load, nor a load behind a save.
         self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
         self._loads = ThreadPoolExecutor(_READ_THREADS, "kvstore-load")
@@ -105,12 +97,9 @@ class KVStorePlugin:
         queue_deadline = self._client.deadline()
 
         def run() -> Mask:
-            # With lora="salted" only the salt names the adapter, so a chunk without one could
-            # have come from any of them.
-            unnamed = self._needs_salt and not all(_model_and_salt(name)[1] for name in names)
-            if unnamed or queue_deadline.remaining_s <= 0:
+            if not self._naming.identifies(names) or queue_deadline.remaining_s <= 0:
                 return np.zeros(len(names), bool)
-            return work(self._keys(names))
+            return work(self._naming.keys(names))
 
         def complete(job: Future[Mask]) -> None:
             if error := job.exception():
@@ -130,11 +119,61 @@ class KVStorePlugin:
         self._client.match(keys, held=(held := np.zeros(len(keys), bool)))
         return held
 
-    def _keys(self, names: list[str]) -> Keys:
-        return Keys.join(
-            self._namespace(identity.model_name(model), salt=salt).named(run)
-            for (model, salt), run in itertools.groupby(names, _model_and_salt)
+
+class _Naming:
+    """Turns LMCache's names for chunks into keys."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        # A block's length in tokens is unknown, but a chunk's hash covers it.
+        self._labelled = partial(
+            Namespace, dtype="labelled", block_tokens=1, layout=version("lmcache")
         )
+        self._trusts = common.flag(settings, "trust_settings")
+        self._warned = False
+        if not self._trusts:
+            return
+        for name, meaning in _DESCRIPTION.items():
+            if not isinstance(settings.get(name), str) or not settings[name]:
+                raise ValueError(f"kvstore needs the text setting {name!r}: {meaning}")
+        if settings["lora"] not in ("none", "salted"):
+            raise ValueError(f"kvstore's 'lora' must be {_DESCRIPTION['lora']}")
+        self._needs_salt = settings["lora"] == "salted"
+        self._described = partial(
+            Namespace,
+            dtype=settings["dtype"],
+            block_tokens=1,
+            revision=settings["revision"],
+            layout=identity.digest({"lmcache": version("lmcache"), "engine": settings["engine"]}),
+        )
+
+    def identifies(self, names: list[str]) -> bool:
+        """Whether we know what all these chunks are computed with."""
+        owners = map(_model_and_salt, names)
+        salts = [salt for model, salt in owners if not model.endswith(lmcache_labels.MODEL_SUFFIX)]
+        if self._trusts:
+            # With lora="salted" only the salt names the adapter, so a chunk without one could
+            # have come from any of them.
+            return not self._needs_salt or all(salts)
+        if salts and not self._warned:
+            self._warned = True
+            log.warning(
+                "kvstore: an engine goes without the store, since its chunks do not say which "
+                "weights made them. Give it KVStoreLMCacheConnector, or describe it and set "
+                "trust_settings; see docs/lmcache.md."
+            )
+        return not salts
+
+    def keys(self, names: list[str]) -> Keys:
+        runs = itertools.groupby(names, _model_and_salt)
+        return Keys.join(self._run_keys(model, salt, run) for (model, salt), run in runs)
+
+    def _run_keys(self, model: str, salt: str, names: Iterable[str]) -> Keys:
+        plain = model.removesuffix(lmcache_labels.MODEL_SUFFIX)
+        if plain == model:
+            return self._described(identity.model_name(model), salt=salt).named(names)
+        keys = self._labelled(identity.model_name(plain)).named(names)
+        keys.lineage["salt"] = lmcache_labels.salt_tag(salt)
+        return keys
 
 
 def _model_and_salt(name: str) -> tuple[str, str]:

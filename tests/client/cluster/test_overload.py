@@ -34,8 +34,10 @@ class LMCache:
 
     def __init__(self, where):
         settings = {"revision": "r", "dtype": "uint8", "engine": "e", "lora": "none"}
+        settings |= {"trust_settings": True}
         with pytest.MonkeyPatch.context() as patch:  # all that the plugin needs of LMCache
             patch.setattr(lmcache, "version", lambda _: "0.5.7")
+            patch.setattr(lmcache.common, "log_through", lambda _: None)
             self.plugin = lmcache.KVStorePlugin(target=where, **settings)
 
     def exists(self, chunks):
