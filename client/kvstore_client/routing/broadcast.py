@@ -62,7 +62,12 @@ def broadcast(
     answers, interrupt = Answers(), Deadline(86_400)
     if erasing := method is protocol.CLEAR and not request.dry_run:
         request.erasure_id = os.urandom(protocol.ERASURE_ID_BYTES)
+    by_writer = method is protocol.CLEAR and bool(request.writers)
     listed = isinstance(targets.parse(target), targets.AddressList)
+
+    def leave_clear(membership: Membership, node_ids: set[str]) -> None:
+        if erasing and not _leave_clear(membership, request, node_ids):
+            answers.hints_kept = False
 
     def call(
         membership: Membership, tenant: str, descendants: Descendants | None, address: str
@@ -85,12 +90,15 @@ def broadcast(
         with open_membership(target, tenants[tenant]) as membership:
             addresses = [node.address for node in membership.nodes]
             away = _members(membership) - {node.id for node in membership.up}
-            if erasing and not _leave_clear(membership, request, away):  # first: the call is long
-                answers.hints_kept = False
+            # The hints go first, since the calls are long. But a near cache that was cleared before
+            # the search for descendants would fill again from the members during it.
+            near = {e.node_id for e in membership.record.members if e.near and by_writer}
+            leave_clear(membership, away - near)
             descendants = None
-            if method is protocol.CLEAR and request.writers:
+            if by_writer:
                 descendants = Descendants(membership, request, interrupt)
                 descendants.remove()
+                leave_clear(membership, away & near)
             with ThreadPoolExecutor(len(addresses)) as threads:
                 reached = set(
                     threads.map(partial(call, membership, tenant, descendants), addresses)
@@ -98,10 +106,8 @@ def broadcast(
             if not (listed or membership.record.members):
                 answers.absent_are_named = False
             answers.unreachable |= _not_called(membership, reached, answers.unreachable)
+            leave_clear(membership, _members(membership) - away - reached)
             if erasing:
-                missed = _members(membership) - away - reached
-                if not _leave_clear(membership, request, missed):
-                    answers.hints_kept = False
                 answers.unreachable |= _near_caches_behind(membership, interrupt.branch(_NEAR_S))
             if erasing and membership.alone and reached != {""}:
                 for address in _fellow_members(membership):

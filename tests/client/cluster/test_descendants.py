@@ -5,7 +5,7 @@ import pytest
 
 from kvstore import Keys, Namespace
 from kvstore_client import Client
-from kvstore_client.routing.descendants import sound
+from kvstore_client.routing.descendants import Descendants, sound
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import holders, target
 
@@ -65,6 +65,28 @@ def test_a_near_cache_keeps_no_descendant(four, command, join):
     assert command("clear", "--writer=faulty", "--target", where).status == 0
     assert not holders(four, KEYS[GONE]).any()
     assert holds(client, KEYS, BLOCKS).tolist() == (~GONE).tolist()
+
+
+def test_a_near_cache_keeps_nothing_that_it_read_during_the_search(
+    four, command, join, monkeypatch
+):
+    def is_owed_nothing():
+        members = client.stats()[four[0].address]["cluster"]["members"]
+        return not any(member["missed_erasures"] for member in members)
+
+    def long_search(descendants):
+        eventually(is_owed_nothing)
+        four[3].kill()  # it then takes copies again, as it would 15 s after a clear
+        four[3].start()
+        eventually(lambda: holds(client, KEYS, BLOCKS).all() and holders(four[3:], KEYS).all())
+        remove(descendants)
+
+    fill(where := target(four[:3]), replicas=1)
+    client, remove = join(four[:3], near=four[3]), Descendants.remove
+    eventually(lambda: len(client.stats()[four[0].address]["cluster"]["members"]) == 4)
+    monkeypatch.setattr(Descendants, "remove", long_search)
+    assert command("clear", "--writer=faulty", "--target", where).status == 0
+    assert not holders(four, KEYS[GONE]).any()
 
 
 def test_a_block_is_sound_only_if_all_before_it_are():
