@@ -39,11 +39,12 @@ def erase(
     answers = fleet.ask(target, tenants, protocol.CLEAR, request, wait_s + _REMOVAL_S)
     replies = answers.replies
     failed = {(node, path) for (node, _), reply in replies.items() for path in reply.failed_drives}
+    absent = {(node, path) for (node, _), r in replies.items() for path in r.absent_drives}
     unused = {(node, path) for (node, _), r in replies.items() for path in r.unused_folders}
     pending = {n for (n, _), r in replies.items() if not (r.erased or r.failed_drives or dry_run)}
     held = sum(reply.held_blocks for reply in replies.values())
     opaque = {model for reply in replies.values() for model in reply.opaque_models}
-    remains = pending or failed or unused or held or opaque or answers.unreachable
+    remains = pending or failed or absent or unused or held or opaque or answers.unreachable
     return {
         "dry_run": dry_run,
         "blocks": sum(reply.blocks for reply in replies.values()),
@@ -52,6 +53,7 @@ def erase(
         "erased": not (dry_run or remains),
         "erasing": sorted(pending),
         "failed_drives": [{"node": node, "path": path} for node, path in sorted(failed)],
+        "absent_drives": [{"node": node, "path": path} for node, path in sorted(absent)],
         "unused_folders": [{"node": node, "path": path} for node, path in sorted(unused)],
         "held_blocks": held,
         "opaque_models": sorted(opaque),

@@ -120,7 +120,7 @@ groups:
           unless ignoring (state) kvstore_drive_state{state="failed"} == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.drive }} on {{ $labels.instance }} failed, and has come back empty."
+          summary: "{{ $labels.drive }} on {{ $labels.instance }} failed, and has come back."
       - alert: KvstoreDriveStalling
         expr: avg_over_time(kvstore_drive_state{state="stalled"}[10m]) > 0.2
         for: 5m

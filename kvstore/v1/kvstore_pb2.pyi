@@ -538,7 +538,7 @@ class ClearRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[int]] = ..., salts: _Optional[_Iterable[int]] = ..., writers: _Optional[_Iterable[int]] = ..., everything: bool = ..., dry_run: bool = ..., timeout_ms: _Optional[int] = ..., erasure_id: _Optional[bytes] = ..., followers: bool = ..., absent_followers: bool = ...) -> None: ...
 
 class ClearReply(_message.Message):
-    __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders")
+    __slots__ = ("blocks", "bytes", "sources", "erased", "held_blocks", "failed_drives", "opaque_models", "unused_folders", "absent_drives")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -547,6 +547,7 @@ class ClearReply(_message.Message):
     FAILED_DRIVES_FIELD_NUMBER: _ClassVar[int]
     OPAQUE_MODELS_FIELD_NUMBER: _ClassVar[int]
     UNUSED_FOLDERS_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_DRIVES_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     bytes: int
     sources: _containers.RepeatedCompositeFieldContainer[SourceStats]
@@ -555,7 +556,24 @@ class ClearReply(_message.Message):
     failed_drives: _containers.RepeatedScalarFieldContainer[str]
     opaque_models: _containers.RepeatedScalarFieldContainer[str]
     unused_folders: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceStats, _Mapping]]] = ..., erased: bool = ..., held_blocks: _Optional[int] = ..., failed_drives: _Optional[_Iterable[str]] = ..., opaque_models: _Optional[_Iterable[str]] = ..., unused_folders: _Optional[_Iterable[str]] = ...) -> None: ...
+    absent_drives: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceStats, _Mapping]]] = ..., erased: bool = ..., held_blocks: _Optional[int] = ..., failed_drives: _Optional[_Iterable[str]] = ..., opaque_models: _Optional[_Iterable[str]] = ..., unused_folders: _Optional[_Iterable[str]] = ..., absent_drives: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ForgetDriveRequest(_message.Message):
+    __slots__ = ("drive",)
+    DRIVE_FIELD_NUMBER: _ClassVar[int]
+    drive: str
+    def __init__(self, drive: _Optional[str] = ...) -> None: ...
+
+class ForgetDriveReply(_message.Message):
+    __slots__ = ("forgotten", "saved", "absent_drives")
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_DRIVES_FIELD_NUMBER: _ClassVar[int]
+    forgotten: _containers.RepeatedScalarFieldContainer[str]
+    saved: bool
+    absent_drives: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, forgotten: _Optional[_Iterable[str]] = ..., saved: bool = ..., absent_drives: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SourceStats(_message.Message):
     __slots__ = ("model", "writer", "blocks", "bytes")

@@ -52,13 +52,15 @@ class Api:
         node: pb.HelloReply,
         tenant: str = "",
         unused_folders: Sequence[Path] = (),
+        folder_on: Callable[[Path], Path] = Path,
     ) -> None:
         """One tenant's. `node` is the part of Hello that is the same for all, and they share it.
 
-        `unused_folders` may have this tenant's blocks, but no Store has them open.
+        `unused_folders` may have this tenant's blocks, but no Store has them open. `folder_on`
+        gives the tenant's folder on a drive.
         """
         self._store, self._node, self._tenant = store, node, tenant
-        self._unused_folders = unused_folders
+        self._unused_folders, self._folder_on = unused_folders, folder_on
         self._version = version("llm-kvstore")
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
@@ -88,6 +90,7 @@ class Api:
             protocol.APPLY: self._apply,
             protocol.SAMPLE: lambda *_: store.sample(),
             protocol.SET_MODE: self._set_mode,
+            protocol.FORGET_DRIVE: self._forget_drive,
             protocol.KEEP: self._keep,
             protocol.RELEASE: self._release,
         }
@@ -314,8 +317,18 @@ class Api:
             erased=report.erased,
             held_blocks=report.held_blocks,
             failed_drives=store.failed_drives(),
+            absent_drives=store.absent_drives(),
             unused_folders=[str(f) for f in self._unused_folders if (f / DATA).exists()],
         )
+
+    async def _forget_drive(self, request: pb.ForgetDriveRequest, _: Caller) -> pb.ForgetDriveReply:
+        drive = Path(request.drive)
+        names = {str(drive), str(self._folder_on(drive))}
+        forgotten, saved = await self._store.forget_drives(names)
+        for name in forgotten:
+            log.info("drive %r is gone for good", name)
+        absent = self._store.absent_drives()
+        return pb.ForgetDriveReply(forgotten=forgotten, saved=saved, absent_drives=absent)
 
     async def _set_mode(self, request: pb.SetModeRequest, _: Caller) -> pb.SetModeReply:
         if request.mode not in MODES:

@@ -8,6 +8,7 @@ import logging
 import secrets
 import signal
 import time
+from functools import partial
 
 from kvstore import protocol, system
 from kvstore.protocol import join_address, split_address
@@ -196,7 +197,8 @@ class Node:
         served = {}
         for name, store in stores.items():
             unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
-            served[name] = Tenant(store, Api(store, self._hello, name, unused))
+            folder_on = partial(tenants.folder_of, name or tenants.DEFAULT)
+            served[name] = Tenant(store, Api(store, self._hello, name, unused, folder_on))
         self._authenticator.open(served)
 
     def _follow_credentials(self) -> None:

@@ -160,7 +160,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: "a:1", drive: /d}
-            exp_annotations: {summary: "/d on a:1 failed, and has come back empty."}
+            exp_annotations: {summary: "/d on a:1 failed, and has come back."}
 
   - name: "KvstoreDriveStalling: one stall is no matter"
     interval: 1m

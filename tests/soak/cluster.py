@@ -102,6 +102,7 @@ class Cluster:
         self._wait(3)
         node.stop()
         node.start()
+        self._administer("forget", node.address, f"--drive={drive}")
 
     def kill_a_client(self):
         with self._doomed_engine():
@@ -113,7 +114,10 @@ class Cluster:
 
     def clear_a_model(self):
         size, _ = self._choose.choice(SHAPES)
-        command = _KVSTORE, "clear", f"--target={target(self.nodes)}", f"--model=model-{size}"
+        self._administer("clear", f"--target={target(self.nodes)}", f"--model=model-{size}")
+
+    def _administer(self, *arguments):
+        command = _KVSTORE, *arguments
         environment = os.environ | self._environment("admin")
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
 

@@ -75,6 +75,12 @@ def _problems(report: Report) -> Iterator[str]:
         yield f"{node} is still erasing the bytes"
     for drive in report["failed_drives"]:
         yield f"drive {drive['path']} of {drive['node']} has failed and keeps its bytes"
+    for drive in report["absent_drives"]:
+        node, path = drive["node"], printable(drive["path"])
+        yield (
+            f"drive {path} is left out of {node}, and keeps its bytes until it returns; if it is "
+            f"gone for good, use `kvstore forget {node} --drive {shlex.quote(path)}`"
+        )
     for folder in report["unused_folders"]:
         yield (
             f"folder {folder['path']} of {folder['node']} is no tenant's now, and keeps its bytes "

@@ -69,6 +69,8 @@ def _failures(nodes: Report) -> Iterator[str]:
             "or use `kvstore forget` if it is a member that has gone for good"
         )
     for name, node in nodes.items():
+        if cells.is_degraded(node):
+            yield f"{name} has no working drive, and serves from RAM alone; mend or replace them"
         if twin := node.get("same_id_as"):
             address = cells.address(name, node)
             yield f"{address} is not used, as it has the id of {twin}; give it its own --node-id"

@@ -14,7 +14,7 @@ from kvstore_cli import output
 from kvstore_cli.output import Report, printable
 
 _STYLES = dict.fromkeys(("up", "ok", "open", "on"), "green") | dict.fromkeys(
-    ("draining", "stalled", "paced", "read-only", "off"), "yellow"
+    ("draining", "stalled", "returning", "paced", "read-only", "off"), "yellow"
 )
 
 
@@ -25,9 +25,19 @@ def state(word: str) -> Text:
 def node_state(node: Report) -> Text:
     if "same_id_as" in node:
         return state("same id")
-    if any(drive["state"] != "ok" for drive in node["drives"]):
+    if not is_degraded(node) and any(d["state"] in ("stalled", "failed") for d in node["drives"]):
         return state("bad drive")
-    return state("draining" if node["draining"] else "up")
+    return own_state(node)
+
+
+def own_state(node: Report) -> Text:
+    """For a view that shows its drives one by one."""
+    return state("degraded" if is_degraded(node) else "draining" if node["draining"] else "up")
+
+
+def is_degraded(node: Report) -> bool:
+    """Whether it has drives, and all of them have failed."""
+    return {drive["state"] for drive in node.get("drives", ())} == {"failed"}
 
 
 def down(name: str, node: Report) -> Text:

@@ -67,14 +67,15 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
 def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     """Pops each figure that has a place of its own, and lists whatever is left at the end."""
     models = list(_models([node]))
-    del node["up"], node["models"], node["cluster"], node["host_id"]
+    state = cells.own_state(node)
+    del node["up"], node["draining"], node["models"], node["cluster"], node["host_id"]
     for name in "tenant", "tenants", "max_age_s":
         if not node[name]:
             del node[name]
     yield Text.assemble(
         (address, "bold"),
         "  ",
-        cells.state("draining" if node.pop("draining") else "up"),
+        state,
         f" {timedelta(seconds=int(node.pop('uptime_s')))}, version "
         f"{printable(node.pop('version'))}, lane {node.pop('lane')}, {node.pop('blocks'):,} blocks",
     )

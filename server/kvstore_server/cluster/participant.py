@@ -58,6 +58,7 @@ class Participant:
         self._visibility, self._modes, self._eraser = visibility, modes, eraser
         self._sampler, self._flash, self._clock = sampler, flash, clock
         self._ledger = ledger = Ledger(SideFile.read(flash.drives, FILE), identity.encryption_key)
+        self._encryption_key, self._ledger_at_start = identity.encryption_key, ledger.version
         # A member saves at once, since a drive may be new or have been away.
         saved = None if ledger.record.members else ledger.version
         self._file = SideFile(flash.drives, FILE, lambda: ledger.version, self._encode, saved)
@@ -68,7 +69,10 @@ class Participant:
         self._digest = b""  # of the record and the modes
         self._digest_sources: object = None  # what those were when it was made
         self._tasks = Tasks()
-        if ledger.may_have_missed_erasures and (count := visibility.hide_until_confirmed()):
+        some_failed = any(drive.fault for drive in flash.drives)
+        if ledger.may_have_missed_erasures and (
+            count := visibility.hide_until_confirmed(more_may_return=some_failed)
+        ):
             log.info("%d blocks are hidden until a client has heard from other members", count)
 
     async def start(self) -> None:
@@ -98,6 +102,13 @@ class Participant:
         # A client cannot tell this from a crash yet, so it leaves hints of its last deletes.
         self._ledger.note_done_hints([*self._last_deletes])
         await self._file.save()
+
+    async def has_later_ledger(self, drive: Drive) -> bool:
+        """For a drive that was out at the start. If so, this node may not know what it missed."""
+        copies = await drive.scheduler.run_while_failed(SideFile.read_one, drive, FILE)
+        theirs = Ledger(copies, self._encryption_key)
+        is_earlier = theirs.id == self._ledger.id and theirs.version <= self._ledger_at_start
+        return theirs.was_lost or (bool(theirs.record.members) and not is_earlier)
 
     def is_new(self, erasure_id: bytes) -> bool:
         """Notes an erasure's id. False if it has come before: a repeat could take newer blocks."""

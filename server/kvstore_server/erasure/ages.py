@@ -7,6 +7,7 @@ is taken off every birth. A step forward is left alone, as the host may really h
 
 import logging
 
+from kvstore.arrays import Births, Mask
 from kvstore_server.index import Index
 from kvstore_server.waiting import Clock
 
@@ -20,6 +21,7 @@ class Ages:
         # lies in the future shows that it was set back while the node was stopped.
         self._lead_s = int(index.born[1 : index.end].max(initial=0)) - clock()
         self.corrections = 0  # how often the births have changed
+        self._fast_until = 0.0  # the latest that the clock has read before it was set back
 
     def now(self) -> float:
         """The wall time, to which the births in the index have been adjusted."""
@@ -28,7 +30,12 @@ class Ages:
         if (back_s := int(self._lead_s - (wall_time - before))) > 0:
             log.warning("the clock has gone back by %d s; stored blocks keep their age", back_s)
             self._index.move_births_back(back_s)
+            self._fast_until = max(self._fast_until, self._lead_s + after)
             self._lead_s -= back_s
             self.corrections += 1
         self._lead_s = max(self._lead_s, wall_time - after)
         return wall_time
+
+    def in_doubt(self, born: Births) -> Mask:
+        """Which births, from a drive that was out, may have missed an adjustment."""
+        return (born > self.now()) | (born <= self._fast_until)

@@ -27,12 +27,13 @@ from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.flash import Flash
 from kvstore_server.index import Slots
 from kvstore_server.ram import Allocator
-from kvstore_server.waiting import Clock, Tasks
+from kvstore_server.waiting import Clock, Signal, Tasks
 
 EXPIRE_EVERY_S = 60.0  # or a quarter of the maximum age, if that is less
 
 _STEP_SLOTS = 1 << 14  # scanned between two turns of the loop
 _WATCH_CLOCK_S = 0.5
+_DESCENDANTS_S = 600.0  # the most that a client is taken to need from its scans to their clear
 _RELEASE_S = 1.0  # gets and writes end their holds within this time; only a view may not
 
 
@@ -62,6 +63,8 @@ class Eraser:
         self._tasks = Tasks()
         self._erasures: set[asyncio.Task[None]] = set()  # under way
         self._erasure_failed = False  # the last one, which covered all before it
+        self._removals, self._removal_ended = 0, Signal()  # of clears, under way
+        self._scanned_at = self._outdated_scan_at = -math.inf
         self._wiping_ram = asyncio.Lock()
         self._unwiped: Slots = np.empty(0, np.intp)  # removed, but held when RAM was last wiped
         self._tasks.start(self._wipe_ram_after_holds())
@@ -98,6 +101,8 @@ class Eraser:
         self, selection: Selection
     ) -> tuple[asyncio.Task[ClearReport], asyncio.Task[None]]:
         """Hides the blocks. Returns the task that removes them, and the one that erases them."""
+        if selection.absent_followers and self._clock() < self._outdated_scan_at + _DESCENDANTS_S:
+            selection = replace(selection, followers=True)
         self._visibility.begin_clear(selection)
         removal = self._tasks.start(self._remove(selection))
         return removal, self._start_erasure(removal)
@@ -106,6 +111,18 @@ class Eraser:
         """Returns once those blocks are out of the index. Their bytes are erased after that."""
         self._start_erasure(removal := self._tasks.start(self._remove_unconfirmed()))
         await asyncio.shield(removal)
+
+    async def until_no_removal(self) -> None:
+        """A block that is added during a clear's scan could get a slot that the scan has passed."""
+        await self._removal_ended.until(lambda: not self._removals)
+
+    def note_scan(self) -> None:
+        """A client is looking for the descendants of a writer's blocks."""
+        self._scanned_at = self._clock()
+
+    def note_returned(self) -> None:
+        """A drive has brought blocks back, which an earlier scan for descendants has not seen."""
+        self._outdated_scan_at = self._scanned_at
 
     async def wait_until_erased(self, deadline: float) -> bool:
         """Whether the bytes of every clear so far were gone in time."""
@@ -137,14 +154,18 @@ class Eraser:
         return ClearReport()
 
     def _start_erasure(self, removal: asyncio.Task[ClearReport]) -> asyncio.Task[None]:
+        self._removals += 1
         self._erasures.add(erasure := self._tasks.start(self._erase(removal)))
         erasure.add_done_callback(self._erasures.discard)
         return erasure
 
     async def _erase(self, removal: asyncio.Task[ClearReport]) -> None:
         report = await removal
+        self._flash.note_clear(report.on_absent_drives)
+        self._removals -= 1
+        self._removal_ended.notify()
         report.erased, report.held_blocks = await asyncio.gather(
-            self._flash.erase(math.inf, report.on_absent_drives), self._wipe_ram()
+            self._flash.erase(math.inf, on_absent=None), self._wipe_ram()
         )
         self._erasure_failed = not report.erased
 

@@ -125,9 +125,9 @@ class Visibility:
             slots[old] = 0
         return slots
 
-    def hide_until_confirmed(self) -> int:
+    def hide_until_confirmed(self, *, more_may_return: bool = False) -> int:
         """Hides all the blocks that the index has now. Returns their count."""
-        if self._index.count:
+        if self._index.count or more_may_return:
             self._unconfirmed = np.zeros(self._index.max_blocks + 1, bool)
             self._unconfirmed[1 : self._index.end] = True
         return self._index.count
@@ -153,6 +153,14 @@ class Visibility:
     def note_added(self, slots: Slots) -> None:
         if self._unconfirmed is not None:
             self._unconfirmed[slots] = False
+
+    def note_returned(self, slots: Slots) -> None:
+        """A failed drive has brought these blocks back. They may be from before the restart."""
+        if self._unconfirmed is not None:
+            self._unconfirmed[slots] = True
+        if self.max_age_s:
+            expired_until, born = self._expired_until(), self._index.born[slots]
+            self._remove_expired(slots[(born <= expired_until) | self.ages.in_doubt(born)])
 
     def writers_and_births(
         self, provenance: Provenance, which: Positions | slice = slice(None)

@@ -31,6 +31,9 @@ class Policy(Protocol):
     def added(self, slots: Slots) -> None:
         """These blocks are new."""
 
+    def returned(self, slots: Slots) -> None:
+        """A failed drive has brought these blocks back, in no order."""
+
     def settle(self) -> None:
         """Blocks are about to be evicted, so every rank must be up to date."""
 

@@ -92,6 +92,9 @@ class Adaptive:
     def evicted(self, slots: Slots) -> None:
         self._ranker.evicted(slots)
 
+    def returned(self, slots: Slots) -> None:
+        self._ranker.returned(slots)
+
     def recovered(self) -> None:
         self._ranker.recovered()
         self._history.make_room_for(self._index.count)

@@ -37,6 +37,10 @@ class DeferredPolicy:
         self._catch_up()
         self._policy.added(slots)
 
+    def returned(self, slots: Slots) -> None:
+        self._catch_up()
+        self._policy.returned(slots)
+
     def settle(self) -> None:
         self._catch_up()
         self._policy.settle()

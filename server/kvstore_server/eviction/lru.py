@@ -4,7 +4,7 @@ import numpy as np
 
 from kvstore.arrays import Digests
 from kvstore.protocol import MAX_KEYS
-from kvstore_server.eviction.tree import STEP, AncestorLifter, rank_by_age
+from kvstore_server.eviction.tree import STEP, AncestorLifter, rank_below_parents, rank_by_age
 from kvstore_server.index import Index, Slots
 
 _DESCENT = np.arange(MAX_KEYS) * STEP
@@ -34,6 +34,9 @@ class Lru:
     def added(self, slots: Slots) -> None:
         self._clock += len(slots)
         self._rank(slots, new=True)
+
+    def returned(self, slots: Slots) -> None:
+        rank_below_parents(self._index, slots, self._clock, STEP)
 
     def settle(self) -> None:
         pass

@@ -13,7 +13,7 @@ from kvstore.protocol import MAX_KEYS
 from kvstore_server.eviction.history import Stretch
 from kvstore_server.eviction.kinds import CONTINUED, FRESH
 from kvstore_server.eviction.lifetimes import LONGEST, SHORTEST, TierPlan
-from kvstore_server.eviction.tree import AncestorLifter, rank_by_age
+from kvstore_server.eviction.tree import AncestorLifter, rank_below_parents, rank_by_age
 from kvstore_server.index import Index, Ranks, Slots
 
 _STEP = 2**-26
@@ -44,6 +44,10 @@ class Ranker:
         if top := rank_by_age(self._index):
             for slots in self._index.slices():
                 self._index.rank[slots] /= top
+
+    def returned(self, slots: Slots) -> None:
+        """They get half a turnover, as a restart gives on average."""
+        rank_below_parents(self._index, slots, self._base(self.node) + 0.5, _STEP)
 
     def choose(self, stretches: list[Stretch]) -> list[LifetimePair]:
         """Each stretch's lifetimes, no shorter than those after it. 0 is "not worth keeping"."""

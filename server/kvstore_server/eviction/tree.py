@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvstore.namespace import route_depth
-from kvstore_server.index import Index
+from kvstore_server.index import Index, Slots
 
 STEP = 2**-10  # how far a block ranks below its parent
 _LONGEST_WALK = 1024
@@ -46,6 +46,13 @@ class AncestorLifter:
         lifted = wanted + self._step * np.arange(1, len(stale) + 1)
         index.rank[stale] = np.maximum(index.rank[stale], lifted)
         return wanted
+
+
+def rank_below_parents(index: Index, slots: Slots, top: float, step: float) -> None:
+    """Ranks blocks that come in no order: down from `top` by depth, or else below their parents."""
+    index.rank[slots], index.ram_lag[slots] = top - step * index.depth[slots], 0
+    parents = index.parents(slots)
+    index.rank[slots[parents != 0]] = index.rank[parents[parents != 0]] - step
 
 
 def rank_by_age(index: Index) -> float:

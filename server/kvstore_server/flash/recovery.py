@@ -1,17 +1,27 @@
-"""Rebuilds the index from the drives' records. It reads no payload, and needs little memory."""
+"""Takes a drive's blocks into the index, at a start or when a failed drive works again.
 
+It reads no payload, and has two steps, so that the node can serve meanwhile:
+
+1. `prepare`, in a thread, reads the records, erases those that must go and finds the free space.
+2. The rest are read again and added to the index, a batch at a time, on the loop.
+"""
+
+import errno
 import logging
+import os
+from collections.abc import AsyncIterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from kvstore.arrays import Births, Mask, Offsets, total
+from kvstore.arrays import Births, Mask, Offsets, Sizes, among, total
 from kvstore.keys import Keys, fingerprints, first_of_each
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server import eviction
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.files import RECORDS_PER_READ
 from kvstore_server.flash.device.records import RecordAllocator
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import Limits, Records
@@ -44,55 +54,70 @@ def record_limit(drive: Drive, blocks: int, block_bytes: int) -> int:
 
 
 class Recovery:
-    """Loads one drive, and drops what does not fit if a limit has been lowered."""
+    """Of one drive. It drops what does not fit, if a limit has been lowered."""
 
     def __init__(self, stripe: Stripe, drive: Drive, ram_bytes: int, wall_time: float) -> None:
         self._limits = Limits(drive.size, stripe.index.max_blocks, ram_bytes)
         self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
         self._drive, self._files, self._wall_time = drive, drive.files, wall_time
-        self._loaded = self._loaded_bytes = self._dropped = 0
+        self._dropped = 0
 
-    def run(self, missed: Missed) -> None:
-        """`missed` has the deletes and clears from while the drive was away."""
+    def prepare(self, missed: Missed) -> None:
+        """Runs in a thread, while nothing else uses the drive. It leaves the index alone.
+
+        `missed` has the deletes and clears from while the drive was away.
+        """
         drive, files = self._drive, self._files
-        drive.wear.day, drive.wear.day_bytes = files.read_wear()
+        drive.wear.resume(*files.read_wear())
         if missed.clears:
             files.note_erasure(True)
-        sample = self._load(missed)
-        limit = record_limit(drive, self._loaded, self._loaded_bytes)
-        drive.space = self._find_holes(drive.data_bytes(limit), sample)
-        drive.records = self._fit_records(limit)
+        offsets, sizes = self._read_extents(missed)
+        limit = record_limit(drive, int(np.count_nonzero(sizes)), total(sizes))
+        space = self._find_holes(offsets, sizes, drive.data_bytes(limit))
+        records = self._fit_records(sizes, space, limit)
         files.sync(layout.INDEX)
-        files.resize(drive.space.size, limit)
+        drive.count_upkeep(files.resize(space.size, limit))
         files.note_limits(self._limits)
-        drive.keep_spare()
+        drive.start_with(space, records)
+
+    async def batches(self) -> AsyncIterator[tuple[RecordNumbers, Records]]:
+        """The records that `prepare` has left, each of which must go to `add`.
+
+        It ends early if the drive fails. No new block may be written to the drive meanwhile.
+        """
+        drive, files = self._drive, self._files
+        for first in range(0, drive.records.limit, RECORDS_PER_READ):
+            batch = await drive.run_or_fail(partial(files.read_records_from, first))
+            if drive.fault:
+                return
+            numbers, records, intact = batch
+            if not intact.all():  # their space would be neither used nor ever wiped
+                drive.fail("its index file cannot be read back")
+            elif len(numbers):
+                yield numbers, records
+            if drive.commit_is_due:
+                await drive.commit()
         if self._dropped:
+            await drive.commit()
             log.warning("drive %r: dropped %d blocks", str(files.folder), self._dropped)
 
-    def _load(self, missed: Missed) -> Offsets:
-        """Adds the drive's blocks to the index. Returns a sample of their offsets."""
-        index, data_bytes = self._index, self._files.data_bytes
-        clears = [Selection.of(pb.ClearRequest.FromString(raw)) for raw in missed.clears]
-        sample = [np.empty(0, np.int64)]
-        for numbers, records, intact in self._files.read_records(mend=True):
-            keep = intact & readable(records, data_bytes) & (records["size"] <= self._limits.ram)
-            keep &= ~np.isin(fingerprints(records["key"]), missed.prints)
-            for selection in clears:
-                keep &= ~selection.covers(records["lineage"], records["writer"])
-            which = keep.nonzero()[0]
-            # A key is on two drives if it was stored again while the first was away.
-            which = which[index.find(records["key"][which]) == 0]
-            which = which[first_of_each(records["key"][which])][: index.room]
-            self._erase(np.delete(numbers, which))
-            kept = records.take(which)
-            keys, born = Keys(kept["key"], kept["lineage"]), self._births(kept)
-            slots = self._states.add(keys, kept["size"], kept["checksum"], kept["writer"], born)
-            self._stripe.recovered(self._drive, slots, kept, numbers[which])
-            eviction.rank_by_write_time(index, slots, kept["born_ns"])
-            self._loaded += len(kept)
-            self._loaded_bytes += total(kept["size"])
-            sample.append(kept["offset"][::_SAMPLE_STEP].copy())
-        return np.concatenate(sample)
+    def add(self, numbers: RecordNumbers, records: Records, missed: Missed) -> tuple[Slots, Births]:
+        """Adds blocks to the index, or else drops them. Returns their slots, and births in ns."""
+        index, drive = self._index, self._drive
+        which = _spared(records, missed).nonzero()[0]
+        # A key is in the index already if it was stored again while this drive was away.
+        which = which[index.find(records["key"][which]) == 0]
+        which = which[first_of_each(records["key"][which])][: index.room]
+        if len(which) < len(records):
+            dropped = np.delete(np.arange(len(records)), which)
+            drive.erase(numbers[dropped])
+            drive.free(records["offset"][dropped], footprints(records["size"][dropped]))
+            self._dropped += len(dropped)
+        kept = records.take(which)
+        keys, born = Keys(kept["key"], kept["lineage"]), self._births(kept)
+        slots = self._states.add(keys, kept["size"], kept["checksum"], kept["writer"], born)
+        self._stripe.recovered(drive, slots, kept, numbers[which])
+        return slots, kept["born_ns"]
 
     def _births(self, records: Records) -> Births:
         # A record's check does not cover its time, and damage that put it far in the future would
@@ -100,51 +125,66 @@ class Recovery:
         seconds = records["born_ns"] // SECOND_NS
         return np.where((seconds > 0) & (seconds < self._wall_time + _CLOCK_SLACK_S), seconds, 0)
 
-    def _find_holes(self, size: int, sample: Offsets) -> Space:
+    def _read_extents(self, missed: Missed) -> tuple[Offsets, Sizes]:
+        """By record number. The size is 0 where a record is unused, or has been erased here."""
+        files, data_bytes = self._files, self._files.data_bytes
+        offsets = np.zeros(files.record_limit, np.int64)
+        sizes = np.zeros(len(offsets), np.int32)
+        for numbers, records, intact in files.read_records(mend=True):
+            keep = intact & readable(records, data_bytes) & (records["size"] <= self._limits.ram)
+            keep &= _spared(records, missed)
+            offsets[numbers], sizes[numbers] = records["offset"], records["size"]
+            self._erase(numbers[~keep], sizes)
+        files.cut_index(len(sizes))
+        return offsets, sizes
+
+    def _find_holes(self, offsets: Offsets, sizes: Sizes, size: int) -> Space:
         """Also drops blocks that overlap another, or lie beyond the end of a drive that shrank."""
-        drive, step = self._drive, _BLOCKS_A_PASS // _SAMPLE_STEP
-        holes, reached = [], 0
-        for start, end in pairwise([0, *np.sort(sample)[step::step], self._files.data_bytes]):
-            slots = self._stripe.starting_in(drive, start, end)
-            slots = slots[self._index.flash[slots].argsort(kind="stable")]
-            offsets, lengths = self._stripe.extents(drive, slots)
-            ends = offsets + lengths
+        sample = np.sort(offsets[::_SAMPLE_STEP][sizes[::_SAMPLE_STEP] > 0])
+        step, holes, reached = _BLOCKS_A_PASS // _SAMPLE_STEP, [], 0
+        for low, high in pairwise([0, *sample[step::step], self._files.data_bytes]):
+            numbers = ((offsets >= low) & (offsets < high) & (sizes > 0)).nonzero()[0]
+            numbers = numbers[offsets[numbers].argsort(kind="stable")]
+            starts = offsets[numbers]
+            ends = starts + footprints(sizes[numbers])
             earlier_ends = np.maximum.accumulate(np.append(reached, ends))[:-1]
-            fits = (ends <= size) & (offsets >= earlier_ends)
-            self._drop(slots[~fits])
-            gaps = np.array((np.append(reached, ends[fits]), np.append(offsets[fits], 0)))
+            fits = (ends <= size) & (starts >= earlier_ends)
+            self._erase(numbers[~fits], sizes)
+            gaps = np.array((np.append(reached, ends[fits]), np.append(starts[fits], 0)))
             holes.append(gaps[:, gaps[1] > gaps[0]])
             reached = int(gaps[0, -1])
         space = Space(size)
         space.set_holes(np.hstack((*holes, [[reached], [size]])))
         return space
 
-    def _fit_records(self, limit: int) -> RecordAllocator:
+    def _fit_records(self, sizes: Sizes, space: Space, limit: int) -> RecordAllocator:
         """Copies the records that lie beyond the limit to unused ones, or else drops their blocks.
 
         A crash meanwhile leaves a block with two records, and the next start erases one.
         """
-        index, stripe, drive = self._index, self._stripe, self._drive
         unused = np.ones(limit, bool)
-        for slots in stripe.each_on(drive):
-            numbers = index.record[slots]
-            unused[numbers[numbers < limit]] = False
+        unused[: len(sizes)] = sizes[:limit] == 0
         allocator = RecordAllocator(unused)
-        for slots in stripe.each_on(drive):
-            moving, left_over = np.split(slots[index.record[slots] >= limit], [allocator.free])
-            drive.space.give(*stripe.extents(drive, left_over))
-            self._drop(left_over)
-            stripe.renumbered(moving, allocator.take(len(moving)))
-            offsets, _ = stripe.extents(drive, moving)
-            born_ns = index.rank[moving].clip(0, 2.0**62).astype(np.int64)  # as `_load` left it
-            records = stripe.records(moving, offsets, born_ns)
-            self._files.write_records(index.record[moving], records)
+        for numbers, records, intact in self._files.read_records() if sizes[limit:].any() else ():
+            beyond = ((numbers >= limit) & (sizes[numbers] > 0)).nonzero()[0]
+            if not intact[beyond].all():
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            moving, left_over = np.split(beyond, [allocator.free])
+            space.give(records["offset"][left_over], footprints(records["size"][left_over]))
+            self._erase(numbers[left_over], sizes)
+            self._files.write_records(allocator.take(len(moving)), records.take(moving))
         return allocator
 
-    def _drop(self, slots: Slots) -> None:
-        self._erase(self._index.record[slots])
-        self._states.lose_flash(slots)
-
-    def _erase(self, numbers: RecordNumbers) -> None:
+    def _erase(self, numbers: RecordNumbers, sizes: Sizes) -> None:
         self._dropped += len(numbers)
         self._files.erase_records(numbers)
+        sizes[numbers] = 0
+
+
+def _spared(records: Records, missed: Missed) -> Mask:
+    """Which of these blocks none of the deletes and clears is for."""
+    spared = ~among(fingerprints(records["key"]), missed.prints)
+    for raw in missed.clears:
+        selection = Selection.of(pb.ClearRequest.FromString(raw))
+        spared &= ~selection.covers(records["lineage"], records["writer"])
+    return spared

@@ -41,27 +41,39 @@ class SideFile:
 
     @staticmethod
     def read(drives: list[Drive], name: str) -> Iterator[bytes]:
-        """The copy on each working drive that has one. One that cannot be read is empty."""
-        for path in (drive.files.folder / name for drive in drives if not drive.fault):
-            try:
-                yield path.read_bytes()
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                log.warning("cannot read %r: %s", str(path), error.strerror)
-                yield b""
+        """The copy on each working drive that has one."""
+        for drive in drives:
+            if not drive.fault:
+                yield from SideFile.read_one(drive, name)
+
+    @staticmethod
+    def read_one(drive: Drive, name: str) -> list[bytes]:
+        """The drive's copy, if it has one. One that cannot be read is empty."""
+        path = drive.files.folder / name
+        try:
+            return [path.read_bytes()]
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            log.warning("cannot read %r: %s", str(path), error.strerror)
+            return [b""]
 
     @property
     def unsaved(self) -> bool:
         return bool(self._drives) and self._saved != self._version()
 
+    async def read_returned(self) -> None:
+        """Returns once the copy of each working drive has been merged."""
+        if any(not drive.fault for drive in self._unread):
+            await self.save()
+
     async def save(self) -> bool:
         """Writes the file to every drive, if it has changed. Returns whether any of them has it."""
         async with self._saving:
             if returned := [drive for drive in self._unread if not drive.fault]:
-                self._unread.difference_update(returned)
                 for raw in await asyncio.to_thread(lambda: list(self.read(returned, self._name))):
                     self._merge(raw)
+                self._unread.difference_update(returned)
             if not self.unsaved:
                 return bool(self._drives)
             version, working = self._version(), (d for d in self._drives if not d.fault)

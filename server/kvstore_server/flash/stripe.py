@@ -89,9 +89,6 @@ class Stripe:
         self.index.record[slots], self.seals[slots] = numbers, records["seal"]
         self.states.set_location(slots, drive.base + records["offset"])
 
-    def renumbered(self, slots: Slots, numbers: RecordNumbers) -> None:
-        self.index.record[slots] = numbers
-
     def written(
         self, drive: Drive, slots: Slots, offsets: Offsets, seals: Seals, numbers: RecordNumbers
     ) -> None:
@@ -118,7 +115,7 @@ class Stripe:
         slots = self.on(drive, index.where(lambda rows: index.record[rows] >= drive.records.limit))
         if len(slots := slots[index.alive(slots)]):
             drive.supersede(index.record[slots])
-            self.renumbered(slots, drive.records.take(len(slots)))
+            index.record[slots] = drive.records.take(len(slots))
             self._record(drive, slots, index.flash[slots] - drive.base)
 
     def record_again(self, rows: slice) -> None:

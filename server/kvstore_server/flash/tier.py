@@ -9,17 +9,19 @@ import contextlib
 import errno
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from kvstore.arrays import Digests
+from kvstore_server import eviction
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.flash.absences import Absences
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
-from kvstore_server.flash.device.files import make_folder
+from kvstore_server.flash.device.files import Files, make_folder
 from kvstore_server.flash.device.probe import keep_timed, probe
 from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
@@ -40,6 +42,19 @@ _COMMIT_EVERY_S = 0.5
 _HOLD_POLL_S = 0.02
 _MAX_UNSYNCED_KEY_BYTES = 4 << 20
 _DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
+
+
+class Readmitter(Protocol):
+    """What a drive that returns needs of the rest of the Store."""
+
+    async def can_vouch_for(self, drive: Drive) -> bool:
+        """False if the drive may have missed erasures that this node does not know of."""
+
+    async def until_ready(self) -> None:
+        """Blocks may be added between the end of this and the next `await`."""
+
+    def adopt(self, slots: Slots) -> None:
+        """These blocks have just come back. It ranks them, and may hide or remove some."""
 
 
 class Flash:
@@ -68,7 +83,9 @@ class Flash:
         self._absences = Absences()
         # What an absent drive must drop on its return, and is not yet in the roster.
         self._deleted_keys, self._cleared = bytearray(), Missed()
+        self._being_synced = Missed()  # on its way from those two to the roster
         self._syncing = asyncio.Lock()
+        self._unread: set[Drive] = set()  # they failed at the start, perhaps with a roster unread
 
     @property
     def erasure_unfinished(self) -> bool:
@@ -78,15 +95,16 @@ class Flash:
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
 
-        Each step runs in a thread, so that health checks are answered. Nothing else may use the
+        The slow steps run in threads, so that health checks are answered. Nothing else may use the
         index meanwhile.
         """
         # All drives are claimed before any is opened, so a start that is refused changes none.
         for step in _claim, self._open, self._check_if_stale, self._recover, self._make_ready:
             for drive in self._stripe.healthy:
                 with _starting(drive):
-                    await asyncio.to_thread(step, drive)
+                    await step(drive)
                 self._forget_failed_drives()
+        self._unread = {drive for drive in self.drives if drive.fault}
         for drive in self.drives:
             if drive in self._left_unerased and not drive.fault:
                 await self._resume_erasure(drive)
@@ -95,11 +113,15 @@ class Flash:
             self._tasks.start(_fail_if_hung(drive))
             for meter in drive.scheduler.meter, drive.scheduler.read_meter:
                 self._tasks.start(keep_timed(drive, meter))
-            self._tasks.start(self._follow_failures(drive))
             self._tasks.start(self._repeat_failed_erasures(drive))
         if self.drives:
             self._tasks.start(self._flusher.run())
             self._tasks.start(self._sync_deletes_regularly())
+
+    def follow_failures(self, readmitter: Readmitter) -> None:
+        """From now on, each drive that fails is taken back once it works again."""
+        for drive in self.drives:
+            self._tasks.start(self._follow_failures(drive, readmitter))
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -122,6 +144,26 @@ class Flash:
             if len(self._deleted_keys) > _MAX_UNSYNCED_KEY_BYTES:
                 self._deleted_keys, self._cleared = bytearray(), EVERYTHING
 
+    def note_clear(self, selection: Selection) -> None:
+        """A drive that is absent or has failed drops and erases these blocks when it returns."""
+        if self.drives:
+            self._cleared |= Missed(clears=(selection.as_request().SerializeToString(),))
+
+    def absent_drives(self) -> list[str]:
+        """The names of those that the node was started without, and that may yet return."""
+        left_out = self._left_out().items()
+        return sorted({name for each, name in left_out if not self._roster.is_forgotten(each)})
+
+    async def forget_drives(self, names: set[str]) -> tuple[list[str], bool]:
+        """Returns the absent drives of these names, and whether a drive has saved the change."""
+        gone = {drive_id: name for drive_id, name in self._left_out().items() if name in names}
+        async with self._syncing:
+            for drive_id in gone:
+                self._roster.forget(drive_id)
+            if gone:
+                await self._save_roster()
+        return sorted(set(gone.values())), bool(self._stripe.healthy)
+
     def record_again(self, rows: slice) -> None:
         """The next commit brings the records of these blocks up to date."""
         self._stripe.record_again(rows)
@@ -143,7 +185,7 @@ class Flash:
                 return False
             if not await self._sync_by(deadline):
                 return False
-            # If a drive failed meanwhile, go round again for the blocks that are being rewritten.
+            # If a drive failed or returned meanwhile, more blocks may have been queued.
             if transitions == [drive.transitions for drive in self.drives]:
                 return not len(self._flusher.skipped())
         return False
@@ -158,41 +200,55 @@ class Flash:
     async def erase(self, deadline: float, on_absent: Selection | None = EVERY_BLOCK) -> bool:
         """Whether the bytes and records of all blocks removed so far left all drives in time.
 
-        The work goes on past the deadline, and after a restart. A drive that is absent or has
-        failed drops and erases the blocks `on_absent` when it returns.
+        The work goes on past the deadline, and after a restart. `on_absent` goes to `note_clear`.
         """
         if not self.drives:
             return True
         if on_absent:
-            self._cleared |= Missed(clears=(on_absent.as_request().SerializeToString(),))
+            self.note_clear(on_absent)
         erasing = self._tasks.start(self._erase())
         await asyncio.wait([erasing], timeout=deadline - self._clock())
         return erasing.done() and not erasing.cancelled() and erasing.result()
 
-    def _open(self, drive: Drive) -> None:
-        with aio.queue():  # so that a system without AIO is found now
-            drive.files.open()
-        for copy in drive.files.read_rosters():
+    def _left_out(self) -> dict[bytes, str]:
+        # A drive that failed before its label was read is known only by its folder.
+        ours = {drive.files.id or str(drive.files.folder) for drive in self.drives}
+        return {
+            each: name for each, name in self._roster.names().items() if not {each, name} & ours
+        }
+
+    async def _open(self, drive: Drive) -> None:
+        for copy in await asyncio.to_thread(_open_files, drive.files):
             self._roster.merge(copy, drive.files.id)
 
-    def _check_if_stale(self, drive: Drive) -> None:
-        if not self._absences.all_among(drive.files.id, self._roster.list_ids(applied_too=True)):
-            log.warning(
-                "drive %r has missed erasures that only absent drives list, so it is emptied",
-                str(drive.files.folder),
-            )
-            self._roster.note_stale(drive.files.id)
+    async def _check_if_stale(self, drive: Drive) -> None:
+        known = self._roster.list_ids(applied_too=True)
+        if not await asyncio.to_thread(self._absences.all_among, drive.files.id, known):
+            self._note_stale(drive)
 
-    def _recover(self, drive: Drive) -> None:
-        recovery = Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
-        recovery.run(self._roster.owed(drive.files.id))
-        self._roster.caught_up(drive.files.id)
+    def _note_stale(self, drive: Drive) -> None:
+        log.warning(
+            "drive %r may have missed erasures that this node cannot list, so it is emptied",
+            str(drive.files.folder),
+        )
+        self._roster.note_stale(drive.files.id)
 
-    def _make_ready(self, drive: Drive) -> None:
-        drive.files.write_roster(self._roster.encode(), drive.roster_bytes)
-        self._absences.forget(drive.files.id)
-        probe(drive, self._arena.memory)
-        if drive.files.erasure_is_due():
+    def _recovery(self, drive: Drive) -> Recovery:
+        return Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
+
+    async def _recover(self, drive: Drive) -> None:
+        recovery = self._recovery(drive)
+        await asyncio.to_thread(recovery.prepare, self._missed_by(drive))
+        self._roster.caught_up(drive.files.id, str(drive.files.folder))
+        async for batch in recovery.batches():
+            slots, born_ns = recovery.add(*batch, Missed())
+            eviction.rank_by_write_time(self._index, slots, born_ns.astype(np.int64))
+
+    async def _make_ready(self, drive: Drive) -> None:
+        await asyncio.to_thread(drive.files.write_roster, self._roster.encode(), drive.roster_bytes)
+        await asyncio.to_thread(self._absences.forget, drive.files.id)
+        await asyncio.to_thread(probe, drive, self._arena.memory)
+        if await asyncio.to_thread(drive.files.erasure_is_due):
             self._left_unerased.append(drive)
 
     async def _erase(self) -> bool:
@@ -236,16 +292,24 @@ class Flash:
     async def _sync(self) -> None:
         """Commits every drive, and then saves what absent drives have missed."""
         async with self._syncing:
-            keys, cleared = bytes(self._deleted_keys), self._cleared
+            self._being_synced = missed = self._unsynced()
             self._deleted_keys, self._cleared = bytearray(), Missed()
             await asyncio.gather(*(drive.commit() for drive in self._stripe.healthy))
-            present = self._stripe.healthy
-            missed = replace(Missed.of_keys(keys), clears=cleared.clears)
-            if self._roster.note(missed, (drive.files.id for drive in present)):
+            # A returning drive may have such blocks that are not in the index yet.
+            present = (drive.files.id for drive in self._stripe.healthy if not drive.returning)
+            self._being_synced = Missed()
+            if self._roster.note(missed, present):
                 await self._save_roster()
             # With no drive left there is no roster to go by, and no flush says that all is saved.
             if self._stripe.healthy and self._absences.has_news(ids := self._roster.list_ids()):
                 await asyncio.to_thread(self._absences.note, ids)
+
+    def _unsynced(self) -> Missed:
+        return Missed(Missed.of_keys(bytes(self._deleted_keys)).deletes, self._cleared.clears)
+
+    def _missed_by(self, drive: Drive) -> Missed:
+        """Up to this moment."""
+        return self._roster.owed(drive.files.id) | self._being_synced | self._unsynced()
 
     async def _save_roster(self) -> None:
         roster = self._roster.encode()
@@ -257,33 +321,62 @@ class Flash:
             if self._deleted_keys or self._cleared:
                 await self._sync()
 
-    async def _follow_failures(self, drive: Drive) -> None:
-        wiper, retry = self._wipers[drive], Retry(drive, self._roster, self._clock)
+    async def _follow_failures(self, drive: Drive, readmitter: Readmitter) -> None:
+        wiper, retry = self._wipers[drive], Retry(drive, self._clock)
         while True:
             await drive.changed.until(lambda: drive.fault)
             self._forget_failed_drives()
-            erasure_is_due = await retry.until_emptied(
-                lambda: not (drive.idle and wiper.idle and self.loader.is_idle(drive))
+            await retry.run(
+                partial(self._take_back, drive, readmitter),
+                in_use=lambda: not (drive.idle and wiper.idle and self.loader.is_idle(drive)),
             )
-            await self._take_back(drive, erasure_is_due=erasure_is_due)
 
-    async def _take_back(self, drive: Drive, *, erasure_is_due: bool) -> None:
-        """For a failed drive that works again, and has been emptied."""
-        wiper = self._wipers[drive]
+    async def _take_back(self, drive: Drive, readmitter: Readmitter) -> None:
+        """Recovers a failed drive that works again. It raises OSError only while that is out.
+
+        To the roster the drive is absent until the end. So after a crash at any point, a restart
+        drops what it has missed.
+        """
+        files, run = drive.files, drive.scheduler.run_while_failed
+        if drive in self._unread:
+            for copy in await run(files.read_rosters):
+                self._roster.merge_late(copy, files.id)
+            if not await readmitter.can_vouch_for(drive):
+                self._note_stale(drive)
+            self._unread.remove(drive)
+        await self._check_if_stale(drive)
+        recovery = self._recovery(drive)
+        await run(recovery.prepare, self._missed_by(drive))
+        erasure_is_due = await run(files.erasure_is_due)
+        # Once it works it gets a drive epoch, and a restart may trust it alone. So it must first
+        # have the list of what it and the others have missed.
+        async with self._syncing, asyncio.timeout(HUNG_S):
+            await run(files.write_roster, self._roster.encode(), drive.roster_bytes)
+            self._wipers[drive].forget()
+            self._in_use.append(drive)
+            drive.begin_return()
+        async for batch in recovery.batches():
+            await readmitter.until_ready()
+            if not drive.fault:
+                slots, _ = recovery.add(*batch, self._missed_by(drive))
+                readmitter.adopt(slots)
+                self._stripe.note_released(slots)  # they have their ranks now, and may be evicted
+        await self._end_return(drive, erasure_is_due=erasure_is_due)
+
+    async def _end_return(self, drive: Drive, *, erasure_is_due: bool) -> None:
         # No flush may end until the rosters are saved. They still list what the drive missed, for
         # which a restart would drop its new blocks.
         async with self._syncing:
-            await asyncio.to_thread(self._check_if_stale, drive)
-            wiper.forget()
-            drive.resume()
-            self._in_use.append(drive)
-            if erasure_is_due or wiper.unfinished or self._roster.owed(drive.files.id).clears:
+            await drive.commit()
+            if erasure_is_due or self._wipers[drive].unfinished or self._missed_by(drive).clears:
                 await self._resume_erasure(drive)
-            if not drive.fault:
-                self._roster.caught_up(drive.files.id)
-                await self._save_roster()
-                await asyncio.to_thread(self._absences.forget, drive.files.id)
-        self._flusher.write(self._flusher.skipped())
+            if drive.fault:
+                return
+            self._roster.caught_up(drive.files.id, str(drive.files.folder))
+            drive.end_return()
+            self._flusher.write(self._flusher.skipped())
+            await self._save_roster()
+            await asyncio.to_thread(self._absences.forget, drive.files.id)
 
     def _forget_failed_drives(self) -> None:
         """Their blocks that are in RAM are written to other drives, and the rest are removed."""
@@ -292,9 +385,16 @@ class Flash:
             self._flusher.rewrite(self._stripe.lose(drive))
 
 
-def _claim(drive: Drive) -> None:
-    make_folder(drive.files.folder)
-    drive.files.claim()
+async def _claim(drive: Drive) -> None:
+    await asyncio.to_thread(make_folder, drive.files.folder)
+    await asyncio.to_thread(drive.files.claim)
+
+
+def _open_files(files: Files) -> list[bytes]:
+    """Returns the copies of the roster."""
+    with aio.queue():  # so that a system without AIO is found now
+        files.open()
+    return files.read_rosters()
 
 
 @contextlib.contextmanager

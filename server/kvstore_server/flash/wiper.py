@@ -41,7 +41,7 @@ class Wiper:
         return not (self._erasing.locked() or self._saving_mark.locked())
 
     def forget(self) -> None:
-        """The drive has lost all its blocks, whose bytes may lie anywhere."""
+        """The drive has been away, so the bytes of removed blocks may lie anywhere."""
         self._knows_earlier_runs = False
 
     async def mark_due(self) -> None:
@@ -54,7 +54,9 @@ class Wiper:
         """Whether all the space that was freed before this call now holds only zeros."""
         drive = self._drive
         async with self._erasing:
-            failed_writes = drive.fence.failed_writes
+            # Until then, blocks that must go may still have their records and their space.
+            await drive.changed.until(lambda: not drive.returning)
+            failed_writes, transitions = drive.fence.failed_writes, drive.transitions
             await drive.commit()
             if not self._knows_earlier_runs:
                 await self._mark_earlier_runs()
@@ -65,9 +67,10 @@ class Wiper:
         self._erasures_due -= 1
         # A wipe skips pages that a new block is about to overwrite. If that write failed, the old
         # bytes may still be there.
-        if done := done and failed_writes == drive.fence.failed_writes:
+        done = done and failed_writes == drive.fence.failed_writes
+        if done := done and transitions == drive.transitions:
             await self._save_mark()
-        if done := done and not drive.fault:
+        if done := done and not drive.fault and transitions == drive.transitions:
             self.unfinished = self._erasures_due > 0
         return done
 

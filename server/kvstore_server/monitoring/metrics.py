@@ -85,7 +85,7 @@ _DRIVE: list[Row] = [
     ("drive_speed_bytes_per_second", "bytes_per_s", "What a drive delivers, as measured."),
 ]
 _ADMISSION_STATES = "open", "paced", "closed", "off"
-_DRIVE_STATES = "ok", "stalled", "failed"
+_DRIVE_STATES = "ok", "stalled", "failed", "returning"
 _MODES = "on", "read-only", "off"
 _REFUSALS = "no_headroom", "no_room", "deadline", "mode", "erased"
 _BOUNDS = [*map(str, BOUNDS_S), "+Inf"]

@@ -40,6 +40,7 @@ from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.ram.relocation import Relocator
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.read import Get, GetHandler
+from kvstore_server.store.readmission import Readmission
 from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
@@ -137,6 +138,16 @@ class Store:
 
     async def start(self) -> None:
         await self._cluster.start()
+        self._flash.follow_failures(
+            Readmission(
+                self._cluster,
+                self._state_file,
+                self._eraser,
+                self._visibility,
+                self._policy,
+                self._puts,
+            )
+        )
 
     def tick(self) -> None:
         """Housekeeping. Call it a few times a second."""
@@ -244,6 +255,7 @@ class Store:
 
     def scan_for(self, selection: Selection, cursor: int) -> SelectedPage:
         """Like `scan`, for the blocks of a clear's models and salts, whoever wrote them."""
+        self._eraser.note_scan()
         index, (slots, cursor) = self._index, self._page(cursor)
         slots = slots[selection.of_any_writer().covers_slots(index, slots)]
         page = self._keys(slots), index.size[slots], cursor
@@ -370,6 +382,10 @@ class Store:
         # The file of keeps must not go on naming the cleared blocks.
         return report if await self._keeps.save(deadline) else replace(report, erased=False)
 
+    async def forget_drives(self, names: set[str]) -> tuple[list[str], bool]:
+        """Returns the absent drives of these names, and whether a drive has saved the change."""
+        return await asyncio.shield(self._flash.forget_drives(names))
+
     async def set_mode(self, label: str, mode: Mode) -> tuple[bool, bool]:
         """Returns whether a drive has saved the mode, and whether any call has named the model."""
         model = self.tag(label)
@@ -441,6 +457,9 @@ class Store:
 
     def failed_drives(self) -> list[str]:
         return [str(drive.files.folder) for drive in self._flash.drives if drive.fault]
+
+    def absent_drives(self) -> list[str]:
+        return self._flash.absent_drives()
 
     def working_drives(self) -> list[int]:
         """Their numbers, in the order of --drive."""

@@ -134,7 +134,7 @@ class PutHandler:
         return PutResult(stored, before_parent=self._index.lacks_parent(first), overtaken=overtaken)
 
     def note_released(self, slots: Slots) -> None:
-        """These blocks are no longer kept."""
+        """These blocks are no longer kept, or have come back with their drive."""
         self._victims.entered(slots)
 
     def _offer_itself(self, put: Put) -> PutResult | None:

@@ -149,3 +149,48 @@ def test_a_folder_that_is_no_tenants_is_named(invoke, start_node, secrets, tmp_p
     monkeypatch.setenv("KVSTORE_TOKEN", secrets.admin)
     result = invoke("clear", "--all", "--target", start_node(drive, *secrets.tenants).address)
     assert result.exit_code == 1 and f"folder {tmp_path}/drive of" in str(result.exception)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_clear_waits_for_an_absent_drive_until_it_is_forgotten(
+    invoke, start_node, connect, tmp_path, replaced
+):
+    def restart(*folders):
+        node.kill()
+        node.flags = ["--ram=8MiB", *(f"--drive={folder}:8MiB" for folder in folders)]
+        node.start()
+
+    kept, absent, aside = tmp_path / "kept", tmp_path / "absent", tmp_path / "aside"
+    node = start_node("--ram=8MiB", f"--drive={kept}:8MiB", f"--drive={absent}:8MiB")
+    client, keys = connect(node), Namespace("model", "uint8", 1).keys(range(4))
+    assert client.put(keys, contents(4, 64 * KIB)).all() and client.flush()
+    node.stop()
+    absent.rename(aside)
+    restart(*(folders := [kept, absent] if replaced else [kept]))
+    clear = "clear", "--salt=any", "--json", "-t", node.address
+    report = json.loads((result := invoke(*clear)).stdout)
+    assert report["absent_drives"] == [{"node": node.address, "path": str(absent)}]
+    assert result.exit_code == 1 and not report["erased"]
+    assert f"`kvstore forget {node.address} --drive {absent}`" in str(result.exception)
+
+    refusal = invoke("forget", node.address, "--drive", str(kept))
+    assert refusal.exit_code == 1 and f"it lacks {absent}." in str(refusal.exception)
+    assert invoke("forget", node.address, "--drive", f"{absent}/").exit_code == 0
+    restart(*folders)
+    assert invoke(*clear).exit_code == 0
+    if not replaced:  # if it does return, it is emptied, and counts again
+        restart(kept, aside)
+        assert connect(node).contains(keys).sum() == 2
+        restart(kept)
+        assert json.loads(invoke(*clear).stdout)["absent_drives"][0]["path"] == str(aside)
+
+
+def test_a_drive_is_forgotten_for_every_tenant(invoke, start_node, secrets, tmp_path, monkeypatch):
+    kept, absent = (f"--drive={tmp_path}/{name}:64MiB" for name in ("kept", "absent"))
+    start_node(kept, absent, *secrets.tenants).stop()
+    monkeypatch.setenv("KVSTORE_TOKEN", secrets.admin)
+    address = start_node(kept, *secrets.tenants).address
+    assert invoke("clear", "--all", "-t", address).exit_code == 1
+    forget = invoke("forget", address, f"--drive={tmp_path}/absent", "--json")
+    assert len(json.loads(forget.stdout)["forgotten_drives"]) == 2
+    assert invoke("clear", "--all", "-t", address).exit_code == 0

@@ -30,6 +30,17 @@ def test_it_shows_tiers_hits_and_a_failed_drive(invoke, start_node, connect, dri
     figures = json.loads(invoke("status", "--target", node.address, "--json").stdout)
     assert figures[node.address]["ram_hits"] == 3
     assert [drive["state"] for drive in figures[node.address]["drives"]] == ["ok", "failed"]
+    assert invoke("status", "--target", node.address).exit_code == 0
+
+
+def test_a_node_with_no_working_drive_is_degraded(invoke, start_node, connect, tmp_path):
+    node = start_node(f"--drive={tmp_path}/drive:8MiB")
+    break_drive(tmp_path / "drive")
+    assert not connect(node).flush()
+    for target in node.address, f"{node.address},{start_node().address}":
+        result = invoke("status", "--target", target)
+        assert re.search(rf"{node.address} +degraded", result.stdout) and result.exit_code == 1
+        assert f"{node.address} has no working drive" in str(result.exception)
 
 
 def test_figures_that_it_does_not_know_are_shown_by_their_units(invoke, start_node, monkeypatch):

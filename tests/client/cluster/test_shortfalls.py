@@ -89,7 +89,7 @@ def test_a_failed_drive_is_named_with_its_fault(members, tmp_path):
     break_drive(tmp_path / "b")
     eventually(lambda: "kvstore.data has been removed" in status(members).text)
     seen = status(members)
-    assert seen.code == 0 and f"{members[1].address} has a failed drive" in seen.text
+    assert seen.code == 1 and f"{members[1].address} has a failed drive" in seen.text
 
 
 def test_blocks_that_are_short_of_copies_are_counted_until_they_are_repaired(

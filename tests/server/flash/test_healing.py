@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -46,9 +47,9 @@ def break_drives(node, folders):
 
 
 def mend(node, folder):
-    failed = states(node).count("failed")
+    (drive,) = (drive for drive in node.drives if drive.files.folder == folder)
     set_fault(folder)
-    node.wait_until(lambda: states(node).count("failed") < failed)
+    node.wait_until(lambda: not (drive.fault or drive.returning))
 
 
 def test_reads_resume_after_a_slow_spell(direct):
@@ -124,10 +125,12 @@ def test_a_clear_that_a_drive_missed_is_finished_on_its_return(direct, folders):
 
 
 def test_expired_bytes_leave_a_drive_that_returns(direct, folders):
-    node = direct(2)
+    ahead_s = 0
+    node = direct(2, max_age="1h", wall_clock=lambda: time.time() + ahead_s)
     keys = store(node, "block", 8, LARGE)
     break_drives(node, folders[:1])
-    node.states.remove(node.index.find(keys.digests))
+    ahead_s = 3601
+    assert not node.contains(keys).any()
     assert not node.erase(on_absent=None)
     mend(node, folders[0])
     node.wait_until(lambda: not node.flash.erasure_unfinished)

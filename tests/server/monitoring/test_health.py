@@ -22,12 +22,12 @@ import time
 from kvstore_server import main
 from kvstore_server.flash.recovery import Recovery
 
-def run(recovery, deleted, run=Recovery.run):
+def prepare(recovery, missed, prepare=Recovery.prepare):
     while recovery._files.folder.with_name("pause").exists():
         time.sleep(0.02)
-    run(recovery, deleted)
+    prepare(recovery, missed)
 
-Recovery.run = run
+Recovery.prepare = prepare
 main.main()
 """
 

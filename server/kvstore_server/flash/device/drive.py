@@ -69,6 +69,10 @@ class Wear:
         self.charge(0)
         return self._daily_bytes - self.day_bytes
 
+    def resume(self, day: int, day_bytes: int) -> None:
+        """Takes the figures that the drive has saved, unless these are later."""
+        self.day, self.day_bytes = max((day, day_bytes), (self.day, self.day_bytes))
+
     def charge(self, count_bytes: int) -> None:
         if self.day != (today := int(self._wall_clock()) // _DAY_S):
             self.day, self.day_bytes = today, 0
@@ -116,7 +120,9 @@ class Drive:
         self.wear = Wear(daily_bytes, wall_clock)
         self.stale, self.fence = StaleChunks(size), WipeFence()
         self.fault = ""  # why the drive was taken out, if it was
-        self.transitions = 0  # how often it has failed or returned
+        # It works again, but takes no new blocks until the index has all its old ones.
+        self.returning = False
+        self.transitions = 0  # how often it has failed, or begun or ended a return
         self.changed = Signal()  # notified at each
         self.writes = 0  # queued or running
         self.compacting = False  # the reclaimer is moving blocks, so nobody else may allocate
@@ -157,7 +163,7 @@ class Drive:
 
     @property
     def writable(self) -> bool:
-        return self.responsive and not self.compacting
+        return self.responsive and not (self.compacting or self.returning)
 
     @property
     def idle(self) -> bool:
@@ -177,7 +183,7 @@ class Drive:
     def could_take(self, length: int) -> bool:
         """Whether a block this long can go here, once room has been made."""
         return (
-            not self.fault
+            not (self.fault or self.returning)
             and self._clock() >= self._full_until
             and length + PAGE + self.spare_bytes <= self.space.size
             and length + self.record_bytes + _OVERHEAD_BYTES <= self.wear.left_bytes
@@ -318,25 +324,28 @@ class Drive:
 
     def fail(self, reason: str) -> None:
         if not self.fault:
-            self.fault = reason
+            self.fault, self.returning = reason, False
             log.error("drive %r is out: %s", self._stats.path, reason)
             self._stats.failures += 1
             self.scheduler.fail()
             self._note_transition()
 
-    def start_empty(self, record_limit: int) -> None:
-        """For a failed drive that is idle, and whose records have all been erased."""
-        self.space = Space(self.data_bytes(record_limit))
-        self.records = RecordAllocator(np.ones(record_limit, bool))
+    def start_with(self, space: Space, records: RecordAllocator) -> None:
+        """Takes what is free on the drive, which is idle and has no block in the index."""
+        self.space, self.records = space, records
         self._changes, self.freeing_bytes, self.spare = _Changes(), 0, self.spare[:, :0]
         self.keep_spare()
 
-    def resume(self) -> None:
-        """Follows `start_empty`."""
-        log.warning("drive %r works again, and starts empty", self._stats.path)
-        self.fault = ""
+    def begin_return(self) -> None:
+        """For a failed drive that works again. It follows `start_with`."""
+        self.fault, self.returning = "", True
         self._errors_in_a_row.clear()
         self.scheduler.resume()
+        self._note_transition()
+
+    def end_return(self) -> None:
+        log.warning("drive %r works again, and has %d blocks", self._stats.path, self.block_count)
+        self.returning = False
         self._note_transition()
 
     async def next_transition(self, seen: int) -> int:
@@ -350,7 +359,8 @@ class Drive:
 
     def stats(self) -> pb.DriveStats:
         stats = self._stats
-        stats.state = "failed" if self.fault else "ok" if self.responsive else "stalled"
+        working = "returning" if self.returning else "ok"
+        stats.state = "failed" if self.fault else working if self.responsive else "stalled"
         stats.fault, stats.bytes_per_s = self.fault, self.bytes_per_s
         self.wear.charge(0)  # a new day may have begun
         stats.written_today_bytes = self.wear.day_bytes

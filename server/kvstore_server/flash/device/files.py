@@ -35,7 +35,7 @@ from kvstore_server.space import PAGE
 
 log = logging.getLogger(__name__)
 
-_RECORDS_PER_READ = 16_384
+RECORDS_PER_READ = 16_384
 _EXTENTS_PER_CALL = 32
 _WIPE_BYTES = 4 << 20  # in one write
 _WRONG_ENCRYPTION = {
@@ -138,9 +138,15 @@ class Files:
             self.claim()
             if not self.id or known not in (b"", self.id):
                 raise self.refusal("its folder is empty, or holds another drive; restart the node")
+        except SetupError:
+            self.close()  # or the lock would keep that other drive from its own node
+            raise
         finally:
             self.id = known or self.id
         self.open()
+        # After a failed sync, the page cache may show a record as erased that the drive still has.
+        for name in INDEX, ROSTER:
+            os.posix_fadvise(self._fds[name], 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         while self._fds:
@@ -186,12 +192,18 @@ class Files:
 
     def read_records(self, *, mend: bool = False) -> Iterator[tuple[RecordNumbers, Records, Mask]]:
         """The records in use, in batches: their numbers, themselves, and which are intact."""
-        limit, size = self.record_limit, self.coding.record_bytes
-        for first in range(0, limit, _RECORDS_PER_READ):
-            length = min(_RECORDS_PER_READ, limit - first) * size
-            raw = self._salvage(INDEX, length, layout.record_position(first, size), mend)
-            used, records, intact = self.coding.decode_records(raw)
-            yield used + first, records, intact
+        for first in range(0, self.record_limit, RECORDS_PER_READ):
+            yield self.read_records_from(first, mend=mend)
+
+    def read_records_from(
+        self, first: int, *, mend: bool = False
+    ) -> tuple[RecordNumbers, Records, Mask]:
+        """One such batch."""
+        size = self.coding.record_bytes
+        length = min(RECORDS_PER_READ, max(self.record_limit - first, 0)) * size
+        raw = self._salvage(INDEX, length, layout.record_position(first, size), mend)
+        used, records, intact = self.coding.decode_records(raw)
+        return used + first, records, intact
 
     def write_records(self, numbers: RecordNumbers, records: Records) -> None:
         """Of several records with one number, the last is written."""
@@ -208,9 +220,11 @@ class Files:
     def erase_records(self, numbers: RecordNumbers) -> None:
         self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
 
-    def erase_all_records(self) -> int:
-        """Returns the bytes that it wrote."""
-        return self._wipe_end(INDEX, 0)
+    def cut_index(self, record_limit: int) -> None:
+        """Cuts off what follows this many records, such as part of one in a truncated file."""
+        if self._body_bytes(INDEX) > (length := record_limit * self.coding.record_bytes):
+            self._wipe_end(INDEX, length)
+            os.ftruncate(self._fds[INDEX], HEADER_BYTES + length)
 
     def read_wear(self) -> tuple[int, int]:
         header = self._salvage(INDEX, HEADER_BYTES, 0, mend=False)

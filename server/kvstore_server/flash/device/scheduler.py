@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from threading import Semaphore
 from time import monotonic
 from typing import Any
@@ -160,8 +161,9 @@ class Scheduler:
             self._changed.notify()
         return await job.result
 
-    async def run_while_failed(self, work: Callable[[], Any]) -> Any:
+    async def run_while_failed(self, function: Callable[..., Any], *arguments: object) -> Any:
         """For trying a failed drive again."""
+        work = partial(function, *arguments)
         self._start(job := _DriveJob(Operation.SYNC, 0, work, lambda: True, metered=False))
         return await job.result
 

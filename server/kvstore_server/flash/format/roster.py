@@ -7,12 +7,15 @@ blocks. If they became too many to list, it is emptied.
 A list's version grows with each addition. A list that has been applied is kept for a while, empty,
 so that it wins over the old copy on a drive that was itself away.
 
+A drive that is gone for good is *forgotten*: it gets a list of a special run, with every block.
+
 Two drives that do not name each other have never run together, so neither has noted what the other
 missed. If one of them has had any delete or clear, the other is emptied when they meet.
 """
 
 import io
 import itertools
+import json
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from typing import Self
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from pydantic import TypeAdapter, ValidationError
 
 from kvstore.arrays import Fingerprints
 from kvstore.keys import DIGEST, KEY_BYTES, fingerprints
@@ -31,6 +35,8 @@ _STRANGERS = bytes(16)  # in place of a drive's id: every drive that is not name
 # The lists follow this entry. To 0.2.0 it is one more drive, whose keys run past the end. So that
 # version reads no further, and goes by the entries, which tell it to empty each drive with a list.
 _LISTS_ID, _LISTS_COUNT = b"\xff" * 16, 2**62
+_FORGOTTEN = bytes(8)  # in place of a run's id
+_FOLDERS = TypeAdapter(dict[str, str])
 _PRINT_BYTES = 8
 _APPLIED_LISTS = 32  # that are kept
 
@@ -41,7 +47,7 @@ ListId = tuple[bytes, bytes]  # the drive's id, and the run's
 class Missed:
     """The blocks that a drive has to drop. It is false if there are none."""
 
-    deletes: bytes = b""  # the keys' fingerprints
+    deletes: bytes = b""  # the keys' fingerprints, which `|` sorts
     clears: tuple[bytes, ...] = ()  # each a ClearRequest; an empty one selects every block
 
     @classmethod
@@ -62,7 +68,9 @@ class Missed:
     def __or__(self, other: "Missed") -> "Missed":
         if b"" in (clears := tuple(dict.fromkeys(self.clears + other.clears))):
             return EVERYTHING
-        return Missed(np.union1d(self.prints, other.prints).tobytes(), clears)
+        prints = np.sort(np.concatenate((self.prints, other.prints)))
+        repeats = (prints[1:] == prints[:-1]).nonzero()[0]  # np.union1d is far slower
+        return Missed(np.delete(prints, repeats).tobytes(), clears)
 
 
 EVERYTHING = Missed(clears=(b"",))
@@ -85,10 +93,13 @@ class Roster:
         self._drives: dict[bytes, None] = {}  # their ids, with the longest absent first
         self._lists: dict[ListId, _List] = {}
         self._named_by: dict[bytes, set[bytes]] = {}  # the ids in each drive's own copies
+        self._folders: dict[str, str] = {}  # where each drive was last, by its id in hex
+        self._met: set[bytes] = set()  # those that have worked in this run
 
     def merge(self, raw: bytes, holder: bytes = b"") -> None:
         """Adds what one copy on the drive `holder` says, if it is intact."""
         entries, lists = _decode(raw)
+        self._folders = _decode_folders(raw) | self._folders
         for drive_id, missed in entries.items():
             self._drives.setdefault(drive_id)
             self._named_by.setdefault(holder, set()).add(drive_id)
@@ -103,13 +114,17 @@ class Roster:
         """For a drive that had failed at the start. Nothing was listed for those that it names."""
         known = set(self._drives)
         self.merge(raw, holder)
+        self._drives.setdefault(holder)
         if _STRANGERS in known:
             for drive_id in self._drives.keys() - known:
                 self._add(drive_id, EVERYTHING)
 
     def owed(self, drive_id: bytes) -> Missed:
         """What a returning drive must drop."""
-        if known := self._named_by.get(drive_id):  # a new drive has no roster
+        if drive_id in self._met:
+            if drive_id not in self._drives:  # there was no room to name it
+                return EVERYTHING
+        elif known := self._named_by.get(drive_id):  # a new drive has no roster
             for other, named in self._named_by.items():
                 if _STRANGERS in named and drive_id not in named and other not in known:
                     return EVERYTHING
@@ -127,10 +142,26 @@ class Roster:
             self._drives.setdefault(behind)
             self._add(behind, EVERYTHING)
 
-    def caught_up(self, drive_id: bytes) -> None:
+    def names(self) -> dict[bytes, str]:
+        """By each drive's id: its last folder, or if that is not known, the id in hex."""
+        drives = self._drives.keys() - {_STRANGERS}
+        return {each: self._folders.get(each.hex(), each.hex()) for each in drives}
+
+    def forget(self, drive_id: bytes) -> None:
+        self._add(drive_id, EVERYTHING)
+        list_id = drive_id, _FORGOTTEN
+        self._lists[list_id] = _List(self._list(list_id).version + 1, EVERYTHING)
+
+    def is_forgotten(self, drive_id: bytes) -> bool:
+        return bool(self._list((drive_id, _FORGOTTEN)).missed)
+
+    def caught_up(self, drive_id: bytes, folder: str = "") -> None:
         """The drive has dropped what it missed."""
+        if folder:
+            self._folders[drive_id.hex()] = folder
         self._drives.pop(drive_id, None)
         self._drives[drive_id] = None
+        self._met.add(drive_id)
         for list_id, each in self._lists_for(drive_id).items():
             del self._lists[list_id]  # so that it comes last
             self._lists[list_id] = _List(each.version)
@@ -163,7 +194,10 @@ class Roster:
                 for list_id in self._lists_for(oldest):
                     del lists[list_id]
             applied = [list_id for list_id in applied if not self._list(list_id).missed]
-        return raw
+        known = {drive_id.hex() for drive_id in self._drives}
+        folders = json.dumps({each: at for each, at in self._folders.items() if each in known})
+        with_folders = raw + _framed(folders.encode())
+        return with_folders if len(with_folders) <= self._limit_bytes else raw
 
     def _list(self, list_id: ListId) -> _List:
         return self._lists.get(list_id, _List())
@@ -179,7 +213,7 @@ class Roster:
         ours, pending = self._list((drive_id, self._run)), self._lists_for(drive_id)
         if any(b"" in each.clears for each in (missed, *(old.missed for old in pending.values()))):
             missed = EVERYTHING
-            for list_id in pending.keys() - {(drive_id, self._run)}:
+            for list_id in pending.keys() - {(drive_id, self._run), (drive_id, _FORGOTTEN)}:
                 del self._lists[list_id]
         if ours.missed != EVERYTHING:
             self._lists[drive_id, self._run] = _List(next(self._versions), ours.missed | missed)
@@ -196,14 +230,32 @@ class Roster:
                 prints.tobytes(),
             )
             parts += (ROSTER_LENGTH.pack(len(clear)) + clear for clear in clears)
-        body = b"".join(parts)
-        return layout.with_check(ROSTER_LENGTH.pack(len(body)) + body)
+        return _framed(b"".join(parts))
+
+
+def _framed(body: bytes) -> bytes:
+    return layout.with_check(ROSTER_LENGTH.pack(len(body)) + body)
+
+
+def _unframed(raw: bytes) -> tuple[bytes, bytes]:
+    """The body, and what follows its check. Both are empty if it is damaged."""
+    length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
+    if not (whole := layout.verified(raw, length)):
+        return b"", b""
+    return whole[ROSTER_LENGTH.size :], raw[length + layout.CHECK_BYTES :]
+
+
+def _decode_folders(raw: bytes) -> dict[str, str]:
+    _, rest = _unframed(raw)
+    try:
+        return _FOLDERS.validate_json(_unframed(rest)[0])
+    except ValidationError:  # 0.2.0 wrote none
+        return {}
 
 
 def _decode(raw: bytes) -> tuple[dict[bytes, Missed], dict[ListId, _List] | None]:
     """The entries, and the lists. Where there are none, the entries say what each drive missed."""
-    length = ROSTER_LENGTH.size + int.from_bytes(raw[: ROSTER_LENGTH.size], "little")
-    body, start = layout.verified(raw, length) or b"", ROSTER_LENGTH.size
+    (body, _), start = _unframed(raw), 0
     entries: dict[bytes, Missed] = {}
     while start + ROSTER_ENTRY.size <= len(body):
         drive_id, count = ROSTER_ENTRY.unpack_from(body, start)
