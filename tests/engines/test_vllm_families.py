@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import pytest
 
+from kvstore_client.engines.warming import Prefix, keep_once_saved
 from tests.engines.vllm_engine import EngineError, connector, transfer
 from tests.engines.vllm_models import (
     COARSE_TOLERANCE,
@@ -102,6 +103,20 @@ def test_a_recurrent_model_hands_over(start, store, length):
     assert length - decoder.metrics()["vllm:kvstore_hit_tokens"] <= 128
     assert decoder.metrics()["vllm:kvstore_failed_handovers"] == 0
     assert_same_logits(loaded, handed)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "gemma3_text"])
+def test_a_prompt_that_only_the_engine_has_is_kept_whole(start, store, family):
+    (engine,) = start(family, 1)
+    prompt = new_prompt(896)
+    computed = engine.generate(prompt, 1, logits=True, params=transfer(kvstore_save=False))
+    asked = engine.generate(prompt, 1, params=transfer(kvstore_keys=True))
+    prefix = Prefix.from_json(asked.kv_transfer_params["kvstore_keys"])
+    with store.client() as client:
+        assert keep_once_saved(client, prefix, 3600, family, 20).tokens == 768
+    store.keep_only(prefix.keys)
+    assert_same_logits(store.serve(engine, prompt, 1, logits=True), computed)
+    assert engine.metrics()["vllm:kvstore_hit_tokens"] == 768
 
 
 def test_a_recurrent_model_resumes_from_generated_tokens(start, store):

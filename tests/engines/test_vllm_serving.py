@@ -3,6 +3,7 @@
 The node has tokens and TLS, and the engines have only the environment to go by.
 """
 
+import json
 import re
 import socket
 
@@ -107,6 +108,30 @@ class TestTheDocumentedServer:
         assert np.subtract(after, before).tolist() == [15 * BLOCK, 15 * BLOCK, 1920, 1920, 1]
         assert server.metric("vllm:kvstore_load_seconds_total") > 0
         assert server.metric("vllm:kvstore_lookup_seconds_total") > 0
+
+    def test_a_warmed_system_prompt_serves_chats_after_a_crash(self, server, store, tmp_path):
+        manual = "".join(f"Locker {n} opens with code {n * 31 % 97}.\n" for n in range(24))
+        (file := tmp_path / "manual.txt").write_text(manual)
+        messages = [{"role": "system", "content": manual}, {"role": "user", "content": "Locker 3?"}]
+        chat = {"messages": messages, "max_tokens": 2, "temperature": 0}
+
+        def ask(**parameters):
+            body = chat | {"kv_transfer_params": parameters}
+            return json.loads(server.call("v1/chat/completions", body))
+
+        # The engine's own cache now has the text, and the store has not.
+        expected = ask(kvstore_save=False, kvstore_keep={"name": "mine", "seconds": 60})
+        assert "allow_keep" in expected["kv_transfer_params"]["kvstore_keep"]["error"]
+        report = store.as_admin("warm", str(file), "--endpoint", server.url, "--for=1h")
+        assert (report["model"], report["tokens"], report["bytes"]) == (SMOL, 256, 2 * BLOCK)
+        store.restart()
+        (listed,) = store.as_admin("warm", "--list")["keeps"]
+        assert (listed["name"], listed["kept_blocks"]) == ("manual.txt", 2)
+        server.forget()
+        with store.traffic() as traffic:
+            assert ask()["choices"][0]["message"] == expected["choices"][0]["message"]
+        assert traffic.read == 2 * BLOCK
+        assert store.as_admin("warm", "--release=manual.txt")["released"]
 
     def test_a_request_can_opt_out_of_being_stored(self, blocks_moved):
         assert blocks_moved(kv_transfer_params={"kvstore_save": False}) == (0, 0)

@@ -14,7 +14,11 @@ import pytest
 from kvstore import AccessError
 from kvstore_cli.commands.secrets import secrets
 from kvstore_client import Client
+from kvstore_client.deadline import Deadline
 from kvstore_client.local import LocalNode
+from kvstore_client.node import queries
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import RemoteNode
 from tests.blocks import eventually
 
 
@@ -34,6 +38,14 @@ class Store(LocalNode):
         yield traffic
         traffic.read = self.figure("read_bytes") - read
         traffic.stored = self.figure("stored_bytes") - stored
+
+    def keep_only(self, keys):
+        """Deletes every other block, as if it had been evicted."""
+        with contextlib.closing(RemoteNode(self.address, Dialer.of())) as node:
+            stored = queries.scan(0).ask(node, Deadline(20)).keys
+        spared = set(keys)
+        with self.client() as client:
+            client.delete(stored[[key not in spared for key in stored]], timeout=20)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

@@ -16,6 +16,7 @@ from vllm.v1.request import Request
 from kvstore_client.engines import common
 from kvstore_client.engines.intercept import before, calling_frames, find_on_stack
 from kvstore_client.engines.vllm import unsupported
+from kvstore_client.engines.vllm.keeping import KeepRequests
 from kvstore_client.engines.vllm.lookup import LookupRunner
 from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.messages import StepPlan, WorkerReport
@@ -24,7 +25,7 @@ from kvstore_client.engines.vllm.scheduler import SchedulerHalf
 from kvstore_client.engines.vllm.watch import before_worker_calls
 from kvstore_client.engines.vllm.worker import WorkerHalf
 
-_SETTINGS = ("revision", "always_load", "trust_media_ids")
+_SETTINGS = ("revision", "always_load", "allow_keep", "trust_media_ids")
 
 
 class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
@@ -57,6 +58,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
                 kv_cache_config,
                 LookupRunner(vllm_config, client, settings.get("revision")),
                 MediaNamer(vllm_config, self._core, trust_ids=trust_ids),
+                KeepRequests(client, allowed=common.flag(settings, "allow_keep")),
                 always_load=settings.get("always_load") is True,
             )
         else:
@@ -100,9 +102,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.receive(report)
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
-        promise = self._scheduler.promise(request)
+        reply = self._scheduler.reply_to(request)
         self._scheduler.remove(request)
-        return False, promise and promise.as_parameters()  # saves hold their own blocks
+        return False, reply  # saves hold their own blocks
 
     request_finished_all_groups = request_finished
 

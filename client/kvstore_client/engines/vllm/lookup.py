@@ -20,6 +20,7 @@ from kvstore_client.engines.vllm.groups import Group
 from kvstore_client.engines.vllm.handover import Promise, PromiseWaiter
 from kvstore_client.engines.vllm.messages import Adapter, Shard, WorkerLayout
 from kvstore_client.engines.vllm.metrics import logger
+from kvstore_client.engines.warming import Prefix
 
 _THREADS = 4
 _HANDOVER_THREADS = 256  # these mostly sleep, and must hold up no other lookup
@@ -88,6 +89,11 @@ class LookupRunner:
         tokens = self._loadable(min(tokens + 1, prompt_tokens))
         return Promise.of(chain, tokens, self._stride) if tokens else None
 
+    def prefix(self, chain: Chain, prompt_tokens: int) -> Prefix:
+        """As much of a prompt as another engine could load."""
+        tokens = self._loadable(prompt_tokens)
+        return Prefix(self._needed_at(chain, tokens) if tokens else Keys.join([]), tokens)
+
     def close(self) -> None:
         self._promise_waiter.close()
         self._handover_threads.shutdown(cancel_futures=True)
@@ -126,8 +132,7 @@ class LookupRunner:
             )
             return self._timeout_s
         began = time.monotonic()
-        needed = (self._parts(chain, g, g.needed_at(promise.tokens)) for g in self._shards)
-        left_s = self._promise_waiter.wait(Keys.join(needed), lookup.started)
+        left_s = self._promise_waiter.wait(self._needed_at(chain, promise.tokens), lookup.started)
         lookup.waited_s = time.monotonic() - began
         return left_s
 
@@ -194,6 +199,10 @@ class LookupRunner:
     def _loadable(self, tokens: int) -> int:
         """The most of a prompt that can be loaded. Its last token must be computed, for logits."""
         return (tokens - 1) // self._stride * self._stride
+
+    def _needed_at(self, chain: Chain, position: int) -> Keys:
+        """The keys of all that a request needs to resume at this token."""
+        return Keys.join(self._parts(chain, g, g.needed_at(position)) for g in self._shards)
 
     def _parts(self, chain: Chain, group: Group, blocks: slice) -> Keys:
         """Every shard's key for the first block, then every shard's for the second, and so on."""

@@ -57,7 +57,7 @@ class Transfer:
     blocks: list[GroupBlocks]
     adapter: Adapter | None = None
     on_cached_prefix: bool = False  # the request started from the engine's own prefix cache
-    promised: bool = False  # a decoder will be waiting for this save
+    promised: bool = False  # a decoder or a keep will be waiting for this save
     # Set by the worker. The scheduler sees it only if both are in one process.
     running: Future[None] | None = None
 

@@ -14,6 +14,7 @@ from kvstore_client.engines.vllm.epoch import Epoch
 from kvstore_client.engines.vllm.groups import cache_groups
 from kvstore_client.engines.vllm.handover import Promise, transfer_parameter
 from kvstore_client.engines.vllm.holds import SaveHolds
+from kvstore_client.engines.vllm.keeping import KeepRequests, RefusalError
 from kvstore_client.engines.vllm.lookup import LookupRunner, PrefixLookup
 from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.messages import (
@@ -26,6 +27,7 @@ from kvstore_client.engines.vllm.messages import (
 )
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.rates import LoadRate, PrefillRate
+from kvstore_client.engines.warming import Prefix
 
 # After a failed load, one more can still get the blocks before the bad one. Without a limit, a
 # request could fail and retry for ever.
@@ -64,6 +66,7 @@ class SchedulerHalf:
         cache_config: Any,
         lookups: LookupRunner,
         media: MediaNamer,
+        keeps: KeepRequests,
         *,
         always_load: bool,
     ) -> None:
@@ -72,6 +75,7 @@ class SchedulerHalf:
         self._cache_config = cache_config
         self._lookups = lookups
         self._media = media
+        self._keeps = keeps
         self._always_load = always_load
         self._workers = config.parallel_config.world_size
         # With data parallelism, even an idle rank must run a dummy batch that the others wait for.
@@ -204,7 +208,27 @@ class SchedulerHalf:
             for tracked in self._tracked.values():
                 tracked.saved_tokens = 0
 
-    def promise(self, request: Request) -> Promise | None:
+    def reply_to(self, request: Request) -> dict[str, Any] | None:
+        """The `kv_transfer_params` for a request that has ended."""
+        promise = self._promise(request)
+        reply = self._keeps.answer(request, self._prefix)
+        return reply | (promise.as_parameters() if promise else {}) or None
+
+    def _prefix(self, request: Request) -> Prefix:
+        """What the store will have of this request's prompt, once its saves have ended."""
+        tracked = self._tracked.get(request.request_id)
+        if not self._config.kv_transfer_config.is_kv_producer:
+            raise RefusalError("the engine saves nothing, as its kv_role is kv_consumer")
+        if not may_save(request):
+            raise RefusalError("the request has opted out of being stored")
+        if tracked is None or tracked.found is None or not request.num_output_tokens:
+            raise RefusalError("the request went without the store; the engine's log may say why")
+        prefix = self._lookups.prefix(tracked.found.chain, request.num_prompt_tokens)
+        if not prefix.tokens:
+            raise RefusalError(f"{request.num_prompt_tokens} tokens are too short to fill a block")
+        return prefix
+
+    def _promise(self, request: Request) -> Promise | None:
         """What a decoder can count on finding, once this request's saves have ended."""
         tracked = self._tracked.get(request.request_id)
         if tracked is None or tracked.found is None or not self._hands_over(request):
@@ -229,6 +253,7 @@ class SchedulerHalf:
             self.holds.release_local()
 
     def close(self) -> None:
+        self._keeps.close()
         self._lookups.close()
 
     def _poll_lookup(self, tracked: _TrackedRequest) -> PrefixLookup | None:
@@ -328,7 +353,8 @@ class SchedulerHalf:
             found = self._poll_lookup(tracked) if tracked and may_save(tracked.request) else None
             if tracked and found and found.epoch == self.epoch.name:
                 blocks = self._new_blocks(tracked, found, scheduled)
-                blocks += self._new_recurrent_states(tracked, found, states.get(name, ()))
+                offered = [*self._cached_states(tracked), *states.get(name, ())]
+                blocks += self._new_recurrent_states(tracked, found, offered)
                 if blocks:
                     saves.append(self._transfer(tracked, found, blocks))
                     self.holds.take(saves[-1])
@@ -367,6 +393,22 @@ class SchedulerHalf:
                     tracked.recurrent_tokens = max(tracked.recurrent_tokens, position)
         return states
 
+    def _cached_states(self, tracked: _TrackedRequest) -> list[tuple[int, int, int]]:
+        """For a keep: the recurrent states in the engine's own cache that the request starts from.
+
+        vLLM offers only those that it computes. These are as safe, but only in the first step.
+        """
+        request, position = tracked.request, tracked.cached_tokens
+        if not (0 < position == request.num_computed_tokens and self._keeps.wanted_by(request)):
+            return []
+        tables = self._manager.get_blocks(request.request_id).blocks
+        blocks = (
+            (group.index, tables[group.index][position // group.block_tokens - 1])
+            for group in self._groups
+            if group.recurrent
+        )
+        return [(index, block.block_id, position) for index, block in blocks if block.block_hash]
+
     def _hands_over(self, request: Request) -> bool:
         """Whether a decoder will load what this request saves. A proxy marks such requests."""
         marked = bool(transfer_parameter(request, "do_remote_decode"))
@@ -389,7 +431,7 @@ class SchedulerHalf:
             blocks,
             found.adapter,
             on_cached_prefix=tracked.cached_tokens > 0,
-            promised=self._hands_over(tracked.request),
+            promised=self._hands_over(tracked.request) or self._keeps.wanted_by(tracked.request),
         )
 
 
