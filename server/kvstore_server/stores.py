@@ -126,8 +126,8 @@ async def _open_store(
             index = Index(settings.block_limit)
         except MemoryError:
             raise SetupError("this host has no memory for that index; lower --max-blocks") from None
-        ram_above_flash = settings.ram if drives else 0
-        policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, ram_above_flash)
+        room = settings.ram, sum(drive.size for drive in drives)
+        policy = Lru(index) if settings.eviction == "lru" else Adaptive(index, *room)
         try:
             # Only a tenant with a name has tokens, which may be withdrawn.
             arena = await asyncio.to_thread(Arena, settings.ram, movable=bool(name))

@@ -14,7 +14,6 @@ from kvstore_cli.output import Report
 from kvstore_cli.simulator import simulation
 from kvstore_cli.traffic.trace import Trace
 from kvstore_server.eviction.adaptive import Adaptive
-from kvstore_server.eviction.lru import Lru
 
 DEFAULT_CAPACITIES = "1%,2%,5%,10%,20%,50%"
 _POLICIES = {
@@ -34,7 +33,7 @@ def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
         default = simulation.simulate(Adaptive, keys, room)
         hits = {
             "default": default.hits,
-            "lru": simulation.simulate(Lru, keys, room).hits,
+            "lru": simulation.ideal_lru(requests, room),
             "belady": simulation.belady(requests, room),
         }
         rows.append(

@@ -4,7 +4,9 @@ A request is an array of block numbers in prefix order, as in a trace. Capacitie
 """
 
 import heapq
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +38,7 @@ class SimulatedNode:
         self.index = Index(capacity)
         self.policy = make_policy(self.index)
         self.evicted_blocks = 0
-        self._victims = Victims(self.index, self.index.alive)
+        self._victims = Victims(self.index, self.index.alive, self.policy.priority)
 
     def serve(self, keys: Keys) -> int:
         """What an engine does with a prompt. Returns how many blocks it could read."""
@@ -45,7 +47,7 @@ class SimulatedNode:
             part = keys[start : start + MAX_KEYS]
             stored = self.match(part) if hits == start else 0
             self.read(part[:stored])
-            self.put(part[stored : max(self.index.max_blocks - start, 0)])
+            self.put(part[stored : max(self.index.max_blocks - start, 0)], len(keys))
             hits += stored
         return hits
 
@@ -58,10 +60,15 @@ class SimulatedNode:
         slots = self.index.find(keys.digests)
         self.policy.read(slots[slots != 0])
 
-    def put(self, keys: Keys) -> None:
-        slots = self.index.find(keys.digests)
-        self.policy.offered(keys.digests, slots)
-        self.store(keys[slots == 0])
+    def put(self, keys: Keys, prompt_blocks: int = 0) -> None:
+        """A client sends an eighth of a node at a time. That matters if the prompt cannot fit."""
+        if len(keys):
+            slots = self.index.find(keys.digests)
+            self.policy.offered(keys.digests, slots, keys.lineage["parent"].item(0))
+            missing, room = keys[slots == 0], self.index.max_blocks
+            step = max(room // 8, 1) if prompt_blocks > room else len(keys)
+            for start in range(0, len(missing), step):
+                self.store(missing[start : start + step])
 
     def store(self, new: Keys) -> None:
         index = self.index
@@ -69,7 +76,6 @@ class SimulatedNode:
         if len(new) > index.room:
             victims = self._victims.take(len(new) - index.room, np.ones_like)
             self.evicted_blocks += len(victims)
-            self.policy.evicted(victims)
             index.remove(victims)
             index.free(victims)
         sizes, checksums = np.ones(len(new), np.int32), np.zeros(len(new), np.uint64)
@@ -89,6 +95,21 @@ def simulate(
     node = SimulatedNode(make_policy, capacity)
     hits = np.array([node.serve(keys) for keys in requests])
     return Simulated(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS, alone=True))
+
+
+def ideal_lru(requests: Sequence[BlockNumbers], capacity: int) -> Hits:
+    """The hits of LRU, if it sees each prompt whole and evicts it from its end."""
+    stored: OrderedDict[int, None] = OrderedDict()
+    hits = []
+    for request in requests:
+        blocks = request.tolist()
+        hits.append(len(list(takewhile(stored.__contains__, blocks))))
+        for block in reversed(blocks):
+            stored[block] = None
+            stored.move_to_end(block)
+        while len(stored) > capacity:
+            stored.popitem(last=False)
+    return np.array(hits)
 
 
 def belady(requests: Sequence[BlockNumbers], capacity: int) -> Hits:

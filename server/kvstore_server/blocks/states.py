@@ -89,7 +89,7 @@ class BlockStates:
         self.queued_bytes = 0
         # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
         self.room_changed = Signal()
-        self._policy, self._arena_space, self._drives = policy, arena_space, drives
+        self.policy, self._arena_space, self._drives = policy, arena_space, drives
         self._fixed_holds: set[Hold] = set()
         index.ram[0] = index.flash[0] = _ABSENT  # a miss is in no tier
 
@@ -166,10 +166,9 @@ class BlockStates:
             self._free(slots[~self.index.held(slots)])
 
     def evict(self, slots: Slots) -> None:
-        """Removes blocks for lack of room, which the eviction policy learns from."""
+        """Removes blocks for lack of room."""
         if len(slots):
             self.evicted_blocks += len(slots)
-            self._policy.evicted(slots)
             self.remove(slots)
 
     def hold(self, slots: Slots, *, fixed: bool = True) -> "Hold":

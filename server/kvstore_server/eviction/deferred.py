@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from kvstore.arrays import Digests
+from kvstore.arrays import Digests, Mask
 from kvstore_server.eviction import Policy
 from kvstore_server.index import Slots
 
@@ -21,11 +21,11 @@ class DeferredPolicy:
         self._loop = asyncio.get_running_loop()
         self._waiting: Callable[[], None] | None = None
 
-    def matched(self, digests: Digests, slots: Slots) -> None:
-        self._later(partial(self._policy.matched, digests, slots))
+    def matched(self, digests: Digests, slots: Slots, ours: Mask | None = None) -> None:
+        self._later(partial(self._policy.matched, digests, slots, ours))
 
-    def offered(self, digests: Digests, slots: Slots) -> None:
-        self._later(partial(self._policy.offered, digests, slots))
+    def offered(self, digests: Digests, slots: Slots, parent: int = 0) -> None:
+        self._later(partial(self._policy.offered, digests, slots, parent))
 
     def read(self, slots: Slots) -> None:
         self._later(partial(self._policy.read, slots))

@@ -1,201 +1,208 @@
-"""Learns how likely each kind of stretch is to be reused, at each age.
+"""Learns the *hit density* of each kind of stretch at each age: hits for the room-time they take.
 
-This is a survival model. Ages are cut into *bands*, three to each doubling. For each kind and band
-it tallies the reuses, and the time that blocks spent waiting at that age; a block that is still
-waiting counts too. Their ratio is the *hazard*.
+This is a survival model. Ages are cut into *bands*, two to each doubling. For each kind and band
+it tallies the reuses, and the time that blocks spent waiting at that age. Their ratio is the
+*hazard*. Most kinds are too rare to go by their own tallies, so a hazard is fitted as a product of
+factors, one for each of the kind's traits. A factor stays near 1 until it has evidence.
 
-Most kinds are too rare to go by their own tallies. So a kind's hazard is its family's, times a
-factor for each of its traits (see kinds.py). A factor stays near 1 until it has evidence.
-
-Old tallies fade slowly, or at once when new ones differ from them by more than chance explains.
+A block's hit density is the best ratio of hits to time that keeping it for some while would give.
+So a conversation that is due back in a minute is worth keeping now. Hits and room both grow with a
+block's size, so the order is the best for bytes as well.
 """
-
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore_server.eviction.history import Counts, History
-from kvstore_server.eviction.kinds import KINDS, Groups, Kinds, traits
+from kvstore_server.eviction.history import RING, History, Stretch
+from kvstore_server.eviction.kinds import (
+    CONTINUED,
+    FIRST_SHARED_LEVEL,
+    FRESH,
+    GROWTHS,
+    LAST,
+    LEVELS,
+    MAX_KINDS,
+    Kind,
+)
 
-Table = NDArray[np.float64]  # a row for each kind or group, and a column for each band
+Table = NDArray[np.float64]  # a row for each kind, and a column for each band
 Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]  # of a table's rows, or of its bands
+Indices = NDArray[np.intp]
+Counts = NDArray[np.intp]
 
-_BANDS_PER_OCTAVE = 3
-_BANDS = 30 * _BANDS_PER_OCTAVE
-# The ages at which the bands start and end.
-EDGES = np.concatenate(([0], 16 * 2 ** (np.arange(_BANDS) / _BANDS_PER_OCTAVE)))
-WIDTHS = np.diff(EDGES)
+_EDGES = np.unique(np.append(0, np.ceil(2 ** (np.arange(37) / 2)))).astype(np.intp)  # of the bands
+_WIDTHS = np.diff(_EDGES)
+_BANDS = len(_WIDTHS)
+_BAND_OF_AGE = np.arange(_BANDS, dtype=np.uint8).repeat(_WIDTHS)
+_GAP_OF_BAND = np.round(2 * np.log2(_EDGES[1:])).astype(np.intp)  # on the scale of `Kind.gap`
+_GROUPS = 4 * LEVELS  # no trait has more
 
-_HALF_LIFE = 24_000  # stretches
-_TRAFFIC_HALF_LIFE = 900  # the mix of kinds takes far less data than their hazards
-_UNTRIED_HAZARD = 0.05  # a band's chance of a reuse, at an age that nothing has reached
-_PRIOR = 16  # observations that it takes to move a factor
-_SURPRISE = 80  # a deviance that chance and slow drift stay well under
-_FORGETTING = 10  # each this much of deviance beyond _SURPRISE keeps 1/e of the old tallies
-_MAX_GROUPS = 256  # under one trait
-
-
-def _blur(octaves: float) -> Table:
-    """A matrix that smooths a row over its neighbouring bands."""
-    distance = np.subtract.outer(np.arange(_BANDS), np.arange(_BANDS)) / _BANDS_PER_OCTAVE
-    weights: Table = np.exp(-0.5 * (distance / octaves) ** 2)
-    return weights * (weights > 1e-6)
-
-
-_FAMILY_BLUR, _TRAIT_BLUR = _blur(0.5), _blur(2)
+_UNTRIED_HAZARD = 0.1 / (_EDGES[1:] + 4)  # it falls with age, so with no evidence this is LRU
+_PRIOR = 12.0  # reuses: the evidence that it takes to move a factor halfway from 1
+_HALF_LIFE = 2000  # requests, over which tallies fade
+_HORIZONS = 2, 3, 5, 8, 12, 18  # for how many bands a block might be kept
+_MIN_INTERVAL, _USUAL_INTERVAL = 8, 256  # requests between fits: at the start, and later
+_MAX_UNTALLIED = 1 << 17  # bounds their memory
 
 
 class ReuseModel:
     def __init__(self, history: History) -> None:
-        self.kinds = np.empty(0, np.intp)  # those with tallies, in order
-        self.evidence = 0.0  # reuses seen since the traffic last changed
-        self.clock, self.end = history.clock, history.end  # at the last update
+        self.evidence = 0.0  # reuses, of late
+        self.hot = np.zeros(MAX_KINDS, bool)  # by number
         self._history = history
-        self._reused = self._waited = np.zeros((0, 1))
-        self._arrived = np.zeros(0)  # keys requested of late, for each kind
-        self._families = np.zeros((3, 0))  # each family's hazards
-        self._factors: list[Table] = []
+        self._numbers: dict[Kind, int] = {}
+        self._kinds = np.zeros((MAX_KINDS, len(Kind._fields)), np.uint8)  # by number
+        self._before = np.zeros(MAX_KINDS, np.intp)  # the kind that comes before it in a prompt
+        self._reused, self._waited, self._density = np.zeros((3, MAX_KINDS, _BANDS))
+        self._factors: Floats | None = None  # None if the tallies have changed since their fit
+        self._fitted = 0  # how many kinds have their densities
+        self._untallied: list[int] = []  # for each reuse: a serial, how many blocks, and the clock
+        self._tallied_at = self._tallied_for = 0
+        self.number(Kind(FRESH))  # 0, for blocks that were recovered from flash
 
-    @property
-    def traffic(self) -> Floats:
-        """Each kind's share of the keys requested of late."""
-        shares: Floats = self._arrived / self._arrived.sum()
-        return shares
+    def number(self, kind: Kind) -> int:
+        """Kinds are numbered as they first come."""
+        if (number := self._numbers.get(kind)) is None:
+            has_head = kind.role > (CONTINUED if kind.use_level else FRESH)
+            before = self.number(kind._replace(role=kind.role - 1)) if has_head else None
+            number = self._numbers[kind] = len(self._numbers)
+            self._kinds[number], self._before[number] = kind, number if before is None else before
+            self.hot[number] = kind.hot
+        return number
 
-    @property
-    def oldest_reuse(self) -> float:
-        """The age by which all but a stray reuse have come."""
-        by_age = self._reused.sum(axis=0).cumsum()
-        return float(EDGES[by_age.searchsorted(by_age[-1] - 1) + 1])
+    def start_at(self, clock: int) -> None:
+        self._tallied_at = clock
 
-    def hazards(self, kinds: Kinds) -> Table:
-        """Expected reuses in each band, for a block that waits all through it."""
-        family, groupings = traits(kinds)
-        hazards: Table = self._families[family]
-        for factor, group in zip(self._factors, groupings, strict=True):
-            hazards *= factor[group]
-        return hazards
+    def observe(self, reuses: list[Stretch], clock: int) -> None:
+        for start, stop, serial in reuses:
+            self._untallied += serial, stop - start, clock
+        # A tally scans the ring, so it is rarer when that is long.
+        rows = self._history.end - self._history.start
+        interval = max(min(self._tallied_for // 8, _USUAL_INTERVAL), _MIN_INTERVAL, rows // 256)
+        if clock - self._tallied_at >= interval or len(self._untallied) > _MAX_UNTALLIED:
+            self._tally(clock)
 
-    def update(self) -> None:
-        """Tallies what has happened since the last update, and fits the model again."""
-        history, ring = self._history, self._history.ring
-        stretches = history.end - self.end
-        rows, counts, clocks = history.take_reuses()
-        np.subtract.at(ring["waiting"], rows, counts.astype(np.int32))
-        used = history.newest_first()
-        new, waiting = used[:stretches], used[ring["waiting"][used] > 0]
+    def density(self, kinds: NDArray[np.uint16], ages: Floats) -> Floats:
+        """From 0 to 1."""
+        if self._factors is None:
+            self._factors, self._fitted = self._fit(), 0
+        if self._fitted < len(self._numbers):
+            new, self._fitted = slice(self._fitted, len(self._numbers)), len(self._numbers)
+            self._density[new] = _densities(_hazards(self._factors, _traits(self._kinds[new])))
+            for _ in FRESH, LAST:  # a tail is useless without its head, so it is never worth more
+                self._density[new] = self._density[new].clip(max=self._density[self._before[new]])
+        cells = kinds.astype(np.intp) * _BANDS + _band(ages.astype(np.intp))
+        return self._density.take(cells)
 
-        # Each of these waited from the last update, or from its request if that came later, until
+    def _tally(self, clock: int) -> None:
+        """Counts what has happened since the last tally."""
+        history, elapsed = self._history, clock - self._tallied_at
+        rows, counts, clocks = self._take_untallied()
+        np.subtract.at(history.waiting, rows, counts.astype(np.int32))
+        waiting = (history.waiting[: history.end - history.start] > 0).nonzero()[0]
+        # Each of these waited from the last tally, or from its request if that came later, until
         # its reuse or until now.
         observed = np.concatenate((rows, waiting))
-        used_at = ring["used_at"][observed]
-        weights = ring["weight"][observed] * np.concatenate((counts, ring["waiting"][waiting]))
-        until = np.concatenate((clocks, np.full(len(waiting), history.clock))) - used_at
-        since = (self.clock - used_at).clip(0)
-        row_of = self._extend(ring["kind"][np.concatenate((observed, new))], until.max(initial=0))
-        kinds = row_of[ring["kind"][observed]]
+        used_at, kinds = history.used_at[observed], history.kind[observed].astype(np.intp)
+        until = np.concatenate((clocks, np.full(len(waiting), clock))) - used_at
+        since = (self._tallied_at - used_at).clip(0)
+        # A stretch's blocks are mostly reused together, so they count as far fewer observations.
+        blocks = np.concatenate((counts, history.waiting[waiting]))
+        weights = blocks / np.sqrt(history.blocks[observed], dtype=np.float64)
         waited = self._time_waited(kinds, until, weights) - self._time_waited(kinds, since, weights)
         reuses = slice(len(rows))
-        reused = self._tally(kinds[reuses], _band(until[reuses]), weights[reuses])
-        waited = waited.clip(0)
+        reused = self._sum(kinds[reuses], _band(until[reuses] - 1), weights[reuses])
 
-        kept = np.exp(-max(self._deviance(reused, waited) - _SURPRISE, 0) / _FORGETTING)
-        if kept < 1:
-            # The traffic has changed. The old traffic's stretches will now wait for ever, and at
-            # full weight they would go on teaching that nothing is reused.
-            ring["weight"][used[stretches:]] *= kept
-        fading = kept * 0.5 ** (stretches / _HALF_LIFE)
-        self._reused = self._reused * fading + reused
-        self._waited = self._waited * fading + waited
-        self._arrived *= kept * 0.5 ** (stretches / _TRAFFIC_HALF_LIFE)
-        self._arrived += np.bincount(row_of[ring["kind"][new]], ring["keys"][new], len(self.kinds))
-        self.clock, self.end = history.clock, history.end
-        self.evidence = (self.evidence + reused.sum()) * fading
-        self._fit()
+        fading, known = 0.5 ** (elapsed / _HALF_LIFE), slice(len(self._numbers))
+        self._reused[known] = self._reused[known] * fading + reused
+        self._waited[known] = self._waited[known] * fading + waited.clip(0)
+        self.evidence = self.evidence * fading + reused.sum()
+        self._tallied_at, self._tallied_for, self._factors = (
+            clock,
+            self._tallied_for + elapsed,
+            None,
+        )
 
-    def _extend(self, kinds: Kinds, age: int) -> Indices:
-        """Gives the tallies these kinds and ages, and drops faded ones. Returns each kind's row."""
-        alive = self._waited.sum(axis=1) + self._reused.sum(axis=1) > 1e-3
-        present = np.zeros(KINDS, bool)
-        present[kinds] = present[self.kinds[alive]] = True
-        row_of: Indices = present.cumsum() - 1
-        old, width = row_of[self.kinds[alive]], self._waited.shape[1]
-        self.kinds = present.nonzero()[0]
-        bands = min(max(width, int(_band(4 * age)) + 1), _BANDS)
-        reused, waited = np.zeros((2, len(self.kinds), bands))
-        arrived = np.zeros(len(self.kinds))
-        reused[old, :width] = self._reused[alive]
-        waited[old, :width] = self._waited[alive]
-        arrived[old] = self._arrived[alive]
-        self._reused, self._waited, self._arrived = reused, waited, arrived
-        return row_of
+    def _take_untallied(self) -> tuple[Indices, Counts, Counts]:
+        """The reuses since the last tally: of which rows, how many blocks of each, and when."""
+        serials, counts, clocks = np.array(self._untallied, np.intp).reshape(-1, 3).T
+        self._untallied = []
+        kept = serials >= self._history.start
+        return serials[kept] % RING, counts[kept], clocks[kept]
 
-    def _tally(self, rows: Indices, bands: Indices, weights: Floats) -> Table:
-        shape = self._waited.shape
-        sums = np.bincount(rows * shape[1] + bands, weights, self._waited.size)
-        return cast(Table, sums.reshape(shape))
+    def _sum(self, kinds: Indices, bands: NDArray[np.uint8], weights: Floats) -> Table:
+        sums = np.bincount(kinds * _BANDS + bands, weights, len(self._numbers) * _BANDS)
+        return sums.reshape(-1, _BANDS).astype(np.float64)
 
-    def _time_waited(self, rows: Indices, ages: Counts, weights: Floats) -> Table:
-        """Time spent in each band, in widths of that band, on the way from age 0 to these ages."""
+    def _time_waited(self, kinds: Indices, ages: Counts, weights: Floats) -> Table:
+        """The time spent in each band, on the way from age 0 to these ages."""
         bands = _band(ages)
-        stopped = self._tally(rows, bands, weights)
-        partly = self._tally(rows, bands, weights * (ages - EDGES[bands]) / WIDTHS[bands])
-        waited: Table = stopped[:, ::-1].cumsum(axis=1)[:, ::-1] - stopped + partly
+        stopped = self._sum(kinds, bands, weights)
+        partly = self._sum(kinds, bands, weights * (ages - _EDGES[bands]))
+        waited: Table = (_from_each_band_on(stopped) - stopped) * _WIDTHS + partly
         return waited
 
-    def _deviance(self, reused: Table, waited: Table) -> float:
-        """How unlike the past these reuses were, by family and rough age: a G-test."""
-        family, _ = traits(self.kinds)
-        spans = np.arange(0, waited.shape[1], 2 * _BANDS_PER_OCTAVE)
-        seen, times = (
-            np.array([np.add.reduceat(_pooled(family, t), spans, axis=1) + 1e-9 for t in tallies])
-            for tallies in ((reused, self._reused), (waited, self._waited))
-        )
-        expected = times * seen.sum(axis=0) / times.sum(axis=0)
-        return float(2 * (seen * np.log(seen / expected)).sum())
-
-    def _fit(self) -> None:
-        family, groupings = traits(self.kinds)
-        reused, waited = self._reused, self._waited
-        self._families = np.full((3, waited.shape[1]), _UNTRIED_HAZARD)
-        self._families[: family.max() + 1] = _smoothed_ratio(
-            _pooled(family, reused), _pooled(family, waited), _FAMILY_BLUR, _UNTRIED_HAZARD, 1
-        )
-        expected = waited * self._families[family]
-        self._factors = []
-        for group in groupings:
-            present, group = np.unique(group, return_inverse=True)
-            seen, predicted = _pooled(group, reused), _pooled(group, expected)
-            level = ((seen.sum(axis=1) + _PRIOR) / (predicted.sum(axis=1) + _PRIOR))[:, None]
-            factor = level * _smoothed_ratio(
-                seen, predicted * level, _TRAIT_BLUR, _PRIOR / 2, _PRIOR / 2
-            )
-            expected *= factor[group]
-            self._factors.append(np.ones((_MAX_GROUPS, waited.shape[1])))
-            self._factors[-1][present] = factor
+    def _fit(self) -> Floats:
+        """A factor for each group of each trait: its reuses over those that the others predict."""
+        known = slice(len(self._numbers))
+        seen = self._waited[known] > 1e-6
+        reused, expected = self._reused[known][seen], (self._waited[known] * _UNTRIED_HAZARD)[seen]
+        traits = [np.broadcast_to(trait, seen.shape)[seen] for trait in _traits(self._kinds[known])]
+        factors = np.ones((len(traits), _GROUPS))
+        for _ in range(2):
+            for number, (factor, groups) in enumerate(zip(factors, traits, strict=True)):
+                expected /= factor[groups]
+                blur = (0.5, 1, 0.5) if number < 2 else (1,)  # neighbouring ages are alike
+                actual, predicted = (
+                    np.convolve(np.bincount(groups, tally, _GROUPS), blur, "same")
+                    for tally in (reused, expected)
+                )
+                prior = _PRIOR if number else 1
+                factor[:] = (actual + prior) / (predicted + prior)
+                expected *= factor[groups]
+        return factors
 
 
-def _band(ages: Counts | int) -> Indices:
-    octaves = np.log2(np.maximum(ages, 1) / EDGES[1])
-    bands: Indices = (octaves * _BANDS_PER_OCTAVE + 1).astype(np.intp).clip(0, _BANDS - 1)
-    return bands
+def _traits(kinds: NDArray[np.uint8]) -> list[Indices]:
+    """Each kind's group at each age, under five traits. A group pools its evidence.
+
+    They are the age, the age over the kind's usual gap, the role, the use level and the growth.
+    Shared prefixes, conversations and last blocks are pooled apart.
+    """
+    role, level, gap, growth = kinds.T.astype(np.intp)[:, :, None]
+    family = np.where(role == LAST, 2, level < FIRST_SHARED_LEVEL)
+    lateness = np.where(gap > 0, (_GAP_OF_BAND - gap).clip(-8, 12) + 10, 0)
+    return [
+        np.arange(_BANDS),
+        (family == 0) * 32 + lateness,
+        role * 2 + (level == 0),
+        family * LEVELS + level,
+        (family * 2 + (level == 0)) * GROWTHS + growth,
+    ]
 
 
-def _pooled(groups: Groups, rows: Table) -> Table:
-    """Adds up the rows of each group."""
-    bands = rows.shape[1]
-    cells = groups[:, None] * bands + np.arange(bands)
-    return cast(Table, np.bincount(cells.ravel(), rows.ravel()).reshape(-1, bands))
+def _hazards(factors: Floats, traits: list[Indices]) -> Table:
+    hazards = _UNTRIED_HAZARD
+    for factor, groups in zip(factors, traits, strict=True):
+        hazards = hazards * factor[groups]
+    return hazards
 
 
-def _smoothed_ratio(
-    top: Table, bottom: Table, blur: Table, prior_top: float, prior_bottom: float
-) -> Table:
-    """top / bottom, each smoothed over the bands. With little data it is the priors' ratio."""
-    bands = top.shape[1]
-    # Unlike a matrix product, einsum wakes no BLAS threads.
-    top, bottom = np.einsum("tvb,bc->tvc", (top, bottom), blur[:bands, :bands])
-    ratio: Table = (top + prior_top) / (bottom + prior_bottom)
-    return ratio
+def _densities(hazards: Table) -> Table:
+    reuses = (hazards * _WIDTHS).clip(1e-9, 4)  # expected, of a block that waits all through a band
+    hits = np.exp(reuses - reuses.cumsum(axis=1)) * -np.expm1(-reuses)
+    density: Table = reuses / _WIDTHS
+    hits, stay = _from_each_band_on(hits), _from_each_band_on(hits / density)
+    for bands in _HORIZONS:
+        now, then = np.s_[:, :-bands], np.s_[:, bands:]
+        kept = (hits[now] - hits[then]) / (stay[now] - stay[then] + 1e-300)
+        density[now] = np.maximum(density[now], kept)
+    return density.clip(max=1)
+
+
+def _from_each_band_on(table: Table) -> Table:
+    return table[:, ::-1].cumsum(axis=1)[:, ::-1]
+
+
+def _band(ages: Counts) -> NDArray[np.uint8]:
+    return _BAND_OF_AGE.take(ages, mode="clip")

@@ -5,54 +5,41 @@ import numpy as np
 from kvstore.namespace import route_depth
 from kvstore_server.index import Index, Slots
 
-STEP = 2**-10  # how far a block ranks below its parent
+STEP = 2**-16  # how far a block ranks below its parent
 _LONGEST_WALK = 1024
 _STEPS_PER_CALL = 16
 
 
 class AncestorLifter:
-    """Keeps a chain's head ranked above its tail, when a call uses only the tail.
+    """Keeps a chain's head ranked above its tail, when a request has only the tail.
 
     Raising the tail alone would have the head evicted first, which makes the tail useless. So the
     ancestors are lifted too. Each step up takes a lookup, so each call earns only a few steps.
     """
 
-    def __init__(self, index: Index, step: float) -> None:
-        self._index, self._step = index, step
+    def __init__(self, index: Index) -> None:
+        self._index = index
         self._steps_left = 4 * _LONGEST_WALK
 
-    def ceiling(self, slot: int, wanted: float, slack: float, *, new: bool) -> float:
-        """The highest rank, up to `wanted`, that keeps this block below its parent.
-
-        Ancestors that rank more than `slack` below `wanted` are lifted first.
-        """
-        index = self._index
+    def lift(self, slot: int, rank: float) -> None:
+        """Ranks this block's ancestors above `rank`, which is to be its own."""
         self._steps_left = min(self._steps_left + _STEPS_PER_CALL, 4 * _LONGEST_WALK)
-        if not slot or not (parent := index.parent(slot)):
-            return wanted
-        rank: float = index.rank.item(parent)
-        if rank >= wanted - slack:
-            return rank - self._step
         if self._steps_left < _LONGEST_WALK:
-            return rank - self._step if new else wanted
-        stale: list[int] = []
+            return
+        index = self._index
         # The walk is bounded, since a client could send parents that form a loop.
-        while parent and index.rank.item(parent) < wanted - slack and len(stale) < _LONGEST_WALK:
-            stale.append(parent)
-            parent = index.parent(parent)
-        self._steps_left -= len(stale)
-        if parent:
-            wanted = min(wanted, index.rank.item(parent) - self._step * (len(stale) + 1))
-        lifted = wanted + self._step * np.arange(1, len(stale) + 1)
-        index.rank[stale] = np.maximum(index.rank[stale], lifted)
-        return wanted
+        for _ in range(_LONGEST_WALK):
+            if not (slot := index.parent(slot)) or index.rank.item(slot) > rank:
+                break
+            index.rank[slot] = rank = rank + STEP
+            self._steps_left -= 1
 
 
-def rank_below_parents(index: Index, slots: Slots, top: float, step: float) -> None:
+def rank_below_parents(index: Index, slots: Slots, top: float) -> None:
     """Ranks blocks that come in no order: down from `top` by depth, or else below their parents."""
-    index.rank[slots], index.ram_lag[slots] = top - step * index.depth[slots], 0
+    index.rank[slots], index.kind[slots] = top - STEP * index.depth[slots], 0
     parents = index.parents(slots)
-    index.rank[slots[parents != 0]] = index.rank[parents[parents != 0]] - step
+    index.rank[slots[parents != 0]] = index.rank[parents[parents != 0]] - STEP
 
 
 def rank_by_age(index: Index) -> float:

@@ -1,86 +1,114 @@
-"""Finds the blocks that a tier should evict next, without keeping the whole tier in order."""
+"""Finds the blocks that a tier should evict next, without keeping the whole tier in order.
+
+A *shortlist* has the tier's lowest blocks. New blocks feed it, and so does a *sweep* around the
+index, which keeps pace with the evictions so that even a large index causes no long pause. Nothing
+tells it when a block leaves or its priority changes. So from time to time it sorts its very lowest
+into a *queue*, which serves until it runs out or one of them is used.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from kvstore.arrays import Mask, Sizes, run_starts
+from kvstore.arrays import Mask, Positions, Sizes, run_starts
 from kvstore_server.index import Index, Ranks, Rows, Slots
 
+# For each victim, the sweep passes this many of the tier's blocks, or else this many slots.
+_BLOCKS_SWEPT, _SLOTS_SWEPT = 64, 512
+_LEAST_STEP, _MOST_STEP = 1 << 9, 1 << 18  # slots, that it passes at once
+_SHORTEST, _LONGEST = 1 << 8, 1 << 15  # blocks in the shortlist, besides the queue
+_MOST_SPARE = 1 << 10  # blocks in the queue, beyond those that are asked for
 _MAX_ARRIVALS = 256  # batches that may wait to be merged into the shortlist
+
+Weight = Callable[[Slots], Sizes]
 
 
 class Victims:
-    """A shortlist of all the tier's blocks up to some rank, which is called the *cutoff*.
-
-    Nothing tells it when a block leaves or its rank rises: it checks before each use. When it runs
-    out, a scan of the index refills it, with a higher cutoff.
-    """
-
     def __init__(
-        self,
-        index: Index,
-        member: Callable[[Rows], Mask],
-        rank: Callable[[Rows], Ranks] | None = None,
+        self, index: Index, member: Callable[[Rows], Mask], priority: Callable[[Slots], Ranks]
     ) -> None:
-        """`member` says which blocks are in the tier. Give `rank` if it has ranks of its own."""
-        self._index = index
-        self._rank: Callable[[Rows], Ranks] = rank or index.rank.__getitem__
-        self._member = member
-        self._listed = np.empty(0, np.intp)
+        """`member` says which blocks are in the tier."""
+        self._index, self._member, self._priority = index, member, priority
+        self._listed = self._queue = np.empty(0, np.intp)
+        self._queue_ranks, self._newest_queued = np.empty(0), -np.inf
+        self._taken = 0  # from the front of the queue, by the last call
         self._arrivals: list[Slots] = []
-        self._cutoff = -np.inf
+        self._missed_arrivals = True  # it does not collect them while nothing is evicted
+        self._cursor = 1  # the sweep's next slot
 
     def entered(self, slots: Slots) -> None:
         """Call once these blocks are in the tier, and ranked."""
-        low = slots[self._rank(slots) <= self._cutoff]
-        if len(low):
-            self._arrivals.append(low)
+        if len(slots) and not self._missed_arrivals:
+            if len(self._queue) and self._index.rank.take(slots).min() <= self._newest_queued:
+                self._queue = self._queue[:0]
+            self._arrivals.append(slots)
             if len(self._arrivals) > _MAX_ARRIVALS:
-                self._tidy(self._usual_length())
+                self._arrivals = [np.concatenate(self._arrivals)]
+                self._missed_arrivals = len(self._arrivals[0]) > _LONGEST
 
-    def take(self, amount: int, weight: Callable[[Slots], Sizes]) -> Slots:
+    def take(self, amount: int, weight: Weight) -> Slots:
         """The lowest blocks that nobody holds, enough to weigh `amount`, or else all there are."""
-        length = self._usual_length()
-        self._tidy(length)
+        if len(queue := self._queue) > self._taken and not self._missed_arrivals:
+            ranks = self._index.rank.take(queue)
+            if (unused := ranks == self._queue_ranks)[self._taken :].all():
+                unused &= self._in_tier(queue)
+                self._queue, self._queue_ranks = queue[unused], ranks[unused]
+                victims, enough = self._front_of_queue(amount, weight)
+                if enough:
+                    return victims
+        return self._refill_and_take(amount, weight)
+
+    def _front_of_queue(self, amount: int, weight: Weight) -> tuple[Slots, bool]:
+        queue = self._queue
+        unheld = ~self._index.held(queue)
+        self._taken = count = int((weight(queue) * unheld).cumsum().searchsorted(amount)) + 1
+        return queue[:count][unheld[:count]], count <= len(queue)
+
+    def _refill_and_take(self, amount: int, weight: Weight) -> Slots:
+        index = self._index
+        spare = min(index.count // _BLOCKS_SWEPT, _MOST_SPARE)
+        length = _MOST_SPARE * 4 if self._missed_arrivals else spare + 2 * self._taken + 16
+        swept, unswept, self._missed_arrivals = 0.0, index.end - 1, False
         while True:
-            unheld = self._listed[~self._index.held(self._listed)]
-            count = int(weight(unheld).cumsum().searchsorted(amount)) + 1
-            if count <= len(unheld) or self._cutoff == np.inf:
-                return unheld[:count]
-            # Guess from these blocks how many it will take, so that one scan is likely to do.
-            likely = amount * len(unheld) // max(int(weight(unheld).sum()), 1)
-            self._refill(max(length, 2 * len(self._listed) + 2 * likely))
+            while swept < length and unswept > 0:
+                victims_worth, passed = self._sweep(length - swept)
+                swept, unswept = swept + victims_worth, unswept - passed
+            listed = self._merge()
+            priority = self._priority(listed)
+            lowest = _lowest(priority, length)
+            self._queue = listed[lowest[priority[lowest].argsort()]]
+            victims, enough = self._front_of_queue(amount, weight)
+            if enough or (unswept <= 0 and length >= len(listed)):
+                break
+            length *= 4
+        self._queue = self._queue[: self._taken + spare]
+        self._queue_ranks = index.rank.take(self._queue)
+        self._newest_queued = self._queue_ranks.max(initial=-np.inf)
+        length += min(_SHORTEST + index.count // _BLOCKS_SWEPT, _LONGEST)
+        self._listed = listed[_lowest(priority, length)]
+        return victims
 
-    def _usual_length(self) -> int:
-        return 2048 + self._index.count // 256
+    def _sweep(self, victims: float) -> tuple[float, int]:
+        """Takes a step for so many victims. Returns how many it will do for, and its slots."""
+        index, step = self._index, min(max(int(victims * _BLOCKS_SWEPT), _LEAST_STEP), _MOST_STEP)
+        rows = slice(self._cursor, min(self._cursor + step, index.end))
+        self._cursor, passed = rows.stop if rows.stop < index.end else 1, rows.stop - rows.start
+        self._arrivals.append(found := self._in_tier(rows).nonzero()[0] + rows.start)
+        return max(len(found) / _BLOCKS_SWEPT, passed / _SLOTS_SWEPT), passed
 
-    def _tidy(self, length: int) -> None:
-        """Drops what left the tier or rose above the cutoff, and sorts the rest."""
-        listed = self._listed
-        if self._arrivals:
-            listed = np.sort(np.concatenate((listed, *self._arrivals)))
+    def _merge(self) -> Slots:
+        """The shortlist with the arrivals, and without what has left the tier."""
+        listed, self._arrivals = np.sort(np.concatenate((self._listed, *self._arrivals))), []
+        if len(listed):
             listed = listed[run_starts(listed[1:] == listed[:-1])]  # np.unique is far slower
-            self._arrivals = []
-        self._listed = self._lowest(listed[self._eligible(listed)], length)
-        self._listed = self._listed[self._rank(self._listed).argsort(kind="stable")]
+        self._listed = listed[self._in_tier(listed)]
+        return self._listed
 
-    def _refill(self, length: int) -> None:
-        self._cutoff = np.inf
-        listed = np.empty(0, np.intp)
-        for rows in self._index.slices():
-            found = self._eligible(rows).nonzero()[0] + rows.start
-            listed = self._lowest(np.concatenate((listed, found)), length)
-        self._listed = listed[self._rank(listed).argsort()]
+    def _in_tier(self, slots: Rows) -> Mask:
+        in_tier: Mask = self._member(slots) & self._index.alive(slots)
+        return in_tier
 
-    def _eligible(self, slots: Rows) -> Mask:
-        low = self._rank(slots) <= self._cutoff
-        eligible: Mask = low & self._member(slots) & self._index.alive(slots)
-        return eligible
 
-    def _lowest(self, slots: Slots, length: int) -> Slots:
-        """At most this many. If that leaves any out, the cutoff falls to the highest one kept."""
-        if len(slots) > length:
-            slots = slots[self._rank(slots).argpartition(length - 1)[:length]]
-            self._cutoff = self._rank(slots[-1:]).item()
-        return slots
+def _lowest(values: Ranks, count: int) -> Positions:
+    """Where the lowest so many are, in no order."""
+    return values.argpartition(count)[:count] if count < len(values) else np.arange(len(values))

@@ -35,7 +35,7 @@ _MAX_RESIZE_BYTES = 64 << 20  # that go between the index file and the data file
 _LOAD_TIMEOUT_S = 2.0
 
 _BLOCKS_WEIGHED = 1 << 15  # in the choice of a window
-_COLDEST_COST = 0.25  # of a byte in a window, at the lowest rank; the highest costs 1 more
+_COLDEST_COST = 0.25  # of a byte in a window, at the lowest priority; the highest costs 1 more
 _KEPT_HEAT = 8  # a kept block costs this much more, since it has to be moved
 
 
@@ -159,8 +159,9 @@ class Reclaimer:
         """Empties a window, but for held and kept blocks that could not be moved."""
         index = self._index
         slots = self._stripe.overlapping(drive, start, end)
-        # Kept and held blocks first, as they cannot be evicted instead. Then the highest ranks.
-        slots = slots[np.lexsort((-index.rank[slots], ~index.held(slots), ~index.kept[slots]))]
+        # Kept and held blocks first, as they cannot be evicted instead. Then by priority.
+        priority = self._states.policy.priority(slots)
+        slots = slots[np.lexsort((-priority, ~index.held(slots), ~index.kept[slots]))]
         # Kept blocks move even on credit, or they could leave no window for a large block.
         kept_bytes = total(index.size[slots[index.kept[slots]]])
         affordable = min(max(self._allowance_bytes, kept_bytes), self._max_move_bytes)
@@ -225,7 +226,7 @@ def _cheapest_window(stripe: Stripe, drive: Drive, width: int, low: int, high: i
     # The blocks' extents come first, and then the drive's spare room, which must stay where it is.
     starts, lengths = np.hstack((stripe.extents(drive, slots), drive.spare))
     heat, fixed = np.zeros(len(starts)), np.ones(len(starts), bool)
-    heat[index.rank[slots].argsort()] = np.linspace(0, 1, len(slots))
+    heat[stripe.states.policy.priority(slots).argsort()] = np.linspace(0, 1, len(slots))
     heat[: len(slots)][index.kept[slots]] = _KEPT_HEAT
     fixed[: len(slots)] = index.held(slots)
     order = starts.argsort()

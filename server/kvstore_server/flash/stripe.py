@@ -30,7 +30,7 @@ class Stripe:
         # One more column, which takes no room unless the drives are encrypted.
         seal_shape = drives[0].files.coding.record["seal"].shape if drives else (0,)
         self.seals = np.zeros((self.index.max_blocks + 1, *seal_shape), np.uint8)
-        self._victims = Victims(self.index, states.may_leave_flash)
+        self._victims = Victims(self.index, states.may_leave_flash, states.policy.priority)
 
     @property
     def healthy(self) -> list[Drive]:
@@ -130,7 +130,7 @@ class Stripe:
         return self._victims.take(1024, np.ones_like)
 
     def evict(self, count_bytes: int) -> bool:
-        """Takes the lowest ranks off flash. Those in RAM stay there. False if all are held."""
+        """Takes the lowest priorities off flash. Those in RAM stay there. False if all are held."""
         size, least = self.index.size, count_bytes // _MAX_VICTIMS
         victims = self._victims.take(count_bytes, lambda slots: footprints(size[slots]).clip(least))
         in_ram = self.states.in_ram(victims)

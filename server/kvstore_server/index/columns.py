@@ -12,7 +12,7 @@ Anyone may read a column, but only its owner writes it:
 | `salt`, `source`, `born`                     | `index/columns.py` | whose it is, and how old   |
 | `ram`, `flash`, `holds`, `kept`              | `blocks/states.py` | its state                  |
 | `record`                                     | `flash/stripe.py`  | its record on its drive    |
-| `rank`, `ram_lag`                            | `eviction/`        | how soon it is evicted     |
+| `rank`, `kind`                               | `eviction/`        | how soon it is evicted     |
 
 A node adds and removes blocks through `BlockStates`, which keeps the tiers in step with the index.
 """
@@ -26,7 +26,7 @@ import numpy as np
 from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes
 from kvstore.keys import LINEAGE, fingerprints, fold_one, follows_another, unfold
 from kvstore.protocol import ORIGIN
-from kvstore_server.index.arrays import Ranks, Rows, Slots, Tags
+from kvstore_server.index.arrays import Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
 from kvstore_server.index.sources import MAX_SOURCES, Sources
 
@@ -52,8 +52,8 @@ class Index:
         self.salt = np.zeros(slots, np.uint32)
         self.source = np.zeros(slots, np.uint16)  # its model and writer, as numbered in `sources`
         self.born = np.zeros(slots, np.uint32)  # when it was first stored, in seconds since 1970
-        self.rank = np.zeros(slots, np.float64)  # the lowest is evicted first
-        self.ram_lag = np.zeros(slots, np.float16)  # how much lower it ranks for a place in RAM
+        self.rank = np.zeros(slots, np.float64)  # when it was last used, in requests
+        self.kind = np.zeros(slots, np.uint16)  # which other blocks it is likely to behave as
         self.holds = np.zeros(slots, np.uint16)  # how many keep it from eviction
         self.kept = np.zeros(slots, bool)  # whether it is in a keep
         self.ram = np.zeros(slots, np.int64)  # its offset in the arena, if it is there
@@ -97,6 +97,10 @@ class Index:
 
     def parent(self, slot: int) -> int:
         return self.find_fingerprint(self._parent.item(slot))
+
+    def parent_fingerprint(self, slot: int) -> int:
+        fingerprint: int = self._parent.item(slot)
+        return fingerprint
 
     def lacks_parent(self, slot: int) -> bool:
         """Whether the block follows another in its prompt, and that one is not in the index."""
@@ -142,10 +146,6 @@ class Index:
     def held(self, slots: Rows) -> Mask:
         """Whether something keeps each block from being evicted."""
         return self.holds[slots].astype(bool)
-
-    def ram_rank(self, slots: Rows) -> Ranks:
-        rank: Ranks = self.rank[slots] - self.ram_lag[slots]
-        return rank
 
     def sample(self, count: int) -> Slots:
         """About this many live blocks, evenly spread, or all if there are no more."""

@@ -3,7 +3,7 @@
 The gentlest cure that works is used:
 
 1. Take free holes.
-2. Evict the lowest ranks until enough bytes are free.
+2. Evict the lowest priorities until enough bytes are free.
 3. If the holes are too small, evict up to a sixteenth of the arena more, so that they join up.
 4. Move blocks out of one window, to make one large hole.
 5. If held blocks, such as pinned ones, have nowhere to go, slide them together.
@@ -79,8 +79,7 @@ class Allocator:
         self.arena = arena
         self.paused = False  # while it is, no room is given out
         self._space, self._states, self._index = arena.space, states, states.index
-        self._policy = policy
-        self._victims = Victims(states.index, states.may_leave_ram, states.index.ram_rank)
+        self._victims = Victims(states.index, states.may_leave_ram, policy.ram_priority)
         self._reservations: set[Reservation] = set()
         # A wipe cannot reach reserved space. So what a reservation gives back is zeroed, if that
         # happens during a wipe, or if it was open when one ended.
@@ -251,11 +250,10 @@ class Allocator:
         return stuck is not None and self._evict(slack)
 
     def _evict(self, count_bytes: int) -> bool:
-        """Frees this many bytes of the lowest ranks, if it can. False if every block is held."""
+        """Frees this many bytes, lowest priority first, if it can. False if every block is held."""
         count_bytes = max(count_bytes, self._space.size // 1024)  # enough for the next few puts
         victims = self._victims.take(count_bytes, lambda slots: footprints(self._index.size[slots]))
         if len(victims):
-            self._policy.left_ram(victims)
             self._drop(victims)
         return len(victims) > 0
 

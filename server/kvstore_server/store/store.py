@@ -201,7 +201,8 @@ class Store:
 
     def match(self, digests: Digests, model: int = 0) -> tuple[int, bool]:
         """How many leading blocks are stored, and whether the last of them ends a conversation."""
-        return self._match(digests, self._visibility.find(digests), model)
+        self._tell_policy(digests, slots := self._visibility.find(digests), model)
+        return self._match(digests, slots, model)
 
     def count_match(self, model: int, matched: int, unmatched: int) -> None:
         traffic = self._counters.of(model)
@@ -227,10 +228,14 @@ class Store:
         """
         slots = self._visibility.find(digests)
         stored = slots.astype(bool)
-        # The policy learns from misses, so it must not hear of keys that belong on other nodes.
-        if owned is not None and (ours := stored | owned).any():
-            use = self._use if share else self._match
-            use(digests[ours], slots[ours], model, spare[ours])
+        if owned is not None:
+            # The policy hears of the other nodes' keys too, so that all judge a prompt alike.
+            ours = stored | owned
+            self._tell_policy(digests, slots, model, None if ours.all() else ours)
+            if share:
+                self._load_leading(slots[ours], spare[ours])
+            elif ours.any():
+                self._match(digests[ours], slots[ours], model, spare[ours])
         ends = self._admission.conversation_ends.are_ends(slots)
         return Whereabouts(
             stored, self._index.checksum.take(slots), ends, self._index.born.take(slots)
@@ -530,7 +535,7 @@ class Store:
     def _match(
         self, digests: Digests, slots: Slots, model: int, spare: Mask | None = None
     ) -> tuple[int, bool]:
-        count = self._use(digests, slots, model, spare)
+        count = self._load_leading(slots, spare)
         self.count_match(model, count, len(slots) - count)
         if self._recorder.on:
             self._recorder.note_match(digests, count)
@@ -539,13 +544,17 @@ class Store:
             self._admission.expect(last, digests[count:])
         return count, at_end
 
-    def _use(self, digests: Digests, slots: Slots, model: int, spare: Mask | None) -> int:
-        """Tells the policy of a match, and starts to load the leading blocks. Returns how many."""
-        count = leading(slots)
+    def _tell_policy(
+        self, digests: Digests, slots: Slots, model: int, ours: Mask | None = None
+    ) -> None:
         # A model that is off misses on purpose. Counting that would teach the policy that it
         # evicts too early.
         if self._modes.of(model) is not Mode.OFF:
-            self._policy.matched(digests, slots)
+            self._policy.matched(digests, slots, ours)
+
+    def _load_leading(self, slots: Slots, spare: Mask | None) -> int:
+        """Starts to load the blocks that a match has found. Returns how many there are."""
+        count = leading(slots)
         if self._flash.drives:  # a get usually follows, and the drives can work in between
             wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
             self._flash.loader.prefetch(wanted, self._clock() + _MATCH_TIMEOUT_S)

@@ -101,14 +101,15 @@ class PutHandler:
         self._visibility, self._modes, self._policy, self._pins = visibility, modes, policy, pins
         self._allocator, self._arena, self._flash = allocator, allocator.arena, flash
         self._admission, self._counters, self._clock = admission, counters, clock
-        self._victims = Victims(self._index, states.may_leave_node)  # for when the index is full
+        # For when the index is full:
+        self._victims = Victims(self._index, states.may_leave_node, states.policy.priority)
         self._incoming_bytes = 0  # of the puts that are reserving or receiving
 
     def offer(
         self, digests: Digests, lineage: Lineage, model: int, *, continuing: bool, copy: bool
     ) -> PutResult:
         slots = self._visibility.find(digests)
-        self._count_as_put(digests, slots, model)
+        self._count_as_put(digests, slots, model, lineage)
         return self._admit(digests, slots, lineage, continuing=continuing, copy=copy)
 
     def offer_if_open(self, digests: Digests, model: int) -> bool:
@@ -142,17 +143,20 @@ class PutHandler:
         digests, copy = put.keys.digests, put.origins is not None
         slots = self._visibility.find(digests)
         if found := np.count_nonzero(slots):  # the policy hears of new blocks when they are added
-            self._count_as_put(digests, slots, put.model)
+            self._count_as_put(digests, slots, put.model, put.keys.lineage)
         result = self._admit(digests, slots, put.keys.lineage, continuing=put.continuing, copy=copy)
         # A lane skips a large payload only by closing its connection, so receive it all the same.
         needless = found == len(slots) and total(put.sizes) <= INLINE_BYTES
         return result if result.retry_s or needless else None
 
-    def _count_as_put(self, digests: Digests, slots: Slots, model: int) -> None:
+    def _count_as_put(
+        self, digests: Digests, slots: Slots, model: int, lineage: Lineage | None = None
+    ) -> None:
         """Blocks that are stored already are ranked as if new, and get a copy on flash again."""
         # A model that is off misses on purpose, which must not teach the policy anything.
         if self._modes.of(model) is not Mode.OFF:
-            self._policy.offered(digests, slots)
+            parent = lineage["parent"].item(0) if lineage is not None and len(lineage) else 0
+            self._policy.offered(digests, slots, parent)
         if self._flash.drives:
             only_in_ram = slots[(slots != 0) & ~self._states.on_flash(slots)]
             self._flash.write_behind(np.unique(only_in_ram))
@@ -254,7 +258,7 @@ class PutHandler:
             sizes = put.sizes[which]
             slots = self._states.add(keys[which], sizes, checksums[which], writers, born)
             visibility.note_added(slots)
-            self._policy.added(slots)  # first, since each tier's list of victims reads the ranks
+            self._policy.added(slots)
             self._victims.entered(slots)
             reservation.assign(new, slots)
             self._flash.write_behind(slots)

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from benchmarks.traffic import generate
 from kvstore import Namespace
-from kvstore_cli.simulator.simulation import SimulatedNode, keys_of
-from kvstore_server.eviction import history
+from kvstore_cli.simulator.simulation import SimulatedNode, ideal_lru, keys_of
+from kvstore_server.eviction import adaptive, history, reuse, shadow
 from kvstore_server.eviction.adaptive import Adaptive
-from kvstore_server.eviction.lru import Lru
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("error")]
 
@@ -28,10 +27,11 @@ def no_leftovers():
 def gain(shape, share, serve=SimulatedNode.serve, count=1500):
     requests = generate(shape, count)
     capacity = int(share * len(np.unique(np.concatenate(requests))))
-    keys = keys_of(requests)
-    nodes = SimulatedNode(Adaptive, capacity), SimulatedNode(Lru, capacity)
-    ours, lru = (sum(serve(node, request) for request in keys) for node in nodes)
-    return ours / lru
+    keys, node = keys_of(requests), SimulatedNode(Adaptive, capacity)
+    if serve is as_one_node_of_two:
+        pairs = zip(requests, keys, strict=True)
+        requests = [request[on_this_node(its)] for request, its in pairs]
+    return sum(serve(node, its) for its in keys) / ideal_lru(requests, capacity).sum()
 
 
 def leading(node, keys):
@@ -69,8 +69,15 @@ def matching_twice_and_putting_in_pieces(node, keys):
     return held
 
 
+def on_this_node(keys):
+    return keys.lineage["route"] % 2 == 0
+
+
 def as_one_node_of_two(node, keys):
-    return node.serve(keys[keys.lineage["route"] % 2 == 0])
+    node.policy.matched(keys.digests, node.index.find(keys.digests), ours := on_this_node(keys))
+    node.read(keys[ours][: (held := leading(node, keys[ours]))])
+    node.put(keys[ours][held:])
+    return held
 
 
 @pytest.mark.parametrize(
@@ -82,8 +89,33 @@ def test_it_learns_however_the_calls_come(serve):
 
 def test_it_learns_from_a_sample_in_a_history_that_wraps(monkeypatch):
     monkeypatch.setattr(history, "_TABLE", 1 << 12)
-    monkeypatch.setattr(history, "RING", 1 << 11)
+    for module in adaptive, history, reuse, shadow:
+        monkeypatch.setattr(module, "RING", 1 << 11)
     assert gain("documents", 0.06, count=2500) > 1.1
+
+
+def test_a_model_that_is_always_wrong_loses_under_a_percent(monkeypatch):
+    monkeypatch.setattr(reuse.ReuseModel, "density", lambda _, kinds, ages: 1 - 1 / (ages + 2))
+    assert gain("agents", 0.15, count=2500) > 0.99
+
+
+@pytest.mark.parametrize("prompts_held", [5, 40])
+def test_what_was_just_stored_is_there_though_its_like_never_comes_back(prompts_held):
+    node, prompts = SimulatedNode(Adaptive, 20 * prompts_held), []
+    for number in range(400):
+        regular = number // 2 % prompts_held
+        prompts.append(keys := SPACE.keys([1000 + number if number % 2 else regular] * 20))
+        matching_twice_and_putting_in_pieces(node, keys)
+        assert all(leading(node, keys) == 20 for keys in prompts[-4:])
+
+
+def test_a_prompt_larger_than_the_node_does_not_empty_it():
+    node, hits = SimulatedNode(Adaptive, 160), []
+    for number in range(100):
+        hits.append(sum(node.serve(SPACE.keys([user] * 30)) for user in range(4)))
+        if number % 4 == 0:
+            node.serve(SPACE.keys([1000 + number] * 200))
+    assert hits[50:] == [120] * 50
 
 
 def test_hot_prompts_outlast_a_scan_of_three_times_the_capacity():
@@ -98,7 +130,7 @@ def test_hot_prompts_outlast_a_scan_of_three_times_the_capacity():
 @given(st.integers(0, 2**32), st.integers(1, 300), st.sampled_from([0, 1, 50]))
 def test_any_calls_leave_ranks_that_are_numbers(seed, capacity, ram_bytes):
     random = np.random.default_rng(seed)
-    node = SimulatedNode(lambda index: Adaptive(index, ram_bytes), capacity)
+    node = SimulatedNode(lambda index: Adaptive(index, ram_bytes, 300), capacity)
     pool = SPACE.keys(range(400))
     for call in random.integers(6, size=400):
         start, count = random.integers(400), random.integers(min(capacity, 40) + 1)
@@ -109,9 +141,7 @@ def test_any_calls_leave_ranks_that_are_numbers(seed, capacity, ram_bytes):
             actions[call](keys)
         elif call == 4:
             node.policy.prefetched(slots[slots != 0])
-            if slots.any():
-                node.policy.left_ram(slots[slots != 0])
         else:
             node.index.remove(slots[slots != 0])
             node.index.free(slots[slots != 0])
-    assert np.isfinite(node.index.ram_rank(slice(None))).all()
+    assert np.isfinite(node.policy.ram_priority(node.index.where(node.index.alive))).all()

@@ -24,7 +24,10 @@ def serve(client, keys, size=BLOCK):
 def test_a_node_hits_as_its_simulation_does(start_node, connect):
     requests = keys_of(generate("documents", 800))
     client = connect(start_node("--ram", 512 * BLOCK))
-    hits = sum(serve(client, keys) for keys in requests)
+    hits = 0
+    for number, keys in enumerate(requests):
+        hits += serve(client, keys)
+        assert client.contains(requests[max(number - 3, 0)]).all()
     assert hits == pytest.approx(simulate(Adaptive, requests, 512).hits.sum(), rel=0.03)
     assert figures(client)["orphaned_share"] < 0.02
 

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.traffic import generate
 from kvstore import Namespace
 from kvstore.namespace import ROUTE_RUN
-from kvstore_cli.simulator.simulation import SimulatedNode, keys_of
+from kvstore_cli.simulator.simulation import SimulatedNode, ideal_lru, keys_of
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.tree import orphaned_share
@@ -57,6 +57,33 @@ def test_tails_go_first_when_a_put_was_split(node, keys, order):
         node.store(keys[share * 20 : share * 20 + 20])
     node.put(keys)
     assert_tail_goes_first(node, keys)
+
+
+@pytest.mark.parametrize("keys", [prompt(0, 60), SPACE.named(map(str, range(60)))])
+def test_tails_go_first_when_other_requests_came_between_a_prompts_puts(node, keys):
+    node.match(keys)
+    for call in range(6):
+        node.put(keys[call * 10 : call * 10 + 10])
+        node.serve(prompt(call + 1))
+    assert_tail_goes_first(node, keys)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_lru_is_ideal_when_prompts_come_in_pieces(named):
+    requests, node, hits = generate("agents", 400), SimulatedNode(Lru, 300), 0
+    for request in requests:
+        keys = SPACE.named(map(str, request)) if named else SPACE.keys(request)
+        hits += (matched := node.match(keys))
+        for start in range(matched, len(keys), 16):
+            node.put(keys[start : start + 16])
+    assert hits == pytest.approx(ideal_lru(requests, 300).sum(), rel=0.005)
+
+
+def test_a_long_prompt_in_many_puts_keeps_its_head(node):
+    node.match(keys := SPACE.named(map(str, range(8000))))
+    for start in range(0, len(keys), 40):
+        node.put(keys[start : start + 40])
+    assert held(node, keys)[:360].all()
 
 
 def test_reading_only_a_tail_keeps_its_head(node):

@@ -15,7 +15,7 @@ def test_victims_are_the_lowest_ranks_that_nobody_holds(seed):
     keys = Namespace("m", "d", 1).keys(range(40_000))
     index = Index(len(keys))
     states = BlockStates(index, Lru(index), Space(0), [])
-    victims = Victims(index, index.alive)
+    victims = Victims(index, index.alive, index.rank.take)
     for start in range(0, len(keys), 500):
         new = keys[start : start + 500]
         slots = states.add(new, random.integers(1, 100, 500), 0, 0, 0)

@@ -76,8 +76,7 @@ def test_sizes_hold_when_several_clients_write_ten_times_over(start_node, connec
 
 
 def test_the_mix_of_sizes_may_shift(served, folders):
-    # LRU, since the default policy need not keep the newest of these one-off batches.
-    node = served(2, "8MiB", max_blocks=30_000, eviction="lru")
+    node = served(2, "8MiB", max_blocks=30_000)
     for turn, size in enumerate([MIB, 1, 512, 300_000, 17, 2 * MIB, 4097, 32 * KIB, 512, MIB]):
         count = min(max(2 * MIB // size, 1), 5000)
         for batch in range(10):
