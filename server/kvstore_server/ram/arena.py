@@ -53,8 +53,13 @@ class Arena:
                 self.move(chunk)
 
     def begin_move(self) -> None:
-        self._next_file = ArenaFile(self.size, is_first=False)
-        self._next_file.client_fd = memory.open_for_reading(self._next_file.fd)
+        file = ArenaFile(self.size, is_first=False)
+        try:
+            file.client_fd = memory.open_for_reading(file.fd)
+        except OSError:
+            file.close()
+            raise
+        self._next_file = file
 
     def move(self, chunk: int) -> None:
         """Its address and its bytes stay the same. No other thread may be writing to it."""

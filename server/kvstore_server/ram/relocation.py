@@ -10,6 +10,7 @@ import asyncio
 import logging
 
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.host import shortage
 from kvstore_server.ram.allocator import Allocator
 from kvstore_server.waiting import Tasks
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # A drive or a client may hang. If its block is then damaged, the checksum makes that a miss.
 _SETTLE_S = 5.0
+_SHORTAGE_S = 0.05
 
 
 class Relocator:
@@ -37,7 +39,7 @@ class Relocator:
     async def _relocate(self) -> None:
         arena, room_changed, old = self._arena, self._states.room_changed, self._arena.file
         await room_changed.until(self._is_settled, timeout_s=_SETTLE_S)
-        arena.begin_move()
+        await self._begin_move()
         self._allocator.paused = False
         room_changed.notify()
         for chunk in range(len(old.vacated)):
@@ -49,6 +51,17 @@ class Relocator:
             await room_changed.until(lambda: not old.is_being_read)
         finally:
             old.close()
+
+    async def _begin_move(self) -> None:
+        """Waits while the host has no descriptor or memory for the new file."""
+        while True:
+            try:
+                return self._arena.begin_move()
+            except OSError as error:
+                if error.errno not in shortage.BY_ERRNO:
+                    raise
+                shortage.warn(shortage.BY_ERRNO[error.errno])
+            await asyncio.sleep(_SHORTAGE_S)
 
     def _is_settled(self) -> bool:
         # A page that is freed whole keeps its bytes for a drive that is copying them. One that is

@@ -61,12 +61,15 @@ class _FileGroup:
         self._last_read: object = None
 
     async def read(self) -> list[bytes]:
-        self._last_read = await self._versions()  # first, so that no change is missed
-        return [await _read(path, flag) for flag, path in self._paths.items()]
+        versions = await self._versions()  # first, so that no change is missed
+        contents = [await _read(path, flag) for flag, path in self._paths.items()]
+        self._last_read = versions  # only now, so that a read that fails is tried again
+        return contents
 
     async def follow(self, on_change: Callable[..., None]) -> None:
         """Calls `on_change` with the files' contents after each change."""
         loop, seen = asyncio.get_running_loop(), None
+        logged: object = None  # the last error, and for which version of the files
         while True:
             await asyncio.sleep(_POLL_S)
             warning = loop.call_later(_SLOW_S, self._warn_of_hang)
@@ -77,7 +80,9 @@ class _FileGroup:
                     on_change(*await self.read())
                     log.info("took up the change to %s", self._names)
             except SetupError as error:
-                log.error("%s; keeping what was read before", error)
+                if logged != (seen, str(error)):
+                    log.error("%s; keeping what was read before", error)
+                logged = seen, str(error)
             except Exception:  # whatever is in the files, it is no reason to stop serving
                 log.exception("cannot take up %s; keeping what was read before", self._names)
             finally:

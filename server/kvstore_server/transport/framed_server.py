@@ -144,6 +144,9 @@ class FramedServer:
             raise _LaneClosedError("token", message)
         if grant.tenant.connections >= (most := authenticator.share_of(limits.CONNECTIONS)):
             raise TurnedAwayError("limit", f"the limit of {most} connections has been reached")
+        room = limits.lane_connections()
+        if len(self._admitted) >= room or grant.tenant.connections >= authenticator.share_of(room):
+            raise TurnedAwayError("limit", "the node has too many connections; raise ulimit -n")
         return grant
 
     def _leave_lobby(self, client: ClientSocket) -> None:

@@ -45,6 +45,11 @@ def ungreeted_connections() -> int:
     return min(UNGREETED_CONNECTIONS, _descriptors() // 16)
 
 
+def lane_connections() -> int:
+    """Of all tenants. Each may take a socket, a ring and an eventfd, so half the descriptors."""
+    return _descriptors() // 6
+
+
 def _descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 

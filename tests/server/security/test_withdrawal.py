@@ -5,6 +5,7 @@ import contextlib
 import mmap
 import os
 import re
+import resource
 import socket
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from kvstore.wire import framing
 from kvstore_server.ram import Arena
 from kvstore_server.ram.relocation import Relocator
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
+from tests.nodes import ForkedNode
 from tests.server.raw import greeting, lane_socket, next_frame
 from tests.server.test_allocator import Churn
 
@@ -128,3 +130,41 @@ def test_the_arena_is_left_out_of_core_dumps(churn):
     churn.arena.move(1)
     maps = re.findall(r"(?s)kvstore-arena.*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text())
     assert len(maps) >= 3 and all("dd" in flags.split() for flags in maps)
+
+
+@contextlib.contextmanager
+def out_of_descriptors(pid):
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
+
+
+def test_a_move_waits_until_there_is_a_descriptor_for_the_new_file(churn):
+    async def relocate():
+        old, relocator = churn.arena.file, Relocator(churn.allocator, churn.states)
+        with out_of_descriptors(os.getpid()):
+            relocator.start()
+            for _ in range(20):
+                await asyncio.sleep(0)
+        assert churn.allocator.paused
+        assert await churn.allocator.reserve(np.array([KIB]), 20)
+        while churn.arena.file is old:
+            await asyncio.sleep(0)
+        await relocator.stop()
+
+    asyncio.run(relocate())
+
+
+def test_a_withdrawal_that_cannot_be_read_at_first_is_read_again(set_tokens, tmp_path):
+    with (
+        open(log := tmp_path / "log", "wb") as file,
+        ForkedNode("--ram=4MiB", set_tokens("stolen", "kept"), log=file) as node,
+        arena_of(node, "stolen") as (sock, _),
+    ):
+        with out_of_descriptors(node.process.pid):
+            set_tokens("kept")
+            eventually(lambda: "keeping what was read before" in log.read_text())
+        assert next_frame(sock).denied

@@ -14,12 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvstore import protocol
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.local import LocalNode
 from kvstore_server.host.lobby import Lobby
 from kvstore_server.host.peers import Peer
 from tests.blocks import chain, eventually, figures
 from tests.scraping import MetricsPort
-from tests.server.raw import hello
+from tests.server.raw import greeting, hello, lane_socket, next_frame
 
 DESCRIPTORS, CALLS = 256, 16
 SMALL = f"""
@@ -117,3 +118,15 @@ def test_the_oldest_of_the_peer_with_most_makes_way(arrivals):
             assert out == min(other for other in inside if inside[other] == inside[out])
             del inside[out]
         assert len(inside) <= 5
+
+
+def test_the_lanes_leave_descriptors_for_the_node_and_for_other_tenants(connect, secrets):
+    with Small("--ram=16MiB", *secrets.tenants) as node, contextlib.ExitStack() as stack:
+        address, replies = stack.enter_context(lane_socket(node, token=secrets.a)).getpeername(), []
+        for _ in range(22):
+            sock = stack.enter_context(socket.create_connection(address, 20))
+            sock.sendall(greeting(secrets.a, protocol.ATTACH))
+            replies.append(next_frame(sock))
+        assert [type(reply) for reply in replies] == [pb.HelloReply] * 21 + [pb.Refusal]
+        assert "raise ulimit -n" in replies[-1].reason
+        assert connect(node, lane="shm", token=secrets.b, timeout=20).put(chain(1), [b"x"]).all()
