@@ -49,7 +49,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Mask, Offsets, Positions, Sizes, total
+from kvstore.arrays import Births, Checksums, Digests, Mask, Offsets, Positions, Sizes, total
 from kvstore.keys import Keys
 from kvstore_server.eviction import Policy
 from kvstore_server.index import (
@@ -86,6 +86,8 @@ class BlockStates:
         self.evicted_blocks = 0  # ever
         self.removed_blocks = 0  # that are REMOVED now
         self.kept_removals = 0  # grows whenever kept blocks are removed
+        # Kept blocks that went for want of a drive, which may bring them back. `Keeps` empties it.
+        self.lost_kept: list[tuple[Slots, Digests]] = []
         self.queued_bytes = 0
         # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
         self.room_changed = Signal()
@@ -169,7 +171,7 @@ class BlockStates:
         """Removes blocks for lack of room."""
         if len(slots):
             self.evicted_blocks += len(slots)
-            self.remove(slots)
+            self._lose(slots)
 
     def hold(self, slots: Slots, *, fixed: bool = True) -> "Hold":
         self._count_hold(slots)
@@ -228,7 +230,13 @@ class BlockStates:
         The blocks that are not IN RAM are removed.
         """
         self.index.flash[slots] = _ABSENT
-        self.remove(slots[self.index.alive(slots) & ~self.in_ram(slots)])
+        self._lose(slots[self.index.alive(slots) & ~self.in_ram(slots)])
+
+    def _lose(self, slots: Slots) -> None:
+        # RAM evicts a kept block too, if its drive has failed and no other could take it.
+        if len(kept := slots[self.index.kept.take(slots)]):
+            self.lost_kept.append((kept, self.index.digests(kept)))
+        self.remove(slots)
 
     def _count_hold(self, slots: Slots) -> None:
         # A slot that appears twice is counted once, here and in `_end_hold` alike.

@@ -3,14 +3,18 @@
 The roster says what such a drive must drop, but it lies on the other drives. If the drive returns
 without any of those, only this note shows that it is stale. It is an empty file, whose name is the
 id of one of the roster's lists. So a node that never misses a drive writes none.
+
+While every drive has failed, none can take the roster. Then the host has a copy of it for each.
 """
 
+import contextlib
 import logging
 import os
 from pathlib import Path
 
-from kvstore_server.flash.device.files import make_folder, sync_folder
+from kvstore_server.flash.device.files import Files, make_folder, sync_folder
 from kvstore_server.flash.format.roster import ListId
+from kvstore_server.flash.side_file import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +43,22 @@ class Absences:
                 *(str(self._folder), error.strerror),
             )
 
+    def write_roster(self, files: Files, roster: bytes) -> None:
+        with contextlib.suppress(OSError):  # the write then fails, and says why
+            make_folder(self._folder)
+        replace_file(self._roster_path(files.id), files.coding.encode_roster(roster))
+
+    def read_roster(self, files: Files) -> bytes:
+        """Empty if there is none."""
+        try:
+            return files.coding.decode_roster(self._roster_path(files.id).read_bytes())
+        except OSError:
+            return b""
+
     def all_among(self, drive_id: bytes, lists: set[ListId]) -> bool:
         """Whether these include each list that has been noted for the drive."""
-        return {path.name for path in self._notes(drive_id)} <= set(map(_name, lists))
+        notes = set(self._notes(drive_id)) - {self._roster_path(drive_id)}
+        return {path.name for path in notes} <= set(map(_name, lists))
 
     def forget(self, drive_id: bytes) -> None:
         """Call once the drive has dropped what it missed."""
@@ -52,6 +69,9 @@ class Absences:
                 sync_folder(self._folder)
         except OSError as error:
             log.warning("cannot remove a note in %r: %s", str(self._folder), error.strerror)
+
+    def _roster_path(self, drive_id: bytes) -> Path:
+        return self._folder / f"{drive_id.hex()}.roster"
 
     def _notes(self, drive_id: bytes) -> list[Path]:
         try:

@@ -80,7 +80,7 @@ class SideFile:
             contents = {drive: content for drive in working if (content := self._content(drive))}
             writes = {
                 drive: self._writers.start(
-                    asyncio.to_thread(_replace, drive.files.folder / self._name, content)
+                    asyncio.to_thread(replace_file, drive.files.folder / self._name, content)
                 )
                 for drive, content in contents.items()
                 if drive not in self._writes or self._writes[drive].done()  # no second if one hangs
@@ -105,7 +105,8 @@ class SideFile:
             await self.save()
 
 
-def _replace(path: Path, content: bytes) -> bool:
+def replace_file(path: Path, content: bytes) -> bool:
+    """Returns whether the new content is synced. An error is only logged."""
     new = path.with_name(f"{path.name}.new")
     try:
         with open(new, "wb", opener=_open_private) as file:

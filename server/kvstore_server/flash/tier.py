@@ -86,11 +86,17 @@ class Flash:
         self._being_synced = Missed()  # on its way from those two to the roster
         self._syncing = asyncio.Lock()
         self._unread: set[Drive] = set()  # they failed at the start, perhaps with a roster unread
+        self._rostered_on_host: set[Drive] = set()  # they were out when every drive was
 
     @property
     def erasure_unfinished(self) -> bool:
         """Whether a drive has yet to end an erasure, or to make good one that failed."""
         return any(wiper.unfinished for wiper in self._wipers.values())
+
+    @property
+    def lacks_a_drive(self) -> bool:
+        """Whether any drive may yet bring blocks back."""
+        return any(d.fault or d.returning for d in self.drives) or bool(self.absent_drives())
 
     async def start(self) -> None:
         """Recovers the drives' blocks, and starts writing behind.
@@ -188,6 +194,7 @@ class Flash:
             # If a drive failed or returned meanwhile, more blocks may have been queued.
             if transitions == [drive.transitions for drive in self.drives]:
                 return not len(self._flusher.skipped())
+        await self._sync_by(deadline)  # the host can still note the deletes
         return False
 
     async def flush_deletes(self, deadline: float) -> bool:
@@ -218,7 +225,8 @@ class Flash:
         }
 
     async def _open(self, drive: Drive) -> None:
-        for copy in await asyncio.to_thread(_open_files, drive.files):
+        copies = await asyncio.to_thread(_open_files, drive.files)
+        for copy in *copies, await asyncio.to_thread(self._absences.read_roster, drive.files):
             self._roster.merge(copy, drive.files.id)
 
     async def _check_if_stale(self, drive: Drive) -> None:
@@ -300,7 +308,7 @@ class Flash:
             self._being_synced = Missed()
             if self._roster.note(missed, present):
                 await self._save_roster()
-            # With no drive left there is no roster to go by, and no flush says that all is saved.
+            # With no drive left, the host has the whole roster instead.
             if self._stripe.healthy and self._absences.has_news(ids := self._roster.list_ids()):
                 await asyncio.to_thread(self._absences.note, ids)
 
@@ -314,6 +322,19 @@ class Flash:
     async def _save_roster(self) -> None:
         roster = self._roster.encode()
         await asyncio.gather(*(drive.save_roster(roster) for drive in self._stripe.healthy))
+        if not self._stripe.healthy:
+            await self._begin_rosters_on_host()
+        # Each copy stays current until its drive is back, or it would pass for the whole list.
+        for drive in self._rostered_on_host:
+            await asyncio.to_thread(self._absences.write_roster, drive.files, self._roster.encode())
+
+    async def _begin_rosters_on_host(self) -> None:
+        for drive in self.drives:
+            if drive.files.id and drive not in self._rostered_on_host:
+                self._rostered_on_host.add(drive)
+                if drive in self._unread:  # an earlier run's copy is about to be replaced
+                    earlier = await asyncio.to_thread(self._absences.read_roster, drive.files)
+                    self._roster.merge_late(earlier, drive.files.id)
 
     async def _sync_deletes_regularly(self) -> None:
         while True:
@@ -339,7 +360,8 @@ class Flash:
         """
         files, run = drive.files, drive.scheduler.run_while_failed
         if drive in self._unread:
-            for copy in await run(files.read_rosters):
+            copies = await run(files.read_rosters)
+            for copy in *copies, await asyncio.to_thread(self._absences.read_roster, files):
                 self._roster.merge_late(copy, files.id)
             if not await readmitter.can_vouch_for(drive):
                 self._note_stale(drive)
@@ -376,7 +398,9 @@ class Flash:
             drive.end_return()
             self._flusher.write(self._flusher.skipped())
             await self._save_roster()
-            await asyncio.to_thread(self._absences.forget, drive.files.id)
+            if not drive.fault:
+                self._rostered_on_host.discard(drive)
+                await asyncio.to_thread(self._absences.forget, drive.files.id)
 
     def _forget_failed_drives(self) -> None:
         """Their blocks that are in RAM are written to other drives, and the rest are removed."""

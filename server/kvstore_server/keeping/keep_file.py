@@ -49,13 +49,18 @@ class KeepFile:
         drives: list[Drive],
         key: bytes | None,
         keeps: Callable[[], list[SavedKeep]],
+        found_late: Callable[[list[SavedKeep]], None],
         wall_clock: Clock,
     ) -> None:
-        """Reads the drives into `found`. From then on it saves what `keeps` gives."""
+        """Reads the drives into `found`. From then on it saves what `keeps` gives.
+
+        If no working drive has a copy, `found_late` is given the first that a failed one brings.
+        """
         self._envelope, self._keeps, self._wall_clock = Envelope(key, b"keeps"), keeps, wall_clock
         copies = filter(None, map(self._decode, SideFile.read(drives, FILE)))
         latest = max(copies, key=lambda c: c.changed_ns, default=_Saved(changed_ns=0, keeps=[]))
         self.found, self._changed_ns = latest.keeps, latest.changed_ns
+        self._found_late, self._has_read = found_late, bool(latest.changed_ns)
         self._encoded = b""  # it is slow to make, and each drive asks for it
         # A node that has never had a keep has no file. Any other saves it at once, and whenever a
         # drive returns, since that drive may be new or have been away.
@@ -65,6 +70,7 @@ class KeepFile:
             lambda: self._changed_ns and (self._changed_ns, sum(d.transitions for d in drives)),
             self._encode,
             saved=0,
+            merge=self._merge,
         )
 
     def note_change(self) -> None:
@@ -78,8 +84,16 @@ class KeepFile:
     async def save(self) -> bool:
         return await self._file.save()
 
+    async def read_returned(self) -> None:
+        await self._file.read_returned()
+
     async def stop(self) -> None:
         await self._file.stop()
+
+    def _merge(self, raw: bytes) -> None:
+        if not self._has_read and (saved := self._decode(raw)):
+            self._has_read, self._changed_ns = True, max(self._changed_ns, saved.changed_ns)
+            self._found_late(saved.keeps)
 
     def _encode(self, _: Drive) -> bytes:
         if not self._encoded:

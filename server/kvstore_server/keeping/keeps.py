@@ -4,7 +4,8 @@ A keep only marks its blocks as *kept*, which no tier evicts. With drives it is 
 that stays, so a keep takes no RAM. Without drives the node also pins the blocks, in its own name.
 
 Anything else that removes a block, such as a delete, a clear or its age, takes it out of its keeps.
-Storing it again does not put it back.
+Storing it again does not put it back. But a block that went with a drive is only *away*, and
+rejoins its keeps if that drive brings it back.
 """
 
 import asyncio
@@ -16,8 +17,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvstore.arrays import Digests, total
-from kvstore.keys import DIGEST
+from kvstore.arrays import Digests, among, total
+from kvstore.keys import DIGEST, fingerprints
 from kvstore.protocol import MAX_KEYS, SIZE
 from kvstore.units import show_size
 from kvstore.v1 import kvstore_pb2 as pb
@@ -36,6 +37,7 @@ _MAX_KEEPS = 512  # so that a list of them fits in one message
 _LEAST_KEYS, _MOST_KEYS = 1 << 14, 1 << 18  # in all keeps together
 _PINNER = secrets.token_bytes(33)  # an id that no client can give
 _NO_SLOTS: Slots = np.empty(0, np.intp)
+_NO_KEYS: Digests = np.empty(0, DIGEST)
 
 
 @dataclass
@@ -45,6 +47,10 @@ class _Keep:
     blocks: int  # in the whole keep, of which this node may have only some
     until: float  # in seconds since 1970
     slots: Slots = field(default_factory=_NO_SLOTS.copy)  # sorted
+    away: Digests = field(default_factory=_NO_KEYS.copy)
+
+    def __len__(self) -> int:
+        return len(self.slots) + len(self.away)
 
 
 class Keeps:
@@ -67,11 +73,11 @@ class Keeps:
         self._clock, self._wall_clock = clock, wall_clock
         self._keeps: dict[tuple[str, int], _Keep] = {}  # by name and version
         self._slots, self._bytes = _NO_SLOTS, 0  # of all keeps, with each block once
-        self._next_expiry, self._removals_seen = math.inf, 0
+        self._next_expiry, self._removals_seen, self._any_away = math.inf, 0, False
         self._tasks = Tasks()
         smallest = min((drive.size for drive in flash.drives), default=math.inf)
         self._max_keys = int(min(max(smallest / DRIVE_BYTES_A_KEY, _LEAST_KEYS), _MOST_KEYS))
-        self._file = KeepFile(flash.drives, encryption_key, self._to_save, wall_clock)
+        self._file = KeepFile(flash.drives, encryption_key, self._to_save, self._load, wall_clock)
         self._load(self._file.found)
 
     def __bool__(self) -> bool:
@@ -101,6 +107,7 @@ class Keeps:
         lost = self._keeps.get(label) is not keep or not np.isin(slots, keep.slots).all()
         if refusal or lost:
             keep.slots = np.setdiff1d(keep.slots, self._index.find(added_digests))
+            keep.away = keep.away[~np.isin(fingerprints(keep.away), fingerprints(added_digests))]
             self._apply()
             refusal = refusal or "the blocks were removed or released meanwhile"
             return pb.KeepReply(refusal=refusal)
@@ -125,7 +132,7 @@ class Keeps:
         """Some of a keep's blocks, less those that no call can see."""
         self.settle()
         keep, index = self._keeps.get((name, version)), self._index
-        slots = keep.slots[start : start + MAX_KEYS] if keep else _NO_SLOTS
+        slots = _NO_SLOTS if keep is None else keep.slots[start : start + MAX_KEYS]
         slots = slots[self._visibility.find(index.digests(slots)) != 0]
         return pb.ListKeptReply(
             fingerprints=index.fingerprint[slots].tobytes(),
@@ -137,8 +144,28 @@ class Keeps:
         now = self._wall_clock()
         if now >= self._next_expiry or self._states.kept_removals != self._removals_seen:
             self._removals_seen = self._states.kept_removals
+            lost, self._states.lost_kept = self._states.lost_kept, []
+            self._keeps = {label: keep for label, keep in self._keeps.items() if keep.until > now}
             for keep in self._keeps.values():
-                keep.slots = keep.slots[self._index.kept[keep.slots] & (keep.until > now)]
+                if lost:
+                    went = (digests[among(slots, keep.slots)] for slots, digests in lost)
+                    keep.away = np.concatenate([keep.away, *went])
+                keep.slots = keep.slots[self._index.kept[keep.slots]]
+            self._apply()
+        if self._any_away and not self._flash.lacks_a_drive:
+            self._rejoin()
+            for keep in self._keeps.values():
+                keep.away = _NO_KEYS
+            self._apply()
+
+    async def read_returned(self) -> None:
+        """Call before a drive brings back blocks. It may have the only list of the keeps."""
+        await self._file.read_returned()
+
+    def note_returned(self) -> None:
+        """A drive has brought back blocks. Call it before any of them can be evicted."""
+        self.settle()
+        if self._any_away and self._rejoin():
             self._apply()
 
     async def save(self, deadline: float) -> bool:
@@ -156,19 +183,31 @@ class Keeps:
         await self._file.stop()
 
     def _load(self, saved: list[SavedKeep]) -> None:
-        """A keep outlasts a lower quota, but not a loss of room that leaves too little for puts."""
+        self.settle()
         for each in saved:
-            slots = self._index.find(np.frombuffer(each.keys, DIGEST))
-            keep = _Keep(
-                each.model, each.tokens, each.blocks, each.until, np.unique(slots[slots != 0])
-            )
+            keys = np.frombuffer(each.keys, DIGEST)
+            keep = _Keep(each.model, each.tokens, each.blocks, each.until, away=keys)
             if keep.until > self._wall_clock():
-                self._keeps[each.name, each.version] = keep
-        while self._keeps and (cause := self._over_limit(math.inf)):
+                self._keeps.setdefault((each.name, each.version), keep)
+        if saved:
+            self._rejoin()
+            self._apply()
+
+    def _rejoin(self) -> bool:
+        """Takes back the blocks that were away and are in the index. Returns whether any are.
+
+        A keep outlasts a lower quota, but not a loss of room that leaves too little for puts.
+        """
+        back = _NO_SLOTS
+        for keep in self._keeps.values():
+            if (found := (slots := self._index.find(keep.away)) != 0).any():
+                keep.slots, keep.away = np.union1d(keep.slots, slots[found]), keep.away[~found]
+                back = np.append(back, slots[found])
+        self._flash.write_behind(np.unique(back))  # one that was stored again may be only in RAM
+        while len(back) and self._keeps and (cause := self._over_limit(math.inf)):
             (name, _), _ = self._keeps.popitem()
             log.warning("the keep %r has ended, since %s", name, cause)
-        if saved:
-            self._apply()
+        return len(back) > 0
 
     def _over_limit(self, quota_bytes: float) -> str:
         """Why the node cannot have all of `_keeps`, if it cannot."""
@@ -186,13 +225,14 @@ class Keeps:
             return f"it has {_MAX_KEEPS} keeps, which is the most"
         if len(slots) > self._index.max_blocks // 2:
             return "keeps would take over half of its index; raise --max-blocks"
-        if sum(len(keep.slots) for keep in self._keeps.values()) > self._max_keys:
+        if sum(map(len, self._keeps.values())) > self._max_keys:
             return f"its keeps would name over {self._max_keys:,} blocks, which is the most"
         return ""
 
     def _apply(self) -> str:
         """Makes the blocks' states agree with `_keeps`. Returns why they do not, if so."""
-        self._keeps = {label: keep for label, keep in self._keeps.items() if len(keep.slots)}
+        self._keeps = {label: keep for label, keep in self._keeps.items() if len(keep)}
+        self._any_away = any(len(keep.away) for keep in self._keeps.values())
         before, slots = self._slots, self._union()
         self._slots, self._bytes = slots, total(footprints(self._index.size[slots]))
         self._next_expiry = min((keep.until for keep in self._keeps.values()), default=math.inf)
@@ -221,7 +261,7 @@ class Keeps:
 
     def _describe(self, label: tuple[str, int], keep: _Keep) -> pb.KeepInfo:
         until = keep.until
-        if max_age_s := self._visibility.max_age_s:
+        if len(keep.slots) and (max_age_s := self._visibility.max_age_s):
             until = min(until, int(self._index.born[keep.slots].min()) + max_age_s)
         return pb.KeepInfo(
             name=label[0],
@@ -247,7 +287,7 @@ class Keeps:
                 tokens=keep.tokens,
                 blocks=keep.blocks,
                 until=keep.until,
-                keys=self._index.digests(keep.slots).tobytes(),
+                keys=self._index.digests(keep.slots).tobytes() + keep.away.tobytes(),
             )
             for (name, version), keep in self._keeps.items()
         ]

@@ -7,6 +7,7 @@ from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.side_file import SideFile
 from kvstore_server.index import Slots
+from kvstore_server.keeping.keeps import Keeps
 from kvstore_server.store.write import PutHandler
 
 
@@ -19,15 +20,17 @@ class Readmission:
         visibility: Visibility,
         policy: DeferredPolicy,
         puts: PutHandler,
+        keeps: Keeps,
     ) -> None:
         self._cluster, self._state_file, self._eraser = cluster, state_file, eraser
-        self._visibility, self._policy, self._puts = visibility, policy, puts
+        self._visibility, self._policy, self._puts, self._keeps = visibility, policy, puts, keeps
 
     async def can_vouch_for(self, drive: Drive) -> bool:
         return not await self._cluster.has_later_ledger(drive)
 
     async def until_ready(self) -> None:
         await self._state_file.read_returned()  # it may say that the blocks' model is off
+        await self._keeps.read_returned()
         await self._eraser.until_no_removal()
 
     def adopt(self, slots: Slots) -> None:
@@ -35,3 +38,4 @@ class Readmission:
         self._puts.note_released(slots)
         self._eraser.note_returned()
         self._visibility.note_returned(slots)
+        self._keeps.note_returned()

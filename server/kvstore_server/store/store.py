@@ -146,6 +146,7 @@ class Store:
                 self._visibility,
                 self._policy,
                 self._puts,
+                self._keeps,
             )
         )
 

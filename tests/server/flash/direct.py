@@ -47,6 +47,10 @@ class Direct:
         self.states, self.flash = self.store._states, self.store._flash
         self.index, self.drives = self.states.index, self.flash.drives
         self.arena = self.store._allocator.arena
+        # This process outlives a power cut, but the host that it stands for would not.
+        absences = self.flash._absences
+        write_roster = absences.write_roster
+        absences.write_roster = lambda *arguments: power.off or write_roster(*arguments)
         return self
 
     def stop(self):

@@ -11,13 +11,15 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.flash import recovery
 from kvstore_server.flash.device import files, retry
+from kvstore_server.keeping import keep_file
 from kvstore_server.store.readmission import Readmission
-from tests.blocks import chain
+from tests.blocks import chain, contents, eventually, figures, holds
 from tests.server.flash.blocks import KIB, block, blocks, hits, named, store, traces
-from tests.server.flash.faulty import set_fault
+from tests.server.flash.faulty import QuicklyHealingNode, set_fault
 from tests.server.flash.test_absent_drives import only, put
 from tests.server.flash.test_erasure import wait_for_erasure
 from tests.server.flash.test_healing import mend, states
+from tests.server.flash.test_keeps import HOUR, keep_directly
 from tests.server.test_erasure import clear
 
 SIZE = 64 * KIB
@@ -246,3 +248,98 @@ def test_a_member_that_started_with_no_drive_trusts_none(direct, folders):
         mend(node, folder)
     wait_for_erasure(node)
     assert not node.index.count and not any(traces(folders, keys))
+
+
+def kept_counts(node):
+    return [keep.blocks_here for keep in node.store.list_keeps().keeps]
+
+
+@pytest.mark.parametrize("drives", [1, 2])
+@pytest.mark.parametrize("restart", [False, True])
+def test_blocks_that_return_rejoin_their_keep(direct, folders, drives, restart):
+    node = direct(drives, "4MiB")
+    keys = store(node, "manual", 8, SIZE)
+    assert not keep_directly(node, HOUR, keys=keys).refusal
+    fail(node)
+    assert kept_counts(node) == [8 - 8 // drives]
+    node.delete(keys[:2])
+    if restart:
+        node.restart()
+    mend(node, folders[0])
+    assert kept_counts(node) == [6] and np.count_nonzero(node.index.kept) == 6
+    node.restart()
+    assert kept_counts(node) == [6]
+
+
+def test_a_keep_waits_for_a_drive_that_is_left_out_until_it_is_forgotten(direct, folders):
+    node = direct(2, "4MiB")
+    assert not keep_directly(node, HOUR, keys=store(node, "manual", 8, SIZE)).refusal
+    for numbers, count in ((0,), 4), ((0, 1), 8), ((0,), 4):
+        node.restart(drive=only(folders, *numbers))
+        assert kept_counts(node) == [count]
+    node.run(node.store.forget_drives({str(folders[1])}))
+    assert clear(node, salts=[tag("nobody")]).erased
+    (saved,) = node.store._keeps._file._decode((folders[0] / keep_file.FILE).read_bytes()).keeps
+    assert len(saved.keys) == 4 * 16
+
+
+@pytest.mark.parametrize(("drives", "encrypted"), [(1, True), (2, False)])
+def test_erasures_outlast_a_restart_with_every_drive_failed(
+    direct, folders, tmp_path, state_folder, drives, encrypted
+):
+    (key := tmp_path / "key").write_text("ab" * 32)
+    node = direct(drives, "8MiB", encryption_key=key if encrypted else None)
+    kept, deleted, cleared = (put(node, chain(8, salt)) for salt in ("kept", "deleted", "cleared"))
+    for folder, drive in zip(folders, node.drives, strict=False):
+        set_fault(folder, sync="EIO")
+        node.call(drive.fail, "a test")
+    node.delete(deleted)
+    assert not clear(node, salts=[tag("cleared")]).erased
+    node.stop()
+    for folder in folders:
+        set_fault(folder)
+    node.start()
+    wait_for_erasure(node)
+    assert all(hits(node, kept, SIZE)) and node.index.count == len(kept)
+    assert not any(traces(folders, cleared))
+    assert not any(list(state_folder.rglob(f"{drive.files.id.hex()}*")) for drive in node.drives)
+
+
+def test_each_tenant_gets_back_its_own_blocks_and_keeps(start_node, connect, secrets, tmp_path):
+    node = start_node(f"--drive={tmp_path}/drive:32MiB", *secrets.tenants, kind=QuicklyHealingNode)
+    keys, blocks = chain(8), {"a": contents(8, SIZE), "b": contents(8, SIZE, seed=1)}
+    clients = {name: connect(node, token=getattr(secrets, name), timeout=20) for name in "ab"}
+
+    def all_drives_are(state):
+        seen = (each for client in clients.values() for each in client.stats().values())
+        return [drive["state"] for each in seen for drive in each["drives"]] == [state] * 2
+
+    for name, client in clients.items():
+        assert client.put(keys, blocks[name]).all() and client.keep(keys, HOUR, name=name)
+    assert node.stop() == 0
+    node.start()
+    eventually(lambda: all_drives_are("ok"))
+    for name, client in clients.items():
+        set_fault(tmp_path / "drive/tenants" / name, sync="EIO")
+        assert client.put(chain(1, "breaking"), [b"x"]).all()
+    eventually(lambda: all_drives_are("failed"))
+    assert [keep.kept_blocks for keep in clients["a"].keeps()] == [0]
+    clients["a"].delete(keys[:3])
+    for name in clients:
+        set_fault(tmp_path / "drive/tenants" / name)
+    eventually(lambda: all_drives_are("ok"))
+    for name, count in ("a", 5), ("b", 8):
+        assert holds(clients[name], keys, blocks[name]).sum() == count
+        assert figures(clients[name])["kept_bytes"] == count * SIZE
+
+
+def test_a_clear_outlasts_a_run_in_which_no_drive_ever_worked(direct, folders):
+    node = direct(1, "4MiB")
+    keys = put(node, chain(4, "cleared"))
+    set_fault(folders[0], sync="EIO")
+    node.restart()
+    assert not clear(node, salts=[tag("cleared")]).erased
+    node.stop()
+    set_fault(folders[0])
+    wait_for_erasure(node.start())
+    assert not node.contains(keys).any() and not any(traces(folders, keys))
