@@ -217,9 +217,9 @@ def hit_rate(requests: list[Keys]) -> Rows:
                 rates.append(served(engine, requests).sum() / len(every))
     yield [
         "four nodes with room for 5% of the blocks",
-        "0.95 of one as large",
+        "0.97 of one as large",
         f"{rates[1] / rates[0]:.3f} ({rates[1]:.3f} against {rates[0]:.3f})",
-        verdict(rates[1] >= 0.95 * rates[0]),
+        verdict(rates[1] >= 0.97 * rates[0]),
     ]
 
 

@@ -13,11 +13,14 @@ from kvstore_server.eviction.history import RING, History
 # What the policy may lose in finding out whether it wins: a stake at the start, in typical prompts,
 # and then this share of LRU's hits.
 _STAKE, _ALLOWED_LOSS = 6, 0.005
-# The lead is remembered up to the node's blocks and this many typical prompts, so that an old win
-# or loss does not excuse or punish for ever.
+# An old win or loss must not excuse or punish for ever. So the lead is bounded by what the node
+# can put at risk, and this many typical prompts besides.
 _MEMORY = 32
 # The blocks that the policy gives up are those that it thinks least likely to be hit.
 _RISK = 0.25  # their chance of a hit, over that of LRU's blocks in general
+# If LRU's hit rate falls to this share of its usual one, the traffic has changed. Past losses are
+# then dropped, since LRU's few hits would never pay them off.
+_COLLAPSE = 1 / 3
 
 
 class ShadowLru:
@@ -29,6 +32,7 @@ class ShadowLru:
         self.start = history.start  # it holds nothing of the stretches before this one
         self._blocks = 0
         self._lead = self._hits = self._asked = 0.0  # the last two are LRU's, and fade
+        self._all_hits = self._all_asked = 0
 
     def take(self, serial: int, blocks: int) -> int:
         """A request uses so many blocks of a past stretch. Returns how many LRU would have had."""
@@ -55,10 +59,13 @@ class ShadowLru:
 
     def score(self, asked: int, hits: int, lru_hits: int, capacity: int, prompt: float) -> None:
         """Counts a request. `prompt` is how many blocks a typical one has."""
-        memory = capacity + _MEMORY * prompt + 1
-        self._lead = min(max(self._lead + hits - (1 - _ALLOWED_LOSS) * lru_hits, -memory), memory)
+        memory, enough = (capacity * share + _MEMORY * prompt + 1 for share in (1, _RISK))
+        self._lead = min(max(self._lead + hits - (1 - _ALLOWED_LOSS) * lru_hits, -memory), enough)
         fading = 0.5 ** (asked / memory)
         self._hits, self._asked = self._hits * fading + lru_hits, self._asked * fading + asked
+        self._all_hits, self._all_asked = self._all_hits + lru_hits, self._all_asked + asked
+        if self._hits * self._all_asked < _COLLAPSE * self._all_hits * self._asked:
+            self._lead = max(self._lead, 0)
 
     def freedom(self, capacity: int, prompt: float) -> float:
         """The share of the node in which the policy may keep what it likes."""

@@ -70,8 +70,9 @@ class Victims:
         length = _MOST_SPARE * 4 if self._missed_arrivals else spare + 2 * self._taken + 16
         swept, unswept, self._missed_arrivals = 0.0, index.end - 1, False
         while True:
-            while swept < length and unswept > 0:
-                victims_worth, passed = self._sweep(length - swept)
+            due = min(length, 2 * _MOST_SPARE + length / 8)  # less for many, to bound the pause
+            while swept < due and unswept > 0:
+                victims_worth, passed = self._sweep(due - swept)
                 swept, unswept = swept + victims_worth, unswept - passed
             listed = self._merge()
             priority = self._priority(listed)

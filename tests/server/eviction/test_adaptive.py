@@ -48,6 +48,7 @@ def leading(node, keys):
         ("recent", 0.2, 0.98),
         ("documents+recent", 0.2, 0.98),
         ("turns+agents", 0.5, 0.98),
+        ("documents+turns", 0.2, 0.99),
     ],
 )
 def test_it_beats_lru_or_stays_level(shape, share, least):
