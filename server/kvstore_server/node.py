@@ -36,7 +36,7 @@ from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
 
-_TENANT_BYTES = 12 << 20  # the memory that each further Store takes, mostly for its eviction policy
+_TENANT_BYTES = 20 << 20  # the memory that each further Store takes, mostly for its eviction policy
 _TICK_S = 0.1
 _TICKS_A_SWEEP = 5  # of the connections and the heap
 
