@@ -36,7 +36,7 @@ def test_lineage_is_restored_without_reading_a_payload(direct):
     assert node.per_drive("read_bytes") == [0, 0]
 
 
-def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch):
+def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch, tmp_path):
     def refuse(*_):
         raise OSError(errno.EIO, "no record is written")
 
@@ -46,6 +46,7 @@ def test_space_is_not_used_again_before_its_record_is_gone(direct, monkeypatch):
     node.delete(old)
     node.put(new, blocks(new, 64 * KIB))
     assert not node.flush()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))  # a host with no note of the delete
     node.restart()
     assert all(hits(node, old, 64 * KIB))
 
