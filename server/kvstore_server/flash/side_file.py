@@ -70,17 +70,19 @@ class SideFile:
     async def save(self) -> bool:
         """Writes the file to every drive, if it has changed. Returns whether any of them has it."""
         async with self._saving:
-            if returned := [drive for drive in self._unread if not drive.fault]:
-                for raw in await asyncio.to_thread(lambda: list(self.read(returned, self._name))):
+            for drive in [drive for drive in self._unread if not drive.fault]:
+                for raw in await drive.scheduler.run_aside(self.read_one, drive, self._name):
                     self._merge(raw)
-                self._unread.difference_update(returned)
+                self._unread.remove(drive)
             if not self.unsaved:
                 return bool(self._drives)
             version, working = self._version(), (d for d in self._drives if not d.fault)
             contents = {drive: content for drive in working if (content := self._content(drive))}
             writes = {
                 drive: self._writers.start(
-                    asyncio.to_thread(replace_file, drive.files.folder / self._name, content)
+                    drive.scheduler.run_aside(
+                        replace_file, drive.files.folder / self._name, content
+                    )
                 )
                 for drive, content in contents.items()
                 if drive not in self._writes or self._writes[drive].done()  # no second if one hangs

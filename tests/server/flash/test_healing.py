@@ -1,11 +1,13 @@
 """After a slow spell, a failed drive or a limit of the host, the node is as it was, unaided."""
 
+import asyncio
 import errno
 import os
 import shutil
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -254,3 +256,21 @@ def test_a_start_with_too_few_descriptors_names_the_limit():
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 2
     assert ended.stderr == f"kvstore-server: {shortage.BY_ERRNO[errno.EMFILE]}\n"
+
+
+def test_a_side_file_that_hangs_takes_no_thread_that_others_need(direct, folders):
+    node = direct(2, "4MiB")
+    node.call(lambda: asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1)))
+    os.mkfifo(pipe := folders[0] / "kvstore.state.new")  # opening it waits for a reader
+
+    async def set_mode():
+        return asyncio.create_task(node.store.set_mode("model", Mode.OFF))
+
+    setting = node.run(set_mode())
+    try:
+        node.wait_until((folders[1] / "kvstore.state").exists)
+        assert node.run(asyncio.wait_for(asyncio.to_thread(lambda: True), 20))
+    finally:
+        pipe.read_bytes()
+        pipe.unlink()
+    node.wait_until(setting.done)

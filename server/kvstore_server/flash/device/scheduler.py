@@ -124,6 +124,7 @@ class Scheduler:
         self._transfers = transfers
         # The two extra threads are for syncs: a commit, and a write of the roster.
         self._threads = started_threads(THREADS + 2, "drive")
+        self._side_thread = started_threads(1, "side file")
         self._reads: deque[_DriveJob] = deque()
         self._writes: deque[_DriveJob] = deque()
         self._running: list[_DriveJob] = []  # oldest first
@@ -167,6 +168,11 @@ class Scheduler:
         self._start(job := _DriveJob(Operation.SYNC, 0, work, lambda: True, metered=False))
         return await job.result
 
+    async def run_aside(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """For a side file. If the drive hangs, it ties up no thread that other work needs."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._side_thread, function, *arguments)
+
     async def dispatch(self) -> None:
         """Starts each queued job when its turn comes. Runs for as long as the drive is in use."""
         while True:
@@ -209,7 +215,8 @@ class Scheduler:
 
     def close(self) -> bool:
         """Stops the threads without waiting for them. Returns False if a job is still running."""
-        self._threads.shutdown(wait=False)
+        for threads in self._threads, self._side_thread:
+            threads.shutdown(wait=False)
         return self.idle
 
     def _next(self) -> _DriveJob | None:
