@@ -110,6 +110,15 @@ def test_tokens_and_tls_come_from_the_environment(secure_store, tier, lmcache_lo
     assert secure_store.token not in lmcache_log.text
 
 
+def test_a_clear_by_writer_takes_the_chunks_that_may_follow_that_writers(secure_store, tier):
+    keys, others = chunk_keys(2), chunk_keys(1, model_name="another/model")
+    assert tier(secure_store, writer="faulty").store(keys[:1], chunks(1))
+    assert (sound := tier(secure_store, writer="sound")).store(keys[1:], chunks(1))
+    assert sound.store(others, chunks(1))
+    assert secure_store.as_admin("clear", "--writer", "faulty")["blocks"] == 2
+    assert sound.lookup(keys[1:]) == [False] and sound.lookup(others) == [True]
+
+
 def test_an_offline_engines_model_is_cleared_by_its_name_on_the_hub(secure_store, tier):
     keys = chunk_keys(2, model_name=f"/cache/hub/models--org--model/snapshots/{'0a' * 20}")
     assert tier(secure_store).store(keys, chunks(2))

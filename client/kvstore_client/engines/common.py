@@ -29,6 +29,15 @@ def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     return Client(**options).forgiving()
 
 
+def unlinked(keys: Keys) -> Keys:
+    """Marks named keys as following some block that they do not name.
+
+    Any of them may have been computed on another writer's, so `kvstore clear --writer` takes them.
+    """
+    keys.lineage["depth"] = 1
+    return keys
+
+
 def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := sorted(set(given).difference(known)):
         raise ValueError(f"kvstore has no setting {unknown[0]!r}; it has {', '.join(known)}")

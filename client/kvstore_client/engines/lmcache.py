@@ -165,7 +165,7 @@ class _Naming:
 
     def keys(self, names: list[str]) -> Keys:
         runs = itertools.groupby(names, _model_and_salt)
-        return Keys.join(self._run_keys(model, salt, run) for (model, salt), run in runs)
+        return common.unlinked(Keys.join(self._run_keys(*owner, run) for owner, run in runs))
 
     def _run_keys(self, model: str, salt: str, names: Iterable[str]) -> Keys:
         plain = model.removesuffix(lmcache_labels.MODEL_SUFFIX)

@@ -159,7 +159,7 @@ class KVStoreStorage(HiCacheStorage):
         # A request's salt is hidden inside SGLang's hash. This makes `kvstore clear --salt` fail,
         # since it cannot tell whose these blocks are.
         keys.lineage["salt"] = UNKNOWN
-        return keys
+        return common.unlinked(keys)
 
     def _is_stale(self) -> bool:
         """After an update, pages in SGLang's own tiers may come from either set of weights."""

@@ -7,7 +7,7 @@ import torch
 
 from kvstore import Keys, Namespace
 from kvstore_client import Client
-from kvstore_client.engines.common import in_calls
+from kvstore_client.engines.common import in_calls, unlinked
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.engines.transformers.prompt import Prompt
 
@@ -68,9 +68,8 @@ class StoredPrefix:
 
     def _state_keys(self, length: int) -> Keys:
         last = self._keys[length - 1]
-        return self._state_space.named(
-            _state_name(last, n) for n in range(len(self._layout.states))
-        )
+        names = (_state_name(last, n) for n in range(len(self._layout.states)))
+        return unlinked(self._state_space.named(names))
 
 
 def _state_name(last_key: bytes, number: int) -> bytes:
