@@ -5,14 +5,18 @@ DEV_SETUP := .venv/.installed-dev
 # Tests start hundreds of processes, and without bytecode each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format stubs check-stubs wheel
+.PHONY: demo test test-long lint format stubs check-stubs wheel
 
 demo: $(SETUP)
 	$(BIN)/kvstore demo
 
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadfile --ignore tests/engines --ignore tests/deploy
+
 test: $(DEV_SETUP)
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder \
-		--ignore tests/engines --ignore tests/deploy
+	$(PYTEST) -m 'not long'
+
+test-long: $(DEV_SETUP)
+	$(PYTEST) --no-loadscope-reorder -m long
 
 lint: $(DEV_SETUP) check-stubs
 	$(BIN)/ruff check

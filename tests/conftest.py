@@ -19,8 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    # Started last, a long file would keep one worker busy while the others are done.
-    items.sort(key=lambda item: not item.get_closest_marker("long"))
+    # Started last, the longest test would keep one worker busy while the others are done.
+    items.sort(key=lambda item: item.path.name != "test_store_machine.py")
 
 
 def pytest_collection_finish():

@@ -9,6 +9,8 @@ from kvstore_cli.simulator.simulation import belady, keys_of, simulate
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 
+pytestmark = pytest.mark.long
+
 
 def most_hits(requests, capacity):
     """Tries every set of blocks that could be kept after each request."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pytest
 
 from kvstore_client import Client
 from kvstore_client.local import LocalNode
@@ -13,6 +14,8 @@ from kvstore_client.node import session
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.client.cluster.nodes import copies, holders, scattered, sees, start_nodes, target
 from tests.nodes import frozen
+
+pytestmark = pytest.mark.long
 
 
 def test_blocks_evicted_between_the_lookup_and_the_read_miss_from_there_on(start_node, connect):

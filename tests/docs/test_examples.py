@@ -15,6 +15,8 @@ import pytest
 from tests.cli.plan.configs import LLAMA_8B
 from tests.docs.pages import PAGES, blocks
 
+pytestmark = pytest.mark.long
+
 # A block is named by its page and by some words that only it has there.
 NOT_RUN = {
     ("README", "make demo"): "it runs these tests",

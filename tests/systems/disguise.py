@@ -15,8 +15,8 @@ import socket
 import sys
 
 # These choose their own code by the system, and must keep to the real one.
-LIBRARIES = """asyncio grpc multiprocessing.connection numpy.random psutil rich.console typer
-    zoneinfo"""
+LIBRARIES = """aiohttp asyncio grpc multiprocessing.connection numpy.random psutil rich.console
+    typer zoneinfo"""
 
 LINUX_ONLY = {
     os: "O_DIRECT O_TMPFILE eventfd memfd_create sched_getaffinity sched_setaffinity",

@@ -34,6 +34,7 @@ _UNLISTED_S = 30.0
 _FIRST_PROBES_S = 1.5  # how long a new client's calls wait for the last nodes to answer
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 5.0  # of a round that was not finished
 _HINTS_S = _SURVEY_S = 3.0
+_SURVEY_RETRY_S = 1.0
 _SURVEY_FRESH_S = 10.0  # a client makes no second survey within this time
 
 ARRIVING = "it is being brought up to date"
@@ -321,7 +322,8 @@ class Membership:
             with surviving("a round"):
                 finished = self._reconcile()
                 if self._survey_is_due:
-                    self.survey(Deadline(_SURVEY_S))
+                    self.survey(Deadline(_SURVEY_S), fresh_s=_SURVEY_RETRY_S)
+                    finished = False  # until a probe shows that the node has had it
             retry_s = None if finished else min(2 * (retry_s or _FIRST_RETRY_S / 2), _LAST_RETRY_S)
 
     def _reconcile(self) -> bool:

@@ -6,6 +6,8 @@ from kvstore import Namespace
 from kvstore_cli.commands.bench import Case, _result
 from kvstore_cli.traffic.bench_client import BenchClient, Timing
 
+pytestmark = pytest.mark.long
+
 SPACE = Namespace("model", "uint8", 1)
 
 

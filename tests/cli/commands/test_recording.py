@@ -21,6 +21,8 @@ from kvstore_client.routing.tracing import Tracer, TraceRefusedError
 from kvstore_server.store.recorder import MAX_LOG_BYTES
 from tests.blocks import chain
 
+pytestmark = pytest.mark.long
+
 SPACE = Namespace("secret-model", "uint8", 1, salt="secret-salt")
 
 

@@ -23,6 +23,8 @@ from kvstore_cli.load.users import Request
 from kvstore_cli.store import fresh_namespace
 from kvstore_cli.traffic.content import Content
 
+pytestmark = pytest.mark.long
+
 QUICK = "load", "--gpus=2", "--interval=0.5", "--context=6400", "--reply=4", "--hold=0"
 
 

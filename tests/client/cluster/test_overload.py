@@ -11,6 +11,8 @@ from kvstore_client.engines import lmcache
 from tests.blocks import close_gate, contents
 from tests.client.cluster.nodes import sees, start_nodes, target
 
+pytestmark = pytest.mark.long
+
 SPACE = Namespace("chat", "uint8", 1)
 USERS = range(12)
 KNOWN = 32  # blocks, so that a chain's next ones begin a run, on other nodes

@@ -9,6 +9,8 @@ from kvstore_cli.simulator.simulation import keys_of, simulate
 from kvstore_server.eviction.adaptive import Adaptive
 from tests.blocks import figures
 
+pytestmark = pytest.mark.long
+
 SPACE = Namespace("m", "d", 1)
 BLOCK = 4096
 

@@ -11,6 +11,8 @@ from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.tree import orphaned_share
 
+pytestmark = pytest.mark.long
+
 SPACE = Namespace("m", "d", 1)
 
 
