@@ -100,6 +100,8 @@ class Lru:
             self._rank(Request(keys, slots))
             self._rank(request)
         elif not self._is_fresh(request):
+            # On the tick of a later request, its tail would rank below the blocks of that one.
+            self._clock += request.ranked_at != self._clock
             self._rank(request)
 
     def _put(

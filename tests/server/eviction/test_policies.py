@@ -43,6 +43,15 @@ def test_without_reuse_the_oldest_go(node):
     assert [n for n in range(300) if held(node, prompt(n)).all()] == list(range(280, 300))
 
 
+def test_a_late_read_ranks_all_of_its_prompt_above_the_requests_since_its_match(node):
+    early, later = prompt(0, 50), prompt(1, 10)
+    node.put(early)
+    node.match(early)
+    node.serve(later)
+    node.policy.read(slots := node.index.find(early.digests))
+    assert node.index.rank[slots].min() > node.index.rank[node.index.find(later.digests)].max()
+
+
 def test_tails_go_first_when_a_prompt_came_in_several_calls(node):
     keys = prompt(0, 60)
     for call in range(6):
