@@ -114,12 +114,12 @@ class Mooncake(System):
     def put(self, keys: Any, blocks: Array) -> None:
         store, gathered = self._store, isinstance(blocks[0], list)
         put = store.batch_put_from_multi_buffers if gathered else store.batch_put_from
-        put(keys, *_pointers(blocks))
+        _in_calls(put, keys, blocks)
 
     def get(self, keys: Any, out: Array) -> Any:
         store, scattered = self._store, isinstance(out[0], list)
         get = store.batch_get_into_multi_buffers if scattered else store.batch_get_into
-        get(keys, *_pointers(out))
+        _in_calls(get, keys, out)
         return out
 
     get_one = get
@@ -132,6 +132,12 @@ class Mooncake(System):
 
     def close(self) -> None:
         self._store.close()
+
+
+def _in_calls(call: Any, keys: Any, blocks: Any) -> None:
+    """Mooncake's transfers can fail in a call of 100,000 keys."""
+    for start in range(0, len(keys), step := 16_384):
+        call(keys[start : start + step], *_pointers(blocks[start : start + step]))
 
 
 def _pointers(blocks: Any) -> tuple[list[Any], list[Any]]:
