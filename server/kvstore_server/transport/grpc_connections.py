@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 Address = tuple[str, int]
 
+_RESCANS, _RESCAN_S = 5, 1.0
 _STEP_DESCRIPTORS = 64  # looked at between two turns of the loop
 _PAUSE_S_A_DESCRIPTOR = 10e-6  # a few times what it takes to look at one
 
@@ -65,8 +66,10 @@ class GrpcConnections:
 
     async def follow(self, port: int) -> None:
         """Run it in a task, once gRPC listens."""
+        rescans = 0
         with arrivals.reported(self._scan_wanted.set):
             while True:
+                rescans = _RESCANS if self._scan_wanted.is_set() else max(rescans - 1, 0)
                 self._scan_wanted.clear()
                 self._scans_begun += 1
                 looked_at = await self._scan(port)
@@ -75,7 +78,10 @@ class GrpcConnections:
                 # The calls that waited for this scan authenticate their connections meanwhile.
                 await asyncio.sleep(looked_at * _PAUSE_S_A_DESCRIPTOR)
                 await self._make_way()
-                await self._scan_wanted.wait()
+                # gRPC may accept a connection well after its signal, as when no descriptor is free.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RESCAN_S if rescans else None):
+                        await self._scan_wanted.wait()
 
     def has_admitted(self, peer: str, grant: Grant) -> bool:
         """A short cut past `of` and `admit`, for each later call on a connection."""
@@ -101,13 +107,15 @@ class GrpcConnections:
             connection.grant = grant
             self._lobby.discard(connection)
 
-    def push_out(self, connection: GrpcConnection, what: str) -> None:
-        """gRPC then closes it, and cancels its calls."""
+    def push_out(self, connection: GrpcConnection, what: str) -> bool:
+        """gRPC then closes it, and cancels its calls. False if it was not shut down."""
         with contextlib.suppress(OSError), _copy_of(connection.fd, connection.inode) as sock:
             sock.shutdown(socket.SHUT_RDWR)
             self._stats.turned_away["limit"] += 1
             host = connection.address[0]
             log.warning("closing a connection from %s: too many %s have no token", host, what)
+            return True
+        return False
 
     def _open_from(self, address: Address) -> list[GrpcConnection]:
         return [each for each in self._by_address.get(address, ()) if each.is_open]
@@ -162,8 +170,12 @@ class GrpcConnections:
             elif connection.grant:  # its token has been withdrawn
                 connection.grant = None
                 self._lobby.add(connection, connection.peer)
-        for count, connection in enumerate(self._lobby.trim(max(room // 2, 1)), 1):
-            self.push_out(connection, "connections")
+        for count, connection in enumerate([*self._lobby.trim(max(room // 2, 1))], 1):
+            if connection.authenticated:  # while this loop waited
+                continue
+            if not self.push_out(connection, "connections") and connection.is_open:
+                self._lobby.add(connection, connection.peer)  # no descriptor was free to do it
+                self._scan_wanted.set()
             if not count % _STEP_DESCRIPTORS:
                 await asyncio.sleep(0)
 

@@ -4,9 +4,11 @@ import contextlib
 import select
 import socket
 import sys
+import time
 from collections import Counter
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -90,6 +92,18 @@ def test_idle_connections_keep_nobody_out_and_push_nobody_out(node, join, secret
             assert join(lane).get(keys) == [b"x"]
         assert node.metrics.get("/readyz")[0] == 200
     assert figures(earlier[0])["pinned_bytes"] == 2  # they would have ended with their connections
+
+
+def test_connections_that_grpc_accepts_late_make_way_too(node):
+    process, address = psutil.Process(node.process.pid), protocol.split_address(node.address)
+    with contextlib.ExitStack() as stack:
+        process.rlimit(psutil.RLIMIT_NOFILE, (3, DESCRIPTORS))
+        try:
+            idle = [stack.enter_context(socket.create_connection(address, 20)) for _ in range(60)]
+            time.sleep(0.3)  # for the scan that their signals set off, which finds none of them
+        finally:
+            process.rlimit(psutil.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
+        eventually(lambda: count_open(idle) <= 32)
 
 
 def test_health_watchers_keep_nobody_out(node, join, open_channel):
