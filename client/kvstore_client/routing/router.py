@@ -227,7 +227,8 @@ class Router:
             self._changes.note_delete(query.requests, applied_by, complete=held is not None)
         if held is None:
             node.probe_now()
-        return None if held is None else held.copy()  # to make it writable
+            return None
+        return held.copy()  # to make it writable
 
     def _delete_on_all(self, query: queries.Query[Mask], deadline: Deadline) -> Mask | None:
         membership = self.membership
@@ -255,10 +256,8 @@ class Router:
 
     def _checkpoint(self, deadline: Deadline) -> None:
         """Has the nodes sync this client's deletes, so that a restart costs only the last few."""
-        applied, query = (
-            self._changes.begin_checkpoint(),
-            queries.flush(deadline, deletes_only=True),
-        )
+        applied = self._changes.begin_checkpoint()
+        query = queries.flush(deadline, deletes_only=True)
         replies = ask_all(dict.fromkeys(self.membership.up, query), deadline)
         synced = (NodeRun(n.id, n.hello.run_id) for n, reply in replies.items() if reply.synced)
         self._changes.end_checkpoint(applied, synced)

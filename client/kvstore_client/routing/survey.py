@@ -38,11 +38,12 @@ def estimate(
         prints: Fingerprints = np.frombuffer(raw, np.uint64, len(raw) // 8)
         return np.sort(prints[prints <= np.uint64(highest)])
 
-    blocks = np.unique(np.concatenate([*map(listed, nodes)]))
+    lists = [listed(node) for node in nodes]
+    blocks = np.unique(np.concatenate(lists))
     copies, on_host = np.zeros(len(blocks), int), dict[str, np.ndarray]()
-    for node in nodes:
+    for node, prints in zip(nodes, lists, strict=True):
         if not node.draining:
-            held, host = among(blocks, listed(node)), node.host_id or node.node_id
+            held, host = among(blocks, prints), node.host_id or node.node_id
             copies += held
             on_host[host] = on_host.get(host, False) | held
     short = (copies < replicas) | (sum(on_host.values()) < min(replicas, len(on_host)))

@@ -94,14 +94,14 @@ class Ledger:
 
     def keep_hints(self, hints: Iterable[pb.Hint]) -> None:
         """Also for nodes that the record does not list, since it may be behind the sender's."""
-        has_left = {each.node_id: each.left for each in self.record.members}
-        unlisted = self.hints.newest().keys() - has_left
+        listed = {each.node_id for each in self.record.members}
+        members = {each.node_id for each in self.record.members if not each.left}
+        unlisted = self.hints.newest().keys() - listed
         for hint in hints:
             for node_id in hint.node_ids:
-                if node_id not in has_left and len(unlisted) < cluster.MAX_MEMBERS:
+                if node_id not in listed and len(unlisted) < cluster.MAX_MEMBERS:
                     unlisted.add(node_id)
-            wanted = (n for n in hint.node_ids if not has_left.get(n, n not in unlisted))
-            self.hints.keep(hint, wanted)
+            self.hints.keep(hint, (n for n in hint.node_ids if n in members or n in unlisted))
 
     def confirm(self, node_id: str) -> None:
         """Call whenever this node is known to have missed nothing."""
