@@ -7,11 +7,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol", "client_id", "run_id", "token", "remaps", "matches", "traced")
+    __slots__ = ("protocol", "client_id", "run_id", "token", "record_secret", "remaps", "matches", "traced")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RECORD_SECRET_FIELD_NUMBER: _ClassVar[int]
     REMAPS_FIELD_NUMBER: _ClassVar[int]
     MATCHES_FIELD_NUMBER: _ClassVar[int]
     TRACED_FIELD_NUMBER: _ClassVar[int]
@@ -19,10 +20,11 @@ class HelloRequest(_message.Message):
     client_id: bytes
     run_id: bytes
     token: str
+    record_secret: bytes
     remaps: bool
     matches: _containers.RepeatedCompositeFieldContainer[MatchCounts]
     traced: _containers.RepeatedCompositeFieldContainer[TracedMatch]
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ..., traced: _Optional[_Iterable[_Union[TracedMatch, _Mapping]]] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ..., traced: _Optional[_Iterable[_Union[TracedMatch, _Mapping]]] = ...) -> None: ...
 
 class TracedMatch(_message.Message):
     __slots__ = ("keys", "matched_blocks", "traced_at", "shares")
@@ -47,7 +49,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +70,7 @@ class HelloReply(_message.Message):
     DATA_HOST_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    RECORD_SECRET_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +94,7 @@ class HelloReply(_message.Message):
     data_host: str
     clock: float
     host_id: str
+    record_secret: bytes
     modes: bytes
     ram_only: bool
     synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -101,7 +105,7 @@ class HelloReply(_message.Message):
     drive_epochs: _containers.RepeatedScalarFieldContainer[bytes]
     survey_is_due: bool
     has_keeps: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")

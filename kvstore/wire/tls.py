@@ -2,13 +2,24 @@
 
 `ssl.SSLSocket` takes no flags and no lists of buffers, and makes a system call or two for each
 16 KiB record. Here OpenSSL works on memory, and the socket moves many records at a time.
+
+If both sides name SEALED_PROTOCOL in the handshake, TLS carries only the Hello and its reply. Each
+has a secret for the records that its sender goes on with (sealed.py).
 """
 
 import contextlib
 import socket
 import ssl
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+from kvstore.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from kvstore.wire.sealed import SealedSocket
+
+SEALED_PROTOCOL = "kvstore-sealed/1"  # for ALPN
+SECRET_BYTES = 32
 
 _RECORD_BYTES = 16 << 10
 _BATCH_BYTES = 256 << 10  # small enough to stay in the CPU's cache
@@ -32,6 +43,20 @@ class TlsSocket(socket.socket):
     def buffered(self) -> bool:
         """Whether there may be more to read, although the descriptor is not readable."""
         return bool(self._incoming.pending or self._tls.pending())
+
+    @property
+    def will_seal(self) -> bool:
+        return self._tls.selected_alpn_protocol() == SEALED_PROTOCOL
+
+    def sealed(self, our_secret: bytes, their_secret: bytes, unread: bytes) -> "SealedSocket":
+        """Hands the connection on. `unread` is what the caller has received beyond the Hello."""
+        from kvstore.wire.sealed import SealedSocket  # only TLS needs `cryptography` loaded
+
+        if len(their_secret) != SECRET_BYTES:
+            raise ProtocolError(f"{SEALED_PROTOCOL} needs a record_secret of {SECRET_BYTES} bytes")
+        if unread or self.buffered:
+            raise ProtocolError(f"with {SEALED_PROTOCOL}, TLS must end with the Hello")
+        return SealedSocket.over(self, our_secret, their_secret)
 
     def recv(self, count: int, flags: int = 0, /) -> bytes:
         self._has_waited = False

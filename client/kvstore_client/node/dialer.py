@@ -11,6 +11,7 @@ import grpc
 from kvstore.protocol import split_address
 from kvstore.system import LINUX
 from kvstore.tokens import checked_token
+from kvstore.wire.tls import SEALED_PROTOCOL
 from kvstore_client.node.writer import chosen_writer
 
 LANES = ("shm", "tcp", "grpc")  # fastest first
@@ -34,6 +35,7 @@ class Tls:
     def for_tcp(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.ca)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.set_alpn_protocols([SEALED_PROTOCOL])
         if self.cert:
             context.load_cert_chain(self.cert, self.key, password="")  # never ask the terminal
         return context

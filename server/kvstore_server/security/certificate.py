@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import grpc
 
+from kvstore.wire.tls import SEALED_PROTOCOL
 from kvstore_server.errors import SetupError
 
 
@@ -34,6 +35,7 @@ class Certificate:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.num_tickets = 0
+        context.set_alpn_protocols([SEALED_PROTOCOL])
         try:
             with _as_file(chain) as chain_file, _as_file(key) as key_file:
                 context.load_cert_chain(chain_file, key_file, _refuse_passphrase)

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import socket
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from socket import MSG_DONTWAIT, MSG_WAITALL
 
 from kvstore import ProtocolError
 from kvstore.protocol import METHODS, Method
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views, copy_into, pieces, skip
 from kvstore.wire import framing
 from kvstore.wire.framing import MAX_VIEWS
-from kvstore.wire.tls import TlsSocket
+from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.transport.io_threads import IoThreads
 from kvstore_server.transport.limits import StallTimer
@@ -21,6 +24,7 @@ from kvstore_server.waiting import Clock
 
 _READ_BYTES = 64 << 10
 _LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself
+_ENCRYPTED_LOOP_BYTES = 256 << 10  # which takes about as long
 _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees progress
 # `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
 _TCP_BYTE_COUNTS = slice(120, 136)
@@ -38,7 +42,8 @@ class ClientSocket:
         with contextlib.suppress(OSError):  # it has gone already, as the first read will show
             self.peer = self.peer if self.local else sock.getpeername()[0]
         self.timer = StallTimer(self.abort, stats, clock, self._traffic)
-        self._tls = sock if isinstance(sock, TlsSocket) else None
+        self.encrypted = isinstance(sock, TlsSocket)
+        self._loop_bytes = _ENCRYPTED_LOOP_BYTES if self.encrypted else _LOOP_BYTES
         self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._buffer = b""  # received, but not yet asked for
@@ -48,12 +53,19 @@ class ClientSocket:
         sock.setblocking(True)
 
     @property
-    def encrypted(self) -> bool:
-        return self._tls is not None
-
-    @property
     def buffered(self) -> bool:
         return bool(self._buffer)
+
+    async def answer_hello(
+        self, method: Method, request: pb.HelloRequest, reply: pb.HelloReply
+    ) -> None:
+        """Then goes on with sealed records, if the TLS handshake agreed on them."""
+        tls = self.sock if isinstance(self.sock, TlsSocket) and self.sock.will_seal else None
+        if tls:
+            reply.record_secret = secrets.token_bytes(SECRET_BYTES)
+        await self.write([memoryview(framing.frame(method.code, reply))])
+        if tls:
+            self.sock = tls.sealed(reply.record_secret, request.record_secret, self._buffer)
 
     async def read_header(self) -> tuple[Method, int]:
         """A frame's method, and the length of its message."""
@@ -75,7 +87,7 @@ class ClientSocket:
             self._listening = True
             self._loop.add_reader(self.sock.fileno(), self._on_readable)
             self.sock.setblocking(True)  # uvloop has just turned that off
-        if self._tls and self._tls.buffered:
+        if getattr(self.sock, "buffered", False):
             await asyncio.sleep(0)
         else:
             self._readable = self._loop.create_future()
@@ -91,9 +103,11 @@ class ClientSocket:
 
     async def read_into(self, views: Views, count: int) -> None:
         views, self._buffer = copy_into(self._buffer, views)
-        if views and count <= _LOOP_BYTES:
-            with contextlib.suppress(BlockingIOError):
-                views = skip(views, self.sock.recvmsg_into(views[:MAX_VIEWS], 0, MSG_DONTWAIT)[0])
+        try:
+            while views and count <= self._loop_bytes:
+                views = self._receive_some(views, MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
         if views:
             await self._in_thread(self._receive, views)
 
@@ -101,12 +115,11 @@ class ClientSocket:
         await self._in_thread(self._receive_ring, views, ring_fd)
 
     async def write(self, views: Views, count: int = 0) -> None:
-        if count <= _LOOP_BYTES:
-            try:
-                sent = self.sock.sendmsg(views[:MAX_VIEWS], (), MSG_DONTWAIT)
-            except BlockingIOError:
-                sent = 0
-            views = skip(views, sent)
+        try:
+            while views and count <= self._loop_bytes:
+                views = skip(views, self.sock.sendmsg(views[:MAX_VIEWS], (), MSG_DONTWAIT))
+        except BlockingIOError:
+            pass
         if views:
             await self._in_thread(self._send, views)
 
@@ -147,9 +160,11 @@ class ClientSocket:
         await self._threads.run(partial(move, *args))
 
     def _send(self, views: Views) -> None:
-        for piece in pieces(views, _CALL_BYTES):
+        # The first view is the frame. Cut apart from it, the pieces end where the client's do.
+        for piece in chain(pieces(views[:1], _CALL_BYTES), pieces(views[1:], _CALL_BYTES)):
             while piece:
-                piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
+                with contextlib.suppress(BlockingIOError):  # only a part of a record has gone
+                    piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
             self.timer.restart()
 
     def _send_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
@@ -161,10 +176,15 @@ class ClientSocket:
     def _receive(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):
             while piece:
-                if not (count := self.sock.recvmsg_into(piece[:MAX_VIEWS], 0, MSG_WAITALL)[0]):
-                    raise EOFError
-                piece = skip(piece, count)
+                with contextlib.suppress(BlockingIOError):  # only a part of a record has come
+                    piece = self._receive_some(piece, MSG_WAITALL)
             self.timer.restart()
+
+    def _receive_some(self, views: Views, flags: int) -> Views:
+        """Returns what is still to be filled."""
+        if not (count := self.sock.recvmsg_into(views[:MAX_VIEWS], 0, flags)[0]):
+            raise EOFError
+        return skip(views, count)
 
     def _receive_ring(self, views: Views, ring_fd: int) -> None:
         """Receives a put through the shm lane's ring. The client sends a byte for each full slot.

@@ -95,7 +95,7 @@ class FramedService:
 
     async def _greet(self, method: Method, request: pb.HelloRequest) -> None:
         client = self._client
-        reply = framing.frame(method.code, self._api.hello(request))
+        reply = self._api.hello(request)
         if method is protocol.ATTACH:
             self.attached, self._client_id = True, request.client_id
         host = None if client.local else client.sock.getpeername()[0]
@@ -105,9 +105,10 @@ class FramedService:
             self._ring_fd = memory.create("kvstore-ring", ring_bytes)
             file = self.grant.arena_file = self._store.arena_file
             self._mapped = file if file.is_first or request.remaps else None
-            socket.send_fds(client.sock, [reply], [file.client_fd, self._ring_fd])
+            frame = framing.frame(method.code, reply)
+            socket.send_fds(client.sock, [frame], [file.client_fd, self._ring_fd])
         else:
-            await client.write([memoryview(reply)])
+            await client.answer_hello(method, request, reply)
 
     async def _request(self) -> tuple[Method, Any]:
         self._timer.restart()

@@ -80,7 +80,7 @@ def test_the_environment_is_enough(node, connect, secrets, monkeypatch):
         assert client.put(chain(1, "dns"), [b"x"]).all()
 
 
-def test_the_tcp_lane_is_standard_tls_and_nothing_else(node, secrets):
+def test_the_tcp_lane_starts_with_standard_tls_and_nothing_else(node, secrets):
     credentials = {"token": secrets.a, "ca": secrets.ca}
     context = ssl.create_default_context(cafile=secrets.ca)
     context.verify_flags |= ssl.VERIFY_X509_STRICT

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import secrets
 import socket
 import struct
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, copy_into, skip
 from kvstore.wire import framing
 from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
-from kvstore.wire.tls import TlsSocket
+from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Endpoint
@@ -68,7 +69,7 @@ class FramedLane:
             with contextlib.suppress(OSError):
                 self._anchor.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
                 while True:
-                    with contextlib.suppress(BlockingIOError):  # a TLS record with no data
+                    with contextlib.suppress(BlockingIOError):  # only a part of a record
                         self._anchor.sock.recv(1)
                         break
             on_closed()
@@ -91,10 +92,15 @@ class FramedLane:
             if not local:
                 framing.tune_tcp(connection.sock, self._address[0])
             connection.connect(self._address, deadline)
-            connection.send_frame(greeting, self._hello, deadline)
+            hello = pb.HelloRequest(
+                record_secret=secrets.token_bytes(SECRET_BYTES) if self._tls else b""
+            )
+            hello.MergeFrom(self._hello)
+            connection.send_frame(greeting, hello, deadline)
             if local:
                 self._arena = connection.share_memory(self._arena, deadline)
-            connection.receive_frame(greeting, deadline)
+            reply = connection.receive_frame(greeting, deadline)
+            connection.seal(hello.record_secret, reply.record_secret)
             on_error.pop_all()
         return connection
 
@@ -205,6 +211,11 @@ class FramedConnection:
             finally:
                 os.close(arena_fd)
         return arena
+
+    def seal(self, our_secret: bytes, their_secret: bytes) -> None:
+        """Goes on with sealed records, if the TLS handshake agreed on them."""
+        if isinstance(self.sock, TlsSocket) and self.sock.will_seal:
+            self.sock = self.sock.sealed(our_secret, their_secret, self._buffer)
 
     def send_frame(self, method: Method, request: Any, deadline: Deadline) -> None:
         self._send([memoryview(framing.frame(method.code, request))], deadline)
