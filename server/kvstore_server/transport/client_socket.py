@@ -115,12 +115,15 @@ class ClientSocket:
         await self._in_thread(self._receive_ring, views, ring_fd)
 
     async def write(self, views: Views, count: int = 0) -> None:
+        """The views are a frame, and then `count` bytes of payload."""
+        if count > self._loop_bytes:
+            # Cut apart from the frame, the payload's pieces end where the client's do.
+            await self._in_thread(self._send, views[:1], views[1:])
+            return
         try:
-            while views and count <= self._loop_bytes:
+            while views:
                 views = skip(views, self.sock.sendmsg(views[:MAX_VIEWS], (), MSG_DONTWAIT))
         except BlockingIOError:
-            pass
-        if views:
             await self._in_thread(self._send, views)
 
     async def write_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
@@ -159,9 +162,8 @@ class ClientSocket:
         self.timer.restart()
         await self._threads.run(partial(move, *args))
 
-    def _send(self, views: Views) -> None:
-        # The first view is the frame. Cut apart from it, the pieces end where the client's do.
-        for piece in chain(pieces(views[:1], _CALL_BYTES), pieces(views[1:], _CALL_BYTES)):
+    def _send(self, *parts: Views) -> None:
+        for piece in chain.from_iterable(pieces(part, _CALL_BYTES) for part in parts):
             while piece:
                 with contextlib.suppress(BlockingIOError):  # only a part of a record has gone
                     piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
