@@ -82,9 +82,11 @@ def open_store(target: str | None, otherwise: Throwaway) -> contextlib.AbstractC
     return guarded(otherwise.running()) if target is None else contextlib.nullcontext(target)
 
 
-def connect(target: str, lane: str = "auto", token: File | None = None) -> Client:
+def connect(
+    target: str, lane: str = "auto", token: File | None = None, replicas: int = 1
+) -> Client:
     try:
-        return Client(target, lane=lane, timeout=_PATIENCE_S, token=token)
+        return Client(target, lane=lane, timeout=_PATIENCE_S, token=token, replicas=replicas)
     except ValueError as error:
         raise BadParameter(str(error)) from None
 
@@ -126,6 +128,11 @@ def live_stats(client: Client) -> dict[str, Report]:
 
 def summed(nodes: dict[str, Report], field: str) -> int:
     return sum(node[field] for node in nodes.values() if node["up"])
+
+
+def recorded_replicas(nodes: dict[str, Report]) -> int:
+    """How many copies of each block the cluster keeps."""
+    return int(max(node["cluster"]["replicas"] for node in nodes.values() if node["up"]) or 1)
 
 
 def lanes_in_use(nodes: dict[str, Report]) -> str:

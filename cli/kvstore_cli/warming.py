@@ -85,7 +85,8 @@ class Engine:
     def _unsupported(self) -> str:
         return (
             f"{self.url} did not give the prompt's tokens and keys. It must be vLLM, with this "
-            "release's KVStoreConnector, and any proxy must pass kv_transfer_params on"
+            "release's KVStoreConnector, and any proxy must pass kv_transfer_params on. Blocks "
+            "that go through LMCache or SGLang cannot be kept"
         )
 
 

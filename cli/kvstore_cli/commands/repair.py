@@ -39,7 +39,7 @@ def repair(
     """Restore the copies that a cluster's blocks are short of.
 
     The bytes pass through this command, as fast as the nodes admit them. The status is 0 only if
-    every member answers, and no block is left short.
+    every member answers, no block is left short, and every copy of a keep is kept.
     """
     began, tenants = monotonic(), []
     try:

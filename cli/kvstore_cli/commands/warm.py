@@ -17,7 +17,7 @@ from kvstore.units import show_size
 from kvstore_cli import endpoints, fleet, options, output, warming
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable
-from kvstore_cli.store import connect, each_tenant, live_stats
+from kvstore_cli.store import connect, each_tenant, live_stats, recorded_replicas
 from kvstore_cli.warming import Engine, Role
 from kvstore_client import Client, Keep, KeepError
 from kvstore_client.engines.warming import keep_once_saved
@@ -101,10 +101,11 @@ def warm(
             name, text, extra = name or _name_of(file), _read(file), _parse_fields(fields)
             url = endpoints.api_root(endpoint)
             owner, dialer = _one_tenant(target, tenant)
-            with _open(target, dialer) as (client, _):
+            with _open(target, dialer) as (client, nodes):
                 engine = Engine(url, model or warming.choose_model(url), extra)
                 keep = _keep(client, engine, engine.tokens_of(text, role), seconds, name, patience)
-            output.emit(report := _row(owner, keep), _render_keep, as_json)
+            ram_only = [at for at, node in nodes.items() if node["up"] and not node["flash_bytes"]]
+            output.emit(report := _row(owner, keep) | {"ram_only": ram_only}, _render_keep, as_json)
             if keep.cut_short:
                 raise CommandError(f"the store's --max-age ends it early, at {report['until']}")
     except KeepError as error:
@@ -148,11 +149,10 @@ def _open(target: str, dialer: Dialer) -> Iterator[tuple[Client, dict[str, Repor
     """A client that wants as many copies as the cluster keeps, and the nodes' figures."""
     with connect(target, token=dialer.token) as client:
         nodes = live_stats(client)
-    clusters = [node["cluster"] for node in nodes.values() if node["up"]]
-    if len(nodes) < sum(not member["near"] for member in clusters[0]["members"]):
+    members = next(node["cluster"]["members"] for node in nodes.values() if node["up"])
+    if len(nodes) < sum(not member["near"] for member in members):
         raise CommandError("that is only part of a cluster; give all of it as --target")
-    replicas = max(cluster["replicas"] for cluster in clusters) or 1
-    with Client(target, token=dialer.token, replicas=replicas) as client:
+    with connect(target, token=dialer.token, replicas=recorded_replicas(nodes)) as client:
         yield client, nodes
 
 
@@ -199,6 +199,8 @@ def _render_keep(r: Report) -> Iterator[RenderableType]:
         f"{printable(r['name'])} is kept until {r['until']}: {r['tokens']:,} tokens, "
         f"{show_size(r['bytes'])}{copies}."
     )
+    if r["ram_only"]:
+        yield printable(f"With no drive, {', '.join(r['ram_only'])} will lose it at a restart.")
 
 
 def _render_list(r: Report) -> Iterator[RenderableType]:
@@ -218,7 +220,10 @@ def _render_list(r: Report) -> Iterator[RenderableType]:
     yield output.table([*names, "tokens", "size", "copies"], rows, labels=len(names))
     for row in r["keeps"]:
         if (lost := row["blocks"] - row["kept_blocks"]) > 0:
-            yield f"{printable(row['name'])} lacks {lost:,} of its {row['blocks']:,} blocks."
+            yield (
+                f"{printable(row['name'])} misses {lost:,} of its {row['blocks']:,} blocks: they "
+                "were erased, or their model is off, or their node or drive is away."
+            )
 
 
 def _render_release(r: Report) -> Iterator[RenderableType]:

@@ -2,12 +2,12 @@
 
 Each node has only its *part* of a keep: the copies that it holds. A keep is made under a new
 version, so that it can be taken back whole if one node refuses. Only once every node has agreed
-are the older versions of its name released.
+are the older versions of its name released. A node that misses that is put right by a repair.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
@@ -28,6 +28,8 @@ from kvstore_client.routing.lookup import Lookup, Purpose, count_each
 from kvstore_client.routing.membership import Membership
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
+
+Label = tuple[str, int]  # a keep's name and version
 
 _WORKING_SHARE = 0.8  # of a keep's time; the rest is for releasing, or for taking it back
 
@@ -50,7 +52,7 @@ class Keep:
     model: str
     tokens: int
     blocks: int
-    kept_blocks: int  # fewer than `blocks` if some were erased, or their nodes are away
+    kept_blocks: int  # fewer than `blocks` if some are erased or hidden, or their nodes are away
     bytes: int  # of one copy of each kept block
     copies: int  # the fewest kept copies that any block has
     until: float  # in seconds since 1970
@@ -96,11 +98,9 @@ class Keeper:
         return _joined(parts)
 
     def keeps(self, deadline: Deadline) -> list[Keep]:
-        by_keep = defaultdict(list)
-        for node in self._in_use(self._membership.topology(deadline)).nodes:
-            for part in parts_on(node, deadline):
-                by_keep[part.info.name, part.info.version].append(part)
-        return [_joined(parts) for _, parts in sorted(by_keep.items())]
+        versions = _versions(self._in_use(self._membership.topology(deadline)), deadline)
+        replaced = _replaced(versions, copies=1)
+        return [_joined(parts) for label, parts in versions.items() if label not in replaced]
 
     def release(self, name: str, deadline: Deadline) -> bool:
         membership = self._membership
@@ -168,6 +168,43 @@ def extend(
             _add(info, _holders(keys[kept], topology, replicas, deadline), deadline)
 
 
+def faults(topology: Topology, replicas: int, deadline: Deadline) -> Iterator[str]:
+    """What a repair has to put right."""
+    versions, wanted = _versions(topology, deadline), _wanted_copies(topology, replicas)
+    replaced = _replaced(versions, wanted)
+    for (name, version), parts in versions.items():
+        _, copies = np.unique(np.concatenate([p.fingerprints for p in parts]), return_counts=True)
+        if (name, version) in replaced:
+            yield f"the keep {name!r} was replaced, but a node still has the old one"
+        elif short := np.count_nonzero(copies < wanted):
+            yield f"the keep {name!r} has under {wanted} kept copies of {short:,} of its blocks"
+
+
+def release_replaced(topology: Topology, replicas: int, deadline: Deadline) -> None:
+    versions = _versions(topology, deadline)
+    for name, version in _replaced(versions, _wanted_copies(topology, replicas)):
+        _ask(dict.fromkeys(topology.nodes, _release(name, version, version, deadline)), deadline)
+
+
+def _versions(topology: Topology, deadline: Deadline) -> dict[Label, list[Part]]:
+    """The parts of every version of every keep, in order."""
+    versions = defaultdict(list)
+    for node in topology.nodes:
+        for part in parts_on(node, deadline):
+            versions[part.info.name, part.info.version].append(part)
+    return dict(sorted(versions.items()))
+
+
+def _replaced(versions: dict[Label, list[Part]], copies: int) -> set[Label]:
+    """The versions that are older than one with so many copies of all its blocks."""
+    newest = {name: v for (name, v), parts in versions.items() if _joined(parts).copies >= copies}
+    return {(name, version) for name, version in versions if version < newest.get(name, 0)}
+
+
+def _wanted_copies(topology: Topology, replicas: int) -> int:
+    return max(min(replicas, topology.writable), 1)
+
+
 def _holders(
     keys: Keys, topology: Topology, replicas: int, deadline: Deadline
 ) -> dict[ProbedNode, Keys]:
@@ -187,7 +224,7 @@ def _holders(
         copies[part] = count_each(lookup.held & lookup.writable)
         for node, rows in lookup.rows_by_node(np.flatnonzero(lookup.held)).items():
             by_node[node][part][rows] = True
-    wanted = max(min(replicas, topology.writable), 1)
+    wanted = _wanted_copies(topology, replicas)
     if missing := total((wanted - copies).clip(0)):
         absent, short = np.count_nonzero(copies == 0), np.count_nonzero(copies < wanted)
         problem = f"{absent:,} of the {len(keys):,} blocks are not in the store"

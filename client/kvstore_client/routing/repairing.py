@@ -1,5 +1,6 @@
 """Counts the copies of all of a cluster's blocks, and restores those that are missing."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from kvstore import Keys, cluster
 from kvstore.arrays import Mask, Sizes, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
+from kvstore_client.routing import keeping
 from kvstore_client.routing.lookup import Lookup
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sweep import CALL_S, HIDDEN, Progress, ShortOfCopiesError, Sweep
@@ -20,7 +22,7 @@ class Findings:
     short_bytes: int = 0
     unreachable: dict[str, str] = field(default_factory=dict)  # why, by address
     obstacle: str = ""  # what kept copies from being made, if that is known
-    unkept: str = ""  # why some copies of kept blocks are not kept, if so
+    unkept: str = ""  # what is wrong with the keeps, if anything
 
 
 class Repair(Sweep):
@@ -37,12 +39,14 @@ class Repair(Sweep):
         """Counts again after copying, since a full node makes room by evicting other copies."""
         self.membership.topology_for_writing(Deadline(CALL_S))
         self._wait_for_nodes()
-        obstacle = unkept = ""
+        obstacle = refusal = ""
         for node in self.topology().nodes:
             try:
                 self._restore_keeps(node)
             except ShortOfCopiesError as error:
-                unkept = str(error)
+                refusal = str(error)
+        with contextlib.suppress(keeping.KeepError):  # the check reports what is left
+            keeping.release_replaced(self.topology(), self.replicas, Deadline(CALL_S))
         try:
             for node, keys, sizes in self._short_blocks(report):
                 self._restore(node, keys, sizes)
@@ -52,7 +56,8 @@ class Repair(Sweep):
             obstacle = str(error)
         findings = self.check(report)
         findings.obstacle = obstacle or findings.obstacle
-        findings.unkept = unkept
+        if findings.unkept:
+            findings.unkept = refusal or findings.unkept
         self.membership.survey(Deadline(CALL_S), fresh_s=0)  # for the nodes' metrics
         return findings
 
@@ -62,6 +67,11 @@ class Repair(Sweep):
         for _, keys, sizes in self._short_blocks(report):
             findings.short_blocks += len(keys)
             findings.short_bytes += total(sizes)
+        try:
+            faults = keeping.faults(self.topology(), self.replicas, Deadline(CALL_S))
+            findings.unkept = "; ".join(faults)
+        except keeping.KeepError as error:
+            findings.unkept = f"could not check the keeps: {error}"
         findings.unreachable |= self._unreachable()
         if findings.short_blocks and (nodes := self.topology().writable) < self.replicas:
             findings.obstacle = f"{self.replicas} copies are wanted, with only {nodes} nodes in use"

@@ -84,7 +84,8 @@ def test_it_keeps_what_real_requests_begin_with(start, role):
 
 def test_it_lists_replaces_and_releases(start):
     engine = start()
-    assert "160 tokens, 10.0 KiB" in engine.warm("--role=none").stdout
+    said = engine.warm("--role=none").stdout
+    assert "160 tokens, 10.0 KiB" in said and "will lose it at a restart" in said
     assert engine.warm().exit_code == 0
     assert engine.run("--list").stdout.count("pirate.txt") == 1
     assert "is released" in engine.run("--release=pirate.txt").stdout

@@ -53,6 +53,8 @@ def test_restored_copies_are_kept(three, client, command, by):
     else:
         assert by == "repair" or client.put(KEYS, BLOCKS).all()
         assert command("forget", three[0].address, "-t", target(three)).status == 0
+        checked = command("repair", "--check", "-t", target(three[1:]))
+        assert checked.status == 1 and "'manual' has under 2 kept copies" in checked.error
         assert command("repair", "-t", target(three[1:])).status == 0
         assert kept_bytes(three[1:]) == 2 * BLOCKS.nbytes
     eventually(lambda: client.keeps()[0].copies == 2)
@@ -78,6 +80,21 @@ def test_a_release_that_a_member_misses_says_so(three, client, command):
     three[0].start()
     sees(client, three)
     assert client.release("manual") and kept_bytes(three) == 0
+
+
+def test_a_keep_that_was_replaced_while_a_member_was_away_stays_replaced(three, client, command):
+    three[0].kill()
+    sees(client, three[1:])
+    assert client.put(keys := scattered(10, "new"), BLOCKS[:10]).all()
+    client.keep(keys, 3600, name="manual")
+    three[0].start()
+    sees(client, three)
+    eventually(lambda: copies(three, KEYS).min() == 2)  # it no longer hides its blocks
+    assert [keep.blocks for keep in client.keeps()] == [10]
+    checked = command("repair", "--check", "-t", target(three))
+    assert checked.status == 1 and "'manual' was replaced" in checked.error
+    assert command("repair", "-t", target(three)).status == 0
+    assert kept_bytes(three) == 2 * 10 * KIB
 
 
 def test_a_clear_wins_and_leaves_no_trace_of_the_keep(three, client, command):
