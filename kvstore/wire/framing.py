@@ -85,7 +85,7 @@ def tune_tcp(sock: socket.socket, host: str) -> None:
         # There is no link to pace for, and BBR's pacing halves the rate. Reno is always allowed.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         # With no distance to cover, a short queue keeps the bytes in the CPU's cache.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
 
 
 def place_of(name: str) -> str:

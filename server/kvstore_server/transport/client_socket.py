@@ -42,8 +42,7 @@ class ClientSocket:
         with contextlib.suppress(OSError):  # it has gone already, as the first read will show
             self.peer = self.peer if self.local else sock.getpeername()[0]
         self.timer = StallTimer(self.abort, stats, clock, self._traffic)
-        self.encrypted = isinstance(sock, TlsSocket)
-        self._loop_bytes = _ENCRYPTED_LOOP_BYTES if self.encrypted else _LOOP_BYTES
+        self._loop_bytes = _ENCRYPTED_LOOP_BYTES if isinstance(sock, TlsSocket) else _LOOP_BYTES
         self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._buffer = b""  # received, but not yet asked for
@@ -126,10 +125,6 @@ class ClientSocket:
         except BlockingIOError:
             await self._in_thread(self._send, views)
 
-    async def write_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
-        """Sends the bytes between each start and end, which the kernel reads only on delivery."""
-        await self._in_thread(self._send_file, fd, extents)
-
     def abort(self) -> None:
         """Makes whatever waits on the socket fail, on the loop or in a thread."""
         with contextlib.suppress(OSError):
@@ -168,12 +163,6 @@ class ClientSocket:
                 with contextlib.suppress(BlockingIOError):  # only a part of a record has gone
                     piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))
             self.timer.restart()
-
-    def _send_file(self, fd: int, extents: list[tuple[int, int]]) -> None:
-        for start, end in extents:
-            while start < end:
-                start += os.sendfile(self.sock.fileno(), fd, start, min(end - start, _CALL_BYTES))
-                self.timer.restart()
 
     def _receive(self, views: Views) -> None:
         for piece in pieces(views, _CALL_BYTES):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvstore import ProtocolError, memory, protocol
-from kvstore.arrays import Checksums, joined, total
+from kvstore.arrays import Checksums, total
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
@@ -18,11 +18,6 @@ from kvstore_server.transport import limits
 from kvstore_server.transport.access import Grant, TurnedAwayError
 from kvstore_server.transport.client_socket import ClientSocket
 from kvstore_server.waiting import Clock
-
-# A larger part goes out by sendfile, which saves a copy. That takes a call for each extent, so
-# only if they average this much.
-_MAX_COPIED_BYTES = 1 << 20
-_MIN_EXTENT_BYTES = 128 << 10
 
 
 class BusyError(ProtocolError):
@@ -169,36 +164,19 @@ class FramedService:
 
     async def _send_part(self, reply: pb.GetReply, get: Get, part: GetPart, borrow: bool) -> None:
         client, file = self._client, self._store.arena_file
-        if file.retired:
+        in_place = self._mapped is file and not file.retired
+        if not in_place or part.bytes <= (0 if borrow else framing.INLINE_BYTES):
             await client.write([_get_frame(reply), *get.views(part)], part.bytes)
-        elif self._mapped is file and part.bytes > (0 if borrow else framing.INLINE_BYTES):
-            # The client has the arena mapped, and reads the blocks there.
-            reply.offsets = part.offsets.tobytes()
-            if borrow and (loan := get.lend(part)):
-                reply.lent = True
-                self._loans.append((loan, part))
-            await self._send_from_file(reply, part, file, [])
-        elif (
-            part.bytes > _MAX_COPIED_BYTES
-            and not (client.encrypted or client.local)
-            and part.bytes >= _MIN_EXTENT_BYTES * len(extents := joined(part.offsets, part.sizes))
-        ):
-            # The kernel reads these pages only as it delivers them.
-            await self._send_from_file(reply, part, file, extents)
-        else:
-            await client.write([_get_frame(reply), *get.views(part)], part.bytes)
-
-    async def _send_from_file(
-        self, reply: pb.GetReply, part: GetPart, file: ArenaFile, extents: list[tuple[int, int]]
-    ) -> None:
-        """The blocks must stay in the file until the client says that it has them."""
-        client = self._client
+            return
+        # The client reads the blocks in its map of the file, so they must stay until it has them.
+        reply.offsets = part.offsets.tobytes()
+        if borrow and (loan := get.lend(part)):
+            reply.lent = True
+            self._loans.append((loan, part))
         reply.acknowledge = reply.report_progress = True
         file.begin_read(part.offsets, part.sizes)
         try:
             await client.write([_get_frame(reply)])
-            if extents:
-                await client.write_file(file.fd, extents)
             self._timer.restart()
             while (answer := await client.read(1)) == framing.WORKING:
                 pass

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from kvstore.views import pieces
 from kvstore_client.node import reads
 from kvstore_client.node.lanes import framed
 from kvstore_server.ram.obstruction import obstructors
@@ -111,26 +112,30 @@ def test_a_slow_client_on_tcp_is_dropped_only_once_it_stops(client):
 
 @pytest.mark.parametrize("lane", ["shm", "tcp"])
 def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(start_node, connect, monkeypatch, lane):
-    node = start_node("--ram=4MiB")
-    client = connect(node, lane=lane, timeout=20)
-    keys, blocks = chain(1), contents(1, MIB + 4 * KIB)
-    writer, move_and_hash, stored = connect(node), reads.move_and_hash, []
+    node = start_node("--ram=32MiB")
+    keys, blocks = chain(1), contents(1, 24 * MIB)  # far more than a socket's buffers take
+    writer, move_and_hash, stored = connect(node, timeout=20), reads.move_and_hash, []
 
     def put():
-        stored.append(writer.put(chain(1, "other"), [bytes(4 * MIB)], timeout=1.2).any())
+        stored.append(writer.put(chain(1, "other"), blocks, timeout=1.2).any())
 
     def crawl(out, which, move):
+        def slowly(views):
+            for piece in pieces(views, 64 * KIB):
+                move(piece)
+                waiter.join(0.01)
+
         (waiter := threading.Thread(target=put)).start()
-        while waiter.is_alive():
-            move([])  # a piece of the copy
-            waiter.join(0.01)
-        return move_and_hash(out, which, move)
+        yield from move_and_hash(out, which, slowly)
+        waiter.join()
+
+    def keeps_them():
+        writer.delete(chain(1, "other"))
+        reader, before = connect(node, lane=lane, timeout=20), len(stored)
+        hit = writer.put(keys, blocks).all() and holds(reader, keys, blocks).all()
+        return hit and stored[before:] == [False]
 
     monkeypatch.setattr(reads, "move_and_hash", crawl)
     monkeypatch.setattr(framed, "_REPORT_S", 0.01)
     # A busy host may really stall the reader. But one whose progress went unseen would always fail.
-    eventually(
-        lambda: (
-            client.put(keys, blocks).all() and holds(client, keys, blocks).all() and not stored[-1]
-        )
-    )
+    eventually(keeps_them)
