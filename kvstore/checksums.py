@@ -14,8 +14,12 @@ def hash_each(blocks: Iterable[Any]) -> Hashes:
     return np.frombuffer(b"".join(map(xxh3_64_digest, blocks)), ">u8").astype("<u8")
 
 
-def checksum_one(key: bytes, block: bytes) -> int:
-    return xxh3_64_intdigest(block) ^ fold_one(key)[0]
+def checksum_one(key: bytes, block: bytes | memoryview) -> int:
+    return bind_one(xxh3_64_intdigest(block), key)
+
+
+def bind_one(hashed: int, key: bytes) -> int:
+    return hashed ^ fold_one(key)[0]
 
 
 def bind(hashes: Hashes, digests: Digests) -> Checksums:

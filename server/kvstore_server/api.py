@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
-from kvstore.arrays import Array, Digests, Mask, Sizes, total
+from kvstore.arrays import Array, Checksums, Digests, Mask, Sizes, total
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
 from kvstore.protocol import (
     BIRTH,
+    CHECKSUM,
     ERASURE_ID_BYTES,
     MASK,
     MAX_BLOCK_BYTES,
@@ -26,14 +27,16 @@ from kvstore.protocol import (
     ORIGIN,
     POSITION,
     SIZE,
+    SMALL_BYTES,
     Method,
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Views
 from kvstore_server.admission.control import Caller
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.format.layout import DATA
-from kvstore_server.store import Get, GetPart, Put, Receiver, Store
+from kvstore_server.store import Get, GetPart, Put, Receiver, SmallPut, Store, when_sent
 
 log = logging.getLogger(__name__)
 
@@ -154,6 +157,34 @@ class Api:
             clock=self._store.clock(),
             overtaken=result.overtaken,
         )
+
+    def is_small(self, request: pb.PutRequest) -> bool:
+        """Whether it is a put of one block that is worth receiving before it is admitted."""
+        sizes = request.sizes
+        return len(sizes) == SIZE.itemsize and 0 < int.from_bytes(sizes, "little") <= SMALL_BYTES
+
+    async def put_small(
+        self, request: pb.PutRequest, read: Callable[[int], Awaitable[bytes]], caller: Caller
+    ) -> pb.PutReply:
+        """`read` gives so many bytes of the payload: the block, and then its checksum."""
+        store, key, lineage = self._store, request.keys, request.lineage
+        began = when_sent(request.offered_at, store.clock())
+        size = int.from_bytes(request.sizes, "little")
+        payload = await read(size + CHECKSUM.itemsize)
+        block, checksum = memoryview(payload)[:size], payload[size:]
+        usual = not (request.admitted or request.copy or request.born)
+        if usual and len(key) == KEY_BYTES and len(lineage) == LINEAGE.itemsize:
+            store.tag(request.model)  # which learns its name
+            origin = store.tag(request.writer), began, request.continuing, caller
+            if store.put_small(SmallPut(key, lineage, block, checksum, *origin)):
+                return pb.PutReply(mask=b"\1", clock=store.clock())
+
+        async def receive(views: Views) -> Checksums:
+            views[0][:] = block
+            return np.frombuffer(checksum, CHECKSUM)
+
+        request.offered_at = began
+        return await self.put(self.parse_put(request), receive, caller)
 
     def get(self, request: pb.GetRequest, caller: Caller, *, verify: bool = False) -> Get:
         digests = _digests(request)

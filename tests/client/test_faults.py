@@ -18,7 +18,7 @@ import pytest
 
 from kvstore import checksums
 from kvstore_client import AsyncClient
-from kvstore_client.node import reads
+from kvstore_client.node import reads, single
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.deadlines import ends_within
 from tests.nodes import frozen
@@ -234,18 +234,22 @@ def test_a_view_outlives_a_node_that_stops(start_node, connect, drives):
         assert b"".join(views) == blocks.tobytes()
 
 
-@pytest.mark.parametrize("lane", ["shm", "tcp"])
-def test_a_dropped_reader_condemns_no_good_block(start_node, connect, drives, monkeypatch, lane):
+@pytest.mark.parametrize(("lane", "count"), [("shm", 1), ("tcp", 1), ("tcp", 2)])
+def test_a_dropped_reader_condemns_no_good_block(
+    start_node, connect, drives, monkeypatch, lane, count
+):
     node = start_node("--ram=8M", "--headroom=1", *drives(1))
-    client, keys, blocks = connect(node, lane=lane), chain(1), contents(1, MIB + 4 * KIB)
+    client, keys = connect(node, lane=lane), chain(count)
+    blocks = contents(count, (MIB + 4 * KIB) // count)
     assert client.put(keys, blocks).all() and client.flush()
+    module, mover = (single, "move_large") if count == 1 else (reads, "move_and_hash")
 
     def stall_then_move(*args):
         monkeypatch.undo()
         assert connect(node).put(chain(1, "other"), contents(1, 8 * MIB, 1)).all()
-        return reads.move_and_hash(*args)
+        return getattr(module, mover)(*args)
 
-    monkeypatch.setattr(reads, "move_and_hash", stall_then_move)
+    monkeypatch.setattr(module, mover, stall_then_move)
     holds(client, keys, blocks)
     assert figures(client)["corrupt_blocks"] == 0
     assert holds(client, keys, blocks).all()

@@ -10,6 +10,7 @@ import pytest
 
 from kvstore import protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import framing
 from kvstore_cli.erasure import erase
 from kvstore_client import Client
 from kvstore_client.deadline import Deadline
@@ -17,6 +18,7 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from tests.blocks import KIB, chain, eventually, figures
 from tests.nodes import ForkedNode
+from tests.server import raw
 
 MARK = b"<held back>"
 
@@ -94,6 +96,20 @@ def test_an_erasure_bars_a_put_that_it_overtakes(node, proxy, connect, erased, l
         proxy.release.set()
         assert put.result().tolist() == connect(node).contains(keys).tolist() == [False, True]
         assert client.put(keys, blocks).all()
+
+
+def test_an_erasure_bars_a_small_put_whose_bytes_come_late(node, connect, erased):
+    (keys, erase_first), other = erased, connect(node)
+    fields = {"keys": keys[0], "sizes": b"\1\0\0\0", "lineage": keys.lineage[:1].tobytes()}
+    with raw.lane_socket(node) as sock:
+        sock.sendall(raw.greeting())
+        raw.next_frame(sock)
+        sock.sendall(framing.frame(protocol.PUT.code, pb.PutRequest(**fields)))
+        assert not other.contains(keys).any()  # by when the node has read that
+        erase_first()
+        sock.sendall(bytes(1 + 8))
+        assert raw.next_frame(sock).mask == b"\0"
+    assert not other.contains(keys).any()
 
 
 def test_a_put_that_timed_out_is_not_stored_after_a_later_erasure(node, proxy, connect, erased):

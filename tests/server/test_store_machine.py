@@ -64,6 +64,27 @@ class StoreMachine(RuleBasedStateMachine):
                 self.held[n] = data
                 self.since_flush[n].add(data)
 
+    @rule(
+        which=batches,
+        size=st.sampled_from([1, 4097, 32 * KIB]),
+        then=st.sampled_from(["get", "delete", "flush"]),
+    )
+    def put_one_by_one(self, which, size, then):
+        """Such puts are committed in groups, so the next call comes with nothing in between."""
+        self.version += 1
+        there = self.node.contains(KEYS)
+        for n in dict.fromkeys(which):
+            if there[n] and not self.roomy:  # it may have been evicted by now
+                continue
+            assert self.node.put(KEYS[[n]], [data := block(KEYS[n], size, self.version)]).all()
+            if not there[n]:
+                self.held[n] = data
+                self.since_flush[n].add(data)
+        if then == "flush":
+            self.lose_power_in_a_flush(MOST_CALLS)
+        else:
+            getattr(self, then)(which)
+
     @rule(which=batches)
     def get(self, which):
         for n, got in zip(which, self.node.get(KEYS[which]), strict=True):

@@ -15,6 +15,7 @@ from kvstore_client.buffers.host import (
     Blocks,
     Rows,
     Scattered,
+    Single,
     Strided,
     StridedRows,
     checked_size,
@@ -42,6 +43,18 @@ def as_blocks(given: Any, count: int, deadline: Deadline, *, writable: bool) -> 
     if array.flags.c_contiguous:
         return Rows(flat(array), count)
     return StridedRows(array, writable, deadline)
+
+
+def as_single(given: Any, writable: bool) -> Single | None:
+    """The usual forms of a call's only block. None if it needs the checks of `as_blocks`."""
+    if type(given) not in (np.ndarray, list) or not getattr(given, "ndim", 1) or len(given) != 1:
+        return None
+    try:
+        view = memoryview(given[0] if isinstance(given, list) else given)
+        usable = "O" not in view.format and not (writable and view.readonly)
+        return Single(view.cast("B")) if usable else None
+    except (TypeError, ValueError):
+        return None
 
 
 def as_scattered(blocks: list[Any]) -> Scattered:

@@ -68,6 +68,20 @@ class HostStaged(Staged):
         return source
 
 
+class Single(Blocks):
+    """A call's only block, in one buffer. It can be moved without the cost of arrays."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.sizes = np.array((checked_size(len(memory)),), SIZE)
+
+    def views(self, which: Positions) -> Views:
+        return [self.memory]
+
+    def hashes(self, which: Positions) -> Hashes:
+        return hash_each([self.memory])
+
+
 class Rows(Blocks):
     """Blocks of one size, back to back."""
 

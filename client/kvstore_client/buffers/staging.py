@@ -28,6 +28,7 @@ from kvstore_client.buffers.channel import Stage, StreamPoint, channel_for
 from kvstore_client.buffers.checks import (
     as_array,
     as_blocks,
+    as_single,
     block_sizes,
     check_count,
     parts_in_steps,
@@ -68,6 +69,8 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
 
     Raises TimeoutError if a list is too long to check in time.
     """
+    if count == 1 and (single := as_single(given, writable)):
+        return single
     if isinstance(given := capture(given), DeviceTensors):
         kind = DevicePages if isinstance(given.given, Paged) else DeviceViews
         return kind(given, count, writable, deadline)

@@ -1,6 +1,6 @@
 """Moves blocks through any lane, in either direction, and hashes them on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,6 +21,14 @@ def copy_from(memory: Views, deadline: Deadline) -> Move:
         source.read_into(views)
 
     return copy
+
+
+def with_progress(move: Move, report: Callable[[], None]) -> Move:
+    def move_and_report(views: Views) -> None:
+        move(views)
+        report()
+
+    return move_and_report
 
 
 def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:

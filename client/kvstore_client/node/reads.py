@@ -29,16 +29,16 @@ from kvstore.protocol import (
     OFFSET,
     POSITION,
     SIZE,
-    SMALL_BYTES,
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import Views, copy_into
+from kvstore.views import Views
 from kvstore_client.buffers.host import Blocks, Scattered
 from kvstore_client.buffers.moves import PIECE_BYTES, move_large
 from kvstore_client.buffers.staging import Batch
-from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash
+from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash, with_progress
 from kvstore_client.deadline import Deadline
+from kvstore_client.node import single
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.queries import parts_of
 from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
@@ -47,18 +47,16 @@ from kvstore_client.node.session import Session
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
 _LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
 _FIRST = np.zeros(1, np.intp)
-_NEEDS_FULL_READ = b""  # no block is empty
 
 
 def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Mask:
+    if isinstance(out, Blocks) and len(out.sizes) == 1:
+        views, size = out.views(_FIRST), out.sizes.item(0)
+        if size < _LEAST_SAMPLE_BYTES:
+            found = single.get_into(node, keys, views, size, deadline)
+            if found is not None:
+                return np.array((found,))
     hit = np.zeros(len(keys), bool)
-    if len(keys) == 1 and isinstance(out, Blocks) and (size := out.sizes.item(0)) <= SMALL_BYTES:
-        if (block := _get_small(node, keys, size, deadline)) is None:
-            return hit
-        if block != _NEEDS_FULL_READ:
-            copy_into(block, out.views(_FIRST))
-            hit[0] = True
-            return hit
 
     def read(part: slice) -> None:
         earlier = keys.digests[part.start - part.start % MAX_KEYS : part.start].tobytes()
@@ -78,7 +76,7 @@ def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Ma
 
 
 def get(node: RemoteNode, keys: Keys, deadline: Deadline) -> list[Any]:
-    if len(keys) == 1 and (block := _get_small(node, keys, 0, deadline)) != _NEEDS_FULL_READ:
+    if len(keys) == 1 and (block := single.get(node, keys, 0, deadline)) != single.UNDECIDED:
         return [block]
     found: list[Any] = [None] * len(keys)
     for part in parts_of(keys):
@@ -196,8 +194,8 @@ class _Read:
                 **fields,
             )
             for number, (message, receive) in enumerate(connection.get(request, deadline, on_sent)):
-                if not number and (message.wrong_sizes or message.cut):
-                    self._note_misses(message)
+                if not number:
+                    self._node.note_misses(message)
                 if reply := _parse(message, len(self._digests), connection, receive):
                     take(reply)
             # A node that drops a slow reader reuses its blocks' memory, and then good blocks fail
@@ -210,14 +208,6 @@ class _Read:
 
         return work
 
-    def _note_misses(self, reply: pb.GetReply) -> None:
-        if count := reply.wrong_sizes:
-            self._node.note(
-                "wrong_sizes", f"{count} blocks differ in size from their buffers", count
-            )
-        if count := reply.cut:
-            self._node.note("cut", f"{count} blocks would have been late", count)
-
     def _streams(self, reply: _Reply) -> list[slice]:
         """Several threads can copy out of the arena, but only one can read a socket."""
         return [slice(None)] if reply.arena is None else split_for_streams(reply.sizes)
@@ -227,12 +217,7 @@ class _Read:
         if reply.arena is not None:
             extents = spans(reply.arena, reply.offsets[stream], reply.sizes[stream])
             source = copy_from(extents, self._deadline)
-
-        def move(views: Views) -> None:
-            source(views)
-            reply.report_progress()
-
-        return move
+        return with_progress(source, reply.report_progress)
 
     def _copy(self, reply: _Reply, found: list[Any]) -> None:
         if not 1 <= reply.sizes.min() <= reply.sizes.max() <= MAX_BLOCK_BYTES:
@@ -279,17 +264,6 @@ class _Read:
             self._node.note("corrupt", message, len(digests))
             request = pb.DeleteRequest(keys=digests.tobytes(), corrupt=True)
             self._node.call(protocol.DELETE, request, self._deadline)
-
-
-def _get_small(node: RemoteNode, keys: Keys, size: int, deadline: Deadline) -> bytes | None:
-    """One block, without the cost of arrays: its bytes, None for a miss, or _NEEDS_FULL_READ."""
-    request = pb.GetSmallRequest(key=(key := bytes(keys)), size=size, model=keys.model)
-    reply = node.call(protocol.GET_SMALL, request, deadline)
-    if reply is None or reply.absent:
-        return None
-    block: bytes = reply.data
-    right = size in (0, len(block)) and checksums.checksum_one(key, block) == reply.checksum
-    return block if right else _NEEDS_FULL_READ
 
 
 def _parse(reply: pb.GetReply, asked: int, connection: Connection, receive: Move) -> _Reply | None:

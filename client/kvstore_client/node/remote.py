@@ -183,6 +183,13 @@ class RemoteNode:
             self._warned_of_outage |= kind in _OUTAGES
         log.log(logging.WARNING if loud else logging.DEBUG, "kvstore %s: %r", self.address, message)
 
+    def note_misses(self, reply: pb.GetReply) -> None:
+        """For the first reply to a get."""
+        if count := reply.wrong_sizes:
+            self.note("wrong_sizes", f"{count} blocks differ in size from their buffers", count)
+        if count := reply.cut:
+            self.note("cut", f"{count} blocks would have been late", count)
+
     def close(self) -> None:
         """Any later call misses."""
         with self._lock:

@@ -1,16 +1,18 @@
 """A put to one node: first an offer of the keys, and then the blocks that the node lacks."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvstore import Keys, checksums, protocol
-from kvstore.arrays import Births, Mask, Origins, Positions, total
+from kvstore.arrays import Births, Mask, Origins, Positions, Sizes, total
 from kvstore.names import SEEN
-from kvstore.protocol import MASK, MAX_COPIED_NAMES, unpack
+from kvstore.protocol import CHECKSUM, MASK, MAX_COPIED_NAMES, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.framing import INLINE_BYTES
+from kvstore_client.buffers.host import Single
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, hash_all
 from kvstore_client.deadline import Deadline
@@ -20,6 +22,8 @@ from kvstore_client.node.queries import parts_of
 from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
 from kvstore_client.node.session import Session
 from kvstore_client.node.writer import default_writer
+
+_NONE, _FIRST = np.arange(0), np.arange(1)
 
 
 class Written(NamedTuple):
@@ -51,6 +55,11 @@ def put(
     time of each block that another node holds already, whose age this one is to keep, or else 0.
     """
     write = _Write(node, keys, source, deadline, continuing, origins, born)
+    if isinstance(source, Single) and len(source.memory) <= INLINE_BYTES and not offered:
+        rows = write.send_single(source.memory)
+        while len(rows):
+            rows = write.offer_and_send(rows)
+        return Written(write.stored, write.sent)
     for part in parts_of(keys):
         rows = np.arange(part.start, part.stop)
         if offered:
@@ -73,7 +82,7 @@ class _Write:
         origins: Origins | None,
         born: Births | None,
     ) -> None:
-        self.stored, self.sent = np.zeros((2, len(keys)), bool)
+        self.stored, self.sent = np.zeros(len(keys), bool), np.zeros(len(keys), bool)
         self._node, self._keys, self._source, self._deadline = node, keys, source, deadline
         self._continuing, self._origins, self._born = continuing, origins, born
         self._began = 0.0  # when the first request was sent, by our clock
@@ -81,7 +90,8 @@ class _Write:
 
     def offer_and_send(self, rows: Positions) -> Positions:
         if total(self._source.sizes.take(rows)) <= INLINE_BYTES:  # quicker to send than to offer
-            return self._send_unoffered(rows)
+            first = not self._answered_at
+            return self._after_unoffered(self._put(rows, admitted=False), rows, first=first)
         reply = self._offer(rows)
         if reply is None or reply.retry_ms:
             return self._note_refusals(reply, rows)
@@ -92,8 +102,20 @@ class _Write:
         self._note_stored(offered.held.tobytes(), self._node.hello)
         return self._send_missing(rows, admitted=False)
 
-    def _send_unoffered(self, rows: Positions) -> Positions:
-        first, reply = not self._answered_at, self._put(rows, admitted=False)
+    def send_single(self, block: memoryview) -> Positions:
+        """Like `offer_and_send` for a call's only block, if that is small."""
+
+        def send(move: Move) -> bytes:
+            move([block])
+            checksum = checksums.checksum_one(bytes(self._keys), block)
+            return checksum.to_bytes(CHECKSUM.itemsize, "little")
+
+        reply = self._exchange(self._keys, _FIRST, self._source.sizes, send, admitted=False)
+        return self._after_unoffered(reply, _FIRST, first=True)
+
+    def _after_unoffered(
+        self, reply: pb.PutReply | None, rows: Positions, *, first: bool
+    ) -> Positions:
         # A first request gives the earliest time at which it may have begun, so an erasure from
         # just before the put can bar it. Send those rows again, now that the node's time is known.
         if first and self._answered_at and reply and reply.overtaken:
@@ -131,10 +153,9 @@ class _Write:
         A node refuses a whole request for the mode of its first key's model. The rows of other
         models are then offered again.
         """
-        node, nothing = self._node, rows[:0]
         if reply is None or 0 not in reply.mask:
-            return nothing
-        refused = ~self.stored.take(rows)
+            return _NONE
+        node, refused = self._node, ~self.stored.take(rows)
         if reply.mode:
             models = self._keys.lineage["model"].take(rows)
             others = models != models[0]
@@ -147,7 +168,7 @@ class _Write:
         else:
             message = "no room in time, or the blocks were erased on their way"
         node.note("refused", message, int(refused.sum()))
-        return nothing
+        return _NONE
 
     def _offer(self, rows: Positions) -> pb.OfferReply | None:
         keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
@@ -171,10 +192,22 @@ class _Write:
 
     def _put(self, rows: Positions, *, admitted: bool) -> pb.PutReply | None:
         keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
-        sizes = self._source.sizes.take(rows)
 
         def send(move: Move) -> bytes:
             return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
+
+        return self._exchange(keys, rows, self._source.sizes.take(rows), send, admitted=admitted)
+
+    def _exchange(
+        self,
+        keys: Keys,
+        rows: Positions,
+        sizes: Sizes,
+        send: Callable[[Move], bytes],
+        *,
+        admitted: bool,
+    ) -> pb.PutReply | None:
+        """`keys` and `sizes` are those of the rows. `send` is as in `Connection.put`."""
 
         def work(session: Session, connection: Connection) -> pb.PutReply:
             sent_at = self._note_request()
@@ -191,8 +224,11 @@ class _Write:
             )
             reply = connection.put(request, total(sizes), send, self._deadline)
             self._note_answer(session.clock, reply.clock, sent_at)
-            self.stored[rows] = self.sent[rows] = unpack("mask", reply.mask, MASK, len(rows))
-            self._note_stored(reply.mask, session.hello)
+            if (mask := reply.mask) == b"\1" and len(rows) == 1:
+                self.stored[rows.item()] = self.sent[rows.item()] = True
+            else:
+                self.stored[rows] = self.sent[rows] = unpack("mask", mask, MASK, len(rows))
+            self._note_stored(mask, session.hello)
             return reply
 
         return self._node.run(work, self._deadline)

@@ -83,7 +83,7 @@ class Admission:
 
     @property
     def admits_every_put(self) -> bool:
-        return self._gate.state in ("open", "off")
+        return self._gate.is_open
 
     def expect(self, end: int, digests: Digests) -> None:
         """These keys follow a conversation's end. That is in this slot, or 0 if it is elsewhere."""

@@ -148,6 +148,7 @@ class Gate:
         self.capacity: ByResource = np.full(len(Resource), np.inf)  # bytes a second, as is demand
         self.demand = _zeros()
         self.read_at = -math.inf  # when someone last wanted blocks from flash or over the link
+        self.is_open = True  # to every model, until the next update
         self._models: dict[int, _ModelGate] = {}  # by tag
         self._updated = self._second_began = now
         self._this_second = _zeros()
@@ -206,6 +207,7 @@ class Gate:
             left, floor = budget - (self.demand - model.demand), budget / (2 * len(self._models))
             load = float((model.demand / np.maximum(left, floor)).max())
             model.update(load, elapsed_s, self.headroom, has_readers=now - self.read_at < AVERAGE_S)
+        self.is_open = self.state in ("open", "off")
 
     def _model(self, tag: int) -> _ModelGate:
         if tag not in self._models and len(self._models) >= _MAX_MODELS:

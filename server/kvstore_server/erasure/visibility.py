@@ -43,7 +43,7 @@ _MAX_CLEARS = 4096  # that puts are checked against
 class Provenance:
     """Where a put's blocks come from."""
 
-    writer: int
+    writer: Tags | int  # one for each block, or for all
     began: float  # when the put was sent, or else when it reached this node
     origins: Origins | None  # set if they are copies from another node
     born: Births | None = None  # not 0 for a block that another node holds too
@@ -168,7 +168,8 @@ class Visibility:
         """Of these blocks of a put. A copy keeps its original's, and no block gets younger."""
         now = int(self._wall_clock())
         origins = provenance.origins
-        writers = provenance.writer if origins is None else origins["writer"][which]
+        writers = provenance.writer if origins is None else origins["writer"]
+        writers = writers if isinstance(writers, int) else writers[which]
         if (born := provenance.born if origins is None else origins["born"]) is None:
             return writers, now
         return writers, np.where(born[which] > 0, np.minimum(born[which], now), now)

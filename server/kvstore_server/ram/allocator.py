@@ -135,6 +135,16 @@ class Allocator:
             self.arena.zero((reservation.offsets + sizes)[padding > 0], padding[padding > 0])
         return reservation
 
+    def try_reserve_alike(self, size: int, most: int) -> Reservation | None:
+        """Room for one block of this size, and for up to `most` if holes are free for the rest."""
+        reservation = self.try_reserve(np.array([size]))
+        if reservation and size < LARGE_BYTES and (more := min(most - 1, self._space.free // size)):
+            offsets = self._space.take(np.full(more, size))
+            self.arena.prepare(offsets, np.full(len(offsets), size))
+            reservation.offsets = np.concatenate((reservation.offsets, offsets))
+            reservation.lengths = np.full(len(reservation.offsets), size)
+        return reservation
+
     async def reserve(self, sizes: Sizes, timeout_s: float) -> Reservation | None:
         """Room for all of these blocks, or None if there is none in time.
 

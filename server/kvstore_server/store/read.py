@@ -32,7 +32,7 @@ from kvstore_server.waiting import Clock
 
 log = logging.getLogger(__name__)
 
-_NONE = np.empty(0, np.intp)
+_NONE, _FIRST = np.arange(0), np.arange(1)
 
 
 @dataclass(slots=True)
@@ -97,6 +97,48 @@ class GetHandler:
         traffic.ram_hits += 1
         traffic.read_bytes += stored_size
         return block, checksum
+
+    def get_single(self, key: bytes, size: int, traffic: Traffic) -> "SingleGet | None":
+        """None unless the block is in RAM at this size, and no quota could delay it."""
+        slot = self.visibility.find_one(key)
+        found = self.states.one_in_ram(slot) and self.states.index.size.item(slot) == size
+        return (
+            SingleGet(self, slot, traffic) if found and not self.admission.quota.limited else None
+        )
+
+
+class SingleGet:
+    """A `Get` of one block in RAM, which needs no plan, window or load."""
+
+    wrong_sizes = cut = 0
+
+    def __init__(self, handler: GetHandler, slot: int, traffic: Traffic) -> None:
+        self._handler, self._traffic = handler, traffic
+        self._hold = handler.states.hold(np.array((slot,)))
+        handler.policy.read(self._hold.slots)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hold.release()
+
+    async def next_part(self) -> GetPart:
+        index, slots = self._handler.states.index, self._hold.slots
+        offsets, sizes, checksums = index.ram[slots], index.size[slots], index.checksum[slots]
+        self._traffic.ram_hits += 1
+        self._traffic.read_bytes += (size := sizes.item())
+        return GetPart(_FIRST, slots, offsets, sizes, checksums, size, last=True)
+
+    def views(self, part: GetPart) -> Views:
+        start = part.offsets.item()
+        return [self._handler.arena.memory[start : start + part.bytes]]
+
+    def lend(self, part: GetPart) -> None:
+        """It serves no get that borrows."""
+
+    def ram_extents(self) -> tuple[Offsets, Sizes]:
+        return self._handler.states.ram_extents(self._hold.slots)
 
 
 class Get:
@@ -302,3 +344,6 @@ class Get:
         if self._being_sent:
             self._release(self._being_sent)
             self._being_sent = None
+
+
+AnyGet = Get | SingleGet

@@ -39,7 +39,8 @@ from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.ram.relocation import Relocator
 from kvstore_server.store.counters import Counters, Traffic
-from kvstore_server.store.read import Get, GetHandler
+from kvstore_server.store.group import SmallPut, commits_before_each_call, needs_no_commit
+from kvstore_server.store.read import AnyGet, Get, GetHandler
 from kvstore_server.store.readmission import Readmission
 from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
@@ -69,6 +70,7 @@ class SelectedPage(NamedTuple):
     labels: list[str]
 
 
+@commits_before_each_call
 class Store:
     def __init__(
         self,
@@ -124,6 +126,7 @@ class Store:
             self._counters,
             clock,
         )
+        self._commit = self._puts.commit
         self._keeps = Keeps(
             states,
             visibility,
@@ -188,6 +191,7 @@ class Store:
         """`host` is None on the shm lane."""
         return self._admission.caller(client_id[:32], host)
 
+    @needs_no_commit
     def tag(self, label: str) -> int:
         """The tag of a model or a writer, whose name is remembered for `label`. 0 for no name."""
         return self._names.learn(label) if label else 0
@@ -281,7 +285,7 @@ class Store:
         model: int = 0,
         borrow: bool = False,
         verify: bool = False,
-    ) -> Get:
+    ) -> AnyGet:
         """Begins a get. Use it in a `with`.
 
         With `sizes`, a block of another size is a miss. `earlier` are keys that the caller reads
@@ -289,6 +293,11 @@ class Store:
         node checks each block's checksum, for a caller that does not.
         """
         deadline, traffic = self._clock() + timeout_s, self._counters.of(model)
+        plain = not (borrow or verify or caller.over_link or len(earlier))
+        if plain and sizes is not None and len(sizes) == 1:
+            single = self._gets.get_single(digests.tobytes(), sizes.item(), traffic)
+            if single:
+                return single
         request = digests, sizes, earlier, caller, deadline
         return Get(self._gets, *request, traffic, borrow=borrow, verify=verify)
 
@@ -353,6 +362,14 @@ class Store:
         if self._recorder.on and put.origins is None:  # a copy is no request's doing
             self._recorder.note_put(put.keys, put.sizes, result.stored)
         return result
+
+    @needs_no_commit
+    def put_small(self, put: SmallPut) -> bool:
+        """Whether the block is stored. If not, nothing is decided, and it takes a full `put`."""
+        stored = self._puts.join_group(put)
+        if stored and self._recorder.on:
+            self._recorder.note_put(put.keys(), np.array([len(put.block)]), np.ones(1, bool))
+        return stored
 
     async def flush(self, *, timeout_s: float) -> bool:
         """Whether all earlier puts and deletes were synced to flash in time."""
@@ -449,6 +466,7 @@ class Store:
     def short_of_headroom(self) -> bool:
         return not self._admission.admits_every_put
 
+    @needs_no_commit
     def clock(self) -> float:
         """The clock by which a put says when it set out."""
         return self._clock()

@@ -4,8 +4,11 @@
 
 The keys enter the index only once their bytes are whole. So a stalled writer is never seen, and
 keeps nobody else from storing the same blocks. The first to finish wins.
+
+Puts of one small block take the last two steps together, after their answers; see `group.py`.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -40,9 +43,12 @@ from kvstore_server.index import Slots
 from kvstore_server.ram import Allocator, Reservation
 from kvstore_server.space import footprints
 from kvstore_server.store.counters import Counters
+from kvstore_server.store.group import Group, SmallPut, chains
 from kvstore_server.waiting import Clock
 
 _MODE_RETRY_S = 1.0
+_GROUP_S = 0.005  # the longest that a group stays open
+_MAX_GROUP = 64  # puts
 
 # Fills these views with a put's blocks, and returns the checksums that came with them. Those may
 # be left out, as an empty array, if the put is to be verified.
@@ -104,6 +110,11 @@ class PutHandler:
         # For when the index is full:
         self._victims = Victims(self._index, states.may_leave_node, states.policy.priority)
         self._incoming_bytes = 0  # of the puts that are reserving or receiving
+        self._loop = asyncio.get_running_loop()
+        self._group: Group | None = None
+        self._commit_timer: asyncio.Handle | None = None
+        self._next_group = 1  # how many puts it is to have room for
+        self._committed_at = 0.0
 
     def offer(
         self, digests: Digests, lineage: Lineage, model: int, *, continuing: bool, copy: bool
@@ -125,7 +136,7 @@ class PutHandler:
         now = self._clock()
         if not put.admitted and (result := self._offer_itself(put)):
             return result
-        began = put.offered_at if 0 < put.offered_at < now else now
+        began = when_sent(put.offered_at, now)
         provenance = Provenance(put.writer, began, put.origins, put.born)
         stored = await self._store(put, provenance, now + put.timeout_s, receive, caller)
         first = self._index.find_one(put.keys[0]) if len(stored) else 0
@@ -134,9 +145,80 @@ class PutHandler:
         )
         return PutResult(stored, before_parent=self._index.lacks_parent(first), overtaken=overtaken)
 
+    def join_group(self, put: SmallPut) -> bool:
+        """Stores a new block that nothing could refuse or delay. Any other takes a full `put`."""
+        size, group = len(put.block), self._group
+        if group and (group.size != size or group.is_full or put.key in group.puts):
+            self.commit()
+            group = None
+        began = min(put.began, group.began) if group else put.began
+        if self._index.find_one(put.key) or self._visibility.may_bar(Provenance(0, began, None)):
+            return False
+        if not (group := group or self._open_group(size, began)):
+            return False
+        group.began = began
+        group.take(put, self._arena.memory)
+        if group.is_full:
+            self._commit_in(0)
+        return True
+
+    def commit(self) -> None:
+        """Adds the blocks of the open group, if there is one."""
+        if not (group := self._group):
+            return
+        self._group, puts, keys = None, list(group.puts.values()), group.keys()
+        writers = [put.writer for put in puts]
+        writer = writers[0] if len(set(writers)) == 1 else np.array(writers, np.uint32)
+        provenance = Provenance(writer, group.began, None)
+
+        def announce(new: Positions, slots: Slots) -> None:
+            added = keys if len(new) == len(keys) else keys[new]
+            models, parents = added.lineage["model"], added.lineage["parent"]
+            for run in chains(added):
+                put, model = puts[new.item(first := run[0])], models.item(first)
+                # The gate is open, but it counts new conversations.
+                key, parent = (
+                    added.digests[first],
+                    self._index.find_fingerprint(parents.item(first)),
+                )
+                self._admission.admit_put(key, parent, model, continuing=put.continuing)
+                self._announce(slots.take(run), model, group.size * len(run), put.caller)
+
+        with group.reservation as reservation:
+            self._make_index_room(keys)
+            sizes = np.full(len(keys), group.size)
+            self._add(keys, sizes, group.checksums(), provenance, reservation, announce)
+            self._zero_if_cleared(reservation, provenance)
+        self._incoming_bytes -= total(reservation.lengths)
+        self._next_group = min(2 * self._next_group, _MAX_GROUP) if group.is_full else len(puts)
+        self._committed_at = self._clock()
+
     def note_released(self, slots: Slots) -> None:
         """These blocks are no longer kept, or have come back with their drive."""
         self._victims.entered(slots)
+
+    def _open_group(self, size: int, began: float) -> Group | None:
+        # The gate changes only in a call on the Store, so it stays open for as long as the group.
+        if not self._admission.admits_every_put or self._admission.quota.limited:
+            return None
+        if self._clock() > self._committed_at + _GROUP_S:
+            self._next_group = 1  # a lone put is committed while its answer travels
+        count = min(self._next_group, self._index.room)
+        if not (count and self._drives_keep_up(count * size)):
+            return None
+        self._policy.settle()  # reserving may evict
+        if not (reservation := self._allocator.try_reserve_alike(size, count)):
+            return None
+        self._incoming_bytes += total(reservation.lengths)
+        self._group = Group(size, reservation, began)
+        if len(reservation.offsets) > 1:
+            self._commit_in(_GROUP_S)
+        return self._group
+
+    def _commit_in(self, seconds: float) -> None:
+        if self._commit_timer:
+            self._commit_timer.cancel()
+        self._commit_timer = self._loop.call_later(seconds, self.commit)
 
     def _offer_itself(self, put: Put) -> PutResult | None:
         """The answer to a put that came with no offer, if it can be given without the bytes."""
@@ -185,6 +267,10 @@ class PutHandler:
     async def _store(
         self, put: Put, provenance: Provenance, deadline: float, receive: Receiver, caller: Caller
     ) -> Mask:
+        def announce(new: Positions, slots: Slots) -> None:
+            model = put.keys.lineage["model"].item(0)
+            self._announce(slots, model, total(put.sizes.take(new)), caller)
+
         needed = total(footprints(put.sizes))
         if not (
             needed <= self._arena.size - self._pins.bytes
@@ -202,7 +288,8 @@ class PutHandler:
                 try:
                     checksums = await self._receive(put, reservation, receive)
                     await self._until(lambda: self._make_index_room(put.keys), deadline)
-                    return self._add(put, provenance, checksums, reservation, caller)
+                    keys, sizes = put.keys, put.sizes
+                    return self._add(keys, sizes, checksums, provenance, reservation, announce)
                 finally:
                     self._zero_if_cleared(reservation, provenance)
         finally:
@@ -230,6 +317,7 @@ class PutHandler:
 
     def _make_index_room(self, keys: Keys) -> bool:
         """Evicts from a full index. False if it is worth waiting for queued blocks to go."""
+        self.commit()  # those puts have been answered, so they come first
         index = self._index
         if index.room >= len(keys) or index.room >= (needed := len(self._new(keys))):
             return True
@@ -239,14 +327,19 @@ class PutHandler:
 
     def _add(
         self,
-        put: Put,
-        provenance: Provenance,
+        keys: Keys,
+        sizes: Sizes,
         checksums: Checksums,
+        provenance: Provenance,
         reservation: Reservation,
-        caller: Caller,
+        announce: Callable[[Positions, Slots], None],
     ) -> Mask:
-        """Adds the received blocks that are new and allowed. Returns which are now stored."""
-        keys, visibility = put.keys, self._visibility
+        """Adds the received blocks that are new and allowed. Returns which are now stored.
+
+        `announce` is given those, and calls `_announce` for each put that they came in.
+        """
+        visibility = self._visibility
+        self.commit()
         self._policy.settle()
         new, reason = self._new(keys)[: self._index.room], "no_room"
         if visibility.may_bar(provenance):
@@ -255,20 +348,23 @@ class PutHandler:
         if len(new):
             which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
             writers, born = visibility.writers_and_births(provenance, which)
-            sizes = put.sizes[which]
-            slots = self._states.add(keys[which], sizes, checksums[which], writers, born)
+            slots = self._states.add(keys[which], sizes[which], checksums[which], writers, born)
             visibility.note_added(slots)
-            self._policy.added(slots)
+            announce(new, slots)
             self._victims.entered(slots)
             reservation.assign(new, slots)
             self._flash.write_behind(slots)
-            traffic = self._counters.of(keys.lineage["model"].item(0))
-            traffic.stored_blocks += len(slots)
-            traffic.stored_bytes += (count_bytes := total(sizes))
-            self._admission.stored(slots, count_bytes, caller)
         if len(new) == len(keys):
             return np.ones(len(keys), bool)
         return self._refuse_missing(keys, reason)
+
+    def _announce(self, slots: Slots, model: int, count_bytes: int, caller: Caller) -> None:
+        """Tells the policy, the counters and admission of the new blocks of one put."""
+        self._policy.added(slots)
+        traffic = self._counters.of(model)
+        traffic.stored_blocks += len(slots)
+        traffic.stored_bytes += count_bytes
+        self._admission.stored(slots, count_bytes, caller)
 
     def _new(self, keys: Keys) -> Positions:
         """The keys that the index lacks, each once."""
@@ -290,3 +386,8 @@ class PutHandler:
     def _refuse(self, reason: str, blocks: int) -> None:
         self.refused_blocks += blocks
         self._admission.refusals[reason] += blocks
+
+
+def when_sent(offered_at: float, now: float) -> float:
+    """For a put that arrives now."""
+    return offered_at if 0 < offered_at < now else now

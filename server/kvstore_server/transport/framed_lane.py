@@ -119,6 +119,8 @@ class FramedService:
         return method, framing.parse_message(method.request, body)
 
     async def _put(self, request: pb.PutRequest) -> pb.PutReply:
+        if self._api.is_small(request):
+            return await self._api.put_small(request, self._read_payload, self._caller)
         put, client = self._api.parse_put(request), self._client
         count = total(put.sizes)
         received = False
@@ -145,6 +147,12 @@ class FramedService:
             reason = f"no headroom; retry in {reply.retry_ms} ms" if reply.retry_ms else ""
             raise BusyError(reason or f"no room for {count} bytes in time")
         return reply
+
+    async def _read_payload(self, count: int) -> bytes:
+        self._timer.restart()
+        payload = await self._client.read(count)
+        self._timer.stop()
+        return payload
 
     async def _get(self, request: pb.GetRequest) -> None:
         lending = request.borrow and self._ring_fd is not None
