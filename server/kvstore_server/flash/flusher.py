@@ -1,12 +1,16 @@
 """Writes blocks to flash after their put has been answered, spreading them over the drives.
 
 The queue is taken in *rounds* of a few megabytes for each drive. A round ends once its writes have
-been started, so several rounds can be under way on the drives.
+been queued, and each drive works through its own queue on its own threads. A round normally waits
+until every drive has time for it, so that a prompt is spread evenly. But while blocks pile up, it
+leaves out a drive that lags, which so costs only its own share.
 """
 
 import asyncio
 from array import array
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +30,8 @@ _GATHER_S = 0.05  # how long a few blocks wait for others, to make one large wri
 _GATHER_BYTES = 2 << 20  # for each drive; with this much queued, they wait no longer
 _ROUND_BYTES = 8 << 20  # for each drive
 _PACK_BYTES = 64 << 10  # small blocks go to one drive until they make this much
-_WRITES_A_DRIVE = 3
+_WRITES_A_DRIVE = 3  # with this many queued or running, it has no time for more
+_SLOW_SHARE = 0.5  # of the fastest drive's rate
 _MAX_ATTEMPTS = 64  # to make room for a block, before it is skipped
 _REWRITE = -1  # in place of a round's position in the queue, and ahead of them all
 
@@ -46,6 +51,7 @@ class Flusher:
         self._unfinished: Counter[int] = Counter()
         self._waiting_flushes = 0
         self._next_drive = 0
+        self._gather_bytes = _GATHER_BYTES * len(stripe.drives)
         self._may_have_skipped = False  # spares each flush a scan of the index
 
     def write(self, slots: Slots) -> None:
@@ -80,7 +86,7 @@ class Flusher:
             self._waiting_flushes -= 1
 
     async def run(self) -> None:
-        enough_bytes = min(_GATHER_BYTES * len(self._stripe.drives), self._arena.size // 8)
+        enough_bytes = min(self._gather_bytes, self._arena.size // 8)
         enough_blocks = min(MAX_KEYS, self._index.max_blocks // 4)
         while True:
             await self._changed.until(lambda: self._queue or self._rewrites)
@@ -93,6 +99,7 @@ class Flusher:
                 ),
                 timeout_s=_GATHER_S,
             )
+            await self._until(self._round_may_begin)
             await self._write_round()
 
     def _append(self, queue: "array[int]", slots: Slots) -> None:
@@ -103,14 +110,24 @@ class Flusher:
         earlier_work = any(position < end for position in self._unfinished)
         return self._position >= end and not earlier_work and not self._rewrites
 
+    @property
+    def _piling_up(self) -> bool:
+        return self._states.queued_bytes >= self._gather_bytes
+
+    def _round_may_begin(self) -> bool:
+        drives = [drive for drive in self._stripe.drives if drive.responsive]
+        running_dry = any(drive.writes < _WRITES_A_DRIVE - 1 for drive in drives)
+        return all(map(_has_time, drives)) or (running_dry and self._piling_up)
+
     async def _write_round(self) -> None:
         index = self._index
         position = _REWRITE if self._rewrites else self._position
         queue = self._rewrites or self._queue
-        slots = np.array(queue[:MAX_KEYS], np.intp)
+        waiting = np.array(queue[:MAX_KEYS], np.intp)
         # A round is at most 1/64 of the drives, so that making room for it evicts little at once.
-        limit = sum(min(_ROUND_BYTES, drive.size // 64) for drive in self._stripe.drives)
-        slots = slots[next(batches(index.size[slots], limit))]
+        limit = sum(min(_ROUND_BYTES, d.size // 64) for d in self._stripe.drives if _has_time(d))
+        slots = waiting[next(batches(waiting_sizes := index.size.take(waiting), limit))]
+        later_bytes = total(waiting_sizes[len(slots) :])
         del queue[: len(slots)]
         self._position += 0 if position == _REWRITE else len(slots)
         self._unfinished[position] += 1
@@ -120,8 +137,9 @@ class Flusher:
         slots = slots[alive]
         sizes = index.size[slots]
         if len(slots) and (drives := self._candidates(int(sizes.min()))):
-            self._reclaimer.prepare(drives, total(footprints(sizes)))
-            await self._spread(slots, drives, position)
+            self._reclaimer.prepare(drives, total(footprints(sizes)), later_bytes)
+            await self._until(lambda: any(map(_has_time, drives)))
+            await self._spread(slots, list(filter(_has_time, drives)), position)
         else:
             self._skip(slots)
         self._finished(position)
@@ -143,8 +161,8 @@ class Flusher:
         while len(slots):
             lengths = footprints(self._index.size[slots])
             drives = self._candidates(length := int(lengths[0]))
-            drives.sort(key=lambda drive: (drive is not preferred, -drive.space.free))
-            if count := await self._start_write(drives, slots, lengths, position):
+            drives.sort(key=lambda d: (d is not preferred, not _has_time(d), -d.space.free))
+            if count := await self._start_write(drives, preferred, slots, lengths, position):
                 slots, attempt = slots[count:], 0
                 continue
             ready = [drive for drive in drives if drive.writable and drive.could_take(length)]
@@ -156,19 +174,32 @@ class Flusher:
                 and await self._reclaimer.make_room(ready, length, attempt)
             ):
                 attempt += 1
+            elif any(d.could_take(length) and d not in drives for d in self._stripe.drives):
+                await asyncio.sleep(_GATHER_S)  # a slow drive may have room, once it has time
             else:
                 self._skip(slots[lengths >= length])
                 slots, attempt = slots[lengths < length], 0
 
     def _candidates(self, length: int) -> list[Drive]:
-        return [drive for drive in self._stripe.drives if drive.could_take(length)]
+        """Rather than wait for room that only a slow drive has, room is made on the others."""
+        drives = [drive for drive in self._stripe.drives if drive.could_take(length)]
+        if len(drives) > 1 and self._piling_up:
+            least = _SLOW_SHARE * max(drive.bytes_per_s * drive.responsive for drive in drives)
+            return [drive for drive in drives if drive.bytes_per_s >= least or _has_time(drive)]
+        return drives
 
     async def _start_write(
-        self, drives: list[Drive], slots: Slots, lengths: Sizes, position: int
+        self,
+        drives: list[Drive],
+        preferred: Drive,
+        slots: Slots,
+        lengths: Sizes,
+        position: int,
     ) -> int:
         """Starts to write some leading blocks to the first drive with room. Returns how many."""
         for drive in drives:
-            await self._until_not_busy(drive)
+            if drive is not preferred:  # that one takes its whole share at once
+                await self._until(partial(_has_time, drive))
             if drive.writable:
                 await self._reclaimer.fit_index(drive, len(slots))
             if drive.writable and len(offsets := drive.allocate(lengths[: drive.records.free])):
@@ -181,12 +212,10 @@ class Flusher:
                 return len(offsets)
         return 0
 
-    async def _until_not_busy(self, drive: Drive) -> None:
+    async def _until(self, condition: Callable[[], bool]) -> None:
         # Nothing notifies us when a drive stalls, so look again now and then.
-        while drive.writes >= _WRITES_A_DRIVE and drive.responsive:
-            await self._changed.until(
-                lambda: drive.writes < _WRITES_A_DRIVE, timeout_s=STALLED_S / 4
-            )
+        while not await self._changed.until(condition, timeout_s=STALLED_S / 4):
+            pass
 
     async def _write(
         self, drive: Drive, slots: Slots, offsets: Offsets, numbers: RecordNumbers, position: int
@@ -212,3 +241,8 @@ class Flusher:
     def _finished(self, position: int) -> None:
         self._unfinished -= Counter([position])  # which drops a count that reaches 0
         self._changed.notify()
+
+
+def _has_time(drive: Drive) -> bool:
+    """Also true of a stalled drive, since nothing is to wait for that."""
+    return drive.writes < _WRITES_A_DRIVE or not drive.responsive

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvstore.arrays import Positions, Seconds, batches, total
+from kvstore.arrays import Positions, Seconds, Sizes, batches, total
 from kvstore_server.blocks.states import Hold
 from kvstore_server.flash import read_order
 from kvstore_server.flash.device.drive import Drive
@@ -24,8 +24,12 @@ from kvstore_server.ram import Allocator, Reservation
 from kvstore_server.space import LARGE_BYTES
 from kvstore_server.waiting import Clock, Tasks
 
-_LOAD_BYTES = 8 << 20
-_LOAD_S = 0.005  # on a slow drive loads are smaller, since none can overtake one that has begun
+# The loop does about as much for a large load as for a small one, so they are large.
+_LOAD_BYTES = 32 << 20
+_LOAD_S = 0.008  # on a slow drive loads are smaller, since none can overtake one that has begun
+# From an idle drive a get of this much takes two loads, so that its client can copy the first while
+# the second is read.
+_HALVED_BYTES = 16 << 20
 _LOAD_BLOCKS = 512  # so that a batch of small blocks is shared between the drive's threads
 
 
@@ -35,6 +39,7 @@ class _Load(QueuedRead):
 
     drive: Drive
     hold: Hold
+    sizes: Sizes
     reservation: Reservation | None  # if it was given its RAM ahead of its turn
     turn: asyncio.Future[bool] = field(default_factory=asyncio.Future)  # False: it is too late
     task: asyncio.Task[None] = field(init=False)
@@ -45,7 +50,8 @@ class Loader:
         self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
         self._allocator, self._arena = allocator, allocator.arena
         self._tasks, self._clock = tasks, clock
-        self._load_bytes = min(_LOAD_BYTES, self._arena.size // 16)
+        self._load_bytes = min(_LOAD_BYTES, self._arena.size // 8)
+        self._unplaced_bytes = 0  # of the loads that have no RAM yet
         self._loads: dict[int, _Load] = {}  # by slot, until they end
         self._queues = {drive: ReadQueue[_Load]() for drive in stripe.drives}
         self.wanted_at = -math.inf  # when a client last wanted a block that was only on flash
@@ -72,7 +78,8 @@ class Loader:
             return seconds, URGENT
         slots, self.wanted_at = slots[cold], (now := self._clock())
         sizes = self._index.size[slots]
-        if self._loads:  # a block that is on its way is counted below, among the bytes ahead
+        if not self._loads.keys().isdisjoint(slots.tolist()):
+            # A block that is on its way is counted below, among the bytes ahead.
             sizes *= [
                 s not in self._loads or self._loads[s].due == BACKGROUND for s in slots.tolist()
             ]
@@ -89,25 +96,23 @@ class Loader:
             if (queue := self._queues[drive]).waiting:
                 due = queue.place(due, total(sizes[which]), now, deadline, drive.read_bytes_per_s)
         for drive, which in shares:
-            seconds[cold[which]] += self._queues[drive].bytes_before(due) / drive.read_bytes_per_s
+            if ahead := self._queues[drive].bytes_before(due):
+                seconds[cold[which]] += ahead / drive.read_bytes_per_s
         return seconds, due
 
     def load(
         self, slots: Slots, deadline: float, due: float, client: bytes = b""
-    ) -> dict[asyncio.Task[None], list[int]]:
+    ) -> dict[asyncio.Task[None], Positions]:
         """Starts to load blocks that are not in RAM. Returns the positions that each task serves.
 
-        When its task ends, a block is in RAM unless it could not be read in time.
+        They ascend. When its task ends, a block is in RAM unless it could not be read in time.
         """
-        for drive, new in self._plan(slots):
-            self._start(drive, new, client, due, deadline)
-        served = defaultdict(list)
-        for position, slot in enumerate(slots.tolist()):
-            served[self._loads[slot]].append(position)
-        for load in served:
-            if due < load.due:
-                load.due, load.client = due, client
-            load.deadline = max(load.deadline, deadline)
+        served = {
+            self._start(drive, slots[which], client, due, deadline): np.sort(which)
+            for drive, which in self._plan(slots)
+        }
+        if sum(map(len, served.values())) < len(slots):
+            served = self._share_loads(slots, client, due, deadline)
         self._dispatch_all()
         return {load.task: positions for load, positions in served.items()}
 
@@ -117,9 +122,9 @@ class Loader:
         It leaves out blocks that another load is bringing, since that one may be waiting for RAM.
         """
         tasks = []
-        for drive, new in self._plan(slots):
-            if reservation := self._allocator.try_reserve(self._index.size[new]):
-                tasks.append(self._start(drive, new, b"", URGENT, deadline, reservation))
+        for drive, which in self._plan(slots):
+            if reservation := self._allocator.try_reserve(self._index.size[new := slots[which]]):
+                tasks.append(self._start(drive, new, b"", URGENT, deadline, reservation).task)
         self._dispatch_all()
         return tasks
 
@@ -137,22 +142,50 @@ class Loader:
         self._background_allowed = background
         self._dispatch_all()
 
-    def _plan(self, slots: Slots) -> list[tuple[Drive, Slots]]:
+    def _share_loads(
+        self, slots: Slots, client: bytes, due: float, deadline: float
+    ) -> dict[_Load, Positions]:
+        """Makes this reader one of each block's load. Returns the positions that each serves."""
+        served = defaultdict(list)
+        for position, slot in enumerate(slots.tolist()):
+            served[self._loads[slot]].append(position)
+        for load in served:
+            if due < load.due:
+                load.due, load.client = due, client
+            load.deadline = max(load.deadline, deadline)
+        return {load: np.array(positions) for load, positions in served.items()}
+
+    def _plan(self, slots: Slots) -> list[tuple[Drive, Positions]]:
         """Cuts the blocks that have no load yet into loads, with the leading blocks first."""
-        distinct = dict.fromkeys(slots.tolist())
-        new = np.array([slot for slot in distinct if slot not in self._loads], np.intp)
-        in_order = sorted(self._cut(new), key=lambda load: load[1][0])
-        return [(drive, new[which]) for drive, which in in_order]
+        listed, new = slots.tolist(), np.arange(len(slots))
+        if len(set(listed).difference(self._loads)) < len(listed):
+            new = np.sort(np.unique(slots, return_index=True)[1])
+            new = new[[listed[position] not in self._loads for position in new.tolist()]]
+        loads = [(drive, new[which]) for drive, which in self._cut(slots[new])]
+        return sorted(loads, key=lambda load: load[1].item(0))
 
     def _cut(self, slots: Slots) -> Iterator[tuple[Drive, Positions]]:
-        sizes, locations = self._index.size[slots], self._index.flash[slots]
+        sizes = self._index.size.take(slots)
+        all_large = sizes.min(initial=LARGE_BYTES) >= LARGE_BYTES
         for drive, here in self._stripe.by_drive(slots):
-            limit = max(int(drive.read_bytes_per_s * _LOAD_S), 2 * MIN_METERED_BYTES)
-            limit = min(limit, self._load_bytes)
-            small = here[sizes[here] < LARGE_BYTES]  # sorted, so that neighbours share a read
-            for which in here[sizes[here] >= LARGE_BYTES], small[locations[small].argsort()]:
-                for part in batches(sizes[which].clip(min=limit // _LOAD_BLOCKS), limit):
+            groups = [here]
+            if not all_large:
+                small = here[sizes[here] < LARGE_BYTES]  # sorted, so that neighbours share a read
+                small = small[self._index.flash[slots[small]].argsort()]
+                groups = [here[sizes[here] >= LARGE_BYTES], small]
+            for which in groups:
+                limit = self._most_load_bytes(drive, some := sizes.take(which))
+                for part in batches(np.maximum(some, limit // _LOAD_BLOCKS), limit):
                     yield drive, which[part]
+
+    def _most_load_bytes(self, drive: Drive, sizes: Sizes) -> int:
+        """For one load of these blocks, such that the loads come out about equal."""
+        limit = max(int(drive.read_bytes_per_s * _LOAD_S), 2 * MIN_METERED_BYTES)
+        limit = min(limit, self._load_bytes)
+        count_bytes = total(sizes)
+        least_loads = 2 if count_bytes >= _HALVED_BYTES and self.is_idle(drive) else 1
+        loads = max(-(-count_bytes // limit), least_loads)
+        return limit if loads == 1 else min(limit, count_bytes // loads + sizes.item(0))
 
     def _start(
         self,
@@ -162,13 +195,14 @@ class Loader:
         due: float,
         deadline: float,
         reservation: Reservation | None = None,
-    ) -> asyncio.Task[None]:
-        size, hold = total(self._index.size[slots]), self._states.hold(slots, fixed=False)
-        load = _Load(size, client, due, deadline, drive, hold, reservation)
+    ) -> _Load:
+        sizes, hold = self._index.size.take(slots), self._states.hold(slots, fixed=False)
+        load = _Load(total(sizes), client, due, deadline, drive, hold, sizes, reservation)
+        self._unplaced_bytes += 0 if reservation else load.size
         load.task = self._tasks.start(self._run(load))
         self._loads.update(dict.fromkeys(slots.tolist(), load))
         self._queues[drive].waiting.append(load)
-        return load.task
+        return load
 
     def _dispatch_all(self) -> None:
         for drive in self._queues:
@@ -176,11 +210,16 @@ class Loader:
 
     def _dispatch(self, drive: Drive) -> None:
         queue, rate = self._queues[drive], drive.read_bytes_per_s
+        if not queue.waiting:
+            return
         for late in queue.drop_late(self._clock(), rate):
             _give_turn(late, False)
         # A failed drive's prefetches always go, since they then end and release their blocks.
         background = self._background_allowed or bool(drive.fault)
-        while load := queue.begin_next(rate, background=background):
+        # A drive that hangs ties up the RAM of its running loads, so they may take only so much.
+        while queue.running_bytes() < self._arena.size // 4 and (
+            load := queue.begin_next(rate, background=background)
+        ):
             _give_turn(load, True)
 
     async def _run(self, load: _Load) -> None:
@@ -198,6 +237,8 @@ class Loader:
                 del self._loads[slot]
             if load.reservation:
                 load.reservation.release()
+            else:
+                self._unplaced_bytes -= load.size
             load.hold.release()
             self._queues[load.drive].end(load)
             self._dispatch(load.drive)
@@ -208,20 +249,26 @@ class Loader:
     async def _try(self, load: _Load) -> bool:
         """False if the read did not take place. Blocks that cannot be read are removed."""
         index, drive, slots = self._index, load.drive, load.hold.slots
-        sizes = index.size[slots]
-        if not load.reservation:
-            load.reservation = await self._allocator.reserve(sizes, load.deadline - self._clock())
-        if not (reservation := load.reservation):
+        if not (reservation := load.reservation or await self._reserve(load)):
             return False
-        on_drive = index.flash[slots] - drive.base, sizes, self._stripe.seals[slots]
+        on_drive = index.flash.take(slots) - drive.base, load.sizes, self._stripe.seals[slots]
         good = await drive.read(
             self._arena.memory, reservation.offsets, *on_drive, lambda: self._wanted(load)
         )
         if good is None:
             return False
-        reservation.assign(good.nonzero()[0], slots[good])
-        self._states.remove(slots[~good & index.alive(slots)])
+        reservation.assign(which := good.nonzero()[0], slots.take(which))
+        if len(which) < len(slots):
+            self._states.remove(slots[~good & index.alive(slots)])
         return True
+
+    async def _reserve(self, load: _Load) -> Reservation | None:
+        if self._arena.space.free < load.size:  # evicting once for several loads costs less
+            wanted = min(self._unplaced_bytes, _LOAD_BYTES, self._arena.size // 2)
+            self._allocator.evict_until_free(wanted)
+        load.reservation = await self._allocator.reserve(load.sizes, load.deadline - self._clock())
+        self._unplaced_bytes -= load.size if load.reservation else 0
+        return load.reservation
 
 
 def _give_turn(load: _Load, go: bool) -> None:

@@ -62,7 +62,7 @@ class ReadQueue(Generic[R]):
     def bytes_before(self, due: float) -> int:
         """What the drive has yet to read before a read with this due time."""
         waiting = sum(read.size for read in self.waiting if read.due <= due)
-        return waiting + self._running_bytes() // 2  # on average, half is still to come
+        return waiting + self.running_bytes() // 2  # on average, half is still to come
 
     def place(
         self, due: float, size: int, now: float, deadline: float, bytes_per_s: float
@@ -82,7 +82,7 @@ class ReadQueue(Generic[R]):
 
     def drop_late(self, now: float, bytes_per_s: float) -> list[R]:
         """Takes out the reads that would be late even if they came next."""
-        start = now + self._running_bytes() / 2 / bytes_per_s
+        start = now + self.running_bytes() / 2 / bytes_per_s
         late = [read for read in self.waiting if start + read.size / bytes_per_s > read.deadline]
         if late:
             gone = set(late)
@@ -90,7 +90,7 @@ class ReadQueue(Generic[R]):
         return late
 
     def begin_next(self, bytes_per_s: float, *, background: bool) -> R | None:
-        busy = self._running_bytes() / bytes_per_s > _RUNNING_S
+        busy = self.running_bytes() / bytes_per_s > _RUNNING_S
         if not self.waiting or len(self.running) >= (2 if busy else _MAX_RUNNING):
             return None
         read = min(self.waiting, key=lambda read: read.due)
@@ -104,5 +104,5 @@ class ReadQueue(Generic[R]):
         if read in self.running:
             self.running.remove(read)
 
-    def _running_bytes(self) -> int:
+    def running_bytes(self) -> int:
         return sum(read.size for read in self.running)

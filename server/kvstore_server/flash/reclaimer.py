@@ -27,6 +27,7 @@ from kvstore_server.waiting import Clock, Signal, Tasks
 _MOVES_A_BYTE = 0.12  # the bytes of allowance that each new byte earns
 # Freed space is usable only after a commit. So that writes need not wait, this much is freed early.
 _AHEAD_SHARE = 1 / 64
+_QUEUED_SHARE = 1 / 16  # and up to this much more, for blocks that are queued
 _MAX_AHEAD_BYTES = 256 << 20  # for each drive
 _FRAGMENTED_SHARE = 1 / 12  # if this much is free and no hole fits, compact instead of evicting
 _EVICTING_ATTEMPTS = 12  # and also once this many evictions have made no hole that fits
@@ -56,16 +57,19 @@ class Reclaimer:
         self._max_allowance_bytes = sum(drive.size for drive in stripe.drives) / 16
         self._allowance_bytes = self._max_allowance_bytes / 4
 
-    def prepare(self, drives: list[Drive], count_bytes: int) -> None:
-        """Call before writing this many new bytes. It evicts for them, and a little ahead."""
+    def prepare(self, drives: list[Drive], count_bytes: int, later_bytes: int) -> None:
+        """Call before writing this many new bytes. It evicts for them, and a little ahead.
+
+        It also evicts for some `later_bytes`, which are queued, so that one commit serves them all.
+        """
         earned = _MOVES_A_BYTE * round_up(count_bytes, PAGE)
         self._allowance_bytes = min(self._allowance_bytes + earned, self._max_allowance_bytes)
-        ahead = sum(min(int(d.space.size * _AHEAD_SHARE), _MAX_AHEAD_BYTES) for d in drives)
-        if (short := count_bytes + ahead - _free_after_commit(drives)) > 0:
-            self._stripe.evict(short)
-            for drive in drives:
-                if drive.freeing_bytes > drive.space.free // 2:
-                    self._tasks.start(drive.commit())
+        short = count_bytes + _share_of(drives, _AHEAD_SHARE) - _free_after_commit(drives)
+        if short > 0:
+            self._stripe.evict(short + min(later_bytes, _share_of(drives, _QUEUED_SHARE)))
+        for drive in drives:
+            if drive.freeing_bytes > drive.space.free // 2 and not drive.committing:
+                self._tasks.start(drive.commit())
 
     async def make_room(self, drives: list[Drive], length: int, attempt: int) -> bool:
         """One step towards a hole of this length: commit, evict or compact. False if none helps."""
@@ -198,7 +202,12 @@ class Reclaimer:
         return places
 
     async def _commit(self, drives: list[Drive]) -> None:
-        await asyncio.wait([self._tasks.start(d.commit()) for d in drives], timeout=STALLED_S)
+        commits = [self._tasks.start(drive.commit_for_room()) for drive in drives]
+        await asyncio.wait(commits, timeout=STALLED_S)
+
+
+def _share_of(drives: list[Drive], share: float) -> int:
+    return sum(min(int(drive.space.size * share), _MAX_AHEAD_BYTES) for drive in drives)
 
 
 def _free_after_commit(drives: list[Drive]) -> int:

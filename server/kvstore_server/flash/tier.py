@@ -114,7 +114,6 @@ class Flash:
         for drive in self.drives:
             if drive in self._left_unerased and not drive.fault:
                 await self._resume_erasure(drive)
-            self._tasks.start(drive.scheduler.dispatch())
             self._tasks.start(_commit_regularly(drive))
             self._tasks.start(_fail_if_hung(drive))
             for meter in drive.scheduler.meter, drive.scheduler.read_meter:

@@ -107,15 +107,19 @@ class Allocator:
         """These blocks are no longer kept."""
         self._victims.entered(slots)
 
+    def evict_until_free(self, count_bytes: int) -> bool:
+        """False if holds keep that many bytes from being free."""
+        if self._space.free < count_bytes:
+            self._evict(count_bytes - self._space.free)
+        return self._space.free >= count_bytes
+
     def try_reserve(self, sizes: Sizes) -> Reservation | None:
         """Room for all of these blocks, or None if that would mean waiting."""
         if self.paused:
             return None
-        space, lengths = self._space, footprints(sizes)
-        if space.free < (needed := total(lengths)):
-            self._evict(needed - space.free)
-            if space.free < needed:
-                return None
+        lengths = footprints(sizes)
+        if not self.evict_until_free(needed := total(lengths)):
+            return None
         reservation = Reservation(self, np.full(len(lengths), _UNPLACED), lengths)
         self._reservations.add(reservation)
         # In the batch's own order, neighbours tend to lie side by side and move as one. But the

@@ -306,12 +306,16 @@ class Get:
 
     async def _collect_loads(self) -> None:
         """Waits for any load to end, and readies what has come. Gives up at the deadline."""
-        timeout = self._deadline - self._handler.clock()
-        await asyncio.wait(self._loading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not any(task.done() for task in self._loading):
+            timeout = self._deadline - self._handler.clock()
+            await asyncio.wait(self._loading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not (ended := [task for task in self._loading if task.done()]):
             self._give_up()
             return
         awaited = [blocks for task in ended for blocks in self._loading.pop(task)]
+        if len(awaited) == 1 and self._states.in_ram(awaited[0].hold.slots).all():
+            self._ready += awaited
+            return
         positions = np.concatenate([blocks.positions for blocks in awaited])
         slots = np.concatenate([blocks.hold.slots for blocks in awaited])
         loaded = self._states.in_ram(slots).nonzero()[0]

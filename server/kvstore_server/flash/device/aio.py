@@ -3,18 +3,22 @@
 Docker's default profile blocks io_uring, and the AIO packages cannot read into our own buffers.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
 import platform
+from collections.abc import Callable
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.arrays import Offsets, Sizes
+from kvstore.arrays import Offsets, Sizes, round_up, total
 from kvstore_server.flash.device.pool import Pool
 from kvstore_server.host import shortage
+from kvstore_server.space import PAGE
 
 Addresses = NDArray[np.int64]  # in this process's memory
 Results = NDArray[np.int64]  # of requests: a count of bytes, or minus an errno
@@ -31,6 +35,7 @@ class _SystemCalls(NamedTuple):
 SYSTEM_CALLS = {"x86_64": _SystemCalls(206, 209, 208), "aarch64": _SystemCalls(0, 2, 4)}
 
 _DEPTH = 128
+_TURN_PIECES = 4
 _MAX_QUEUES = 128  # a quarter of the usual fs.aio-max-nr, which the whole host shares
 _REQUEST = np.dtype(  # struct iocb
     {
@@ -64,19 +69,49 @@ queue = Pool(_new_queue, _MAX_QUEUES).lease
 
 
 def transfer(
-    operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+    operation: int,
+    fd: int,
+    addresses: Addresses,
+    lengths: Sizes,
+    offsets: Offsets,
+    nearly_done: Callable[[], object] | None = None,
 ) -> Results:
-    """Runs all the requests to their end.
+    """Runs all the requests to their end. It may call `nearly_done` once, when few are left.
 
     If the host has no queue to spare, they run one by one. Waiting for another thread's queue would
     let one hung drive stop the others.
     """
     try:
         with queue() as context:
-            return _together(context, operation, fd, addresses, lengths, offsets)
+            return _together(context, operation, fd, addresses, lengths, offsets, nearly_done)
     except OSError as error:  # only from making a queue
         shortage.warn(shortage.BY_ERRNO.get(error.errno, str(error)))
         return _one_by_one(operation, fd, addresses, lengths, offsets)
+
+
+def read_in_turn(
+    turn: Lock, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+) -> Results:
+    """For a long read, which keeps a drive busy by itself.
+
+    Several at once would share the drive and all end late, and their readers would then all copy
+    while the drive idles. So each waits for `turn`, and passes it on shortly before it ends.
+    """
+    step = round_up(total(lengths) // _TURN_PIECES, PAGE)
+    requests = zip(addresses.tolist(), lengths.tolist(), offsets.tolist(), strict=True)
+    pieces = np.array(
+        [
+            (address + done, min(step, length - done), offset + done)
+            for address, length, offset in requests
+            for done in range(0, length, step)
+        ]
+    ).T
+    with contextlib.ExitStack() as our_turn:
+        our_turn.enter_context(turn)
+        results = transfer(READ, fd, pieces[0], pieces[1], pieces[2], our_turn.close)
+    if results.tolist() == pieces[1].tolist():
+        return lengths.astype(np.int64)
+    return transfer(READ, fd, addresses, lengths, offsets)  # to learn how far each request gets
 
 
 def _one_by_one(
@@ -88,7 +123,13 @@ def _one_by_one(
 
 
 def _together(
-    context: int, operation: int, fd: int, addresses: Addresses, lengths: Sizes, offsets: Offsets
+    context: int,
+    operation: int,
+    fd: int,
+    addresses: Addresses,
+    lengths: Sizes,
+    offsets: Offsets,
+    nearly_done: Callable[[], object] | None,
 ) -> Results:
     """With up to _DEPTH of them in the kernel at a time."""
     _, submit, get_events = SYSTEM_CALLS[platform.machine()]
@@ -103,6 +144,7 @@ def _together(
     results = np.zeros(count, np.int64)
 
     sent = running = ended = 0
+    few = min(count, _DEPTH) // 4
     while sent < count or running:
         if room := min(count - sent, _DEPTH - running):
             taken = _syscall(submit, context, room, pointers_at + 8 * sent, 0, 0)
@@ -112,7 +154,10 @@ def _together(
                 results[sent] = -ctypes.get_errno()
                 sent += 1
         if running:
-            least = running if sent == count else min(running, _DEPTH // 4)
+            if nearly_done and count - ended <= few:
+                nearly_done()
+                nearly_done = None
+            least = min(running, _DEPTH // 4) if sent < count else running - few * bool(nearly_done)
             next_event = events_at + _EVENT.itemsize * ended
             # The call returns -1 if a signal interrupts it.
             got = max(_syscall(get_events, context, least, running, next_event, 0), 0)

@@ -168,12 +168,16 @@ class Drive:
     @property
     def idle(self) -> bool:
         """Whether no call is in the kernel, and no write, move or commit is under way."""
-        busy = self.writes or self.compacting or self._committing.locked()
+        busy = self.writes or self.compacting or self.committing
         return self.scheduler.idle and not busy
 
     @property
+    def committing(self) -> bool:
+        return self._committing.locked()
+
+    @property
     def uncommitted(self) -> bool:
-        return bool(self._changes.records or self._changes.extents or self._committing.locked())
+        return bool(self._changes.records or self._changes.extents or self.committing)
 
     @property
     def commit_is_due(self) -> bool:
@@ -254,9 +258,9 @@ class Drive:
         self._stats.read_bytes += outcome.read_bytes
         if await _waited_out(outcome.error):
             return None
-        if outcome.good.any():
+        if read := np.count_nonzero(outcome.good):
             self._errors_in_a_row[Operation.READ] = 0
-        if lost := np.count_nonzero(~outcome.good):
+        if lost := len(sizes) - read:
             # Reads past the end of a truncated file say nothing about the rest of the drive.
             operation = Operation.READ if outcome.error else None
             self._note_error(f"{lost} blocks could not be read: {outcome.cause}", operation)
@@ -296,6 +300,13 @@ class Drive:
                 self.space.give(offsets, lengths)
                 self.stale.mark(offsets, offsets + lengths)
                 self.freeing_bytes -= total(lengths)
+
+    async def commit_for_room(self) -> None:
+        """Waits for a commit that is under way, and makes another only if that would free more."""
+        async with self._committing:
+            pass
+        if self._changes.extents or self._changes.erased:
+            await self.commit()
 
     async def save_roster(self, roster: bytes) -> None:
         await self.run_or_fail(lambda: self.files.write_roster(roster, self.roster_bytes))

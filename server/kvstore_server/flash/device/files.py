@@ -10,11 +10,12 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from threading import Lock
 from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Mask, Offsets, Sizes, round_up, run_starts
+from kvstore.arrays import Mask, Offsets, Sizes, round_up, run_starts, total
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device import aio
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 RECORDS_PER_READ = 16_384
 _EXTENTS_PER_CALL = 32
+_LONG_READ_BYTES = 4 << 20
 _WIPE_BYTES = 4 << 20  # in one write
 _WRONG_ENCRYPTION = {
     layout.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
@@ -65,6 +67,7 @@ class Files:
         self.sector_bytes = PAGE
         self.coding = Coding()
         self._fds: dict[str, int] = {}
+        self._long_reads = Lock()
         self._roster_bytes = math.inf  # of the last one written, which a start does not know
 
     @property
@@ -162,7 +165,10 @@ class Files:
     def transfer(
         self, operation: int, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets
     ) -> aio.Results:
-        return aio.transfer(operation, self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES)
+        requests = self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES
+        if operation == aio.READ and total(lengths) >= _LONG_READ_BYTES:
+            return aio.read_in_turn(self._long_reads, *requests)
+        return aio.transfer(operation, *requests)
 
     def sync(self, name: str) -> None:
         os.fdatasync(self._fds[name])

@@ -47,8 +47,8 @@ class BandwidthMeter:
         self.bytes_per_s = min(self._limit, 1e9)  # until the first sample
         self.transfers = 0  # ever recorded
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
-        self._spans: list[tuple[float, float]] = []
-        self._bytes = 0
+        self._spans: list[tuple[float, float, int]] = []  # each transfer's start, end and bytes
+        self._cut_short = self._spans[:]  # those of the last sample, if others were still running
 
     @property
     def at_limit(self) -> bool:
@@ -57,7 +57,7 @@ class BandwidthMeter:
     def raise_to(self, bytes_per_s: float) -> None:
         """The drive has just shown this rate, so lower samples are out of date."""
         if bytes_per_s > self.bytes_per_s:
-            self._samples = deque([bytes_per_s], _SAMPLES)
+            self._samples, self._cut_short = deque([bytes_per_s], _SAMPLES), []
             self.bytes_per_s = min(bytes_per_s, self._limit)
 
     def record(self, count: int, start: float, end: float, *, alone: bool) -> None:
@@ -65,19 +65,24 @@ class BandwidthMeter:
 
         That is the best moment to end a sample, since no transfer's bytes are then left out of it.
         """
-        self._spans.append((start, end))
-        self._bytes += count
+        self._spans.append((start, end, count))
         self.transfers += 1
-        _, first_end = self._spans[0]
-        if alone or len(self._spans) >= _SAMPLE_TRANSFERS or end - first_end > _SAMPLE_S:
-            busy_s, covered = 1e-9, 0.0
-            for start, end in sorted(self._spans):
-                busy_s += max(end - max(start, covered), 0)
-                covered = max(covered, end)
-            self._samples.append(self._bytes / busy_s)
-            self._spans, self._bytes = [], 0
-            second_best = min(sorted(self._samples)[-2:])
-            self.bytes_per_s = min(second_best, self._limit)
+        first_end = self._spans[0][1]
+        if len(self._spans) >= _SAMPLE_TRANSFERS or end - first_end > _SAMPLE_S:
+            self._cut_short = [] if alone else self._spans
+        elif not alone:
+            return
+        elif self._cut_short:  # by themselves, these last few would seem to have had all its time
+            self._samples.pop()
+            self._spans, self._cut_short = self._cut_short + self._spans, []
+        busy_s, covered = 1e-9, 0.0
+        for start, end, _ in sorted(self._spans):
+            busy_s += max(end - max(start, covered), 0)
+            covered = max(covered, end)
+        self._samples.append(sum(count for _, _, count in self._spans) / busy_s)
+        self._spans = []
+        second_best = min(sorted(self._samples)[-2:])
+        self.bytes_per_s = min(second_best, self._limit)
 
 
 class Operation(Enum):
@@ -99,18 +104,6 @@ class _DriveJob:
     metered: bool  # whether its time counts towards the drive's bandwidth
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     started: float = 0.0  # when it was handed to a thread
-    span: tuple[float, float] = (0.0, 0.0)  # when its work began and ended
-
-    def run(self, transfers: Semaphore) -> Any:
-        """Timed in its thread, so that a busy loop is not taken for a slow drive."""
-        start = monotonic()
-        with nullcontext() if self.operation is Operation.SYNC else transfers:
-            try:
-                outcome = self.work()
-            except MemoryError:
-                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from None
-        self.span = start, monotonic()
-        return outcome
 
 
 class Scheduler:
@@ -130,8 +123,9 @@ class Scheduler:
         self._running: list[_DriveJob] = []  # oldest first
         self._write_credit = 0.0
         self._paced_until = 0.0
+        self._paced: _DriveJob | None = None  # its turn has come, and it waits for the rate limit
         self._failed = False
-        self._changed = Signal()
+        self._job_ended = Signal()
 
     @property
     def idle(self) -> bool:
@@ -159,7 +153,7 @@ class Scheduler:
             self._start(job)
         else:
             (self._reads if operation is Operation.READ else self._writes).append(job)
-            self._changed.notify()
+            self._dispatch()
         return await job.result
 
     async def run_while_failed(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -172,22 +166,6 @@ class Scheduler:
         """For a side file. If the drive hangs, it ties up no thread that other work needs."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._side_thread, function, *arguments)
-
-    async def dispatch(self) -> None:
-        """Starts each queued job when its turn comes. Runs for as long as the drive is in use."""
-        while True:
-            job = await self._changed.until(self._next)
-            if not job.wanted():
-                _finish(job, None)
-                continue
-            if self._bytes_per_s:
-                self._paced_until = max(self._paced_until, self._clock() - _TIMER_SLACK_S)
-                self._paced_until += job.bytes / self._bytes_per_s
-                await asyncio.sleep(self._paced_until - self._clock())
-            if self._failed:
-                _finish(job, DriveFailedError())
-            else:
-                self._start(job)
 
     def measured(self, operation: Operation, count: int, start: float, end: float) -> None:
         others = [job.operation for job in self._running if job.metered]
@@ -202,7 +180,7 @@ class Scheduler:
         """
         self._failed = True
         running = (job for job in self._running if job.operation is not Operation.READ)
-        for job in *self._reads, *self._writes, *running:
+        for job in *self._reads, *self._writes, *running, *filter(None, [self._paced]):
             _finish(job, DriveFailedError())
         self._reads.clear()
         self._writes.clear()
@@ -211,13 +189,34 @@ class Scheduler:
         self._failed = False
 
     async def until_idle(self, timeout_s: float) -> None:
-        await self._changed.until(lambda: self.idle, timeout_s=timeout_s)
+        await self._job_ended.until(lambda: self.idle, timeout_s=timeout_s)
 
     def close(self) -> bool:
         """Stops the threads without waiting for them. Returns False if a job is still running."""
         for threads in self._threads, self._side_thread:
             threads.shutdown(wait=False)
         return self.idle
+
+    def _dispatch(self) -> None:
+        """Starts each queued job whose turn has come."""
+        while not self._paced and (job := self._next()):
+            if job.result.cancelled() or not job.wanted():
+                _finish(job, None)
+            elif self._bytes_per_s:
+                self._paced_until = max(self._paced_until, self._clock() - _TIMER_SLACK_S)
+                self._paced_until += job.bytes / self._bytes_per_s
+                self._paced = job
+                job.result.get_loop().call_later(
+                    self._paced_until - self._clock(), self._start_paced, job
+                )
+            else:
+                self._start(job)
+
+    def _start_paced(self, job: _DriveJob) -> None:
+        self._paced = None
+        if not job.result.done():  # the drive may have failed, or the node may be stopping
+            self._start(job)
+        self._dispatch()
 
     def _next(self) -> _DriveJob | None:
         operations = [job.operation for job in self._running]
@@ -233,17 +232,30 @@ class Scheduler:
         return self._reads.popleft()
 
     def _start(self, job: _DriveJob) -> None:
-        def ended(future: asyncio.Future[Any]) -> None:
-            self._running.remove(job)
-            if job.metered and not future.exception():
-                self.measured(job.operation, job.bytes, *job.span)
-            _finish(job, future.exception() or future.result())
-            self._changed.notify()
-
         job.started = self._clock()
         self._running.append(job)
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(self._threads, job.run, self._transfers).add_done_callback(ended)
+        self._threads.submit(self._work, job)
+
+    def _work(self, job: _DriveJob) -> None:
+        """Runs in a thread. It is timed here, so that a busy loop is not taken for a slow drive."""
+        start = monotonic()
+        try:
+            with nullcontext() if job.operation is Operation.SYNC else self._transfers:
+                outcome = job.work()
+        except MemoryError:
+            outcome = OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        except Exception as error:  # noqa: BLE001 (it is raised again on the loop)
+            outcome = error
+        # If the job has outlasted the loop, this raises, and the executor drops the error.
+        job.result.get_loop().call_soon_threadsafe(self._end, job, outcome, start, monotonic())
+
+    def _end(self, job: _DriveJob, outcome: Any, start: float, end: float) -> None:
+        self._running.remove(job)
+        if job.metered and not isinstance(outcome, Exception):
+            self.measured(job.operation, job.bytes, start, end)
+        _finish(job, outcome)
+        self._dispatch()
+        self._job_ended.notify()
 
 
 def _finish(job: _DriveJob, outcome: Any) -> None:

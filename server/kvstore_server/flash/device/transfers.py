@@ -8,6 +8,8 @@ Throughout, `ram` has the blocks' offsets in the arena, and `offsets` those in t
 """
 
 import contextlib
+import ctypes
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ from kvstore.arrays import (
     round_up,
     run_starts,
     starts_of,
+    total,
 )
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash.device import aio
@@ -95,6 +98,10 @@ def read(
         addresses: aio.Addresses, run_lengths: Sizes, starts: Offsets, first: Positions, part: slice
     ) -> None:
         results = files.transfer(aio.READ, addresses, run_lengths, starts)
+        if results.tolist() == run_lengths.tolist():
+            outcome.read_bytes += total(results)
+            outcome.good[part] = True
+            return
         outcome.read_bytes += int(results.clip(min=0).sum())
         outcome.error = max(outcome.error, -int(results.min()))
         ends = offsets[part] + sizes[part]
@@ -115,11 +122,11 @@ def read(
             transfer(addresses, run_lengths, starts[first], first, part)
             _copy(arena, ram[part], bounce, places, sizes[part])
 
-    aligned = not np.bitwise_or.reduce(ram | offsets | lengths) % sector
     # Small blocks that are aligned could be read directly. But if neighbours on the drive go to
     # scattered places in the arena, that takes many requests, and one read plus a copy is quicker.
     if sizes[0] >= LARGE_BYTES or (
-        aligned and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
+        not np.bitwise_or.reduce(ram | offsets | lengths) % sector
+        and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
     ):
         fetch, parts = directly, iter([slice(None)])
     else:
@@ -134,8 +141,8 @@ def read(
 
 def _runs(lengths: Sizes, *sides: Offsets) -> tuple[Positions, Sizes]:
     """The first extent and the length of each run that lies back to back on all these sides."""
-    adjacent = [offsets[1:] == (offsets + lengths)[:-1] for offsets in sides]
-    first = run_starts(np.logical_and.reduce(adjacent))
+    adjacent = (offsets[1:] - offsets[:-1] == lengths[:-1] for offsets in sides)
+    first = run_starts(functools.reduce(np.logical_and, adjacent))
     return first, np.add.reduceat(lengths, first)
 
 
@@ -167,4 +174,4 @@ def bounce_buffer(length: int) -> Iterator[memoryview]:
 
 
 def _address(view: memoryview) -> int:
-    return np.asarray(view).ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))

@@ -1,0 +1,102 @@
+"""What keeps the drives busy: large loads in turn, few commits, and no wait for a slow one.
+
+These count work, and time nothing.
+"""
+
+import asyncio
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from kvstore_server.flash.device import aio, drive, transfers
+from kvstore_server.flash.device.scheduler import BandwidthMeter
+from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
+
+
+def spy(monkeypatch, thing, name):
+    """Returns a list that gets the arguments of each call."""
+    calls, method = [], getattr(thing, name)
+    monkeypatch.setattr(thing, name, lambda *given: calls.append(given) or method(*given))
+    return calls
+
+
+def fix_rate(monkeypatch, each_drive, bytes_per_s):
+    for meter in each_drive.scheduler.meter, each_drive.scheduler.read_meter:
+        meter.bytes_per_s = bytes_per_s
+        monkeypatch.setattr(meter, "record", lambda *_, **__: None)
+        monkeypatch.setattr(meter, "raise_to", lambda _: None)
+
+
+@pytest.mark.parametrize("size", [64 * KIB, MIB + 1])
+def test_a_get_from_a_fast_drive_takes_two_loads_whatever_its_blocks(direct, monkeypatch, size):
+    node = direct(1, "32MiB", ram="128MiB")
+    keys = store(node, "block", 24 * MIB // size, size)
+    node.restart()
+    fix_rate(monkeypatch, node.drives[0], 5e9)
+    loads = spy(monkeypatch, node.drives[0], "read")
+    assert all(hits(node, keys, size))
+    assert len(loads) == 2
+
+
+@pytest.mark.parametrize("file_bytes", [8 * MIB, 5 * MIB])
+def test_a_long_read_waits_for_its_turn_and_tells_how_far_each_request_got(tmp_path, file_bytes):
+    (path := tmp_path / "data").write_bytes(data := np.random.default_rng(0).bytes(file_bytes))
+    starts, lengths, turn = np.array([0, 1 * MIB]), np.array([MIB, 7 * MIB]), threading.Lock()
+
+    async def read(fd, buffer):
+        addresses = np.asarray(buffer).ctypes.data + starts
+        with turn:
+            reading = asyncio.get_running_loop().run_in_executor(
+                None, aio.read_in_turn, turn, fd, addresses, lengths, starts
+            )
+            await asyncio.wait([reading], timeout=0.05)
+            assert not np.asarray(buffer).any()
+        return await reading
+
+    with transfers.bounce_buffer(8 * MIB) as buffer:
+        results = asyncio.run(read(fd := os.open(path, os.O_RDONLY | os.O_DIRECT), buffer))
+        os.close(fd)
+        assert results.tolist() == [MIB, file_bytes - MIB]
+        assert bytes(buffer[:file_bytes]) == data
+    assert not turn.locked()
+
+
+def test_the_last_transfer_of_a_burst_does_not_make_the_drive_seem_slow():
+    meter = BandwidthMeter(None)
+    for burst in range(5):
+        for done in range(1, 10):
+            meter.record(10**8, 10 * burst, 10 * burst + done / 10, alone=done == 9)
+        assert meter.bytes_per_s == pytest.approx(1e9)
+
+
+def test_one_eviction_makes_room_for_several_queued_blocks(direct, monkeypatch):
+    node = direct(1, "16MiB", ram="16MiB")
+    store(node, "old", 64, 256 * KIB)
+    evictions = spy(monkeypatch, node.flash._stripe, "evict")
+    assert all(hits(node, store(node, "new", 30, 256 * KIB), 256 * KIB))
+    assert len(evictions) <= 10
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_slow_drive_does_not_hold_up_the_writes_to_the_others(direct, monkeypatch, full):
+    monkeypatch.setattr(drive, "STALLED_S", 60)  # it is slow, and so still gets its share
+    node = direct(4, "8MiB", ram="64MiB")
+    if full:
+        store(node, "old", 256, 128 * KIB)
+    for each, bytes_per_s in zip(node.drives, [1e8, 1e9, 1e9, 1e9], strict=True):
+        fix_rate(monkeypatch, each, bytes_per_s)
+    files, go_on = node.drives[0].files, threading.Event()
+    transfer = files.transfer
+    monkeypatch.setattr(files, "transfer", lambda *given: go_on.wait(60) and transfer(*given))
+    before, keys = sum(node.per_drive("written_bytes")), named("new", 160)
+    try:
+        assert node.put(keys, blocks(keys, 128 * KIB)).all()
+        node.wait_until(lambda: sum(node.per_drive("written_bytes")) - before >= 11 * MIB)
+        assert node.drives[0].responsive
+    finally:
+        go_on.set()
+    assert node.flush()
+    node.restart()
+    assert all(hits(node, keys, 128 * KIB))
