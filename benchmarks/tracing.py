@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 import timeit
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -13,7 +14,7 @@ import typer
 
 from benchmarks.report import print_table, verdict
 from kvstore import Namespace, protocol
-from kvstore.events import Kind, take_events
+from kvstore.events import Kind, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_cli.commands.trace import POLL_S
 from kvstore_cli.traffic.recording import Recording
@@ -24,6 +25,7 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 
 _TURN_S = 0.01
+_PAGES = 16  # the latest, on which the command's own work is timed
 _SPACE = Namespace("benchmark", "uint8", 1)
 
 
@@ -31,7 +33,7 @@ class Reader:
     """Only fetches a node's log, so that the work of the command itself can be timed apart."""
 
     def __init__(self, address: str) -> None:
-        self.node, self.log = RemoteNode(address, Dialer.of()), bytearray()
+        self.node, self.pages = RemoteNode(address, Dialer.of()), deque[bytes](maxlen=_PAGES)
         self._request = pb.TraceRequest(trace_id=b"benchmark")
 
     def read(self, on: bool) -> None:
@@ -40,8 +42,8 @@ class Reader:
             request.stop = not on
             reply = self.node.call(protocol.TRACE, request, Deadline(10))
             assert not reply.dropped_events
-            request.log_id, request.offset = reply.log_id, request.offset + len(reply.events)
-            self.log += reply.events
+            request.log_id, request.received = reply.log_id, request.received + len(reply.pages)
+            self.pages += reply.pages
             more = reply.more
 
 
@@ -113,11 +115,13 @@ def _compare(
     polling = statistics.median(timeit.repeat(lambda: read(False), number=1, repeat=51)) / POLL_S
     share = statistics.median(pair[True] / pair[False] for pair in turns) - 1 + polling
 
-    began, recording = time.process_time(), Recording(len, 0)
+    began, recording, matches = time.process_time(), Recording(len, 0), 0
     for reader in readers:
-        recording.add(event for event in take_events(reader.log) if event.kind != Kind.SHARE)
+        while reader.pages:
+            recording.add(events := unpack(reader.pages.popleft()))
+            matches += sum(event.kind == Kind.MATCH for event in events)
     recording.advance()
-    own_s = (time.process_time() - began) / (calls * pairs)
+    own_s = (time.process_time() - began) / matches
     return statistics.median(pair[False] for pair in turns), share, own_s
 
 

@@ -135,6 +135,16 @@ def recorded_replicas(nodes: dict[str, Report]) -> int:
     return int(max(node["cluster"]["replicas"] for node in nodes.values() if node["up"]) or 1)
 
 
+def capacity_blocks(nodes: dict[str, Report], block_bytes: int) -> int:
+    """With each block once. The tiers do not add up, since the blocks in RAM are on flash too."""
+    up = [node for node in nodes.values() if node["up"]]
+    copies = sum(
+        min(max(node["ram_bytes"], node["flash_bytes"]) // block_bytes, node["max_blocks"])
+        for node in up
+    )
+    return int(copies // min(recorded_replicas(nodes), len(up)))
+
+
 def lanes_in_use(nodes: dict[str, Report]) -> str:
     return ", ".join(sorted({node["lane"] for node in nodes.values() if node["up"]}))
 

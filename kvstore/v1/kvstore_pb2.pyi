@@ -23,20 +23,8 @@ class HelloRequest(_message.Message):
     record_secret: bytes
     remaps: bool
     matches: _containers.RepeatedCompositeFieldContainer[MatchCounts]
-    traced: _containers.RepeatedCompositeFieldContainer[TracedMatch]
-    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ..., traced: _Optional[_Iterable[_Union[TracedMatch, _Mapping]]] = ...) -> None: ...
-
-class TracedMatch(_message.Message):
-    __slots__ = ("keys", "matched_blocks", "traced_at", "shares")
-    KEYS_FIELD_NUMBER: _ClassVar[int]
-    MATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    TRACED_AT_FIELD_NUMBER: _ClassVar[int]
-    SHARES_FIELD_NUMBER: _ClassVar[int]
-    keys: bytes
-    matched_blocks: int
-    traced_at: float
-    shares: int
-    def __init__(self, keys: _Optional[bytes] = ..., matched_blocks: _Optional[int] = ..., traced_at: _Optional[float] = ..., shares: _Optional[int] = ...) -> None: ...
+    traced: bytes
+    def __init__(self, protocol: _Optional[int] = ..., client_id: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., token: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., remaps: bool = ..., matches: _Optional[_Iterable[_Union[MatchCounts, _Mapping]]] = ..., traced: _Optional[bytes] = ...) -> None: ...
 
 class MatchCounts(_message.Message):
     __slots__ = ("model", "matched_blocks", "unmatched_blocks")
@@ -698,34 +686,38 @@ class ListKeptReply(_message.Message):
     def __init__(self, fingerprints: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class TraceRequest(_message.Message):
-    __slots__ = ("trace_id", "log_id", "offset", "stop", "close")
+    __slots__ = ("trace_id", "log_id", "received", "stop", "close")
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     LOG_ID_FIELD_NUMBER: _ClassVar[int]
-    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     trace_id: bytes
     log_id: bytes
-    offset: int
+    received: int
     stop: bool
     close: bool
-    def __init__(self, trace_id: _Optional[bytes] = ..., log_id: _Optional[bytes] = ..., offset: _Optional[int] = ..., stop: bool = ..., close: bool = ...) -> None: ...
+    def __init__(self, trace_id: _Optional[bytes] = ..., log_id: _Optional[bytes] = ..., received: _Optional[int] = ..., stop: bool = ..., close: bool = ...) -> None: ...
 
 class TraceReply(_message.Message):
-    __slots__ = ("busy", "log_id", "events", "more", "dropped_events", "time")
+    __slots__ = ("busy", "log_id", "pages", "more", "dropped_events", "time", "began", "shares")
     BUSY_FIELD_NUMBER: _ClassVar[int]
     LOG_ID_FIELD_NUMBER: _ClassVar[int]
-    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     DROPPED_EVENTS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     busy: bool
     log_id: bytes
-    events: bytes
+    pages: _containers.RepeatedScalarFieldContainer[bytes]
     more: bool
     dropped_events: int
     time: float
-    def __init__(self, busy: bool = ..., log_id: _Optional[bytes] = ..., events: _Optional[bytes] = ..., more: bool = ..., dropped_events: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+    began: float
+    shares: int
+    def __init__(self, busy: bool = ..., log_id: _Optional[bytes] = ..., pages: _Optional[_Iterable[bytes]] = ..., more: bool = ..., dropped_events: _Optional[int] = ..., time: _Optional[float] = ..., began: _Optional[float] = ..., shares: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "denied", "final")

@@ -14,6 +14,7 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, Checksums, Digests, Mask, Sizes, total
+from kvstore.events import MAX_PAGE_BYTES
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
@@ -111,10 +112,10 @@ class Api:
         for counts in request.matches:
             model = self._store.tag(counts.model)
             self._store.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
-        for match in request.traced:
-            if match.matched_blocks > len(_digests(match)):
-                raise ProtocolError("a traced match has more matched_blocks than keys")
-            self._store.trace_match(match)
+        if page := request.traced:
+            if len(page) > MAX_PAGE_BYTES:
+                raise ProtocolError(f"traced is longer than {MAX_PAGE_BYTES} bytes")
+            self._store.trace_matches(page)
         reply = self._greeting()
         if request.client_id:  # a probe has none, and looks for any change in the reply
             reply.clock = self._store.clock()

@@ -69,7 +69,10 @@ def replay(
         _refuse(context, _THROWAWAY_OPTIONS, f"is for a throwaway node, but the target is {target}")
     trace = read_trace(path, limit)
     with store.open_store(target, store.Throwaway(ram, drives, drive_size, scratch)) as address:
-        report = _replay(trace, StandInEngine(address, block_size, lane), block_size, bool(target))
+        with store.connect(address) as client:
+            replicas = store.recorded_replicas(store.live_stats(client))
+        engine = StandInEngine(address, block_size, lane, replicas)
+        report = _replay(trace, engine, block_size, bool(target))
     output.emit({"trace": str(path), "target": target} | report, _render, as_json)
     require_right_bytes(report["wrong_blocks"])
 
@@ -108,7 +111,7 @@ def _replay(trace: Trace, engine: StandInEngine, block_bytes: int, clean_up: boo
         elapsed_s = perf_counter() - start
         after = store.live_stats(client)
 
-    capacity = sum(_capacity(node, block_bytes) for node in before.values() if node["up"])
+    capacity = store.capacity_blocks(before, block_bytes)
     return summarize(outcomes, block_bytes) | {
         "prefix_hit_rate": trace.hit_rate((outcome.hits for outcome in outcomes), capacity),
         "recorded_hit_rate": trace.recorded_hit_rate,
@@ -127,11 +130,6 @@ def _replay(trace: Trace, engine: StandInEngine, block_bytes: int, clean_up: boo
         "requests_per_s": len(outcomes) / elapsed_s,
         "problems": store.client_problems(after),
     }
-
-
-def _capacity(node: Report, block_bytes: int) -> int:
-    """The tiers do not add up, since the blocks in RAM are on flash too."""
-    return int(min(max(node["ram_bytes"], node["flash_bytes"]) // block_bytes, node["max_blocks"]))
 
 
 def _render(r: Report) -> Iterator[RenderableType]:

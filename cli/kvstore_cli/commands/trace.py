@@ -21,7 +21,7 @@ from kvstore_cli import fleet, options, output
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable, ratio, show_time
 from kvstore_cli.signals import stop_requests
-from kvstore_cli.store import each_tenant
+from kvstore_cli.store import capacity_blocks, connect, each_tenant, live_stats
 from kvstore_cli.traffic.recording import Recording
 from kvstore_client.routing.broadcast import open_membership
 from kvstore_client.routing.tracing import Tracer, TraceRefusedError
@@ -55,8 +55,11 @@ def trace(
     """
     with stop_requests() as stops, contextlib.ExitStack() as stack:
         tracers: list[Tracer] = []
+        stores = []  # each tenant's figures, by node
         try:
             for _, dialer in each_tenant(target, tenant, admin=True):
+                with connect(target, token=dialer.token) as client:
+                    stores.append(live_stats(client))
                 membership = stack.enter_context(open_membership(target, dialer, always_probe=True))
                 tracers.append(stack.enter_context(contextlib.closing(Tracer(membership))))
             began, first_events = time.time(), [tracer.begin() for tracer in tracers]
@@ -70,6 +73,8 @@ def trace(
             print(printable(f"Recording {target} to {path} {until}."), file=sys.stderr, flush=True)
             elapsed_s = _record(tracers, recording, duration or math.inf, stops)
         report = _report(path, tracers, recording, elapsed_s)
+    size = report["block_bytes"]
+    report["capacity_blocks"] = size and sum(capacity_blocks(nodes, size) for nodes in stores)
     output.emit(report, _render, as_json)
     if report["gaps"]:
         raise CommandError(f"the trace has gaps: {'; '.join(report['gaps'])}")
@@ -157,5 +162,9 @@ def _render(r: Report) -> Iterator[RenderableType]:
     if not r["requests"]:
         yield "No client called match, so there is nothing to replay."
         return
-    size = ["--block-size", str(r["block_bytes"])] if r["block_bytes"] else []
-    yield printable("Next: " + shlex.join(["kvstore", "replay", r["trace"], "--simulate", *size]))
+    command = ["kvstore", "replay", r["trace"], "--simulate"]
+    if blocks := r["capacity_blocks"]:
+        sizes = (max(int(blocks * times), 1) * r["block_bytes"] for times in (0.5, 1, 2, 4))
+        command += f"--block-size={r['block_bytes']}", f"--capacities={','.join(map(str, sizes))}"
+        yield "This simulates the store at half, once, twice and four times its size."
+    yield printable(f"Next: {shlex.join(command)}")

@@ -26,13 +26,14 @@ _POLICIES = {
 def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
     sizes = sorted({_blocks(text.strip(), trace, block_bytes) for text in capacities.split(",")})
     requests = [request.blocks for request in trace.requests]
-    keys = [trace.keys(simulation.SPACE, request) for request in trace.requests]
+    played = trace.earlier() + trace.requests
+    keys, delays = [trace.keys(simulation.SPACE, r) for r in played], [r.delay for r in played]
     rows = []
     for blocks in output.track(sizes, "Simulating"):
         room = min(blocks, trace.distinct_blocks)
-        default = simulation.simulate(Adaptive, keys, room)
+        default = simulation.simulate(Adaptive, keys, room, delays)
         hits = {
-            "default": default.hits,
+            "default": default.hits[-len(requests) :],
             "lru": simulation.ideal_lru(requests, room),
             "belady": simulation.belady(requests, room),
         }

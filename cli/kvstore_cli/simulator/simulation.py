@@ -4,7 +4,7 @@ A request is an array of block numbers in prefix order, as in a trace. Capacitie
 """
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -42,14 +42,21 @@ class SimulatedNode:
 
     def serve(self, keys: Keys) -> int:
         """What an engine does with a prompt. Returns how many blocks it could read."""
+        self.save(keys, hits := self.load(keys))
+        return hits
+
+    def load(self, keys: Keys) -> int:
         hits = 0
         for start in range(0, len(keys), MAX_KEYS):
-            part = keys[start : start + MAX_KEYS]
-            stored = self.match(part) if hits == start else 0
-            self.read(part[:stored])
-            self.put(part[stored : max(self.index.max_blocks - start, 0)], len(keys))
-            hits += stored
+            if hits == start:
+                hits += self.match(keys[start : start + MAX_KEYS])
+                self.read(keys[start:hits])
         return hits
+
+    def save(self, keys: Keys, hits: int) -> None:
+        keys_that_fit = keys[: self.index.max_blocks]
+        for start in range(0, len(keys_that_fit), MAX_KEYS):
+            self.put(keys_that_fit[max(start, hits) : start + MAX_KEYS], len(keys))
 
     def match(self, keys: Keys) -> int:
         slots = self.index.find(keys.digests)
@@ -90,10 +97,19 @@ def keys_of(requests: Sequence[BlockNumbers]) -> list[Keys]:
 
 
 def simulate(
-    make_policy: Callable[[Index], Policy], requests: Sequence[Keys], capacity: int
+    make_policy: Callable[[Index], Policy],
+    requests: Sequence[Keys],
+    capacity: int,
+    delays: Sequence[int] = (),
 ) -> Simulated:
-    node = SimulatedNode(make_policy, capacity)
-    hits = np.array([node.serve(keys) for keys in requests])
+    """A request's delay is how many later ones come before it stores its blocks."""
+    node, hits = SimulatedNode(make_policy, capacity), np.zeros(len(requests), int)
+    saves = defaultdict(list)  # by the request that they follow
+    for number, keys in enumerate(requests):
+        hits[number] = found = node.load(keys)
+        saves[number + (delays[number] if delays else 0)].append((keys, found))
+        for save in saves.pop(number, ()):
+            node.save(*save)
     return Simulated(hits, orphaned_share(node.index, samples=4096, reach=MAX_KEYS, alone=True))
 
 

@@ -43,8 +43,10 @@ class StandInEngine:
     Threads may share one.
     """
 
-    def __init__(self, target: str, block_bytes: int, lane: str = "auto") -> None:
-        self.client = connect(target, lane)
+    def __init__(
+        self, target: str, block_bytes: int, lane: str = "auto", replicas: int = 1
+    ) -> None:
+        self.client = connect(target, lane, replicas=replicas)
         self._content = Content(block_bytes)
         self.window_blocks = max(_WINDOW_BYTES // block_bytes, 1)
         self._thread = threading.local()

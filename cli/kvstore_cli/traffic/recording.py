@@ -20,13 +20,13 @@ _OPEN_S = 60.0
 
 @dataclass(slots=True)
 class _Line:
+    number: int
     time: float
     ids: list[int]
     hits: int = 0
     matches: int = 1
-    pending: bool = (
-        False  # an earlier request missed its first missing block, and has yet to put it
-    )
+    pending: bool = False  # an earlier request has yet to put the first block that this misses
+    delay: int | None = None  # how many later lines had begun when it first stored a block
     output_ids: list[int] = field(default_factory=list)
 
 
@@ -49,7 +49,9 @@ class Recording:
         self._arrivals = itertools.count()
         self._ids: dict[int, int] = {}  # by fingerprint
         self._open: deque[_Line] = deque()
-        self._awaited: set[int] = set()  # blocks that a match has missed, and nobody has put since
+        self._lines = 0
+        # Blocks that a match has missed and nobody has put since, with the first line that did.
+        self._awaited: dict[int, _Line] = {}
         # Open lines, by their last block. The first has those whose prompt has yet to be put.
         self._waiting: dict[int, _Line] = {}
         self._ending_with: dict[int, _Line] = {}
@@ -77,18 +79,18 @@ class Recording:
         self.totals.matched_blocks += hits
         self.totals.asked_blocks += len(ids)
         pending = hits < len(ids) and ids[hits] in self._awaited
-        if (
-            pending
-            and (line := self._waiting.get(ids[-1]))
-            and (line.hits, line.ids) == (hits, ids)
-        ):
+        line = self._waiting.get(ids[-1])
+        if pending and line and (line.hits, line.ids) == (hits, ids):
             line.matches += 1
             return
         self.totals.requests += 1
-        self._open.append(line := _Line(self._time, ids, hits, pending=pending))
+        line = self._begin(ids)
+        line.hits, line.pending = hits, pending
         self._waiting[ids[-1]] = self._ending_with[ids[-1]] = line
-        self._awaited.difference_update(ids[:hits])
-        self._awaited.update(ids[hits:])
+        for block in self._awaited.keys() & ids[:hits]:
+            del self._awaited[block]
+        for block in ids[hits:]:
+            self._awaited.setdefault(block, line)
 
     def _put(self, event: Event) -> None:
         """Blocks that no match has named go after the request that they follow, or on their own."""
@@ -97,7 +99,9 @@ class Recording:
         ids = self._number(keys)
         self.totals.stored_blocks += len(ids)
         self.totals.stored_bytes += len(ids) * event.block_bytes
-        self._awaited.difference_update(ids)
+        for block in ids:
+            if (line := self._awaited.pop(block, None)) and line.delay is None:
+                line.delay = self._lines - line.number
         if not (new := list(range(first_new, len(self._ids)))):
             return
         if position := ids.index(first_new):
@@ -105,8 +109,14 @@ class Recording:
         if line := self._ending_with.pop(before, None):
             (line.output_ids if line.matches else line.ids).extend(new)
         else:
-            self._open.append(line := _Line(self._time, new, matches=0))
+            line = self._begin(new)
+            line.matches = 0
         self._ending_with[new[-1]] = line
+
+    def _begin(self, ids: list[int]) -> _Line:
+        self._lines += 1
+        self._open.append(line := _Line(self._lines, self._time, ids))
+        return line
 
     def _number(self, keys: list[int]) -> list[int]:
         ids = self._ids
@@ -129,6 +139,9 @@ class Recording:
             fields["matches"] = line.matches
         if line.pending:
             fields["pending"] = True
+        if line.delay:
+            fields["delay"] = line.delay
         if line.output_ids:
             fields["output_ids"] = line.output_ids
         self._write(json.dumps(fields) + "\n")
+        line.ids = line.output_ids = []  # `_awaited` may have the line for good

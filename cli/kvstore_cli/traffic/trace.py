@@ -38,6 +38,7 @@ class TraceRequest(NamedTuple):
     matches: int = 1  # how often the prompt was looked up
     hits: int = 0  # how many leading blocks the store had
     pending: bool = False  # an earlier request had missed the next block, and had yet to store it
+    delay: int = 0  # how many later requests came before it began to store
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ class Trace:
             stored[request.blocks] = True
         return self.hit_rate(hits, self.distinct_blocks)
 
+    def earlier(self) -> list[TraceRequest]:
+        """Requests that would store what the trace shows the store to have had at its start."""
+        seen, requests = np.zeros(self.distinct_blocks, bool), []
+        for request in self.requests:
+            if not seen[blocks := request.blocks[: request.hits]].all():
+                requests.append(TraceRequest(0.0, blocks, len(blocks)))
+            seen[request.blocks] = True
+        return requests[::-1]
+
     def keys(self, space: Namespace, request: TraceRequest) -> Keys:
         """A block's number stands in for its tokens, or else for its name."""
         if self.chained:
@@ -82,7 +92,8 @@ class Trace:
             # A block that was hit when it first appeared is from before the trace. A store cannot
             # have had more of those than it has room for.
             older = min(leading(~seen[blocks[count : request.hits]]), capacity)
-            count, capacity = min(count + older, request.asked), capacity - older
+            count = min(count + older, request.asked)
+            capacity = max(capacity - int(np.count_nonzero(~seen[blocks[:count]])), 0)
             if request.pending:  # its blocks are there only if the earlier request hit them too
                 count = min(count, request.hits + leading(was_hit[blocks[request.hits :]]))
             seen[blocks], was_hit[blocks] = True, np.arange(len(blocks)) < count
@@ -103,6 +114,7 @@ class _Line(BaseModel):
     hits: _Count | None = None
     matches: _Count = 1
     pending: StrictBool = False
+    delay: _Count = 0
     output_ids: list[StrictInt] = []
 
     @model_validator(mode="after")
@@ -140,6 +152,7 @@ def read_trace(path: Path, limit: int | None = None) -> Trace:
                 line.matches,
                 line.hits or 0,
                 line.pending,
+                line.delay,
             )
         )
     if not any(request.matches and request.asked for request in requests):
@@ -172,7 +185,7 @@ def _explain(error: ValidationError) -> str:
             return 'there is no "hash_ids", the list of the prompt\'s blocks'
         case ("hash_ids" | "output_ids" as name, *_):
             return f'"{name}" must be a list of integers, but has {found}'
-        case ("hits" | "matches" as name,):
+        case ("hits" | "matches" | "delay" as name,):
             return f'"{name}" must be a whole number, 0 or more, not {found}'
         case ("pending",):
             return f'"pending" must be true or false, not {found}'

@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Births, Mask, Positions
+from kvstore.events import Kind
 from kvstore.placement import hosts_apart
 from kvstore.protocol import BIRTH, CHECKSUM, ORIGIN
-from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.queries import Located, Query
@@ -147,11 +147,7 @@ class Lookup:
         if self._traced_at:
             node, traced_at = next(iter(self._traced_at.items()))
             shares = len(self._traced_at) + len(self._pending)
-            node.note_traced(
-                pb.TracedMatch(
-                    keys=bytes(keys), matched_blocks=count, traced_at=traced_at, shares=shares
-                )
-            )
+            node.note_traced((keys.digests.copy(), Kind.MATCH, traced_at, count, shares, 0, 0))
         if self._short_of_headroom and count < len(keys) and self.ends_conversation(count):
             query = queries.continuing(keys.digests[count - 1 :])
             ask_briefly(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
-from kvstore import protocol
+from kvstore import events, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.changes import Changes
@@ -22,7 +22,6 @@ T = TypeVar("T")
 PROBE_EVERY_S = 0.5
 PROBE_S = 1.0  # a node that takes longer to say hello is down
 _FIRST_PROBE_S = 4.0  # it may have to try several lanes
-_TRACED_BYTES = 256 << 10  # a probe takes traced matches until it has this much
 _MAX_TRACED = 4096  # matches that wait for a probe; the trace reports any more as a gap
 
 
@@ -50,7 +49,7 @@ class ProbedNode(RemoteNode):
         self._untold = False  # `on_change` has yet to hear of what the last probe found
         self._calls: set[Deadline] = set()  # under way
         self.unreported_matches: deque[tuple[str, int, int]] = deque()
-        self.unreported_traced: deque[pb.TracedMatch] = deque(maxlen=_MAX_TRACED)
+        self.unreported_traced: deque[events.Note] = deque(maxlen=_MAX_TRACED)
         self._has_more_traced = False  # than the last probe could take
         self._wake = threading.Event()
         self._prober: threading.Thread | None = None
@@ -93,7 +92,7 @@ class ProbedNode(RemoteNode):
         """The next probe has this node count a match that went to several."""
         self.unreported_matches.append((model, matched, unmatched))
 
-    def note_traced(self, match: pb.TracedMatch) -> None:
+    def note_traced(self, match: events.Note) -> None:
         """The next probe brings this node the whole match, for its trace."""
         self.unreported_traced.append(match)
         if len(self.unreported_traced) == _MAX_TRACED // 4:
@@ -111,12 +110,13 @@ class ProbedNode(RemoteNode):
             pb.MatchCounts(model=model, matched_blocks=matched, unmatched_blocks=unmatched)
             for model, (matched, unmatched) in totals.items()
         )
-        traced, traced_bytes = [], 0
+        notes, weight = [], 0
         with contextlib.suppress(IndexError):
-            while traced_bytes < _TRACED_BYTES:
-                traced.append(self.unreported_traced.popleft())
-                traced_bytes += traced[-1].ByteSize()
-        self._has_more_traced = traced_bytes >= _TRACED_BYTES
+            while weight < events.PAGE_WEIGHT:
+                notes.append(self.unreported_traced.popleft())
+                weight += len(notes[-1][0]) + events.NOTE_WEIGHT
+        self._has_more_traced = weight >= events.PAGE_WEIGHT
+        traced = events.pack(notes) if notes else b""
         return pb.HelloRequest(protocol=protocol.VERSION, matches=matches, traced=traced)
 
     def close(self) -> None:

@@ -1,18 +1,20 @@
 """Reads the matches and puts that a target's nodes note, for `kvstore trace`.
 
 No node sees the whole of a match over several. A traced node answers its share with the time, and
-the client then reports the whole match to one of them, with its next probe. Each node also notes
-that it had a share, so a report that never comes is noticed.
+the client then reports the whole match to one of them, with its next probe. Each node also counts
+its shares, so a report that never comes is noticed.
 """
 
+import math
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain
 
 from kvstore import protocol
-from kvstore.events import Event, Kind, take_events
+from kvstore.events import Event, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
@@ -21,7 +23,7 @@ from kvstore_client.routing.membership import Membership
 from kvstore_client.routing.probed import ProbedNode
 
 _CALL_S = 3.0
-_MAX_PAGES = 64  # in one `read`, so that it ends even if the nodes note more than it can take
+_MAX_ROUNDS = 64  # in one `read`, so that it ends even if the nodes note more than it can take
 
 
 class TraceRefusedError(Exception):
@@ -34,8 +36,8 @@ class _Tap:
 
     address: str
     log_id: bytes = b""
-    offset: int = 0
-    unparsed: bytearray = field(default_factory=bytearray)
+    received: int = 0  # pages
+    shares: int = 0
     dropped: int = 0
     ahead_s: float = 0.0  # its clock, of ours
     drained: bool = False  # the last read got all that it had
@@ -78,7 +80,7 @@ class Tracer:
         nodes = self._membership.up
         for tap in self._taps.values():
             tap.drained = False
-        for _ in range(_MAX_PAGES):
+        for _ in range(_MAX_ROUNDS):
             asked = {node: queries.single(protocol.TRACE, self._request(node)) for node in nodes}
             sent = time.time()
             replies = ask_all(asked, Deadline(_CALL_S))
@@ -123,7 +125,7 @@ class Tracer:
     def _request(self, node: ProbedNode) -> pb.TraceRequest:
         tap = self._taps.get(node.id) or _Tap(node.address)
         return pb.TraceRequest(
-            trace_id=self._id, log_id=tap.log_id, offset=tap.offset, stop=self._stopped
+            trace_id=self._id, log_id=tap.log_id, received=tap.received, stop=self._stopped
         )
 
     def _take(
@@ -137,15 +139,15 @@ class Tracer:
             if tap:
                 self._breaks[node.address] += 1
             tap = self._taps[node.id] = _Tap(node.address, reply.log_id)
-        tap.offset += len(reply.events)
-        tap.unparsed += reply.events
-        tap.dropped, tap.drained = reply.dropped_events, not reply.more
+        tap.received += len(reply.pages)
+        self._unreported_shares += reply.shares - tap.shares
+        tap.shares, tap.dropped, tap.drained = reply.shares, reply.dropped_events, not reply.more
         # Clocks that are kept in step agree better than a round trip can measure. So correct one
         # only by as much as it is shown to be wrong.
         tap.ahead_s = min(max(tap.ahead_s, reply.time - received), reply.time - sent)
-        for event in take_events(tap.unparsed):
-            if event.kind == Kind.SHARE:
-                self._unreported_shares += 1
-            else:
+        for event in chain.from_iterable(map(unpack, reply.pages)):
+            # A client's report may be for an earlier trace, and no node has checked it.
+            current = not event.shares or reply.began <= event.time <= reply.time
+            if current and math.isfinite(event.time) and event.hits <= len(event.keys):
                 self._unreported_shares -= event.shares
                 yield event._replace(time=event.time - tap.ahead_s)

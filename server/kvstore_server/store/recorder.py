@@ -6,11 +6,13 @@ that nobody reads is thrown away.
 
 import logging
 import secrets
+from collections import deque
 from dataclasses import dataclass, field
 
+from kvstore import events
 from kvstore.arrays import Digests, Mask, Sizes
-from kvstore.events import HEADER, Kind
-from kvstore.keys import KEY_BYTES, Keys
+from kvstore.events import MAX_PAGE_BYTES, NOTE_WEIGHT, PAGE_WEIGHT, Kind, Note
+from kvstore.keys import Keys
 from kvstore.protocol import TRACE_LEASE_S
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.waiting import Clock
@@ -18,8 +20,8 @@ from kvstore_server.waiting import Clock
 log = logging.getLogger(__name__)
 
 MAX_LOG_BYTES = 16 << 20
-_PAGE_BYTES = 512 << 10
-_MATCH, _SHARE, _PUT = map(int, Kind)  # a plain integer is quicker to pack
+_FRAMING_BYTES = 4  # of each page in a reply
+_MATCH, _PUT = map(int, Kind)  # a plain integer is quicker to pack
 
 
 @dataclass(slots=True)
@@ -28,9 +30,44 @@ class _Log:
     began: float  # by the wall clock
     read_at: float = 0.0
     id: bytes = field(default_factory=lambda: secrets.token_bytes(8))
-    events: bytearray = field(default_factory=bytearray)
-    offset: int = 0  # how many bytes have been read, and removed from `events`
+    notes: list[Note] = field(default_factory=list)  # for the next page
+    weight: int = 0  # of those
+    pages: deque[bytes] = field(default_factory=deque)
+    size_bytes: int = 0
+    received: int = 0  # how many pages have been read, and removed
+    shares: int = 0
     dropped: int = 0
+
+    def add(self, note: Note) -> None:
+        self.notes.append(note)
+        self.weight += len(note[0]) + NOTE_WEIGHT
+        if self.weight >= PAGE_WEIGHT:
+            self.end_page()
+
+    def end_page(self) -> None:
+        if self.notes:
+            self.add_page(events.pack(self.notes))
+            self.notes, self.weight = [], 0
+
+    def add_page(self, page: bytes) -> None:
+        if self.size_bytes + len(page) > MAX_LOG_BYTES:
+            self.dropped += events.count(page)
+        else:
+            self.pages.append(page)
+            self.size_bytes += len(page)
+
+    def pages_after(self, received: int) -> list[bytes]:
+        """As many as fit in a reply. They stay, in case that is lost."""
+        while self.pages and self.received < received:
+            self.size_bytes -= len(self.pages.popleft())
+            self.received += 1
+        self.end_page()
+        pages, room_bytes = list[bytes](), MAX_PAGE_BYTES
+        for page in self.pages:
+            if (room_bytes := room_bytes - len(page) - _FRAMING_BYTES) < 0 and pages:
+                break
+            pages.append(page)
+        return pages
 
 
 class Recorder:
@@ -42,24 +79,27 @@ class Recorder:
         self._log: _Log | None = None  # it outlasts `on`, since clients report their matches late
 
     def note_match(self, digests: Digests, hits: int) -> None:
-        self._add(digests.tobytes(), _MATCH, self._wall_clock(), hits)
+        assert self._log
+        self._log.add((digests, _MATCH, self._wall_clock(), hits, 0, 0, 0))
 
     def note_share(self) -> float:
         """Returns the time, for the client to report the whole match with."""
-        self._add(b"", _SHARE, now := self._wall_clock())
-        return now
+        assert self._log
+        self._log.shares += 1
+        return self._wall_clock()
 
     def note_put(self, keys: Keys, sizes: Sizes, stored: Mask) -> None:
+        assert self._log
         if 0 in stored.tobytes():
             keys = keys[stored]
         if len(keys.digests):
             parent = keys.lineage["parent"].item(0)
-            self._add(keys.digests.tobytes(), _PUT, self._wall_clock(), 0, 0, sizes.item(0), parent)
+            self._log.add((keys.digests, _PUT, self._wall_clock(), 0, 0, sizes.item(0), parent))
 
-    def take_report(self, match: pb.TracedMatch) -> None:
-        """A client's report of a match over several nodes. It may be for an earlier trace."""
-        if self._log and self._log.began <= match.traced_at <= self._wall_clock():
-            self._add(match.keys, _MATCH, match.traced_at, match.matched_blocks, match.shares)
+    def take_report(self, page: bytes) -> None:
+        """A client's matches over several nodes. They are left for the reader to check."""
+        if self._log:
+            self._log.add_page(page)
 
     def read(self, request: pb.TraceRequest) -> pb.TraceReply:
         current = self._log
@@ -72,15 +112,14 @@ class Recorder:
             log.info("a trace is being recorded")
             current = self._log = _Log(request.trace_id, self._wall_clock())
         self.on, current.read_at = not request.stop, self._clock()
-        if request.log_id == current.id:
-            received = min(max(request.offset - current.offset, 0), len(current.events))
-            del current.events[:received]
-            current.offset += received
+        pages = current.pages_after(request.received if request.log_id == current.id else 0)
         return pb.TraceReply(
             log_id=current.id,
-            events=bytes(memoryview(current.events)[:_PAGE_BYTES]),
-            more=len(current.events) > _PAGE_BYTES,
+            pages=pages,
+            more=len(pages) < len(current.pages),
+            shares=current.shares,
             dropped_events=current.dropped,
+            began=current.began,
             time=self._wall_clock(),
         )
 
@@ -92,21 +131,3 @@ class Recorder:
         if self._log:
             log.info("the trace has ended")
         self.on, self._log = False, None
-
-    def _add(
-        self,
-        keys: bytes,
-        kind: int,
-        time: float,
-        hits: int = 0,
-        shares: int = 0,
-        block_bytes: int = 0,
-        parent: int = 0,
-    ) -> None:
-        assert self._log
-        events = self._log.events
-        if len(events) + HEADER.size + len(keys) > MAX_LOG_BYTES:
-            self._log.dropped += 1
-            return
-        events += HEADER.pack(len(keys) // KEY_BYTES, kind, time, hits, shares, block_bytes, parent)
-        events += keys

@@ -438,8 +438,8 @@ class Store:
         """The time of this node's share of a match, or 0 if it is not being traced."""
         return self._recorder.note_share() if self._recorder.on else 0.0
 
-    def trace_match(self, match: pb.TracedMatch) -> None:
-        self._recorder.take_report(match)
+    def trace_matches(self, page: bytes) -> None:
+        self._recorder.take_report(page)
 
     # What the Store says of itself.
 

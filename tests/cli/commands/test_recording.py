@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +12,12 @@ import pytest
 
 from benchmarks.traffic import generate
 from kvstore import Namespace, protocol
-from kvstore.events import Event, Kind
+from kvstore.events import Event, Kind, pack
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_cli.commands import trace as command
 from kvstore_cli.traffic.recording import Recording
 from kvstore_cli.traffic.trace import read_trace
+from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.routing.broadcast import open_membership
 from kvstore_client.routing.tracing import Tracer, TraceRefusedError
@@ -114,14 +117,18 @@ def test_a_replay_hits_what_the_warm_and_full_store_did(
     matched, unmatched = match_counts(client) - before
     assert report["prefix_hit_rate"] == matched / (matched + unmatched)
     assert (report["gaps"], report["exit_code"], report["block_bytes"]) == ([], 0, 4096)
+    assert report["capacity_blocks"] == 1024
     assert any(line.get("matches") == 3 for line in lines)
     assert replayed(invoke, report, "lru") == pytest.approx(report["prefix_hit_rate"], abs=0.01)
 
 
-def test_a_replay_hits_what_the_default_policy_did(record, invoke, start_node, connect):
+@pytest.mark.parametrize(("shape", "at_once"), [("documents", 1), ("turns", 6)])
+def test_a_replay_hits_what_the_default_policy_did(
+    record, invoke, start_node, connect, shape, at_once
+):
     client = connect(node := start_node("--ram=4MiB"), timeout=30)
-    prompts = generate("documents", 300)
-    report, _ = record(node.address, lambda: run_engine(client, prompts, chained, at_once=1))
+    prompts = generate(shape, 600)
+    report, _ = record(node.address, lambda: run_engine(client, prompts, chained, at_once))
     assert replayed(invoke, report, "default") == pytest.approx(report["prefix_hit_rate"], abs=0.01)
 
 
@@ -158,7 +165,7 @@ def test_what_engines_do_besides_a_match_and_a_put(record, invoke, start_node, c
 
     report, lines = record(node.address, traffic)
     assert lines == [
-        {"hash_ids": [0, 1, 2], "hits": 2, "matches": 2},
+        {"hash_ids": [0, 1, 2], "hits": 2, "matches": 2, "delay": 1},
         {"hash_ids": [0, 1, 2, 3], "hits": 2, "pending": True, "output_ids": [4]},
         {"hash_ids": [0, 1, 2, 3, 4, 5], "hits": 5},
         {"hash_ids": [6, 7, 8], "hits": 0, "matches": 0},
@@ -227,7 +234,7 @@ def test_tenants_need_the_admin_token_and_share_no_blocks(
 
 def test_a_reader_that_falls_behind_costs_bounded_memory_and_is_told(record, start_node, connect):
     client, keys = connect(node := start_node(), timeout=30), chain(protocol.MAX_KEYS)
-    fit = MAX_LOG_BYTES // len(bytes(keys)) - 1
+    fit = MAX_LOG_BYTES // (8 * len(keys)) - 1
     report, lines = record(
         node.address, lambda: [client.match(keys) for _ in range(fit + 3)], keeping_up=False
     )
@@ -262,6 +269,26 @@ def test_a_second_trace_is_refused_and_a_lost_log_or_node_is_a_gap(start_node):
         first.read()
         lost, last = first.gaps()
     assert "lost what it had noted once" in lost and "did not give its last calls" in last
+
+
+def test_a_report_is_left_out_unless_it_is_sound_and_of_this_trace(start_node):
+    with open_membership(start_node().address, Dialer.of(), always_probe=True) as membership:
+        earlier = time.time()
+        (tracer := Tracer(membership)).begin()
+        now = time.time()
+        reports = (earlier, 1), (now + 1000, 1), (np.nan, 1), (now, 4), (now, 3)
+        page = pack([(chain(3).digests, Kind.MATCH, at, hits, 1, 0, 0) for at, hits in reports])
+        hello = pb.HelloRequest(protocol=protocol.VERSION, traced=page)
+        assert membership.up[0].call(protocol.HELLO, hello, Deadline(30))
+        assert [event.hits for event in tracer.read()] == [3]
+
+
+def test_a_replay_on_a_cluster_keeps_its_number_of_copies(invoke, start_node, connect, write_trace):
+    target = ",".join(start_node("--ram=4MiB").address for _ in range(2))
+    put(connect(target, replicas=2, timeout=30), chained([1]))
+    flags = "--target", target, "--block-size=4096", "--json"
+    report = json.loads(invoke("replay", write_trace([[1, 2, 3]]), *flags).stdout)
+    assert (report["capacity_blocks"], report["blocks_after"]) == (1024, 2 * 4)
 
 
 def test_a_long_recording_writes_as_it_goes_and_puts_late_events_in_their_place():
