@@ -18,6 +18,7 @@ from kvstore.wire.records import HEADER, MAX_DATA_BYTES, TAG_BYTES, RecordCipher
 _OVERHEAD_BYTES = HEADER.size + TAG_BYTES
 _AHEAD_BYTES = 32 << 10  # read with a header, so that a small record takes one system call
 _ALONE_BYTES = 128 << 10  # a smaller view is quicker to copy beside others than to send alone
+_CACHE_LINE_BYTES = 64
 _DONTWAIT, _WAITALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _NOTHING = memoryview(b"")
@@ -150,7 +151,9 @@ def _take_buffer() -> memoryview:
     try:
         return _spare_buffers.pop()
     except IndexError:
-        return np.empty(MAX_DATA_BYTES + _OVERHEAD_BYTES, np.uint8).data
+        buffer = np.empty(_CACHE_LINE_BYTES + _OVERHEAD_BYTES + MAX_DATA_BYTES, np.uint8)
+    # The ciphertext, which follows the header, is quickest to move if it starts on a cache line.
+    return buffer[-(buffer.ctypes.data + HEADER.size) % _CACHE_LINE_BYTES :].data
 
 
 def _next_data(views: Views) -> memoryview | bytes:
