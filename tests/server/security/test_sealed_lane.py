@@ -1,6 +1,7 @@
 """A real node and client agree on sealed records, and trust none that was changed on its way."""
 
 import contextlib
+import os
 import socket
 import threading
 
@@ -135,3 +136,24 @@ def test_a_changed_record_is_neither_stored_nor_a_hit(node, connect, secrets, ca
             assert "failed authentication" in caplog.text
             assert holds(direct, keys, blocks).all()
         eventually(lambda: client.put(chain(1, "afterwards"), [b"x"]).all())
+
+
+def test_a_forked_child_never_seals_with_its_parents_keys(node, connect, secrets, monkeypatch):
+    """Both would use the same nonces, which breaks AES-GCM."""
+    over, ours = SealedSocket.over, []
+    monkeypatch.setattr(SealedSocket, "over", lambda *given: ours.append(over(*given)) or ours[-1])
+    client = connect(node, lane="tcp", token=secrets.a, tls=secrets.ca, timeout=20)
+    assert client.put(keys := chain(1, "fork"), [b"x"]).all()
+    if not (child := os.fork()):
+        os._exit(any(sock.fileno() >= 0 for sock in ours))
+    assert ours and os.waitpid(child, 0)[1] == 0
+    assert client.get(keys) == [b"x"]
+
+
+def test_a_lookup_asks_several_nodes_at_once(start_node, connect, secrets):
+    target = ",".join(start_node(*secrets.tenants, *secrets.tls).address for _ in range(2))
+    client = connect(target, lane="tcp", token=secrets.a, tls=secrets.ca, timeout=20)
+    keys, blocks = chain(4000, "several"), contents(4000, 100)
+    eventually(lambda: client.put(keys, blocks).all())
+    assert client.match(keys) == len(keys)
+    assert holds(client, keys, blocks).all()
