@@ -99,7 +99,7 @@ class Vllm(Cache):
         self._mover = Mover(client, pages_over(cache), Shard(0, 0))
 
     def save(self) -> None:
-        self._mover.save(self._transfer()).future.result()
+        self._mover.save([self._transfer()])[0].future.result()
 
     def load(self) -> None:
         self._mover.load(self._transfer()).future.result()

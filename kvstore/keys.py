@@ -15,6 +15,7 @@ from kvstore.arrays import Digests, Fingerprints, Lineage, Mask, Positions
 from kvstore.names import SEEN
 
 KEY_BYTES = 16
+MAX_MIXED_PROMPTS = 64
 DIGEST: np.dtype[Any] = np.dtype(("<u8", 2))  # an array of these has a row of two for each key
 LINEAGE = np.dtype(
     [
@@ -52,6 +53,23 @@ def follows_another(parents: Fingerprints, depths: NDArray[np.integer[Any]]) -> 
     """Which blocks come after another in a prompt. Some, such as a window's, name no parent."""
     following: Mask = (parents != 0) | (depths != 0)
     return following
+
+
+def prompts_in(lineage: Lineage) -> list[slice]:
+    """The runs of a put that belong to different prompts. Most puts are one run.
+
+    A *mixed* put adds to several prompts, the deepest first, and starts none. So wherever the depth
+    does not rise, another prompt begins.
+    """
+    depths, starts = lineage["depth"], []
+    if len(depths) > 1 and depths.item(0) and depths.all():
+        starts = ((depths[1:] <= depths[:-1]).nonzero()[0] + 1).tolist()
+    bounds = [0, *(starts if len(starts) < MAX_MIXED_PROMPTS else ()), len(depths)]
+    return list(map(slice, bounds, bounds[1:]))
+
+
+def is_mixed(lineage: Lineage) -> bool:
+    return len(prompts_in(lineage)) > 1
 
 
 def first_of_each(digests: Digests) -> Positions:

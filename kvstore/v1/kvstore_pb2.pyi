@@ -122,18 +122,20 @@ class EstimateReply(_message.Message):
     def __init__(self, count: _Optional[int] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class OfferRequest(_message.Message):
-    __slots__ = ("keys", "first_lineage", "continuing", "copy", "model")
+    __slots__ = ("keys", "first_lineage", "continuing", "copy", "mixed", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     FIRST_LINEAGE_FIELD_NUMBER: _ClassVar[int]
     CONTINUING_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
+    MIXED_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     first_lineage: bytes
     continuing: bool
     copy: bool
+    mixed: bool
     model: str
-    def __init__(self, keys: _Optional[bytes] = ..., first_lineage: _Optional[bytes] = ..., continuing: bool = ..., copy: bool = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., first_lineage: _Optional[bytes] = ..., continuing: bool = ..., copy: bool = ..., mixed: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class OfferReply(_message.Message):
     __slots__ = ("mask", "retry_ms", "mode", "clock")

@@ -268,6 +268,7 @@ class Api:
             self._store.tag(request.model),
             continuing=request.continuing,
             copy=request.copy,
+            mixed=request.mixed,
         )
         return pb.OfferReply(
             mask=result.stored.tobytes(),

@@ -9,10 +9,12 @@ import sys
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
 from kvstore import Keys
+from kvstore.keys import is_mixed, prompts_in
 from kvstore_client import Client
 from tests.chance import dice
 from tests.engines import vllm_stand_in_gpu as gpu
@@ -131,6 +133,37 @@ def test_an_engine_loads_what_another_has_read_and_generated(start, text):
     answer = engine.generate(text(300), 40)
     engine.settle()
     assert_saved(start, [answer])
+
+
+def decode_side_by_side(engine, text):
+    """Requests of different lengths whose blocks fill in the same steps."""
+    answers = [engine.add(text(BLOCK_TOKENS * n + 3), 2 * BLOCK_TOKENS) for n in (2, 5, 3, 3)]
+    engine.run(lambda: not engine.busy)
+    engine.settle()
+    assert not engine.stats["failed_saves"]
+    return answers
+
+
+def test_the_requests_of_a_step_share_a_put(start, text, puts):
+    answers = decode_side_by_side(start(), text)
+    shared = [keys for keys in puts.keys if is_mixed(keys.lineage)]
+    assert shared and all(len(prompts_in(keys.lineage)) == len(keys) for keys in shared)
+    assert_saved(start, answers)
+
+
+def test_a_shared_put_that_is_refused_is_made_again_for_each_request(start, text, monkeypatch):
+    put, refused = Client.put, []
+
+    def refusing_put(client, keys, *args, **options):
+        if not is_mixed(keys.lineage):
+            return put(client, keys, *args, **options)
+        refused.append(keys)
+        return np.zeros(len(keys), bool)
+
+    monkeypatch.setattr(Client, "put", refusing_put)
+    answers = decode_side_by_side(start(), text)
+    assert refused
+    assert_saved(start, answers)
 
 
 def test_blocks_that_vllm_zeroes_are_not_zeroed_over_a_load(start, text):

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Births, Mask, Origins, Positions, Sizes, total
+from kvstore.keys import is_mixed
 from kvstore.names import SEEN
 from kvstore.protocol import CHECKSUM, MASK, MAX_COPIED_NAMES, unpack
 from kvstore.v1 import kvstore_pb2 as pb
@@ -139,7 +140,7 @@ class _Write:
                 out_of_order.append(run)
 
         node.in_parallel(send, split_for_streams(sizes[missing], limits.put_bytes), self._deadline)
-        if out_of_order:
+        if out_of_order and not is_mixed(self._keys.lineage):
             # The node evicts a chain from its tail, so it has to hear the order that it missed.
             request = pb.OfferRequest(keys=self._keys.digests[rows].tobytes(), continuing=True)
             node.call(protocol.OFFER, request, self._deadline)
@@ -177,6 +178,7 @@ class _Write:
             first_lineage=keys.lineage[:1].tobytes(),
             continuing=self._continuing,
             copy=self._origins is not None,
+            mixed=self._origins is None and is_mixed(keys.lineage),
             model=keys.model,
         )
 

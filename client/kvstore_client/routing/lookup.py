@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from kvstore import Keys, protocol
 from kvstore.arrays import Births, Mask, Positions
 from kvstore.events import Kind
+from kvstore.keys import is_mixed
 from kvstore.placement import hosts_apart
 from kvstore.protocol import BIRTH, CHECKSUM, ORIGIN
 from kvstore_client.deadline import Deadline
@@ -247,7 +248,9 @@ class Lookup:
         columns = cells - rows * self.width
         owned = columns < min(self.replicas, self.topology.writable)
         if purpose is Purpose.PUT:
-            return queries.locate(digests, model=model, offered=owned)
+            # A node would take the keys of a mixed put for one prompt.
+            offered = np.zeros_like(owned) if is_mixed(self.keys.lineage) else owned
+            return queries.locate(digests, model=model, offered=offered)
         spare = (owned & (columns > 0)) | (rows < self._cached)
         return queries.locate(digests, model=model, share=True, owned=owned, spare=spare)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes, leading, total
-from kvstore.keys import DIGEST, Keys
+from kvstore.keys import DIGEST, Keys, prompts_in
 from kvstore.modes import Mode
 from kvstore.names import OTHER, Names, is_name
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_COPIED_NAMES, MAX_KEYS
@@ -347,9 +347,12 @@ class Store:
         *,
         continuing: bool = False,
         copy: bool = False,
+        mixed: bool = False,
     ) -> tuple[PutResult, float]:
         """Which blocks are stored, and whether the rest may be put. Also `Put.offered_at`."""
-        result = self._puts.offer(digests, first_lineage, model, continuing=continuing, copy=copy)
+        result = self._puts.offer(
+            digests, first_lineage, model, continuing=continuing, copy=copy, mixed=mixed
+        )
         return result, self._clock()
 
     def offer_if_open(self, digests: Digests, model: int = 0) -> float:
@@ -360,7 +363,8 @@ class Store:
         """If the put is refused, or its bytes are not needed, `receive` is never called."""
         result = await self._puts.put(put, receive, caller)
         if self._recorder.on and put.origins is None:  # a copy is no request's doing
-            self._recorder.note_put(put.keys, put.sizes, result.stored)
+            for run in prompts_in(put.keys.lineage):
+                self._recorder.note_put(put.keys[run], put.sizes[run], result.stored[run])
         return result
 
     @needs_no_commit

@@ -27,7 +27,7 @@ from kvstore.arrays import (
     Sizes,
     total,
 )
-from kvstore.keys import Keys, first_of_each
+from kvstore.keys import Keys, first_of_each, prompts_in
 from kvstore.modes import Mode
 from kvstore.views import Views
 from kvstore.wire.framing import INLINE_BYTES
@@ -117,10 +117,20 @@ class PutHandler:
         self._committed_at = 0.0
 
     def offer(
-        self, digests: Digests, lineage: Lineage, model: int, *, continuing: bool, copy: bool
+        self,
+        digests: Digests,
+        lineage: Lineage,
+        model: int,
+        *,
+        continuing: bool,
+        copy: bool,
+        mixed: bool,
     ) -> PutResult:
         slots = self._visibility.find(digests)
-        self._count_as_put(digests, slots, model, lineage)
+        if mixed:  # only the put will show where each prompt begins
+            self._copy_to_flash(slots)
+        else:
+            self._count_as_put(digests, slots, model, lineage)
         return self._admit(digests, slots, lineage, continuing=continuing, copy=copy)
 
     def offer_if_open(self, digests: Digests, model: int) -> bool:
@@ -225,7 +235,8 @@ class PutHandler:
         digests, copy = put.keys.digests, put.origins is not None
         slots = self._visibility.find(digests)
         if found := np.count_nonzero(slots):  # the policy hears of new blocks when they are added
-            self._count_as_put(digests, slots, put.model, put.keys.lineage)
+            for run in prompts_in(lineage := put.keys.lineage):
+                self._count_as_put(digests[run], slots[run], put.model, lineage[run])
         result = self._admit(digests, slots, put.keys.lineage, continuing=put.continuing, copy=copy)
         # A lane skips a large payload only by closing its connection, so receive it all the same.
         needless = found == len(slots) and total(put.sizes) <= INLINE_BYTES
@@ -239,6 +250,9 @@ class PutHandler:
         if self._modes.of(model) is not Mode.OFF:
             parent = lineage["parent"].item(0) if lineage is not None and len(lineage) else 0
             self._policy.offered(digests, slots, parent)
+        self._copy_to_flash(slots)
+
+    def _copy_to_flash(self, slots: Slots) -> None:
         if self._flash.drives:
             only_in_ram = slots[(slots != 0) & ~self._states.on_flash(slots)]
             self._flash.write_behind(np.unique(only_in_ram))
@@ -268,8 +282,10 @@ class PutHandler:
         self, put: Put, provenance: Provenance, deadline: float, receive: Receiver, caller: Caller
     ) -> Mask:
         def announce(new: Positions, slots: Slots) -> None:
-            model = put.keys.lineage["model"].item(0)
-            self._announce(slots, model, total(put.sizes.take(new)), caller)
+            lineage, sizes = put.keys.lineage, put.sizes.take(new)
+            added = lineage if len(new) == len(lineage) else lineage.take(new)
+            for run in prompts_in(added) if put.origins is None else [slice(None)]:
+                self._announce(slots[run], lineage["model"].item(0), total(sizes[run]), caller)
 
         needed = total(footprints(put.sizes))
         if not (

@@ -58,6 +58,7 @@ class Transfer:
     adapter: Adapter | None = None
     on_cached_prefix: bool = False  # the request started from the engine's own prefix cache
     promised: bool = False  # a decoder or a keep will be waiting for this save
+    continues: bool = False  # the request has saved before, and no save of it has failed
     # Set by the worker. The scheduler sees it only if both are in one process.
     running: Future[None] | None = None
 

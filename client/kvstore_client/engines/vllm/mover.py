@@ -7,6 +7,7 @@ that fills the blocks. A load need not wait, as vLLM gives it only blocks that n
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvstore import Keys
+from kvstore.keys import MAX_MIXED_PROMPTS
 from kvstore_client import Client, Paged
 from kvstore_client.buffers.channel import channel_for
 from kvstore_client.engines.common import CALL_BYTES
@@ -67,15 +69,14 @@ class _JobQueue:
         """About how long these will take, leaving out those that still wait for the device."""
         return self._last_job_s * sum(self._channel.has_ended(job.after) for job in jobs)
 
-    def start(
-        self, job: TransferJob, move: Callable[[TransferJob], None], *, after_device: bool
-    ) -> None:
+    def start(self, move: Callable[..., None], *jobs: TransferJob, after_device: bool) -> None:
+        """One call of `move` does all of these jobs."""
         queued = time.monotonic()
-        job.after = self._channel.record_current_stream() if after_device else None
+        after = self._channel.record_current_stream() if after_device else None
 
         def run() -> None:
-            if job.after and not self._channel.has_ended(job.after):
-                self._channel.wait(job.after)
+            if after and not self._channel.has_ended(after):
+                self._channel.wait(after)
                 self._device_ready_at = time.monotonic()  # a long step is not the store's fault
             started, due = time.monotonic(), max(queued, self._device_ready_at)
             if started > due + self._timeout_s and (self._last_failed or not self._awaited):
@@ -84,12 +85,16 @@ class _JobQueue:
                 # The client waits for all work on its caller's stream. On the model's stream that
                 # would include later steps, so the job gets an idle stream.
                 with self._module.stream(self._stream):
-                    move(job)
+                    move(*jobs)
             finally:
-                job.seconds, self._last_failed = time.monotonic() - started, bool(job.missing)
-                self._last_job_s = job.seconds
+                self._last_failed = any(job.missing for job in jobs)
+                self._last_job_s = (time.monotonic() - started) / len(jobs)
+                for job in jobs:
+                    job.seconds = self._last_job_s
 
-        job.transfer.running = job.future = self.threads.submit(run)
+        future = self.threads.submit(run)
+        for job in jobs:
+            job.after, job.future, job.transfer.running = after, future, future
 
 
 class Mover:
@@ -108,17 +113,25 @@ class Mover:
         """What went wrong, if anything. It runs where transfers do."""
         self._pages.wait_for_stream()  # vLLM may still be zeroing the cache
         job = self._job(Transfer(-1, "", []))
-        self._loads.start(job, lambda _: self_test(self._pages), after_device=False)
+        self._loads.start(lambda _: self_test(self._pages), job, after_device=False)
         return job.future.exception()
 
     def load(self, transfer: Transfer) -> TransferJob:
-        self._loads.start(job := self._job(transfer), self._load, after_device=_LOADS_MUST_WAIT)
+        self._loads.start(self._load, job := self._job(transfer), after_device=_LOADS_MUST_WAIT)
         return job
 
-    def save(self, transfer: Transfer) -> TransferJob:
-        queue = self._handovers if transfer.promised else self._saves
-        queue.start(job := self._job(transfer), self._save, after_device=True)
-        return job
+    def save(self, transfers: list[Transfer]) -> list[TransferJob]:
+        """The saves of one step. Those that only add a little to their prompts share a put."""
+        jobs = list(map(self._job, transfers))
+        sharing = list(filter(self._may_share, jobs))
+        for start in range(0, len(sharing), MAX_MIXED_PROMPTS):
+            together = sharing[start : start + MAX_MIXED_PROMPTS]
+            self._saves.start(self._save_together, *together, after_device=True)
+        for job in jobs:
+            if job not in sharing:
+                queue = self._handovers if job.transfer.promised else self._saves
+                queue.start(self._save, job, after_device=True)
+        return jobs
 
     def is_behind_on_handovers(self, saves: list[TransferJob]) -> bool:
         """Whether a decoder might give up on a save that joined the queue now."""
@@ -152,11 +165,45 @@ class Mover:
 
     def _save(self, job: TransferJob) -> None:
         for _, keys, blocks in self._calls(job):
-            stored = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
-            job.moved_bytes += int(sent.sum()) * blocks.block_bytes
-            job.missing -= {*blocks.ids[stored].tolist()}
-            if not stored.all():
+            if not self._put([job] * len(keys), keys, blocks):
                 break
+
+    def _may_share(self, job: TransferJob) -> bool:
+        """A node admits or refuses a put whole, so a new conversation must go in one of its own."""
+        paged = self._pages.paged
+        count_bytes = sum(len(ids) * paged[group].block_bytes for group, _, ids in job.blocks)
+        return (
+            job.transfer.continues
+            and not job.transfer.promised
+            and count_bytes <= CALL_BYTES // MAX_MIXED_PROMPTS
+            and all(map(_depth, job.blocks))
+        )
+
+    def _save_together(self, *jobs: TransferJob) -> None:
+        """One mixed put for each cache group; see `kvstore.keys.prompts_in`."""
+        give_up_at = time.monotonic() + self._timeout_s
+        parts = [(job, part) for job in jobs for part in job.blocks]
+        parts.sort(key=lambda pair: (pair[1].group, -_depth(pair[1])))
+        for group, its in groupby(parts, lambda pair: pair[1].group):
+            shares = list(its)
+            keys = part_keys(Keys.join(part.keys for _, part in shares), self._shard, group)
+            owners = [job for job, part in shares for _ in part.ids]
+            ids = [block for _, part in shares for block in part.ids]
+            if not self._put(owners, keys, self._pages.paged[group][ids]):
+                break
+        for job in jobs:  # or one prompt that the node refuses would fail all the others
+            if job.missing and len(jobs) > 1 and time.monotonic() < give_up_at:
+                self._save(job)
+
+    def _put(self, owners: list[TransferJob], keys: Keys, blocks: Paged) -> bool:
+        """Whether all were stored. `owners` has each block's job."""
+        stored = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
+        outcomes = zip(owners, blocks.ids.tolist(), stored.tolist(), sent.tolist(), strict=True)
+        for job, block, is_stored, was_sent in outcomes:
+            job.moved_bytes += was_sent * blocks.block_bytes
+            if is_stored:
+                job.missing.discard(block)
+        return bool(stored.all())
 
     def _calls(self, job: TransferJob) -> Iterator[tuple[int, Keys, Paged]]:
         for group, keys, ids in job.blocks:
@@ -164,3 +211,8 @@ class Mover:
             count = max(1, CALL_BYTES // blocks.block_bytes)
             for start in range(0, len(ids), count):
                 yield group, own_keys[start : start + count], blocks[start : start + count]
+
+
+def _depth(part: GroupBlocks) -> int:
+    """Of its first block."""
+    return int(part.keys.lineage["depth"][:1].sum())

@@ -352,11 +352,13 @@ class SchedulerHalf:
             tracked = self._tracked.get(name)
             found = self._poll_lookup(tracked) if tracked and may_save(tracked.request) else None
             if tracked and found and found.epoch == self.epoch.name:
+                continues = tracked.saved_tokens > 0 and not tracked.failed_save
                 blocks = self._new_blocks(tracked, found, scheduled)
                 offered = [*self._cached_states(tracked), *states.get(name, ())]
                 blocks += self._new_recurrent_states(tracked, found, offered)
                 if blocks:
                     saves.append(self._transfer(tracked, found, blocks))
+                    saves[-1].continues = continues
                     self.holds.take(saves[-1])
         return saves
 

@@ -83,12 +83,14 @@ class WorkerHalf:
     def end_step(self, step: StepPlan) -> None:
         """After the model is launched, though the device may still be running it."""
         assert self._mover
+        allowed = []
         for save in step.saves:
             if self._writes and self._watcher.allows_save(save):
-                self._saves.append(self._mover.save(save))
+                allowed.append(save)
             else:
                 self._mover.skip(save)
                 self._report.saved.append(Saved(save.number, whole=not self._writes))
+        self._saves += self._mover.save(allowed)
         if step.may_wait:
             wait([job.future for job in self._loads + self._saves], IDLE_WAIT_S, FIRST_COMPLETED)
 
