@@ -166,11 +166,15 @@ def peers() -> Iterator[list[System]]:
         yield [first, second]
 
 
-@contextlib.contextmanager
-def valkey() -> Iterator[Valkey]:
-    # Or glibc may give each reply's memory back, and Valkey's client would fault it in anew.
+def keep_freed_memory() -> None:
+    """Or glibc may give each reply's memory back, and Valkey's client would fault it in anew."""
     for setting, size in (_M_TRIM_THRESHOLD, 1 << 30), (_M_MMAP_THRESHOLD, 32 << 20):
         ctypes.CDLL(None).mallopt(setting, size)
+
+
+@contextlib.contextmanager
+def valkey() -> Iterator[Valkey]:
+    keep_freed_memory()
     full = "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"
     with running("valkey-server", "--bind", "127.0.0.1", "--save", "", *full):
         _await_port(_VALKEY_PORT)
