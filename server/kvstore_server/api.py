@@ -188,14 +188,22 @@ class Api:
         return await self.put(self.parse_put(request), receive, caller)
 
     def get(self, request: pb.GetRequest, caller: Caller, *, verify: bool = False) -> Get:
+        store, keys, sizes = self._store, request.keys, request.sizes
+        model = store.tag(request.model)
+        if (
+            (len(keys), len(sizes)) == (KEY_BYTES, SIZE.itemsize)
+            and not (verify or request.borrow or request.earlier_keys or caller.over_link)
+            and (single := store.get_single(keys, int.from_bytes(sizes, "little"), model))
+        ):
+            return single
         digests = _digests(request)
-        return self._store.get(
+        return store.get(
             digests,
             timeout_s=_timeout_s(request),
-            sizes=unpack("sizes", raw, SIZE, len(digests)) if (raw := request.sizes) else None,
+            sizes=unpack("sizes", sizes, SIZE, len(digests)) if sizes else None,
             earlier=unpack("earlier_keys", request.earlier_keys, DIGEST),
             caller=caller,
-            model=self._store.tag(request.model),
+            model=model,
             borrow=request.borrow,
             verify=verify,
         )

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right, insort
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.arrays import Offsets, Positions, Sizes, round_up, run_starts, starts_of
+from kvstore.arrays import Offsets, Positions, Sizes, round_up, run_starts, starts_of, total
 
 Extents = NDArray[np.int64]  # two rows: the starts and the ends
 
@@ -131,7 +131,7 @@ class Space:
             freed = np.array((offsets, offsets + lengths))
             # A clear frees millions of extents. Left to one later sort, they would pause the node.
             self._freed.append(_joined(freed) if len(offsets) >= _BULK else freed)
-            self.free += int(lengths.sum())
+            self.free += total(lengths)
             if len(self._freed) + len(self._slivers) > 4 * _READY_HOLES:
                 self.set_holes(self.holes())
 

@@ -23,6 +23,10 @@ class StaleChunks:
         self._flags = np.zeros(size // chunk_bytes + 1, bool)
 
     def mark(self, starts: Offsets, ends: Offsets) -> None:
+        if len(starts) == 1:  # a slice is far quicker to start
+            chunk = self.chunk_bytes
+            self._flags[starts.item() // chunk : (ends.item() - 1) // chunk + 1] = True
+            return
         stops = np.minimum((ends - 1) // self.chunk_bytes + 1, len(self._flags))
         self._flags[ranges(np.minimum(starts // self.chunk_bytes, stops), stops)] = True
 

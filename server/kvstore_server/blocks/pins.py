@@ -62,7 +62,7 @@ class Pins:
 
     def unpin_removed(self) -> None:
         """Ends the pins on removed blocks, which would otherwise keep their space."""
-        if not self._index.alive(self._hold.slots).all():
+        if self.bytes and not self._index.alive(self._hold.slots).all():
             self._renew_hold()
 
     def _renew_hold(self) -> None:

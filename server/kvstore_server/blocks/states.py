@@ -137,6 +137,8 @@ class BlockStates:
 
     def by_drive(self, slots: Slots) -> Iterator[tuple[int, Positions]]:
         """The number of each drive that has any of these blocks, and which of them it has."""
+        if not self._drives:
+            return
         numbers = self.index.flash[slots] >> OFFSET_BITS
         for number in np.bincount(numbers[numbers >= 0]).nonzero()[0].tolist():
             yield number, (numbers == number).nonzero()[0]
@@ -161,7 +163,7 @@ class BlockStates:
         if len(slots):
             self._erase_records(slots)
             self.index.remove(slots)
-            if self.index.kept.take(slots).any():
+            if np.count_nonzero(self.index.kept.take(slots)):
                 self.release(slots)
                 self.kept_removals += 1
             self.removed_blocks += len(slots)

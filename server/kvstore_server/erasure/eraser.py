@@ -135,7 +135,8 @@ class Eraser:
 
     def _delete(self, digests: Digests) -> int:
         slots = self._index.find(digests)  # hidden blocks too
-        self._states.remove(found := np.unique(slots[slots != 0]))
+        found = slots[slots != 0]
+        self._states.remove(found := np.unique(found) if len(found) > 1 else found)
         self._pins.unpin_removed()
         self._flash.note_deletes(digests)
         return len(found)

@@ -28,7 +28,11 @@ class DeferredPolicy:
         self._later(partial(self._policy.offered, digests, slots, parent))
 
     def read(self, slots: Slots) -> None:
-        self._later(partial(self._policy.read, slots))
+        if len(slots) == 1:  # the policy puts that off itself, for less than a turn of the loop
+            self._catch_up()
+            self._policy.read(slots)
+        else:
+            self._later(partial(self._policy.read, slots))
 
     def prefetched(self, slots: Slots) -> None:
         self._later(partial(self._policy.prefetched, slots))

@@ -40,7 +40,7 @@ from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.ram.relocation import Relocator
 from kvstore_server.store.counters import Counters, Traffic
 from kvstore_server.store.group import SmallPut, commits_before_each_call, needs_no_commit
-from kvstore_server.store.read import AnyGet, Get, GetHandler
+from kvstore_server.store.read import Get, GetHandler, SingleGet
 from kvstore_server.store.readmission import Readmission
 from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
@@ -285,7 +285,7 @@ class Store:
         model: int = 0,
         borrow: bool = False,
         verify: bool = False,
-    ) -> AnyGet:
+    ) -> Get:
         """Begins a get. Use it in a `with`.
 
         With `sizes`, a block of another size is a miss. `earlier` are keys that the caller reads
@@ -293,13 +293,12 @@ class Store:
         node checks each block's checksum, for a caller that does not.
         """
         deadline, traffic = self._clock() + timeout_s, self._counters.of(model)
-        plain = not (borrow or verify or caller.over_link or len(earlier))
-        if plain and sizes is not None and len(sizes) == 1:
-            single = self._gets.get_single(digests.tobytes(), sizes.item(), traffic)
-            if single:
-                return single
         request = digests, sizes, earlier, caller, deadline
         return Get(self._gets, *request, traffic, borrow=borrow, verify=verify)
+
+    def get_single(self, key: bytes, size: int, model: int = 0) -> SingleGet | None:
+        """Like `get` for one block in RAM, and a caller on no slow link. None if it takes that."""
+        return self._gets.get_single(key, size, self._counters.of(model))
 
     def get_small(self, key: bytes, size: int = 0, model: int = 0) -> tuple[bytes, int] | None:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
