@@ -5,7 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from kvstore import Keys, checksums
+from kvstore import Keys, checksums, events
+from kvstore.keys import fingerprints
 from kvstore.modes import Mode
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL
@@ -95,7 +96,8 @@ def test_a_trace_has_each_put(direct):
     node, request = direct(0), pb.TraceRequest(trace_id=b"trace")
     node.store.trace(request)
     keys = with_open_group(node)
-    assert all(key in node.store.trace(request).events for key in keys)
+    (page,) = node.store.trace(request).pages
+    assert [event.keys.item() for event in events.unpack(page)] == [*fingerprints(keys.digests)]
 
 
 def test_each_block_keeps_its_size_and_writer(direct):
