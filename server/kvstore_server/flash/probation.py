@@ -1,0 +1,73 @@
+"""Keeps blocks that are read from flash only once from turning RAM over.
+
+A policy ranks a block high just after its read. So by itself it would let a long run of cold reads
+push out of RAM everything else, though none of them may ever be read again.
+
+Hence each load of large blocks joins a queue. Once that has its share of RAM, a new load takes the
+room of the oldest, and the reads stream through that share. A block that has been read twice, or
+was prefetched and not read yet, leaves the queue with its RAM, and the policy decides on it.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.index import Slots
+from kvstore_server.space import Space
+
+_SHARE = 1 / 8  # of RAM
+
+
+class _Loads:
+    """The slots and bytes of some loads, oldest first."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._loads: deque[tuple[Slots, int]] = deque()
+
+    def push(self, slots: Slots, count_bytes: int) -> None:
+        self._loads.append((slots, count_bytes))
+        self.bytes += count_bytes
+
+    def pop(self) -> tuple[Slots, int]:
+        slots, count_bytes = self._loads.popleft()
+        self.bytes -= count_bytes
+        return slots, count_bytes
+
+
+class Probation:
+    """It is not told when a block goes, so a slot may have another by now. That costs only a read."""
+
+    def __init__(self, states: BlockStates, arena_space: Space) -> None:
+        self._states, self._index, self._space = states, states.index, arena_space
+        self._reads = np.zeros(self._index.max_blocks + 1, np.uint8)  # by slot: 0, 1, or 2 for more
+        self._queue = _Loads()
+        # Loads that have left the queue. Their reads count until RAM would have turned over.
+        self._remembered = _Loads()
+
+    def note_read(self, slots: Slots) -> None:
+        self._reads[slots] = np.minimum(self._reads.take(slots), 1) + 1
+
+    def note_loaded(self, slots: Slots, count_bytes: int) -> None:
+        self._queue.push(slots, count_bytes)
+        while self._queue.bytes > self._space.size:  # deletes have been making the room
+            self._remember(*self._queue.pop())
+
+    def make_room(self, count_bytes: int) -> None:
+        """Takes blocks out of RAM until this much is free, or the queue is down to its share."""
+        states, queue = self._states, self._queue
+        while self._space.free < count_bytes and queue.bytes > _SHARE * self._space.size:
+            slots, load_bytes = queue.pop()
+            once = slots[self._reads.take(slots) == 1]
+            once = once[self._index.alive(once) & states.in_ram(once) & states.on_flash(once)]
+            if self._index.held(once).any():  # its reader is still at it, so look again later
+                queue.push(slots, load_bytes)
+                return
+            states.leave_ram(once)
+            self._remember(slots, load_bytes)
+
+    def _remember(self, slots: Slots, count_bytes: int) -> None:
+        self._remembered.push(slots, count_bytes)
+        while self._remembered.bytes > self._space.size:
+            self._reads[self._remembered.pop()[0]] = 0
