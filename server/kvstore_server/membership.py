@@ -15,7 +15,7 @@ from pathlib import Path
 from kvstore.etcd import Etcd, EtcdAccess
 from kvstore.protocol import join_address, split_address
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.device.files import sync_folder
+from kvstore_server.host.folders import sync_folder
 from kvstore_server.settings import NODE_ID, Settings
 from kvstore_server.waiting import Tasks
 

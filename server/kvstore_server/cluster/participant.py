@@ -105,7 +105,7 @@ class Participant:
 
     async def has_later_ledger(self, drive: Drive) -> bool:
         """For a drive that was out at the start. If so, this node may not know what it missed."""
-        copies = await drive.scheduler.run_while_failed(SideFile.read_one, drive, FILE)
+        copies = await drive.scheduler.run_now(SideFile.read_one, drive, FILE)
         theirs = Ledger(copies, self._encryption_key)
         is_earlier = theirs.id == self._ledger.id and theirs.version <= self._ledger_at_start
         return theirs.was_lost or (bool(theirs.record.members) and not is_earlier)

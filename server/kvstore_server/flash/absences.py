@@ -12,9 +12,10 @@ import logging
 import os
 from pathlib import Path
 
-from kvstore_server.flash.device.files import Files, make_folder, sync_folder
+from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.roster import ListId
 from kvstore_server.flash.side_file import replace_file
+from kvstore_server.host.folders import make_folder, sync_folder
 
 log = logging.getLogger(__name__)
 

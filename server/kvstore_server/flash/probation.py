@@ -37,7 +37,7 @@ class _Loads:
 
 
 class Probation:
-    """It is not told when a block goes, so a slot may have another by now. That costs only a read."""
+    """It is not told when a block goes. Taking a new one for it costs at most one read."""
 
     def __init__(self, states: BlockStates, arena_space: Space) -> None:
         self._states, self._index, self._space = states, states.index, arena_space

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kvstore_server.flash.device.drive import Drive
-from kvstore_server.flash.device.files import sync_folder
+from kvstore_server.host.folders import sync_folder
 from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)

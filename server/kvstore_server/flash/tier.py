@@ -2,13 +2,14 @@
 
 It ties together the parts that do the work. The flusher writes blocks, and has the reclaimer make
 room for them. The loader reads them back. Each drive's wiper zeroes what removed blocks leave.
+The roster keeper lists the deletes and clears that a drive misses while it is away.
 """
 
 import asyncio
 import contextlib
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Protocol
 
@@ -18,18 +19,19 @@ from kvstore.arrays import Digests
 from kvstore_server import eviction
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
-from kvstore_server.flash.absences import Absences
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
-from kvstore_server.flash.device.files import Files, make_folder
+from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.probe import keep_timed, probe
 from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
-from kvstore_server.flash.format.roster import EVERYTHING, Missed, Roster
+from kvstore_server.flash.format.roster import Missed
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.recovery import Recovery
+from kvstore_server.flash.roster_keeper import RosterKeeper
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.wiper import Wiper
+from kvstore_server.host.folders import make_folder
 from kvstore_server.index import Slots
 from kvstore_server.ram import Allocator
 from kvstore_server.waiting import Clock, Tasks
@@ -40,7 +42,6 @@ HUNG_S = 10.0  # a call this old takes its drive out
 ERASE_AGAIN_S = 60.0  # after an erasure that met an I/O error
 _COMMIT_EVERY_S = 0.5
 _HOLD_POLL_S = 0.02
-_MAX_UNSYNCED_KEY_BYTES = 4 << 20
 _DEVICE_ERRORS = errno.EIO, errno.ENXIO, errno.ENODEV
 
 
@@ -78,15 +79,7 @@ class Flash:
         self._wipers = {drive: Wiper(drive) for drive in drives}
         self._in_use = list(drives)  # those whose blocks the index knows of
         self._left_unerased: list[Drive] = []  # by an earlier run
-        rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in drives)
-        self._roster = Roster(min(rooms, default=0))
-        self._absences = Absences()
-        # What an absent drive must drop on its return, and is not yet in the roster.
-        self._deleted_keys, self._cleared = bytearray(), Missed()
-        self._being_synced = Missed()  # on its way from those two to the roster
-        self._syncing = asyncio.Lock()
-        self._unread: set[Drive] = set()  # they failed at the start, perhaps with a roster unread
-        self._rostered_on_host: set[Drive] = set()  # they were out when every drive was
+        self._keeper = RosterKeeper(self._stripe)
 
     @property
     def erasure_unfinished(self) -> bool:
@@ -105,12 +98,11 @@ class Flash:
         index meanwhile.
         """
         # All drives are claimed before any is opened, so a start that is refused changes none.
-        for step in _claim, self._open, self._check_if_stale, self._recover, self._make_ready:
-            for drive in self._stripe.healthy:
-                with _starting(drive):
-                    await step(drive)
-                self._forget_failed_drives()
-        self._unread = {drive for drive in self.drives if drive.fault}
+        for step in _claim, self._open, self._keeper.check_if_stale:
+            await self._one_by_one(step)
+        await self._recover()
+        await self._one_by_one(self._make_ready)
+        self._keeper.unread = {drive for drive in self.drives if drive.fault}
         for drive in self.drives:
             if drive in self._left_unerased and not drive.fault:
                 await self._resume_erasure(drive)
@@ -121,7 +113,7 @@ class Flash:
             self._tasks.start(self._repeat_failed_erasures(drive))
         if self.drives:
             self._tasks.start(self._flusher.run())
-            self._tasks.start(self._sync_deletes_regularly())
+            self._tasks.start(self._keeper.sync_regularly(_COMMIT_EVERY_S))
 
     def follow_failures(self, readmitter: Readmitter) -> None:
         """From now on, each drive that fails is taken back once it works again."""
@@ -145,29 +137,20 @@ class Flash:
     def note_deletes(self, digests: Digests) -> None:
         """Keeps these keys from coming back with a drive that is absent or has failed."""
         if self.drives:
-            self._deleted_keys += digests.tobytes()
-            if len(self._deleted_keys) > _MAX_UNSYNCED_KEY_BYTES:
-                self._deleted_keys, self._cleared = bytearray(), EVERYTHING
+            self._keeper.note_deletes(digests)
 
     def note_clear(self, selection: Selection) -> None:
         """A drive that is absent or has failed drops and erases these blocks when it returns."""
         if self.drives:
-            self._cleared |= Missed(clears=(selection.as_request().SerializeToString(),))
+            self._keeper.note_clear(selection)
 
     def absent_drives(self) -> list[str]:
         """The names of those that the node was started without, and that may yet return."""
-        left_out = self._left_out().items()
-        return sorted({name for each, name in left_out if not self._roster.is_forgotten(each)})
+        return self._keeper.absent_drives()
 
     async def forget_drives(self, names: set[str]) -> tuple[list[str], bool]:
         """Returns the absent drives of these names, and whether a drive has saved the change."""
-        gone = {drive_id: name for drive_id, name in self._left_out().items() if name in names}
-        async with self._syncing:
-            for drive_id in gone:
-                self._roster.forget(drive_id)
-            if gone:
-                await self._save_roster()
-        return sorted(set(gone.values())), bool(self._stripe.healthy)
+        return await self._keeper.forget_drives(names), bool(self._stripe.healthy)
 
     def record_again(self, rows: slice) -> None:
         """The next commit brings the records of these blocks up to date."""
@@ -216,44 +199,44 @@ class Flash:
         await asyncio.wait([erasing], timeout=deadline - self._clock())
         return erasing.done() and not erasing.cancelled() and erasing.result()
 
-    def _left_out(self) -> dict[bytes, str]:
-        # A drive that failed before its label was read is known only by its folder.
-        ours = {drive.files.id or str(drive.files.folder) for drive in self.drives}
-        return {
-            each: name for each, name in self._roster.names().items() if not {each, name} & ours
-        }
-
     async def _open(self, drive: Drive) -> None:
-        copies = await asyncio.to_thread(_open_files, drive.files)
-        for copy in *copies, await asyncio.to_thread(self._absences.read_roster, drive.files):
-            self._roster.merge(copy, drive.files.id)
+        await self._keeper.merge(drive, await asyncio.to_thread(_open_files, drive.files))
 
-    async def _check_if_stale(self, drive: Drive) -> None:
-        known = self._roster.list_ids(applied_too=True)
-        if not await asyncio.to_thread(self._absences.all_among, drive.files.id, known):
-            self._note_stale(drive)
-
-    def _note_stale(self, drive: Drive) -> None:
-        log.warning(
-            "drive %r may have missed erasures that this node cannot list, so it is emptied",
-            str(drive.files.folder),
-        )
-        self._roster.note_stale(drive.files.id)
+    async def _one_by_one(self, step: Callable[[Drive], Awaitable[None]]) -> None:
+        """A step of the start, for each drive that has not failed."""
+        for drive in self._stripe.healthy:
+            with _starting(drive):
+                await step(drive)
+            self._forget_failed_drives()
 
     def _recovery(self, drive: Drive) -> Recovery:
         return Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
 
-    async def _recover(self, drive: Drive) -> None:
-        recovery = self._recovery(drive)
-        await asyncio.to_thread(recovery.prepare, self._missed_by(drive))
-        self._roster.caught_up(drive.files.id, str(drive.files.folder))
-        async for batch in recovery.batches():
-            slots, born_ns = recovery.add(*batch, Missed())
-            eviction.rank_by_write_time(self._index, slots, born_ns.astype(np.int64))
+    async def _recover(self) -> None:
+        """All drives read their records at once. The blocks then enter the index in their order."""
+        recoveries = {drive: self._recovery(drive) for drive in self._stripe.healthy}
+
+        async def prepare(drive: Drive) -> None:
+            await drive.scheduler.run_now(recoveries[drive].prepare, self._keeper.missed_by(drive))
+
+        outcomes = await asyncio.gather(*map(prepare, recoveries), return_exceptions=True)
+        errors = dict(zip(recoveries, outcomes, strict=True))
+
+        async def add_blocks(drive: Drive) -> None:
+            if isinstance(error := errors[drive], OSError) and error.errno == errno.ENOSPC:
+                await prepare(drive)  # another drive on its file system may have shrunk since
+            elif error:
+                raise error
+            self._keeper.caught_up(drive)
+            async for batch in recoveries[drive].batches():
+                slots, born_ns = recoveries[drive].add(*batch, Missed())
+                eviction.rank_by_write_time(self._index, slots, born_ns.astype(np.int64))
+
+        await self._one_by_one(add_blocks)
 
     async def _make_ready(self, drive: Drive) -> None:
-        await asyncio.to_thread(drive.files.write_roster, self._roster.encode(), drive.roster_bytes)
-        await asyncio.to_thread(self._absences.forget, drive.files.id)
+        await self._keeper.write_roster(drive)
+        await self._keeper.forget_on_host(drive)
         await asyncio.to_thread(probe, drive, self._arena.memory)
         if await asyncio.to_thread(drive.files.erasure_is_due):
             self._left_unerased.append(drive)
@@ -261,7 +244,7 @@ class Flash:
     async def _erase(self) -> bool:
         wipers = self._wipers.values()
         await asyncio.gather(*(wiper.mark_due() for wiper in wipers))
-        await self._sync()
+        await self._keeper.sync()
         # The wipers zero only free space, so every removed block must first give up its extent.
         # That includes those that are still being written or read.
         await self._flusher.catch_up()
@@ -292,54 +275,9 @@ class Flash:
 
     async def _sync_by(self, deadline: float) -> bool:
         # A commit must not be cut short, so the sync goes on past the deadline.
-        sync = self._tasks.start(self._sync())
+        sync = self._tasks.start(self._keeper.sync())
         await asyncio.wait([sync], timeout=deadline - self._clock())
         return sync.done()
-
-    async def _sync(self) -> None:
-        """Commits every drive, and then saves what absent drives have missed."""
-        async with self._syncing:
-            self._being_synced = missed = self._unsynced()
-            self._deleted_keys, self._cleared = bytearray(), Missed()
-            await asyncio.gather(*(drive.commit() for drive in self._stripe.healthy))
-            # A returning drive may have such blocks that are not in the index yet.
-            present = (drive.files.id for drive in self._stripe.healthy if not drive.returning)
-            self._being_synced = Missed()
-            if self._roster.note(missed, present):
-                await self._save_roster()
-            # With no drive left, the host has the whole roster instead.
-            if self._stripe.healthy and self._absences.has_news(ids := self._roster.list_ids()):
-                await asyncio.to_thread(self._absences.note, ids)
-
-    def _unsynced(self) -> Missed:
-        return Missed(Missed.of_keys(bytes(self._deleted_keys)).deletes, self._cleared.clears)
-
-    def _missed_by(self, drive: Drive) -> Missed:
-        """Up to this moment."""
-        return self._roster.owed(drive.files.id) | self._being_synced | self._unsynced()
-
-    async def _save_roster(self) -> None:
-        roster = self._roster.encode()
-        await asyncio.gather(*(drive.save_roster(roster) for drive in self._stripe.healthy))
-        if not self._stripe.healthy:
-            await self._begin_rosters_on_host()
-        # Each copy stays current until its drive is back, or it would pass for the whole list.
-        for drive in self._rostered_on_host:
-            await asyncio.to_thread(self._absences.write_roster, drive.files, self._roster.encode())
-
-    async def _begin_rosters_on_host(self) -> None:
-        for drive in self.drives:
-            if drive.files.id and drive not in self._rostered_on_host:
-                self._rostered_on_host.add(drive)
-                if drive in self._unread:  # an earlier run's copy is about to be replaced
-                    earlier = await asyncio.to_thread(self._absences.read_roster, drive.files)
-                    self._roster.merge_late(earlier, drive.files.id)
-
-    async def _sync_deletes_regularly(self) -> None:
-        while True:
-            await asyncio.sleep(_COMMIT_EVERY_S)
-            if self._deleted_keys or self._cleared:
-                await self._sync()
 
     async def _follow_failures(self, drive: Drive, readmitter: Readmitter) -> None:
         wiper, retry = self._wipers[drive], Retry(drive, self._clock)
@@ -357,29 +295,27 @@ class Flash:
         To the roster the drive is absent until the end. So after a crash at any point, a restart
         drops what it has missed.
         """
-        files, run = drive.files, drive.scheduler.run_while_failed
-        if drive in self._unread:
-            copies = await run(files.read_rosters)
-            for copy in *copies, await asyncio.to_thread(self._absences.read_roster, files):
-                self._roster.merge_late(copy, files.id)
+        keeper, run = self._keeper, drive.scheduler.run_now
+        if drive in keeper.unread:
+            await keeper.merge(drive, await run(drive.files.read_rosters))
             if not await readmitter.can_vouch_for(drive):
-                self._note_stale(drive)
-            self._unread.remove(drive)
-        await self._check_if_stale(drive)
+                keeper.note_stale(drive)
+            keeper.unread.remove(drive)
+        await keeper.check_if_stale(drive)
         recovery = self._recovery(drive)
-        await run(recovery.prepare, self._missed_by(drive))
-        erasure_is_due = await run(files.erasure_is_due)
+        await run(recovery.prepare, keeper.missed_by(drive))
+        erasure_is_due = await run(drive.files.erasure_is_due)
         # Once it works it gets a drive epoch, and a restart may trust it alone. So it must first
         # have the list of what it and the others have missed.
-        async with self._syncing, asyncio.timeout(HUNG_S):
-            await run(files.write_roster, self._roster.encode(), drive.roster_bytes)
+        async with keeper.syncing, asyncio.timeout(HUNG_S):
+            await keeper.write_roster(drive)
             self._wipers[drive].forget()
             self._in_use.append(drive)
             drive.begin_return()
         async for batch in recovery.batches():
             await readmitter.until_ready()
             if not drive.fault:
-                slots, _ = recovery.add(*batch, self._missed_by(drive))
+                slots, _ = recovery.add(*batch, keeper.missed_by(drive))
                 readmitter.adopt(slots)
                 self._stripe.note_released(slots)  # they have their ranks now, and may be evicted
         await self._end_return(drive, erasure_is_due=erasure_is_due)
@@ -387,19 +323,22 @@ class Flash:
     async def _end_return(self, drive: Drive, *, erasure_is_due: bool) -> None:
         # No flush may end until the rosters are saved. They still list what the drive missed, for
         # which a restart would drop its new blocks.
-        async with self._syncing:
+        async with self._keeper.syncing:
             await drive.commit()
-            if erasure_is_due or self._wipers[drive].unfinished or self._missed_by(drive).clears:
+            if (
+                erasure_is_due
+                or self._wipers[drive].unfinished
+                or self._keeper.missed_by(drive).clears
+            ):
                 await self._resume_erasure(drive)
             if drive.fault:
                 return
-            self._roster.caught_up(drive.files.id, str(drive.files.folder))
+            self._keeper.caught_up(drive)
             drive.end_return()
             self._flusher.write(self._flusher.skipped())
-            await self._save_roster()
+            await self._keeper.save_roster()
             if not drive.fault:
-                self._rostered_on_host.discard(drive)
-                await asyncio.to_thread(self._absences.forget, drive.files.id)
+                await self._keeper.forget_on_host(drive)
 
     def _forget_failed_drives(self) -> None:
         """Their blocks that are in RAM are written to other drives, and the rest are removed."""

@@ -48,7 +48,7 @@ class Direct:
         self.index, self.drives = self.states.index, self.flash.drives
         self.arena = self.store._allocator.arena
         # This process outlives a power cut, but the host that it stands for would not.
-        absences = self.flash._absences
+        absences = self.flash._keeper._absences
         write_roster = absences.write_roster
         absences.write_roster = lambda *arguments: power.off or write_roster(*arguments)
         return self

@@ -192,7 +192,7 @@ def test_drives_that_were_all_broken_at_the_start_keep_modes_and_deletes(direct,
         set_fault(folder, sync="EIO")
     node.start()
     node.delete(keys)
-    node.wait_until(lambda: not node.flash._deleted_keys)
+    node.wait_until(lambda: not node.flash._keeper._deleted_keys)
     mend(node, folders[0])
     node.wait_until(lambda: [each.mode for each in node.store.stats().models] == [Mode.OFF])
     new = store(node, "new", 4, LARGE)

@@ -12,10 +12,8 @@ So each record on the drive describes bytes that are there.
 import asyncio
 import errno
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from threading import Semaphore
 from typing import Any
 
@@ -24,6 +22,7 @@ import numpy as np
 from kvstore.arrays import Mask, Offsets, Sizes, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device import payloads
+from kvstore_server.flash.device.changes import Changes, index_bytes
 from kvstore_server.flash.device.fence import WipeFence
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.records import RecordAllocator
@@ -34,7 +33,7 @@ from kvstore_server.flash.device.scheduler import (
     Scheduler,
 )
 from kvstore_server.flash.device.transfers import ReadOutcome
-from kvstore_server.flash.format import layout
+from kvstore_server.flash.device.wear import Wear
 from kvstore_server.flash.format.layout import HEADER_BYTES, Records, Seals
 from kvstore_server.host import shortage
 from kvstore_server.index import OFFSET_BITS, RecordNumbers
@@ -51,44 +50,6 @@ _ERRORS_IN_A_ROW = 8
 _FRAGMENTED_SHARE = 1 / 48  # with more of the drive than this in holes, smaller holes are used
 _MAX_RECORDS_WAITING = 16_384
 _OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
-
-_DAY_S = 86_400
-
-
-class Wear:
-    """A drive's daily write budget."""
-
-    def __init__(self, daily_bytes: int | None, wall_clock: Callable[[], float]) -> None:
-        self._wall_clock = wall_clock
-        self._daily_bytes = daily_bytes or math.inf
-        self.day = self.day_bytes = 0
-
-    @property
-    def left_bytes(self) -> float:
-        """What may still be written today (UTC)."""
-        self.charge(0)
-        return self._daily_bytes - self.day_bytes
-
-    def resume(self, day: int, day_bytes: int) -> None:
-        """Takes the figures that the drive has saved, unless these are later."""
-        self.day, self.day_bytes = max((day, day_bytes), (self.day, self.day_bytes))
-
-    def charge(self, count_bytes: int) -> None:
-        if self.day != (today := int(self._wall_clock()) // _DAY_S):
-            self.day, self.day_bytes = today, 0
-        self.day_bytes += count_bytes
-
-
-@dataclass
-class _Changes:
-    """What the next commit will make durable, and what it will then set free."""
-
-    records: list[tuple[RecordNumbers, Records]] = field(default_factory=list)
-    record_count: int = 0
-    erased: list[RecordNumbers] = field(default_factory=list)
-    # Records that have been copied to other numbers. They are erased once the copies are synced.
-    superseded: list[RecordNumbers] = field(default_factory=list)
-    extents: list[tuple[Offsets, Sizes]] = field(default_factory=list)
 
 
 class Drive:
@@ -130,7 +91,7 @@ class Drive:
         # Room set aside for the reclaimer, which has to move blocks just when the drive is full.
         self.spare_bytes = round_up(min(size // 256, 4 << 20), PAGE)
         self.spare = np.empty((2, 0), np.int64)  # offsets and lengths
-        self._changes = _Changes()
+        self._changes = Changes()
         self._committing = asyncio.Lock()
         self._full_until = 0.0
         self._errors_in_a_row: Counter[Operation] = Counter()
@@ -140,9 +101,9 @@ class Drive:
 
     def data_bytes(self, record_limit: int) -> int:
         """What is left for blocks, beside an index file of this many records."""
-        index_bytes = round_up(record_limit * self.record_bytes, PAGE)
+        records_bytes = round_up(record_limit * self.record_bytes, PAGE)
         file_system_bytes = 4 * PAGE + self.size // 8192  # the folder and the extent trees
-        rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - index_bytes
+        rest = self.size - 3 * HEADER_BYTES - self.roster_bytes - file_system_bytes - records_bytes
         return int(rest - rest % PAGE)
 
     @property
@@ -286,15 +247,15 @@ class Drive:
     async def commit(self) -> None:
         """Makes all changes so far durable, or else takes the drive out."""
         async with self._committing:
-            changes, self._changes = self._changes, _Changes()
+            changes, self._changes = self._changes, Changes()
             wear = self.wear.day, self.wear.day_bytes
-            index_bytes = await self.run_or_fail(lambda: self._commit(changes, wear))
+            written = await self.run_or_fail(lambda: changes.save(self.files, wear))
             if self.fault:
                 return
-            self._stats.written_bytes += index_bytes
+            self._stats.written_bytes += written
             if changes.erased:  # only these are charged here; `allocate` charged for new records
                 self.records.give(erased := np.concatenate(changes.erased))
-                self.wear.charge(_index_bytes(erased, self.record_bytes))
+                self.wear.charge(index_bytes(erased, self.record_bytes))
             if changes.extents:
                 offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
                 self.space.give(offsets, lengths)
@@ -344,7 +305,7 @@ class Drive:
     def start_with(self, space: Space, records: RecordAllocator) -> None:
         """Takes what is free on the drive, which is idle and has no block in the index."""
         self.space, self.records = space, records
-        self._changes, self.freeing_bytes, self.spare = _Changes(), 0, self.spare[:, :0]
+        self._changes, self.freeing_bytes, self.spare = Changes(), 0, self.spare[:, :0]
         self.keep_spare()
 
     def begin_return(self) -> None:
@@ -378,26 +339,6 @@ class Drive:
         used_bytes = self.space.used - self.freeing_bytes - total(self.spare[1])
         stats.used_bytes = 0 if self.fault else used_bytes
         return stats
-
-    def _commit(self, changes: _Changes, wear: tuple[int, int]) -> int:
-        """Runs in a thread. Returns the bytes written."""
-        written = 0
-        if changes.records:
-            numbers = np.concatenate([numbers for numbers, _ in changes.records])
-            # NumPy is slow to join arrays that have fields.
-            raw = bytearray().join(records.data for _, records in changes.records)
-            records = np.frombuffer(raw, self.files.coding.record)
-            if records["size"].any():
-                self.files.sync(layout.DATA)
-            self.files.write_records(numbers, records)
-            self.files.write_wear(*wear)
-            self.files.sync(layout.INDEX)
-            written = _index_bytes(numbers, self.record_bytes)
-        for numbers in changes.superseded:
-            self.files.erase_records(numbers)
-            self.files.sync(layout.INDEX)
-        self.files.check_present()
-        return written
 
     async def run_or_fail(self, work: Callable[[], Any]) -> Any:
         """Runs a sync or the like at once. An error takes the drive out, and gives None.
@@ -461,10 +402,3 @@ async def _waited_out(code: int | None) -> bool:
     shortage.warn(shortage.BY_ERRNO[code])
     await asyncio.sleep(_SHORTAGE_S)
     return True
-
-
-def _index_bytes(numbers: RecordNumbers, record_bytes: int) -> int:
-    """What writing these records costs: the pages that they lie in, and the header."""
-    starts = layout.record_position(numbers.astype(np.int64), record_bytes)
-    pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)
-    return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE

@@ -3,11 +3,9 @@
 import contextlib
 import errno
 import fcntl
-import logging
 import math
 import mmap
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from threading import Lock
@@ -31,10 +29,9 @@ from kvstore_server.flash.format.layout import (
     Records,
 )
 from kvstore_server.host import shortage
+from kvstore_server.host.folders import make_private
 from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE
-
-log = logging.getLogger(__name__)
 
 RECORDS_PER_READ = 16_384
 _EXTENTS_PER_CALL = 32
@@ -53,9 +50,6 @@ _CURES = {
     errno.EIO: "replace the device",
     errno.ELOOP: "its files must not be symbolic links",
 }
-
-_OUR_PREFIX = "kvstore."
-_USUAL_NEIGHBOURS = {"tenants", "lost+found"}
 
 
 class Files:
@@ -126,7 +120,7 @@ class Files:
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
                 self._fds[name] = self._open(name, flags | (os.O_DIRECT if name == DATA else 0))
         if writable:
-            _make_private(self.folder)
+            make_private(self.folder)
             self._write_labels()
         # Find the sector size by trying: a drive with 4 KiB sectors refuses a direct read of 512.
         with contextlib.suppress(OSError), mmap.mmap(-1, 512) as sector:
@@ -407,55 +401,3 @@ class Files:
         if wiped_bytes:
             self.sync(name)
         return wiped_bytes
-
-
-def make_folder(folder: Path) -> None:
-    """Makes a private folder. `Path.mkdir` would leave the parents that it makes to the umask."""
-    for path in reversed((folder, *folder.parents)):
-        if not path.exists():
-            with contextlib.suppress(FileExistsError):
-                path.mkdir(0o700)
-                path.chmod(0o700)
-                sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes the names in a folder outlast a power cut. Syncing a new file need not do that."""
-    fd = os.open(folder, os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def _make_private(folder: Path) -> None:
-    """Keeps a drive's folder and files to the node's user.
-
-    A folder that others use too stays open, since closing one such as /tmp breaks them.
-    """
-    shared = bool(folder.stat().st_mode & stat.S_ISVTX)
-    for path in folder.iterdir():
-        if not path.name.startswith(_OUR_PREFIX):
-            shared |= path.name not in _USUAL_NEIGHBOURS
-        elif stat.S_ISREG(path.lstat().st_mode):
-            _restrict(path, 0o600)
-    if not shared:
-        _restrict(folder, 0o700)
-    elif folder.stat().st_mode & 0o077:
-        log.warning(
-            "%r is shared, so only the files in it are private; give the drive its own folder",
-            str(folder),
-        )
-
-
-def _restrict(path: Path, mode: int) -> None:
-    if (before := stat.S_IMODE(path.stat().st_mode)) != mode:
-        try:
-            path.chmod(mode)
-        except PermissionError:
-            if before & 0o077:
-                log.warning(
-                    "%r is open to other users, and is not ours to close; chown it to user %d",
-                    str(path),
-                    os.geteuid(),
-                )

@@ -43,7 +43,7 @@ class Retry:
                 continue
             self._pause_s, self._tried_at = min(2 * self._pause_s, _LONGEST_PAUSE_S), self._clock()
             try:
-                await self._drive.scheduler.run_while_failed(_check, self._drive.files)
+                await self._drive.scheduler.run_now(_check, self._drive.files)
                 return await take_back()
             except (OSError, SetupError) as error:
                 log.info("drive %r is still out: %r", str(self._drive.files.folder), str(error))

@@ -156,8 +156,8 @@ class Scheduler:
             self._dispatch()
         return await job.result
 
-    async def run_while_failed(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """For trying a failed drive again."""
+    async def run_now(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """For a drive that is not in use: at the start, or when it has failed."""
         work = partial(function, *arguments)
         self._start(job := _DriveJob(Operation.SYNC, 0, work, lambda: True, metered=False))
         return await job.result

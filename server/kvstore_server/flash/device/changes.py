@@ -1,0 +1,51 @@
+"""The changes to a drive that gather between two commits, and the order of their syncs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvstore.arrays import Offsets, Sizes
+from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.format import layout
+from kvstore_server.flash.format.layout import Records
+from kvstore_server.index import RecordNumbers
+from kvstore_server.space import PAGE
+
+
+@dataclass
+class Changes:
+    """What the next commit will make durable, and what it will then set free."""
+
+    records: list[tuple[RecordNumbers, Records]] = field(default_factory=list)
+    record_count: int = 0
+    erased: list[RecordNumbers] = field(default_factory=list)
+    # Records that have been copied to other numbers. They are erased once the copies are synced.
+    superseded: list[RecordNumbers] = field(default_factory=list)
+    extents: list[tuple[Offsets, Sizes]] = field(default_factory=list)
+
+    def save(self, files: Files, wear: tuple[int, int]) -> int:
+        """Runs in a thread. Returns the bytes written."""
+        written = 0
+        if self.records:
+            numbers = np.concatenate([numbers for numbers, _ in self.records])
+            # NumPy is slow to join arrays that have fields.
+            raw = bytearray().join(records.data for _, records in self.records)
+            records = np.frombuffer(raw, files.coding.record)
+            if records["size"].any():
+                files.sync(layout.DATA)
+            files.write_records(numbers, records)
+            files.write_wear(*wear)
+            files.sync(layout.INDEX)
+            written = index_bytes(numbers, files.coding.record_bytes)
+        for numbers in self.superseded:
+            files.erase_records(numbers)
+            files.sync(layout.INDEX)
+        files.check_present()
+        return written
+
+
+def index_bytes(numbers: RecordNumbers, record_bytes: int) -> int:
+    """What writing these records costs: the pages that they lie in, and the header."""
+    starts = layout.record_position(numbers.astype(np.int64), record_bytes)
+    pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)
+    return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE
