@@ -20,7 +20,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter, process_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -47,6 +47,7 @@ FIO_OPTIONS = (
 )
 FIO_TIME = "--time_based --ramp_time=300ms --runtime=1s"
 PROMPT_BLOCKS = 128
+COLD_SIZES = 256 << 10, MIB, 2 * MIB, LARGE
 ENCRYPTED_SIZES = {
     LARGE: 2 * GIB,
     MIB: GIB,
@@ -68,12 +69,17 @@ def at_most(what: str, measured: str, value: float, target: float) -> Row:
     return what, measured, f"{value:.2f}", f"at most {target}", verdict(value <= target)
 
 
-def beside_fio(
-    what: str, target: float, ours: Callable[[], float], fio: Callable[[], float]
-) -> Row:
-    turns = [(ours(), fio()) for _ in range(TURNS)]
-    rate, remote = map(statistics.median, zip(*turns, strict=True))
-    return at_least(what, f"{rate / 1e6:,.0f} MB/s; fio {remote / 1e6:,.0f}", rate / remote, target)
+class Cost(NamedTuple):
+    rate: float  # bytes a second
+    cpu_s: float  # for each GB, in the node and its clients together
+    loop_s: float  # for each GB, on the node's loop
+
+
+def beside_fio(what: str, target: float, ours: Callable[[], Cost], fio: Callable[[], float]) -> Row:
+    rate, cpu_s, loop_s, fio_rate = np.median([(*ours(), fio()) for _ in range(TURNS)], axis=0)
+    measured = f"{rate / 1e6:,.0f} MB/s; fio {fio_rate / 1e6:,.0f}"
+    measured += f"; CPU {cpu_s:.2f} s a GB, loop {loop_s:.3f}"
+    return at_least(what, measured, rate / fio_rate, target)
 
 
 def new_keys(count: int) -> Keys:
@@ -109,10 +115,10 @@ class Fio:
         self._file = f"--filename={folder}/fio", f"--size={size}"
         self._run("--rw=write --bs=4M --iodepth=8 --end_fsync=1")
 
-    def tuned(self, job: str, *tunings: str) -> Callable[[], float]:
-        """The job with the tuning that does best in a trial."""
-        timed = [f"{job} {tuning} {FIO_TIME}" for tuning in tunings]
-        return partial(self._run, max(timed, key=self._run))
+    def tuned(self, job: str, *tunings: str, time: str = FIO_TIME) -> Callable[[], float]:
+        """The job with the tuning that does best in a trial. With no `time` it makes one pass."""
+        timed = [f"{job} {tuning} {time}" for tuning in tunings]
+        return partial(self._run, max(timed, key=self._run) if len(timed) > 1 else timed[0])
 
     def _run(self, options: str) -> float:
         """Bytes a second."""
@@ -157,11 +163,21 @@ class Node(LocalNode):
             batch = keys[start : start + len(out)]
             require(self.client.get_into(batch, out[: len(batch)]))
 
-    def flash_rate(self, size: int, *jobs: Callable[[], Any]) -> float:
-        """Bytes a second that the jobs stored or read. Hits in RAM do not count."""
-        before = self.stat("flash_hits") + self.stat("stored_blocks")
+    def cost(self, size: int, *jobs: Callable[[], Any]) -> Cost:
+        """Of the blocks that the jobs stored or read. Hits in RAM do not count."""
+
+        def blocks() -> int:
+            return int(self.stat("flash_hits") + self.stat("stored_blocks"))
+
+        def busy_s() -> Array:
+            [loop] = (thread for thread in self.system.threads() if thread.id == self.process.pid)
+            cpu_s = process_time() + sum(self.system.cpu_times()[:2])
+            return np.array([cpu_s, loop.user_time + loop.system_time])
+
+        blocks_before, busy_before_s = blocks(), busy_s()
         taken_s = seconds(*jobs)
-        return float(self.stat("flash_hits") + self.stat("stored_blocks") - before) * size / taken_s
+        spent_s, count_bytes = busy_s() - busy_before_s, (blocks() - blocks_before) * size
+        return Cost(count_bytes / taken_s, *spent_s * 1e9 / count_bytes)
 
 
 def small_reads(folder: Path) -> Iterator[Row]:
@@ -176,9 +192,9 @@ def small_reads(folder: Path) -> Iterator[Row]:
         node.restart()
         shuffled = iter(random.permutation(len(keys)).reshape(-1, asked // 4))
 
-        def ours() -> float:
+        def ours() -> Cost:
             shares = [keys[share] for share in itertools.islice(shuffled, 4)]
-            return node.flash_rate(512, *(partial(node.read, s, noise(1024, 512)) for s in shares))
+            return node.cost(512, *(partial(node.read, s, noise(1024, 512)) for s in shares))
 
         before = node.system.io_counters().read_bytes
         yield beside_fio("random 512 B reads, 1,024 a batch, cold", 0.7, ours, fio)
@@ -188,17 +204,21 @@ def small_reads(folder: Path) -> Iterator[Row]:
 
 def large_writes(folder: Path) -> Iterator[Row]:
     size, blocks = 2 * GIB, noise(2, LARGE)
-    fio = Fio(folder, size).tuned(
-        "--rw=write --end_fsync=1", "--bs=32M --iodepth=4", "--bs=1M --iodepth=32"
-    )
+    fio = Fio(folder, size)
+    job, tunings = "--rw=write --end_fsync=1", ("--bs=32M --iodepth=4", "--bs=1M --iodepth=32")
+    # For a set time fio writes over its file again and again, and syncs only the last pass. A disk
+    # with a large write cache, such as a virtual one, never has to store the others.
+    rewriting, once = fio.tuned(job, *tunings), fio.tuned(job, *tunings, time="")
     with Node(folder, 512 * MIB, [size]) as node:
         node.fill(new_keys(size // LARGE), blocks)
 
-        def ours() -> float:
-            return node.flash_rate(LARGE, partial(node.fill, new_keys(2 * size // LARGE), blocks))
+        def ours() -> Cost:
+            return node.cost(LARGE, partial(node.fill, new_keys(size // LARGE), blocks))
 
         before = node.system.io_counters().write_bytes
-        yield beside_fio("sustained 32 MiB writes to a full drive", 0.8, ours, fio)
+        what = "sustained 32 MiB writes to a full drive"
+        yield beside_fio(f"{what}; fio syncs all that it writes", 0.8, ours, once)
+        yield beside_fio(f"{what}; fio syncs once", 0.8, ours, rewriting)
         written = (node.system.io_counters().write_bytes - before) / (TURNS * 2 * size)
         yield at_most("bytes written for each stored", "as the kernel counts", written, 1.2)
         yield usable("32 MiB", node, size, 0.9)
@@ -217,6 +237,29 @@ def usable(name: str, node: Node, size: int, target: float) -> Row:
 
 
 def large_reads(folder: Path) -> Iterator[Row]:
+    """Two clients read eight times what RAM holds, 64 MiB a call. In the last row one does."""
+    held = 2 * GIB
+    fio = Fio(folder, held)
+    shapes = [(size, held // 8, 2, 2 * LARGE) for size in COLD_SIZES]
+    for size, ram, clients, call_bytes in *shapes, (MIB + 1, 64 * MIB, 1, 32 * (MIB + 1)):
+        outs = [noise(call_bytes // size, size) for _ in range(clients)]
+        tunings = {f"--bs={size - size % 4096} --iodepth={max(LARGE // size, 4)}"}
+        theirs = fio.tuned("--rw=randread", *tunings | {"--bs=1048576 --iodepth=32"})
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as drive,
+            Node(Path(drive), ram, [held * 5 // 4]) as node,
+        ):
+            node.fill(keys := new_keys(held // size), outs[0])
+            node.restart()
+            each = len(keys) // clients
+            jobs = [partial(node.read, keys[n * each :][:each], out) for n, out in enumerate(outs)]
+            what = f"cold reads of {show_size(size)} blocks"
+            if clients == 1:
+                what = "cold reads of 1 MiB + 1 x 32, one call at a time, with 64 MiB of RAM"
+            yield beside_fio(what, 0.7, partial(node.cost, size, *jobs), theirs)
+
+
+def mixed_load(folder: Path) -> Iterator[Row]:
     size, keys, blocks = 8 * GIB, new_keys(5 * GIB // LARGE), noise(2, LARGE)
     fio = Fio(folder, size)
     with Node(folder, 512 * MIB, [size]) as node:
@@ -224,14 +267,6 @@ def large_reads(folder: Path) -> Iterator[Row]:
         node.fill(keys + filler, blocks)
         node.client.delete(filler)
         node.restart()
-        outs = [noise(4, LARGE) for _ in range(2)]
-        jobs = [partial(node.read, keys[n::2], out) for n, out in enumerate(outs)]
-        yield beside_fio(
-            "cold 32 MiB reads",
-            0.85,
-            lambda: node.flash_rate(LARGE, *jobs),
-            fio.tuned("--rw=randread", "--bs=32M --iodepth=4", "--bs=1M --iodepth=32"),
-        )
         for outstanding in 160, 800:
             yield beside_fio(
                 f"92% reads and 8% writes of 32 MiB, {outstanding} outstanding",
@@ -242,7 +277,7 @@ def large_reads(folder: Path) -> Iterator[Row]:
             )
 
 
-def mixed(node: Node, keys: Keys, blocks: Array, outstanding: int) -> float:
+def mixed(node: Node, keys: Keys, blocks: Array, outstanding: int) -> Cost:
     """Four clients ask for 92% of the blocks at once, while the others are put."""
     written = new_keys(outstanding * 8 // 100)
     each = (outstanding - len(written)) // 4
@@ -251,9 +286,9 @@ def mixed(node: Node, keys: Keys, blocks: Array, outstanding: int) -> float:
         require(node.client.get_into(mine[np.arange(each) % len(mine)], [out] * each))
 
     jobs = [partial(read, keys[n::4], out) for n, out in enumerate(noise(4, LARGE))]
-    rate = node.flash_rate(LARGE, *jobs, partial(node.fill, written, blocks))
+    cost = node.cost(LARGE, *jobs, partial(node.fill, written, blocks))
     node.client.delete(written)
-    return rate
+    return cost
 
 
 def striping(folder: Path) -> Iterator[Row]:
@@ -274,18 +309,6 @@ def striping(folder: Path) -> Iterator[Row]:
         yield at_least(f"four drives of 200 MB/s, {load}", measured, four / one, 3.6)
 
 
-def timed(node: Node, size: int, *jobs: Callable[[], Any]) -> tuple[float, float]:
-    """Bytes for each second, and for each second of CPU in the node and its clients together."""
-
-    def clocks() -> Array:
-        return np.array([perf_counter(), process_time() + sum(node.system.cpu_times()[:2])])
-
-    before = clocks()
-    rate = node.flash_rate(size, *jobs)
-    taken_s, cpu_s = clocks() - before
-    return rate, rate * taken_s / cpu_s
-
-
 def encryption(folder: Path) -> Iterator[Row]:
     (key := folder / "key").write_text(secrets.token_hex(32))
     for size, held in ENCRYPTED_SIZES.items():
@@ -298,14 +321,14 @@ def encryption(folder: Path) -> Iterator[Row]:
                 for flags in ([], [f"--encryption-key={key}"])
             ]
             for turn, node in itertools.product(range(2 + 5), nodes):
-                writing = timed(node, size, partial(node.fill, keys := new_keys(count), blocks))
+                writing = node.cost(size, partial(node.fill, keys := new_keys(count), blocks))
                 cold = keys[random.permutation(count * 3 // 4)]
                 jobs = [partial(node.read, cold[n::2], out) for n, out in enumerate(outs)]
-                reading = timed(node, size, *jobs)
+                reading = node.cost(size, *jobs)
                 node.client.delete(keys)
                 if turn >= 2:  # by now the files have been written once
-                    rates["writes", node].append(writing)
-                    rates["cold reads", node].append(reading)
+                    rates["writes", node].append((writing.rate, 1e9 / writing.cpu_s))
+                    rates["cold reads", node].append((reading.rate, 1e9 / reading.cpu_s))
         for what in "writes", "cold reads":
             plain, hidden = (np.median(rates[what, node], axis=0) / 1e6 for node in nodes)
             measured = "{:,.0f} MB/s, {:,.0f} a core; plain {:,.0f}, {:,.0f}".format(
@@ -397,6 +420,7 @@ GROUPS = (
     small_reads,
     large_writes,
     large_reads,
+    mixed_load,
     striping,
     small_share,
     many_blocks,

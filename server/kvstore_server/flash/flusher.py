@@ -42,6 +42,7 @@ class Flusher:
     ) -> None:
         self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
         self._allocator, self._arena, self._tasks = allocator, allocator.arena, tasks
+        self._probation = loader.probation
         self._changed = Signal()
         self._reclaimer = Reclaimer(stripe, loader, self._arena, tasks, self._changed, clock)
         self._queue = array("i")  # of slots
@@ -136,6 +137,7 @@ class Flusher:
         self._states.skip(slots[~alive])
         slots = slots[alive]
         sizes = index.size[slots]
+        self._probation.note_stored(total(sizes))
         if len(slots) and (drives := self._candidates(int(sizes.min()))):
             self._reclaimer.prepare(drives, total(footprints(sizes)), later_bytes)
             await self._until(lambda: any(map(_has_time, drives)))

@@ -54,7 +54,7 @@ class Loader:
         self._load_bytes = min(_LOAD_BYTES, self._arena.size // 8)
         self._unplaced_bytes = 0  # of the loads that have no RAM yet
         self._loads: dict[int, _Load] = {}  # by slot, until they end
-        self._probation = Probation(self._states, self._arena.space)
+        self.probation = Probation(stripe, self._arena.space)
         self._queues = {drive: ReadQueue[_Load]() for drive in stripe.drives}
         self.wanted_at = -math.inf  # when a client last wanted a block that was only on flash
         self._background_allowed = True
@@ -71,11 +71,6 @@ class Loader:
         """The bytes of the loads that have begun since the last call, by model."""
         read_bytes, self._read_bytes = self._read_bytes, Counter()
         return read_bytes
-
-    def note_read(self, slots: Slots) -> None:
-        """A get has asked for these blocks, whether or not they are in RAM."""
-        if self._queues:
-            self._probation.note_read(slots)
 
     def forecast(self, slots: Slots, client: bytes, deadline: float) -> tuple[Seconds, float]:
         """The seconds until each block would be in RAM, and the due time to `load` them with."""
@@ -266,16 +261,18 @@ class Loader:
             return False
         reservation.assign(which := good.nonzero()[0], slots.take(which))
         if load.sizes.item(0) >= LARGE_BYTES:
-            self._probation.note_loaded(slots, load.size)
+            self.probation.note_loaded(slots, load.size)
         if len(which) < len(slots):
             self._states.remove(slots[~good & index.alive(slots)])
         return True
 
     async def _reserve(self, load: _Load) -> Reservation | None:
-        if self._arena.space.free < load.size:  # evicting once for several loads costs less
-            wanted = min(self._unplaced_bytes, _LOAD_BYTES, self._arena.size // 2)
-            self._probation.make_room(wanted)
-            self._allocator.evict_until_free(wanted)
+        if (space := self._arena.space).free < load.size:  # making room for several costs less
+            wanted = min(self._unplaced_bytes, _LOAD_BYTES, space.size // 2)
+            self.probation.make_room(wanted)
+            if space.free < load.size:
+                self._states.policy.settle()
+                self._allocator.evict_until_free(wanted)
         load.reservation = await self._allocator.reserve(load.sizes, load.deadline - self._clock())
         self._unplaced_bytes -= load.size if load.reservation else 0
         return load.reservation

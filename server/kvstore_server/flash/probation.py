@@ -6,17 +6,21 @@ push out of RAM everything else, though none of them may ever be read again.
 Hence each load of large blocks joins a queue. Once that has its share of RAM, a new load takes the
 room of the oldest, and the reads stream through that share. A block that has been read twice, or
 was prefetched and not read yet, leaves the queue with its RAM, and the policy decides on it.
+
+So do loads that puts follow. Those are likely conversations that go on, which the policy judges
+better: streaming them too made real chat traffic read 8% more from the drives.
 """
 
 from collections import deque
 
 import numpy as np
 
-from kvstore_server.blocks.states import BlockStates
+from kvstore_server.flash.stripe import Stripe
 from kvstore_server.index import Slots
 from kvstore_server.space import Space
 
 _SHARE = 1 / 8  # of RAM
+_LOADED_A_STORED_BYTE = 16  # each byte that is stored lets this many leave the queue
 
 
 class _Loads:
@@ -39,20 +43,32 @@ class _Loads:
 class Probation:
     """It is not told when a block goes. Taking a new one for it costs at most one read."""
 
-    def __init__(self, states: BlockStates, arena_space: Space) -> None:
-        self._states, self._index, self._space = states, states.index, arena_space
+    def __init__(self, stripe: Stripe, arena_space: Space) -> None:
+        self._states, self._index, self._space = stripe.states, stripe.index, arena_space
+        self._has_drives = bool(stripe.drives)
         self._reads = np.zeros(self._index.max_blocks + 1, np.uint8)  # by slot: 0, 1, or 2 for more
         self._queue = _Loads()
         # Loads that have left the queue. Their reads count until RAM would have turned over.
         self._remembered = _Loads()
+        self._credit_bytes = 0  # from puts; it is negative after a large load has left on credit
 
     def note_read(self, slots: Slots) -> None:
-        self._reads[slots] = np.minimum(self._reads.take(slots), 1) + 1
+        """A get has asked for these blocks, whether or not they are in RAM."""
+        if self._has_drives:
+            self._reads[slots] = np.minimum(self._reads.take(slots), 1) + 1
 
     def note_loaded(self, slots: Slots, count_bytes: int) -> None:
         self._queue.push(slots, count_bytes)
         while self._queue.bytes > self._space.size:  # deletes have been making the room
             self._remember(*self._queue.pop())
+
+    def note_stored(self, count_bytes: int) -> None:
+        self._credit_bytes += _LOADED_A_STORED_BYTE * count_bytes
+        while self._credit_bytes > 0 and self._queue.bytes:
+            slots, load_bytes = self._queue.pop()
+            self._remember(slots, load_bytes)
+            self._credit_bytes -= load_bytes
+        self._credit_bytes = min(self._credit_bytes, 0)
 
     def make_room(self, count_bytes: int) -> None:
         """Takes blocks out of RAM until this much is free, or the queue is down to its share."""

@@ -116,7 +116,7 @@ class SingleGet:
         self._handler, self._traffic = handler, traffic
         self._hold = handler.states.hold(np.array((slot,)))
         handler.policy.read(self._hold.slots)
-        handler.loader.note_read(self._hold.slots)
+        handler.loader.probation.note_read(self._hold.slots)
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +183,7 @@ class Get:
         if sizes is not None and sizes.tobytes() != self._sizes.tobytes():
             todo = found[(sizes == self._sizes)[found]]
         handler.policy.read(slots := slots.take(todo))
-        handler.loader.note_read(slots)
+        handler.loader.probation.note_read(slots)
         count, self._due = handler.admission.admit_get(slots, earlier, caller, deadline)
         self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
         self.cut = len(todo) - count  # blocks that could not have arrived in time

@@ -1,10 +1,12 @@
 """Striping, promotion, prefetch, and what a read costs the drives."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 
+from kvstore_server.flash.recovery import Recovery
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 
 
@@ -156,3 +158,54 @@ def test_reads_go_ahead_of_waiting_writes(direct):
     written = node.per_drive("written_bytes")[0]
     assert all(hits(node, old, 64 * KIB))
     assert node.per_drive("written_bytes")[0] - written < 3 * 256 * KIB
+
+
+def in_ram(node, keys):
+    return node.states.in_ram(node.index.find(keys.digests))
+
+
+@pytest.mark.parametrize("match_first", [False, True])
+def test_a_long_run_of_cold_reads_streams_past_what_is_in_ram(direct, match_first):
+    node = direct(eviction="lru")
+    hot, cold = store(node, "hot", 32, 64 * KIB), store(node, "cold", 160, 64 * KIB)
+    node.restart()
+    for keys in hot, hot, *(cold[n : n + 8] for n in range(0, len(cold), 8)):
+        if match_first:
+            node.call(node.store.match, keys.digests)
+        assert all(hits(node, keys, 64 * KIB))
+    assert in_ram(node, hot).all()
+
+
+def test_blocks_that_have_streamed_past_stay_when_they_are_read_again_soon(direct):
+    node = direct(eviction="lru")
+    old, new = store(node, "old", 64, 64 * KIB), store(node, "new", 32, 64 * KIB)
+    node.restart()
+    assert all(hits(node, old[:32], 64 * KIB) + hits(node, old[:32], 64 * KIB))
+    assert all(hits(node, old[32:], 64 * KIB) + hits(node, old[32:], 64 * KIB))
+    for all_stay in False, True:
+        assert all(hits(node, new[n : n + 4], 64 * KIB) == [True] * 4 for n in range(0, 32, 4))
+        assert in_ram(node, new).all() == all_stay
+
+
+def test_prompts_that_puts_follow_are_left_to_the_policy(direct):
+    node = direct(eviction="lru")
+    prompts = [store(node, f"prompt {n}", 7, 64 * KIB) for n in range(16)]
+    node.restart()
+    for n, keys in enumerate(prompts):
+        assert all(hits(node, keys, 64 * KIB))
+        store(node, f"answer {n}", 1, 64 * KIB)
+    assert [in_ram(node, keys).all() for keys in prompts] == [False] * 8 + [True] * 8
+
+
+def test_the_drives_are_recovered_at_the_same_time(direct, monkeypatch):
+    node = direct(4)
+    keys = store(node, "block", 16, 64 * KIB)
+    together, prepare = threading.Barrier(4), Recovery.prepare
+
+    def prepare_together(recovery, missed):
+        together.wait(20)
+        prepare(recovery, missed)
+
+    monkeypatch.setattr(Recovery, "prepare", prepare_together)
+    node.restart()
+    assert all(hits(node, keys, 64 * KIB))
