@@ -1,10 +1,12 @@
 """What a request may have kept, under vLLM's own scheduler. See vllm_stand_in.py."""
 
 import json
+import time
 
 import pytest
 
 from kvstore_client.engines.warming import Prefix, keep_once_saved
+from kvstore_client.local import LocalNode
 from tests.blocks import eventually
 from tests.engines.vllm_models import new_prompt
 from tests.engines.vllm_stand_in import BLOCK_TOKENS
@@ -65,3 +67,19 @@ def test_a_request_keeps_its_prompt_where_that_is_allowed(stand_in, store, clien
     engine.settle()
     (keep,) = eventually(client.keeps)
     assert (keep.name, keep.model, keep.kept_blocks) == ("manual", "stand-in", 2 * 6)
+
+
+def test_the_next_request_of_a_name_is_told_how_the_last_one_ended(stand_in):
+    def outcome(prompt, name):
+        asked = {"kvstore_keep": {"name": name, "seconds": 3600}}
+        previous = reply(engine, prompt, asked)["kvstore_keep"].get("previous", {})
+        engine.settle()
+        return previous.get("state") != "pending" and previous
+
+    with LocalNode("--ram=64MiB", "--keep-quota=8KiB") as node:
+        engine = stand_in(node.address, "kv_both", {"allow_keep": True})
+        short, long = new_prompt(BLOCK_TOKENS + 1), new_prompt(60 * BLOCK_TOKENS)
+        kept = eventually(lambda: outcome(short, "short"))
+        assert kept.pop("until") == pytest.approx(time.time() + 3600, abs=60)
+        assert kept == {"state": "kept", "tokens": BLOCK_TOKENS}
+        assert "quota of 8.0 KiB" in eventually(lambda: outcome(long, "long"))["error"]

@@ -21,8 +21,16 @@ from kvstore_cli import fleet, options, output
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report, printable, ratio, show_time
 from kvstore_cli.signals import stop_requests
-from kvstore_cli.store import capacity_blocks, connect, each_tenant, live_stats
+from kvstore_cli.store import (
+    capacity_blocks,
+    connect,
+    each_tenant,
+    live_stats,
+    recorded_replicas,
+    summed,
+)
 from kvstore_cli.traffic.recording import Recording
+from kvstore_client import Client
 from kvstore_client.routing.broadcast import open_membership
 from kvstore_client.routing.tracing import Tracer, TraceRefusedError
 
@@ -55,11 +63,11 @@ def trace(
     """
     with stop_requests() as stops, contextlib.ExitStack() as stack:
         tracers: list[Tracer] = []
-        stores = []  # each tenant's figures, by node
+        stores = []  # each tenant's client, and its nodes' figures at the start
         try:
             for _, dialer in each_tenant(target, tenant, admin=True):
-                with connect(target, token=dialer.token) as client:
-                    stores.append(live_stats(client))
+                client = stack.enter_context(connect(target, token=dialer.token))
+                stores.append((client, live_stats(client)))
                 membership = stack.enter_context(open_membership(target, dialer, always_probe=True))
                 tracers.append(stack.enter_context(contextlib.closing(Tracer(membership))))
             began, first_events = time.time(), [tracer.begin() for tracer in tracers]
@@ -73,8 +81,8 @@ def trace(
             print(printable(f"Recording {target} to {path} {until}."), file=sys.stderr, flush=True)
             elapsed_s = _record(tracers, recording, duration or math.inf, stops)
         report = _report(path, tracers, recording, elapsed_s)
-    size = report["block_bytes"]
-    report["capacity_blocks"] = size and sum(capacity_blocks(nodes, size) for nodes in stores)
+        size = report["block_bytes"]
+        report["capacity_blocks"] = size and sum(_capacity(*store, size) for store in stores)
     output.emit(report, _render, as_json)
     if report["gaps"]:
         raise CommandError(f"the trace has gaps: {'; '.join(report['gaps'])}")
@@ -106,6 +114,17 @@ def _record(
         read()
     recording.advance()
     return elapsed_s
+
+
+def _capacity(client: Client, before: dict[str, Report], block_bytes: int) -> int:
+    """In blocks. It is what a full store holds, which is less than the size of its drives."""
+    after = client.stats()
+    if all(
+        node["up"] and node["evicted_blocks"] > before.get(address, {}).get("evicted_blocks", 0)
+        for address, node in after.items()
+    ):
+        return summed(after, "blocks") // min(recorded_replicas(after), len(after))
+    return capacity_blocks(before, block_bytes)
 
 
 def _of_tenant(number: int, events: list[Event]) -> list[Event]:

@@ -2,12 +2,14 @@
 
 `kvstore_keys` asks only for the prompt's keys, with which `kvstore warm` keeps the blocks itself.
 `kvstore_keep` has the engine keep them, with the engine's own access to the store. So that one is
-refused unless the engine's operator has allowed it.
+refused unless the engine's operator has allowed it. A reply cannot wait for the store, so it says
+"pending", and the reply to the next request of that name tells how it ended.
 """
 
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,7 @@ from kvstore_client.engines.warming import KEYS_PARAMETER, Prefix, keep_once_sav
 _KEEP_PARAMETER = "kvstore_keep"
 _THREADS = 4
 _MOST_PENDING = 256
+_MOST_NAMES = 1024  # whose last outcome is remembered
 _PATIENCE_TIMEOUTS = 5  # a save may queue behind others, each of which has a whole timeout
 
 
@@ -36,6 +39,8 @@ class KeepRequests:
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-keep")
         self._room = threading.Semaphore(_MOST_PENDING)
         self._closed = threading.Event()
+        # By name, the oldest first: a hash of what was last asked for, and the work on it.
+        self._last: dict[str, tuple[int, Future[Keep]]] = {}
 
     def wanted_by(self, request: Request) -> bool:
         """Whether someone will wait for all of this request's prompt to be in the store."""
@@ -74,15 +79,44 @@ class KeepRequests:
         except ValueError as error:
             raise RefusalError(str(error)) from None
         prefix = prefix_of(request)
+        reply: dict[str, Any] = {"state": "pending", "tokens": prefix.tokens}
+        wanted = hash((bytes(prefix.keys), seconds))
+        last_wanted, previous = self._last.get(name, (0, None))
+        if previous:
+            reply["previous"] = _outcome(previous)
+            # More work would hide this work's outcome from a caller that keeps asking.
+            if reply["previous"] == {"state": "pending"} and wanted == last_wanted:
+                return reply
         if not self._room.acquire(blocking=False):
             raise RefusalError(f"{_MOST_PENDING} keeps are waiting for the store already")
-        work = self._client, prefix, seconds, name, self._patience_s, self._closed
-        self._threads.submit(keep_once_saved, *work).add_done_callback(partial(self._log, name))
-        return {"state": "pending", "tokens": prefix.tokens}
+        work = self._threads.submit(self._keep, prefix, seconds, name, previous)
+        work.add_done_callback(partial(self._log, name))
+        self._last.pop(name, None)
+        self._last[name] = wanted, work
+        if len(self._last) > _MOST_NAMES:
+            del self._last[next(iter(self._last))]
+        return reply
+
+    def _keep(
+        self, prefix: Prefix, seconds: float, name: str, previous: Future[Keep] | None
+    ) -> Keep:
+        if previous:  # if that one ended last, it would replace this one
+            wait([previous])
+        return keep_once_saved(self._client, prefix, seconds, name, self._patience_s, self._closed)
 
     def _log(self, name: str, ended: Future[Keep]) -> None:
         self._room.release()
-        if error := "the engine stopped" if ended.cancelled() else ended.exception():
+        if error := (outcome := _outcome(ended)).get("error"):
             logger.warning("kvstore: %r was not kept: %s", name, error)
         else:
-            logger.info("kvstore: %r is kept, with %d tokens", name, ended.result().tokens)
+            until = time.ctime(outcome["until"])
+            logger.info("kvstore: %r is kept until %s: %d tokens", name, until, outcome["tokens"])
+
+
+def _outcome(work: Future[Keep]) -> dict[str, Any]:
+    if not work.done():
+        return {"state": "pending"}
+    if error := "the engine stopped" if work.cancelled() else work.exception():
+        return {"error": str(error)}
+    keep = work.result()
+    return {"state": "kept", "tokens": keep.tokens, "until": keep.until}
