@@ -84,6 +84,8 @@ def trace(
         size = report["block_bytes"]
         report["capacity_blocks"] = size and sum(_capacity(*store, size) for store in stores)
     output.emit(report, _render, as_json)
+    if report["requests"] and not as_json:  # past the renderer, which would break the line
+        print(f"\nNext: {printable(_replay_command(report))}")
     if report["gaps"]:
         raise CommandError(f"the trace has gaps: {'; '.join(report['gaps'])}")
 
@@ -180,10 +182,13 @@ def _render(r: Report) -> Iterator[RenderableType]:
         yield f"A replay gives these {r['tenants']} tenants one store. --tenant records only one."
     if not r["requests"]:
         yield "No client called match, so there is nothing to replay."
-        return
+    elif r["capacity_blocks"]:
+        yield "The next command simulates the store at half, once, twice and four times its size."
+
+
+def _replay_command(r: Report) -> str:
     command = ["kvstore", "replay", r["trace"], "--simulate"]
     if blocks := r["capacity_blocks"]:
         sizes = (max(int(blocks * times), 1) * r["block_bytes"] for times in (0.5, 1, 2, 4))
         command += f"--block-size={r['block_bytes']}", f"--capacities={','.join(map(str, sizes))}"
-        yield "This simulates the store at half, once, twice and four times its size."
-    yield printable(f"Next: {shlex.join(command)}")
+    return shlex.join(command)

@@ -189,6 +189,7 @@ def test_ctrl_c_ends_with_a_whole_file_that_gives_nothing_away(
     process.send_signal(signal.SIGINT)
     out, _ = process.communicate()
     assert process.returncode == 0 and "2 requests" in out and "50.0%" in out
+    assert kvstore.run(*out.splitlines()[-1].split()[2:]).returncode == 0  # the next command
     assert b"secret" not in path.read_bytes()
     lines = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
     assert [line | {"timestamp": 0} for line in lines] == [
