@@ -50,7 +50,7 @@ _FIRST = np.zeros(1, np.intp)
 
 
 def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Mask:
-    if isinstance(out, Blocks) and len(out.sizes) == 1:
+    if len(out.sizes) == 1 and isinstance(out, Blocks):
         views, size = out.views(_FIRST), out.sizes.item(0)
         if size < _LEAST_SAMPLE_BYTES:
             found = single.get_into(node, keys, views, size, deadline)

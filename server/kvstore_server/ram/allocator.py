@@ -125,7 +125,8 @@ class Allocator:
         # In the batch's own order, neighbours tend to lie side by side and move as one. But the
         # first blocks may then be scattered over every window that a larger one could have used.
         if not (
-            self._fit(reservation, np.arange(len(lengths)))
+            (len(lengths) == 1 and self._fit_in_a_hole(reservation))
+            or self._fit(reservation, np.arange(len(lengths)))
             or self._fit(reservation, (-lengths).argsort(kind="stable"))
             or self._fit_as_one(reservation)
         ):
@@ -213,6 +214,12 @@ class Allocator:
         self._missed_by_wipe.discard(reservation)
         self._states.room_changed.notify()
 
+    def _fit_in_a_hole(self, reservation: Reservation) -> bool:
+        """The first thing that `_fit` would try for one extent, in half the time."""
+        found = self._take(reservation.lengths)
+        reservation.offsets[: len(found)] = found
+        return len(found) > 0
+
     def _fit(self, reservation: Reservation, order: Positions) -> bool:
         """Places all of a reservation's extents in this order, making holes as needed, or none."""
         offsets, lengths = reservation.offsets, reservation.lengths
@@ -239,10 +246,12 @@ class Allocator:
 
     def _place(self, offsets: Offsets, lengths: Sizes, which: Positions) -> Positions:
         """Fills in the offsets of extents that are all large or all small. Returns those left."""
-        wanted = lengths.take(which)
-        found = self._space.take(wanted, PAGE if wanted.item(0) >= LARGE_BYTES else 1)
+        found = self._take(lengths.take(which))
         offsets[which[: len(found)]] = found
         return which[len(found) :]
+
+    def _take(self, lengths: Sizes) -> Offsets:
+        return self._space.take(lengths, PAGE if lengths.item(0) >= LARGE_BYTES else 1)
 
     def _defragment(self, missing: int, largest: int) -> bool:
         """One step towards holes for `missing` bytes. False if holds leave no way to them."""

@@ -47,7 +47,7 @@ from kvstore_server.store.group import Group, SmallPut, chains
 from kvstore_server.waiting import Clock
 
 _MODE_RETRY_S = 1.0
-_GROUP_S = 0.005  # the longest that a group stays open
+_GROUP_S = 0.02  # the longest that a group stays open
 _MAX_GROUP = 64  # puts
 
 # Fills these views with a put's blocks, and returns the checksums that came with them. Those may
@@ -385,6 +385,8 @@ class PutHandler:
     def _new(self, keys: Keys) -> Positions:
         """The keys that the index lacks, each once."""
         missing = (self._visibility.find_even_hidden(keys.digests) == 0).nonzero()[0]
+        if len(missing) < 2:
+            return missing
         new: Positions = missing[first_of_each(keys.digests.take(missing, axis=0))]
         return new
 
