@@ -69,7 +69,7 @@ def prompts_in(lineage: Lineage) -> list[slice]:
 
 
 def is_mixed(lineage: Lineage) -> bool:
-    return len(prompts_in(lineage)) > 1
+    return len(lineage) > 1 and len(prompts_in(lineage)) > 1
 
 
 def first_of_each(digests: Digests) -> Positions:

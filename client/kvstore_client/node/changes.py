@@ -217,7 +217,9 @@ class Changes:
                 node_id not in start.put_runs and self._progress_of(node_id).synced >= start.deletes
                 for node_id in unsynced
             )
-            gone = start.put_runs.keys() - {*unsynced, *(hello.node_id for hello in synced)}
+            gone = start.put_runs.keys() - unsynced
+            if gone:
+                gone -= {hello.node_id for hello in synced}
             for node_id in gone:
                 self._nodes[node_id].put_runs.clear()
             if synced and all(safe):
@@ -236,12 +238,13 @@ class Changes:
 
     def _note_synced(self, start: FlushStart, hello: pb.HelloReply) -> bool:
         """Whether this node, which has just synced, has all of its changes. A loss is told once."""
-        node, put_runs = self._progress_of(hello.node_id), start.put_runs.get(hello.node_id, {})
-        crashed_runs = put_runs.keys() - {hello.run_id, *hello.synced_runs}
-        lost, node.lost = node.lost or bool(crashed_runs), False
+        node = self._progress_of(node_id := hello.node_id)
+        lost, node.lost = node.lost, False
         node.synced = max(node.synced, min(node.applied, start.deletes))
-        for run_id, _ in put_runs.items() & node.put_runs.items():  # unless it has had a put since
-            del node.put_runs[run_id]
+        for run_id, last_put in start.put_runs.get(node_id, {}).items():
+            lost |= run_id != hello.run_id and run_id not in hello.synced_runs  # it crashed
+            if node.put_runs.get(run_id) == last_put:  # it has had no put since
+                del node.put_runs[run_id]
         return not lost and node.synced >= start.deletes
 
     def _presume_synced(self, node: _Progress, before: float) -> None:

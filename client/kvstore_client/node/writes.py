@@ -56,8 +56,8 @@ def put(
     time of each block that another node holds already, whose age this one is to keep, or else 0.
     """
     write = _Write(node, keys, source, deadline, continuing, origins, born)
-    if isinstance(source, Single) and len(source.memory) <= INLINE_BYTES and not offered:
-        rows = write.send_single(source.memory)
+    if isinstance(source, Single) and len(source.memory) <= INLINE_BYTES:
+        rows = write.send_single(source.memory, offered)
         while len(rows):
             rows = write.offer_and_send(rows)
         return Written(write.stored, write.sent)
@@ -103,8 +103,11 @@ class _Write:
         self._note_stored(offered.held.tobytes(), self._node.hello)
         return self._send_missing(rows, admitted=False)
 
-    def send_single(self, block: memoryview) -> Positions:
-        """Like `offer_and_send` for a call's only block, if that is small."""
+    def send_single(self, block: memoryview, offered: Offered | None) -> Positions:
+        """Like the two methods above, for a call's only block, if that is small."""
+        if offered and offered.held.item():
+            return self.after_lookup(_FIRST, offered)
+        self._answered_at = offered.clock if offered else 0.0
 
         def send(move: Move) -> bytes:
             move([block])
@@ -112,7 +115,7 @@ class _Write:
             return checksum.to_bytes(CHECKSUM.itemsize, "little")
 
         reply = self._exchange(self._keys, _FIRST, self._source.sizes, send, admitted=False)
-        return self._after_unoffered(reply, _FIRST, first=True)
+        return self._after_unoffered(reply, _FIRST, first=not offered)
 
     def _after_unoffered(
         self, reply: pb.PutReply | None, rows: Positions, *, first: bool

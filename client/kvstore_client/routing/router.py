@@ -24,6 +24,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries, reads, writes
 from kvstore_client.node.changes import Changes, NodeRun
 from kvstore_client.node.dialer import Dialer
+from kvstore_client.node.remote import timeout_ms
 from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
 from kvstore_client.routing.jobs import ask_all
@@ -167,7 +168,8 @@ class Router:
         membership = self.membership
         in_use, start = membership.topology(deadline).nodes, self._changes.begin_flush()
         if membership.alone:
-            reply = queries.flush(deadline).ask(node := in_use[0], deadline)
+            request = pb.FlushRequest(timeout_ms=timeout_ms(deadline))
+            reply = (node := in_use[0]).call(protocol.FLUSH, request, deadline)
             return bool(reply and reply.synced) and self._changes.end_flush(start, [node.hello], ())
         deleted = self._changes.has_unflushed_deletes
 

@@ -36,10 +36,11 @@ def write(
 
     def put(node: ProbedNode, deadline: Deadline) -> writes.Written:
         rows = rows_by_node[node]
+        whole = len(rows) == len(keys)
         return writes.put(
             node,
-            keys[rows],
-            Subset(source, rows),
+            keys if whole else keys[rows],
+            source if whole else Subset(source, rows),
             deadline,
             origins=None if origins is None else origins[rows],
             born=None if born is None else born[rows],

@@ -384,7 +384,7 @@ class PutHandler:
 
     def _new(self, keys: Keys) -> Positions:
         """The keys that the index lacks, each once."""
-        missing = (self._visibility.find_even_hidden(keys.digests) == 0).nonzero()[0]
+        missing: Positions = (self._visibility.find_even_hidden(keys.digests) == 0).nonzero()[0]
         if len(missing) < 2:
             return missing
         new: Positions = missing[first_of_each(keys.digests.take(missing, axis=0))]
