@@ -187,7 +187,7 @@ class Loader:
         count_bytes = total(sizes)
         least_loads = 2 if count_bytes >= _HALVED_BYTES and self.is_idle(drive) else 1
         loads = max(-(-count_bytes // limit), least_loads)
-        return limit if loads == 1 else min(limit, count_bytes // loads + sizes.item(0))
+        return limit if loads == 1 else count_bytes // loads + min(sizes.item(0) - 1, limit // 4)
 
     def _start(
         self,
