@@ -16,8 +16,8 @@ import typer
 from benchmarks.report import print_table
 from benchmarks.traffic import SHAPES, generate
 from kvstore import Keys, Namespace
-from kvstore.arrays import Array
-from kvstore_cli.simulator.simulation import ideal_lru, keys_of, simulate
+from kvstore.arrays import Array, Mask
+from kvstore_cli.simulator.simulation import ideal_lru, keys_of, simulate, whole_under_lru
 from kvstore_cli.traffic.engine import PromptOutcome, StandInEngine
 from kvstore_cli.traffic.trace import read_trace
 from kvstore_client.local import LocalNode
@@ -27,7 +27,7 @@ from kvstore_server.eviction.lru import Lru
 SHIFTS = "agents+documents", "documents+turns", "turns+agents", "documents+recent"
 POLICIES = {"lru": Lru, "adaptive": Adaptive}
 LEAST_RAM_BYTES = 4 << 20
-LATER = 3  # requests, after which a prompt should still be whole
+LATER = 3  # requests, after which a prompt should still be whole, if it is under LRU
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Setup:
     flash: bool
     put_blocks: int
 
-    def run(self, prompts: list[Keys], blocks: int) -> tuple[Array, int]:
-        """Each prompt's hits, and how many prompts were not whole a little later."""
+    def run(self, prompts: list[Keys], blocks: int) -> tuple[Array, Mask]:
+        """Each prompt's hits, and whether it was whole a little later."""
         each = blocks // self.nodes
         ram_blocks = each // 10 if self.flash else each
         block_bytes = -(-LEAST_RAM_BYTES // ram_blocks // 4096) * 4096
@@ -53,12 +53,12 @@ class Setup:
                     stack.enter_context(LocalNode(*flags, "--log-level=error")).address
                 )
             engine = StandInEngine(",".join(addresses), block_bytes)
-            client, hits, lost = stack.enter_context(engine.client), [], 0
+            client, hits, whole = stack.enter_context(engine.client), [], []
             for number, keys in enumerate(prompts):
                 hits.append(self._serve(engine, keys))
                 if number >= LATER:
-                    lost += not client.contains(prompts[number - LATER]).all()
-        return np.array(hits), lost
+                    whole.append(client.contains(prompts[number - LATER]).all())
+        return np.array(hits), np.array(whole, bool)
 
     def _serve(self, engine: StandInEngine, keys: Keys) -> int:
         engine.read(keys, outcome := PromptOutcome(len(keys)))
@@ -98,14 +98,15 @@ def main(
             blocks = int(distinct * float(percent) / 100)
             lru = ideal_lru(requests, blocks)
             if simulated:
-                hits, lost = simulate(POLICIES[policy], prompts, blocks).hits, None
+                hits, lost = simulate(POLICIES[policy], prompts, blocks).hits, "-"
             else:
-                hits, lost = setup.run(prompts, blocks)
+                hits, whole = setup.run(prompts, blocks)
+                lost = str(np.count_nonzero(whole_under_lru(requests, blocks, LATER) & ~whole))
             parts = slice(None), slice(half), slice(half, None)
             rates = (f"{each.sum() / asked:.3f}" for each in (lru, hits))
             gains = (f"{hits[part].sum() / max(lru[part].sum(), 1):.3f}" for part in parts)
-            rows.append([f"{percent}%", *rates, *gains, "-" if lost is None else str(lost)])
-        headers = "ideal LRU", policy, "over LRU", "first half", "second half", "not whole later"
+            rows.append([f"{percent}%", *rates, *gains, lost])
+        headers = "ideal LRU", policy, "over LRU", "first half", "second half", "lost too soon"
         print_table([Path(name).name, *headers], rows)
 
 

@@ -38,6 +38,11 @@ def fingerprints(digests: Digests) -> Fingerprints:
     return folded
 
 
+def own_routes(digests: Digests) -> NDArray[np.uint32]:
+    """The route of each key, if it begins a run."""
+    return digests[:, 0].astype("<u4")
+
+
 def fold_one(key: bytes) -> tuple[int, int]:
     """One key's fingerprint and high half, without NumPy's cost for each call."""
     low, high = _HALVES.unpack(key)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints
+from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE, Keys, fingerprints, own_routes
 from kvstore.names import SEEN, is_name, tag
 
 Text = str | bytes | None
@@ -97,7 +97,7 @@ class Namespace:
     def _pack(self, keys: list[bytes]) -> Keys:
         digests = np.frombuffer(b"".join(keys), DIGEST)
         lineage = np.zeros(len(keys), LINEAGE)
-        lineage["route"] = digests[:, 0].astype("<u4")
+        lineage["route"] = own_routes(digests)
         lineage["model"] = (
             SEEN.learn(self.model) if is_name(self.model) else tag(_encode(self.model))
         )

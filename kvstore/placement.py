@@ -5,6 +5,9 @@ first. A node comes first in proportion to its weight, and its coming or going l
 the others as it was. So a block's previous owner is simply the next in rank.
 
 Copies go to different hosts: a node is passed over while its host has one already.
+
+Runs of blocks fill small nodes unevenly, and the fullest then cuts prompts short. So there the
+blocks of a run are *striped*: its first few nodes take turns to come first.
 """
 
 from collections.abc import Mapping
@@ -58,6 +61,14 @@ class Placement:
         if replicas > 1 and self.hosts is not None:
             ranks = hosts_apart(ranks, self.hosts[ranks], replicas)[:, :count]
         return ranks.repeat(np.diff(starts, append=len(routes)), axis=0)
+
+    def stripe(self, ranks: Rankings, depths: NDArray[np.uint32], replicas: int = 1) -> Rankings:
+        """Rotates each row by its block's depth. It keeps its nodes, so every client finds it."""
+        width = ranks.shape[1]
+        ranks = np.take_along_axis(ranks, (depths[:, None] + np.arange(width)) % width, axis=1)
+        if replicas > 1 and self.hosts is not None:
+            return hosts_apart(ranks, self.hosts[ranks], replicas)
+        return ranks
 
     def _rank(self, routes: Routes, count: int) -> Rankings:
         # A route is already a hash, so a multiply and an add give each node a draw of its own.

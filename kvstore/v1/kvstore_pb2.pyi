@@ -326,7 +326,7 @@ class LocateRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born", "traced_at")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born", "traced_at", "small")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +336,7 @@ class LocateReply(_message.Message):
     SHORT_OF_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     BORN_FIELD_NUMBER: _ClassVar[int]
     TRACED_AT_FIELD_NUMBER: _ClassVar[int]
+    SMALL_FIELD_NUMBER: _ClassVar[int]
     mask: bytes
     checksums: bytes
     tips: bytes
@@ -345,7 +346,8 @@ class LocateReply(_message.Message):
     short_of_headroom: bool
     born: bytes
     traced_at: float
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ..., traced_at: _Optional[float] = ...) -> None: ...
+    small: bool
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ..., traced_at: _Optional[float] = ..., small: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor", "clear")

@@ -233,6 +233,7 @@ class Api:
             checksums=found.checksums.tobytes(),
             tips=found.ends_conversation.tobytes(),
             short_of_headroom=request.share and store.short_of_headroom,
+            small=store.is_small,
         )
         if request.share and (traced_at := store.trace_share()):
             reply.traced_at = traced_at

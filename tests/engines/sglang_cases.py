@@ -12,7 +12,11 @@ import pytest
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorageExtraInfo,
+    PoolHitPolicy,
+    PoolTransfer,
+)
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.utils import torch_memory_saver_adapter
 
@@ -343,6 +347,30 @@ def test_tokens_and_tls_come_from_the_environment(attach, secure_store, model, c
 
     assert secure_store.as_admin("clear", "--model", model)["blocks"] == 4
     assert backend.batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_a_prompt_that_comes_in_batches_is_evicted_from_its_end(attach, start_node, looks_up):
+    node, pool = start_node("--ram=1MiB"), mha()
+    backend = attach(pool, settings={"target": node.address})
+    names = [f"{n:064x}" for n in range(12)]
+    for start in range(0, 12, 4):
+        batch, info = names[start : start + 4], HiCacheStorageExtraInfo(prefix_keys=names[:start])
+        assert all(backend.batch_set_v1(batch, slots(pool, 0, 1, 2, 3), info))
+    if looks_up:  # the engine has the first pages itself
+        assert backend.batch_exists(names[8:], HiCacheStorageExtraInfo(prefix_keys=names[:8])) == 4
+    for number in range(100):
+        assert all(backend.batch_set_v1([f"other {number}"], slots(pool, 0)))
+        held = backend._client.contains(backend._keys("kv", names))
+        assert held[: held.sum()].all()
+    assert not held.all()
+
+
+def test_pages_hit_though_the_store_lacks_those_that_the_engine_has(attach):
+    backend = attach(mha())
+    assert all(store_all(backend))
+    info = HiCacheStorageExtraInfo(prefix_keys=["only in the engine"])
+    assert backend.batch_exists([*KEYS, "absent"], info) == 4
 
 
 def test_what_it_cannot_store_is_refused_at_start_up(attach):

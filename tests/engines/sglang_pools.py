@@ -101,6 +101,7 @@ def plugin_settings(target):
         "module_path": "kvstore_client.engines.sglang",
         "class_name": "KVStoreStorage",
         "interface_v1": 1,
+        "hicache_storage_pass_prefix_keys": True,
         "target": target,
     }
 

@@ -76,3 +76,13 @@ def test_chains_with_one_first_block_spread_out_in_runs():
     assert (owners[:, 1] == owners[:, 1:32].T).all() and (owners[:, 32] == owners[:, 32:].T).all()
     assert np.bincount(owners[:, :32].ravel()).max() < 0.35 * owners[:, :32].size
     assert len(set(space.named(map(str, range(64))).lineage["route"])) == 64
+
+
+def test_stripes_keep_each_blocks_nodes_and_its_copies_on_different_hosts():
+    placement = Placement(
+        dict.fromkeys("abcdefgh", 1), dict(zip("abcdefgh", "11223344", strict=True))
+    )
+    ranks = placement.rank(ROUTES[:1000], 5, replicas=2)
+    striped = placement.stripe(ranks, np.arange(1000), replicas=2)
+    assert (np.sort(striped) == np.sort(ranks)).all() and (striped != ranks).any()
+    assert (placement.hosts[striped[:, 0]] != placement.hosts[striped[:, 1]]).all()

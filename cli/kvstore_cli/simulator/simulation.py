@@ -5,15 +5,15 @@ A request is an array of block numbers in prefix order, as in a trace. Capacitie
 
 import heapq
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import leading
+from kvstore.arrays import Mask, leading
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.tree import orphaned_share
@@ -115,17 +115,28 @@ def simulate(
 
 def ideal_lru(requests: Sequence[BlockNumbers], capacity: int) -> Hits:
     """The hits of LRU, if it sees each prompt whole and evicts it from its end."""
+    pairs = zip(requests, _lru_contents(requests, capacity), strict=False)
+    return np.array([len([*takewhile(held.__contains__, each.tolist())]) for each, held in pairs])
+
+
+def whole_under_lru(requests: Sequence[BlockNumbers], capacity: int, later: int) -> Mask:
+    """Which prompts the ideal LRU has whole so many requests later. The last few are left out."""
+    contents = islice(_lru_contents(requests, capacity), later + 1, None)
+    pairs = zip(requests, contents, strict=False)
+    return np.array([all(map(held.__contains__, each.tolist())) for each, held in pairs], bool)
+
+
+def _lru_contents(requests: Sequence[BlockNumbers], capacity: int) -> Iterator[Container[int]]:
+    """What the ideal LRU holds at the start, and then after each request."""
     stored: OrderedDict[int, None] = OrderedDict()
-    hits = []
+    yield stored
     for request in requests:
-        blocks = request.tolist()
-        hits.append(len(list(takewhile(stored.__contains__, blocks))))
-        for block in reversed(blocks):
+        for block in reversed(request.tolist()):
             stored[block] = None
             stored.move_to_end(block)
         while len(stored) > capacity:
             stored.popitem(last=False)
-    return np.array(hits)
+        yield stored
 
 
 def belady(requests: Sequence[BlockNumbers], capacity: int) -> Hits:

@@ -65,6 +65,7 @@ class Located(NamedTuple):
     short_of_headroom: bool
     born: Births | None  # set for an offer of which the node holds some
     traced_at: float  # set for a share of a match, while the node is traced
+    small: bool
 
 
 class Estimated(NamedTuple):
@@ -125,6 +126,7 @@ def locate(
             any(reply.short_of_headroom for reply in replies),
             _births(replies) if any(reply.born for reply in replies) else None,
             replies[0].traced_at if share and replies else 0.0,
+            bool(replies) and replies[0].small,
         )
 
     return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)

@@ -258,6 +258,7 @@ class Lookup:
         if isinstance(answer, Located):
             self._conversation_ends.ravel()[cells] = answer.ends
             self._short_of_headroom |= answer.short_of_headroom
+            node.small = answer.small
             if answer.clock:
                 self._offer_clocks[node] = answer.clock
             if answer.traced_at:

@@ -43,6 +43,7 @@ class ProbedNode(RemoteNode):
         super().__init__(address, dialer, changes)
         self.last_probe = pb.HelloReply()
         self.down = False
+        self.small = False  # as it said in its latest lookup
         self.arrivals = 0  # how often a probe has found it back, or restarted
         self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
         self._on_change = on_change

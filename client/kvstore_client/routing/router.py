@@ -279,8 +279,9 @@ class Router:
         lookup.wait(self._replicas)
         found = count_each(lookup.held) > 0
         continuing = lookup.ends_conversation(leading(found))
-        # New blocks that would crowd one node go to any of their candidates.
-        lookup.shuffle(self._popularity.note_put(keys, ~found))
+        if not lookup.topology.striped:
+            # New blocks that would crowd one node go to any of their candidates.
+            lookup.shuffle(self._popularity.note_put(keys, ~found))
         cells = lookup.cells_to_put(lookup.held)
         by_node, offers = lookup.rows_by_node(cells), lookup.offers(cells)
         born = lookup.births()

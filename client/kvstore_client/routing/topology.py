@@ -15,6 +15,8 @@ NodeNumbers = NDArray[np.intp]  # indices into `Topology.nodes`
 # or while those were down, and they take the overflow of a popular prefix.
 FALLBACKS = 3
 
+_ALIKE = 1.25  # the most that the largest weight may be over the smallest, for stripes
+
 
 class Topology:
     """The nodes that are in use at one moment. Those that drain come last."""
@@ -35,12 +37,20 @@ class Topology:
         if self.hosts is not None:  # each node that drains counts as a host of its own
             self.hosts = np.append(self.hosts, np.arange(self.writable, len(self.nodes)))
         self.weights = np.array([weights[node] for node in self.nodes], float)
+        self._alike = self.writable > 1 and self.weights.max() <= _ALIKE * self.weights.min()
         # With one node there is nothing to choose, so calls go to it without a lookup.
         self.only = self.nodes[0] if len(self.nodes) == self.writable == 1 and not near else None
+
+    @property
+    def striped(self) -> bool:
+        """Whether most nodes are small. Stripes fill nodes equally, so they must be alike."""
+        return self._alike and 2 * sum(node.small for node in self.nodes) > len(self.nodes)
 
     def candidates(self, keys: Keys, replicas: int) -> NodeNumbers:
         """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
         ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS, replicas)
+        if self.striped:
+            ranked = self._placement.stripe(ranked, keys.lineage["depth"], replicas)
         if self.writable == len(self.nodes):
             return ranked
         draining = np.arange(self.writable, len(self.nodes))

@@ -84,6 +84,7 @@ class BlockStates:
     ) -> None:
         self.index = index
         self.evicted_blocks = 0  # ever
+        self.blocks_when_full = 0  # how many there were at the latest eviction
         self.removed_blocks = 0  # that are REMOVED now
         self.kept_removals = 0  # grows whenever kept blocks are removed
         # Kept blocks that went for want of a drive, which may bring them back. `Keeps` empties it.
@@ -173,6 +174,7 @@ class BlockStates:
         """Removes blocks for lack of room."""
         if len(slots):
             self.evicted_blocks += len(slots)
+            self.blocks_when_full = self.index.count
             self._lose(slots)
 
     def hold(self, slots: Slots, *, fixed: bool = True) -> "Hold":

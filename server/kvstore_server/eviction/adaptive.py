@@ -8,8 +8,8 @@ minutes, and a one-off prompt never. So this policy works in four steps:
 2. It learns the *hit density* of each kind at each age (reuse.py). The lowest is evicted first.
 3. The newest blocks are exempt, and go last, in LRU's order. This *window* always has what was just
    stored, since an agent's next step or a hand-over to another engine will read it.
-4. It runs LRU in its shadow (shadow.py). The less it is ahead, the wider the window, up to the
-   whole node, which is LRU.
+4. It runs LRU in its shadow (shadow.py). While it falls behind, the window is the whole node,
+   which is LRU.
 
 No past traffic foretells a *scan*, a long run of one-off prompts. So during one, hot blocks stay.
 """
@@ -20,7 +20,7 @@ import numpy as np
 
 from kvstore.arrays import Fingerprints, Mask, Positions, leading
 from kvstore_server.eviction.history import RING, History, Stretch
-from kvstore_server.eviction.kinds import FRESH, MAX_KINDS, kind_of
+from kvstore_server.eviction.kinds import FRESH, MAX_KINDS, Traits, kind_of
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.requests import Request
 from kvstore_server.eviction.reuse import ReuseModel
@@ -29,14 +29,13 @@ from kvstore_server.eviction.tree import rank_below_parents
 from kvstore_server.eviction.window import JustStored
 from kvstore_server.index import Index, Ranks, Slots
 
-_LEAST_WINDOW = 1 / 32  # of the node
+_NEWEST = 1 / 32  # of the node, which is in the window however many requests it comes to
 # A scan has at least so many requests, and its blocks come to between these shares of the node.
 # Beyond that, it is taken as the new traffic.
 _SCAN_REQUESTS, _SHORTEST_SCAN, _LONGEST_SCAN = 8, 1 / 8, 8
 _PREFETCH_AGE = 1024  # requests, for which a prefetched block waits in RAM to be read
 
-# Flags in the index's `kind` column, above the kind's number.
-_PREFETCHED, _OVERSIZED = np.uint16(MAX_KINDS), np.uint16(2 * MAX_KINDS)
+_PREFETCHED = np.uint16(MAX_KINDS)  # a flag in the index's `kind` column, above the kind's number
 _NUMBER = np.uint16(MAX_KINDS - 1)
 
 
@@ -44,13 +43,12 @@ class Adaptive(Lru):
     def __init__(self, index: Index, ram_bytes: int = 0, flash_bytes: int = 0) -> None:
         """Without `ram_bytes`, only the index limits how many blocks the node has room for."""
         super().__init__(index)
-        self._room_bytes = flash_bytes or ram_bytes or np.inf
         self._ram_share = ram_bytes / flash_bytes if flash_bytes else 0.0
         self._history = History()
         self._model = ReuseModel(self._history)
         self._shadow = ShadowLru(self._history)
-        self._just_stored = JustStored()
-        self._window = 0, 0.0, 0.0  # when to look again, and what `_window_starts` last gave
+        self._just_stored = JustStored(index, flash_bytes or ram_bytes or np.inf)
+        self._newest = 0, 0.0  # when to look again, and what `_newest_start` last gave
         self._one_off_requests = self._one_off_blocks = 0  # in a row
         self._prefetching = False
 
@@ -72,57 +70,45 @@ class Adaptive(Lru):
         self._model.start_at(self._clock)
 
     def priority(self, slots: Slots) -> Ranks:
-        if self._blocks_ranked >= self._window[0]:
-            self._window = self._blocks_ranked + self._index.count // 64 + 1, *self._window_starts()
-        _, lru_start, least_start = self._window
-        just_stored = min(least_start, self._just_stored.start(1, self._clock))
-        return self._priority(slots, lru_start, just_stored)
+        if not self._shadow.lets_the_policy_choose(self._index.count):
+            return self._priority(slots, -np.inf)
+        return self._priority(slots, min(self._newest_start(), self._just_stored.start()))
 
     def ram_priority(self, slots: Slots) -> Ranks:
         if not self._ram_share:
             return self.priority(slots)
         # What leaves RAM is still on flash, so RAM is free to choose.
-        priority = self._priority(
-            slots, np.inf, self._just_stored.start(self._ram_share, self._clock)
-        )
+        priority = self._priority(slots, self._just_stored.start_in_ram(self._ram_share))
         if self._prefetching:
             recent = self._index.rank[slots] > self._clock - _PREFETCH_AGE
             priority[recent & (self._index.kind[slots] & _PREFETCHED != 0)] += 8
         return priority
 
-    def _priority(self, slots: Slots, lru_start: float, just_stored: float) -> Ranks:
-        """Blocks that rank above either of these are in the window."""
+    def _priority(self, slots: Slots, window_start: float) -> Ranks:
         rank, kind = self._index.rank[slots], self._index.kind[slots]
         ages = self._clock - rank
         # Age breaks ties, so a prompt goes from its tail, and the window in LRU's order.
         priority: Ranks = 1 - ages.clip(max=2**31) * 2**-32
         if self._model.evidence >= 1:
-            # A prompt that is larger than the node cannot stay whole. Keeping its head would only
-            # drive out all else.
-            window = (rank > lru_start) | ((rank > just_stored) & (kind < _OVERSIZED))
             value = self._model.density(kind & _NUMBER, ages)
             if self._scanning():
                 value += self._model.hot[kind & _NUMBER]
-            priority *= np.where(window, 4, value)
+            priority *= np.where(rank > window_start, 4, value)
         return priority
 
     def _scanning(self) -> bool:
         share = self._one_off_blocks / max(self._index.count, 1)
         return self._one_off_requests >= _SCAN_REQUESTS and _SHORTEST_SCAN < share < _LONGEST_SCAN
 
-    def _window_starts(self) -> tuple[float, float]:
-        """The ranks above which are the blocks that are left to LRU, and the least window."""
-        ranks = np.sort(self._index.rank[self._index.sample(256)])
-
-        def start(older_share: float) -> float:
-            older = int(older_share * len(ranks))
-            return ceil(ranks.item(older - 1)) if older else -np.inf
-
-        freedom = self._shadow.freedom(self._index.count, self._typical_blocks())
-        return start(freedom) if freedom < 1 else np.inf, start(1 - _LEAST_WINDOW)
-
-    def _typical_blocks(self) -> float:
-        return self._just_stored.typical_size * self._index.count
+    def _newest_start(self) -> float:
+        """The rank above which the newest blocks are."""
+        index = self._index
+        if self._blocks_ranked >= self._newest[0]:
+            ranks = np.sort(index.rank[index.sample(256)])
+            older = int((1 - _NEWEST) * len(ranks))
+            start = ceil(ranks.item(older - 1)) if older else -np.inf
+            self._newest = self._blocks_ranked + index.count // 64 + 1, start
+        return self._newest[1]
 
     def _read(self, slots: Slots) -> None:
         super()._read(slots)
@@ -133,14 +119,17 @@ class Adaptive(Lru):
         self, keys: Fingerprints, slots: Slots, parent: int, *, new: bool = False
     ) -> tuple[Request, slice | Positions]:
         request, where = super()._put(keys, slots, parent, new=new)
-        self._just_stored.note(request)
+        request.putting = True
+        self._just_stored.note(request, storing=True)
         return request, where
 
     def _begin(self, request: Request, *, new: bool = False) -> None:
         super()._begin(request)
         index, history, clock = self._index, self._history, self._clock
-        slots = request.slots if request.ours is None else request.slots[request.ours]
-        hits = 0 if new else leading(slots)
+        slots = request.own_slots
+        # In a cluster, a block that belongs here may be on a fallback. So a gap ends no prefix.
+        found = leading(slots) if request.ours is None else int(np.count_nonzero(slots))
+        hits = 0 if new else found
         reuses, known = history.look_up(request.keys)
         cuts = history.split(len(request.keys), reuses, hits * (request.ours is None), clock)
 
@@ -148,11 +137,11 @@ class Adaptive(Lru):
         if request.ours is None:  # the blocks of which the history knows nothing count as a draw
             start, stop = (reuses[0].start, reuses[-1].stop) if reuses else (0, 0)
             lru_hits += min(hits, start) + max(hits - stop, 0)
-        self._shadow.score(len(slots), hits, lru_hits, index.count, self._typical_blocks())
+        self._shadow.score(len(slots), hits, lru_hits, index.count)
 
         stops = [0, *cuts]
         while stop := stops.pop():
-            start, kind = stops[-1], self._model.number(kind_of(cuts[stop]))
+            start, kind = stops[-1], self._kind(cuts[stop])
             serial = history.record(stop - start, cuts[stop], kind, clock)
             request.stretches.insert(0, Stretch(start, stop, serial))
         history.enter(request.keys, request.stretches, known, index.count)
@@ -163,8 +152,8 @@ class Adaptive(Lru):
         one_off = 2 * last.growth > len(request.keys)
         self._one_off_requests = (self._one_off_requests + 1) * one_off
         self._one_off_blocks = (self._one_off_blocks + len(slots)) * one_off
-        if request.waiting or last.growth:  # in a cluster, the fresh blocks may all go elsewhere
-            self._just_stored.note(request)
+        # In a cluster, the fresh blocks may all go elsewhere.
+        self._just_stored.note(request, storing=request.waiting or last.growth > 0)
 
     def _extend(self, request: Request, keys: Fingerprints, slots: Slots, *, new: bool) -> None:
         """The blocks are taken as fresh, and join the request's last stretch if that is too."""
@@ -173,7 +162,7 @@ class Adaptive(Lru):
         reuses, known = history.look_up(keys)
         self._reuse(reuses, None)
         role, request.traits = request.traits.role, request.traits._replace(role=FRESH, uses=0)
-        kind = self._model.number(kind_of(request.traits))
+        kind = self._kind(request.traits)
         if role < FRESH:
             start, used_at = stop, history.used_at.item(serial % RING)
             serial = history.record(len(keys), request.traits, kind, used_at)
@@ -187,18 +176,16 @@ class Adaptive(Lru):
             self._label(request, slots, stop)
 
     def _stored(self, request: Request, where: slice | Positions) -> None:
-        index, slots = self._index, request.slots[where]
-        blocks = len(request.keys) if request.ours is None else np.count_nonzero(request.ours)
-        block_size = max(index.size.item(slots.item(0)) / self._room_bytes, 1 / index.max_blocks)
-        self._just_stored.measure(request, size := float(blocks * block_size), self._shadow.start)
+        slots = request.slots[where]
         if isinstance(where, slice):
             self._label(request, slots, where.start)
         else:
             spread = np.zeros_like(request.slots)
             spread[where] = slots
             self._label(request, spread, 0)
-        if size > 1 and request.matched:
-            index.kind[slots] |= _OVERSIZED
+
+    def _kind(self, traits: Traits) -> int:
+        return self._model.number(kind_of(traits, self._history.usual_length))
 
     def _reuse(self, reuses: list[Stretch], ours: Mask | None) -> int:
         """Learns from these. Returns how many of their blocks LRU would have had."""

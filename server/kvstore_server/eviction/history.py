@@ -18,6 +18,7 @@ from kvstore_server.eviction.kinds import CONTINUED, FRESH, LAST, SHARED, Traits
 RING = 1 << 18  # rows. Stretches are numbered as they come, and a *serial* % RING is a row.
 _TABLE = 1 << 20  # entries
 _REACH = 8  # the table has room for this many times the blocks stored
+_NEAR_THE_END = np.array([2, 3, 5, 9, 17, 33, 65])  # of a prompt, where its next turn may fork off
 _MAX_BRANCHES = 3  # a prefix with more continuations is shared, rather than one conversation's
 _MAX_REUSES = 16  # that are followed in one request. With more it is a mixed batch, not a prompt.
 _GAP_MEMORY = 0.6  # the weight of the earlier gaps in the usual gap, beside the latest
@@ -34,6 +35,7 @@ class Stretch(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.end = RING  # the next stretch's serial
+        self._blocks_recorded = 0
         # The ring's columns.
         self.used_at = np.zeros(RING, np.int64)  # the clock at its request
         self.kind = np.zeros(RING, np.uint16)  # as the reuse model numbers them
@@ -51,6 +53,11 @@ class History:
     def start(self) -> int:
         """The oldest serial in the ring."""
         return max(self.end - RING, RING)
+
+    @property
+    def usual_length(self) -> float:
+        """Of a stretch, in blocks."""
+        return (self._blocks_recorded + 1) / (self.end - RING + 1)
 
     def look_up(self, keys: Fingerprints) -> tuple[list[Stretch], Positions]:
         """The past stretches that these keys reuse, head first, and which keys are in the table."""
@@ -100,6 +107,7 @@ class History:
         row, self.end = self.end % RING, self.end + 1
         self.used_at[row], self.kind[row], self._gap[row] = clock, kind, traits.gap
         self.blocks[row] = self.waiting[row] = blocks
+        self._blocks_recorded += blocks
         self._turn[row], self._uses[row] = min(traits.turn, 255), min(traits.uses, 255)
         self._shared[row] = traits.role == SHARED or traits.uses > _MAX_BRANCHES
         return self.end - 1
@@ -108,6 +116,7 @@ class History:
         row = serial % RING
         self.kind[row], self.blocks[row] = kind, self.blocks.item(row) + blocks
         self.waiting[row] = self.waiting.item(row) + blocks
+        self._blocks_recorded += blocks
 
     def enter(
         self, keys: Fingerprints, stretches: list[Stretch], known: Positions, stored: int
@@ -119,6 +128,7 @@ class History:
         if _REACH * stored > _TABLE:
             sampled = keys < np.uint64(_TABLE * 2**64 // (_REACH * stored))
             sampled[known] = sampled[[stretch.stop - 1 for stretch in stretches]] = True
+            sampled[-_NEAR_THE_END[len(keys) >= _NEAR_THE_END]] = True
             keys, entries = keys[sampled], entries[sampled]
         signed = keys.view(np.int64)
         self._table[signed & (_TABLE - 1)] = entries ^ signed

@@ -3,7 +3,7 @@
 Nothing here says how a kind behaves. That is learned from the traffic, in reuse.py.
 """
 
-from math import log2
+from math import ceil, log2
 from typing import NamedTuple
 
 # The roles. A request is up to four stretches, in this order.
@@ -44,9 +44,10 @@ class Kind(NamedTuple):
         )
 
 
-def kind_of(traits: Traits) -> Kind:
+def kind_of(traits: Traits, usual_length: float) -> Kind:
+    """Growth is set against the usual length of a stretch, so it suits blocks of any size."""
     role, turn, uses, gap, growth = traits
-    growth = min(growth.bit_length(), GROWTHS - 1)
+    growth = min(ceil(growth / max(usual_length / GROWTHS, 1)).bit_length(), GROWTHS - 1)
     if turn:  # above the third, two levels for each doubling
         level = turn if turn < 4 else min((turn * turn).bit_length(), FIRST_SHARED_LEVEL) - 1
     elif role < FRESH:

@@ -128,7 +128,7 @@ class Lru:
     def _begin(self, request: Request, *, new: bool = False) -> None:
         """A new request. If `new`, its blocks have only just been added."""
         self._clock += 1
-        slots = request.slots if request.ours is None else request.slots[request.ours]
+        slots = request.own_slots
         request.waiting = len(slots) > 0 and not slots.item(-1)
         self._requests.add(request)
         self._rank(request)
@@ -155,4 +155,4 @@ class Lru:
             self._ancestors.lift(first, top := top - depth * STEP)
         index.rank[slots] = top - _DESCENT[: len(slots)]
         self._blocks_ranked += len(slots)
-        request.ranked_at, request.ranked_after = self._clock, self._blocks_ranked
+        request.ranked_at, request.ranked_after, request.top = self._clock, self._blocks_ranked, top

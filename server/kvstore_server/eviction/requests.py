@@ -29,11 +29,21 @@ class Request:
     waiting: bool = False  # it lacks blocks, and has stored none yet
     number: int = 0
     ranked_at: int = 0  # the clock when all of it was last ranked
+    top: float = 0.0  # the rank that its first block got then
     ranked_after: int = 0  # how many blocks had been ranked by then
     # For the default policy:
     stretches: list[Stretch] = field(default_factory=list)
     traits: Traits = field(init=False)  # of its last stretch
-    size: float = 0.0  # as a share of the node's room
+    putting: bool = False  # it has begun to put its blocks
+
+    @property
+    def own_slots(self) -> Slots:
+        return self.slots if self.ours is None else self.slots[self.ours]
+
+    def places_in_use(self) -> Positions:
+        """Where it has blocks on this node, or is about to."""
+        coming = self.putting if self.ours is None else self.putting & self.ours
+        return np.flatnonzero((self.slots != 0) | coming)
 
     def locate(self, keys: Fingerprints, last: int) -> slice | Positions | None:
         """Where these keys are, if all are here. The last of them is known to be at `last`."""

@@ -38,8 +38,8 @@ _GAP_OF_BAND = np.round(2 * np.log2(_EDGES[1:])).astype(np.intp)  # on the scale
 _GROUPS = 4 * LEVELS  # no trait has more
 
 _UNTRIED_HAZARD = 0.1 / (_EDGES[1:] + 4)  # it falls with age, so with no evidence this is LRU
-_PRIOR = 12.0  # reuses: the evidence that it takes to move a factor halfway from 1
-_HALF_LIFE = 2000  # requests, over which tallies fade
+_PRIOR = 5.0  # reuses: the evidence that it takes to move a factor halfway from 1
+_HALF_LIFE = 8000  # requests, over which tallies fade
 _HORIZONS = 2, 3, 5, 8, 12, 18  # for how many bands a block might be kept
 _MIN_INTERVAL, _USUAL_INTERVAL = 8, 256  # requests between fits: at the start, and later
 _MAX_UNTALLIED = 1 << 17  # bounds their memory
@@ -106,9 +106,10 @@ class ReuseModel:
         used_at, kinds = history.used_at[observed], history.kind[observed].astype(np.intp)
         until = np.concatenate((clocks, np.full(len(waiting), clock))) - used_at
         since = (self._tallied_at - used_at).clip(0)
-        # A stretch's blocks are mostly reused together, so they count as far fewer observations.
+        # A stretch's blocks are mostly reused together, so they count as far fewer observations:
+        # one for a stretch of the usual length, however small the blocks are.
         blocks = np.concatenate((counts, history.waiting[waiting]))
-        weights = blocks / np.sqrt(history.blocks[observed], dtype=np.float64)
+        weights = blocks / np.sqrt(history.blocks[observed] * history.usual_length)
         waited = self._time_waited(kinds, until, weights) - self._time_waited(kinds, since, weights)
         reuses = slice(len(rows))
         reused = self._sum(kinds[reuses], _band(until[reuses] - 1), weights[reuses])

@@ -1,25 +1,19 @@
-"""Runs LRU in the policy's shadow, and lets the policy differ from it only as far as it is ahead.
+"""Runs LRU in the policy's shadow, and lets the policy differ from it only while it keeps up.
 
-The *lead* is the policy's hits less LRU's. Each block that LRU holds and the policy has evicted
-puts at most one hit of that lead at risk. So the lead buys the share of the node in which the
-policy may choose, and the rest holds the most recently used blocks. With no lead that is all of it,
-and the policy is LRU.
+The *deficit* is how many hits the policy has lost to LRU since it was last furthest ahead. Past
+wins do not count, so a change in the traffic is soon noticed. While the deficit is over a few
+prompts, the node runs LRU. That pays it off, since a small share of LRU's hits is forgiven.
 """
 
 import numpy as np
 
 from kvstore_server.eviction.history import RING, History
 
-# What the policy may lose in finding out whether it wins: a stake at the start, in typical prompts,
-# and then this share of LRU's hits.
-_STAKE, _ALLOWED_LOSS = 6, 0.005
-# An old win or loss must not excuse or punish for ever. So the lead is bounded by what the node
-# can put at risk, and this many typical prompts besides.
-_MEMORY = 32
-# The blocks that the policy gives up are those that it thinks least likely to be hit.
-_RISK = 0.25  # their chance of a hit, over that of LRU's blocks in general
-# If LRU's hit rate falls to this share of its usual one, the traffic has changed. Past losses are
-# then dropped, since LRU's few hits would never pay them off.
+_STAKE = 6  # typical prompts: the largest deficit with which the policy may still choose
+_FORGIVEN = 0.005  # of LRU's hits
+_MEMORY = 32  # LRU's hit rate fades over the node's blocks, and this many typical prompts besides
+# If LRU's hit rate falls to this share of its usual one, the traffic has changed. The deficit is
+# then dropped, since LRU's few hits would never pay it off.
 _COLLAPSE = 1 / 3
 
 
@@ -29,9 +23,11 @@ class ShadowLru:
     def __init__(self, history: History) -> None:
         self._history = history
         self._held = np.zeros(RING, np.int32)
-        self.start = history.start  # it holds nothing of the stretches before this one
+        self._start = history.start  # it holds nothing of the stretches before this one
         self._blocks = 0
-        self._lead = self._hits = self._asked = 0.0  # the last two are LRU's, and fade
+        self._prompt = 0.0  # the length of the prompt that a typical block is in
+        self._deficit = 0.0
+        self._hits = self._asked = 0.0  # LRU's, of late
         self._all_hits = self._all_asked = 0
 
     def take(self, serial: int, blocks: int) -> int:
@@ -42,7 +38,7 @@ class ShadowLru:
         return hits
 
     def hold(self, serial: int, blocks: int) -> None:
-        if serial >= self.start:
+        if serial >= self._start:
             self._held[serial % RING] = self._held.item(serial % RING) + blocks
             self._blocks += blocks
 
@@ -51,26 +47,24 @@ class ShadowLru:
         held = self._held
         # The ring is about to reuse its oldest rows.
         first_safe = self._history.end - RING + 8
-        while (excess := self._blocks - capacity) > 0 or self.start < first_safe:
-            count = held.item(row := self.start % RING)
-            evicted = count if self.start < first_safe else min(count, excess)
+        while (excess := self._blocks - capacity) > 0 or self._start < first_safe:
+            count = held.item(row := self._start % RING)
+            evicted = count if self._start < first_safe else min(count, excess)
             held[row], self._blocks = count - evicted, self._blocks - evicted
-            self.start += evicted == count
+            self._start += evicted == count
 
-    def score(self, asked: int, hits: int, lru_hits: int, capacity: int, prompt: float) -> None:
-        """Counts a request. `prompt` is how many blocks a typical one has."""
-        memory, enough = (capacity * share + _MEMORY * prompt + 1 for share in (1, _RISK))
-        self._lead = min(max(self._lead + hits - (1 - _ALLOWED_LOSS) * lru_hits, -memory), enough)
+    def score(self, asked: int, hits: int, lru_hits: int, capacity: int) -> None:
+        """Counts a request."""
+        memory = capacity + _MEMORY * self._prompt + 1
         fading = 0.5 ** (asked / memory)
         self._hits, self._asked = self._hits * fading + lru_hits, self._asked * fading + asked
         self._all_hits, self._all_asked = self._all_hits + lru_hits, self._all_asked + asked
+        self._prompt += (asked - self._prompt) * asked / max(self._asked, 1)
+        deficit = self._deficit + (1 - _FORGIVEN) * lru_hits - hits
+        self._deficit = min(max(deficit, 0), memory)
         if self._hits * self._all_asked < _COLLAPSE * self._all_hits * self._asked:
-            self._lead = max(self._lead, 0)
+            self._deficit = 0
 
-    def freedom(self, capacity: int, prompt: float) -> float:
-        """The share of the node in which the policy may keep what it likes."""
+    def lets_the_policy_choose(self, capacity: int) -> bool:
         # After a restart, or if the ring is too short for the node, LRU's hits are not all known.
-        if (lead := self._lead + _STAKE * prompt) <= 0 or self._blocks < capacity / 2:
-            return 0.0
-        at_risk = capacity * _RISK * self._hits / max(self._asked, 1)
-        return min(lead / max(at_risk, 1), 1.0)
+        return self._deficit <= _STAKE * self._prompt and self._blocks >= capacity / 2

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvstore.namespace import route_depth
+from kvstore.keys import own_routes
 from kvstore_server.index import Index, Slots
 
 STEP = 2**-16  # how far a block ranks below its parent
@@ -76,9 +76,10 @@ def orphaned_share(
     for _ in range(reach):
         if not len(slots):
             break
-        parents = index.parents(slots)
-        depth = index.depth[slots]
-        lost = (parents == 0) & (depth != (0 if alone else route_depth(depth)))
+        parents, lineage = index.parents(slots), index.lineage(slots)
+        lost = (parents == 0) & (lineage["parent"] != 0)
+        if not alone:
+            lost &= lineage["route"] != own_routes(index.digests(slots))
         orphaned += int(sizes[lost].sum())
         slots, sizes = parents[parents != 0], sizes[parents != 0]
     return orphaned / whole if whole else 0.0

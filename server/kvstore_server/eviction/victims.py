@@ -1,9 +1,9 @@
 """Finds the blocks that a tier should evict next, without keeping the whole tier in order.
 
 A *shortlist* has the tier's lowest blocks. New blocks feed it, and so does a *sweep* around the
-index, which keeps pace with the evictions so that even a large index causes no long pause. Nothing
-tells it when a block leaves or its priority changes. So from time to time it sorts its very lowest
-into a *queue*, which serves until it runs out or one of them is used.
+index, which keeps pace with the evictions. One call sweeps a bounded part, so no pause grows with
+the index. Nothing tells the shortlist when a block leaves or its priority changes. So from time to
+time it sorts its very lowest into a *queue*, which serves until it runs out or one of them is used.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,11 @@ import numpy as np
 from kvstore.arrays import Mask, Positions, Sizes, run_starts
 from kvstore_server.index import Index, Ranks, Rows, Slots
 
-# For each victim, the sweep passes this many of the tier's blocks, or else this many slots.
-_BLOCKS_SWEPT, _SLOTS_SWEPT = 64, 512
-_LEAST_STEP, _MOST_STEP = 1 << 9, 1 << 18  # slots, that it passes at once
+_BLOCKS_SWEPT = 64  # of the tier, that the sweep passes for each victim
+_SPARSEST = 8  # slots, that count as a block even if the tier has none there
+_LEAST_STEP = 1 << 9  # slots, that it passes at once
+# In one call it passes so many blocks, unless more are asked for, and never more slots than this.
+_MOST_BLOCKS, _MOST_SLOTS = 1 << 16, 1 << 20
 _SHORTEST, _LONGEST = 1 << 8, 1 << 15  # blocks in the shortlist, besides the queue
 _MOST_SPARE = 1 << 10  # blocks in the queue, beyond those that are asked for
 _MAX_ARRIVALS = 256  # batches that may wait to be merged into the shortlist
@@ -33,22 +35,27 @@ class Victims:
         self._queue_ranks, self._newest_queued = np.empty(0), -np.inf
         self._taken = 0  # from the front of the queue, by the last call
         self._arrivals: list[Slots] = []
-        self._missed_arrivals = True  # it does not collect them while nothing is evicted
+        self._arrived = 0  # blocks, since the last merge
         self._cursor = 1  # the sweep's next slot
+
+    @property
+    def _idle(self) -> bool:
+        """Nothing has been evicted for long, so it has stopped collecting arrivals."""
+        return self._arrived > _LONGEST
 
     def entered(self, slots: Slots) -> None:
         """Call once these blocks are in the tier, and ranked."""
-        if len(slots) and not self._missed_arrivals:
+        if len(slots) and not self._idle:
             if len(self._queue) and self._index.rank.take(slots).min() <= self._newest_queued:
                 self._queue = self._queue[:0]
             self._arrivals.append(slots)
             if len(self._arrivals) > _MAX_ARRIVALS:
                 self._arrivals = [np.concatenate(self._arrivals)]
-                self._missed_arrivals = len(self._arrivals[0]) > _LONGEST
+            self._arrived += len(slots)
 
     def take(self, amount: int, weight: Weight) -> Slots:
-        """The lowest blocks that nobody holds, enough to weigh `amount`, or else all there are."""
-        if len(queue := self._queue) > self._taken and not self._missed_arrivals:
+        """The lowest blocks that nobody holds, enough to weigh `amount`, or all that it finds."""
+        if len(queue := self._queue) > self._taken and not self._idle:
             ranks = self._index.rank.take(queue)
             if (unused := ranks == self._queue_ranks)[self._taken :].all():
                 unused &= self._in_tier(queue)
@@ -67,39 +74,41 @@ class Victims:
     def _refill_and_take(self, amount: int, weight: Weight) -> Slots:
         index = self._index
         spare = min(index.count // _BLOCKS_SWEPT, _MOST_SPARE)
-        length = _MOST_SPARE * 4 if self._missed_arrivals else spare + 2 * self._taken + 16
-        swept, unswept, self._missed_arrivals = 0.0, index.end - 1, False
+        length = _MOST_SPARE * 4 if self._idle or not self._taken else spare + 2 * self._taken + 16
+        swept, slots_left = 0, min(index.end - 1, _MOST_SLOTS)
+        listed = self._listed[:0]
         while True:
-            due = min(length, 2 * _MOST_SPARE + length / 8)  # less for many, to bound the pause
-            while swept < due and unswept > 0:
-                victims_worth, passed = self._sweep(due - swept)
-                swept, unswept = swept + victims_worth, unswept - passed
-            listed = self._merge()
-            priority = self._priority(listed)
+            due = min(length * _BLOCKS_SWEPT, _MOST_BLOCKS if length < _MOST_BLOCKS else length)
+            while swept < due and slots_left > 0:
+                worth, passed = self._sweep(due - swept)
+                swept, slots_left = swept + worth, slots_left - passed
+            if self._arrivals or not len(listed):
+                priority = self._priority(listed := self._merge())
             lowest = _lowest(priority, length)
             self._queue = listed[lowest[priority[lowest].argsort()]]
             victims, enough = self._front_of_queue(amount, weight)
-            if enough or (unswept <= 0 and length >= len(listed)):
+            if enough or (slots_left <= 0 and length >= len(listed)):
                 break
             length *= 4
         self._queue = self._queue[: self._taken + spare]
         self._queue_ranks = index.rank.take(self._queue)
         self._newest_queued = self._queue_ranks.max(initial=-np.inf)
-        length += min(_SHORTEST + index.count // _BLOCKS_SWEPT, _LONGEST)
+        length = len(self._queue) + min(_SHORTEST + index.count // _BLOCKS_SWEPT, _LONGEST)
         self._listed = listed[_lowest(priority, length)]
         return victims
 
-    def _sweep(self, victims: float) -> tuple[float, int]:
-        """Takes a step for so many victims. Returns how many it will do for, and its slots."""
-        index, step = self._index, min(max(int(victims * _BLOCKS_SWEPT), _LEAST_STEP), _MOST_STEP)
+    def _sweep(self, blocks: int) -> tuple[int, int]:
+        """Takes a step to find so many blocks. Returns how many it counts for, and its slots."""
+        index, step = self._index, max(blocks, _LEAST_STEP)
         rows = slice(self._cursor, min(self._cursor + step, index.end))
         self._cursor, passed = rows.stop if rows.stop < index.end else 1, rows.stop - rows.start
         self._arrivals.append(found := self._in_tier(rows).nonzero()[0] + rows.start)
-        return max(len(found) / _BLOCKS_SWEPT, passed / _SLOTS_SWEPT), passed
+        return max(len(found), passed // _SPARSEST), passed
 
     def _merge(self) -> Slots:
         """The shortlist with the arrivals, and without what has left the tier."""
         listed, self._arrivals = np.sort(np.concatenate((self._listed, *self._arrivals))), []
+        self._arrived = 0
         if len(listed):
             listed = listed[run_starts(listed[1:] == listed[:-1])]  # np.unique is far slower
         self._listed = listed[self._in_tier(listed)]

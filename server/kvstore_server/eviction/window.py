@@ -1,51 +1,84 @@
-"""Which requests count as *just stored*. Their blocks are not evicted while any others are left.
+"""Which blocks count as *just stored*. They are not evicted while any others are left.
 
-That is the last six that stored anything. But a tier with room for only a few prompts would then be
-all window, and so mere LRU. There the window takes half of the room, and at least four requests.
-If even LRU often cannot keep four whole, there is no promise to keep, and one is the least.
+The promise is that a prompt is whole for the next three requests that store anything, wherever LRU
+would keep it whole. So the last four such requests stay, with all that was used between them. In a
+node that cannot hold them all, a prompt that LRU would cut anyway is left to the policy.
 """
 
-from kvstore_server.eviction.requests import Request
+from collections import deque
+from itertools import accumulate
+from operator import attrgetter
 
-_MOST, _PROMISED = 6, 4  # requests
-_SHARE = 1 / 2  # of a small tier
-_HALF_LIFE = 1000  # requests, over which the figures below fade
-_OFTEN = 5  # requests that LRU lost
-_FADING = 0.5 ** (1 / _HALF_LIFE)
+import numpy as np
+
+from kvstore_server.eviction.requests import Request
+from kvstore_server.eviction.tree import STEP
+from kvstore_server.index import Index
+
+_PROMISED = 4  # requests
+_MOST = 6  # requests that stay, if they take no more than half of the tier
 
 
 class JustStored:
-    def __init__(self) -> None:
-        self._requests: dict[Request, None] = {}  # oldest first
-        self._sizes = self._squared_sizes = self._lost_by_lru = 0.0
+    def __init__(self, index: Index, room_bytes: float) -> None:
+        self._index, self._room_bytes = index, room_bytes
+        self._storing: dict[Request, None] = {}  # oldest first
+        self._latest: deque[Request] = deque(maxlen=_PROMISED)
 
-    @property
-    def typical_size(self) -> float:
-        """Of the prompt that a typical block is in, as a share of the node's room."""
-        return self._squared_sizes / self._sizes if self._sizes else 0.0
+    def note(self, request: Request, *, storing: bool) -> None:
+        """The request has begun, or has put blocks."""
+        if request not in self._latest:
+            self._latest.append(request)
+        if storing:
+            self._storing.pop(request, None)
+            self._storing[request] = None
+            if len(self._storing) > _MOST:
+                del self._storing[next(iter(self._storing))]
 
-    def note(self, request: Request) -> None:
-        """The request is storing blocks, or is about to."""
-        self._requests.pop(request, None)
-        self._requests[request] = None
-        if len(self._requests) > _MOST:
-            del self._requests[next(iter(self._requests))]
+    def start(self) -> float:
+        """The rank above which they are."""
+        if len(requests := self._in_half_of(self._index.count)) >= _PROMISED:
+            return _start_of(requests)
+        return self._start_of_whole_prompts()
 
-    def measure(self, request: Request, size: float, lru_start: int) -> None:
-        """Its size is known, or has grown. LRU has evicted all stretches before `lru_start`."""
-        if not request.size:
-            promised = list(self._requests)[-_PROMISED:][0]
-            lost = promised.stretches[-1].serial < lru_start
-            self._lost_by_lru = self._lost_by_lru * _FADING + lost
-            self._sizes *= _FADING
-            self._squared_sizes *= _FADING
-        before, request.size = request.size, max(size, request.size)
-        self._sizes += request.size - before
-        self._squared_sizes += request.size**2 - before**2
+    def start_in_ram(self, share: float) -> float:
+        """The same for RAM above flash, which has this share of the node's room."""
+        return _start_of(self._in_half_of(self._index.count * share) or [*self._storing][-1:])
 
-    def start(self, share: float, clock: int) -> int:
-        """The rank above which they are, in a tier with this share of the node's room."""
-        fit = int(_SHARE * share / max(self.typical_size, 1e-9))
-        least = _PROMISED if share == 1 and self._lost_by_lru < _OFTEN else 1
-        latest = list(self._requests)[-max(fit, least) :]
-        return min((request.ranked_at for request in latest), default=clock) - 1
+    def _in_half_of(self, blocks: float) -> list[Request]:
+        requests = [*reversed(self._storing)]
+        totals = accumulate(len(request.own_slots) for request in requests)
+        return requests[: sum(total <= blocks / 2 for total in totals)]
+
+    def _start_of_whole_prompts(self) -> float:
+        """Plays LRU on the latest requests, to find the last block of a prompt that stays whole."""
+        requests = sorted(
+            {*[*self._storing][-_PROMISED:], *self._latest},
+            key=attrgetter("ranked_after"),
+            reverse=True,
+        )
+        if not requests:
+            return np.inf
+        index, keys, ranks, sizes = self._index, [], [], []
+        # Until a request has a block here, its blocks are taken to be small, which protects more.
+        known = [index.size.item(request.slots.max()) for request in requests]
+        least = min(filter(None, known), default=0)
+        for request, size in zip(requests, known, strict=True):
+            places = request.places_in_use()
+            keys.append(request.keys[places])
+            ranks.append(request.top - STEP * places)
+            sizes.append(np.full(len(places), size or least))
+        # LRU keeps each block by its first place in this order, for as far as there is room.
+        _, firsts, numbers = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
+        is_first = np.bincount(firsts, minlength=len(numbers))
+        fits = (np.concatenate(sizes) * is_first).cumsum() <= self._room_bytes
+        fits &= is_first.cumsum() <= index.max_blocks
+        prompts = np.split(firsts[numbers], np.cumsum([len(each) for each in keys[:-1]], dtype=int))
+        whole = [places for places in prompts if len(places) and fits[places].all()]
+        if not whole:
+            return np.inf
+        return float(np.concatenate(ranks)[np.concatenate(whole)].min()) - STEP / 2
+
+
+def _start_of(requests: list[Request]) -> float:
+    return min((request.ranked_at - 1 for request in requests), default=np.inf)

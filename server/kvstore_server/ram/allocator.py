@@ -274,7 +274,8 @@ class Allocator:
 
     def _evict(self, count_bytes: int) -> bool:
         """Frees this many bytes, lowest priority first, if it can. False if every block is held."""
-        count_bytes = max(count_bytes, self._space.size // 1024)  # enough for the next few puts
+        # Enough for the next few puts, but never so many small blocks that the loop would pause.
+        count_bytes = max(count_bytes, min(self._space.size // 1024, 8 << 20))
         victims = self._victims.take(count_bytes, lambda slots: footprints(self._index.size[slots]))
         if len(victims):
             self._drop(victims)

@@ -15,6 +15,7 @@ from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, S
 from kvstore.keys import DIGEST, Keys, prompts_in
 from kvstore.modes import Mode
 from kvstore.names import OTHER, Names, is_name
+from kvstore.namespace import ROUTE_RUN
 from kvstore.protocol import MAX_BLOCK_BYTES, MAX_COPIED_NAMES, MAX_KEYS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
@@ -48,6 +49,7 @@ from kvstore_server.waiting import Clock
 
 # How long a load that nobody waits for may stay in a drive's queue.
 _PREFETCH_TIMEOUT_S = 30.0
+_FEW_BLOCKS = 64 * ROUTE_RUN
 _MATCH_TIMEOUT_S = 5.0
 _NO_KEYS = np.empty(0, DIGEST)
 
@@ -469,6 +471,12 @@ class Store:
     def short_of_headroom(self) -> bool:
         return not self._admission.admits_every_put
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is full with so few runs of blocks that a cluster would fill unevenly."""
+        full = self._states.blocks_when_full
+        return full > 0 and max(full, self._index.count) < _FEW_BLOCKS
+
     @needs_no_commit
     def clock(self) -> float:
         """The clock by which a put says when it set out."""
@@ -496,6 +504,8 @@ class Store:
         """A copy of all its figures."""
         index, arena = self._index, self._allocator.arena
         drives = [drive.stats() for drive in self._flash.drives]
+        cluster = self._cluster.stats()
+        striped = self.is_small and len(cluster.members) > 1  # so any parent may be elsewhere
         return pb.StatsReply(
             node_id=self._node.node_id,
             host_id=self._node.host_id,
@@ -515,14 +525,14 @@ class Store:
             keep_quota_bytes=self._keeps.quota_bytes,
             drives=drives,
             admission=self._admission.stats(),
-            orphaned_share=orphaned_share(index),
+            orphaned_share=0 if striped else orphaned_share(index),
             refused_blocks=self._puts.refused_blocks,
             corrupt_blocks=self._eraser.corrupt_blocks,
             cleared_blocks=self._eraser.cleared_blocks,
             expired_blocks=self._visibility.expired_blocks,
             max_age_s=self._visibility.max_age_s,
             models=self._model_stats(),
-            cluster=self._cluster.stats(),
+            cluster=cluster,
             **asdict(self._counters.total()),
         )
 

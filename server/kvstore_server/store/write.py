@@ -337,7 +337,7 @@ class PutHandler:
         index = self._index
         if index.room >= len(keys) or index.room >= (needed := len(self._new(keys))):
             return True
-        count = max(needed - index.room, index.max_blocks // 1024)
+        count = max(needed - index.room, min(index.max_blocks // 1024, 4096))
         self._states.evict(self._victims.take(count, np.ones_like))
         return index.room >= needed or not self._states.queued_bytes
 

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from benchmarks.traffic import generate
 from kvstore import Namespace
-from kvstore_cli.simulator.simulation import SimulatedNode, ideal_lru, keys_of
+from kvstore_cli.simulator.simulation import (
+    SimulatedNode,
+    ideal_lru,
+    keys_of,
+    simulate,
+    whole_under_lru,
+)
 from kvstore_server.eviction import adaptive, history, reuse, shadow
 from kvstore_server.eviction.adaptive import Adaptive
 
@@ -108,6 +114,27 @@ def test_what_was_just_stored_is_there_though_its_like_never_comes_back(prompts_
         prompts.append(keys := SPACE.keys([1000 + number if number % 2 else regular] * 20))
         matching_twice_and_putting_in_pieces(node, keys)
         assert all(leading(node, keys) == 20 for keys in prompts[-4:])
+
+
+@pytest.mark.parametrize("serve", [SimulatedNode.serve, matching_twice_and_putting_in_pieces])
+@pytest.mark.parametrize(("shape", "capacity"), [("agents", 200), ("documents", 120)])
+def test_a_tiny_node_keeps_each_fresh_prompt_that_lru_would(shape, capacity, serve):
+    requests, node = generate(shape, 500), SimulatedNode(Adaptive, capacity)
+    prompts = keys_of(requests)
+    promised = [whole_under_lru(requests, capacity, later) for later in range(4)]
+    assert 0.1 < promised[3].mean() < 0.9
+    for number, keys in enumerate(prompts):
+        serve(node, keys)
+        for later in range(min(number + 1, 4)):
+            earlier = prompts[number - later]
+            assert leading(node, earlier) == len(earlier) or not promised[later][number - later]
+
+
+def test_after_a_shift_it_gives_back_little_of_what_it_has_won():
+    requests = generate("documents+recent", 6000)
+    capacity = len(np.unique(np.concatenate(requests))) // 20
+    hits = simulate(Adaptive, keys_of(requests), capacity).hits
+    assert hits[3000:].sum() > 0.98 * ideal_lru(requests, capacity)[3000:].sum()
 
 
 def test_a_prompt_larger_than_the_node_does_not_empty_it():

@@ -163,3 +163,10 @@ def test_a_parent_on_another_node_makes_no_orphan(node):
     node.put(prompt(0, 2 * ROUTE_RUN)[ROUTE_RUN:])
     assert orphaned_share(node.index) == 0
     assert orphaned_share(node.index, alone=True) == 1
+
+
+def test_a_named_keys_parent_may_be_on_another_node(node):
+    keys = SPACE.named(["a", "b"])
+    keys.lineage["parent"], keys.lineage["depth"] = 1, 5
+    node.put(keys)
+    assert orphaned_share(node.index) == 0

@@ -32,3 +32,21 @@ def test_victims_are_the_lowest_ranks_that_nobody_holds(seed):
         assert victims.take(amount, index.size.take).tolist() == expected.tolist()
         states.evict(expected)
         hold.release()
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_one_call_looks_at_a_bounded_part_of_a_large_index(monkeypatch, held):
+    monkeypatch.setattr(Index, "end", 20_000_001)
+    index, looked_at = Index(20_000_000), []
+    index.count, tier = index.max_blocks, np.arange(1, 101) * 200_000
+    in_tier = np.zeros(index.end, bool)
+    in_tier[tier], index.holds[tier], index.rank[tier] = True, held, np.arange(100, 0, -1)
+
+    def member(rows):
+        looked_at.append(len(found := in_tier[rows]))
+        return found
+
+    victims = Victims(index, member, index.rank.take)
+    victims.entered(tier)
+    assert victims.take(3, np.ones_like).tolist() == ([] if held else tier[:-4:-1].tolist())
+    assert sum(looked_at) < 1_200_000

@@ -15,8 +15,10 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from kvstore import Keys
-from kvstore.arrays import Mask
+from kvstore.arrays import Mask, leading
+from kvstore.keys import fingerprints
 from kvstore.names import UNKNOWN
+from kvstore.protocol import MAX_KEYS
 from kvstore_client.engines import common
 from kvstore_client.engines.sglang import naming
 from kvstore_client.engines.sglang.pages import PoolPages
@@ -27,7 +29,15 @@ log = logging.getLogger(__name__)
 Move = Callable[[Keys, Any], Mask]
 
 _KV = PoolName.KV.value
-_SETTINGS = ("revision", "backend_name", "module_path", "class_name", "interface_v1", "allocator")
+_SETTINGS = (
+    "revision",
+    "backend_name",
+    "module_path",
+    "class_name",
+    "interface_v1",
+    "allocator",
+    "hicache_storage_pass_prefix_keys",
+)
 
 
 class KVStoreStorage(HiCacheStorage):
@@ -56,7 +66,16 @@ class KVStoreStorage(HiCacheStorage):
         self._pools[name] = PoolPages(name, host_pool, self._engine, self._replicated)
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        return 0 if self._is_stale() else self._client.match(self._keys(_KV, keys))
+        """The node is shown the pages before these too, so that it keeps the prompt in order."""
+        if self._is_stale():
+            return 0
+        before = _pages_before(extra_info)
+        if not before or len(keys) >= MAX_KEYS:
+            return self._client.match(self._keys(_KV, keys))
+        before = before[len(keys) - MAX_KEYS :]  # as many as fit in one request
+        held = np.zeros(len(before) + len(keys), bool)
+        self._client.match(self._keys(_KV, before + keys), cached=len(before), held=held)
+        return leading(held[len(before) :])
 
     def batch_get_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
@@ -66,13 +85,13 @@ class KVStoreStorage(HiCacheStorage):
     def batch_set_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
-        return self._move_pages(self._client.put, _KV, keys, host_indices)
+        return self._move_pages(self._client.put, _KV, keys, host_indices, extra_info)
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
     ) -> Any:
         """The prefixes for which every pool has what it needs."""
-        stored = self.batch_exists(keys)
+        stored = self.batch_exists(keys, extra_info)
         usable = np.ones(stored, bool)  # by length, from 1
         hits = {_KV: stored}
         for transfer in pool_transfers or ():
@@ -139,19 +158,24 @@ class KVStoreStorage(HiCacheStorage):
             moved.setdefault(each.name, []).extend(pages)
         return moved
 
-    def _move_pages(self, move: Move, pool: str, names: list[str], indices: Any) -> list[bool]:
+    def _move_pages(
+        self, move: Move, pool: str, names: list[str], indices: Any, extra_info: Any = None
+    ) -> list[bool]:
         pages = self._pools[pool]
         if indices is None or len(indices) != len(names) * pages.span:
             return [False] * len(names)  # as SGLang's own back ends answer
-        return self._move(move, pool, names, pages.buffers(indices))
+        return self._move(move, pool, names, pages.buffers(indices), extra_info)
 
-    def _move(self, move: Move, pool: str, names: list[str], buffers: Any) -> list[bool]:
+    def _move(
+        self, move: Move, pool: str, names: list[str], buffers: Any, extra_info: Any = None
+    ) -> list[bool]:
         if self._is_stale():
             return [False] * len(names)
-        moved = common.in_calls(
-            move, self._keys(pool, names), buffers, self._pools[pool].page_bytes
-        )
-        return list(moved.tolist())
+        keys = self._keys(pool, names)
+        # With more pools, a page also depends on their pages, of which its parent says nothing.
+        if len(self._pools) == 1 and (before := _pages_before(extra_info)) is not None:
+            _link(keys, self._keys(pool, before[-1:]))
+        return list(common.in_calls(move, keys, buffers, self._pools[pool].page_bytes).tolist())
 
     def _keys(self, pool: str, names: list[str]) -> Keys:
         space = self._pools[pool].space
@@ -167,6 +191,18 @@ class KVStoreStorage(HiCacheStorage):
             log.warning("kvstore: the weights have changed, so the store is off until a restart")
             self._stale = True
         return self._stale
+
+
+def _pages_before(extra_info: Any) -> list[str] | None:
+    """The prompt's earlier pages, if SGLang is set to pass them."""
+    return extra_info.prefix_keys if extra_info else None
+
+
+def _link(keys: Keys, before: Keys) -> None:
+    """Names each key's parent. `before` has the first one's, or none if it begins its prompt."""
+    first = 1 - len(before)
+    keys.lineage["depth"][:first] = 0
+    keys.lineage["parent"][first:] = fingerprints((before + keys).digests[:-1])
 
 
 def _whole_windows(stored: Mask, window: int) -> Mask:
