@@ -152,8 +152,8 @@ class Adaptive(Lru):
         one_off = 2 * last.growth > len(request.keys)
         self._one_off_requests = (self._one_off_requests + 1) * one_off
         self._one_off_blocks = (self._one_off_blocks + len(slots)) * one_off
-        # In a cluster, the fresh blocks may all go elsewhere.
-        self._just_stored.note(request, storing=request.waiting or last.growth > 0)
+        # In a cluster its fresh blocks may all go elsewhere, and then no put will come.
+        self._just_stored.note(request, storing=last.growth > 0 and not request.waiting)
 
     def _extend(self, request: Request, keys: Fingerprints, slots: Slots, *, new: bool) -> None:
         """The blocks are taken as fresh, and join the request's last stretch if that is too."""

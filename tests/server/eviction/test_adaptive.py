@@ -130,6 +130,19 @@ def test_a_tiny_node_keeps_each_fresh_prompt_that_lru_would(shape, capacity, ser
             assert leading(node, earlier) == len(earlier) or not promised[later][number - later]
 
 
+def test_lookups_that_wait_for_their_turn_do_not_use_up_the_promise():
+    node, stored = SimulatedNode(Adaptive, 400), []
+    regular = [SPACE.keys([number] * 20) for number in range(20)]
+    for number in range(200):
+        node.serve(regular[number % 20])
+        node.serve(regular[(number + 10) % 20])
+        for waiting in range(8):
+            node.match(SPACE.keys([number, waiting]))
+        node.serve(keys := SPACE.keys([1000 + number] * 20))
+        stored.append(keys)
+        assert all(leading(node, keys) == 20 for keys in stored[-2:])
+
+
 def test_after_a_shift_it_gives_back_little_of_what_it_has_won():
     requests = generate("documents+recent", 6000)
     capacity = len(np.unique(np.concatenate(requests))) // 20
