@@ -64,10 +64,11 @@ def prompts_in(lineage: Lineage) -> list[slice]:
     """The runs of a put that belong to different prompts. Most puts are one run.
 
     A *mixed* put adds to several prompts, the deepest first, and starts none. So wherever the depth
-    does not rise, another prompt begins.
+    does not rise, another prompt begins. An engine's named keys that have no known place, and so
+    have depth 1 and no parent, are one prompt.
     """
     depths, starts = lineage["depth"], []
-    if len(depths) > 1 and depths.item(0) and depths.all():
+    if len(depths) > 1 and (depths.item(0) > 1 or lineage["parent"].item(0)) and depths.all():
         starts = ((depths[1:] <= depths[:-1]).nonzero()[0] + 1).tolist()
     bounds = [0, *(starts if len(starts) < MAX_MIXED_PROMPTS else ()), len(depths)]
     return list(map(slice, bounds, bounds[1:]))

@@ -33,6 +33,12 @@ def route_depth(depth: Depths) -> Depths:
     return start
 
 
+def places_in_runs(keys: Keys) -> Depths:
+    """How many blocks of its run come before each. A named key is a run by itself."""
+    depth, route = keys.lineage["depth"], keys.lineage["route"]
+    return np.where(route == own_routes(keys.digests), 0, depth - route_depth(depth))
+
+
 @dataclass(frozen=True)
 class Namespace:
     """All that changes a block's bytes besides its tokens."""

@@ -11,6 +11,7 @@ blocks of a run are *striped*: its first few nodes take turns to come first.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,10 +63,12 @@ class Placement:
             ranks = hosts_apart(ranks, self.hosts[ranks], replicas)[:, :count]
         return ranks.repeat(np.diff(starts, append=len(routes)), axis=0)
 
-    def stripe(self, ranks: Rankings, depths: NDArray[np.uint32], replicas: int = 1) -> Rankings:
-        """Rotates each row by its block's depth. It keeps its nodes, so every client finds it."""
+    def stripe(
+        self, ranks: Rankings, turns: NDArray[np.integer[Any]], replicas: int = 1
+    ) -> Rankings:
+        """Rotates each row by so many turns. It keeps its nodes, so any client finds the block."""
         width = ranks.shape[1]
-        ranks = np.take_along_axis(ranks, (depths[:, None] + np.arange(width)) % width, axis=1)
+        ranks = np.take_along_axis(ranks, (turns[:, None] + np.arange(width)) % width, axis=1)
         if replicas > 1 and self.hosts is not None:
             return hosts_apart(ranks, self.hosts[ranks], replicas)
         return ranks

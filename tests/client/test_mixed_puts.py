@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from kvstore import Keys
+from kvstore import Keys, Namespace
 from kvstore.keys import prompts_in
+from kvstore_client.engines.common import unlinked
 from tests.blocks import KIB, chain, contents
 
 
@@ -38,3 +39,8 @@ def test_eviction_takes_the_same_blocks_as_after_separate_puts(start_node, conne
 
     held = survivors(mixed=True)
     assert 0 < held.sum() < len(every) and np.array_equal(held, survivors(mixed=False))
+
+
+def test_an_engines_named_keys_are_one_prompt():
+    keys = unlinked(Namespace("m", "d", 1).named(["a", "b", "c"]))
+    assert prompts_in(keys.lineage) == [slice(0, 3)]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore import Keys
+from kvstore.namespace import places_in_runs
 from kvstore.placement import Placement
 from kvstore_client.routing.probed import ProbedNode
 
@@ -50,7 +51,7 @@ class Topology:
         """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
         ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS, replicas)
         if self.striped:
-            ranked = self._placement.stripe(ranked, keys.lineage["depth"], replicas)
+            ranked = self._placement.stripe(ranked, places_in_runs(keys), replicas)
         if self.writable == len(self.nodes):
             return ranked
         draining = np.arange(self.writable, len(self.nodes))

@@ -174,7 +174,7 @@ class KVStoreStorage(HiCacheStorage):
         keys = self._keys(pool, names)
         # With more pools, a page also depends on their pages, of which its parent says nothing.
         if len(self._pools) == 1 and (before := _pages_before(extra_info)) is not None:
-            _link(keys, self._keys(pool, before[-1:]))
+            _link(keys, self._keys(pool, before[-1:]), len(before))
         return list(common.in_calls(move, keys, buffers, self._pools[pool].page_bytes).tolist())
 
     def _keys(self, pool: str, names: list[str]) -> Keys:
@@ -198,11 +198,10 @@ def _pages_before(extra_info: Any) -> list[str] | None:
     return extra_info.prefix_keys if extra_info else None
 
 
-def _link(keys: Keys, before: Keys) -> None:
-    """Names each key's parent. `before` has the first one's, or none if it begins its prompt."""
-    first = 1 - len(before)
-    keys.lineage["depth"][:first] = 0
-    keys.lineage["parent"][first:] = fingerprints((before + keys).digests[:-1])
+def _link(keys: Keys, parent: Keys, depth: int) -> None:
+    """Gives keys their places in a prompt. The first is at `depth`, after `parent` unless at 0."""
+    keys.lineage["depth"] = np.arange(depth, depth + len(keys))
+    keys.lineage["parent"][0 if depth else 1 :] = fingerprints((parent + keys).digests[:-1])
 
 
 def _whole_windows(stored: Mask, window: int) -> Mask:
