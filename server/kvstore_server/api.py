@@ -70,9 +70,9 @@ class Api:
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
             protocol.MATCH: self._match,
-            protocol.CONTAINS: lambda request: _mask(store.contains(_digests(request))),
+            protocol.CONTAINS: lambda request: _mask(store.lookups.contains(_digests(request))),
             protocol.OFFER: self._offer,
-            protocol.PREFETCH: lambda request: _mask(store.prefetch(_digests(request))),
+            protocol.PREFETCH: lambda request: _mask(store.lookups.prefetch(_digests(request))),
             protocol.GET_SMALL: self._get_small,
             protocol.DELETE: self._delete,
             protocol.PIN: self._pin,
@@ -111,7 +111,7 @@ class Api:
             raise ProtocolError(f"matches has more than {protocol.MAX_MATCH_COUNTS} entries")
         for counts in request.matches:
             model = self._store.tag(counts.model)
-            self._store.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
+            self._store.lookups.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
         if page := request.traced:
             if len(page) > MAX_PAGE_BYTES:
                 raise ProtocolError(f"traced is longer than {MAX_PAGE_BYTES} bytes")
@@ -220,14 +220,16 @@ class Api:
         )
 
     def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
-        count, tip = self._store.match(_digests(request), self._store.tag(request.model))
+        count, tip = self._store.lookups.match(_digests(request), self._store.tag(request.model))
         return pb.MatchReply(count=count, tip=tip)
 
     def _locate(self, request: pb.LocateRequest) -> pb.LocateReply:
         store, digests = self._store, _digests(request)
         owned = unpack("owned", request.owned, MASK, len(digests)) if request.owned else None
         spare = _optional("spare", request.spare, MASK, len(digests))
-        found = store.locate(digests, owned, spare, store.tag(request.model), share=request.share)
+        found = store.lookups.locate(
+            digests, owned, spare, store.tag(request.model), share=request.share
+        )
         reply = pb.LocateReply(
             mask=found.stored.tobytes(),
             checksums=found.checksums.tobytes(),
@@ -238,20 +240,20 @@ class Api:
         if request.share and (traced_at := store.trace_share()):
             reply.traced_at = traced_at
         if request.continuing:
-            store.expect(digests)
+            store.lookups.expect(digests)
         if request.offered:
             ours = found.stored | unpack("offered", request.offered, MASK, len(digests))
             reply.clock = store.offer_if_open(digests[ours], store.tag(request.model))
             if 1 in reply.mask:
                 reply.born = found.born.tobytes()
         if request.origins:
-            origins, names = store.origins(digests)
+            origins, names = store.listings.origins(digests)
             reply.origins = origins.tobytes()
             reply.names.extend(names)
         return reply
 
     async def _estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
-        count, count_bytes, seconds = self._store.estimate(_digests(request), caller)
+        count, count_bytes, seconds = self._store.lookups.estimate(_digests(request), caller)
         return pb.EstimateReply(count=count, bytes=count_bytes, seconds=seconds)
 
     def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
@@ -302,9 +304,9 @@ class Api:
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
         if not request.HasField("clear"):
-            return _page(*self._store.scan(request.cursor))
+            return _page(*self._store.listings.scan(request.cursor))
         _check_clear(request.clear)
-        page = self._store.scan_for(Selection.of(request.clear), request.cursor)
+        page = self._store.listings.scan_for(Selection.of(request.clear), request.cursor)
         reply = _page(page.keys, page.sizes, page.cursor)
         reply.selected, reply.writers = page.selected.tobytes(), page.writers.tobytes()
         reply.names.extend(page.labels)

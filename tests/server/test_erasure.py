@@ -203,7 +203,7 @@ def test_an_expired_block_is_no_hit_and_can_be_stored_again(start, wall_clock):
     assert node.put(keys, [b"old"] * 4).all() and node.get(keys) == [b"old"] * 4  # no renewal
     wall_clock.ahead_s = 3600
     assert node.store.get_small(keys[0]) is None and node.get(keys[1:2]) == [None]
-    assert node.store.match(keys.digests[2:3]) == (0, False)
+    assert node.store.lookups.match(keys.digests[2:3]) == (0, False)
     assert node.run(node.write(keys, [b"new"] * 4)).all() and node.get(keys) == [b"new"] * 4
     assert stats(node).expired_blocks == 4
 

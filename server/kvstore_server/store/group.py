@@ -2,7 +2,7 @@
 
 Most of the cost of adding blocks is the same for one as for dozens. So the put of one small block
 does only what decides its answer: the checks, and the copy into room that the group has reserved.
-The rest waits for the *commit*, which comes when the group is full, after a few milliseconds, or
+The rest waits for the *commit*, which comes when the group is full, after 20 milliseconds, or
 before any other call on the Store. So no later call can tell that it waited.
 """
 

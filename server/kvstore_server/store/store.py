@@ -1,22 +1,22 @@
 """The Store's calls. The API parses requests into them, and the lanes only move the bytes.
 
 The short rules are here. A get is in `read.py`, a put in `write.py`, and a clear in `erasure/`.
+The calls of `Store.lookups` and `Store.listings` are in files of those names.
 A `model` is a tag (see `tag`), or 0 if the call names none.
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes, leading, total
-from kvstore.keys import DIGEST, Keys, prompts_in
+from kvstore.arrays import Digests, Lineage, Mask, Sizes
+from kvstore.keys import DIGEST, prompts_in
 from kvstore.modes import Mode
-from kvstore.names import OTHER, Names, is_name
+from kvstore.names import Names
 from kvstore.namespace import ROUTE_RUN
-from kvstore.protocol import MAX_BLOCK_BYTES, MAX_COPIED_NAMES, MAX_KEYS
+from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Admission, Caller
 from kvstore_server.blocks.loans import Loans
@@ -31,45 +31,26 @@ from kvstore_server.erasure.state_file import open_state_file
 from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.deferred import DeferredPolicy
-from kvstore_server.eviction.tree import orphaned_share
 from kvstore_server.flash import Flash
-from kvstore_server.index import Slots, Tags
+from kvstore_server.index import Slots
 from kvstore_server.keeping.keeps import Keeps
 from kvstore_server.ram import Allocator
 from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.ram.obstruction import Held, obstructors
 from kvstore_server.ram.relocation import Relocator
-from kvstore_server.store.counters import Counters, Traffic
+from kvstore_server.store.counters import Counters
+from kvstore_server.store.figures import Figures
 from kvstore_server.store.group import SmallPut, commits_before_each_call, needs_no_commit
+from kvstore_server.store.listings import Listings
+from kvstore_server.store.lookups import Lookups
 from kvstore_server.store.read import Get, GetHandler, SingleGet
 from kvstore_server.store.readmission import Readmission
 from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
 
-# How long a load that nobody waits for may stay in a drive's queue.
-_PREFETCH_TIMEOUT_S = 30.0
 _FEW_BLOCKS = 64 * ROUTE_RUN
-_MATCH_TIMEOUT_S = 5.0
 _NO_KEYS = np.empty(0, DIGEST)
-
-
-class Whereabouts(NamedTuple):
-    """What `locate` says of each key. Where a block is not stored, the rest means nothing."""
-
-    stored: Mask
-    checksums: Checksums
-    ends_conversation: Mask
-    born: Births
-
-
-class SelectedPage(NamedTuple):
-    keys: Keys
-    sizes: Sizes
-    cursor: int
-    selected: Mask  # the blocks that the clear would remove
-    writers: Tags
-    labels: list[str]
 
 
 @commits_before_each_call
@@ -97,7 +78,6 @@ class Store:
 
         self._states, self._index, self._allocator = states, states.index, allocator
         self._flash, self._admission, self._clock = flash, admission, clock
-        self._node, self._started = identity.node, clock()
         self._counters, self._recorder = Counters(), Recorder(clock, wall_clock)
         self._policy = deferred = DeferredPolicy(policy)
         # Pins may take half of the arena and loans a quarter, which leaves a quarter for all else.
@@ -139,6 +119,38 @@ class Store:
             identity.encryption_key,
             clock,
             wall_clock,
+        )
+        self.lookups = Lookups(
+            states.index,
+            visibility,
+            self._modes,
+            deferred,
+            flash,
+            admission,
+            self._counters,
+            self._recorder,
+            clock,
+            self._commit,
+        )
+        self.listings = Listings(states.index, visibility, self._eraser, self._names, self._commit)
+        self._figures = Figures(
+            node=identity.node,
+            states=states,
+            arena=arena,
+            flash=flash,
+            pins=pins,
+            loans=loans,
+            keeps=self._keeps,
+            admission=admission,
+            puts=self._puts,
+            eraser=self._eraser,
+            visibility=visibility,
+            cluster=self._cluster,
+            counters=self._counters,
+            modes=self._modes,
+            names=self._names,
+            clock=clock,
+            started=clock(),
         )
 
     async def start(self) -> None:
@@ -201,79 +213,6 @@ class Store:
     def label(self, tag: int) -> str:
         return self._names.label(tag)
 
-    # Lookups.
-
-    def contains(self, digests: Digests) -> Mask:
-        return self._visibility.find(digests).astype(bool)
-
-    def match(self, digests: Digests, model: int = 0) -> tuple[int, bool]:
-        """How many leading blocks are stored, and whether the last of them ends a conversation."""
-        self._tell_policy(digests, slots := self._visibility.find(digests), model)
-        return self._match(digests, slots, model)
-
-    def count_match(self, model: int, matched: int, unmatched: int) -> None:
-        traffic = self._counters.of(model)
-        traffic.matched_blocks += matched
-        traffic.unmatched_blocks += unmatched
-
-    def expect(self, digests: Digests) -> None:
-        """A match over several nodes found that the first key ends a conversation."""
-        self._admission.expect(total(self._visibility.find(digests[:1])), digests[1:])
-
-    def locate(
-        self,
-        digests: Digests,
-        owned: Mask | None,
-        spare: Mask,
-        model: int = 0,
-        *,
-        share: bool = False,
-    ) -> Whereabouts:
-        """A lookup of each key. With `owned`, it is also a match, or this node's `share` of one.
-
-        `owned` are the keys that belong on this node, and `spare` those to be read from another.
-        """
-        slots = self._visibility.find(digests)
-        stored = slots.astype(bool)
-        if owned is not None:
-            # The policy hears of the other nodes' keys too, so that all judge a prompt alike.
-            ours = stored | owned
-            self._tell_policy(digests, slots, model, None if ours.all() else ours)
-            if share:
-                self._load_leading(slots[ours], spare[ours])
-            elif ours.any():
-                self._match(digests[ours], slots[ours], model, spare[ours])
-        ends = self._admission.conversation_ends.are_ends(slots)
-        return Whereabouts(
-            stored, self._index.checksum.take(slots), ends, self._index.born.take(slots)
-        )
-
-    def origins(self, digests: Digests) -> tuple[Origins, list[str]]:
-        """What a copy of each block must keep, and the labels of their models and writers."""
-        slots = self._visibility.find(digests)
-        return self._index.origins(slots), self._labels(slots[slots != 0])
-
-    def estimate(self, digests: Digests, caller: Caller) -> tuple[int, int, float]:
-        """Of the leading blocks that are stored: their count, bytes, and seconds to read."""
-        slots = self._visibility.find(digests)
-        slots = slots[: leading(slots)]
-        seconds, _ = self._admission.arrivals(caller, slots, np.inf)
-        return len(slots), total(self._index.size[slots]), float(seconds.max(initial=0))
-
-    def scan(self, cursor: int) -> tuple[Keys, Sizes, int]:
-        """A page of all the blocks, and the cursor for the next page, or 0 after the last."""
-        slots, cursor = self._page(cursor)
-        return self._keys(slots), self._index.size[slots], cursor
-
-    def scan_for(self, selection: Selection, cursor: int) -> SelectedPage:
-        """Like `scan`, for the blocks of a clear's models and salts, whoever wrote them."""
-        self._eraser.note_scan()
-        index, (slots, cursor) = self._index, self._page(cursor)
-        slots = slots[selection.of_any_writer().covers_slots(index, slots)]
-        page = self._keys(slots), index.size[slots], cursor
-        selected = selection.covers_slots(index, slots)
-        return SelectedPage(*page, selected, index.writers(slots), self._labels(slots))
-
     # Reading.
 
     def get(
@@ -305,12 +244,6 @@ class Store:
     def get_small(self, key: bytes, size: int = 0, model: int = 0) -> tuple[bytes, int] | None:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
         return self._gets.get_small(key, size, self._counters.of(model))
-
-    def prefetch(self, digests: Digests) -> Mask:
-        slots = self._visibility.find(digests)
-        self._policy.prefetched(found := slots[slots != 0])
-        self._flash.loader.prefetch(found, self._clock() + _PREFETCH_TIMEOUT_S)
-        return slots.astype(bool)
 
     def pin(self, client: bytes, digests: Digests, seconds: float) -> Mask:
         """Returns which blocks are pinned. A time of 0 unpins."""
@@ -389,7 +322,7 @@ class Store:
         """Returns which blocks were stored. `corrupt` says that a reader found them damaged."""
         if not self._cluster.is_new(erasure_id):
             return np.zeros(len(digests), bool)
-        stored = self.contains(digests)
+        stored = self.lookups.contains(digests)
         if corrupt:
             self._eraser.drop_corrupt(digests)
         else:
@@ -501,93 +434,8 @@ class Store:
         return [drive.number for drive in self._flash.drives if not drive.fault]
 
     def stats(self) -> pb.StatsReply:
-        """A copy of all its figures."""
-        index, arena = self._index, self._allocator.arena
-        drives = [drive.stats() for drive in self._flash.drives]
-        cluster = self._cluster.stats()
-        striped = self.is_small and len(cluster.members) > 1  # so any parent may be elsewhere
-        return pb.StatsReply(
-            node_id=self._node.node_id,
-            host_id=self._node.host_id,
-            draining=self._node.draining,
-            uptime_s=self._clock() - self._started,
-            blocks=index.count,
-            max_blocks=index.max_blocks,
-            evicted_blocks=self._states.evicted_blocks,
-            ram_bytes=arena.size,
-            ram_used_bytes=arena.space.used,
-            flash_bytes=sum(drive.size_bytes for drive in drives if not drive.fault),
-            flash_used_bytes=sum(drive.used_bytes for drive in drives),
-            unwritten_bytes=self._states.queued_bytes,
-            pinned_bytes=self._pins.bytes,
-            lent_bytes=self._loans.bytes,
-            kept_bytes=self._keeps.kept_bytes,
-            keep_quota_bytes=self._keeps.quota_bytes,
-            drives=drives,
-            admission=self._admission.stats(),
-            orphaned_share=0 if striped else orphaned_share(index),
-            refused_blocks=self._puts.refused_blocks,
-            corrupt_blocks=self._eraser.corrupt_blocks,
-            cleared_blocks=self._eraser.cleared_blocks,
-            expired_blocks=self._visibility.expired_blocks,
-            max_age_s=self._visibility.max_age_s,
-            models=self._model_stats(),
-            cluster=cluster,
-            **asdict(self._counters.total()),
-        )
+        return self._figures.read(small=self.is_small)
 
     def _note_released(self, slots: Slots) -> None:
         for evictor in self._allocator, self._flash, self._puts:
             evictor.note_released(slots)
-
-    def _page(self, cursor: int) -> tuple[Slots, int]:
-        stop = min(cursor + MAX_KEYS, end := self._index.end)
-        slots = self._index.alive(slice(cursor, stop)).nonzero()[0] + cursor
-        return slots, stop if stop < end else 0
-
-    def _keys(self, slots: Slots) -> Keys:
-        return Keys(self._index.digests(slots), self._index.lineage(slots))
-
-    def _labels(self, slots: Slots) -> list[str]:
-        """Of some of these blocks' models and writers."""
-        tags = np.union1d(self._index.writers(slots), self._index.models(slots))[:MAX_COPIED_NAMES]
-        return [self.label(tag) for tag in tags.tolist()]
-
-    def _model_stats(self) -> Iterator[pb.ModelStats]:
-        counters, modes = self._counters, self._modes
-        for model in counters.by_model | modes.settings:
-            name = self.label(model)
-            if not is_name(name) and model in modes.settings:  # a setting never forgets its name
-                name = modes.settings[model].label
-            traffic = counters.by_model.get(model, Traffic())
-            yield pb.ModelStats(name=name, mode=modes.of(model), **asdict(traffic))
-        if counters.other != Traffic():
-            yield pb.ModelStats(name=OTHER, mode=Mode.ON, **asdict(counters.other))
-
-    def _match(
-        self, digests: Digests, slots: Slots, model: int, spare: Mask | None = None
-    ) -> tuple[int, bool]:
-        count = self._load_leading(slots, spare)
-        self.count_match(model, count, len(slots) - count)
-        if self._recorder.on:
-            self._recorder.note_match(digests, count)
-        last = slots.item(count - 1) if count else 0
-        if at_end := self._admission.conversation_ends.is_end(last):
-            self._admission.expect(last, digests[count:])
-        return count, at_end
-
-    def _tell_policy(
-        self, digests: Digests, slots: Slots, model: int, ours: Mask | None = None
-    ) -> None:
-        # A model that is off misses on purpose. Counting that would teach the policy that it
-        # evicts too early.
-        if self._modes.of(model) is not Mode.OFF:
-            self._policy.matched(digests, slots, ours)
-
-    def _load_leading(self, slots: Slots, spare: Mask | None) -> int:
-        """Starts to load the blocks that a match has found. Returns how many there are."""
-        count = leading(slots)
-        if self._flash.drives:  # a get usually follows, and the drives can work in between
-            wanted = slots[:count] if spare is None else slots[:count][~spare[:count]]
-            self._flash.loader.prefetch(wanted, self._clock() + _MATCH_TIMEOUT_S)
-        return count

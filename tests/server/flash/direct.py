@@ -101,7 +101,7 @@ class Direct:
         return [getattr(drive.stats(), figure) for drive in self.drives]
 
     def contains(self, keys):
-        return self.store.contains(keys.digests)
+        return self.store.lookups.contains(keys.digests)
 
     def delete(self, keys):
         return self.store.delete(keys.digests)

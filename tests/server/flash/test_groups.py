@@ -55,11 +55,11 @@ def test_many_puts_take_few_commits(direct, monkeypatch):
 
 CALLS = {
     "contains": lambda node, keys: node.contains(keys).sum(),
-    "match": lambda node, keys: node.store.match(keys.digests)[0],
+    "match": lambda node, keys: node.store.lookups.match(keys.digests)[0],
     "small get": lambda node, keys: sum(bool(node.store.get_small(key)) for key in keys),
     "pin": lambda node, keys: node.pin(keys, 60).sum(),
     "delete": lambda node, keys: node.delete(keys).sum(),
-    "scan": lambda node, _: len(node.store.scan(0)[0]),
+    "scan": lambda node, _: len(node.store.listings.scan(0)[0]),
     "stored blocks": lambda node, _: node.store.stats().stored_blocks,
     "RAM in use": lambda node, _: node.store.stats().ram_used_bytes / SIZE,
 }
@@ -106,7 +106,7 @@ def test_each_block_keeps_its_size_and_writer(direct):
     for n in range(len(keys)):
         assert all(put_each(node, keys[n : n + 1], sizes[n], writers[n]))
     assert node.get(keys) == blocks(keys, sizes)
-    assert node.store.origins(keys.digests)[0]["writer"].tolist() == writers
+    assert node.store.listings.origins(keys.digests)[0]["writer"].tolist() == writers
 
 
 def test_a_put_that_might_be_refused_joins_no_group(direct):

@@ -60,7 +60,7 @@ def test_reads_resume_after_a_slow_spell(direct):
     node.restart()
     for _ in range(4):
         node.drives[0].scheduler.measured(Operation.READ, MIB, 0, 6)
-    assert node.store.estimate(keys.digests, LOCAL)[2] > 6
+    assert node.store.lookups.estimate(keys.digests, LOCAL)[2] > 6
     node.wait_until(lambda: None not in node.get(keys, timeout=2))
     node.wait_until(lambda: node.drives[0].bytes_per_s > MIB)
 

@@ -152,7 +152,7 @@ def test_descendants_that_return_after_the_scan_for_them_are_cleared(direct, fol
     put(node, keys[:2], "faulty")
     put(node, keys[2:])
     fail(node)
-    node.store.scan_for(EVERY_BLOCK, 0)
+    node.store.listings.scan_for(EVERY_BLOCK, 0)
     mend(node, folders[0])
     assert clear(node, writers=[tag("faulty")], absent_followers=True).erased
     assert not node.contains(keys).any()

@@ -1,0 +1,91 @@
+"""Gathers a Store's figures from its parts."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from kvstore.modes import Mode
+from kvstore.names import OTHER, Names, is_name
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.admission.control import Admission
+from kvstore_server.blocks.loans import Loans
+from kvstore_server.blocks.pins import Pins
+from kvstore_server.blocks.states import BlockStates
+from kvstore_server.cluster.participant import Participant
+from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.visibility import Visibility
+from kvstore_server.eviction.tree import orphaned_share
+from kvstore_server.flash import Flash
+from kvstore_server.keeping.keeps import Keeps
+from kvstore_server.ram import Arena
+from kvstore_server.store.counters import Counters, Traffic
+from kvstore_server.store.write import PutHandler
+from kvstore_server.waiting import Clock
+
+
+@dataclass(eq=False, kw_only=True)
+class Figures:
+    node: pb.HelloReply
+    states: BlockStates
+    arena: Arena
+    flash: Flash
+    pins: Pins
+    loans: Loans
+    keeps: Keeps
+    admission: Admission
+    puts: PutHandler
+    eraser: Eraser
+    visibility: Visibility
+    cluster: Participant
+    counters: Counters
+    modes: Modes
+    names: Names
+    clock: Clock
+    started: float
+
+    def read(self, *, small: bool) -> pb.StatsReply:
+        """A copy of them all. `small` is `Store.is_small`."""
+        index, arena = self.states.index, self.arena
+        drives = [drive.stats() for drive in self.flash.drives]
+        cluster = self.cluster.stats()
+        striped = small and len(cluster.members) > 1  # so any parent may be elsewhere
+        return pb.StatsReply(
+            node_id=self.node.node_id,
+            host_id=self.node.host_id,
+            draining=self.node.draining,
+            uptime_s=self.clock() - self.started,
+            blocks=index.count,
+            max_blocks=index.max_blocks,
+            evicted_blocks=self.states.evicted_blocks,
+            ram_bytes=arena.size,
+            ram_used_bytes=arena.space.used,
+            flash_bytes=sum(drive.size_bytes for drive in drives if not drive.fault),
+            flash_used_bytes=sum(drive.used_bytes for drive in drives),
+            unwritten_bytes=self.states.queued_bytes,
+            pinned_bytes=self.pins.bytes,
+            lent_bytes=self.loans.bytes,
+            kept_bytes=self.keeps.kept_bytes,
+            keep_quota_bytes=self.keeps.quota_bytes,
+            drives=drives,
+            admission=self.admission.stats(),
+            orphaned_share=0 if striped else orphaned_share(index),
+            refused_blocks=self.puts.refused_blocks,
+            corrupt_blocks=self.eraser.corrupt_blocks,
+            cleared_blocks=self.eraser.cleared_blocks,
+            expired_blocks=self.visibility.expired_blocks,
+            max_age_s=self.visibility.max_age_s,
+            models=self._model_stats(),
+            cluster=cluster,
+            **asdict(self.counters.total()),
+        )
+
+    def _model_stats(self) -> Iterator[pb.ModelStats]:
+        counters, modes = self.counters, self.modes
+        for model in counters.by_model | modes.settings:
+            name = self.names.label(model)
+            if not is_name(name) and model in modes.settings:  # a setting never forgets its name
+                name = modes.settings[model].label
+            traffic = counters.by_model.get(model, Traffic())
+            yield pb.ModelStats(name=name, mode=modes.of(model), **asdict(traffic))
+        if counters.other != Traffic():
+            yield pb.ModelStats(name=OTHER, mode=Mode.ON, **asdict(counters.other))
