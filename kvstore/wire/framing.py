@@ -33,6 +33,9 @@ RING_SLOT_BYTES = 2 << 20
 # slot is full", "this slot is free again", or "I have copied that part".
 DONE = b"."
 WORKING = b"+"  # "I am still copying that part", if its reply has `report_progress`
+# A put that is `in_place` gives its payload as extents: an offset and a length, in the file whose
+# descriptor comes with them. If none does, the bytes follow.
+EXTENT = struct.Struct("<qQ")
 
 
 def frame(code: int, message: Message) -> bytes:

@@ -98,6 +98,7 @@ class Node:
             tcp_port=self._tcp[0].getsockname()[1],
             shm_socket=shm_name,
             shm_place=framing.place_of(shm_name),
+            reads_in_place=True,
             data_host=data_host,
             host_id=settings.host_id or system.boot_id(),
         )

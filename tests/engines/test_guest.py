@@ -12,6 +12,7 @@ import torch
 from kvstore_client import AsyncClient, Paged
 from kvstore_client.buffers import channel, staging
 from kvstore_client.node import remote
+from kvstore_client.node.lanes.framed import FramedConnection
 from tests.blocks import eventually
 from tests.engines.test_tensors import (  # noqa: F401 (some are fixtures)
     STAGE_BYTES,
@@ -46,6 +47,20 @@ class StrictCuda:
         self.caller_is_idle = threading.Event()
         self.caller_is_idle.set()
         self._thread = threading.local()
+        self.pins_shared_memory, self.registered = True, set()
+
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, *_):
+        self.check("register")
+        if self.pins_shared_memory:
+            self.registered.add(address)
+        return 0 if self.pins_shared_memory else 1
+
+    def cudaHostUnregister(self, address):
+        self.check("unregister")
+        self.registered.remove(address)
 
     def check(self, call):
         self.calls.add(call)
@@ -137,8 +152,23 @@ def test_every_call_is_on_the_device_and_no_wait_spins(start_node, cuda):
     asyncio.run(round_trips(start_node().address))
     assert cuda.calls == {
         *("Stream", "current_stream", "stream", "Event", "record", "query", "synchronize"),
-        *("pinned memory", "device memory"),
+        *("pinned memory", "register", "device memory"),
     }
+
+
+@each_form
+@pytest.mark.parametrize("pins_shared_memory", [True, False])
+def test_the_node_reads_a_puts_stages_in_place(
+    start_node, connect, cuda, monkeypatch, form, pins_shared_memory
+):
+    monkeypatch.delattr(FramedConnection, "put")
+    monkeypatch.setattr(remote, "STREAMS", 1)
+    cuda.pins_shared_memory, store = pins_shared_memory, connect(start_node())
+    for size in STAGE_BYTES // 8, STAGE_BYTES:  # the second makes the stages grow
+        source, keys = noise(40, 3, size), keys_for(40, str(size))
+        assert store.put(keys, form(source)).all()
+        assert b"".join(store.get(keys)) == raw(source)
+    assert len(cuda.registered) == channel.STAGES * pins_shared_memory
 
 
 @each_form

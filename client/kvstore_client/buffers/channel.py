@@ -13,12 +13,14 @@ import contextlib
 import queue
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
 from kvstore.arrays import Bytes
+from kvstore_client.buffers.shared import shared_buffer
 from kvstore_client.deadline import Deadline
 from kvstore_client.threads import submit
 
@@ -27,15 +29,16 @@ STAGES = 12  # one for each of a call's threads, and some in flight
 
 
 class Stage:
-    memory: Any = None  # pinned, and made on first use
+    memory: "Future[Any] | None" = None  # pinned, and made on first use
+    capacity = 0  # the bytes of that
     tensor: Any = None  # the part of it that holds the current run
     array: Bytes  # the same part
     copied: Any = None  # an event after the last copy to or from it
 
 
 class Channel:
-    def __init__(self, device: Any) -> None:
-        self._torch = sys.modules["torch"]
+    def __init__(self, device: Any, to_device: bool) -> None:
+        self._torch, self._to_device = sys.modules["torch"], to_device
         self._device, self._module = device, self._torch.get_device_module(device)
         # Tests stage CPU tensors too. That module has no guard, pinning or choice of events.
         self._is_gpu = self._module is not self._torch.cpu
@@ -93,20 +96,20 @@ class Channel:
         """Makes the stage ready for a run of this size, once its last copy has ended."""
         if stage.copied:
             self.wait(stage.copied)
-        if stage.memory is None or stage.memory.nbytes < size:
+        if stage.memory is None or stage.capacity < size or _has_failed(stage.memory):
             # Pinning touches every page and cannot be interrupted, so another thread does it.
-            # If this call gives up, torch keeps the memory for the next.
-            pin = partial(self._allocate, size, "cpu", pin_memory=self._is_gpu)
-            stage.memory, stage.tensor = _result(submit(self._pinner, pin), deadline), None
+            # If this call gives up, the stage's next user gets the memory.
+            stage.capacity, stage.tensor = max(size, STAGE_BYTES), None
+            stage.memory = submit(self._pinner, partial(self._pin, stage.capacity))
         if stage.tensor is None or stage.tensor.nbytes != size:
-            stage.tensor = stage.memory[:size]
+            stage.tensor = _result(stage.memory, deadline)[:size]
             stage.array = stage.tensor.numpy()
 
     def scratch(self, size: int) -> Any:
         """Memory on the device. Call this only from within the `work` of `enqueue`."""
         if self._scratch is None or self._scratch.nbytes < size:
             self._scratch = None  # first, so that the old and the new need not both fit
-            self._scratch = self._allocate(size, self._device)
+            self._scratch = self._allocate(max(size, STAGE_BYTES), self._device)
         return self._scratch[:size]
 
     def enqueue(self, work: Callable[[], None], done: Any) -> None:
@@ -126,8 +129,28 @@ class Channel:
     def _on_device(self) -> Any:
         return self._module.device(self._device) if self._is_gpu else contextlib.nullcontext()
 
+    def _pin(self, size: int) -> Any:
+        """A put's stage is a shared buffer, unless CUDA will not pin one."""
+        if not self._to_device:
+            buffer = shared_buffer(size)
+            if not self._is_gpu or self._register(buffer):
+                return self._torch.from_numpy(buffer)
+        return self._allocate(size, "cpu", pin_memory=self._is_gpu)
+
+    def _register(self, buffer: Bytes) -> bool:
+        """CUDA reports a failure again at the thread's next kernel. This thread launches none."""
+        address = buffer.ctypes.data
+        with self._on_device():
+            if int(self._module.cudart().cudaHostRegister(address, buffer.nbytes, 0)):
+                return False
+        weakref.finalize(buffer, self._unregister, address).atexit = False
+        return True
+
+    def _unregister(self, address: int) -> None:
+        with self._on_device():
+            self._module.cudart().cudaHostUnregister(address)
+
     def _allocate(self, size: int, device: Any, **options: Any) -> Any:
-        size = max(size, STAGE_BYTES)
         with self._on_device():
             return self._torch.empty(size, dtype=self._torch.uint8, device=device, **options)
 
@@ -135,7 +158,7 @@ class Channel:
 @cache
 def channel_for(device: Any, to_device: bool) -> Channel:
     """Each direction has its own, so that a load never waits behind a save."""
-    return Channel(device)
+    return Channel(device, to_device)
 
 
 class StreamPoint:
@@ -151,6 +174,10 @@ class StreamPoint:
     def wait(self, deadline: Deadline) -> None:
         if self._waiting:
             _result(self._waiting, deadline)
+
+
+def _has_failed(future: Future[Any]) -> bool:
+    return future.cancelled() or (future.done() and future.exception() is not None)
 
 
 def _result(future: Future[Any], deadline: Deadline) -> Any:

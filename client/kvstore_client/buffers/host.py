@@ -11,9 +11,9 @@ from xxhash import xxh3_64
 
 from kvstore.arrays import Array, Bytes, Hashes, Positions, Sizes, batches, spans
 from kvstore.checksums import hash_each
+from kvstore.moves import PIECE_BYTES, Move, move_stage
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
 from kvstore.views import Views
-from kvstore_client.buffers.moves import PIECE_BYTES, Move, move_stage
 from kvstore_client.deadline import Deadline
 
 IN_PLACE_BYTES = 64 << 10  # contiguous pieces this large are quicker to use in place than to copy

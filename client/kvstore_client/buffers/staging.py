@@ -9,11 +9,12 @@ A put does the same backwards. A GPU copies one run, on a stream of ours, while 
 Nothing here depends on the kind of device, so the tests also run it on CPU tensors.
 """
 
+import contextlib
 import math
 import sys
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import accumulate, chain
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Hashes, Positions, Sizes, batches, round_up, run_starts, total
+from kvstore.moves import Move, move_stage
 from kvstore.protocol import SIZE
 from kvstore.views import Views
 from kvstore_client.buffers import channel
@@ -42,9 +44,9 @@ from kvstore_client.buffers.host import (
     checked_size,
     hash_segments,
 )
-from kvstore_client.buffers.moves import Move, move_stage
 from kvstore_client.buffers.page_map import PageCopier, RowNumbers
 from kvstore_client.buffers.paged import Paged
+from kvstore_client.buffers.shared import Extent, extent_of
 from kvstore_client.deadline import Deadline
 
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
@@ -175,31 +177,41 @@ class DeviceBlocks(Staged):
         self._copies: list[Any] = []  # an event for each
 
     def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
-        runs = batches(self.sizes[which].astype(np.int64) + self._extra_bytes, channel.STAGE_BYTES)
-        return (self._fill if self._writable else self._send)(which, runs, move)
+        return (self._fill if self._writable else self._send)(which, move)
+
+    def extents(self, which: Positions) -> Generator[Extent, None, None]:
+        """For a put that the node reads in place. Each is valid until the next is asked for."""
+        for run in self._runs(which):
+            with self._staged(which[run]) as stage:
+                yield extent_of(stage)
 
     def finish(self) -> None:
         for event in self._copies:
             self._channel.wait(event)
 
-    def _send(
-        self, which: Positions, runs: Iterator[slice], move: Move
-    ) -> Iterator[tuple[slice, Hashes]]:
-        self._ready.wait(self._deadline)
-        for run in runs:
-            stage = self._channel.take_stage(self._deadline)
-            try:
-                self._reserve(stage, sizes := self.sizes[which[run]])
-                self._start_copy(stage, which[run])
-                self._channel.wait(stage.copied)
-                hashes = move_stage(move, stage.array.data, sizes.tolist())
-            finally:
-                self._channel.give_back(stage)
+    def _runs(self, which: Positions) -> Iterator[slice]:
+        return batches(self.sizes[which].astype(np.int64) + self._extra_bytes, channel.STAGE_BYTES)
+
+    def _send(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
+        for run in self._runs(which):
+            with self._staged(which[run]) as stage:
+                hashes = move_stage(move, stage, self.sizes[which[run]].tolist())
             yield run, hashes
 
-    def _fill(
-        self, which: Positions, runs: Iterator[slice], move: Move
-    ) -> Iterator[tuple[slice, Hashes]]:
+    @contextlib.contextmanager
+    def _staged(self, which: Positions) -> Iterator[memoryview]:
+        """These blocks, copied from the device."""
+        self._ready.wait(self._deadline)
+        stage = self._channel.take_stage(self._deadline)
+        try:
+            self._reserve(stage, sizes := self.sizes[which])
+            self._start_copy(stage, which)
+            self._channel.wait(stage.copied)
+            yield stage.array.data[: total(sizes)]
+        finally:
+            self._channel.give_back(stage)
+
+    def _fill(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         """Receives runs into stages, and copies each to the device.
 
         No copy may start until the caller's stream is ready. Meanwhile this receives ahead into
@@ -219,7 +231,7 @@ class DeviceBlocks(Staged):
                 yield filled.popleft()
 
         try:
-            for run in runs:
+            for run in self._runs(which):
                 # Waiting for a stage while holding others could deadlock with another thread.
                 if (stage := self._channel.take_idle_stage()) is None:
                     yield from copy_filled()

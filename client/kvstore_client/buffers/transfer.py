@@ -1,15 +1,17 @@
 """Moves blocks through any lane, in either direction, and hashes them on the way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
 from kvstore.arrays import Hashes, Positions, batches
+from kvstore.moves import PIECE_BYTES, move_large
+from kvstore.moves import Move as Move
 from kvstore.views import Cursor, Views
-from kvstore_client.buffers.host import Staged
-from kvstore_client.buffers.moves import PIECE_BYTES, move_large
-from kvstore_client.buffers.moves import Move as Move
-from kvstore_client.buffers.staging import Batch, Subset
+from kvstore_client.buffers import shared
+from kvstore_client.buffers.host import Blocks, Staged
+from kvstore_client.buffers.shared import Extent
+from kvstore_client.buffers.staging import Batch, DeviceBlocks, Subset
 from kvstore_client.deadline import Deadline
 
 
@@ -33,8 +35,7 @@ def with_progress(move: Move, report: Callable[[], None]) -> Move:
 
 def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
     """Yields each run of `which` that has been moved, with its hashes."""
-    while isinstance(blocks, Subset):
-        which, blocks = blocks.positions.take(which), blocks.whole
+    blocks, which = _in_whole(blocks, which)
     if isinstance(blocks, Staged):
         yield from blocks.transfer(which, move)
         return
@@ -50,3 +51,20 @@ def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple
 
 def hash_all(blocks: Batch, which: Positions, move: Move) -> Hashes:
     return np.concatenate([hashes for _, hashes in move_and_hash(blocks, which, move)])
+
+
+def shared_extents(blocks: Batch, which: Positions) -> Generator[Extent, None, None] | None:
+    """The blocks as a node on this host can read them in place, if it can. Close it after use."""
+    blocks, which = _in_whole(blocks, which)
+    if isinstance(blocks, DeviceBlocks):
+        return blocks.extents(which)
+    if isinstance(blocks, Blocks) and shared.any_exist():
+        extents = shared.extents_of(blocks.views(which))
+        return (extent for extent in extents) if extents else None
+    return None
+
+
+def _in_whole(blocks: Batch, which: Positions) -> tuple[Blocks | Staged, Positions]:
+    while isinstance(blocks, Subset):
+        which, blocks = blocks.positions.take(which), blocks.whole
+    return blocks, which

@@ -22,6 +22,7 @@ from kvstore.arrays import (
     spans,
     total,
 )
+from kvstore.moves import PIECE_BYTES, move_large
 from kvstore.protocol import (
     CHECKSUM,
     MAX_BLOCK_BYTES,
@@ -34,7 +35,6 @@ from kvstore.protocol import (
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
 from kvstore_client.buffers.host import Blocks, Scattered
-from kvstore_client.buffers.moves import PIECE_BYTES, move_large
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash, with_progress
 from kvstore_client.deadline import Deadline

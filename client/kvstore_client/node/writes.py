@@ -1,6 +1,7 @@
 """A put to one node: first an offer of the keys, and then the blocks that the node lacks."""
 
 from collections.abc import Callable
+import contextlib
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.framing import INLINE_BYTES
 from kvstore_client.buffers.host import Single
 from kvstore_client.buffers.staging import Batch
-from kvstore_client.buffers.transfer import Move, hash_all
+from kvstore_client.buffers.transfer import Move, hash_all, shared_extents
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.lanes import Connection
+from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.queries import parts_of
 from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
 from kvstore_client.node.session import Session
@@ -114,7 +116,10 @@ class _Write:
             checksum = checksums.checksum_one(bytes(self._keys), block)
             return checksum.to_bytes(CHECKSUM.itemsize, "little")
 
-        reply = self._exchange(self._keys, _FIRST, self._source.sizes, send, admitted=False)
+        def put(connection: Connection, request: pb.PutRequest) -> pb.PutReply:
+            return connection.put(request, len(block), send, self._deadline)
+
+        reply = self._exchange(self._keys, _FIRST, self._source.sizes, put, admitted=False)
         return self._after_unoffered(reply, _FIRST, first=not offered)
 
     def _after_unoffered(
@@ -197,22 +202,34 @@ class _Write:
 
     def _put(self, rows: Positions, *, admitted: bool) -> pb.PutReply | None:
         keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
+        count = total(sizes := self._source.sizes.take(rows))
 
         def send(move: Move) -> bytes:
             return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
 
-        return self._exchange(keys, rows, self._source.sizes.take(rows), send, admitted=admitted)
+        def put(connection: Connection, request: pb.PutRequest) -> pb.PutReply:
+            if (
+                count > INLINE_BYTES
+                and isinstance(connection, FramedConnection)
+                and connection.reads_in_place
+                and (extents := shared_extents(self._source, rows))
+            ):
+                with contextlib.closing(extents):
+                    return connection.put_in_place(request, extents, self._deadline)
+            return connection.put(request, count, send, self._deadline)
+
+        return self._exchange(keys, rows, sizes, put, admitted=admitted)
 
     def _exchange(
         self,
         keys: Keys,
         rows: Positions,
         sizes: Sizes,
-        send: Callable[[Move], bytes],
+        put: Callable[[Connection, pb.PutRequest], pb.PutReply],
         *,
         admitted: bool,
     ) -> pb.PutReply | None:
-        """`keys` and `sizes` are those of the rows. `send` is as in `Connection.put`."""
+        """`keys` and `sizes` are those of the rows. `put` sends the request and the blocks."""
 
         def work(session: Session, connection: Connection) -> pb.PutReply:
             sent_at = self._note_request()
@@ -227,7 +244,7 @@ class _Write:
                 model=keys.model,
                 **self._provenance(keys, rows),
             )
-            reply = connection.put(request, total(sizes), send, self._deadline)
+            reply = put(connection, request)
             self._note_answer(session.clock, reply.clock, sent_at)
             if (mask := reply.mask) == b"\1" and len(rows) == 1:
                 self.stored[rows.item()] = self.sent[rows.item()] = True

@@ -10,7 +10,10 @@ from functools import partial
 from itertools import chain
 from socket import MSG_DONTWAIT, MSG_WAITALL
 
+import numpy as np
+
 from kvstore import ProtocolError
+from kvstore.arrays import Hashes, Sizes
 from kvstore.protocol import METHODS, Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views, copy_into, pieces, skip
@@ -18,6 +21,7 @@ from kvstore.wire import framing
 from kvstore.wire.framing import MAX_VIEWS
 from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore_server.monitoring.lane_stats import LaneStats
+from kvstore_server.transport import in_place
 from kvstore_server.transport.io_threads import IoThreads
 from kvstore_server.transport.limits import StallTimer
 from kvstore_server.waiting import Clock
@@ -112,6 +116,16 @@ class ClientSocket:
 
     async def read_ring_into(self, views: Views, ring_fd: int) -> None:
         await self._in_thread(self._receive_ring, views, ring_fd)
+
+    async def read_in_place(self, views: Views, sizes: Sizes) -> Hashes:
+        """Returns the hash of each block."""
+        hashes = np.empty(len(sizes), "<u8")
+
+        def receive() -> None:
+            hashes[:] = in_place.receive(self.sock, views, sizes, self.timer.restart)
+
+        await self._in_thread(receive)
+        return hashes
 
     async def write(self, views: Views, count: int = 0) -> None:
         """The views are a frame, and then `count` bytes of payload."""

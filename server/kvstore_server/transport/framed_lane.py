@@ -8,6 +8,7 @@ import numpy as np
 
 from kvstore import ProtocolError, memory, protocol
 from kvstore.arrays import Checksums, total
+from kvstore.checksums import bind
 from kvstore.protocol import CHECKSUM, Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
@@ -119,23 +120,29 @@ class FramedService:
         return method, framing.parse_message(method.request, body)
 
     async def _put(self, request: pb.PutRequest) -> pb.PutReply:
-        if self._api.is_small(request):
+        if self._api.is_small(request) and not request.in_place:
             return await self._api.put_small(request, self._read_payload, self._caller)
         put, client = self._api.parse_put(request), self._client
         count = total(put.sizes)
+        if request.in_place and (not client.local or count <= framing.INLINE_BYTES):
+            raise ProtocolError("only a put of over 32 KiB on the shm lane can be in place")
         received = False
 
         async def receive(views: Views) -> Checksums:
             nonlocal received
-            if self._ring_fd is not None and count > framing.INLINE_BYTES:
-                await client.read_ring_into(views, self._ring_fd)
+            if request.in_place:
+                checksums = bind(await client.read_in_place(views, put.sizes), put.keys.digests)
             else:
-                await client.read_into(views, count)
-            self._timer.restart()
-            checksums = await client.read(len(put.sizes) * CHECKSUM.itemsize)
+                if self._ring_fd is not None and count > framing.INLINE_BYTES:
+                    await client.read_ring_into(views, self._ring_fd)
+                else:
+                    await client.read_into(views, count)
+                self._timer.restart()
+                sent = await client.read(len(put.sizes) * CHECKSUM.itemsize)
+                checksums = np.frombuffer(sent, CHECKSUM)
             self._timer.stop()
             received = True
-            return np.frombuffer(checksums, CHECKSUM)
+            return checksums
 
         self._timer.holder = put
         reply = await self._api.put(put, receive, self._caller)

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, copy_into, skip
 from kvstore.wire import framing
-from kvstore.wire.framing import HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.wire.tls import SECRET_BYTES, TlsSocket
+from kvstore.wire.framing import EXTENT, HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
+from kvstore_client.buffers.shared import Extent
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Endpoint
@@ -101,12 +102,14 @@ class FramedLane:
                 self._arena = connection.share_memory(self._arena, deadline)
             reply = connection.receive_frame(greeting, deadline)
             connection.seal(hello.record_secret, reply.record_secret)
+            connection.reads_in_place = local and reply.reads_in_place
             on_error.pop_all()
         return connection
 
 
 class FramedConnection:
     lane_id = 0
+    reads_in_place = False  # whether the node takes `put_in_place`
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
@@ -158,6 +161,23 @@ class FramedConnection:
             with contextlib.suppress(OSError):
                 self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_UNSENT)
             raise
+        return reply
+
+    def put_in_place(
+        self, request: pb.PutRequest, payload: Iterable[Extent], deadline: Deadline
+    ) -> pb.PutReply:
+        """The node copies and hashes the blocks. It has copied each extent before the next."""
+        request.in_place = True
+        self.send_frame(protocol.PUT, request, deadline)
+        self._await_done(deadline)  # only now does the node listen for descriptors
+        for view, place in payload:
+            if place:
+                self._send_with_fd(EXTENT.pack(place.offset, len(view)), place.fd, deadline)
+            else:
+                self._send([memoryview(EXTENT.pack(0, len(view))), view], deadline)
+            self._await_done(deadline)
+        self._send([memoryview(framing.DONE)], deadline)  # the buffers were ours to lend until now
+        reply: pb.PutReply = self.receive_frame(protocol.PUT, deadline)
         return reply
 
     def get(
@@ -316,6 +336,18 @@ class FramedConnection:
                 raise ConnectionError("the node closed the connection in the middle of a block")
             views = skip(views, count)
 
+    def _send_with_fd(self, record: bytes, fd: int, deadline: Deadline) -> None:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd)
+        while True:
+            self._bound_next_wait(deadline)
+            with contextlib.suppress(BlockingIOError):
+                self.sock.sendmsg([record], [rights], socket.MSG_NOSIGNAL)
+                return
+
+    def _await_done(self, deadline: Deadline) -> None:
+        if self._read(1, deadline) != framing.DONE:
+            raise ProtocolError("the node has no room for these blocks")
+
     def _ring_writer(self, count: int, deadline: Deadline) -> Move:
         """Fills the ring's slots in turn. The node reads each while we fill the next."""
         if self._ring is None:
@@ -328,8 +360,8 @@ class FramedConnection:
             source = Cursor(views)
             while source:
                 if not room:
-                    if turn >= RING_SLOTS and self._read(1, deadline) != framing.DONE:
-                        raise ProtocolError("the node has no room for these blocks")
+                    if turn >= RING_SLOTS:
+                        self._await_done(deadline)
                     start, length = turn % RING_SLOTS * RING_SLOT_BYTES, min(left, RING_SLOT_BYTES)
                     room, turn, left = [ring[start : start + length]], turn + 1, left - length
                 if not (room := source.read_into(room)):
