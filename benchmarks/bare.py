@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,6 @@ from kvstore.wire import framing
 from kvstore_client.node.remote import STREAMS
 
 PIECE_BYTES = 1 << 20
-RING_SLOTS = 4  # of a piece each, so as large in all as the node's ring
 _ARENA_BYTES = 1 << 30  # the node's default
 GRPC_MESSAGE_BYTES = 2 << 20  # the size at which grpcio is fastest
 
@@ -63,40 +61,9 @@ class Bare(System):
 
 
 def _pieces(blocks: Array) -> Iterator[Array]:
-    rows = max(PIECE_BYTES // blocks.shape[1], 1)
+    blocks = blocks.reshape(-1, min(blocks.shape[1], PIECE_BYTES))
+    rows = PIECE_BYTES // blocks.shape[1]
     return (blocks[row : row + rows] for row in range(0, len(blocks), rows))
-
-
-class BareShm(Bare):
-    """A get is one copy out of the server's memory. A put is two, through a ring, as it must be
-    when clients may not write there."""
-
-    def __init__(self, address: str) -> None:
-        super().__init__("bare shm")
-        self._sockets = [socket.socket(socket.AF_UNIX) for _ in range(STREAMS)]
-        self._rings = []
-        for sock in self._sockets:
-            sock.connect(address)
-            arena_fd, ring_fd = socket.recv_fds(sock, 1, 2)[1]
-            ring = np.asarray(memory.attach_for_writing(ring_fd))
-            self._rings.append(ring.reshape(RING_SLOTS, PIECE_BYTES))
-        self._arena = np.asarray(memory.attach(arena_fd))
-
-    def _put_share(self, stream: int, start: int, blocks: Array) -> None:
-        sock, ring = self._sockets[stream], self._rings[stream]
-        sock.sendall(np.array([1, start, blocks.nbytes]).tobytes())
-        for turn, piece in enumerate(_pieces(blocks)):
-            if turn >= RING_SLOTS:
-                sock.recv(1)
-            ring[turn % RING_SLOTS] = piece.reshape(-1)
-            sock.send(b".")
-            hash_each(piece)
-        sock.recv(RING_SLOTS, socket.MSG_WAITALL)
-
-    def _get_share(self, stream: int, start: int, blocks: Array) -> None:
-        for piece in _pieces(blocks):
-            piece.reshape(-1)[:] = self._arena[start : (start := start + piece.nbytes)]
-            hash_each(piece)
 
 
 class BareTcp(Bare):
@@ -151,21 +118,20 @@ def _fill(flat: Array, messages: Iterator[bytes]) -> bytes:
 
 
 @contextlib.contextmanager
-def bare_server() -> Iterator[tuple[BareTcp, BareShm, BareGrpc]]:
+def bare_server() -> Iterator[tuple[BareTcp, BareGrpc]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,))
     process.start()
     try:
-        tcp_port, shm_address, grpc_port = ours.recv()
-        yield BareTcp(tcp_port), BareShm(shm_address), BareGrpc(grpc_port)
+        tcp_port, grpc_port = ours.recv()
+        yield BareTcp(tcp_port), BareGrpc(grpc_port)
     finally:
         process.kill()
 
 
 def _serve(parent: Connection) -> None:
-    arena_fd = memory.create("bare", _ARENA_BYTES)
-    arena = memory.attach_for_writing(arena_fd)
+    arena = memory.attach_for_writing(memory.create("bare", _ARENA_BYTES))
     flat = np.asarray(arena)
 
     def requests(sock: socket.socket) -> Iterator[list[int]]:
@@ -181,17 +147,7 @@ def _serve(parent: Connection) -> None:
             else:
                 sock.sendall(arena[start : start + length])
 
-    def serve_shm() -> None:
-        sock, ring_fd = shm.accept()[0], memory.create("ring", RING_SLOTS * PIECE_BYTES)
-        socket.send_fds(sock, [b"."], [arena_fd, ring_fd])
-        for _, start, length in requests(sock):
-            for turn, place in enumerate(range(start, start + length, PIECE_BYTES)):
-                sock.recv(1)
-                slot = turn % RING_SLOTS * PIECE_BYTES
-                os.preadv(ring_fd, [arena[place : place + PIECE_BYTES]], slot)
-                sock.send(b".")
-
-    threads = ThreadPoolExecutor(2 * STREAMS + 2)
+    threads = ThreadPoolExecutor(STREAMS + 2)
     handlers: dict[str, Any] = {
         "Put": grpc.stream_unary_rpc_method_handler(lambda messages, _: _fill(flat, messages)),
         "Get": grpc.unary_stream_rpc_method_handler(lambda n, _: _messages(flat[: int(n)])),
@@ -201,10 +157,7 @@ def _serve(parent: Connection) -> None:
     server.start()
     tcp = socket.create_server(("127.0.0.1", 0))
     framing.tune_tcp(tcp, "127.0.0.1")
-    shm = socket.socket(socket.AF_UNIX)
-    shm.bind("")
-    shm.listen()
-    for serve in [serve_tcp, serve_shm] * STREAMS:
-        threads.submit(serve)
-    parent.send((tcp.getsockname()[1], shm.getsockname(), grpc_port))
+    for _ in range(STREAMS):
+        threads.submit(serve_tcp)
+    parent.send((tcp.getsockname()[1], grpc_port))
     server.wait_for_termination()

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from kvstore.arrays import Array
 from kvstore.units import show_size
 
-Rates = dict[tuple[str, str], float]  # GB/s, by system and call
+# By system and call: GB/s for "get" and "put", and the client's CPU-seconds a GB for "get CPU" and
+# "put CPU".
+Rates = dict[tuple[str, str], float]
 
 ROUNDS = 7  # after one to warm up
 _MOST_BYTES = 128 << 20
@@ -47,18 +49,26 @@ def throughput(
     """Medians. Every batch has new keys and bytes, and is compared outside the timing."""
     out = shape.cut(OUT[: shape.bytes])
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for round_, system in itertools.product(range(rounds + 1), everyone):
-        for _ in range(16 if shape.bytes < 1 << 20 else 2):
-            blocks = shape.cut(SOURCE[next(_shifts) :][: shape.bytes])
+
+    def measure(system: Any, call: str, *args: Any) -> Any:
+        cpu = process_time()
+        result = timed(seconds[system.name, call], getattr(system, call), *args)
+        seconds[system.name, f"{call} CPU"].append(process_time() - cpu)
+        return result
+
+    for round_ in range(rounds + 1):
+        if round_ == 1:
+            seconds.clear()
+        for system, _ in itertools.product(everyone, range(16 if shape.bytes < 1 << 20 else 2)):
+            blocks = shape.cut(system.source[next(_shifts) :][: shape.bytes])
             keys = system.keys(next(salts), shape.count)
-            timed(seconds[system.name, "put"] if round_ else [], system.put, keys, blocks)
+            measure(system, "put", keys, blocks)
             system.settle()
-            found = timed(seconds[system.name, "get"] if round_ else [], system.get, keys, out)
-            compare(system, found, blocks)
-            del found
+            compare(system, system.to_check(keys, measure(system, "get", keys, out)), blocks)
             if delete:
                 system.delete(keys)
-    return {name: shape.bytes / statistics.median(taken) / 1e9 for name, taken in seconds.items()}
+    costs = {name: statistics.median(taken) * 1e9 / shape.bytes for name, taken in seconds.items()}
+    return {name: cost if name[1].endswith("CPU") else 1 / cost for name, cost in costs.items()}
 
 
 def timed(seconds: list[float], call: Callable[..., Any], *args: Any) -> Any:

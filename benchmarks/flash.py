@@ -256,7 +256,8 @@ def large_reads(folder: Path) -> Iterator[Row]:
             what = f"cold reads of {show_size(size)} blocks"
             if clients == 1:
                 what = "cold reads of 1 MiB + 1 x 32, one call at a time, with 64 MiB of RAM"
-            yield beside_fio(what, 0.7, partial(node.cost, size, *jobs), theirs)
+            target = 0.85 if size == LARGE else 0.7
+            yield beside_fio(what, target, partial(node.cost, size, *jobs), theirs)
 
 
 def mixed_load(folder: Path) -> Iterator[Row]:

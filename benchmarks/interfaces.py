@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +14,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from benchmarks import systems
+from benchmarks import setups, systems
 from benchmarks.batches import OUT, SOURCE, both, rows, salts, throughput, timed
 from benchmarks.report import print_table
 from kvstore import Keys, Namespace, protocol
@@ -121,10 +119,7 @@ class Cold(systems.Kvstore):
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        folder = Path(name)
-        make = sys.executable, "-c", "from kvstore_cli.main import main; main()", "secrets"
-        subprocess.run([*make, folder], check=True, capture_output=True)
+    with setups.secrets() as folder:
         table = [_bulk(folder, *setup) for setup in np.ndindex(2, 2, 2)]
     names = [*LANES, "async shm", "async tcp", "plain gRPC"]
     print_table(
@@ -162,8 +157,7 @@ def _bulk(folder: Path, flash: int, four: int, tls: int) -> tuple[str, Any]:
                 drive = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
                 flags += f"--drive={drive}:{2048 // count}MiB", "--eviction=lru"
             if tls:
-                flags += f"--tls-cert={folder}/node.pem", f"--tls-key={folder}/node.key"
-                flags.append(f"--tenants={folder}/tenants.toml")
+                flags += setups.secured(folder)
             nodes.append(stack.enter_context(LocalNode(*flags)))
         ways = stack.enter_context(_ways_in(nodes, folder if tls else None))
         kind = partial(Cold, other=ways["shm"]) if flash else systems.Kvstore

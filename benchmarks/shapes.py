@@ -1,17 +1,12 @@
 """Batches of odd shapes, and stores that are full or large, beside Mooncake Store and Valkey."""
 
-import contextlib
-
 import numpy as np
 
-from benchmarks import systems
-from benchmarks.batches import SOURCE, Rates, Shape, both, rows, salts, throughput
-from benchmarks.report import print_table
-from benchmarks.systems import PEERS
-from kvstore_client import Client
-from kvstore_client.local import LocalNode
+from benchmarks import setups
+from benchmarks.batches import SOURCE, Rates, Shape, rows, salts, throughput
+from benchmarks.setups import print_comparison
+from benchmarks.systems import System
 
-LANES = "tcp", "shm"
 _MIXED = (2 ** np.random.default_rng(0).uniform(8, 21, 256)).astype(int)
 _PAGE, _SEGMENTS, _PAGED_BLOCKS = 8192, 64, 64
 
@@ -37,41 +32,37 @@ _USUAL_BLOCKS = 200_000
 
 
 def main() -> None:
-    with contextlib.ExitStack() as stack:
-        node = stack.enter_context(LocalNode())
-        peers = stack.enter_context(systems.peers())
-        clients = [stack.enter_context(Client(node.address, lane=n, timeout=60)) for n in LANES]
-        everyone = [*peers, *map(systems.Kvstore, clients, LANES)]
-        table = {shape.name: throughput(everyone, shape) for shape in SHAPES}
-        table[_MANY.name] = throughput(everyone, _MANY, rounds=1)
-
+    with setups.across_hosts() as far:
+        del far["grpc"]
+        table = _shapes(list(far.values()))
         # Mooncake is left out from here: it takes minutes to fill, and refuses puts when full.
-        everyone = everyone[1:]
-        for held, more in (_USUAL_BLOCKS, _USUAL_BLOCKS), (10 * _USUAL_BLOCKS, 9 * _USUAL_BLOCKS):
-            _fill(everyone[:2], rows(100, 20_000), more)
-            table[f"{_SMALL_BATCH.name}, {held:,} held"] = throughput(everyone, _SMALL_BATCH)
-        _fill(everyone[:2], ODD, (3 << 30) // 23_040)
-        table[f"{ODD.name}, evicting"] = throughput(everyone, ODD, delete=False)
-    print_table(
-        ["GB/s, get / put", *PEERS, *LANES, *(f"{lane} to the better peer" for lane in LANES)],
-        [
-            [name, *(both(rates, n) for n in (*PEERS, *LANES)), *(_gain(rates, n) for n in LANES)]
-            for name, rates in table.items()
-        ],
-    )
+        table |= _full_stores([far["tcp"], far["Valkey"]])
+    with_tls = {name: rates for name, rates in table.items() if ("TLS", "get") in rates}
+    print_comparison("with TLS", with_tls, ["TLS"], ["Valkey TLS", "Mooncake"])
+    print_comparison("unencrypted", table, ["tcp"], ["Valkey", "Mooncake"])
+    with setups.one_host() as near:
+        table = _shapes(list(near.values()))
+    print_comparison("on one host", table, ["shm", "in place"], ["Mooncake"])
 
 
-def _fill(everyone: list[systems.System], shape: Shape, count: int) -> None:
+def _shapes(everyone: list[System]) -> dict[str, Rates]:
+    table = {shape.name: throughput(everyone, shape) for shape in SHAPES}
+    return table | {_MANY.name: throughput(everyone, _MANY, rounds=1)}
+
+
+def _full_stores(everyone: list[System]) -> dict[str, Rates]:
+    table = {}
+    for held, more in (_USUAL_BLOCKS, _USUAL_BLOCKS), (10 * _USUAL_BLOCKS, 9 * _USUAL_BLOCKS):
+        _fill(everyone, rows(100, 20_000), more)
+        table[f"{_SMALL_BATCH.name}, {held:,} held"] = throughput(everyone, _SMALL_BATCH)
+    _fill(everyone, ODD, (3 << 30) // 23_040)
+    return table | {f"{ODD.name}, evicting": throughput(everyone, ODD, delete=False)}
+
+
+def _fill(everyone: list[System], shape: Shape, count: int) -> None:
     for system in everyone:
         for _ in range(count // shape.count):
             system.put(system.keys(next(salts), shape.count), shape.cut(SOURCE[: shape.bytes]))
-
-
-def _gain(rates: Rates, lane: str) -> str:
-    return " / ".join(
-        f"{rates[lane, call] / max(rates.get((peer, call), 0) for peer in PEERS):.1f}x"
-        for call in ("get", "put")
-    )
 
 
 if __name__ == "__main__":

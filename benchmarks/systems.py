@@ -14,13 +14,12 @@ from typing import Any
 
 import redis
 
-from benchmarks.batches import OUT, SOURCE
+from benchmarks.batches import SOURCE
 from kvstore import Namespace
 from kvstore.arrays import Array
+from kvstore_client import shared_buffer
 
-PEERS = "Mooncake", "Valkey"
-
-_VALKEY_PORT, _MOONCAKE_PORT = 6379, 50051
+_VALKEY_PORT, _VALKEY_TLS_PORT, _MOONCAKE_PORT = 6379, 6380, 50051
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOONCAKE_TUNING = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
@@ -28,6 +27,7 @@ _MOONCAKE_TUNING = {
     "MC_TCP_SLICE_SIZE": "1048576",
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # or a batch of many buffers fails
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_STORE_MEMCPY": "1",  # for blocks in the client's own memory
     "GLOG_minloglevel": "2",
 }
 _MOONCAKE_SETUP = """
@@ -41,9 +41,14 @@ class System:
     """`get` returns the blocks: `out`, or buffers of the system's own."""
 
     name: str
+    source = SOURCE  # what its puts are cut from
 
     def settle(self) -> None:
         """Called between a put and its get, outside the timing."""
+
+    def to_check(self, keys: Any, found: Any) -> Any:
+        """The blocks, given what `get` returned. Called outside the timing."""
+        return found
 
 
 class Kvstore(System):
@@ -67,13 +72,29 @@ class Kvstore(System):
         self._client.delete(keys)
 
 
+class InPlace(Kvstore):
+    """Puts from a shared buffer, and views the blocks instead of copying them out."""
+
+    def __init__(self, client: Any, name: str) -> None:
+        super().__init__(client, name)
+        self.source = shared_buffer(SOURCE.nbytes)
+        self.source[:] = SOURCE
+
+    def get(self, keys: Any, out: Array) -> Any:
+        with self._client.view(keys) as views:
+            return all(view is not None for view in views)
+
+    def to_check(self, keys: Any, found: Any) -> Any:
+        with self._client.view(keys) as views:
+            return list(map(bytes, views)) if found else []
+
+
 class Valkey(System):
     """It returns its own `bytes`, and is not charged for a copy into the caller's buffer."""
 
-    name = "Valkey"
-
-    def __init__(self) -> None:
-        self._client: Any = redis.Redis("127.0.0.1", _VALKEY_PORT)
+    def __init__(self, ca: Path | None = None) -> None:
+        self.name, port = ("Valkey TLS", _VALKEY_TLS_PORT) if ca else ("Valkey", _VALKEY_PORT)
+        self._client: Any = redis.Redis("127.0.0.1", port, ssl=bool(ca), ssl_ca_certs=str(ca))
 
     def keys(self, salt: str, count: int) -> Any:
         return [f"{salt}/{n}".encode() for n in range(count)]
@@ -98,12 +119,14 @@ class Valkey(System):
 class Mooncake(System):
     name = "Mooncake"
 
-    def __init__(self, buffers: list[Array]) -> None:
+    def __init__(self, buffers: list[Array], segment_bytes: int) -> None:
         from mooncake.store import MooncakeDistributedStore
 
         self._store = MooncakeDistributedStore()
         master = f"127.0.0.1:{_MOONCAKE_PORT}"
-        if self._store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", master):
+        if self._store.setup(
+            "127.0.0.1", "P2PHANDSHAKE", segment_bytes, 16 << 20, "tcp", "", master
+        ):
             raise ConnectionError("cannot reach Mooncake")
         for buffer in buffers:
             self._store.register_buffer(buffer.ctypes.data, buffer.nbytes)
@@ -160,12 +183,6 @@ def running(*command: str, **options: Any) -> Iterator["subprocess.Popen[Any]"]:
             process.kill()
 
 
-@contextlib.contextmanager
-def peers() -> Iterator[list[System]]:
-    with mooncake(1 << 30, [SOURCE, OUT]) as first, valkey() as second:
-        yield [first, second]
-
-
 def keep_freed_memory() -> None:
     """Or glibc may give each reply's memory back, and Valkey's client would fault it in anew."""
     for setting, size in (_M_TRIM_THRESHOLD, 1 << 30), (_M_MMAP_THRESHOLD, 32 << 20):
@@ -173,30 +190,36 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def valkey() -> Iterator[Valkey]:
+def valkey(secrets: Path | None = None) -> Iterator[Valkey]:
+    """With TLS, if it is given a folder that `kvstore secrets` made."""
     keep_freed_memory()
-    full = "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"
-    with running("valkey-server", "--bind", "127.0.0.1", "--save", "", *full):
-        _await_port(_VALKEY_PORT)
-        yield Valkey()
+    flags = ["--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"]
+    if secrets:
+        flags += "--port", "0", "--tls-port", str(_VALKEY_TLS_PORT), "--tls-auth-clients", "no"
+        flags += "--tls-cert-file", f"{secrets}/node.pem", "--tls-key-file", f"{secrets}/node.key"
+    with running("valkey-server", "--bind", "127.0.0.1", "--save", "", *flags):
+        _await_port(_VALKEY_TLS_PORT if secrets else _VALKEY_PORT)
+        yield Valkey(secrets and secrets / "ca.pem")
 
 
 @contextlib.contextmanager
-def mooncake(segment_bytes: int, buffers: list[Array]) -> Iterator[Mooncake]:
-    """A master, a second process that holds the memory, and our client."""
+def mooncake(segment_bytes: int, buffers: list[Array], *, own: bool = False) -> Iterator[Mooncake]:
+    """A master and our client. The memory is the client's `own`, or else a second process's."""
     os.environ.update(_MOONCAKE_TUNING)
     spec = find_spec("mooncake")
     assert spec and spec.origin
     master = Path(spec.origin).with_name("mooncake_master")
     master.chmod(0o755)  # the wheel leaves out its run bit
     holder = _MOONCAKE_SETUP.format(segment_bytes) + "print('ready', flush=True); input()"
-    with running(str(master), "--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"):
+    with contextlib.ExitStack() as stack:
+        on_loopback = "--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"
+        stack.enter_context(running(str(master), *on_loopback))
         _await_port(_MOONCAKE_PORT)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with running(sys.executable, "-c", holder, **pipes) as process:
+        if not own:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = stack.enter_context(running(sys.executable, "-c", holder, **pipes))
             assert process.stdout and b"ready\n" in process.stdout
-            with contextlib.closing(Mooncake(buffers)) as system:
-                yield system
+        yield stack.enter_context(contextlib.closing(Mooncake(buffers, segment_bytes * own)))
 
 
 def _await_port(port: int) -> None:
