@@ -33,7 +33,6 @@ from kvstore.protocol import (
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.views import Views
 from kvstore_client.buffers.host import Blocks, Scattered
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash, with_progress
@@ -161,8 +160,15 @@ class _Read:
                 return self._copy(reply, found)
             extents = zip(reply.offsets.tolist(), reply.sizes.tolist(), strict=True)
             views = [reply.arena[start : start + size] for start, size in extents]
-            hashes = _hash_in_place(views, reply.sizes, self._deadline)
-            return self._keep(reply, hashes, np.ones(len(views), bool), views, found)
+            blocks, rows = Scattered(views, reply.sizes), np.arange(len(views))
+            hashes, hashed = np.empty(len(views), CHECKSUM), np.zeros(len(views), bool)
+
+            def hash_some(stream: slice) -> None:
+                hashes[stream] = hash_all(blocks, rows[stream], lambda _: self._deadline.check())
+                hashed[stream] = True
+
+            self._node.in_parallel(hash_some, self._streams(reply), self._deadline)
+            return self._keep(reply, hashes, hashed, views, found)
 
         lender = self._node.run(self._request(take, borrow=True), self._deadline, keep=True)
         mine = slice(self._first, self._first + len(self._digests))
@@ -301,7 +307,3 @@ def _as_bytes(sizes: list[int], move: Move) -> tuple[list[bytes], Hashes]:
     move([buffer.getbuffer() for buffer in buffers])
     blocks = [buffer.getvalue() for buffer in buffers]
     return blocks, checksums.hash_each(blocks)
-
-
-def _hash_in_place(blocks: Views, sizes: Sizes, deadline: Deadline) -> Hashes:
-    return hash_all(Scattered(blocks, sizes), np.arange(len(blocks)), lambda _: deadline.check())

@@ -4,10 +4,10 @@ They know only hits and misses. Anything else, such as a wrong checksum, is left
 """
 
 from kvstore import Keys, ProtocolError, checksums, protocol
+from kvstore.moves import move_large
 from kvstore.protocol import CHECKSUM, SIZE, SMALL_BYTES
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views, copy_into
-from kvstore.moves import move_large
 from kvstore_client.buffers.transfer import copy_from, with_progress
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.lanes import Connection

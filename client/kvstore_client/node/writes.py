@@ -1,7 +1,7 @@
 """A put to one node: first an offer of the keys, and then the blocks that the node lacks."""
 
-from collections.abc import Callable
 import contextlib
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 

@@ -15,8 +15,8 @@ from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views, copy_into, skip
 from kvstore.wire import framing
-from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore.wire.framing import EXTENT, HEADER, MAX_VIEWS, RING_SLOT_BYTES, RING_SLOTS
+from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore_client.buffers.shared import Extent
 from kvstore_client.buffers.transfer import Move
 from kvstore_client.deadline import Deadline
