@@ -4,6 +4,8 @@ Most of the cost of adding blocks is the same for one as for dozens. So the put 
 does only what decides its answer: the checks, and the copy into room that the group has reserved.
 The rest waits for the *commit*, which comes when the group is full, after 20 milliseconds, or
 before any other call on the Store. So no later call can tell that it waited.
+
+Only a small get of one of the group's own blocks is answered without a commit, as in a hand-over.
 """
 
 import functools
@@ -48,6 +50,7 @@ class Group:
     reservation: Reservation  # an extent for each put that it can take
     began: float  # when the earliest of its puts was sent
     puts: dict[bytes, SmallPut] = field(default_factory=dict)  # by key, in the order they came
+    reads: list[bytes] = field(default_factory=list)  # keys; no put may join after one
 
     @property
     def is_full(self) -> bool:
@@ -104,7 +107,7 @@ def commits_before_each_call(store: type[T]) -> type[T]:
 
 
 def needs_no_commit(method: T) -> T:
-    """Exempts a method that small puts call themselves."""
+    """Exempts a method that looks at no block, or that sees to the open group itself."""
     _NEEDS_NO_COMMIT.add(method)
     return method
 

@@ -241,9 +241,16 @@ class Store:
         """Like `get` for one block in RAM, and a caller on no slow link. None if it takes that."""
         return self._gets.get_single(key, size, self._counters.of(model))
 
+    @needs_no_commit
     def get_small(self, key: bytes, size: int = 0, model: int = 0) -> tuple[bytes, int] | None:
         """The block and its checksum, None for a miss, or no bytes if it takes a full `get`."""
-        return self._gets.get_small(key, size, self._counters.of(model))
+        traffic = self._counters.of(model)
+        if found := self._puts.read_from_group(key, size):
+            traffic.ram_hits += 1
+            traffic.read_bytes += len(found[0])
+            return found
+        self._commit()
+        return self._gets.get_small(key, size, traffic)
 
     def pin(self, client: bytes, digests: Digests, seconds: float) -> Mask:
         """Returns which blocks are pinned. A time of 0 unpins."""

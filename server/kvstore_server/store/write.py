@@ -27,6 +27,7 @@ from kvstore.arrays import (
     Sizes,
     total,
 )
+from kvstore.checksums import checksum_one
 from kvstore.keys import Keys, first_of_each, prompts_in
 from kvstore.modes import Mode
 from kvstore.views import Views
@@ -48,6 +49,7 @@ from kvstore_server.waiting import Clock
 
 _MODE_RETRY_S = 1.0
 _GROUP_S = 0.02  # the longest that a group stays open
+_LONE_S = 0.001  # and a group of one, in case its block is read at once
 _MAX_GROUP = 64  # puts
 
 # Fills these views with a put's blocks, and returns the checksums that came with them. Those may
@@ -158,7 +160,7 @@ class PutHandler:
     def join_group(self, put: SmallPut) -> bool:
         """Stores a new block that nothing could refuse or delay. Any other takes a full `put`."""
         size, group = len(put.block), self._group
-        if group and (group.size != size or group.is_full or put.key in group.puts):
+        if group and (group.size != size or group.is_full or group.reads or put.key in group.puts):
             self.commit()
             group = None
         began = min(put.began, group.began) if group else put.began
@@ -169,8 +171,19 @@ class PutHandler:
         group.began = began
         group.take(put, self._arena.memory)
         if group.is_full:
-            self._commit_in(0)
+            self._commit_in(_LONE_S if len(group.puts) == 1 else 0)
         return True
+
+    def read_from_group(self, key: bytes, size: int) -> tuple[bytes, int] | None:
+        """The block and its checksum, if it is in the open group. A `size` of 0 allows any."""
+        if not ((group := self._group) and (put := group.puts.get(key))):
+            return None
+        block, checksum = bytes(put.block), int.from_bytes(put.checksum, "little")
+        right = size in (0, group.size) and checksum_one(key, block) == checksum
+        if not right or self._visibility.may_bar(Provenance(0, group.began, None)):
+            return None
+        group.reads.append(key)
+        return block, checksum
 
     def commit(self) -> None:
         """Adds the blocks of the open group, if there is one."""
@@ -199,6 +212,8 @@ class PutHandler:
             sizes = np.full(len(keys), group.size)
             self._add(keys, sizes, group.checksums(), provenance, reservation, announce)
             self._zero_if_cleared(reservation, provenance)
+        for slot in filter(None, map(self._index.find_one, group.reads)):
+            self._policy.read(np.array([slot]))
         self._incoming_bytes -= total(reservation.lengths)
         self._next_group = min(2 * self._next_group, _MAX_GROUP) if group.is_full else len(puts)
         self._committed_at = self._clock()
@@ -212,7 +227,7 @@ class PutHandler:
         if not self._admission.admits_every_put or self._admission.quota.limited:
             return None
         if self._clock() > self._committed_at + _GROUP_S:
-            self._next_group = 1  # a lone put is committed while its answer travels
+            self._next_group = 1  # or the next call would often wait for the commit
         count = min(self._next_group, self._index.room)
         if not (count and self._drives_keep_up(count * size)):
             return None

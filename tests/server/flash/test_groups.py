@@ -22,6 +22,7 @@ SIZE = 500
 @pytest.fixture(autouse=True)
 def groups_stay_open(monkeypatch):
     monkeypatch.setattr(write, "_GROUP_S", 1e9)
+    monkeypatch.setattr(write, "_LONE_S", 1e9)
 
 
 def put_each(node, keys, size=SIZE, writer=0, began=None):
@@ -69,6 +70,16 @@ CALLS = {
 def test_the_next_call_sees_them_all(direct, count):
     keys = with_open_group(node := direct(0))
     assert count(node, keys) == len(keys)
+
+
+def test_a_small_get_of_a_block_in_the_group_needs_no_commit(direct, monkeypatch):
+    keys, reads = with_open_group(node := direct(0)), []
+    monkeypatch.setattr(node.states.policy, "read", lambda slots: reads.extend(slots))
+    data = block(key := keys[-1], SIZE)
+    assert node.store.get_small(key) == (data, checksums.checksum_one(key, data))
+    assert node.index.count < len(keys)
+    assert node.store.get_small(key, SIZE + 1) == (b"", 0)
+    assert node.store.stats().ram_hits == 1 and reads == [node.index.find_one(key)]
 
 
 def test_a_flush_syncs_them(direct):
