@@ -52,7 +52,7 @@ def test_a_prefetch_brings_blocks_into_ram(direct):
     node = direct(2)
     keys = store(node, "block", 8, 64 * KIB)
     node.restart()
-    held = node.call(node.store.prefetch, (keys + named("absent", 1)).digests)
+    held = node.call(node.store.lookups.prefetch, (keys + named("absent", 1)).digests)
     assert held.tolist() == [True] * 8 + [False]
     while node.index.holds.any():
         node.wait(0.01)
@@ -171,7 +171,7 @@ def test_a_long_run_of_cold_reads_streams_past_what_is_in_ram(direct, match_firs
     node.restart()
     for keys in hot, hot, *(cold[n : n + 8] for n in range(0, len(cold), 8)):
         if match_first:
-            node.call(node.store.match, keys.digests)
+            node.call(node.store.lookups.match, keys.digests)
         assert all(hits(node, keys, 64 * KIB))
     assert in_ram(node, hot).all()
 
