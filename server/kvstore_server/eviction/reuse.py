@@ -10,6 +10,8 @@ So a conversation that is due back in a minute is worth keeping now. Hits and ro
 block's size, so the order is the best for bytes as well.
 """
 
+from math import ceil
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,6 +44,7 @@ _PRIOR = 5.0  # reuses: the evidence that it takes to move a factor halfway from
 _HALF_LIFE = 8000  # requests, over which tallies fade
 _HORIZONS = 2, 3, 5, 8, 12, 18  # for how many bands a block might be kept
 _MIN_INTERVAL, _USUAL_INTERVAL = 8, 256  # requests between fits: at the start, and later
+_MOST_TALLIED = 1 << 16  # rows at a time, which bounds the pause
 _MAX_UNTALLIED = 1 << 17  # bounds their memory
 
 
@@ -99,7 +102,10 @@ class ReuseModel:
         history, elapsed = self._history, clock - self._tallied_at
         rows, counts, clocks = self._take_untallied()
         np.subtract.at(history.waiting, rows, counts.astype(np.int32))
-        waiting = (history.waiting[: history.end - history.start] > 0).nonzero()[0]
+        # Of a long ring, a sample stands for the rest. With an odd step it has all the roles.
+        length = history.end - history.start
+        first = clock % (step := ceil(length / _MOST_TALLIED) | 1)
+        waiting = (history.waiting[first:length:step] > 0).nonzero()[0] * step + first
         # Each of these waited from the last tally, or from its request if that came later, until
         # its reuse or until now.
         observed = np.concatenate((rows, waiting))
@@ -108,7 +114,7 @@ class ReuseModel:
         since = (self._tallied_at - used_at).clip(0)
         # A stretch's blocks are mostly reused together, so they count as far fewer observations:
         # one for a stretch of the usual length, however small the blocks are.
-        blocks = np.concatenate((counts, history.waiting[waiting]))
+        blocks = np.concatenate((counts, history.waiting[waiting] * step))
         weights = blocks / np.sqrt(history.blocks[observed] * history.usual_length)
         waited = self._time_waited(kinds, until, weights) - self._time_waited(kinds, since, weights)
         reuses = slice(len(rows))

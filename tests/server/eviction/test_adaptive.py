@@ -96,6 +96,7 @@ def test_it_learns_however_the_calls_come(serve):
 
 def test_it_learns_from_a_sample_in_a_history_that_wraps(monkeypatch):
     monkeypatch.setattr(history, "_TABLE", 1 << 12)
+    monkeypatch.setattr(reuse, "_MOST_TALLIED", 1 << 9)
     for module in adaptive, history, reuse, shadow:
         monkeypatch.setattr(module, "RING", 1 << 11)
     assert gain("documents", 0.06, count=2500) > 1.1
