@@ -53,6 +53,7 @@ class Reservation:
     offsets: Offsets
     lengths: Sizes
     assigned: Positions | None = None  # which of the extents blocks have been given
+    disturbed: bool = False  # the arena began to move under it, so bytes written may be lost
 
     def assign(self, which: Positions, slots: Slots) -> None:
         """Gives some of the extents to the blocks whose bytes they now have. Call it once."""
@@ -166,6 +167,12 @@ class Allocator:
             finally:
                 del self._wanted[waiter]
         return reservation
+
+    def begin_move(self) -> None:
+        """Of the arena to a new file; see `relocation.py`."""
+        self.arena.begin_move()
+        for reservation in self._reservations:
+            reservation.disturbed = True
 
     async def wipe_free_space(self) -> None:
         """Zeroes what removed, evicted and moved blocks have left. Calls must not overlap."""

@@ -16,7 +16,8 @@ from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
 
-# A drive or a client may hang. If its block is then damaged, the checksum makes that a miss.
+# A client or a drive may hang. Its put is then refused. If its load is damaged, the checksum makes
+# that a miss.
 _SETTLE_S = 5.0
 _SHORTAGE_S = 0.05
 
@@ -56,7 +57,7 @@ class Relocator:
         """Waits while the host has no descriptor or memory for the new file."""
         while True:
             try:
-                return self._arena.begin_move()
+                return self._allocator.begin_move()
             except OSError as error:
                 if error.errno not in shortage.BY_ERRNO:
                     raise

@@ -318,6 +318,8 @@ class PutHandler:
             with reservation:
                 try:
                     checksums = await self._receive(put, reservation, receive)
+                    if reservation.disturbed:  # a checksum made here would not show the damage
+                        return self._refuse_missing(put.keys, "no_room")
                     await self._until(lambda: self._make_index_room(put.keys), deadline)
                     keys, sizes = put.keys, put.sizes
                     return self._add(keys, sizes, checksums, provenance, reservation, announce)

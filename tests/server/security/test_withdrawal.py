@@ -19,6 +19,7 @@ from kvstore_server.ram import Arena
 from kvstore_server.ram.relocation import Relocator
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.nodes import ForkedNode
+from tests.server.flash.direct import Direct
 from tests.server.raw import greeting, lane_socket, next_frame
 from tests.server.test_allocator import Churn
 
@@ -123,6 +124,21 @@ def test_a_move_waits_for_a_put_that_is_under_way(churn, monkeypatch):
         await relocator.stop()
 
     asyncio.run(relocate())
+
+
+def test_a_put_that_the_move_did_not_wait_for_is_refused(monkeypatch):
+    """Some of its bytes may be lost, and a checksum that the node made would not show that."""
+    monkeypatch.setattr("kvstore_server.ram.relocation._SETTLE_S", 0)
+    monkeypatch.setattr("kvstore_server.stores.Arena", lambda size, **_: Arena(size, movable=True))
+
+    async def move():
+        node.store.retire(old := node.arena.file)
+        while node.arena.file is old:
+            await asyncio.sleep(0)
+
+    with contextlib.closing(node := Direct().start()):
+        assert not node.run(node.write(chain(1), [b"block"], meanwhile=move())).any()
+        assert node.run(node.write(chain(1), [b"block"])).all()
 
 
 def test_the_arena_is_left_out_of_core_dumps(churn):
