@@ -234,7 +234,7 @@ def test_a_view_outlives_a_node_that_stops(start_node, connect, drives):
         assert b"".join(views) == blocks.tobytes()
 
 
-@pytest.mark.parametrize(("lane", "count"), [("shm", 1), ("tcp", 1), ("tcp", 2)])
+@pytest.mark.parametrize(("lane", "count"), [("shm", 1), ("shm", 2), ("tcp", 1), ("tcp", 2)])
 def test_a_dropped_reader_condemns_no_good_block(
     start_node, connect, drives, monkeypatch, lane, count
 ):

@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -17,6 +19,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
 from kvstore.wire.framing import DONE, EXTENT
 from kvstore_client import Client, shared_buffer
+from kvstore_client.buffers.shared import extent_of
 from kvstore_client.node.lanes.framed import FramedConnection
 from tests.blocks import KIB, MIB, chain, contents, eventually, figures, holds
 from tests.nodes import ForkedNode
@@ -116,10 +119,69 @@ def test_a_buffer_is_freed_with_its_last_view():
     assert psutil.Process().num_fds() == before
 
 
-@pytest.mark.parametrize("size", [0, -1])
-def test_a_buffer_needs_a_size(size):
-    with pytest.raises(ValueError, match="at least one byte"):
+def test_memory_is_not_taken_for_a_buffer_that_was_freed_in_an_exit_handler():
+    script = """if True:
+        import atexit, mmap
+
+        @atexit.register  # first, so it runs once `weakref` has stopped calling finalizers
+        def reuse_its_address():
+            buffers.clear()
+            print(shared.extent_of(memoryview(mmap.mmap(-1, 10 << 20))[3 << 20 :])[1])
+
+        from kvstore_client.buffers import shared
+        buffers = [shared.shared_buffer(8 << 20)]
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
+
+
+def test_a_buffer_whose_descriptor_now_names_another_file_is_copied(client):
+    """As in a program that closes all descriptors to become a daemon."""
+    buffer, other = shared(blocks := contents(1, MIB)), shared_buffer(MIB)
+    os.dup2(extent_of(other.data)[1].fd, extent_of(buffer.data)[1].fd)
+    assert client.put(chain(1, "daemon"), buffer).all()
+    assert holds(client, chain(1, "daemon"), blocks).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "error", "cause"),
+    [
+        (0, ValueError, "at least one byte"),
+        (-1, ValueError, "at least one byte"),
+        (1e6, TypeError, "integer"),
+        (1 << 60, MemoryError, "this host has"),
+    ],
+)
+def test_a_buffer_needs_a_possible_size(size, error, cause):
+    before = psutil.Process().num_fds()
+    with pytest.raises(error, match=cause):
         shared_buffer(size)
+    assert psutil.Process().num_fds() <= before
+
+
+def test_a_refused_put_is_sent_once_and_gives_the_nodes_reason(
+    start_node, connect, monkeypatch, caplog
+):
+    client, blocks = connect(start_node("--ram=16MiB"), timeout=30), contents(1, 12 * MIB)
+    assert client.put(chain(1, "pinned"), blocks[:, : 6 * MIB]).all()
+    assert client.pin(chain(1, "pinned"), 60).all()
+    exchanges, await_done = [], FramedConnection._await_done
+    monkeypatch.setattr(
+        FramedConnection, "_await_done", lambda *given: exchanges.append(1) or await_done(*given)
+    )
+    assert not client.put(chain(1), shared(blocks)).any()
+    assert f"no room for {12 * MIB} bytes" in caplog.text and len(exchanges) == 1
+
+
+def test_a_node_that_is_out_of_descriptors_refuses_and_recovers(start_node, connect, caplog):
+    node, blocks = start_node(), contents(1, MIB)
+    client, process = connect(node, timeout=30), psutil.Process(node.process.pid)
+    assert client.put(chain(1, "first"), shared(blocks)).all()
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+    assert not client.put(chain(1), shared(blocks)).any()
+    process.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert "too many open" in caplog.text
+    assert client.put(chain(1), shared(blocks)).all() and holds(client, chain(1), blocks).all()
 
 
 def begin_put(node, keys, lane="shm", size=SIZE):

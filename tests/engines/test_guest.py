@@ -171,6 +171,16 @@ def test_the_node_reads_a_puts_stages_in_place(
     assert len(cuda.registered) == channel.STAGES * pins_shared_memory
 
 
+def test_a_put_works_where_no_shared_buffer_can_be_made(start_node, connect, cuda, monkeypatch):
+    def fail(_):
+        raise FileNotFoundError("/proc is not mounted")
+
+    monkeypatch.setattr(channel, "shared_buffer", fail)
+    store, source = connect(start_node()), noise(4, 3, STAGE_BYTES)
+    assert store.put(keys_for(4), source).all()
+    assert b"".join(store.get(keys_for(4))) == raw(source)
+
+
 @each_form
 def test_a_get_fills_its_stages_while_the_callers_stream_is_busy(store, cuda, monkeypatch, form):
     source = noise(12, 3, STAGE_BYTES // 8)  # a stage for each block

@@ -130,11 +130,12 @@ class Channel:
         return self._module.device(self._device) if self._is_gpu else contextlib.nullcontext()
 
     def _pin(self, size: int) -> Any:
-        """A put's stage is a shared buffer, unless CUDA will not pin one."""
+        """A put's stage is a shared buffer, unless the host will not make one or CUDA pin it."""
         if not self._to_device:
-            buffer = shared_buffer(size)
-            if not self._is_gpu or self._register(buffer):
-                return self._torch.from_numpy(buffer)
+            with contextlib.suppress(OSError):
+                buffer = shared_buffer(size)
+                if not self._is_gpu or self._register(buffer):
+                    return self._torch.from_numpy(buffer)
         return self._allocate(size, "cpu", pin_memory=self._is_gpu)
 
     def _register(self, buffer: Bytes) -> bool:

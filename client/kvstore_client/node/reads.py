@@ -204,9 +204,9 @@ class _Read:
                     self._node.note_misses(message)
                 if reply := _parse(message, len(self._digests), connection, receive):
                     take(reply)
-            # A node that drops a slow reader reuses its blocks' memory, and then good blocks fail
-            # their checksums. So see that the connection still stands before blaming them. On the
-            # `shm` lane, acknowledging the reply has shown that already.
+            # A node of 0.2.0 sends straight from its arena. If it drops a slow reader and reuses
+            # that memory, good blocks fail their checksums. So see that the connection still stands
+            # before blaming them. On the `shm` lane, acknowledging the reply has shown that.
             if self._damaged and connection.arena is None:
                 connection.call(protocol.CONTAINS, pb.KeysRequest(), deadline)
             self._finished = True

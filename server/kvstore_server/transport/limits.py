@@ -46,7 +46,7 @@ def ungreeted_connections() -> int:
 
 
 def lane_connections() -> int:
-    """Of all tenants. Each may take a socket, a ring and an eventfd, so half the descriptors."""
+    """Of all tenants. Each may keep a socket, a ring and an eventfd, so half the descriptors."""
     return _descriptors() // 6
 
 

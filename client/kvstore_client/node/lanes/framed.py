@@ -299,11 +299,6 @@ class FramedConnection:
             except BlockingIOError:
                 os.sched_yield()
 
-    def _read(self, count: int, deadline: Deadline) -> bytes:
-        self._fill(count, deadline)
-        data, self._buffer = self._buffer[:count], self._buffer[count:]
-        return data
-
     def _fill(self, count: int, deadline: Deadline) -> None:
         while len(self._buffer) < count:
             self._bound_next_wait(deadline)
@@ -345,8 +340,12 @@ class FramedConnection:
                 return
 
     def _await_done(self, deadline: Deadline) -> None:
-        if self._read(1, deadline) != framing.DONE:
-            raise ProtocolError("the node has no room for these blocks")
+        """Within a put. A refusal may come in its place."""
+        self._fill(1, deadline)
+        if not self._buffer.startswith(framing.DONE):
+            self.receive_frame(protocol.PUT, deadline)
+            raise ProtocolError("the node answered a put before it had the blocks")
+        self._buffer = self._buffer[1:]
 
     def _ring_writer(self, count: int, deadline: Deadline) -> Move:
         """Fills the ring's slots in turn. The node reads each while we fill the next."""
