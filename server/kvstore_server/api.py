@@ -159,7 +159,7 @@ class Api:
             overtaken=result.overtaken,
         )
 
-    def is_small(self, request: pb.PutRequest) -> bool:
+    def is_small_put(self, request: pb.PutRequest) -> bool:
         """Whether it is a put of one block that is worth receiving before it is admitted."""
         sizes = request.sizes
         return len(sizes) == SIZE.itemsize and 0 < int.from_bytes(sizes, "little") <= SMALL_BYTES

@@ -5,7 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import chain
 from socket import MSG_DONTWAIT, MSG_WAITALL
@@ -52,6 +52,7 @@ class ClientSocket:
         self._buffer = b""  # received, but not yet asked for
         self._filled_bytes = 0
         self._readable: asyncio.Future[None] | None = None
+        self._consume: Callable[[], bool] | None = None
         self._listening = False
         sock.setblocking(True)
 
@@ -77,6 +78,16 @@ class ClientSocket:
             raise ProtocolError(f"there is no method {code}")
         return method, length
 
+    def take_frame(self, methods: Container[Method]) -> tuple[Method, bytes] | None:
+        """The next frame's method and message, if it is one of these and all of it has arrived."""
+        if len(buffer := self._buffer) >= (start := framing.HEADER.size):
+            code, length = framing.parse_header(buffer)
+            method, end = METHODS.get(code), start + length
+            if method and method in methods and len(buffer) >= end:
+                self._buffer = buffer[end:]
+                return method, buffer[start:end]
+        return None
+
     async def read(self, count: int) -> bytes:
         """Memory grows only as bytes arrive, whatever length the client has announced."""
         while len(self._buffer) < count:
@@ -84,25 +95,22 @@ class ClientSocket:
         data, self._buffer = self._buffer[:count], self._buffer[count:]
         return data
 
-    async def fill(self) -> None:
-        """Waits for more bytes."""
+    async def fill(self, consume: Callable[[], bool] | None = None) -> None:
+        """Waits for more bytes.
+
+        `consume` is called as they arrive, which is a turn of the loop sooner than this returns.
+        While it leaves none and returns True, the wait goes on.
+        """
         if not self._listening:
             self._listening = True
             self._loop.add_reader(self.sock.fileno(), self._on_readable)
             self.sock.setblocking(True)  # uvloop has just turned that off
         if getattr(self.sock, "buffered", False):
             await asyncio.sleep(0)
+            self._receive_more()
         else:
-            self._readable = self._loop.create_future()
+            self._readable, self._consume = self._loop.create_future(), consume
             await self._readable
-        try:
-            data = self.sock.recv(_READ_BYTES, MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        if not data:
-            raise EOFError
-        self._buffer += data
-        self._filled_bytes += len(data)
 
     async def read_into(self, views: Views, count: int) -> None:
         views, self._buffer = copy_into(self._buffer, views)
@@ -126,6 +134,14 @@ class ClientSocket:
 
         await self._in_thread(receive)
         return hashes
+
+    def send_now(self, frame: bytes) -> Views:
+        """Returns what could not go without waiting, for `write`."""
+        try:
+            sent = self.sock.sendmsg([frame], (), MSG_DONTWAIT)
+        except BlockingIOError:
+            sent = 0
+        return [memoryview(frame)[sent:]] if sent < len(frame) else []
 
     async def write(self, views: Views, count: int = 0) -> None:
         """The views are a frame, and then `count` bytes of payload."""
@@ -156,10 +172,27 @@ class ClientSocket:
         return info[_TCP_BYTE_COUNTS]
 
     def _on_readable(self) -> None:
-        if self._readable is None or self._readable.done():
+        if (waiter := self._readable) is None or waiter.done():
             self._stop_listening()  # nobody is reading now, so the loop would only spin
+            return
+        try:
+            self._receive_more()
+            consumed = self._consume and self._consume() and not self._buffer
+        except Exception as error:  # noqa: BLE001 (`fill` raises it again)
+            waiter.set_exception(error)
         else:
-            self._readable.set_result(None)
+            if not consumed or getattr(self.sock, "buffered", False):
+                waiter.set_result(None)
+
+    def _receive_more(self) -> None:
+        try:
+            data = self.sock.recv(_READ_BYTES, MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        if not data:
+            raise EOFError
+        self._buffer += data
+        self._filled_bytes += len(data)
 
     def _stop_listening(self) -> None:
         if self._listening:

@@ -18,7 +18,10 @@ from kvstore_server.store import ArenaFile, Get, GetPart, Loan
 from kvstore_server.transport import limits
 from kvstore_server.transport.access import Grant, TurnedAwayError
 from kvstore_server.transport.client_socket import ClientSocket
+from kvstore_server.transport.polling import QUICK_S, Poller
 from kvstore_server.waiting import Clock
+
+_METHODS = frozenset(protocol.METHODS.values())
 
 
 class BusyError(ProtocolError):
@@ -28,13 +31,19 @@ class BusyError(ProtocolError):
 class FramedService:
     """Serves one connection whose token has been accepted, a call at a time."""
 
-    def __init__(self, client: ClientSocket, grant: Grant, clock: Clock) -> None:
+    def __init__(self, client: ClientSocket, grant: Grant, poller: Poller, clock: Clock) -> None:
         self.grant = grant
         self.attached = False  # its pins end with this connection, so it is never closed as idle
         self.idle_since: float | None = None  # None during a call, or while it has a view open
         self._tenant, self._api, self._store = grant.tenant, grant.tenant.api, grant.tenant.store
         self._client, self._timer = client, client.timer
-        self._clock = clock
+        self._poller, self._clock = poller, clock
+        self._method, self._began, self._ended = (
+            protocol.HELLO,
+            clock(),
+            clock(),
+        )  # of the last call
+        self._unsent: Views = []  # of its reply
         self._ring_fd: int | None = None  # set on the shm lane
         self._client_id = b""
         self._caller = LOCAL
@@ -50,31 +59,19 @@ class FramedService:
 
     async def serve(self, greeting: Method, hello: pb.HelloRequest) -> None:
         await self._greet(greeting, hello)
-        client, ended = self._client, self._clock()
+        client = self._client
         while True:
-            self._timer.stop()
-            self._timer.holder = None
-            self.idle_since = None if self._loans else ended
-            while not client.buffered:
-                await client.fill()
-            self.idle_since = None
-            method, request = await self._request()
-            began = self._clock()
-            self._end_loans()
-            self.grant.allow(method)
-            if method is protocol.GET:
-                await self._get(request)
-            else:
-                if answer := self.grant.instant.get(method):
-                    reply = answer(request)
-                elif method is protocol.PUT:
-                    reply = await self._put(request)
-                elif awaited := self._api.awaited.get(method):
-                    reply = await awaited(request, self._caller)
-                else:
-                    raise ProtocolError(f"{method.name} must be a connection's first message")
-                await client.write([memoryview(framing.frame(method.code, reply))])
-            client.stats.calls[method].add((ended := self._clock()) - began)
+            self._rest()
+            while not (client.buffered or self._unsent):
+                await client.fill(self._answer_at_once)
+            if not self._unsent:
+                self.idle_since = None
+                method, body = client.take_frame(_METHODS) or await self._read_frame()
+                await self._answer(method, self._begin_call(method, body))
+            if self._unsent:
+                unsent, self._unsent = self._unsent, []
+                await client.write(unsent)
+            self._end_call()
 
     def abandon_loans(self) -> None:
         """Call when the node stops. A view outlives the node, so its blocks must stay held."""
@@ -106,7 +103,53 @@ class FramedService:
         else:
             await client.answer_hello(method, request, reply)
 
-    async def _request(self) -> tuple[Method, Any]:
+    def _answer_at_once(self) -> bool:
+        """Serves a whole call without waking the task, if it needs no waiting."""
+        instant = self.grant.instant
+        if not (frame := self._client.take_frame(instant)):
+            return False
+        self._reply(instant[frame[0]](self._begin_call(*frame)))
+        if self._unsent:
+            return False
+        self._end_call()
+        self._rest()
+        return True
+
+    async def _answer(self, method: Method, request: Any) -> None:
+        if method is protocol.GET:
+            await self._get(request)
+        elif method is protocol.PUT:
+            self._reply(await self._put(request))
+        elif answer := self.grant.instant.get(method):
+            self._reply(answer(request))
+        elif awaited := self._api.awaited.get(method):
+            self._reply(await awaited(request, self._caller))
+        else:
+            raise ProtocolError(f"{method.name} must be a connection's first message")
+
+    def _begin_call(self, method: Method, body: bytes) -> Any:
+        """Returns the request."""
+        request = framing.parse_message(method.request, body)
+        self._method, self._began, self.idle_since = method, self._clock(), None
+        self._end_loans()
+        self.grant.allow(method)
+        return request
+
+    def _reply(self, reply: Any) -> None:
+        self._unsent = self._client.send_now(framing.frame(self._method.code, reply))
+
+    def _end_call(self) -> None:
+        if self._began - self._ended < QUICK_S:
+            self._poller.stay_awake()
+        self._ended = self._clock()
+        self._client.stats.calls[self._method].add(self._ended - self._began)
+
+    def _rest(self) -> None:
+        self._timer.stop()
+        self._timer.holder = None
+        self.idle_since = None if self._loans else self._ended
+
+    async def _read_frame(self) -> tuple[Method, bytes]:
         self._timer.restart()
         method, length = await self._client.read_header()
         self._tenant.awaited_bytes += length
@@ -117,10 +160,10 @@ class FramedService:
         finally:
             self._tenant.awaited_bytes -= length
         self._timer.stop()
-        return method, framing.parse_message(method.request, body)
+        return method, body
 
     async def _put(self, request: pb.PutRequest) -> pb.PutReply:
-        if self._api.is_small(request) and not request.in_place:
+        if self._api.is_small_put(request) and not request.in_place:
             return await self._api.put_small(request, self._read_payload, self._caller)
         put, client = self._api.parse_put(request), self._client
         count = total(put.sizes)

@@ -26,6 +26,7 @@ from kvstore_server.transport.access import (
 from kvstore_server.transport.client_socket import ClientSocket
 from kvstore_server.transport.framed_lane import BusyError, FramedService
 from kvstore_server.transport.io_threads import IoThreads
+from kvstore_server.transport.polling import Poller
 from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class FramedServer:
     ) -> None:
         self._authenticator, self._certificate, self._stats = authenticator, certificate, stats
         self._clock = clock
-        self._threads = IoThreads()
+        self._threads, self._poller = IoThreads(), Poller()
         self._listeners = Tasks()
         self._tasks = Tasks(vital=False)  # one for each connection
         self._ungreeted: dict[ClientSocket, float] = {}  # when each came, oldest first
@@ -111,7 +112,9 @@ class FramedServer:
                 method, hello = await _greeting(client)
                 self._leave_lobby(client)
                 with contextlib.closing(
-                    FramedService(client, self._admit(client, peer, hello), self._clock)
+                    FramedService(
+                        client, self._admit(client, peer, hello), self._poller, self._clock
+                    )
                 ) as connection:
                     self._admitted[client] = connection
                     await connection.serve(method, hello)

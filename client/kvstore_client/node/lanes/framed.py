@@ -282,12 +282,15 @@ class FramedConnection:
             began = monotonic()
             if self._quick_replies:
                 self._poll(began + _POLL_S)
-            self._fill(1, deadline)
+            if not self._buffer:
+                self._fill(1, deadline)
             quick = monotonic() - began < _POLL_S
             self._quick_replies = _POLL_TRIES if quick else max(self._quick_replies - 1, 0)
-        self._fill(HEADER.size, deadline)
+        if len(self._buffer) < HEADER.size:
+            self._fill(HEADER.size, deadline)
         code, length = framing.parse_header(self._buffer)
-        self._fill(end := HEADER.size + length, deadline)
+        if len(self._buffer) < (end := HEADER.size + length):
+            self._fill(end, deadline)
         return code, end
 
     def _poll(self, until: float) -> None:
