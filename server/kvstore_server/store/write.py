@@ -117,6 +117,7 @@ class PutHandler:
         self._commit_timer: asyncio.Handle | None = None
         self._next_group = 1  # how many puts it is to have room for
         self._committed_at = 0.0
+        self._serves_cluster = False
 
     def offer(
         self,
@@ -137,6 +138,7 @@ class PutHandler:
 
     def offer_if_open(self, digests: Digests, model: int) -> bool:
         """An offer that is taken only while no put would be refused. The put is admitted later."""
+        self._serves_cluster = True
         if self._modes.of(model) is not Mode.ON or not self._admission.admits_every_put:
             return False
         # Of a single new block the policy hears enough when it is added.
@@ -171,7 +173,9 @@ class PutHandler:
         group.began = began
         group.take(put, self._arena.memory)
         if group.is_full:
-            self._commit_in(_LONE_S if len(group.puts) == 1 else 0)
+            # A cluster's clients look a key up before they read it, and that takes a commit.
+            may_be_read = len(group.puts) == 1 and not self._serves_cluster
+            self._commit_in(_LONE_S if may_be_read else 0)
         return True
 
     def read_from_group(self, key: bytes, size: int) -> tuple[bytes, int] | None:
