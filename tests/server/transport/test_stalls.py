@@ -5,6 +5,7 @@ import contextlib
 import socket
 import threading
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,20 +111,23 @@ def test_a_slow_client_on_tcp_is_dropped_only_once_it_stops(client):
             asyncio.run(run(ours, theirs))
 
 
-@pytest.mark.parametrize("lane", ["shm", "tcp"])
-def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(start_node, connect, monkeypatch, lane):
-    node = start_node("--ram=32MiB")
+@pytest.mark.parametrize(("lane", "encrypted"), [("shm", False), ("tcp", False), ("tcp", True)])
+def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(
+    start_node, connect, secrets, monkeypatch, lane, encrypted
+):
+    node = start_node("--ram=32MiB", *secrets.tls * encrypted)
+    connect = partial(connect, timeout=20, tls=encrypted and secrets.ca)
     keys, blocks = chain(1), contents(1, 24 * MIB)  # far more than a socket's buffers take
-    writer, move_and_hash, stored = connect(node, timeout=20), reads.move_and_hash, []
+    writer, move_and_hash, stored = connect(node), reads.move_and_hash, []
 
     def put():
         stored.append(writer.put(chain(1, "other"), blocks, timeout=1.2).any())
 
     def crawl(out, which, move):
-        def slowly(views):
-            for piece in pieces(views, 64 * KIB):
+        def slowly(views):  # so that none of the node's system calls ends while the put waits
+            for piece in pieces(views, 32 * KIB):
                 move(piece)
-                waiter.join(0.01)
+                waiter.join(0.02)
 
         (waiter := threading.Thread(target=put)).start()
         yield from move_and_hash(out, which, slowly)
@@ -131,7 +135,7 @@ def test_a_slow_reader_keeps_its_blocks_while_a_put_waits(start_node, connect, m
 
     def keeps_them():
         writer.delete(chain(1, "other"))
-        reader, before = connect(node, lane=lane, timeout=20), len(stored)
+        reader, before = connect(node, lane=lane), len(stored)
         hit = writer.put(keys, blocks).all() and holds(reader, keys, blocks).all()
         return hit and stored[before:] == [False]
 
