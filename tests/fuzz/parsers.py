@@ -1,17 +1,22 @@
-"""The parsers that take bytes and do no I/O."""
+"""The parsers that need no node and no drive."""
 
 import contextlib
+import socket
 
 import numpy as np
 
-from kvstore import ProtocolError, protocol
+from kvstore import ProtocolError, checksums, memory, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import chunks, framing
+from kvstore.wire.records import RecordError
+from kvstore.wire.sealed import SealedSocket
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.cipher import Cipher
 from kvstore_server.flash.format.layout import Coding
 from kvstore_server.flash.format.roster import Roster
 from kvstore_server.flash.recovery import readable
+from kvstore_server.transport import in_place
+from tests.fuzz.choices import Choices
 
 _CIPHER = Cipher(bytes(32))
 _CIPHER.adopt(bytes(16))
@@ -74,7 +79,41 @@ def records(data):
     assert not np.any(_CIPHER.decode_records(data)[2])
 
 
-_PARSERS = frame, message, chunk, packed, address, roster, records
+def sealed(data):
+    """Whatever becomes of the records, what is opened is the start of what was sent."""
+    choices, secret, got = Choices(data), bytes(32), b""
+    sent = [b"." + choices.blob() for _ in range(3)]
+    ours, theirs = socket.socketpair()
+    with SealedSocket.over(ours, secret, secret) as sender, theirs:
+        wire = b"".join(sender.send(part) and choices.spoil(theirs.recv(4096)) for part in sent)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(wire)
+    with SealedSocket.over(ours, secret, secret) as receiver, contextlib.suppress(RecordError):
+        for _ in range(100):
+            with contextlib.suppress(BlockingIOError):
+                got += receiver.recv(1 + choices.below(64))
+    assert b"".join(sent).startswith(got)
+
+
+def extents(data):
+    """Of a put in place. If it is taken, the hashes are those of the bytes that were stored."""
+    choices, room = Choices(data), memoryview(bytearray(8))
+    ours, theirs = socket.socketpair()
+    with ours, theirs, open(memory.create("fuzz", 16), "rb") as file:
+        for _ in range(1 + choices.below(3)):
+            offset = choices.number(63) if choices.rarely() else choices.below(16) - 1
+            length, fds = choices.pick([4, 8, 3, 5, 0, 9]), [file.fileno()] * choices.below(2)
+            extent = framing.EXTENT.pack(offset, length) + choices.take(0 if fds else length)
+            socket.send_fds(theirs, [choices.spoil(extent)], fds)
+        theirs.sendall(framing.DONE)
+        theirs.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(EOFError, OSError):
+            hashes = in_place.receive(ours, [room], np.array([3, 5]), lambda: None)
+            assert hashes.tolist() == checksums.hash_each([room[:3], room[3:]]).tolist()
+
+
+_PARSERS = frame, message, chunk, packed, address, roster, records, sealed, extents
 
 
 def run(data):

@@ -32,6 +32,8 @@ def _script(choices):
         request = choices.message(method.request, count)
         if hasattr(request, "timeout_ms"):
             request.timeout_ms = _MOST_WAIT_MS
+        if method is protocol.PUT:
+            request.in_place &= choices.rarely()  # which ends the script; see `parsers.extents`
         parts.append(framing.frame(method.code, request))
         if method is protocol.PUT:
             parts.append(bytes(sum(SIZES[:count])) + choices.take(8 * count))

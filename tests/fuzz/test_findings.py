@@ -7,9 +7,11 @@ import pytest
 
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.node import queries
 from kvstore_client.routing.topology import Topology
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.roster import EVERYTHING, Roster
+from tests.blocks import chain
 from tests.fuzz import drives, parsers, replies, requests
 
 
@@ -34,6 +36,12 @@ def test_a_roster_with_a_good_check_that_ends_early(count, rest, emptied):
 def test_a_mask_holds_only_zeros_and_ones():
     with pytest.raises(ProtocolError, match="neither 0 nor 1"):
         protocol.unpack("mask", b"\1\2", protocol.MASK)
+
+
+@pytest.mark.parametrize("seconds", [float("nan"), -1.0])
+def test_an_impossible_estimate_is_not_passed_on(seconds):
+    with pytest.raises(ProtocolError, match="estimated"):
+        queries.estimate(chain(1).digests).parse([pb.EstimateReply(seconds=seconds)])
 
 
 def test_a_node_that_gives_no_weight_is_still_placed():

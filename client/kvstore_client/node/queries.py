@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
-from kvstore import Keys, protocol
+from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, Births, Checksums, Digests, Mask, Origins, Sizes, leading
 from kvstore.keys import DIGEST, LINEAGE
 from kvstore.names import SEEN
@@ -152,6 +152,8 @@ def estimate(digests: Digests) -> Query[Estimated]:
     def parse(replies: list[pb.EstimateReply]) -> Estimated:
         count_bytes, seconds = 0, 0.0
         for part, reply in zip(parts, replies, strict=True):
+            if not reply.seconds >= 0:
+                raise ProtocolError(f"the node estimated {reply.seconds} seconds")
             count_bytes, seconds = count_bytes + reply.bytes, seconds + reply.seconds
             if part.start + reply.count < part.stop:
                 break
