@@ -259,12 +259,16 @@ class ReadRate:
         self._measured_at = monotonic()
 
 
-def split_for_streams(sizes: Sizes, most_bytes: int = 1 << 62) -> list[slice]:
-    """Cuts a batch into about one run of blocks for each stream."""
-    if (count := total(sizes)) <= min(_LEAST_STREAM_BYTES, most_bytes):
+def split_for_streams(sizes: Sizes, most_bytes: int = 1 << 62, cost: int = 1) -> list[slice]:
+    """Cuts a batch into about one run of blocks for each stream.
+
+    `cost` is how many times the usual bytes it takes to pay for another stream.
+    """
+    least_bytes = cost * _LEAST_STREAM_BYTES
+    if (count := total(sizes)) <= min(least_bytes, most_bytes):
         return [slice(0, len(sizes))] if count else []
     even = count // STREAMS + int(sizes.max()) - 1
-    return list(batches(sizes, min(max(even, _LEAST_STREAM_BYTES), most_bytes)))
+    return list(batches(sizes, min(max(even, least_bytes), most_bytes)))
 
 
 def timeout_ms(deadline: Deadline) -> int:

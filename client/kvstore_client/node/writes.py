@@ -147,7 +147,9 @@ class _Write:
             if reply and reply.before_parent and run.start > 0:
                 out_of_order.append(run)
 
-        node.in_parallel(send, split_for_streams(sizes[missing], limits.put_bytes), self._deadline)
+        # A put takes the node's loop as long as copying a few megabytes takes on its host.
+        runs = split_for_streams(sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1)
+        node.in_parallel(send, runs, self._deadline)
         if out_of_order and not is_mixed(self._keys.lineage):
             # The node evicts a chain from its tail, so it has to hear the order that it missed.
             request = pb.OfferRequest(keys=self._keys.digests[rows].tobytes(), continuing=True)
