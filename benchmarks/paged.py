@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from benchmarks.report import print_table, verdict
-from kvstore import Keys, Namespace, views
+from kvstore import Keys, Namespace, moves, views
 from kvstore_client import Client, Paged
-from kvstore_client.buffers import channel, moves, staging, transfer
+from kvstore_client.buffers import channel, staging, transfer
 from kvstore_client.engines import common
 from kvstore_client.local import LocalNode
 from kvstore_client.node import remote

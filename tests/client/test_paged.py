@@ -11,8 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kvstore import moves
 from kvstore_client import AsyncClient, Client, Paged
-from kvstore_client.buffers import host, moves, page_map, staging, transfer
+from kvstore_client.buffers import host, page_map, staging, transfer
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common
 from kvstore_client.routing.sinks import BufferSink

@@ -38,7 +38,7 @@ def test_a_node_that_loses_a_part_says_why_and_exits(tmp_path, connect, drives, 
 
 
 def test_an_error_in_one_call_ends_only_its_connection(tmp_path, connect):
-    part = "kvstore_server.store.Store.contains"
+    part = "kvstore_server.store.lookups.Lookups.contains"
     with open(tmp_path / "log", "wb") as log, BrokenNode(part, "--ram=4MiB", log=log) as node:
         client = connect(node)
         assert client.put(keys := chain(1), [b"kept"]).all()
