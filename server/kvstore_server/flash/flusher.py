@@ -183,11 +183,16 @@ class Flusher:
                 slots, attempt = slots[lengths < length], 0
 
     def _candidates(self, length: int) -> list[Drive]:
-        """Rather than wait for room that only a slow drive has, room is made on the others."""
+        """Rather than wait for room that only a slow drive has, room is made on the others.
+
+        That leaves its room unused, so it is waited for after all if it is most of the stripe.
+        """
         drives = [drive for drive in self._stripe.drives if drive.could_take(length)]
         if len(drives) > 1 and self._piling_up:
             least = _SLOW_SHARE * max(drive.bytes_per_s * drive.responsive for drive in drives)
-            return [drive for drive in drives if drive.bytes_per_s >= least or _has_time(drive)]
+            slow = [drive for drive in drives if drive.bytes_per_s < least]
+            if 2 * sum(drive.size for drive in slow) <= sum(drive.size for drive in drives):
+                return [drive for drive in drives if drive not in slow or _has_time(drive)]
         return drives
 
     async def _start_write(

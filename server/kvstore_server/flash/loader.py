@@ -127,11 +127,11 @@ class Loader:
         for drive, which in self._plan(slots):
             if reservation := self._allocator.try_reserve(self._index.size[new := slots[which]]):
                 tasks.append(self._start(drive, new, b"", URGENT, deadline, reservation).task)
-        self._dispatch_all()
         return tasks
 
     def prefetch(self, slots: Slots, deadline: float) -> None:
         """Loads the leading blocks when the drives have time."""
+        self.probation.note_prefetched(slots)
         if (in_ram := self._states.in_ram(slots)).all() or self._allocator.starved:
             return
         queued = sum(queue.bytes_before(BACKGROUND) for queue in self._queues.values())
@@ -200,10 +200,14 @@ class Loader:
     ) -> _Load:
         sizes, hold = self._index.size.take(slots), self._states.hold(slots, fixed=False)
         load = _Load(total(sizes), client, due, deadline, drive, hold, sizes, reservation)
-        self._unplaced_bytes += 0 if reservation else load.size
         load.task = self._tasks.start(self._run(load))
         self._loads.update(dict.fromkeys(slots.tolist(), load))
-        self._queues[drive].waiting.append(load)
+        if reservation:  # the running loads may be waiting for RAM, and RAM for this one
+            self._queues[drive].running.append(load)
+            _give_turn(load, True)
+        else:
+            self._unplaced_bytes += load.size
+            self._queues[drive].waiting.append(load)
         return load
 
     def _dispatch_all(self) -> None:

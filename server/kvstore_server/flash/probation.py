@@ -5,7 +5,7 @@ push out of RAM everything else, though none of them may ever be read again.
 
 Hence each load of large blocks joins a queue. Once that has its share of RAM, a new load takes the
 room of the oldest, and the reads stream through that share. A block that has been read twice, or
-was prefetched and not read yet, leaves the queue with its RAM, and the policy decides on it.
+was prefetched since its last read, leaves the queue with its RAM, and the policy decides on it.
 
 So do loads that puts follow. Those are likely conversations that go on, which the policy judges
 better: streaming them too made real chat traffic read 8% more from the drives.
@@ -21,6 +21,7 @@ from kvstore_server.space import Space
 
 _SHARE = 1 / 8  # of RAM
 _LOADED_A_STORED_BYTE = 16  # each byte that is stored lets this many leave the queue
+_MAX_LOADS = 1 << 15  # in each list; a load takes about 250 B there, however few blocks it has
 
 
 class _Loads:
@@ -29,6 +30,9 @@ class _Loads:
     def __init__(self) -> None:
         self.bytes = 0
         self._loads: deque[tuple[Slots, int]] = deque()
+
+    def exceed(self, count_bytes: int) -> bool:
+        return self.bytes > count_bytes or len(self._loads) > _MAX_LOADS
 
     def push(self, slots: Slots, count_bytes: int) -> None:
         self._loads.append((slots, count_bytes))
@@ -57,9 +61,14 @@ class Probation:
         if self._has_drives:
             self._reads[slots] = np.minimum(self._reads.take(slots), 1) + 1
 
+    def note_prefetched(self, slots: Slots) -> None:
+        """A get is expected. For a block that has been read before, that will be the second."""
+        if self._has_drives:
+            self._reads[slots[self._reads.take(slots) == 1]] = 2
+
     def note_loaded(self, slots: Slots, count_bytes: int) -> None:
         self._queue.push(slots, count_bytes)
-        while self._queue.bytes > self._space.size:  # deletes have been making the room
+        while self._queue.exceed(self._space.size):  # as when deletes have been making the room
             self._remember(*self._queue.pop())
 
     def note_stored(self, count_bytes: int) -> None:
@@ -85,5 +94,5 @@ class Probation:
 
     def _remember(self, slots: Slots, count_bytes: int) -> None:
         self._remembered.push(slots, count_bytes)
-        while self._remembered.bytes > self._space.size:
+        while self._remembered.exceed(self._space.size):
             self._reads[self._remembered.pop()[0]] = 0

@@ -1,11 +1,14 @@
 """Striping, promotion, prefetch, and what a read costs the drives."""
 
 import asyncio
+import errno
+import math
 import threading
 
 import numpy as np
 import pytest
 
+from kvstore_server.flash import probation
 from kvstore_server.flash.recovery import Recovery
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 
@@ -160,6 +163,16 @@ def test_reads_go_ahead_of_waiting_writes(direct):
     assert node.per_drive("written_bytes")[0] - written < 3 * 256 * KIB
 
 
+def test_the_reclaimer_does_not_wait_behind_loads_that_wait_for_ram(direct, monkeypatch):
+    node = direct()
+    wanted, moving = store(node, "wanted", 32, 64 * KIB), store(node, "moving", 1, 64 * KIB)
+    node.restart()
+    monkeypatch.setattr(node.store._allocator, "reserve", lambda *_: asyncio.Future())
+    with node.call(lambda: node.store.get(wanted.digests, timeout_s=60)):
+        node.call(node.flash.loader.load_if_room, node.index.find(moving.digests), math.inf)
+        node.wait_until(lambda: in_ram(node, moving).all(), seconds=20)
+
+
 def in_ram(node, keys):
     return node.states.in_ram(node.index.find(keys.digests))
 
@@ -187,6 +200,32 @@ def test_blocks_that_have_streamed_past_stay_when_they_are_read_again_soon(direc
         assert in_ram(node, new).all() == all_stay
 
 
+@pytest.mark.parametrize("still_in_ram", [False, True])
+def test_a_prefetch_keeps_blocks_that_were_read_before_from_streaming_past(direct, still_in_ram):
+    node = direct(eviction="lru")
+    asked, cold = store(node, "asked", 16, 64 * KIB), store(node, "cold", 96, 64 * KIB)
+    node.restart()
+    assert all(hits(node, cold[:32], 64 * KIB) + hits(node, cold[:32], 64 * KIB))
+    assert all(hits(node, asked, 64 * KIB))
+    if not still_in_ram:
+        node.states.leave_ram(node.index.find(asked.digests))
+    node.call(node.store.lookups.prefetch, asked.digests)
+    node.wait_until(lambda: in_ram(node, asked).all())
+    for n in range(32, 64, 4):
+        assert all(hits(node, cold[n : n + 4], 64 * KIB))
+    assert in_ram(node, asked).all()
+
+
+def test_probation_follows_only_so_many_loads(direct, monkeypatch):
+    monkeypatch.setattr(probation, "_MAX_LOADS", 4)
+    node = direct()
+    keys = store(node, "block", 16, 32 * KIB)
+    node.restart()
+    assert all(hits(node, keys[n : n + 1], 32 * KIB) == [True] for n in range(len(keys)))
+    followed = node.flash.loader.probation
+    assert followed._queue.bytes == followed._remembered.bytes == 4 * 32 * KIB
+
+
 def test_prompts_that_puts_follow_are_left_to_the_policy(direct):
     node = direct(eviction="lru")
     prompts = [store(node, f"prompt {n}", 7, 64 * KIB) for n in range(16)]
@@ -209,3 +248,21 @@ def test_the_drives_are_recovered_at_the_same_time(direct, monkeypatch):
     monkeypatch.setattr(Recovery, "prepare", prepare_together)
     node.restart()
     assert all(hits(node, keys, 64 * KIB))
+
+
+@pytest.mark.parametrize(("code", "found"), [(errno.EIO, 12), (errno.ENOSPC, 16)])
+def test_an_error_in_recovering_one_drive_costs_the_others_nothing(
+    direct, monkeypatch, code, found
+):
+    node = direct(4)
+    keys = store(node, "block", 16, 64 * KIB)
+    errors, prepare = [OSError(code, "a test")], Recovery.prepare
+
+    def fail_once(recovery, missed):
+        if recovery._drive.number == 1 and errors:
+            raise errors.pop()
+        prepare(recovery, missed)
+
+    monkeypatch.setattr(Recovery, "prepare", fail_once)
+    node.restart()
+    assert sum(hits(node, keys, 64 * KIB)) == found

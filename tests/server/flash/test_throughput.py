@@ -6,6 +6,7 @@ These count work, and time nothing.
 import asyncio
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -63,6 +64,19 @@ def test_a_long_read_waits_for_its_turn_and_tells_how_far_each_request_got(tmp_p
     assert not turn.locked()
 
 
+@pytest.mark.parametrize(("bytes_per_s", "turns"), [(2e9, 1), (7e9, 0)])
+def test_a_read_that_would_end_before_the_next_could_begin_takes_no_turn(
+    direct, monkeypatch, bytes_per_s, turns
+):
+    node = direct(1, "32MiB", ram="128MiB")
+    keys = store(node, "block", 8, MIB)
+    node.restart()
+    fix_rate(monkeypatch, node.drives[0], bytes_per_s)
+    taken = spy(monkeypatch, aio, "read_in_turn")
+    assert all(hits(node, keys, MIB))
+    assert len(taken) == turns
+
+
 def test_the_last_transfer_of_a_burst_does_not_make_the_drive_seem_slow():
     meter = BandwidthMeter(None)
     for burst in range(5):
@@ -98,5 +112,19 @@ def test_a_slow_drive_does_not_hold_up_the_writes_to_the_others(direct, monkeypa
     finally:
         go_on.set()
     assert node.flush()
+    node.restart()
+    assert all(hits(node, keys, 128 * KIB))
+
+
+def test_a_slow_drive_that_has_most_of_the_room_is_waited_for(direct, monkeypatch, tmp_path):
+    monkeypatch.setattr(drive, "STALLED_S", 60)
+    node = direct(0, ram="64MiB")
+    node.restart(drive=[f"{tmp_path}/large:32MiB", f"{tmp_path}/small:4MiB"])
+    for each, bytes_per_s in zip(node.drives, [1e8, 1e9], strict=True):
+        fix_rate(monkeypatch, each, bytes_per_s)
+    files = node.drives[0].files
+    transfer = files.transfer
+    monkeypatch.setattr(files, "transfer", lambda *given: time.sleep(0.01) or transfer(*given))
+    keys = store(node, "block", 128, 128 * KIB)
     node.restart()
     assert all(hits(node, keys, 128 * KIB))

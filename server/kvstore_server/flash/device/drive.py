@@ -47,6 +47,10 @@ STALLED_S = 1.0  # a call this old makes new writes go to other drives
 _FULL_S = 1.0  # how long writes stay away after the file system had no room for one
 _SHORTAGE_S = 0.05  # the pause after a call for which the host lacked memory or the like
 _ERRORS_IN_A_ROW = 8
+# Only a read that lasts this long takes a turn (see `aio.read_in_turn`). The next one must wake,
+# get the GIL and reach the drive during its last quarter, or the drive would idle between the two.
+_LONG_READ_S = 0.0025
+_MIN_LONG_READ_BYTES = 4 << 20
 _FRAGMENTED_SHARE = 1 / 48  # with more of the drive than this in holes, smaller holes are used
 _MAX_RECORDS_WAITING = 16_384
 _OVERHEAD_BYTES = 6 * PAGE  # of a write: its padding, and the index pages that its commit touches
@@ -208,6 +212,7 @@ class Drive:
         wanted: Callable[[], bool],
     ) -> Mask | None:
         """Which blocks could be read, or None if the read did not take place."""
+        self.files.long_read_bytes = max(self.read_bytes_per_s * _LONG_READ_S, _MIN_LONG_READ_BYTES)
         outcome: ReadOutcome | None = await self._transfer(
             Operation.READ,
             sizes,

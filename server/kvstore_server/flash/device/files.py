@@ -35,7 +35,6 @@ from kvstore_server.space import PAGE
 
 RECORDS_PER_READ = 16_384
 _EXTENTS_PER_CALL = 32
-_LONG_READ_BYTES = 4 << 20
 _WIPE_BYTES = 4 << 20  # in one write
 _WRONG_ENCRYPTION = {
     layout.VERSION: "it is not encrypted; leave out --encryption-key, or use an empty folder",
@@ -60,6 +59,7 @@ class Files:
         self.id = b""  # stays empty until `open` if no label is intact
         self.sector_bytes = PAGE
         self.coding = Coding()
+        self.long_read_bytes = math.inf  # reads of this much take turns
         self._fds: dict[str, int] = {}
         self._long_reads = Lock()
         self._roster_bytes = math.inf  # of the last one written, which a start does not know
@@ -160,7 +160,7 @@ class Files:
         self, operation: int, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets
     ) -> aio.Results:
         requests = self._fds[DATA], addresses, lengths, offsets + HEADER_BYTES
-        if operation == aio.READ and total(lengths) >= _LONG_READ_BYTES:
+        if operation == aio.READ and total(lengths) >= self.long_read_bytes:
             return aio.read_in_turn(self._long_reads, *requests)
         return aio.transfer(operation, *requests)
 
