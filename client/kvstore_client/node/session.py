@@ -19,7 +19,8 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.dialer import Dialer, Endpoint
 from kvstore_client.node.lanes import Connection, Lane
-from kvstore_client.node.lanes.framed import FramedLane, LaneClosedError
+from kvstore_client.node.lanes.frame_stream import LaneClosedError
+from kvstore_client.node.lanes.framed import FramedLane
 from kvstore_client.node.lanes.grpc_lane import GrpcLane, say_hello
 from kvstore_client.threads import surviving
 
