@@ -32,6 +32,7 @@ class Readmission:
         await self._state_file.read_returned()  # it may say that the blocks' model is off
         await self._keeps.read_returned()
         await self._eraser.until_no_removal()
+        self._puts.commit()  # those puts have been answered, so they come first
 
     def adopt(self, slots: Slots) -> None:
         self._policy.returned(slots)

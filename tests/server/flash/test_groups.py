@@ -11,10 +11,13 @@ from kvstore.modes import Mode
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.blocks.selection import EVERY_BLOCK
+from kvstore_server.flash.device import retry
+from kvstore_server.ram import Arena
 from kvstore_server.store import SmallPut, write
 from kvstore_server.store.group import chains
 from tests.blocks import chain
 from tests.server.flash.blocks import KIB, block, blocks, named
+from tests.server.flash.faulty import set_fault
 
 SIZE = 500
 
@@ -25,17 +28,17 @@ def groups_stay_open(monkeypatch):
     monkeypatch.setattr(write, "_LONE_S", 1e9)
 
 
-def put_each(node, keys, size=SIZE, writer=0, began=None):
+def join(node, keys, n, size=SIZE, writer=0, began=None):
+    key, store = keys[n], node.store
+    checksum = checksums.checksum_one(key, data := block(key, size)).to_bytes(8, "little")
+    origin = writer, began or store.clock(), False, LOCAL
+    lineage = keys.lineage[n : n + 1].tobytes()
+    return store.put_small(SmallPut(key, lineage, memoryview(data), checksum, *origin))
+
+
+def put_each(node, keys, *arguments, **options):
     """Which of the puts joined a group."""
-
-    def put(n):
-        key, store = keys[n], node.store
-        checksum = checksums.checksum_one(key, data := block(key, size)).to_bytes(8, "little")
-        origin = writer, began or store.clock(), False, LOCAL
-        lineage = keys.lineage[n : n + 1].tobytes()
-        return store.put_small(SmallPut(key, lineage, memoryview(data), checksum, *origin))
-
-    return node.call(lambda: [put(n) for n in range(len(keys))])
+    return node.call(lambda: [join(node, keys, n, *arguments, **options) for n in range(len(keys))])
 
 
 def with_open_group(node):
@@ -86,6 +89,36 @@ def test_a_flush_syncs_them(direct):
     keys = with_open_group(node := direct(1))
     assert node.flush()
     node.crash()
+    assert node.get(keys) == blocks(keys, SIZE)
+
+
+def test_a_stop_syncs_them(direct):
+    keys = with_open_group(node := direct(1))
+    node.restart()
+    assert node.get(keys) == blocks(keys, SIZE)
+
+
+def test_they_move_with_the_arena_and_no_later_put_lands_in_its_old_file(direct, monkeypatch):
+    monkeypatch.setattr("kvstore_server.stores.Arena", lambda size, **_: Arena(size, movable=True))
+    keys = with_open_group(node := direct(0))
+    old, later = node.arena.file, named("later", 1)
+    assert not node.call(lambda: node.store.retire(old) or join(node, later, 0))
+    node.wait_until(lambda: node.arena.file is not old)
+    assert node.get(keys) == blocks(keys, SIZE)
+
+
+def test_they_come_before_the_blocks_of_a_drive_that_returns(direct, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.005)
+    node, keys = direct(1), chain(10)
+    assert node.put(keys, [b"old"] * len(keys)).all()
+    node.restart()
+    [drive] = node.drives
+    set_fault(drive.files.folder, sync="EIO")
+    node.call(drive.fail, "a test")
+    node.wait_until(lambda: not node.index.count)
+    with_open_group(node)
+    set_fault(drive.files.folder)
+    node.wait_until(lambda: not (drive.fault or drive.returning))
     assert node.get(keys) == blocks(keys, SIZE)
 
 
