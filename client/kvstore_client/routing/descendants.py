@@ -3,7 +3,7 @@
 A prompt's blocks lie on many nodes, so no node can tell by itself. This reads every node's links
 from block to parent. A block is *sound* if every block before it is stored, and neither it nor any
 of those is the writer's. One whose parent is not sound is a *descendant*. That includes one behind
-a gap, since the missing block may have been the writer's.
+a gap, since the missing block may have been the writer's, and one whose parent is not named.
 """
 
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ class Descendants:
         self._failed: set[RemoteNode] = set()
         self._found = defaultdict[str, pb.ClearReply](pb.ClearReply)  # by node id
         models: set[int] = set()
-        prints, parents, selected = bytearray(), bytearray(), bytearray()
+        prints, parents, tainted = bytearray(), bytearray(), bytearray()
         nodes = membership.up
         all_are_up = not membership.absent() and all(n.up or n in nodes for n in membership.nodes)
         for node in nodes:
@@ -42,12 +42,13 @@ class Descendants:
                 self._runs.setdefault(node, _run_of(node))
                 models.update(np.unique(page.keys.lineage["model"][page.selected]).tolist())
                 prints += fingerprints(page.keys.digests).tobytes()
-                parents += page.keys.lineage["parent"].tobytes()
-                selected += page.selected.tobytes()
+                parent, depth = page.keys.lineage["parent"], page.keys.lineage["depth"]
+                parents += parent.tobytes()
+                tainted += (page.selected | ((parent == 0) & (depth != 0))).tobytes()
         self._sound = sound(
             np.frombuffer(prints, np.uint64),
             np.frombuffer(parents, np.uint64),
-            np.frombuffer(selected, bool),
+            np.frombuffer(tainted, bool),
         )
         # Gaps matter only in the writer's models. But nothing says which an absent node has.
         self._any_model = not all_are_up or bool(self._failed) or UNKNOWN in models
@@ -119,12 +120,12 @@ class Descendants:
         self._runs.pop(node, None)
 
 
-def sound(prints: Fingerprints, parents: Fingerprints, selected: Mask) -> Fingerprints:
+def sound(prints: Fingerprints, parents: Fingerprints, tainted: Mask) -> Fingerprints:
     """The sound blocks' fingerprints, sorted. A key may come several times, once for each copy."""
     if not len(prints):
         return prints
     order = prints.argsort()
-    prints, parents, tainted = prints[order], parents[order], selected[order]
+    prints, parents, tainted = prints[order], parents[order], tainted[order]
     tainted = among(prints, prints[tainted])  # a child may have been computed on any of the copies
     order = parents.argsort()  # searching in order is several times quicker
     ancestors = np.empty_like(order)

@@ -47,6 +47,16 @@ def test_descendants_go_from_every_node_and_across_gaps(three, command, join, ga
     assert [BLOCKS[row].tobytes() in data for row in (39, 45, 199)] == [True, False, False]
 
 
+def test_what_follows_a_block_that_names_no_parent_goes_with_it(three, command, join):
+    """As when only some of SGLang's calls say which pages come before theirs."""
+    keys = SPACE.keys(range(5))
+    keys.lineage["parent"][1] = 0
+    assert join(three, writer="faulty").put(keys[:1], BLOCKS[:1]).all()
+    assert join(three, writer="sound").put(keys[1:], BLOCKS[1:5]).all()
+    assert command("clear", "--writer=faulty", "--target", target(three)).status == 0
+    assert not holders(three, keys).any()
+
+
 def test_a_member_that_was_away_serves_no_descendant(three, command, join):
     fill(where := target(three), replicas=2)
     away = three[holders(three, TAINTED[-1:]).argmax()]
