@@ -34,6 +34,8 @@ _NEWEST = 1 / 32  # of the node, which is in the window however many requests it
 # Beyond that, it is taken as the new traffic.
 _SCAN_REQUESTS, _SHORTEST_SCAN, _LONGEST_SCAN = 8, 1 / 8, 8
 _PREFETCH_AGE = 1024  # requests, for which a prefetched block waits in RAM to be read
+# Any other block's priority is at most 2: its hit density, and 1 more if it is hot.
+_WINDOW_PRIORITY, _PREFETCH_PRIORITY = 4, 8
 
 _PREFETCHED = np.uint16(MAX_KINDS)  # a flag in the index's `kind` column, above the kind's number
 _NUMBER = np.uint16(MAX_KINDS - 1)
@@ -48,7 +50,8 @@ class Adaptive(Lru):
         self._model = ReuseModel(self._history)
         self._shadow = ShadowLru(self._history)
         self._just_stored = JustStored(index, flash_bytes or ram_bytes or np.inf)
-        self._newest = 0, 0.0  # when to look again, and what `_newest_start` last gave
+        self._newest_rank = 0.0  # what `_newest_start` last gave
+        self._newest_due = 0  # it samples again once so many blocks have been ranked
         self._one_off_requests = self._one_off_blocks = 0  # in a row
         self._prefetching = False
 
@@ -81,7 +84,7 @@ class Adaptive(Lru):
         priority = self._priority(slots, self._just_stored.start_in_ram(self._ram_share))
         if self._prefetching:
             recent = self._index.rank[slots] > self._clock - _PREFETCH_AGE
-            priority[recent & (self._index.kind[slots] & _PREFETCHED != 0)] += 8
+            priority[recent & (self._index.kind[slots] & _PREFETCHED != 0)] += _PREFETCH_PRIORITY
         return priority
 
     def _priority(self, slots: Slots, window_start: float) -> Ranks:
@@ -93,7 +96,7 @@ class Adaptive(Lru):
             value = self._model.density(kind & _NUMBER, ages)
             if self._scanning():
                 value += self._model.hot[kind & _NUMBER]
-            priority *= np.where(rank > window_start, 4, value)
+            priority *= np.where(rank > window_start, _WINDOW_PRIORITY, value)
         return priority
 
     def _scanning(self) -> bool:
@@ -103,12 +106,12 @@ class Adaptive(Lru):
     def _newest_start(self) -> float:
         """The rank above which the newest blocks are."""
         index = self._index
-        if self._blocks_ranked >= self._newest[0]:
+        if self._blocks_ranked >= self._newest_due:
             ranks = np.sort(index.rank[index.sample(256)])
             older = int((1 - _NEWEST) * len(ranks))
-            start = ceil(ranks.item(older - 1)) if older else -np.inf
-            self._newest = self._blocks_ranked + index.count // 64 + 1, start
-        return self._newest[1]
+            self._newest_rank = ceil(ranks.item(older - 1)) if older else -np.inf
+            self._newest_due = self._blocks_ranked + index.count // 64 + 1
+        return self._newest_rank
 
     def _read(self, slots: Slots) -> None:
         super()._read(slots)
