@@ -66,7 +66,7 @@ class Placement:
     def stripe(
         self, ranks: Rankings, turns: NDArray[np.integer[Any]], replicas: int = 1
     ) -> Rankings:
-        """Rotates each row by so many turns. It keeps its nodes, so any client finds the block."""
+        """Rotates each row by so many turns. It keeps its nodes, and its owners' hosts differ."""
         width = ranks.shape[1]
         ranks = np.take_along_axis(ranks, (turns[:, None] + np.arange(width)) % width, axis=1)
         if replicas > 1 and self.hosts is not None:

@@ -37,7 +37,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps", "small")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class HelloReply(_message.Message):
     DRIVE_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     SURVEY_IS_DUE_FIELD_NUMBER: _ClassVar[int]
     HAS_KEEPS_FIELD_NUMBER: _ClassVar[int]
+    SMALL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run_id: bytes
     tcp_port: int
@@ -95,7 +96,8 @@ class HelloReply(_message.Message):
     drive_epochs: _containers.RepeatedScalarFieldContainer[bytes]
     survey_is_due: bool
     has_keeps: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ...) -> None: ...
+    small: bool
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ..., small: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")

@@ -22,6 +22,7 @@ from kvstore import Keys, protocol
 from kvstore.arrays import Births, Mask, Positions
 from kvstore.events import Kind
 from kvstore.keys import is_mixed
+from kvstore.namespace import places_in_runs
 from kvstore.placement import hosts_apart
 from kvstore.protocol import BIRTH, CHECKSUM, ORIGIN
 from kvstore_client.deadline import Deadline
@@ -30,7 +31,7 @@ from kvstore_client.node.queries import Located, Query
 from kvstore_client.node.writes import Offered
 from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_all, wait_for_one
 from kvstore_client.routing.probed import ProbedNode
-from kvstore_client.routing.topology import Topology
+from kvstore_client.routing.topology import FALLBACKS, Topology
 
 Cells = NDArray[np.signedinteger[Any]]
 Preferences = NDArray[np.int32]  # for each column or cell; the lowest is chosen
@@ -80,6 +81,9 @@ class Lookup:
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
         self._pending: list[tuple[Job[Any], Cells]] = []
         owners_first = purpose in (Purpose.READ, Purpose.COPY)
+        if owners_first and topology.has_small_nodes:
+            # Some runs are whole and some are striped, so the owners would often lack their blocks.
+            owners_first = not places_in_runs(keys).any()
         self._first_columns = min(replicas, self.width) if owners_first else self.width
         self._widened = np.zeros(len(keys), bool)
         self._ask(self._cells(np.arange(len(keys)), np.arange(self._first_columns)))
@@ -134,6 +138,8 @@ class Lookup:
             draws = np.random.default_rng().exponential(1 / self.topology.weights)
             self._preferences = np.tile(self._preferences, (len(self.held), 1))
             self._preferences[rows] = draws.argsort().argsort()[self.candidates[rows]]
+            # Not every client looks beyond the fallbacks, so those columns stay last.
+            self._preferences[rows, self.replicas + FALLBACKS :] += len(draws)
 
     def ends_conversation(self, count: int) -> bool:
         """Whether the first so many keys, which are held, end where a stored conversation does."""
@@ -171,7 +177,7 @@ class Lookup:
 
         Those that are `held` come first, needing no bytes.
         """
-        preferences = self._preferences - held * np.int32(len(self.topology.nodes))
+        preferences = self._preferences - held * np.int32(2 * len(self.topology.nodes))
         return self._best(np.arange(len(held)), held | self.writable, preferences, self.replicas)
 
     def births(self) -> Births | None:

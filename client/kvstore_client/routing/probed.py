@@ -43,7 +43,7 @@ class ProbedNode(RemoteNode):
         super().__init__(address, dialer, changes)
         self.last_probe = pb.HelloReply()
         self.down = False
-        self.small = False  # as it said in its latest lookup
+        self.small = False  # as it said in its latest lookup or probe
         self.arrivals = 0  # how often a probe has found it back, or restarted
         self.listed_until = math.inf  # finite once DNS or etcd has stopped listing it
         self._on_change = on_change
@@ -156,6 +156,7 @@ class ProbedNode(RemoteNode):
         sent_at, reply = monotonic(), self.call(protocol.HELLO, self.next_probe(), deadline)
         if reply:
             self.changes.note_probe(reply.node_id, sent_at)
+            self.small = reply.small
         if self._on_change is None:
             return
         if reply is None:

@@ -43,15 +43,24 @@ class Topology:
         self.only = self.nodes[0] if len(self.nodes) == self.writable == 1 and not near else None
 
     @property
+    def has_small_nodes(self) -> bool:
+        """If so, blocks may lie in stripes, whether or not new ones do."""
+        return any(node.small for node in self.nodes)
+
+    @property
     def striped(self) -> bool:
         """Whether most nodes are small. Stripes fill nodes equally, so they must be alike."""
         return self._alike and 2 * sum(node.small for node in self.nodes) > len(self.nodes)
 
     def candidates(self, keys: Keys, replicas: int) -> NodeNumbers:
         """A row for each key: its owners, its fallbacks, and then all the nodes that drain."""
-        ranked = self._placement.rank(keys.lineage["route"], replicas + FALLBACKS, replicas)
-        if self.striped:
-            ranked = self._placement.stripe(ranked, places_in_runs(keys), replicas)
+        width = replicas + FALLBACKS
+        # A stripe reaches the last fallback, which a joining node displaces. So look further.
+        further = FALLBACKS * self.has_small_nodes
+        ranked = self._placement.rank(keys.lineage["route"], width + further, replicas)
+        if further and self.striped:
+            turns = places_in_runs(keys)
+            ranked[:, :width] = self._placement.stripe(ranked[:, :width], turns, replicas)
         if self.writable == len(self.nodes):
             return ranked
         draining = np.arange(self.writable, len(self.nodes))

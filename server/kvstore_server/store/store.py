@@ -49,7 +49,7 @@ from kvstore_server.store.recorder import Recorder
 from kvstore_server.store.write import Put, PutHandler, PutResult, Receiver
 from kvstore_server.waiting import Clock
 
-_FEW_BLOCKS = 64 * ROUTE_RUN
+_FEW_BLOCKS = 16 * ROUTE_RUN
 _NO_KEYS = np.empty(0, DIGEST)
 
 
@@ -427,7 +427,7 @@ class Store:
 
     def standing(self) -> pb.HelloReply:
         reply = self._cluster.standing()
-        reply.has_keeps = bool(self._keeps)
+        reply.has_keeps, reply.small = bool(self._keeps), self.is_small
         return reply
 
     def failed_drives(self) -> list[str]:
