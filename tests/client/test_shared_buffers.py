@@ -60,7 +60,8 @@ def test_every_lane_takes_a_shared_buffer(node, connect, lane):
     assert np.array_equal(out, blocks)
 
 
-def test_blocks_may_lie_anywhere_in_any_buffers(client):
+def test_blocks_may_lie_anywhere_in_any_buffers(client, monkeypatch):
+    monkeypatch.setattr("kvstore_client.buffers.shared._LEAST_EXTENT_BYTES", 0)
     buffers = [shared(contents(1, 4 * MIB, seed))[0] for seed in range(2)]
     buffers.append(contents(1, 4 * MIB, 2)[0])
     lengths = st.integers(1, 100) | st.integers(300 * KIB, 2 * MIB)

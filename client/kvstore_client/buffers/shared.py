@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
 Extent = tuple[memoryview, Place | None]  # bytes, and where a node can read them if it can
 
-_LEAST_EXTENT_BYTES = 256 << 10  # on average: smaller ones are quicker to copy than to describe
+_LEAST_EXTENT_BYTES = 2 << 20  # for each after the first, which costs a round trip
 
 
 class _Buffer(NamedTuple):
@@ -69,7 +69,7 @@ def any_exist() -> bool:
 
 def extents_of(views: Views) -> list[Extent] | None:
     """None unless they are all in shared buffers, and large enough to gain by it."""
-    if sum(map(len, views)) < len(views) * _LEAST_EXTENT_BYTES:
+    if sum(map(len, views)) < (len(views) - 1) * _LEAST_EXTENT_BYTES:
         return None
     extents = list(map(extent_of, views))
     return extents if all(place for _, place in extents) else None

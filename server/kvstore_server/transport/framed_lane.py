@@ -38,11 +38,8 @@ class FramedService:
         self._tenant, self._api, self._store = grant.tenant, grant.tenant.api, grant.tenant.store
         self._client, self._timer = client, client.timer
         self._poller, self._clock = poller, clock
-        self._method, self._began, self._ended = (
-            protocol.HELLO,
-            clock(),
-            clock(),
-        )  # of the last call
+        self._method = protocol.HELLO  # of the last call
+        self._began = self._ended = clock()
         self._unsent: Views = []  # of its reply
         self._ring_fd: int | None = None  # set on the shm lane
         self._client_id = b""
