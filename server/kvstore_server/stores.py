@@ -137,7 +137,7 @@ async def _open_store(
         stack.callback(arena.close)
         states = BlockStates(index, policy, arena.space, drives)
         allocator = Allocator(arena, states, policy)
-        flash = Flash(states, allocator, drives, clock, wall_clock)
+        flash = Flash(states, allocator, drives, clock, wall_clock, share.siblings)
         await flash.start()
         stack.push_async_callback(flash.stop)
         await asyncio.to_thread(policy.recovered)

@@ -4,34 +4,26 @@ import asyncio
 import hmac
 import itertools
 import logging
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from xxhash import xxh3_64_digest
 
 from kvstore import ProtocolError, cluster
-from kvstore.keys import DIGEST
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.blocks.selection import Selection
+from kvstore_server.cluster.holdings import Holdings, LedgerMark
 from kvstore_server.cluster.ledger import DONE_HINTS, FILE, Ledger, Verdict
-from kvstore_server.cluster.sample import Sampler
-from kvstore_server.erasure.eraser import Eraser
+from kvstore_server.cluster.sample import Surveys
 from kvstore_server.erasure.modes import Modes, ModeSetting
-from kvstore_server.erasure.visibility import Visibility
-from kvstore_server.flash import Flash
-from kvstore_server.flash.device.drive import Drive
-from kvstore_server.flash.side_file import SideFile
+from kvstore_server.flash.side_file import SideDrive, SideFile
 from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
 
-_RECENT_ERASURES = 1 << 15
 _DRIVE_BYTES_A_HINT_BYTE = 1 << 16  # the file then fits in the room that a drive leaves free
 _LEAST_HINT_BYTES = 128 << 10
-_RETRY_S = 10.0
 _SETTINGS = TypeAdapter(list[ModeSetting])
 
 
@@ -47,48 +39,47 @@ class Participant:
     def __init__(
         self,
         identity: StoreIdentity,
-        visibility: Visibility,
+        holdings: Holdings,
         modes: Modes,
-        eraser: Eraser,
-        sampler: Sampler,
-        flash: Flash,
+        drives: Sequence[SideDrive],
         clock: Clock,
     ) -> None:
+        """It keeps its ledger on these drives."""
         self._node, self._mode_keys = identity.node, identity.mode_keys
-        self._visibility, self._modes, self._eraser = visibility, modes, eraser
-        self._sampler, self._flash, self._clock = sampler, flash, clock
-        self._ledger = ledger = Ledger(SideFile.read(flash.drives, FILE), identity.encryption_key)
-        self._encryption_key, self._ledger_at_start = identity.encryption_key, ledger.version
+        self._holdings, self._modes, self._drives, self._clock = holdings, modes, drives, clock
+        self._ledger = ledger = Ledger(SideFile.read(drives, FILE), identity.encryption_key)
         # A member saves at once, since a drive may be new or have been away.
         saved = None if ledger.record.members else ledger.version
-        self._file = SideFile(flash.drives, FILE, lambda: ledger.version, self._encode, saved)
-        self._recent: OrderedDict[bytes, None] = OrderedDict.fromkeys(ledger.done_hints)
+        self._file = SideFile(drives, FILE, lambda: ledger.version, self._encode, saved)
+        self._surveys = Surveys(clock)
         self._last_deletes: deque[bytes] = deque(maxlen=DONE_HINTS)  # their ids
         self._starting_over = False
         self._drive_epochs = list(ledger.drive_epochs)  # as Hello gives them
         self._digest = b""  # of the record and the modes
         self._digest_sources: object = None  # what those were when it was made
         self._tasks = Tasks()
-        some_failed = any(drive.fault for drive in flash.drives)
-        if ledger.may_have_missed_erasures and (
-            count := visibility.hide_until_confirmed(more_may_return=some_failed)
-        ):
-            log.info("%d blocks are hidden until a client has heard from other members", count)
+
+    def mark(self) -> LedgerMark:
+        ledger = self._ledger
+        done, may_have_missed = list(ledger.done_hints), ledger.may_have_missed_erasures
+        return LedgerMark(ledger.id, ledger.version, done, may_have_missed)
 
     async def start(self) -> None:
         if self._ledger.was_lost:
-            self._visibility.hide_until_confirmed()
+            await self._holdings.begin(self.mark()._replace(may_have_missed_erasures=True))
             await self._start_over(has_left=False)
-        for drive in self._flash.drives:
+        else:
+            await self._holdings.begin(self.mark())
+        for drive in self._drives:
             self._tasks.start(self._begin_drive_epochs(drive, drive.transitions))
         await self._begin_drive_epoch()
 
     async def flush(self, deadline: float) -> bool:
         """Syncs the hints and the record, beside the blocks."""
         if not self._file.unsaved:
-            return await self._flash.flush(deadline)
+            return await self._holdings.flush(deadline)
         saving = self._tasks.start(self._file.save())
-        synced = await self._flash.flush(deadline)
+        synced = await self._holdings.flush(deadline)
         await asyncio.wait([saving], timeout=deadline - self._clock())
         return synced and saving.done() and saving.result()
 
@@ -102,23 +93,6 @@ class Participant:
         # A client cannot tell this from a crash yet, so it leaves hints of its last deletes.
         self._ledger.note_done_hints([*self._last_deletes])
         await self._file.save()
-
-    async def has_later_ledger(self, drive: Drive) -> bool:
-        """For a drive that was out at the start. If so, this node may not know what it missed."""
-        copies = await drive.scheduler.run_now(SideFile.read_one, drive, FILE)
-        theirs = Ledger(copies, self._encryption_key)
-        is_earlier = theirs.id == self._ledger.id and theirs.version <= self._ledger_at_start
-        return theirs.was_lost or (bool(theirs.record.members) and not is_earlier)
-
-    def is_new(self, erasure_id: bytes) -> bool:
-        """Notes an erasure's id. False if it has come before: a repeat could take newer blocks."""
-        if erasure_id in self._recent:
-            return False
-        if erasure_id:
-            self._recent[erasure_id] = None
-            if len(self._recent) > _RECENT_ERASURES:
-                self._recent.popitem(last=False)
-        return True
 
     def note_delete(self, erasure_id: bytes) -> None:
         if erasure_id:
@@ -138,14 +112,14 @@ class Participant:
             self._drive_epochs = list(ledger.drive_epochs)
         return pb.HelloReply(
             modes=self._modes.packed,
-            ram_only=not self._flash.drives,
+            ram_only=not self._drives,
             synced_runs=ledger.synced_runs,
             ledger_id=ledger.id,
             drive_epochs=self._drive_epochs,
             record_digest=self.record_digest(),
             owed=ledger.hints.newest(),
-            unconfirmed=self._visibility.awaits_confirmation,
-            survey_is_due=ledger.record.replicas > 1 and self._sampler.is_due,
+            unconfirmed=self._holdings.awaits_confirmation,
+            survey_is_due=ledger.record.replicas > 1 and self._surveys.is_due,
         )
 
     def sync(self, request: pb.SyncRequest) -> pb.SyncReply:
@@ -154,9 +128,9 @@ class Participant:
         for signed in request.modes:
             self._take_modes(signed)
         if request.HasField("survey"):
-            self._sampler.note(request.survey)
+            self._surveys.note(request.survey)
         self._judge(request.witnesses if request.run_id == node.run_id else ())
-        if ledger.version != version and self._flash.drives:
+        if ledger.version != version and self._drives:
             self._tasks.start(self._file.save())
         settings = _SETTINGS.dump_json(list(self._modes.settings.values()))
         modes = pb.SignedModes(settings=settings, proofs=self._sign(settings))
@@ -174,24 +148,21 @@ class Participant:
         """Returns the ids of those that are done: no restart can bring their blocks back."""
         # This node may become the only witness of others that are still away.
         self._ledger.keep_hints(hints)
-        new = [hint for hint in hints if self.is_new(hint.erasure_id)]
-        if keys := b"".join(hint.keys for hint in new):
-            self._eraser.delete(np.frombuffer(keys, DIGEST))
-        for hint in new:
-            if hint.HasField("clear"):
-                self._eraser.start_clear(Selection.of(hint.clear))
-        clears = any(hint.HasField("clear") for hint in hints)
-        # A clear that the node has seen by another way may still be under way.
-        erased = not clears or await self._eraser.wait_until_erased(deadline)
+        erased = await self._holdings.apply(hints, deadline)
         if not await self.flush(deadline):
             return []
         done = [hint.erasure_id for hint in hints if erased or not hint.HasField("clear")]
         self._ledger.note_done_hints([*{*done}.difference(self._ledger.done_hints)])
         return done
 
+    async def sample(self) -> pb.SampleReply:
+        self._surveys.note_sample()
+        return await self._holdings.sample()
+
     def stats(self) -> pb.ClusterStats:
+        """Without the count of hidden blocks."""
         record, hints = self._ledger.record, self._ledger.hints
-        survey = self._sampler.last_result()
+        survey = self._surveys.last_result()
         if record.replicas <= 1:  # it was made when more copies were wanted, and none will follow
             survey.ClearField("short_blocks")
         members = (
@@ -204,12 +175,7 @@ class Participant:
             for each in record.members
             if not each.left
         )
-        return pb.ClusterStats(
-            members=members,
-            replicas=record.replicas,
-            unconfirmed_blocks=self._visibility.count_unconfirmed(),
-            survey=survey,
-        )
+        return pb.ClusterStats(members=members, replicas=record.replicas, survey=survey)
 
     async def _begin_drive_epoch(self) -> None:
         """Erasures from now on reach only the drives that work now, so only those get the epoch.
@@ -219,10 +185,10 @@ class Participant:
         """
         self._ledger.begin_drive_epoch()
         epochs = list(self._ledger.drive_epochs)
-        if await self._file.save() or all(drive.fault for drive in self._flash.drives):
+        if await self._file.save() or all(drive.fault for drive in self._drives):
             self._drive_epochs = epochs
 
-    async def _begin_drive_epochs(self, drive: Drive, transitions: int) -> None:
+    async def _begin_drive_epochs(self, drive: SideDrive, transitions: int) -> None:
         """One for each time that the drive fails or returns."""
         while transitions := await drive.next_transition(transitions):
             await self._begin_drive_epoch()
@@ -247,14 +213,14 @@ class Participant:
         if self._has_left:
             # Nobody keeps hints for it now. While it drains, no client reads from it either.
             verdict = Verdict.WAIT if node.draining else Verdict.DROP
-        elif not self._visibility.awaits_confirmation:
+        elif not self._holdings.awaits_confirmation:
             verdict = Verdict.SERVE
         else:
             verdict = ledger.verdict(node.node_id, witnesses)
         if self._starting_over:
             return
         if verdict is Verdict.SERVE:
-            self._visibility.confirm()
+            self._holdings.confirm()
             ledger.confirm(node.node_id)
         elif verdict is Verdict.DROP:
             self._starting_over = True
@@ -262,16 +228,9 @@ class Participant:
 
     async def _start_over(self, has_left: bool) -> None:
         log.warning("this node cannot know which erasures it has missed, so it drops old blocks")
-        if has_left:
-            await self._eraser.clear(Selection.of(pb.ClearRequest()), self._clock())
-        else:  # it has missed no erasure of the blocks that were put since its restart
-            await self._eraser.clear_unconfirmed()
-        # Until that is synced the ledger must stay as it is, for a restart to drop them again.
-        flash = self._flash
-        while not (
-            await flash.flush(self._clock() + _RETRY_S) or all(d.fault for d in flash.drives)
-        ):
-            await asyncio.sleep(1)
+        # Unless it has left, it has missed no erasure of the blocks put since its restart.
+        # Until the drop is synced the ledger must stay as it is, for a restart to drop them again.
+        await self._holdings.drop(only_hidden=not has_left)
         ledger, node_id = self._ledger, self._node.node_id
         self._starting_over = False
         if self._has_left and not has_left:  # that came meanwhile, so its new blocks must go too
@@ -279,7 +238,7 @@ class Participant:
             return
         if node_id not in cluster.storing_members(ledger.record):
             ledger.start_afresh()
-        self._visibility.confirm()
+        self._holdings.confirm()
         ledger.confirm(node_id)
 
     def _sign(self, settings: bytes) -> list[bytes]:
@@ -287,5 +246,5 @@ class Participant:
             hmac.digest(key, b"kvstore modes " + settings, "sha256") for key in self._mode_keys()
         ]
 
-    def _encode(self, drive: Drive) -> bytes:
+    def _encode(self, drive: SideDrive) -> bytes:
         return self._ledger.encode(max(drive.size // _DRIVE_BYTES_A_HINT_BYTE, _LEAST_HINT_BYTES))

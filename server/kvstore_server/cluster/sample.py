@@ -19,18 +19,11 @@ _HIGHEST = 2**64 - 1
 
 
 class Sampler:
-    def __init__(self, index: Index, visibility: Visibility, clock: Clock) -> None:
-        self._index, self._visibility, self._clock = index, visibility, clock
-        self._result = pb.Survey()
-        self._sampled_at = self._surveyed_at = clock()
-
-    @property
-    def is_due(self) -> bool:
-        """It stays so only until one client begins a survey, so the others make none."""
-        return self._clock() - self._sampled_at >= _EVERY_S
+    def __init__(self, index: Index, visibility: Visibility) -> None:
+        self._index, self._visibility = index, visibility
 
     async def sample(self) -> pb.SampleReply:
-        index, self._sampled_at = self._index, self._clock()
+        index = self._index
         highest = _HIGHEST * _SAMPLE_BLOCKS // max(index.count, _SAMPLE_BLOCKS)
         prints = bytearray()
         for rows in index.slices():
@@ -41,6 +34,20 @@ class Sampler:
             prints += index.fingerprint[slots[served]].tobytes()
             await asyncio.sleep(0)
         return pb.SampleReply(fingerprints=bytes(prints), highest=highest)
+
+
+class Surveys:
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._result = clock, pb.Survey()
+        self._sampled_at = self._surveyed_at = clock()
+
+    @property
+    def is_due(self) -> bool:
+        """It stays so only until one client begins a survey, so the others make none."""
+        return self._clock() - self._sampled_at >= _EVERY_S
+
+    def note_sample(self) -> None:
+        self._sampled_at = self._clock()
 
     def note(self, result: pb.Survey) -> None:
         self._result, self._surveyed_at = result, self._clock()

@@ -56,8 +56,8 @@ def record_limit(drive: Drive, blocks: int, block_bytes: int) -> int:
 class Recovery:
     """Of one drive. It drops what does not fit, if a limit has been lowered."""
 
-    def __init__(self, stripe: Stripe, drive: Drive, ram_bytes: int, wall_time: float) -> None:
-        self._limits = Limits(drive.size, stripe.index.max_blocks, ram_bytes)
+    def __init__(self, stripe: Stripe, drive: Drive, limits: Limits, wall_time: float) -> None:
+        self._limits = limits
         self._stripe, self._states, self._index = stripe, stripe.states, stripe.index
         self._drive, self._files, self._wall_time = drive, drive.files, wall_time
         self._dropped = 0

@@ -13,6 +13,7 @@ from kvstore_server.flash.absences import Absences
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.format.roster import EVERYTHING, Missed, Roster
 from kvstore_server.flash.stripe import Stripe
+from kvstore_server.siblings import Siblings
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,10 @@ _MAX_UNSYNCED_KEY_BYTES = 4 << 20
 
 
 class RosterKeeper:
-    def __init__(self, stripe: Stripe) -> None:
+    def __init__(self, stripe: Stripe, siblings: Siblings) -> None:
         self.syncing = asyncio.Lock()
         self.unread: set[Drive] = set()  # they failed at the start, perhaps with a roster unread
-        self._stripe, self._drives = stripe, stripe.drives
+        self._stripe, self._drives, self._siblings = stripe, stripe.drives, siblings
         rooms = (d.roster_bytes // 2 - d.files.coding.roster_overhead_bytes for d in self._drives)
         self._roster = Roster(min(rooms, default=0))
         self._absences = Absences()
@@ -94,7 +95,7 @@ class RosterKeeper:
             # A returning drive may have such blocks that are not in the index yet.
             present = (drive.files.id for drive in self._stripe.healthy if not drive.returning)
             self._being_synced = Missed()
-            if self._roster.note(missed, present):
+            if self._roster.note(missed, [*present, *self._in_other_shards()]):
                 await self.save_roster()
             # With no drive left, the host has the whole roster instead.
             if self._stripe.healthy and self._absences.has_news(ids := self._roster.list_ids()):
@@ -133,6 +134,12 @@ class RosterKeeper:
     def _left_out(self) -> dict[bytes, str]:
         # A drive that failed before its label was read is known only by its folder.
         ours = {drive.files.id or str(drive.files.folder) for drive in self._drives}
+        ours |= self._in_other_shards()
         return {
             each: name for each, name in self._roster.names().items() if not {each, name} & ours
         }
+
+    def _in_other_shards(self) -> set[bytes]:
+        """Each erasure goes to those shards too, which list it for their own failed drives."""
+        theirs = self._siblings.drives
+        return {each for each, name in self._roster.names().items() if {each.hex(), name} & theirs}

@@ -68,6 +68,17 @@ def check_start(drives: list[Drive], settings: Settings, tenant: str) -> None:
         )
 
 
+def room_for_stored_blocks(drives: list[Drive], max_blocks: int) -> int:
+    """That limit, or the count of the blocks on these drives if it is higher."""
+    records = 0
+    for drive in drives:
+        with contextlib.suppress(OSError), drive.files.inspected() as files:
+            records += files.record_limit
+    if records <= max_blocks:
+        return max_blocks
+    return max(max_blocks, sum(_survey(drive).blocks for drive in drives))
+
+
 def _last_limits(drive: Drive) -> Limits | None:
     """None for a drive that is new or cannot be read."""
     with contextlib.suppress(OSError), drive.files.inspected() as files:

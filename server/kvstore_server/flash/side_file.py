@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
-from kvstore_server.flash.device.drive import Drive
 from kvstore_server.host.folders import sync_folder
 from kvstore_server.waiting import Tasks
 
@@ -16,13 +16,28 @@ _SAVE_EVERY_S = 1.0
 _TIMEOUT_S = 5.0
 
 
+class SideDrive(Protocol):
+    """A `Drive`, or what a supervisor knows of one."""
+
+    size: int
+    fault: str
+    transitions: int
+
+    @property
+    def folder(self) -> Path: ...
+
+    async def run_aside(self, function: Callable[..., Any], *arguments: object) -> Any: ...
+
+    async def next_transition(self, seen: int) -> int: ...
+
+
 class SideFile:
     def __init__(
         self,
-        drives: list[Drive],
+        drives: Sequence[SideDrive],
         name: str,
         version: Callable[[], object],
-        content: Callable[[Drive], bytes],
+        content: Callable[[SideDrive], bytes],
         saved: object = None,
         merge: Callable[[bytes], None] = lambda _: None,
     ) -> None:
@@ -33,23 +48,23 @@ class SideFile:
         self._drives, self._name, self._version, self._content = drives, name, version, content
         self._saved, self._merge = saved, merge
         self._unread = {drive for drive in drives if drive.fault}
-        self._writes: dict[Drive, asyncio.Task[bool]] = {}
+        self._writes: dict[SideDrive, asyncio.Task[bool]] = {}
         self._saving = asyncio.Lock()
         self._tasks, self._writers = Tasks(), Tasks()
         if drives:
             self._tasks.start(self._save_regularly())
 
     @staticmethod
-    def read(drives: list[Drive], name: str) -> Iterator[bytes]:
+    def read(drives: Sequence[SideDrive], name: str) -> Iterator[bytes]:
         """The copy on each working drive that has one."""
         for drive in drives:
             if not drive.fault:
                 yield from SideFile.read_one(drive, name)
 
     @staticmethod
-    def read_one(drive: Drive, name: str) -> list[bytes]:
+    def read_one(drive: SideDrive, name: str) -> list[bytes]:
         """The drive's copy, if it has one. One that cannot be read is empty."""
-        path = drive.files.folder / name
+        path = drive.folder / name
         try:
             return [path.read_bytes()]
         except FileNotFoundError:
@@ -71,7 +86,7 @@ class SideFile:
         """Writes the file to every drive, if it has changed. Returns whether any of them has it."""
         async with self._saving:
             for drive in [drive for drive in self._unread if not drive.fault]:
-                for raw in await drive.scheduler.run_aside(self.read_one, drive, self._name):
+                for raw in await drive.run_aside(self.read_one, drive, self._name):
                     self._merge(raw)
                 self._unread.remove(drive)
             if not self.unsaved:
@@ -80,9 +95,7 @@ class SideFile:
             contents = {drive: content for drive in working if (content := self._content(drive))}
             writes = {
                 drive: self._writers.start(
-                    drive.scheduler.run_aside(
-                        replace_file, drive.files.folder / self._name, content
-                    )
+                    drive.run_aside(replace_file, drive.folder / self._name, content)
                 )
                 for drive, content in contents.items()
                 if drive not in self._writes or self._writes[drive].done()  # no second if one hangs

@@ -25,6 +25,7 @@ from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.probe import keep_timed, probe
 from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
+from kvstore_server.flash.format.layout import Limits
 from kvstore_server.flash.format.roster import Missed
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.recovery import Recovery
@@ -34,6 +35,7 @@ from kvstore_server.flash.wiper import Wiper
 from kvstore_server.host.folders import make_folder
 from kvstore_server.index import Slots
 from kvstore_server.ram import Allocator
+from kvstore_server.siblings import Siblings
 from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
@@ -68,8 +70,9 @@ class Flash:
         drives: list[Drive],
         clock: Clock,
         wall_clock: Clock,
+        siblings: Siblings,
     ) -> None:
-        self.drives = drives
+        self.drives, self.siblings = drives, siblings
         self._index, self._arena = states.index, allocator.arena
         self._clock, self._wall_clock = clock, wall_clock
         self._tasks = Tasks()
@@ -79,7 +82,7 @@ class Flash:
         self._wipers = {drive: Wiper(drive) for drive in drives}
         self._in_use = list(drives)  # those whose blocks the index knows of
         self._left_unerased: list[Drive] = []  # by an earlier run
-        self._keeper = RosterKeeper(self._stripe)
+        self._keeper = RosterKeeper(self._stripe, siblings)
 
     @property
     def erasure_unfinished(self) -> bool:
@@ -210,7 +213,9 @@ class Flash:
             self._forget_failed_drives()
 
     def _recovery(self, drive: Drive) -> Recovery:
-        return Recovery(self._stripe, drive, self._arena.size, self._wall_clock())
+        max_blocks = self.siblings.block_limit or self._index.max_blocks
+        limits = Limits(drive.size, max_blocks, self._arena.size)
+        return Recovery(self._stripe, drive, limits, self._wall_clock())
 
     async def _recover(self) -> None:
         """All drives read their records at once. The blocks then enter the index in their order."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvstore.arrays import Digests, among, total
-from kvstore.keys import DIGEST, fingerprints
+from kvstore.keys import DIGEST, fingerprints, first_of_each
 from kvstore.protocol import MAX_KEYS, SIZE
 from kvstore.units import show_size
 from kvstore.v1 import kvstore_pb2 as pb
@@ -77,7 +77,9 @@ class Keeps:
         self._tasks = Tasks()
         smallest = min((drive.size for drive in flash.drives), default=math.inf)
         self._max_keys = int(min(max(smallest / DRIVE_BYTES_A_KEY, _LEAST_KEYS), _MOST_KEYS))
-        self._file = KeepFile(flash.drives, encryption_key, self._to_save, self._load, wall_clock)
+        self._file = KeepFile(
+            flash.drives, flash.siblings, encryption_key, self._to_save, self._load, wall_clock
+        )
         self._load(self._file.found)
 
     def __bool__(self) -> bool:
@@ -185,10 +187,11 @@ class Keeps:
     def _load(self, saved: list[SavedKeep]) -> None:
         self.settle()
         for each in saved:
-            keys = np.frombuffer(each.keys, DIGEST)
-            keep = _Keep(each.model, each.tokens, each.blocks, each.until, away=keys)
-            if keep.until > self._wall_clock():
-                self._keeps.setdefault((each.name, each.version), keep)
+            if each.until > self._wall_clock():
+                new = _Keep(each.model, each.tokens, each.blocks, each.until)
+                keep = self._keeps.setdefault((each.name, each.version), new)
+                keys = np.concatenate((keep.away, np.frombuffer(each.keys, DIGEST)))
+                keep.away = keys[first_of_each(keys)]
         if saved:
             self._rejoin()
             self._apply()

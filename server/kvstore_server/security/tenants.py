@@ -29,6 +29,7 @@ from kvstore_server.settings import (
     parse_toml,
     respelled,
 )
+from kvstore_server.siblings import NO_SIBLINGS, Siblings
 
 DEFAULT = "default"  # has the blocks that were stored before the node had tenants
 _FOLDER = "tenants"
@@ -105,6 +106,7 @@ class Share:
     settings: Settings
     pin_bytes: int | None = None
     bytes_per_s: float = math.inf
+    siblings: Siblings = NO_SIBLINGS
 
 
 def divide(node: Settings, file: TenantsFile | None) -> dict[str, Share]:

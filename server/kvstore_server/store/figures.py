@@ -48,7 +48,9 @@ class Figures:
         index, arena = self.states.index, self.arena
         drives = [drive.stats() for drive in self.flash.drives]
         cluster = self.cluster.stats()
-        striped = small and len(cluster.members) > 1  # so any parent may be elsewhere
+        cluster.unconfirmed_blocks = self.visibility.count_unconfirmed()
+        # In stripes, any parent may be elsewhere.
+        striped = self.flash.siblings.shards or (small and len(cluster.members) > 1)
         return pb.StatsReply(
             node_id=self.node.node_id,
             host_id=self.node.host_id,

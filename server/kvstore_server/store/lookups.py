@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Digests, Mask, leading, total
+from kvstore.arrays import Births, Checksums, Digests, Mask, Sizes, leading, total
 from kvstore.modes import Mode
 from kvstore_server.admission.control import Admission, Caller
 from kvstore_server.erasure.modes import Modes
@@ -54,6 +54,11 @@ class Lookups:
 
     def contains(self, digests: Digests) -> Mask:
         return self._visibility.find(digests).astype(bool)
+
+    def sizes(self, digests: Digests) -> Sizes:
+        """0 where a block is not stored."""
+        slots = self._visibility.find(digests)
+        return np.where(slots, self._index.size.take(slots), 0)
 
     def match(self, digests: Digests, model: int = 0) -> tuple[int, bool]:
         """How many leading blocks are stored, and whether the last of them ends a conversation."""

@@ -1,6 +1,6 @@
 """What the Store does for the blocks of a failed drive that works again. See flash/tier.py."""
 
-from kvstore_server.cluster.participant import Participant
+from kvstore_server.cluster.holdings import StoreHoldings
 from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.eviction.deferred import DeferredPolicy
@@ -14,7 +14,7 @@ from kvstore_server.store.write import PutHandler
 class Readmission:
     def __init__(
         self,
-        cluster: Participant,
+        holdings: StoreHoldings,
         state_file: SideFile,
         eraser: Eraser,
         visibility: Visibility,
@@ -22,11 +22,11 @@ class Readmission:
         puts: PutHandler,
         keeps: Keeps,
     ) -> None:
-        self._cluster, self._state_file, self._eraser = cluster, state_file, eraser
+        self._holdings, self._state_file, self._eraser = holdings, state_file, eraser
         self._visibility, self._policy, self._puts, self._keeps = visibility, policy, puts, keeps
 
     async def can_vouch_for(self, drive: Drive) -> bool:
-        return not await self._cluster.has_later_ledger(drive)
+        return not await self._holdings.has_later_ledger(drive)
 
     async def until_ready(self) -> None:
         await self._state_file.read_returned()  # it may say that the blocks' model is off

@@ -6,7 +6,7 @@ A `model` is a tag (see `tag`), or 0 if the call names none.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,10 +23,11 @@ from kvstore_server.blocks.loans import Loans
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.blocks.states import BlockStates
+from kvstore_server.cluster.holdings import StoreHoldings
 from kvstore_server.cluster.participant import Participant, StoreIdentity
 from kvstore_server.cluster.sample import Sampler
 from kvstore_server.erasure.eraser import ClearReport, Eraser
-from kvstore_server.erasure.modes import Modes
+from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.erasure.state_file import open_state_file
 from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.eviction import Policy
@@ -89,10 +90,11 @@ class Store:
         visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
         self._visibility = visibility
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
-        self._sampler = Sampler(states.index, visibility, clock)
-        self._cluster = Participant(
-            identity, visibility, self._modes, self._eraser, self._sampler, flash, clock
-        )
+        sampler, key = Sampler(states.index, visibility), identity.encryption_key
+        self.holdings = StoreHoldings(sampler, visibility, self._eraser, flash, key, clock)
+        # A shard is in no cluster by itself. Its supervisor keeps the ledger, and calls `holdings`.
+        ledger_drives = [] if flash.siblings.shards else flash.drives
+        self._cluster = Participant(identity, self.holdings, self._modes, ledger_drives, clock)
         self._gets = GetHandler(
             states, visibility, deferred, arena, flash.loader, admission, self._eraser, clock, loans
         )
@@ -154,10 +156,11 @@ class Store:
         )
 
     async def start(self) -> None:
-        await self._cluster.start()
+        if not self._flash.siblings.shards:
+            await self._cluster.start()
         self._flash.follow_failures(
             Readmission(
-                self._cluster,
+                self.holdings,
                 self._state_file,
                 self._eraser,
                 self._visibility,
@@ -327,7 +330,7 @@ class Store:
 
     def delete(self, digests: Digests, *, corrupt: bool = False, erasure_id: bytes = b"") -> Mask:
         """Returns which blocks were stored. `corrupt` says that a reader found them damaged."""
-        if not self._cluster.is_new(erasure_id):
+        if not self.holdings.is_new(erasure_id):
             return np.zeros(len(digests), bool)
         stored = self.lookups.contains(digests)
         if corrupt:
@@ -345,7 +348,7 @@ class Store:
         self, selection: Selection, *, timeout_s: float, erasure_id: bytes = b""
     ) -> ClearReport:
         """Removes blocks and erases their bytes. The erasure goes on if it takes longer."""
-        self._cluster.is_new(erasure_id)  # so that a hint of this clear is passed over
+        self.holdings.is_new(erasure_id)  # so that a hint of this clear is passed over
         report = await self._eraser.clear(selection, deadline := self._clock() + timeout_s)
         # The file of keeps must not go on naming the cleared blocks.
         return report if await self._keeps.save(deadline) else replace(report, erased=False)
@@ -360,6 +363,11 @@ class Store:
         self._modes.set(self.label(model), mode)
         return await asyncio.shield(self._state_file.save()), model in self._counters.by_model
 
+    def merge_modes(self, settings: Iterable[ModeSetting]) -> list[ModeSetting]:
+        """Takes in those of the node's other shards. Returns all that it has."""
+        self._modes.merge(settings)
+        return list(self._modes.settings.values())
+
     # Keeping in step with a cluster.
 
     def sync(self, request: pb.SyncRequest) -> pb.SyncReply:
@@ -372,7 +380,7 @@ class Store:
         return await self._cluster.apply(hints, self._clock() + timeout_s)
 
     async def sample(self) -> pb.SampleReply:
-        return await self._sampler.sample()
+        return await self._cluster.sample()
 
     # Recording a trace.
 
@@ -415,7 +423,8 @@ class Store:
     def is_small(self) -> bool:
         """Whether it is full with so few runs of blocks that a cluster would fill unevenly."""
         full = self._states.blocks_when_full
-        return full > 0 and max(full, self._index.count) < _FEW_BLOCKS
+        shards = self._flash.siblings.shards + 1
+        return full > 0 and max(full, self._index.count) * shards < _FEW_BLOCKS
 
     @needs_no_commit
     def clock(self) -> float:
@@ -439,6 +448,10 @@ class Store:
     def working_drives(self) -> list[int]:
         """Their numbers, in the order of --drive."""
         return [drive.number for drive in self._flash.drives if not drive.fault]
+
+    def drive_states(self) -> list[tuple[str, int]]:
+        """Each one's fault, and its count of transitions."""
+        return [(drive.fault, drive.transitions) for drive in self._flash.drives]
 
     def stats(self) -> pb.StatsReply:
         return self._figures.read(small=self.is_small)

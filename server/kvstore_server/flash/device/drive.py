@@ -14,6 +14,7 @@ import errno
 import logging
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from threading import Semaphore
 from typing import Any
 
@@ -324,6 +325,13 @@ class Drive:
         log.warning("drive %r works again, and has %d blocks", self._stats.path, self.block_count)
         self.returning = False
         self._note_transition()
+
+    @property
+    def folder(self) -> Path:
+        return self.files.folder
+
+    async def run_aside(self, function: Callable[..., Any], *arguments: object) -> Any:
+        return await self.scheduler.run_aside(function, *arguments)
 
     async def next_transition(self, seen: int) -> int:
         await self.changed.until(lambda: self.transitions != seen)
