@@ -312,7 +312,7 @@ class FlushReply(_message.Message):
     def __init__(self, synced: bool = ..., record_digest: _Optional[bytes] = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ("keys", "owned", "spare", "origins", "offered", "model", "share", "continuing")
+    __slots__ = ("keys", "owned", "spare", "origins", "offered", "model", "share", "continuing", "no_checksums")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     OWNED_FIELD_NUMBER: _ClassVar[int]
     SPARE_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +321,7 @@ class LocateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CONTINUING_FIELD_NUMBER: _ClassVar[int]
+    NO_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     owned: bytes
     spare: bytes
@@ -329,7 +330,8 @@ class LocateRequest(_message.Message):
     model: str
     share: bool
     continuing: bool
-    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ...) -> None: ...
+    no_checksums: bool
+    def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ..., no_checksums: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
     __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born", "traced_at", "small")

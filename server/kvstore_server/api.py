@@ -232,11 +232,12 @@ class Api:
         )
         reply = pb.LocateReply(
             mask=found.stored.tobytes(),
-            checksums=found.checksums.tobytes(),
             tips=found.ends_conversation.tobytes(),
             short_of_headroom=request.share and store.short_of_headroom,
             small=store.is_small,
         )
+        if not request.no_checksums:
+            reply.checksums = found.checksums.tobytes()
         if request.share and (traced_at := store.trace_share()):
             reply.traced_at = traced_at
         if request.continuing:

@@ -21,6 +21,8 @@ from kvstore_client.node.session import Session
 
 T = TypeVar("T")
 
+_NO_CHECKSUMS, _NO_ORIGINS = np.empty(0, CHECKSUM), np.empty(0, ORIGIN)
+
 
 @dataclass(slots=True)
 class Query(Generic[T]):
@@ -103,30 +105,40 @@ def delete(digests: Digests) -> Query[Mask]:
 
 
 def locate(
-    digests: Digests, *, model: str = "", origins: bool = False, share: bool = False, **masks: Mask
+    digests: Digests, model: str = "", *, origins: bool = False, share: bool = False, **masks: Mask
 ) -> Query[Located]:
-    """`masks` are those of a LocateRequest, which make it count as a match or as an offer."""
+    """`masks` are those of a LocateRequest, which make it count as a match or as an offer.
+
+    Neither of those needs the checksums, so it then gets none.
+    """
+    count, brief = len(digests), bool(masks)
 
     def request(part: slice) -> pb.LocateRequest:
         fields: dict[str, Any] = {name: mask[part].tobytes() for name, mask in masks.items()}
         keys = digests[part].tobytes()
-        return pb.LocateRequest(keys=keys, model=model, origins=origins, share=share, **fields)
+        return pb.LocateRequest(
+            keys=keys, model=model, origins=origins, share=share, no_checksums=brief, **fields
+        )
 
     def parse(replies: list[pb.LocateReply]) -> Located:
-        count = len(digests)
+        first = replies[0] if replies else pb.LocateReply()
+        clock, short_of_headroom, has_births = first.clock, False, False
         for reply in replies:
-            for name in reply.names:
+            clock = min(clock, reply.clock)
+            short_of_headroom |= reply.short_of_headroom
+            has_births |= bool(reply.born)
+            for name in reply.names if origins else ():
                 SEEN.learn(name)
         return Located(
             _joined(replies, "mask", MASK, count),
-            _joined(replies, "checksums", CHECKSUM, count),
+            _NO_CHECKSUMS if brief else _joined(replies, "checksums", CHECKSUM, count),
             _joined(replies, "tips", MASK, count),
-            _joined(replies, "origins", ORIGIN, count) if origins else np.empty(0, ORIGIN),
-            min((reply.clock for reply in replies), default=0.0),
-            any(reply.short_of_headroom for reply in replies),
-            _births(replies) if any(reply.born for reply in replies) else None,
-            replies[0].traced_at if share and replies else 0.0,
-            bool(replies) and replies[0].small,
+            _joined(replies, "origins", ORIGIN, count) if origins else _NO_ORIGINS,
+            clock,
+            short_of_headroom,
+            _births(replies) if has_births else None,
+            first.traced_at if share else 0.0,
+            first.small,
         )
 
     return Query(protocol.LOCATE, list(map(request, parts_of(digests))), parse)
@@ -235,13 +247,14 @@ def _match_each(
 ) -> Mask:
     """Only a Locate answers for each key, and can tell the node which blocks to leave on flash."""
     owned, spare = np.ones(len(digests), bool), np.arange(len(digests)) < cached
-    located = locate(digests, model=model, owned=owned, spare=spare).ask(node, deadline)
+    located = locate(digests, model, owned=owned, spare=spare).ask(node, deadline)
     return ~owned if located is None else located.held
 
 
 def parts_of(keys: Keys | Digests) -> list[slice]:
     """Cuts a batch into parts that each fit in one request."""
-    count = len(keys)
+    if 0 < (count := len(keys)) <= MAX_KEYS:
+        return [slice(0, count)]
     return [slice(start, min(start + MAX_KEYS, count)) for start in range(0, count, MAX_KEYS)]
 
 

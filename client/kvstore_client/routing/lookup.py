@@ -7,10 +7,11 @@ A lookup is a table with a row for each key, and a column for each of that key's
     key 1  | b    e   |  a    c    d  |  f
 
 A *cell* is a place in that table, numbered row by row. Each node gets one query, about all of its
-cells. The table fills in as the answers come, and a caller waits only for those that matter.
+cells. Nothing is asked before a caller waits. The table then fills in as the answers come, and the
+caller waits only for those that matter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from time import monotonic
 from typing import Any
@@ -84,9 +85,9 @@ class Lookup:
         if owners_first and topology.has_small_nodes:
             # Some runs are whole and some are striped, so the owners would often lack their blocks.
             owners_first = not places_in_runs(keys).any()
-        self._first_columns = min(replicas, self.width) if owners_first else self.width
-        self._widened = np.zeros(len(keys), bool)
-        self._ask(self._cells(np.arange(len(keys)), np.arange(self._first_columns)))
+        self.first_columns = min(replicas, self.width) if owners_first else self.width
+        self._unasked: Mask = np.ones(shape, bool)
+        self._begun = False
 
     @property
     def writable(self) -> Mask:
@@ -95,8 +96,16 @@ class Lookup:
             return self.replied
         return self.replied & (self.candidates < self.topology.writable)
 
+    def begin(self, brief_s: float = BRIEF_S) -> None:
+        """Asks the first columns, once. Answers that take over `brief_s` are left to `wait`."""
+        if not self._begun:
+            self._begun, first = True, np.zeros_like(self._unasked)
+            first[:, : self.first_columns] = True
+            self._ask((first & self._unasked).ravel().nonzero()[0], brief_s)
+
     def wait(self, copies: int = 1, *, prefix: bool = False) -> Mask:
         """Which keys have so many copies. With `prefix`, all after a miss may be wrongly False."""
+        self.begin()
         while True:
             self.take_answers()
             found: Mask = count_each(self.held) >= copies
@@ -111,16 +120,22 @@ class Lookup:
 
     def wait_for_all(self) -> None:
         """Until each node that was asked has answered or failed, or the time is up."""
+        self.begin()
         wait_for_all((job for job, _ in self._pending), self._deadline)
         self.take_answers()
 
     def widen(self, rows: Positions) -> bool:
         """Asks the other candidates of these rows too. False if they had all been asked."""
-        if self._first_columns == self.width or not len(rows := rows[~self._widened[rows]]):
+        if self._begun and self.first_columns == self.width:
             return False
-        self._widened[rows] = True
-        self._ask(self._cells(rows, np.arange(self._first_columns, self.width)))
-        return True
+        places, columns = self._unasked.take(rows, axis=0).nonzero()
+        self._ask(rows.take(places) * self.width + columns)
+        return len(places) > 0
+
+    def note(self, cells: Cells, held: Mask | bool) -> None:
+        """Enters what the nodes have said of these cells in some other way."""
+        self.held.ravel()[cells] = held
+        self.replied.ravel()[cells], self._unasked.ravel()[cells] = True, False
 
     def take_answers(self) -> None:
         """Enters those that have come late."""
@@ -188,16 +203,21 @@ class Lookup:
         earliest: Births = (self._born - np.uint32(1)).min(axis=1) + np.uint32(1)
         return earliest
 
-    def cells_by_node(self, cells: Cells) -> Iterator[tuple[ProbedNode, Cells]]:
+    def in_node_order(self, cells: Cells) -> tuple[Cells, dict[ProbedNode, slice]]:
+        """The cells with each node's together, and where those are.
+
+        What is computed from these cells at once can then be sliced, which costs far less.
+        """
         numbers = self.candidates.take(cells)
         counts = np.bincount(numbers)
         if len(present := counts.nonzero()[0].tolist()) > 1:
             cells = cells.take(numbers.astype(np.uint16).argsort(kind="stable"))  # a radix sort
-        start = 0
-        for number in present:
-            stop = start + counts.item(number)
-            yield self.topology.nodes[number], cells[start:stop]
-            start = stop
+        nodes, bounds = self.topology.nodes, [0, *counts.cumsum().tolist()]
+        return cells, {nodes[n]: slice(bounds[n], bounds[n + 1]) for n in present}
+
+    def cells_by_node(self, cells: Cells) -> Iterator[tuple[ProbedNode, Cells]]:
+        cells, shares = self.in_node_order(cells)
+        return ((node, cells[share]) for node, share in shares.items())
 
     def rows_by_node(self, cells: Cells) -> dict[ProbedNode, Positions]:
         return {node: its // self.width for node, its in self.cells_by_node(cells)}
@@ -229,36 +249,43 @@ class Lookup:
         taken = allowed.take(self._cells(np.arange(len(rows)), columns))
         return self._cells(rows, columns).compress(taken)
 
-    def _ask(self, cells: Cells) -> None:
+    def _ask(self, cells: Cells, brief_s: float = BRIEF_S) -> None:
+        if not len(cells):
+            return
         patience_s = self._deadline.remaining_s * _PATIENCE
         self._patient_until = monotonic() + patience_s
-        by_node = dict(self.cells_by_node(cells))
+        self._unasked.ravel()[cells] = False
+        cells, shares = self.in_node_order(cells)
+        query = self._queries(cells)
         answers, late = ask_briefly(
-            ((node, self._query(its)) for node, its in by_node.items()),
+            ((node, query(share)) for node, share in shares.items()),
             self._deadline,
-            min(patience_s, BRIEF_S),
+            min(patience_s, brief_s),
             silent={job.node for job, _ in self._pending},
         )
         for node, answer in answers.items():
-            self._enter(node, by_node[node], answer)
-        self._pending += ((job, by_node[job.node]) for job in late)
+            self._enter(node, cells[shares[node]], answer)
+        self._pending += ((job, cells[shares[job.node]]) for job in late)
         self.take_answers()
 
-    def _query(self, cells: Cells) -> Query[Any]:
+    def _queries(self, cells: Cells) -> Callable[[slice], Query[Any]]:
+        """What makes the query about any share of these cells."""
         rows, purpose = cells // self.width, self._purpose
         digests, model = self.keys.digests.take(rows, axis=0), self.keys.model
         if purpose is Purpose.COPY:
-            return queries.locate(digests, origins=True)
+            return lambda share: queries.locate(digests[share], origins=True)
         if purpose in (Purpose.READ, Purpose.EVERY_COPY):
-            return queries.mask(protocol.CONTAINS, digests)
+            return lambda share: queries.mask(protocol.CONTAINS, digests[share])
         columns = cells - rows * self.width
         owned = columns < min(self.replicas, self.topology.writable)
         if purpose is Purpose.PUT:
             # A node would take the keys of a mixed put for one prompt.
             offered = np.zeros_like(owned) if is_mixed(self.keys.lineage) else owned
-            return queries.locate(digests, model=model, offered=offered)
+            return lambda share: queries.locate(digests[share], model, offered=offered[share])
         spare = (owned & (columns > 0)) | (rows < self._cached)
-        return queries.locate(digests, model=model, share=True, owned=owned, spare=spare)
+        return lambda share: queries.locate(
+            digests[share], model, share=True, owned=owned[share], spare=spare[share]
+        )
 
     def _enter(self, node: ProbedNode, cells: Cells, answer: Mask | Located) -> None:
         if isinstance(answer, Located):

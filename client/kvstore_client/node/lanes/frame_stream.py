@@ -56,8 +56,9 @@ class FrameStream:
         Any failure gives False, and is left for `call` to raise.
         """
         try:
-            if patience.remaining_s <= 0:  # spent on another node, but the reply may be here by now
-                self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+            # The time spent on other nodes has usually brought it, and waiting takes more calls.
+            with contextlib.suppress(BlockingIOError):
+                self._buffer += self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
             return not self._unsent and self._await_frame(patience)[0] != framing.REFUSAL
         except (OSError, ProtocolError):
             return False
