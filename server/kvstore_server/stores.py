@@ -5,12 +5,10 @@ import contextlib
 import errno
 import logging
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from threading import Semaphore
 
 from kvstore.units import show_size
 from kvstore.v1 import kvstore_pb2 as pb
@@ -25,7 +23,9 @@ from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.flash import Flash
 from kvstore_server.flash.device.drive import Drive
+from kvstore_server.flash.device.drive_queue import DriveQueue
 from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.device.probe import watch
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
 from kvstore_server.flash.shrinking import check_start
 from kvstore_server.host import shortage
@@ -34,15 +34,13 @@ from kvstore_server.ram import Allocator, Arena
 from kvstore_server.security import tenants
 from kvstore_server.security.tenants import Share
 from kvstore_server.store import Store
-from kvstore_server.waiting import Clock
+from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
 
 OpenFolder = Callable[[Path], Files]
 
 _NO_LINK = Link()
-# For all tenants together. Otherwise one hung drive could tie up every buffer and AIO queue.
-_TRANSFERS_A_DRIVE = 8
 _LAST_FLUSH_S = 20.0  # within the 30 s that Kubernetes allows for a stop by default
 _ARENA_SHORTAGES = shortage.BY_ERRNO | {errno.EFBIG: "the arena counts as a file; raise ulimit -f"}
 
@@ -56,7 +54,7 @@ class _Common:
     clock: Clock
     wall_clock: Clock
     gates: Mapping[str, Gate]  # by tenant
-    transfers: Mapping[int, Semaphore]  # by drive
+    queues: Sequence[DriveQueue]  # by drive
 
 
 @contextlib.asynccontextmanager
@@ -73,26 +71,54 @@ async def open_stores(
     key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
     keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
     gates = {name: Gate(share.settings.headroom, clock()) for name, share in shares.items()}
-    transfers = defaultdict[int, Semaphore](lambda: Semaphore(_TRANSFERS_A_DRIVE))
-    common = _Common(open_folder, link, clock, wall_clock, gates, transfers)
     async with contextlib.AsyncExitStack() as stack:
+        common = _Common(open_folder, link, clock, wall_clock, gates, _queues(shares, clock, stack))
         drives = {name: _drives(shares[name], keys[name], common, stack) for name in shares}
         # Check every folder before changing any. Otherwise a start with the wrong key could first
         # make a new tenant's folder, which the right key would then not open.
         for name, share in shares.items():
             await asyncio.to_thread(check_start, drives[name], share.settings, name)
         stores = {}
-        # Those that shrink go first, to leave room on the drives for those that grow.
-        for name in sorted(shares, key=lambda name: tenants.growth(shares[name])):
+
+        async def open_one(name: str) -> None:
             identity = StoreIdentity(node, partial(mode_keys, name), keys[name])
             opening = _open_store(name, shares[name], drives[name], identity, common)
             stores[name] = await stack.enter_async_context(opening)
+
+        for names in _opening_order(shares):
+            # None is cancelled if another fails, since its threads would go on with its files.
+            for error in await asyncio.gather(*map(open_one, names), return_exceptions=True):
+                if error:
+                    raise error
+        stack.push_async_callback((watches := Tasks()).cancel)
+        for parts in zip(*filter(None, drives.values()), strict=True):
+            watches.start(watch(list(parts)))
         try:
             yield {name: stores[name] for name in shares}
         finally:
             stops = (store.stop(timeout_s=_LAST_FLUSH_S) for store in stores.values())
             if not all(await asyncio.gather(*stops)):
                 log.warning("stopping with blocks that are not on flash")
+
+
+def _opening_order(shares: Mapping[str, Share]) -> list[list[str]]:
+    """Groups of tenants that recover at once.
+
+    Those that shrink go first, to leave room on the drives for those that grow. The very first goes
+    alone, since it times the drives.
+    """
+    growth = {name: tenants.growth(share) for name, share in shares.items()}
+    first, *rest = sorted(shares, key=lambda name: (not shares[name].settings.drive, growth[name]))
+    return [[first], [n for n in rest if growth[n] < 0], [n for n in rest if growth[n] >= 0]]
+
+
+def _queues(
+    shares: Mapping[str, Share], clock: Clock, stack: contextlib.AsyncExitStack
+) -> list[DriveQueue]:
+    with_flash = [share.settings for share in shares.values() if share.settings.drive]
+    limit = sum(settings.drive_limit or 0 for settings in with_flash)
+    count = len(with_flash[0].drive) if with_flash else 0
+    return [stack.enter_context(contextlib.closing(DriveQueue(limit, clock))) for _ in range(count)]
 
 
 def _drives(
@@ -107,7 +133,7 @@ def _drives(
             settings.drive_limit,
             settings.drive_write_budget,
             key,
-            transfers=common.transfers[number],
+            queue=common.queues[number],
             clock=common.clock,
             wall_clock=common.wall_clock,
         )

@@ -9,7 +9,7 @@ from kvstore import memory as shared_memory
 from kvstore.units import show_size
 from kvstore_server.doctor.finding import Finding
 from kvstore_server.flash.device import aio
-from kvstore_server.flash.device.scheduler import THREADS
+from kvstore_server.flash.device.drive_queue import THREADS
 from kvstore_server.host import numa, room
 from kvstore_server.index import BYTES_PER_BLOCK
 from kvstore_server.settings import Settings
@@ -18,7 +18,7 @@ PROC = Path("/proc")
 
 _PROCESS_BYTES = 200 << 20
 _ENOUGH_FILES = 16_384
-_EVENTS_PER_DRIVE = (THREADS + 2) * 128
+_EVENTS_PER_DRIVE = (THREADS - 1) * 128  # the thread for side files takes none
 _SAMPLE_BYTES = 4 << 20
 
 

@@ -22,7 +22,7 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.flash.device import aio, payloads
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.files import Files
-from kvstore_server.flash.device.probe import keep_timed, probe
+from kvstore_server.flash.device.probe import probe
 from kvstore_server.flash.device.retry import Retry
 from kvstore_server.flash.flusher import Flusher
 from kvstore_server.flash.format.layout import Limits
@@ -111,8 +111,6 @@ class Flash:
                 await self._resume_erasure(drive)
             self._tasks.start(_commit_regularly(drive))
             self._tasks.start(_fail_if_hung(drive))
-            for meter in drive.scheduler.meter, drive.scheduler.read_meter:
-                self._tasks.start(keep_timed(drive, meter))
             self._tasks.start(self._repeat_failed_erasures(drive))
         if self.drives:
             self._tasks.start(self._flusher.run())
@@ -242,7 +240,7 @@ class Flash:
     async def _make_ready(self, drive: Drive) -> None:
         await self._keeper.write_roster(drive)
         await self._keeper.forget_on_host(drive)
-        await asyncio.to_thread(probe, drive, self._arena.memory)
+        await probe(drive, self._arena.memory)
         if await asyncio.to_thread(drive.files.erasure_is_due):
             self._left_unerased.append(drive)
 
@@ -377,6 +375,7 @@ def _starting(drive: Drive) -> Iterator[None]:
 
 async def _commit_regularly(drive: Drive) -> None:
     while True:
+        await drive.commit_wanted.wait()
         await asyncio.sleep(_COMMIT_EVERY_S)
         await drive.commit()
 
@@ -385,6 +384,7 @@ async def _fail_if_hung(drive: Drive) -> None:
     # After the whole process was frozen, a call looks old for a moment. So it must be seen twice.
     times_seen = 0
     while True:
+        await drive.scheduler.until_busy()
         await asyncio.sleep(_COMMIT_EVERY_S)
         times_seen = times_seen + 1 if drive.scheduler.stuck_s > HUNG_S else 0
         if times_seen >= 2:

@@ -14,7 +14,7 @@ from kvstore.arrays import Bytes, Offsets, Positions, Sizes, batches, round_up, 
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
-from kvstore_server.flash.device.scheduler import Operation
+from kvstore_server.flash.device.jobs import Operation
 from kvstore_server.flash.device.transfers import bounce_buffer, write_runs
 from kvstore_server.flash.format import layout
 from kvstore_server.space import PAGE, Extents, ranges

@@ -20,7 +20,7 @@ from pydantic import (
 from kvstore.tokens import TENANT_NAME, checked_token
 from kvstore.units import Rate, Size, show_size
 from kvstore_server.errors import SetupError
-from kvstore_server.flash.format.layout import DATA
+from kvstore_server.flash.format.layout import DATA, FILES
 from kvstore_server.settings import (
     MIN_TIER_BYTES,
     DriveSpec,
@@ -170,8 +170,8 @@ def leftovers(node: Settings, shares: Mapping[str, Share]) -> dict[Path, str]:
 def growth(share: Share) -> int:
     """About how much more of the drives a tenant will take than it has."""
     drives = share.settings.drive
-    held = sum(data.stat().st_size for folder, _ in drives for data in folder.glob(DATA))
-    return sum(drive.size for drive in drives) - held
+    files = (file for folder, _ in drives for name in FILES for file in folder.glob(name))
+    return sum(drive.size for drive in drives) - sum(file.stat().st_size for file in files)
 
 
 def _check_keep_quota(settings: Settings, source: str) -> None:

@@ -10,7 +10,7 @@ import pytest
 from kvstore_server.admission import link
 from kvstore_server.admission.conversations import ExpectedKeys
 from kvstore_server.admission.gate import Gate, Resource
-from kvstore_server.flash.device.scheduler import BandwidthMeter
+from kvstore_server.flash.device.meter import BandwidthMeter
 from kvstore_server.flash.read_order import BACKGROUND, QueuedRead, ReadQueue, due_time
 
 CAPACITY = 1e9

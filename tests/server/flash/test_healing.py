@@ -18,8 +18,8 @@ from kvstore_server.admission.control import LOCAL
 from kvstore_server.errors import SetupError
 from kvstore_server.flash import tier
 from kvstore_server.flash.device import aio, probe, retry
+from kvstore_server.flash.device.jobs import Operation
 from kvstore_server.flash.device.pool import Pool
-from kvstore_server.flash.device.scheduler import Operation
 from kvstore_server.host import shortage
 from kvstore_server.transport.io_threads import IoThreads
 from tests.server.flash.blocks import KIB, MIB, block, blocks, hits, named, store, traces
@@ -59,7 +59,7 @@ def test_reads_resume_after_a_slow_spell(direct):
     keys = store(node, "block", 4, MIB)
     node.restart()
     for _ in range(4):
-        node.drives[0].scheduler.measured(Operation.READ, MIB, 0, 6)
+        node.drives[0].scheduler.queue.measured(Operation.READ, MIB, 0, 6)
     assert node.store.lookups.estimate(keys.digests, LOCAL)[2] > 6
     node.wait_until(lambda: None not in node.get(keys, timeout=2))
     node.wait_until(lambda: node.drives[0].bytes_per_s > MIB)
@@ -74,7 +74,7 @@ def test_a_drive_that_is_still_slow_is_still_known_to_be(direct, monkeypatch):
     lengths = []
     node = direct()
     for _ in range(5):
-        node.drives[0].scheduler.measured(Operation.READ, 10**6, 0, 10)
+        node.drives[0].scheduler.queue.measured(Operation.READ, 10**6, 0, 10)
     node.wait_until(lambda: lengths.count(64 * KIB) >= 4)
     assert node.drives[0].read_bytes_per_s == pytest.approx(1e5)
 

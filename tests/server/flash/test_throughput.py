@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kvstore_server.flash.device import aio, drive, transfers
-from kvstore_server.flash.device.scheduler import BandwidthMeter
+from kvstore_server.flash.device.meter import BandwidthMeter
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
 
 
@@ -24,7 +24,7 @@ def spy(monkeypatch, thing, name):
 
 
 def fix_rate(monkeypatch, each_drive, bytes_per_s):
-    for meter in each_drive.scheduler.meter, each_drive.scheduler.read_meter:
+    for meter in each_drive.scheduler.queue.meter, each_drive.scheduler.queue.read_meter:
         meter.bytes_per_s = bytes_per_s
         monkeypatch.setattr(meter, "record", lambda *_, **__: None)
         monkeypatch.setattr(meter, "raise_to", lambda _: None)

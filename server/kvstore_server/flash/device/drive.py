@@ -1,4 +1,4 @@
-"""One drive: its free space, its records, and its health.
+"""One tenant's part of a drive: its free space, its records, and its health.
 
 Changes gather in memory, and `commit` makes them durable. It keeps two rules, which make a crash at
 any moment harmless:
@@ -15,7 +15,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -24,15 +23,12 @@ from kvstore.arrays import Mask, Offsets, Sizes, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device import payloads
 from kvstore_server.flash.device.changes import Changes, index_bytes
+from kvstore_server.flash.device.drive_queue import DriveQueue
 from kvstore_server.flash.device.fence import WipeFence
 from kvstore_server.flash.device.files import Files
+from kvstore_server.flash.device.jobs import Operation
 from kvstore_server.flash.device.records import RecordAllocator
-from kvstore_server.flash.device.scheduler import (
-    MIN_METERED_BYTES,
-    DriveFailedError,
-    Operation,
-    Scheduler,
-)
+from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES, DriveFailedError, Scheduler
 from kvstore_server.flash.device.transfers import ReadOutcome
 from kvstore_server.flash.device.wear import Wear
 from kvstore_server.flash.format.layout import HEADER_BYTES, Records, Seals
@@ -67,7 +63,7 @@ class Drive:
         daily_bytes: int | None,
         key: bytes | None = None,
         *,
-        transfers: Semaphore,
+        queue: DriveQueue,
         clock: Callable[[], float],
         wall_clock: Callable[[], float],
     ) -> None:
@@ -82,7 +78,7 @@ class Drive:
         self.max_records = min(size // 2 // self.record_bytes, 2**31 - 1)
         self.space = Space(0)
         self.records = RecordAllocator(np.ones(0, bool))
-        self.scheduler = Scheduler(bytes_per_s, transfers, clock)
+        self.scheduler = Scheduler(queue, bytes_per_s, clock)
         self.wear = Wear(daily_bytes, wall_clock)
         self.stale, self.fence = StaleChunks(size), WipeFence()
         self.fault = ""  # why the drive was taken out, if it was
@@ -97,6 +93,7 @@ class Drive:
         self.spare_bytes = round_up(min(size // 256, 4 << 20), PAGE)
         self.spare = np.empty((2, 0), np.int64)  # offsets and lengths
         self._changes = Changes()
+        self.commit_wanted = asyncio.Event()  # set by each change, until a commit begins
         self._committing = asyncio.Lock()
         self._full_until = 0.0
         self._errors_in_a_row: Counter[Operation] = Counter()
@@ -117,11 +114,11 @@ class Drive:
 
     @property
     def bytes_per_s(self) -> float:
-        return self.scheduler.meter.bytes_per_s
+        return self.scheduler.bytes_per_s
 
     @property
     def read_bytes_per_s(self) -> float:
-        return self.scheduler.read_meter.bytes_per_s
+        return self.scheduler.read_bytes_per_s
 
     @property
     def responsive(self) -> bool:
@@ -236,6 +233,7 @@ class Drive:
     def record(self, numbers: RecordNumbers, records: Records) -> None:
         self._changes.records.append((numbers, records))
         self._changes.record_count += len(numbers)
+        self.commit_wanted.set()
 
     def erase(self, numbers: RecordNumbers) -> None:
         self.record(numbers, np.zeros(len(numbers), self.files.coding.record))
@@ -244,16 +242,19 @@ class Drive:
     def supersede(self, numbers: RecordNumbers) -> None:
         """Erases old records of blocks that have just been given new ones, to shrink the index."""
         self._changes.superseded.append(numbers)
+        self.commit_wanted.set()
 
     def free(self, offsets: Offsets, lengths: Sizes) -> None:
         """The space comes back after the next commit."""
         self._changes.extents.append((offsets, lengths))
         self.freeing_bytes += total(lengths)
+        self.commit_wanted.set()
 
     async def commit(self) -> None:
         """Makes all changes so far durable, or else takes the drive out."""
         async with self._committing:
             changes, self._changes = self._changes, Changes()
+            self.commit_wanted.clear()
             wear = self.wear.day, self.wear.day_bytes
             written = await self.run_or_fail(lambda: changes.save(self.files, wear))
             if self.fault:
@@ -339,7 +340,7 @@ class Drive:
 
     def close(self) -> None:
         # A call that is stuck may yet write, so the folder stays locked until the process ends.
-        if self.scheduler.close():
+        if self.scheduler.idle:
             self.files.close()
 
     def stats(self) -> pb.DriveStats:

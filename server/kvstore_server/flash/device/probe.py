@@ -1,8 +1,13 @@
-"""Times a drive where no traffic does: at the start, when it is quiet, and after a slow spell."""
+"""Times a drive where no traffic does: at the start, when it is quiet, and after a slow spell.
+
+Its tenants share its speed, so it is timed for all at once, on the files of any one of them.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import math
+from collections.abc import Iterator
 from functools import partial
 from time import monotonic
 
@@ -12,12 +17,9 @@ from kvstore.arrays import round_up
 from kvstore_server.flash.device import transfers
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
-from kvstore_server.flash.device.scheduler import (
-    MIN_METERED_BYTES,
-    BandwidthMeter,
-    DriveFailedError,
-    Operation,
-)
+from kvstore_server.flash.device.jobs import Operation
+from kvstore_server.flash.device.meter import BandwidthMeter
+from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES, DriveFailedError
 from kvstore_server.flash.format.layout import DATA
 from kvstore_server.space import PAGE
 
@@ -30,8 +32,22 @@ _MOST_QUIET_LOOKS = 15
 _MIN_RETIMED_BYTES, _MAX_RETIMED_BYTES = 64 << 10, 4 << 20
 
 
-def probe(drive: Drive, arena: memoryview) -> None:
+async def probe(drive: Drive, arena: memoryview) -> None:
     """Call while the arena is still empty. A fault is left for real traffic to report."""
+    if not (queue := drive.scheduler.queue).read_meter.transfers:
+        for timing in await asyncio.to_thread(list, _timed_reads(drive, arena)):
+            queue.measured(Operation.READ, *timing)
+
+
+async def watch(parts: list[Drive]) -> None:
+    """Looks after a drive while it is quiet. `parts` has each tenant's part of it."""
+    queue = parts[0].scheduler.queue
+    meters = queue.meter, queue.read_meter
+    await asyncio.gather(_keep_present(parts), *(_keep_timed(parts, meter) for meter in meters))
+
+
+def _timed_reads(drive: Drive, arena: memoryview) -> Iterator[tuple[int, float, float]]:
+    """The bytes, start and end of each. Runs in a thread."""
     length = min(_MAX_BYTES, len(arena), drive.size // 16, int(drive.bytes_per_s * _MAX_S))
     if length < MIN_METERED_BYTES:
         return
@@ -52,14 +68,21 @@ def probe(drive: Drive, arena: memoryview) -> None:
             start = monotonic()
             count = transfers.read(drive.files, arena, ram, offsets, sizes).read_bytes
             if count:
-                drive.scheduler.measured(Operation.READ, count, start, monotonic())
+                yield count, start, monotonic()
     if read_existing:  # or these blocks would be written to the next drive
         np.asarray(arena)[: sizes.item()] = 0
     else:
         drive.space.give(offsets, sizes)
 
 
-async def keep_timed(drive: Drive, meter: BandwidthMeter) -> None:
+async def _keep_present(parts: list[Drive]) -> None:
+    """A commit finds files that have been removed, and a tenant with no changes makes none."""
+    for drive in itertools.cycle(parts):
+        await asyncio.sleep(LOOK_EVERY_S)
+        drive.commit_wanted.set()
+
+
+async def _keep_timed(parts: list[Drive], meter: BandwidthMeter) -> None:
     """A low rate turns away the very transfers that could correct it. So read without them."""
     best, quiet_looks = 0.0, 0
     while True:
@@ -67,8 +90,8 @@ async def keep_timed(drive: Drive, meter: BandwidthMeter) -> None:
         await asyncio.sleep(LOOK_EVERY_S)
         quiet_looks = quiet_looks + 1 if meter.transfers == seen else 0
         is_due = quiet_looks >= (1 if meter.bytes_per_s < best / 2 else _MOST_QUIET_LOOKS)
-        if is_due and drive.responsive and not meter.at_limit:
-            quiet_looks = 0
+        if is_due and not meter.at_limit and (working := [d for d in parts if d.responsive]):
+            quiet_looks, drive = 0, max(working, key=lambda drive: drive.space.used)
             with contextlib.suppress(OSError, DriveFailedError):  # left for real traffic to report
                 await _retime(drive, meter)
 
