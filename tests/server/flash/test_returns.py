@@ -279,7 +279,8 @@ def test_a_keep_waits_for_a_drive_that_is_left_out_until_it_is_forgotten(direct,
         assert kept_counts(node) == [count]
     node.run(node.store.forget_drives({str(folders[1])}))
     assert clear(node, salts=[tag("nobody")]).erased
-    (saved,) = node.store._keeps._file._decode((folders[0] / keep_file.FILE).read_bytes()).keeps
+    raw = (folders[0] / keep_file.FILE).read_bytes()
+    (saved,) = keep_file._decode(raw, node.store._keeps._file._envelope).keeps
     assert len(saved.keys) == 4 * 16
 
 
