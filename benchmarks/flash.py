@@ -430,8 +430,8 @@ GROUPS = (
 )
 
 
-def main(names: Sequence[str]) -> None:
-    groups = {group.__name__: group for group in GROUPS}
+def run_groups(every: Sequence[Callable[[Path], Iterator[Row]]], names: Sequence[str]) -> None:
+    groups = {group.__name__: group for group in every}
     if unknown := set(names) - groups.keys():
         raise SystemExit(f"no group {min(unknown)!r}; there are {', '.join(groups)}")
     rows: list[Row] = []
@@ -442,4 +442,4 @@ def main(names: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    run_groups(GROUPS, sys.argv[1:])
