@@ -113,7 +113,10 @@ def idling(folder: Path) -> Iterator[Row]:
             system = psutil.Process(node.process.pid)
             before_s = sum(system.cpu_times()[:2])
             time.sleep(idle_s := 5)
-            percent, threads = (sum(system.cpu_times()[:2]) - before_s) / idle_s * 100, system.num_threads()
+            percent, threads = (
+                (sum(system.cpu_times()[:2]) - before_s) / idle_s * 100,
+                system.num_threads(),
+            )
         what = f"idle on ten drives, with {count} tenant{'s' * (count > 1)}"
         yield at_most(f"{what}: threads", f"started in {start_s:.1f} s", threads, 100)
         yield at_most(f"{what}: % of a core", f"over {idle_s} s", percent, 2)
@@ -145,7 +148,9 @@ def _rates(readers: list["_Reader"]) -> list[float]:
         time.sleep(0.5)
         before = [each.read_bytes() for each in tenants]
         time.sleep(span_s := 2.5)
-        rates.extend((t.read_bytes() - b) / span_s / 1e6 for t, b in zip(tenants, before, strict=True))
+        rates.extend(
+            (t.read_bytes() - b) / span_s / 1e6 for t, b in zip(tenants, before, strict=True)
+        )
         stop.set()
 
     seconds(watch, *(partial(each.read, stop) for each in readers))

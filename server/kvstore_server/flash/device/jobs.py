@@ -20,10 +20,10 @@ _LEAST_COST_BYTES = 64 << 10  # even a job that moves nothing takes the drive's 
 
 
 class Operation(IntEnum):
-    READ = 0
-    WRITE = 1
-    SYNC = 2  # or any other upkeep of a drive's own files
-    ASIDE = 3  # on a side file
+    READ = 1
+    WRITE = 2
+    SYNC = 3  # or any other upkeep of a drive's own files
+    ASIDE = 4  # on a side file
 
 
 TRANSFERS = Operation.READ, Operation.WRITE
@@ -83,7 +83,7 @@ class _Turns:
 
 class WaitingJobs:
     def __init__(self) -> None:
-        self._turns = [_Turns() for _ in Operation]
+        self._turns = {operation: _Turns() for operation in Operation}
         self._count = 0
         self._write_credit = 0.0
 
@@ -106,8 +106,8 @@ class WaitingJobs:
     ) -> Job | None:
         """The next job, of those whose operation `is_open` and that `may_start`."""
         read, write, sync, aside = (
-            turns.first(may_start) if turns.jobs and is_open(Operation(number)) else None
-            for number, turns in enumerate(self._turns)
+            turns.first(may_start) if turns.jobs and is_open(operation) else None
+            for operation, turns in self._turns.items()
         )
         write_is_due = write and self._write_credit >= write.bytes
         if not (job := sync or aside or (write if write_is_due else read or write)):
@@ -122,8 +122,7 @@ class WaitingJobs:
 
     def withdraw(self, tenant: Tenant) -> list[Job]:
         """Takes out all of a tenant's jobs, but for those on side files."""
-        jobs = [
-            job for turns in self._turns[: Operation.ASIDE] for job in turns.jobs.pop(tenant, ())
-        ]
+        operations = *TRANSFERS, Operation.SYNC
+        jobs = [job for each in operations for job in self._turns[each].jobs.pop(tenant, ())]
         self._count -= len(jobs)
         return jobs
