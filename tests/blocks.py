@@ -19,6 +19,11 @@ def contents(count, size, seed=0):
     return np.frombuffer(data, np.uint8).reshape(count, size).copy()
 
 
+def where(index, test=None):
+    """The slots that pass a test, or else the live ones."""
+    return np.concatenate([np.empty(0, np.intp), *index.scan(test or index.alive)])
+
+
 def figures(client):
     (node,) = client.stats().values()
     return node

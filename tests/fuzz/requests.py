@@ -16,6 +16,7 @@ from kvstore_server.api import Api
 from kvstore_server.monitoring import lane_stats
 from kvstore_server.transport.access import Authenticator, Tenant
 from kvstore_server.transport.framed_server import FramedServer
+from tests.blocks import where
 from tests.fuzz.choices import KEYS, SIZES, Choices
 from tests.server.flash.blocks import blocks
 from tests.server.flash.direct import Direct
@@ -103,4 +104,4 @@ def run(data):
     stats, index = node.direct.store.stats(), node.direct.index
     assert stats.lent_bytes == 0
     assert index.size[np.flatnonzero(index.holds)].sum() <= stats.pinned_bytes
-    node.direct.states.remove(index.where(index.alive))
+    node.direct.states.remove(where(index))

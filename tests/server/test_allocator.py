@@ -11,7 +11,12 @@ from kvstore_server.eviction.lru import Lru
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
-from tests.blocks import KIB, MIB, chain
+from tests.blocks import KIB, MIB, chain, where
+
+
+def reserve(allocator, sizes):
+    """With as many turns as it takes, but without waiting for any hold to end."""
+    return allocator.try_reserve(sizes) or asyncio.run(allocator._reserve_in_turns(sizes))
 
 
 def fill(arena, size):
@@ -35,7 +40,7 @@ def fill(arena, size):
 def test_the_small_blocks_of_a_put_leave_a_way_for_its_large_one(stored_size, sizes):
     # Nothing is held, so a put that failed here would wait in vain until its deadline.
     with contextlib.closing(Arena(32 * MIB)) as arena:
-        reservation = fill(arena, stored_size).try_reserve(sizes := np.array(sizes))
+        reservation = reserve(fill(arena, stored_size), sizes := np.array(sizes))
     assert reservation
     assert np.array_equal(reservation.lengths, footprints(sizes))
     order = reservation.offsets.argsort()
@@ -54,7 +59,7 @@ class Churn:
         self.movable, self.fixed = [], []  # holds; the fixed ones with their offsets
 
     def put(self, sizes):
-        if reservation := self.allocator.try_reserve(sizes):
+        if reservation := reserve(self.allocator, sizes):
             with reservation:
                 slots = self.states.add(chain(len(sizes), self.rng.random()), sizes, 0, 0, 0)
                 self.index.rank[slots] = self.rng.random(len(slots))
@@ -66,7 +71,7 @@ class Churn:
     def hold_anew(self, share, fixed_blocks):
         for hold in self.movable + [hold for hold, _ in self.fixed]:
             hold.release()
-        alive = self.index.where(self.index.alive)
+        alive = where(self.index)
         self.movable = [self.states.hold(alive[self.rng.random(len(alive)) < share], fixed=False)]
         fixed = self.rng.permutation(alive)[:fixed_blocks]
         self.fixed = [(self.states.hold(fixed), self.index.ram[fixed])]
@@ -86,13 +91,16 @@ class Churn:
             rooms.append(end - start - inside.sum() - PAGE * (mixed + 3 * bool(len(starts))))
         return max(rooms) // PAGE * PAGE
 
+    def holes(self):
+        return self.arena.space.holes(0, self.arena.size)
+
     def check(self):
-        index, slots = self.index, self.index.where(self.index.alive)
+        index, slots = self.index, where(self.index)
         assert all(index.alive(hold.slots).all() for hold in self.movable)
         assert all(np.array_equal(index.ram[hold.slots], was) for hold, was in self.fixed)
         offsets, lengths = self.states.ram_extents(slots)
         assert not (offsets[lengths >= LARGE_BYTES] % PAGE).any()
-        starts, ends = np.sort(np.hstack(((offsets, offsets + lengths), self.arena.space.holes())))
+        starts, ends = np.sort(np.hstack(((offsets, offsets + lengths), self.holes())))
         assert [0, *ends] == [*starts, self.arena.size]  # blocks and holes tile the arena
         assert self.arena.space.used == lengths.sum()
         for slot, offset in zip(slots, offsets, strict=True):
@@ -100,8 +108,8 @@ class Churn:
 
     def check_wipe(self):
         """A clear must reach whatever a moved block has left behind."""
-        asyncio.run(self.allocator.wipe_free_space())
-        assert not any(self.bytes[start:end].any() for start, end in self.arena.space.holes().T)
+        asyncio.run(self.allocator.reservations.wipe_free_space())
+        assert not any(self.bytes[start:end].any() for start, end in self.holes().T)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -127,7 +135,7 @@ def test_a_put_that_fits_the_unheld_room_is_placed_and_moves_no_fixed_block(seed
 def test_a_waiter_that_cannot_be_served_holds_up_no_other():
     async def wait_in_line(allocator):
         states = allocator._states
-        everything = states.hold(slots := states.index.where(states.index.alive))
+        everything = states.hold(slots := where(states.index))
         states.hold(slots[:1])
         hopeless = asyncio.create_task(allocator.reserve(np.array([MIB]), 600))
         small = asyncio.create_task(allocator.reserve(np.array([KIB]), 20))

@@ -11,9 +11,11 @@ from kvstore import Keys, Namespace, ProtocolError, checksums, protocol
 from kvstore.modes import Mode
 from kvstore.names import UNKNOWN, tag
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server import turns
 from kvstore_server.admission.control import LOCAL
 from kvstore_server.api import Api
 from kvstore_server.erasure import eraser, state_file
+from kvstore_server.index import columns
 from tests.blocks import KIB, chain, contents
 from tests.server.flash.direct import Direct
 
@@ -160,7 +162,8 @@ def test_a_put_from_before_the_node_started_is_refused(start):
 
 
 def test_blocks_miss_from_the_start_of_a_long_clear(start, monkeypatch):
-    monkeypatch.setattr(eraser, "_STEP_SLOTS", 4)
+    monkeypatch.setattr(columns, "_SCAN_SLOTS", 4)
+    monkeypatch.setattr(turns, "_TURN_S", 0)
     node, keys = start(), chain(400)
     node.put(keys, contents(400, 8))
 

@@ -57,7 +57,7 @@ def test_each_block_keeps_its_lineage_writer_and_birth():
     slots = index.add(random_keys(rng, 100), 1, 0, lineage, writers, born)
     assert np.array_equal(index.lineage(slots), lineage)
     assert np.array_equal(index.writers(slots), writers)
-    assert np.array_equal(index.born[slots], born)
+    assert np.array_equal(index.births(slots), born)
 
 
 def test_writers_past_the_limit_are_unknown_until_others_have_gone():

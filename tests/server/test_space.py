@@ -36,7 +36,7 @@ def test_the_emptiest_window_avoids_what_is_fixed():
     space.take(np.array([SIZE]))
     space.give(np.array([2, 4, 10]) * PAGE, np.array([PAGE, PAGE, PAGE]))
     nothing = np.empty(0, np.int64)
-    assert space.emptiest_window(3 * PAGE, nothing, nothing) == 2 * PAGE
-    assert space.emptiest_window(SIZE, np.array([5]), np.array([6])) is None
-    start = space.emptiest_window(3 * PAGE, np.array([3 * PAGE]), np.array([4 * PAGE]))
+    assert space.emptiest_window(3 * PAGE, nothing, nothing, 0, SIZE) == 2 * PAGE
+    assert space.emptiest_window(SIZE, np.array([5]), np.array([6]), 0, SIZE) is None
+    start = space.emptiest_window(3 * PAGE, np.array([3 * PAGE]), np.array([4 * PAGE]), 0, SIZE)
     assert start // PAGE in (0, 4, 8, 10)

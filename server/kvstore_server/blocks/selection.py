@@ -39,9 +39,13 @@ class Selection:
 
     def for_absent_drives(self, *, with_opaque: bool) -> Self:
         """Nobody can look at their blocks, so it covers those that would be in doubt."""
-        widen = with_opaque and len(self.salts)
-        salts = np.union1d(self.salts, np.uint32(UNKNOWN)) if widen else self.salts
-        return replace(self, salts=salts, followers=self.followers or self.absent_followers)
+        wide = self.with_opaque() if with_opaque else self
+        return replace(wide, followers=self.followers or self.absent_followers)
+
+    def with_opaque(self) -> Self:
+        """It also covers the blocks whose salt is not known."""
+        salts = np.union1d(self.salts, np.uint32(UNKNOWN)) if len(self.salts) else self.salts
+        return replace(self, salts=salts)
 
     def covers(self, lineage: Lineage, writers: Tags | int) -> Mask:
         following = self.followers and follows_another(lineage["parent"], lineage["depth"])

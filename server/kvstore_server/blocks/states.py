@@ -40,6 +40,8 @@ These rules tie the parts together:
    A block that nobody holds goes straight from ALIVE to FREE.
 5. A *kept* block is never evicted from its last tier: flash, or RAM on a node without drives. It
    may be removed like any other, and is then no longer kept.
+6. A copy on one of the `failed_drives` is ON FLASH only until a scan gets to it, with `lose_flash`.
+   Meanwhile the block stays in RAM if it is there. If not, it is *lost*, and lookups hide it.
 
 All this runs on the event loop, so each method is atomic.
 """
@@ -51,6 +53,7 @@ import numpy as np
 
 from kvstore.arrays import Births, Checksums, Digests, Mask, Offsets, Positions, Sizes, total
 from kvstore.keys import Keys
+from kvstore_server.blocks.directory import Directory
 from kvstore_server.eviction import Policy
 from kvstore_server.index import (
     OFFSET_BITS,
@@ -90,9 +93,15 @@ class BlockStates:
         # Kept blocks that went for want of a drive, which may bring them back. `Keeps` empties it.
         self.lost_kept: list[tuple[Slots, Digests]] = []
         self.queued_bytes = 0
+        self.skipped_blocks = 0  # that are ALIVE and SKIPPED
+        self.failed_drives: list[int] = []  # the numbers of those whose blocks are being forgotten
+        self.unconfirmed_blocks = 0
+        self._confirmed: Mask | None = None  # by slot, while any block may be unconfirmed
         # Notified when a hold ends or RAM is freed, since a wait for room may then be over.
         self.room_changed = Signal()
         self.policy, self._arena_space, self._drives = policy, arena_space, drives
+        self.ram_directory = Directory(index, index.ram)
+        self.drive_directories = [Directory(index, index.flash, drive.base) for drive in drives]
         self._fixed_holds: set[Hold] = set()
         index.ram[0] = index.flash[0] = _ABSENT  # a miss is in no tier
 
@@ -118,6 +127,13 @@ class BlockStates:
         skipped: Mask = self.index.flash[slots] == _SKIPPED
         return skipped
 
+    def on_drive(self, number: int, slots: Rows) -> Mask:
+        on_drive: Mask = self.index.flash[slots] >> OFFSET_BITS == number
+        return on_drive
+
+    def lost(self, slots: Rows) -> Mask:
+        return self._on_failed_drive(slots) & ~self.in_ram(slots)
+
     def may_leave_node(self, slots: Rows) -> Mask:
         """Which blocks may be evicted once nobody holds them. The next two say so for a tier."""
         return self.index.alive(slots) & ~self.index.kept[slots]
@@ -126,6 +142,8 @@ class BlockStates:
         return self.on_flash(slots) & ~self.index.kept[slots]
 
     def may_leave_ram(self, slots: Rows) -> Mask:
+        if self.failed_drives:
+            return self.in_ram(slots) & ~self._on_failed_drive(slots)
         return self.in_ram(slots) if self._drives else self.in_ram(slots) & ~self.index.kept[slots]
 
     def fixed(self) -> Slots:
@@ -157,6 +175,8 @@ class BlockStates:
         """Adds distinct, new keys. The caller must put the blocks in a tier before it awaits."""
         slots = self.index.add(keys.digests, sizes, checksums, keys.lineage, writers, born)
         self.index.ram[slots] = self.index.flash[slots] = _ABSENT
+        if self._confirmed is not None:
+            self._confirmed[slots] = True
         return slots
 
     def remove(self, slots: Slots) -> None:
@@ -164,6 +184,10 @@ class BlockStates:
         if len(slots):
             self._erase_records(slots)
             self.index.remove(slots)
+            if self.skipped_blocks:
+                self.skipped_blocks -= _count(self.skipped(slots))
+            if self.unconfirmed_blocks:
+                self.unconfirmed_blocks -= _count(self.unconfirmed(slots))
             if np.count_nonzero(self.index.kept.take(slots)):
                 self.release(slots)
                 self.kept_removals += 1
@@ -191,11 +215,37 @@ class BlockStates:
         """The blocks are no longer kept."""
         self.index.kept[slots] = False
 
+    # Whether a cluster may have erased the block while this node was stopped.
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        return self._confirmed is not None
+
+    def unconfirmed(self, slots: Rows) -> Mask:
+        if self._confirmed is None:
+            return np.zeros_like(self.index.kept[slots])
+        return ~self._confirmed[slots]
+
+    def doubt_all(self) -> None:
+        """All present blocks are unconfirmed until `confirm_all`. Those added later are not."""
+        self._confirmed = np.zeros(self.index.max_blocks + 1, bool)
+        self._confirmed[0], self.unconfirmed_blocks = True, self.index.count
+
+    def doubt(self, slots: Slots) -> None:
+        """These blocks, which have just been added, are as old as any that are unconfirmed."""
+        if self._confirmed is not None:
+            self._confirmed[slots] = False
+            self.unconfirmed_blocks += len(slots)
+
+    def confirm_all(self) -> None:
+        self._confirmed, self.unconfirmed_blocks = None, 0
+
     # The copy in RAM.
 
     def enter_ram(self, slots: Slots, offsets: Offsets) -> None:
         """The blocks' bytes now lie at these offsets. Also for blocks that have been moved."""
         self.index.ram[slots] = offsets
+        self.ram_directory.entered(slots)
 
     def leave_ram(self, slots: Slots) -> None:
         """Frees the extents of blocks that are IN RAM and not held."""
@@ -206,22 +256,27 @@ class BlockStates:
     # The copy on flash.
 
     def queue(self, slots: Slots) -> None:
-        """Takes distinct blocks that are IN RAM, and neither ON FLASH nor QUEUED."""
+        """Takes distinct, live blocks that are IN RAM, and neither ON FLASH nor QUEUED."""
+        if self.skipped_blocks:
+            self.skipped_blocks -= _count(self.skipped(slots))
         self.index.flash[slots] = _QUEUED
         self.queued_bytes += total(footprints(self.index.size[slots]))
         self._count_hold(slots)
 
     def written(self, slots: Slots, locations: Locations) -> None:
-        self.index.flash[slots] = locations
+        self.set_location(slots, locations)
         self._dequeue(slots)
 
     def skip(self, slots: Slots) -> None:
         self.index.flash[slots] = _SKIPPED
+        self.skipped_blocks += _count(self.index.alive(slots))
         self._dequeue(slots)
 
     def set_location(self, slots: Slots, locations: Locations) -> None:
         """For blocks that a restart has found on a drive, or that have been moved on one."""
         self.index.flash[slots] = locations
+        for directory in self.drive_directories:
+            directory.entered(slots)
 
     def leave_flash(self, slots: Slots) -> None:
         """Gives up the blocks' records and extents. They must be IN RAM."""
@@ -235,6 +290,10 @@ class BlockStates:
         """
         self.index.flash[slots] = _ABSENT
         self._lose(slots[self.index.alive(slots) & ~self.in_ram(slots)])
+
+    def _on_failed_drive(self, slots: Rows) -> Mask:
+        numbers = self.index.flash[slots] >> OFFSET_BITS
+        return np.isin(numbers, self.failed_drives, kind="sort")
 
     def _lose(self, slots: Slots) -> None:
         # RAM evicts a kept block too, if its drive has failed and no other could take it.
@@ -274,6 +333,10 @@ class BlockStates:
             drive, there = self._drives[number], slots[which]
             drive.free(index.flash[there] - drive.base, footprints(index.size[there]))
         index.flash[slots] = _ABSENT
+
+
+def _count(mask: Mask) -> int:
+    return int(np.count_nonzero(mask))
 
 
 class Hold:

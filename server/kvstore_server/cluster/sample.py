@@ -4,13 +4,13 @@ The sample is of the blocks with the lowest fingerprints, so every node picks th
 fingerprint is not a key, and lets nobody read a block.
 """
 
-import asyncio
-
 import numpy as np
 
+from kvstore.arrays import Mask
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.erasure.visibility import Visibility
-from kvstore_server.index import Index
+from kvstore_server.index import Index, Rows
+from kvstore_server.turns import in_turns
 from kvstore_server.waiting import Clock
 
 _SAMPLE_BLOCKS = 2048  # about as many are listed
@@ -25,14 +25,16 @@ class Sampler:
     async def sample(self) -> pb.SampleReply:
         index = self._index
         highest = _HIGHEST * _SAMPLE_BLOCKS // max(index.count, _SAMPLE_BLOCKS)
+
+        def low(rows: Rows) -> Mask:
+            return (index.fingerprint[rows] <= np.uint64(highest)) & index.alive(rows)
+
         prints = bytearray()
-        for rows in index.slices():
-            low = (index.fingerprint[rows] <= np.uint64(highest)) & index.alive(rows)
+        async for found in in_turns(index.scan(low)):
             # Clients choose keys, so any number of them may be low.
-            slots = low.nonzero()[0][: max(4 * _SAMPLE_BLOCKS - len(prints) // 8, 0)] + rows.start
+            slots = found[: max(4 * _SAMPLE_BLOCKS - len(prints) // 8, 0)]
             served = self._visibility.find(index.digests(slots)) != 0
             prints += index.fingerprint[slots[served]].tobytes()
-            await asyncio.sleep(0)
         return pb.SampleReply(fingerprints=bytes(prints), highest=highest)
 
 

@@ -19,7 +19,7 @@ class Ages:
         self._index, self._clock, self._wall_clock = index, clock, wall_clock
         # The least that the wall clock should be ahead of the monotonic one. A recovered birth that
         # lies in the future shows that it was set back while the node was stopped.
-        self._lead_s = int(index.born[1 : index.end].max(initial=0)) - clock()
+        self._lead_s = index.latest_birth - clock()
         self.corrections = 0  # how often the births have changed
         self._fast_until = 0.0  # the latest that the clock has read before it was set back
 

@@ -13,25 +13,25 @@ Expiry is a regular scan like that of step 2, after which free space is wiped to
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvstore.arrays import Digests
+from kvstore.arrays import Digests, Mask
 from kvstore.names import UNKNOWN
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.flash import Flash
-from kvstore_server.index import Slots
+from kvstore_server.index import Rows, Slots
 from kvstore_server.ram import Allocator
+from kvstore_server.turns import in_turns
 from kvstore_server.waiting import Clock, Signal, Tasks
 
 EXPIRE_EVERY_S = 60.0  # or a quarter of the maximum age, if that is less
 
-_STEP_SLOTS = 1 << 14  # scanned between two turns of the loop
 _WATCH_CLOCK_S = 0.5
 _DESCENDANTS_S = 600.0  # the most that a client is taken to need from its scans to their clear
 _RELEASE_S = 1.0  # gets and writes end their holds within this time; only a view may not
@@ -150,8 +150,9 @@ class Eraser:
         return report
 
     async def _remove_unconfirmed(self) -> ClearReport:
-        async for rows in self._steps():
-            self._visibility.remove_unconfirmed(rows)
+        states, index = self._states, self._index
+        async for slots in self._find(lambda rows: states.unconfirmed(rows) & index.alive(rows)):
+            states.remove(slots)
         return ClearReport()
 
     def _start_erasure(self, removal: asyncio.Task[ClearReport]) -> asyncio.Task[None]:
@@ -175,10 +176,14 @@ class Eraser:
         states = self._states
         await states.room_changed.until(lambda: not states.removed_blocks, timeout_s=_RELEASE_S)
         async with self._wiping_ram:
-            held = [states.removed(rows).nonzero()[0] + rows.start async for rows in self._steps()]
-            await self._allocator.wipe_free_space()
+            held = (
+                [slots async for slots in self._find(states.removed)]
+                if states.removed_blocks
+                else []
+            )
+            await self._allocator.reservations.wipe_free_space()
             self._unwiped = unwiped = np.concatenate([np.empty(0, np.intp), *held])
-        await self._allocator.until_reservations_wiped()
+        await self._allocator.reservations.until_wiped()
         return len(unwiped)
 
     async def _wipe_ram_after_holds(self) -> None:
@@ -191,12 +196,14 @@ class Eraser:
         index, report = self._index, ClearReport()
         # A clear by salt cannot find blocks whose salt is not known, so it names their models.
         opaque = replace(selection, salts=np.array([UNKNOWN], np.uint32))
-        async for rows in self._steps():
-            alive = index.alive(rows)
+        wide = selection.with_opaque()
+        async for slots in self._find(
+            lambda rows: index.alive(rows) & wide.covers_slots(index, rows)
+        ):
             if len(selection.salts):
-                unsure = alive & opaque.covers_slots(index, rows)
-                report.opaque_models.update(np.unique(index.models(rows)[unsure]).tolist())
-            slots = (alive & selection.covers_slots(index, rows)).nonzero()[0] + rows.start
+                unsure = slots[opaque.covers_slots(index, slots)]
+                report.opaque_models.update(np.unique(index.models(unsure)).tolist())
+                slots = slots[selection.covers_slots(index, slots)]
             sources = index.source[slots]
             blocks, sizes = np.bincount(sources), np.bincount(sources, index.size[slots])
             for number in blocks.nonzero()[0].tolist():
@@ -212,12 +219,12 @@ class Eraser:
         every_s = min(self._visibility.max_age_s / 4, EXPIRE_EVERY_S)
         while True:
             next_time = self._clock() + every_s
-            async for rows in self._steps():
-                self._visibility.expire(rows)
+            async for slots in self._find(self._visibility.expired):
+                self._visibility.expire(slots)
             self._pins.unpin_removed()
             # Wipe even if nothing expired, since the bytes of evicted blocks grow old too.
             async with self._wiping_ram:
-                await self._allocator.wipe_free_space()
+                await self._allocator.reservations.wipe_free_space()
             await self._flash.erase(next_time, on_absent=None)
             await asyncio.sleep(next_time - self._clock())
 
@@ -230,12 +237,12 @@ class Eraser:
                 await asyncio.sleep(_WATCH_CLOCK_S)
                 continue
             saved = ages.corrections
-            async for rows in self._steps():
-                self._flash.record_again(rows)
+            async for slots in self._find(self._index.alive):
+                self._flash.record_again(slots)
 
-    async def _steps(self) -> AsyncIterator[slice]:
-        """The whole index in slices, with a turn of the loop after each."""
-        for rows in self._index.slices(_STEP_SLOTS):
-            yield rows
+    async def _find(self, test: Callable[[Rows], Mask]) -> AsyncIterator[Slots]:
+        """A scan of the index that goes no faster than the drives can record what it changes."""
+        async for slots in in_turns(self._index.scan(test)):
+            if len(slots):
+                yield slots
             await self._flash.commit_if_due()
-            await asyncio.sleep(0)

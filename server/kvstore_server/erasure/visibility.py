@@ -1,9 +1,9 @@
 """Which blocks a call may see, and which a put may add.
 
 A block in the index is hidden if its model is off, if it has expired, if a clear is under way and
-has yet to reach it, or if it is *unconfirmed*: its cluster may have erased it while this node was
-stopped. A new block is barred if its model's mode forbids it, or if its put began before a clear or
-delete that was meant for it.
+has yet to reach it, if its only copy is on a drive that has just failed, or if it is *unconfirmed*:
+its cluster may have erased it while this node was stopped. A new block is barred if its model's
+mode forbids it, or if its put began before a clear or delete that was meant for it.
 """
 
 import math
@@ -29,7 +29,7 @@ from kvstore_server.blocks.selection import Selection
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.erasure.ages import Ages
 from kvstore_server.erasure.modes import Modes
-from kvstore_server.index import Slots, Tags
+from kvstore_server.index import Rows, Slots, Tags
 from kvstore_server.waiting import Clock
 
 # For this long after a delete or a clear, a copy from another node may predate it. That covers the
@@ -99,7 +99,6 @@ class Visibility:
         self._clock, self._wall_clock = clock, self.ages.now if max_age_s else wall_clock
         self._tombstones = Tombstones()
         self._running_clears: list[Selection] = []
-        self._unconfirmed: Mask | None = None  # by slot
         self._ended_clears: deque[tuple[float, Selection]] = deque(maxlen=_MAX_CLEARS)  # and when
         self._remembers_from = clock()  # an erasure from before this may be unknown
 
@@ -110,57 +109,49 @@ class Visibility:
     def find_one(self, key: bytes) -> int:
         slot = self._index.find_one(key)
         hiding = self.max_age_s or self._running_clears or len(self._modes.unreadable)
-        if slot and (hiding or self._unconfirmed is not None):
+        if slot and (hiding or self._states.failed_drives or self._states.awaits_confirmation):
             return int(self._hide(np.array([slot])).item())
         return slot
 
     def find_even_hidden(self, digests: Digests) -> Slots:
         """For a put, which must not add a key that the index has, even if no call can see it.
 
-        Expired and unconfirmed blocks make way for it.
+        Expired, lost and unconfirmed blocks make way for it.
         """
-        slots = self._drop_expired(self._index.find(digests))
-        if self._unconfirmed is not None:
-            self._states.remove(np.unique(slots[old := self._unconfirmed[slots]]))
+        states, slots = self._states, self._drop_expired(self._index.find(digests))
+        if states.failed_drives:
+            states.lose_flash(np.unique(slots[lost := states.lost(slots)]))
+            slots[lost] = 0
+        if states.unconfirmed_blocks:
+            states.remove(np.unique(slots[old := states.unconfirmed(slots)]))
             slots[old] = 0
         return slots
+
+    def without_lost(self, slots: Slots) -> Slots:
+        return slots[~self._states.lost(slots)] if self._states.failed_drives else slots
 
     def hide_until_confirmed(self, *, more_may_return: bool = False) -> int:
         """Hides all the blocks that the index has now. Returns their count."""
         if self._index.count or more_may_return:
-            self._unconfirmed = np.zeros(self._index.max_blocks + 1, bool)
-            self._unconfirmed[1 : self._index.end] = True
+            self._states.doubt_all()
         return self._index.count
 
     @property
     def awaits_confirmation(self) -> bool:
-        return self._unconfirmed is not None
+        return self._states.awaits_confirmation
 
     def count_unconfirmed(self) -> int:
-        if (mask := self._unconfirmed) is None:
-            return 0
-        index = self._index
-        return sum(int(np.count_nonzero(mask[rows] & index.alive(rows))) for rows in index.slices())
-
-    def remove_unconfirmed(self, rows: slice) -> None:
-        """In a slice of the index."""
-        if (mask := self._unconfirmed) is not None:
-            self._states.remove((mask[rows] & self._index.alive(rows)).nonzero()[0] + rows.start)
+        return self._states.unconfirmed_blocks
 
     def confirm(self) -> None:
-        self._unconfirmed = None
-
-    def note_added(self, slots: Slots) -> None:
-        if self._unconfirmed is not None:
-            self._unconfirmed[slots] = False
+        self._states.confirm_all()
 
     def note_returned(self, slots: Slots) -> None:
         """A failed drive has brought these blocks back. They may be from before the restart."""
-        if self._unconfirmed is not None:
-            self._unconfirmed[slots] = True
+        self._states.doubt(slots)
         if self.max_age_s:
-            expired_until, born = self._expired_until(), self._index.born[slots]
-            self._remove_expired(slots[(born <= expired_until) | self.ages.in_doubt(born)])
+            expired_until, born = self._expired_until(), self._index.births(slots)
+            self.expire(slots[(born <= expired_until) | self.ages.in_doubt(born)])
 
     def writers_and_births(
         self, provenance: Provenance, which: Positions | slice = slice(None)
@@ -226,35 +217,32 @@ class Visibility:
     def note_deletes(self, digests: Digests) -> None:
         self._tombstones.add(digests, self._clock())
 
-    def expire(self, rows: slice) -> None:
-        """Removes the expired blocks in a slice of the index."""
-        expired = self._index.alive(rows) & (self._expired_until() >= self._index.born[rows])
-        self._remove_expired(expired.nonzero()[0] + rows.start)
+    def expired(self, slots: Rows) -> Mask:
+        return self._index.alive(slots) & (self._expired_until() >= self._index.births(slots))
+
+    def expire(self, slots: Slots) -> None:
+        self.expired_blocks += len(slots)
+        self._states.remove(slots)
 
     def _hide(self, slots: Slots) -> Slots:
         slots = self._drop_expired(slots)
         if len(self._modes.unreadable):
             slots[among(self._index.models(slots), self._modes.unreadable)] = 0
-        if self._unconfirmed is not None:
-            slots[self._unconfirmed[slots]] = 0
+        if self._states.failed_drives:
+            slots[self._states.lost(slots)] = 0
+        if self._states.unconfirmed_blocks:
+            slots[self._states.unconfirmed(slots)] = 0
         for selection in self._running_clears:
             slots[selection.covers_slots(self._index, slots)] = 0
         return slots
 
     def _drop_expired(self, slots: Slots) -> Slots:
         """Removes expired blocks when a call meets them, so that a put can store them anew."""
-        if (
-            self.max_age_s
-            and (expired := self._expired_until() >= self._index.born.take(slots)).any()
-        ):
-            self._remove_expired(np.unique(slots[expired]))
+        if self.max_age_s and (expired := self._expired_until() >= self._index.births(slots)).any():
+            self.expire(np.unique(slots[expired]))
             slots[expired] = 0
         return slots
 
     def _expired_until(self) -> int:
         """The latest birth that is too old. Ask before reading births, since it may adjust them."""
         return max(int(self._wall_clock() - self.max_age_s), 0)
-
-    def _remove_expired(self, slots: Slots) -> None:
-        self.expired_blocks += len(slots)
-        self._states.remove(slots)

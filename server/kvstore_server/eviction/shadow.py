@@ -15,6 +15,7 @@ _MEMORY = 32  # LRU's hit rate fades over the node's blocks, and this many typic
 # If LRU's hit rate falls to this share of its usual one, the traffic has changed. The deficit is
 # then dropped, since LRU's few hits would never pay it off.
 _COLLAPSE = 1 / 3
+_MOST_ROWS = 1024  # that one call evicts. After a clear, the next calls evict the rest.
 
 
 class ShadowLru:
@@ -47,9 +48,10 @@ class ShadowLru:
         held = self._held
         # The ring is about to reuse its oldest rows.
         first_safe = self._history.end - RING + 8
-        while (excess := self._blocks - capacity) > 0 or self._start < first_safe:
+        stop = self._start + _MOST_ROWS
+        while self._start < first_safe or (self._blocks > capacity and self._start < stop):
             count = held.item(row := self._start % RING)
-            evicted = count if self._start < first_safe else min(count, excess)
+            evicted = count if self._start < first_safe else min(count, self._blocks - capacity)
             held[row], self._blocks = count - evicted, self._blocks - evicted
             self._start += evicted == count
 

@@ -16,7 +16,7 @@ from kvstore_server.index import Index, Ranks, Rows, Slots
 _BLOCKS_SWEPT = 64  # of the tier, that the sweep passes for each victim
 _SPARSEST = 8  # slots, that count as a block even if the tier has none there
 _LEAST_STEP = 1 << 9  # slots, that it passes at once
-# In one call it passes so many blocks, unless more are asked for, and never more slots than this.
+# In one call it passes so many blocks at most, and never more slots than this.
 _MOST_BLOCKS, _MOST_SLOTS = 1 << 16, 1 << 20
 _SHORTEST, _LONGEST = 1 << 8, 1 << 15  # blocks in the shortlist, besides the queue
 _MOST_SPARE = 1 << 10  # blocks in the queue, beyond those that are asked for
@@ -37,6 +37,12 @@ class Victims:
         self._arrivals: list[Slots] = []
         self._arrived = 0  # blocks, since the last merge
         self._cursor = 1  # the sweep's next slot
+        self._swept_in_vain = 0  # slots, since a call last found all that it was asked for
+
+    @property
+    def may_have_more(self) -> bool:
+        """Whether a call that has just found too few is worth repeating, to sweep further."""
+        return self._swept_in_vain < self._index.end - 1
 
     @property
     def _idle(self) -> bool:
@@ -78,18 +84,24 @@ class Victims:
         swept, slots_left = 0, min(index.end - 1, _MOST_SLOTS)
         listed = self._listed[:0]
         while True:
-            due = min(length * _BLOCKS_SWEPT, _MOST_BLOCKS if length < _MOST_BLOCKS else length)
+            due = min(length * _BLOCKS_SWEPT, _MOST_BLOCKS)
             while swept < due and slots_left > 0:
                 worth, passed = self._sweep(due - swept)
                 swept, slots_left = swept + worth, slots_left - passed
+                self._swept_in_vain += passed
             if self._arrivals or not len(listed):
                 priority = self._priority(listed := self._merge())
             lowest = _lowest(priority, length)
             self._queue = listed[lowest[priority[lowest].argsort()]]
             victims, enough = self._front_of_queue(amount, weight)
-            if enough or (slots_left <= 0 and length >= len(listed)):
+            if enough or (length >= len(listed) and (slots_left <= 0 or swept >= _MOST_BLOCKS)):
                 break
             length *= 4
+        if enough:
+            self._swept_in_vain = 0
+        elif len(listed) > _LONGEST:  # or held blocks could fill the shortlist
+            self._queue = victims
+            priority = np.where(index.held(listed), np.inf, priority)
         self._queue = self._queue[: self._taken + spare]
         self._queue_ranks = index.rank.take(self._queue)
         self._newest_queued = self._queue_ranks.max(initial=-np.inf)

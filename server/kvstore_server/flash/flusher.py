@@ -53,7 +53,6 @@ class Flusher:
         self._waiting_flushes = 0
         self._next_drive = 0
         self._gather_bytes = _GATHER_BYTES * len(stripe.drives)
-        self._may_have_skipped = False  # spares each flush a scan of the index
 
     def write(self, slots: Slots) -> None:
         """Queues those of these distinct, live blocks that are neither on flash nor queued."""
@@ -66,15 +65,6 @@ class Flusher:
         """Queues blocks that are in RAM, and whose drive has failed."""
         self._states.queue(slots)
         self._append(self._rewrites, slots)
-
-    def skipped(self) -> Slots:
-        """The live blocks that no drive could take."""
-        if not self._may_have_skipped:
-            return np.empty(0, np.intp)
-        index = self._index
-        skipped = index.where(lambda rows: self._states.skipped(rows) & index.alive(rows))
-        self._may_have_skipped = len(skipped) > 0
-        return skipped
 
     async def catch_up(self, timeout_s: float | None = None) -> bool:
         """Waits until all that is queued now has been written or skipped. False on a timeout."""
@@ -242,7 +232,6 @@ class Flusher:
         self._changed.notify()
 
     def _skip(self, slots: Slots) -> None:
-        self._may_have_skipped |= len(slots) > 0
         self._states.skip(slots)
 
     def _finished(self, position: int) -> None:

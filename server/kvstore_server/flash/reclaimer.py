@@ -14,14 +14,16 @@ from functools import partial
 
 import numpy as np
 
-from kvstore.arrays import Array, Offsets, round_up, total
+from kvstore.arrays import Mask, Offsets, round_up, total
 from kvstore_server.flash.device.drive import STALLED_S, Drive
 from kvstore_server.flash.device.transfers import in_writing_order
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
-from kvstore_server.index import Slots
+from kvstore_server.flash.windows import choose_window
+from kvstore_server.index import Rows, Slots
 from kvstore_server.ram import Arena
 from kvstore_server.space import PAGE, footprints
+from kvstore_server.turns import in_turns, next_turn
 from kvstore_server.waiting import Clock, Signal, Tasks
 
 _MOVES_A_BYTE = 0.12  # the bytes of allowance that each new byte earns
@@ -34,10 +36,6 @@ _EVICTING_ATTEMPTS = 12  # and also once this many evictions have made no hole t
 _MAX_WINDOW_BYTES = 16 << 20  # unless a block needs more
 _MAX_RESIZE_BYTES = 64 << 20  # that go between the index file and the data file in one step
 _LOAD_TIMEOUT_S = 2.0
-
-_BLOCKS_WEIGHED = 1 << 15  # in the choice of a window
-_COLDEST_COST = 0.25  # of a byte in a window, at the lowest priority; the highest costs 1 more
-_KEPT_HEAT = 8  # a kept block costs this much more, since it has to be moved
 
 
 class Reclaimer:
@@ -121,8 +119,16 @@ class Reclaimer:
         return done
 
     async def _shrink_index(self, drive: Drive, limit: int) -> bool:
+        index, on_drive = self._index, partial(self._states.on_drive, drive.number)
+
+        def beyond_limit(rows: Rows) -> Mask:
+            return (index.record[rows] >= limit) & on_drive(rows) & index.alive(rows)
+
         drive.records.resize(limit)
-        self._stripe.renumber(drive)
+        async for slots in in_turns(index.scan(beyond_limit)):
+            self._stripe.renumber(drive, slots)
+            if drive.commit_is_due:
+                await drive.commit()
         await drive.commit()
         if done := await drive.resize(data_bytes := drive.data_bytes(limit), limit):
             drive.space.grow(data_bytes)
@@ -154,27 +160,42 @@ class Reclaimer:
         """Compacts a window of the usual width, or failing that one just long enough."""
         usual = max(length, min(drive.space.size // 64, _MAX_WINDOW_BYTES)) + drive.spare_bytes
         for width in round_up(usual, PAGE), round_up(length, PAGE):
-            if (start := _choose_window(self._stripe, drive, width)) is not None:
+            if (start := await choose_window(self._stripe, drive, width)) is not None:
                 await self._compact(drive, start, start + width)
                 return True
         return False
 
     async def _compact(self, drive: Drive, start: int, end: int) -> None:
         """Empties a window, but for held and kept blocks that could not be moved."""
+        size, directory = self._index.size, self._states.drive_directories[drive.number]
+        blocks = directory.blocks(start, end)
+        parts = [(slots, total(size[slots])) async for slots in in_turns(blocks) if len(slots)]
+        in_all = sum(part_bytes for _, part_bytes in parts)
+        affordable = int(min(self._allowance_bytes, self._max_move_bytes))
+        async for slots, part_bytes in in_turns(parts):
+            if drive.fault:
+                return
+            slots = directory.still_in(slots, start, end)
+            await self._move_best(drive, slots, affordable * part_bytes // in_all, start, end)
+            left = directory.still_in(slots, start, end)
+            self._states.evict(left[~self._index.held(left) & ~self._index.kept[left]])
+        await drive.commit()
+        await next_turn()
+        drive.space.join_up(start, end)
+
+    async def _move_best(
+        self, drive: Drive, slots: Slots, affordable: int, start: int, end: int
+    ) -> None:
         index = self._index
-        slots = self._stripe.overlapping(drive, start, end)
         # Kept and held blocks first, as they cannot be evicted instead. Then by priority.
         priority = self._states.policy.priority(slots)
         slots = slots[np.lexsort((-priority, ~index.held(slots), ~index.kept[slots]))]
         # Kept blocks move even on credit, or they could leave no window for a large block.
         kept_bytes = total(index.size[slots[index.kept[slots]]])
-        affordable = min(max(self._allowance_bytes, kept_bytes), self._max_move_bytes)
+        affordable = min(max(affordable, kept_bytes), self._max_move_bytes)
         best = slots[index.size[slots].cumsum() <= affordable]
         with self._states.hold(best, fixed=False):
             await self._move(drive, best, start, end)
-        left = self._stripe.overlapping(drive, start, end, among=slots)
-        self._states.evict(left[~index.held(left) & ~index.kept[left]])
-        await drive.commit()
 
     async def _move(self, drive: Drive, slots: Slots, start: int, end: int) -> None:
         """Moves held blocks out of a window, as far as there is room in RAM and on the drive."""
@@ -212,44 +233,3 @@ def _share_of(drives: list[Drive], share: float) -> int:
 
 def _free_after_commit(drives: list[Drive]) -> int:
     return sum(drive.space.free + drive.freeing_bytes for drive in drives)
-
-
-def _choose_window(stripe: Stripe, drive: Drive, width: int) -> int | None:
-    """The start of the window that costs least to compact: few and cold blocks, none of them held.
-
-    Counting only bytes would pick the new blocks beside the last window, again and again. A drive
-    with too many blocks to weigh is searched only around those that are next to be evicted.
-    """
-    size = drive.space.size
-    reach = max(size * _BLOCKS_WEIGHED // max(drive.block_count, 1), 2 * width)
-    victims, _ = stripe.extents(drive, stripe.on(drive, stripe.next_victims()))
-    for middle in [0] if reach >= size else [*victims[::256].tolist(), size // 2]:
-        low, high = max(middle - reach, 0), min(middle + reach, size)
-        if (start := _cheapest_window(stripe, drive, width, low, high)) is not None:
-            return start
-    return None
-
-
-def _cheapest_window(stripe: Stripe, drive: Drive, width: int, low: int, high: int) -> int | None:
-    index, slots = stripe.index, stripe.overlapping(drive, low, high)
-    # The blocks' extents come first, and then the drive's spare room, which must stay where it is.
-    starts, lengths = np.hstack((stripe.extents(drive, slots), drive.spare))
-    heat, fixed = np.zeros(len(starts)), np.ones(len(starts), bool)
-    heat[stripe.states.policy.priority(slots).argsort()] = np.linspace(0, 1, len(slots))
-    heat[: len(slots)][index.kept[slots]] = _KEPT_HEAT
-    fixed[: len(slots)] = index.held(slots)
-    order = starts.argsort()
-    starts, ends = starts[order], (starts + lengths)[order]
-
-    options = np.unique(round_up(np.append(low, ends), PAGE))  # a window starts where a block ends
-    options = options[options + width <= high]
-    first, stop = ends.searchsorted(options, "right"), starts.searchsorted(options + width)
-
-    def sum_in_each_window(values: Array) -> Array:
-        running = np.append(0, values[order].cumsum())
-        sums: Array = running[stop] - running[first]
-        return sums
-
-    costs = sum_in_each_window(lengths * (_COLDEST_COST + heat))
-    costs[sum_in_each_window(fixed) > 0] = np.inf
-    return int(options[costs.argmin()]) if np.isfinite(costs).any() else None

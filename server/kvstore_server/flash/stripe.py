@@ -8,19 +8,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvstore.arrays import Births, Mask, Offsets, Positions, Sizes
-from kvstore.protocol import MAX_BLOCK_BYTES, MAX_KEYS
+from kvstore.arrays import Births, Offsets, Positions, Sizes
+from kvstore.protocol import MAX_KEYS
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.format.layout import Records, Seals
-from kvstore_server.index import OFFSET_BITS, RecordNumbers, Rows, Slots
+from kvstore_server.index import RecordNumbers, Slots
 from kvstore_server.space import footprints
 from kvstore_server.waiting import Clock
 
 SECOND_NS = 10**9
 
-_MAX_VICTIMS = 2 * MAX_KEYS  # at a time, so that the loop never pauses for long
+_MAX_VICTIMS = MAX_KEYS  # at a time, so that the loop never pauses for long
 
 
 class Stripe:
@@ -46,24 +46,7 @@ class Stripe:
 
     def on(self, drive: Drive, slots: Slots) -> Slots:
         """Those of these blocks that are on the drive."""
-        return slots[self._are_on(drive, slots)]
-
-    def each_on(self, drive: Drive) -> Iterator[Slots]:
-        """All of a drive's blocks, some at a time, so that little memory is needed."""
-        for rows in self.index.slices():
-            yield self._are_on(drive, rows).nonzero()[0] + rows.start
-
-    def starting_in(self, drive: Drive, start: int, end: int) -> Slots:
-        """The blocks that start between two offsets of a drive."""
-        flash, low, high = self.index.flash, drive.base + start, drive.base + end
-        return self.index.where(lambda rows: (flash[rows] >= low) & (flash[rows] < high))
-
-    def overlapping(self, drive: Drive, start: int, end: int, among: Slots | None = None) -> Slots:
-        """The blocks with any byte between two offsets, including removed ones that are held."""
-        if among is None:
-            among = self.starting_in(drive, max(start - MAX_BLOCK_BYTES, 0), end)
-        offsets, lengths = self.extents(drive, among := self.on(drive, among))
-        return among[(offsets < end) & (offsets + lengths > start)]
+        return slots[self.states.on_drive(drive.number, slots)]
 
     def records(self, slots: Slots, offsets: Offsets, now_ns: int | Births) -> Records:
         """The records of blocks that lie at these offsets. Their checks are added on writing."""
@@ -71,7 +54,7 @@ class Stripe:
         records = np.zeros(len(slots), self.drives[0].files.coding.record)
         # The index knows only the second of a block's birth. The fraction is taken from `now_ns`,
         # so that after a restart the blocks of one second are still evicted in order.
-        born_ns = index.born[slots].astype(np.int64) * SECOND_NS
+        born_ns = index.births(slots).astype(np.int64) * SECOND_NS
         records["born_ns"] = born_ns + np.clip(now_ns - born_ns, 0, SECOND_NS - 1)
         records["writer"] = index.writers(slots)
         records["key"] = index.digests(slots)
@@ -109,19 +92,18 @@ class Stripe:
         self._record(drive, slots[alive], offsets[alive])
         self.states.set_location(slots, drive.base + offsets)
 
-    def renumber(self, drive: Drive) -> None:
-        """Gives new records to the blocks whose records lie beyond the drive's limit."""
+    def renumber(self, drive: Drive, slots: Slots) -> None:
+        """Gives new records to these live blocks, whose records lie beyond the drive's limit."""
         index = self.index
-        slots = self.on(drive, index.where(lambda rows: index.record[rows] >= drive.records.limit))
-        if len(slots := slots[index.alive(slots)]):
+        if len(slots):
             drive.supersede(index.record[slots])
             index.record[slots] = drive.records.take(len(slots))
             self._record(drive, slots, index.flash[slots] - drive.base)
 
-    def record_again(self, rows: slice) -> None:
-        for drive in self.healthy:
-            slots = (self.index.alive(rows) & self._are_on(drive, rows)).nonzero()[0] + rows.start
-            self._record(drive, slots, self.index.flash[slots] - drive.base)
+    def record_again(self, slots: Slots) -> None:
+        for drive, which in self.by_drive(slots):
+            if not drive.fault:
+                self._record(drive, slots[which], self.index.flash[slots[which]] - drive.base)
 
     def note_released(self, slots: Slots) -> None:
         self._victims.entered(slots)
@@ -149,18 +131,6 @@ class Stripe:
             if not drive.compacting:
                 states.leave_flash(slots[which][states.in_ram(slots[which])])
         return slots[states.on_flash(slots)]
-
-    def lose(self, drive: Drive) -> Slots:
-        """Forgets a failed drive's blocks. Returns those that live on in RAM."""
-        survivors = [np.empty(0, np.intp)]
-        for slots in self.each_on(drive):
-            self.states.lose_flash(slots)
-            survivors.append(slots[self.index.alive(slots)])
-        return np.concatenate(survivors)
-
-    def _are_on(self, drive: Drive, slots: Rows) -> Mask:
-        are_on: Mask = self.index.flash[slots] >> OFFSET_BITS == drive.number
-        return are_on
 
     def _record(self, drive: Drive, slots: Slots, offsets: Offsets) -> None:
         if len(slots):

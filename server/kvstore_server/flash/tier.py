@@ -9,13 +9,14 @@ import asyncio
 import contextlib
 import errno
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from kvstore.arrays import Digests
+from kvstore.arrays import Digests, Mask
 from kvstore_server import eviction
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
 from kvstore_server.blocks.states import BlockStates
@@ -33,10 +34,11 @@ from kvstore_server.flash.roster_keeper import RosterKeeper
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.wiper import Wiper
 from kvstore_server.host.folders import make_folder
-from kvstore_server.index import Slots
+from kvstore_server.index import Rows, Slots
 from kvstore_server.ram import Allocator
 from kvstore_server.siblings import Siblings
-from kvstore_server.waiting import Clock, Tasks
+from kvstore_server.turns import in_steps, in_turns
+from kvstore_server.waiting import Clock, Signal, Tasks
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +75,7 @@ class Flash:
         siblings: Siblings,
     ) -> None:
         self.drives, self.siblings = drives, siblings
-        self._index, self._arena = states.index, allocator.arena
+        self._states, self._index, self._arena = states, states.index, allocator.arena
         self._clock, self._wall_clock = clock, wall_clock
         self._tasks = Tasks()
         self._stripe = Stripe(states, drives, wall_clock)
@@ -81,6 +83,7 @@ class Flash:
         self._flusher = Flusher(self._stripe, self.loader, allocator, self._tasks, clock)
         self._wipers = {drive: Wiper(drive) for drive in drives}
         self._in_use = list(drives)  # those whose blocks the index knows of
+        self._forgotten = Signal()  # notified once a failed drive's blocks all are
         self._left_unerased: list[Drive] = []  # by an earlier run
         self._keeper = RosterKeeper(self._stripe, siblings)
 
@@ -153,9 +156,9 @@ class Flash:
         """Returns the absent drives of these names, and whether a drive has saved the change."""
         return await self._keeper.forget_drives(names), bool(self._stripe.healthy)
 
-    def record_again(self, rows: slice) -> None:
-        """The next commit brings the records of these blocks up to date."""
-        self._stripe.record_again(rows)
+    def record_again(self, slots: Slots) -> None:
+        """The next commit brings the records of these live blocks up to date."""
+        self._stripe.record_again(slots)
 
     async def commit_if_due(self) -> None:
         """Call between the steps of a large removal, or its records would pile up in memory."""
@@ -166,17 +169,18 @@ class Flash:
         """Whether all earlier puts and deletes were synced in time."""
         if not self.drives:
             return True
-        self._flusher.write(self._flusher.skipped())
+        await self._write_skipped(deadline)
         while self._stripe.healthy:
             transitions = [drive.transitions for drive in self.drives]
-            self._forget_failed_drives()
+            if not await self._forget_failed_drives(deadline - self._clock()):
+                return False
             if not await self._flusher.catch_up(deadline - self._clock()):
                 return False
             if not await self._sync_by(deadline):
                 return False
             # If a drive failed or returned meanwhile, more blocks may have been queued.
             if transitions == [drive.transitions for drive in self.drives]:
-                return not len(self._flusher.skipped())
+                return not self._states.skipped_blocks
         await self._sync_by(deadline)  # the host can still note the deletes
         return False
 
@@ -208,7 +212,7 @@ class Flash:
         for drive in self._stripe.healthy:
             with _starting(drive):
                 await step(drive)
-            self._forget_failed_drives()
+            await self._forget_failed_drives()
 
     def _recovery(self, drive: Drive) -> Recovery:
         max_blocks = self.siblings.block_limit or self._index.max_blocks
@@ -251,11 +255,10 @@ class Flash:
         # The wipers zero only free space, so every removed block must first give up its extent.
         # That includes those that are still being written or read.
         await self._flusher.catch_up()
-        for rows in self._index.slices():
-            slots = np.arange(rows.start, rows.stop)
-            while len(slots := self._stripe.free_removed(slots)):
-                await asyncio.sleep(_HOLD_POLL_S)
-            await asyncio.sleep(0)
+        if self._states.removed_blocks:
+            async for slots in in_turns(self._index.scan(self._states.removed)):
+                while len(slots := self._stripe.free_removed(slots)):
+                    await asyncio.sleep(_HOLD_POLL_S)
         payloads.discard_buffers(self.drives[0].files)
         return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))
 
@@ -286,7 +289,7 @@ class Flash:
         wiper, retry = self._wipers[drive], Retry(drive, self._clock)
         while True:
             await drive.changed.until(lambda: drive.fault)
-            self._forget_failed_drives()
+            await self._forget_failed_drives()
             await retry.run(
                 partial(self._take_back, drive, readmitter),
                 in_use=lambda: not (drive.idle and wiper.idle and self.loader.is_idle(drive)),
@@ -316,11 +319,12 @@ class Flash:
             self._in_use.append(drive)
             drive.begin_return()
         async for batch in recovery.batches():
-            await readmitter.until_ready()
-            if not drive.fault:
-                slots, _ = recovery.add(*batch, keeper.missed_by(drive))
-                readmitter.adopt(slots)
-                self._stripe.note_released(slots)  # they have their ranks now, and may be evicted
+            async for numbers, records in in_turns(zip(*map(in_steps, batch), strict=True)):
+                await readmitter.until_ready()
+                if not drive.fault:
+                    slots, _ = recovery.add(numbers, records, keeper.missed_by(drive))
+                    readmitter.adopt(slots)
+                    self._stripe.note_released(slots)  # they have ranks now, and may be evicted
         await self._end_return(drive, erasure_is_due=erasure_is_due)
 
     async def _end_return(self, drive: Drive, *, erasure_is_due: bool) -> None:
@@ -338,16 +342,42 @@ class Flash:
                 return
             self._keeper.caught_up(drive)
             drive.end_return()
-            self._flusher.write(self._flusher.skipped())
+            self._tasks.start(self._write_skipped(math.inf))
             await self._keeper.save_roster()
             if not drive.fault:
                 await self._keeper.forget_on_host(drive)
 
-    def _forget_failed_drives(self) -> None:
-        """Their blocks that are in RAM are written to other drives, and the rest are removed."""
+    async def _write_skipped(self, deadline: float) -> None:
+        """Queues the blocks that no drive could take."""
+        states, index = self._states, self._index
+
+        def skipped(rows: Rows) -> Mask:
+            return states.skipped(rows) & index.alive(rows)
+
+        if states.skipped_blocks:
+            async for slots in in_turns(index.scan(skipped)):
+                self._flusher.write(slots)
+                if not states.skipped_blocks or self._clock() > deadline:
+                    return
+
+    async def _forget_failed_drives(self, timeout_s: float | None = None) -> bool:
+        """Their blocks miss at once, unless they are in RAM. False if the rest takes too long."""
+        failed = self._states.failed_drives
         for drive in [drive for drive in self._in_use if drive.fault]:
             self._in_use.remove(drive)
-            self._flusher.rewrite(self._stripe.lose(drive))
+            failed.append(drive.number)
+            self._tasks.start(self._forget(drive))
+        return bool(await self._forgotten.until(lambda: not failed, timeout_s=timeout_s))
+
+    async def _forget(self, drive: Drive) -> None:
+        """Its blocks that are in RAM are written to other drives, and the rest are removed."""
+        states, index = self._states, self._index
+        async for slots in in_turns(index.scan(partial(states.on_drive, drive.number))):
+            if len(slots):
+                states.lose_flash(slots)
+                self._flusher.rewrite(slots[index.alive(slots)])
+        states.failed_drives.remove(drive.number)
+        self._forgotten.notify()
 
 
 async def _claim(drive: Drive) -> None:

@@ -18,6 +18,7 @@ from kvstore_server.flash.device.jobs import Operation
 from kvstore_server.flash.device.transfers import bounce_buffer, write_runs
 from kvstore_server.flash.format import layout
 from kvstore_server.space import PAGE, Extents, ranges
+from kvstore_server.turns import next_turn
 
 _JOB_BYTES = 4 << 20
 _JOB_S = 0.01  # on a slow drive jobs are smaller, since new writes wait for each
@@ -91,12 +92,14 @@ class Wiper:
     async def _wipe_holes(self) -> bool:
         """Goes through the drive once, so it ends however much is freed meanwhile."""
         drive, first, done = self._drive, 0, True
-        while not drive.fault and len(chunks := drive.stale.take(first, _CHUNKS_A_LISTING)):
-            holes = np.hstack((drive.space.holes(), drive.spare.cumsum(axis=0)))
-            done &= await self._wipe(drive.stale.inside(holes, chunks))
+        while True:
+            await next_turn()
+            stale, space = drive.stale, drive.space
+            if drive.fault or not len(chunks := stale.take(first, _CHUNKS_A_LISTING, space)):
+                return done
+            holes = np.hstack((space.holes(*stale.span(chunks)), drive.spare.cumsum(axis=0)))
+            done &= await self._wipe(stale.inside(holes, chunks))
             first = chunks.item(-1) + 1
-            await asyncio.sleep(0)
-        return done
 
     async def _wipe(self, holes: Extents) -> bool:
         """Zeroes holes, which must have been listed since the last `await`."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
 
 
 def configure() -> None:
+    gc.freeze()  # or each full collection would pause the loop to walk all that was imported
     with contextlib.suppress(AttributeError):  # musl has neither call, and needs neither
         # By default each thread gets a heap of its own, and each keeps its own peak.
         _libc.mallopt(_M_ARENA_MAX, 1)

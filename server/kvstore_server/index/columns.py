@@ -9,7 +9,7 @@ Anyone may read a column, but only its owner writes it:
 | `fingerprint`, `_high`                       | `index/columns.py` | the block's key            |
 | `size`, `checksum`                           | `index/columns.py` | its bytes                  |
 | `_parent`, `depth`, `_route`                 | `index/columns.py` | its place in a prompt      |
-| `salt`, `source`, `born`                     | `index/columns.py` | whose it is, and how old   |
+| `salt`, `source`, `_born`                    | `index/columns.py` | whose it is, and how old   |
 | `ram`, `flash`, `holds`, `kept`              | `blocks/states.py` | its state                  |
 | `record`                                     | `flash/stripe.py`  | its record on its drive    |
 | `rank`, `kind`                               | `eviction/`        | how soon it is evicted     |
@@ -28,17 +28,20 @@ from kvstore.keys import LINEAGE, fingerprints, fold_one, follows_another, unfol
 from kvstore.protocol import ORIGIN
 from kvstore_server.index.arrays import Rows, Slots, Tags
 from kvstore_server.index.hashtable import HashTable
-from kvstore_server.index.sources import MAX_SOURCES, Sources
+from kvstore_server.index.sources import Sources
+from kvstore_server.turns import in_steps
 
 BYTES_PER_BLOCK = 96  # 85 in the columns, up to 10 in the hash table, and the rest for free slots
 
-_SCAN_SLOTS = 1 << 18
+_SCAN_SLOTS = 1 << 16  # that one step looks at
+_NEVER = np.uint32(2**32 - 1)  # the birth of a miss, which so never counts as expired
 
 
 class Index:
     def __init__(self, max_blocks: int) -> None:
         self.max_blocks = max_blocks
         self.count = 0  # of live blocks
+        self.latest_birth = 0  # of all that were ever added
 
         # Zeroed arrays take no memory until they are written to.
         slots = max_blocks + 1
@@ -51,7 +54,7 @@ class Index:
         self._route = np.zeros(slots, np.uint32)
         self.salt = np.zeros(slots, np.uint32)
         self.source = np.zeros(slots, np.uint16)  # its model and writer, as numbered in `sources`
-        self.born = np.zeros(slots, np.uint32)  # when it was first stored, in seconds since 1970
+        self._born = np.zeros(slots, np.uint32)  # its birth plus `_set_back_s`, modulo 2^32
         self.rank = np.zeros(slots, np.float64)  # when it was last used, in requests
         self.kind = np.zeros(slots, np.uint16)  # which other blocks it is likely to behave as
         self.holds = np.zeros(slots, np.uint16)  # how many keep it from eviction
@@ -60,16 +63,18 @@ class Index:
         self.flash = np.zeros(slots, np.int64)  # its location on a drive, if it has one
         self.record = np.zeros(slots, np.int32)  # its number in that drive's index file
 
-        self.sources = Sources(self._sources_in_use)
+        self.sources = Sources()
+        self._set_back_s = 0  # how far all births have been moved back
 
         # Both halves of the key in a slot that has no live block. It is random, so that no client
         # can send it and find such a slot.
         self._no_key = np.uint64(secrets.randbits(64))
         self.fingerprint[0] = self._high[0] = self._no_key
-        self.born[0] = np.iinfo(np.uint32).max  # so that a miss never counts as expired
+        self._born[0] = _NEVER
         self._free_slots = _FreeSlots(slots)
         self._table = self._new_table(0)
         self._next_table: HashTable | None = None  # being filled, to replace `_table`
+        self._old_table: HashTable | None = None  # its memory is being given back
         self._copied = 0  # the slots below this are in `_next_table` already
 
     @property
@@ -121,15 +126,23 @@ class Index:
         lineage["salt"] = self.salt[slots]
         return lineage
 
+    def births(self, slots: Rows) -> Births:
+        """When each block was first stored, in seconds since 1970."""
+        if not self._set_back_s:
+            return self._born[slots]
+        births = self._born[slots] - np.uint32(self._set_back_s)
+        births[births > self.latest_birth] = 0  # they were moved back to before 1970
+        return np.where(self.alive(slots), births, _NEVER)
+
     def move_births_back(self, seconds: int) -> None:
-        for rows in self.slices():
-            self.born[rows] -= np.minimum(self.born[rows], seconds)
+        self._set_back_s = (self._set_back_s + seconds) % 2**32
+        self.latest_birth = max(self.latest_birth - seconds, 0)
 
     def origins(self, slots: Slots) -> Origins:
         origins = np.empty(len(slots), ORIGIN)
         origins["checksum"] = self.checksum[slots]
         origins["writer"] = self.writers(slots)
-        origins["born"] = self.born[slots]
+        origins["born"] = self.births(slots)
         return origins
 
     def models(self, slots: Rows) -> Tags:
@@ -148,19 +161,27 @@ class Index:
         return self.holds[slots].astype(bool)
 
     def sample(self, count: int) -> Slots:
-        """About this many live blocks, evenly spread, or all if there are no more."""
-        slots = np.arange(1, self.end, max(self.count / count, 1)).astype(np.intp)
+        """About this many live blocks, evenly spread. Fewer if nearly all slots are free."""
+        step = max(self.count / count, self.end / _SCAN_SLOTS, 1)
+        slots = np.arange(1, self.end, step).astype(np.intp)
         return slots[self.alive(slots)]
 
-    def slices(self, length: int = _SCAN_SLOTS) -> Iterator[slice]:
-        """All slots ever used, cut up so that a scan needs little memory."""
-        for start in range(1, self.end, length):
-            yield slice(start, min(start + length, self.end))
+    def slices(self) -> Iterator[slice]:
+        """All the slots that have been used by now, a step's worth at a time."""
+        for start in range(1, self.end, _SCAN_SLOTS):
+            yield slice(start, min(start + _SCAN_SLOTS, self.end))
 
-    def where(self, test: Callable[[slice], Mask]) -> Slots:
-        """Scans the whole index for the slots that pass a test."""
-        found = [test(rows).nonzero()[0] + rows.start for rows in self.slices()]
-        return np.concatenate([np.empty(0, np.intp), *found])
+    def scan(self, test: Callable[[Rows], Mask]) -> Iterator[Slots]:
+        """The slots that pass a test, in steps for `in_turns`. A step may find none.
+
+        Those of each step pass it at that moment. A block that is added or changed during the scan
+        may be missed.
+        """
+        for rows in self.slices():
+            steps = in_steps(found := test(rows).nonzero()[0] + rows.start)
+            yield next(steps, found)
+            for slots in steps:
+                yield slots[test(slots)]
 
     def add(
         self,
@@ -172,7 +193,7 @@ class Index:
         born: Births | int = 0,
     ) -> Slots:
         """Gives a slot to each of these keys, which must be distinct and new."""
-        sources = self.sources.number(lineage["model"], writers)
+        sources = self.sources.take(lineage["model"], writers)
         self.rehash_for(len(digests))
         slots = self._free_slots.take(len(digests))
         self.fingerprint[slots] = fingerprints(digests)
@@ -184,7 +205,9 @@ class Index:
         self._route[slots] = lineage["route"]
         self.salt[slots] = lineage["salt"]
         self.source[slots] = sources
-        self.born[slots] = born
+        self._born[slots] = (np.int64(self._set_back_s) + born) if self._set_back_s else born
+        latest = born if isinstance(born, int) else int(born.max(initial=0))
+        self.latest_birth = max(self.latest_birth, latest)
         self.count += len(slots)
         self._table.add(slots)
         if self._next_table:
@@ -194,6 +217,7 @@ class Index:
     def remove(self, slots: Slots) -> None:
         """Makes lookups miss these distinct, live blocks. Their slots stay taken until `free`."""
         self.fingerprint[slots] = self._high[slots] = self._no_key
+        self.sources.give(self.source.take(slots))
         self.count -= len(slots)
 
     def free(self, slots: Slots) -> None:
@@ -204,13 +228,17 @@ class Index:
         """Does the share of replacing a crowded hash table that `count` more blocks call for.
 
         Filling the new table at once would pause the node. So each put fills a little, and the old
-        table answers until the new one is whole.
+        table answers until the new one is whole. Then each put frees a little of the old one.
         """
         table = self._table
+        if self._old_table and self._old_table.shrink():
+            self._old_table = None
         if self._next_table is None:
             if table.taken + count <= table.crowded:
                 return
-            self._next_table, self._copied = self._new_table(self.count + count), 1
+            # Filling it passes every slot, live or not. A table for only the live blocks could be
+            # crowded again so soon that each put would have to pass most of the index.
+            self._next_table, self._copied = self._new_table(self.end + count), 1
         share = count / max(table.full - table.taken, count, 1)
         if not self._next_table.touch(4 * share):
             return
@@ -218,13 +246,7 @@ class Index:
         self._next_table.add(self.alive(slice(self._copied, stop)).nonzero()[0] + self._copied)
         self._copied = stop
         if stop == self.end:
-            self._table, self._next_table = self._next_table, None
-
-    def _sources_in_use(self) -> Mask:
-        used = np.zeros(MAX_SOURCES, bool)
-        for rows in self.slices():
-            used[self.source[rows][self.alive(rows) | self.held(rows)]] = True
-        return used
+            self._old_table, self._table, self._next_table = table, self._next_table, None
 
     def _new_table(self, blocks: int) -> HashTable:
         return HashTable(blocks, self.fingerprint, self._high)

@@ -16,6 +16,7 @@ from kvstore_server.index.arrays import Slots
 _Halves = NDArray[np.uint64]  # the second half of each key, which tells equal fingerprints apart
 
 _FEW = 12  # keys; up to about this many, a Python loop is quicker than NumPy
+_FREED_A_STEP = 2 << 20  # entries
 _UINT64 = (1 << 64) - 1
 
 
@@ -45,6 +46,12 @@ class HashTable:
         self._touched += int(share * self.size) + (1 << 19)
         self._entries[start : self._touched : 1024] = 0
         return self._touched >= self.size
+
+    def shrink(self) -> bool:
+        """Frees some memory of a table that is no longer used, and says whether all is free now."""
+        self._scalars[0].release()
+        self._entries.resize(max(len(self._entries) - _FREED_A_STEP, 0), refcheck=False)
+        return not len(self._entries)
 
     def find(self, prints: Fingerprints, highs: _Halves | None) -> Slots:
         """Each key's slot, or 0. Without `highs`, the fingerprint alone decides."""

@@ -265,7 +265,7 @@ class Keeps:
     def _describe(self, label: tuple[str, int], keep: _Keep) -> pb.KeepInfo:
         until = keep.until
         if len(keep.slots) and (max_age_s := self._visibility.max_age_s):
-            until = min(until, int(self._index.born[keep.slots].min()) + max_age_s)
+            until = min(until, int(self._index.births(keep.slots).min()) + max_age_s)
         return pb.KeepInfo(
             name=label[0],
             version=label[1],

@@ -10,6 +10,7 @@ from kvstore.views import Views
 from kvstore_server.ram.arena_file import ArenaFile
 from kvstore_server.space import PAGE
 from kvstore_server.stale import ArenaSpace
+from kvstore_server.turns import Steps
 
 _HASH_ON_LOOP_BYTES = 1 << 20  # more is hashed in a thread
 
@@ -46,10 +47,18 @@ class Arena:
         for start, end in joined(offsets, sizes):
             arena[start:end] = 0
 
-    def prepare(self, offsets: Offsets, sizes: Sizes) -> None:
-        """Call before blocks are written to these extents, so that none lands in a retired file."""
-        if self._next_file:
-            for chunk in self.file.chunks_of(offsets, sizes).tolist():
+    def unmoved(self, offsets: Offsets, sizes: Sizes) -> list[int]:
+        """The chunks to `prepare` before blocks go to these extents, or they would be retired."""
+        if not self._next_file:
+            return []
+        chunks = self.file.chunks_of(offsets, sizes)
+        unmoved: list[int] = chunks[~self.file.vacated[chunks]].tolist()
+        return unmoved
+
+    def prepare(self, chunks: list[int]) -> Steps[None]:
+        for chunk in chunks:
+            yield
+            if self._next_file:
                 self.move(chunk)
 
     def begin_move(self) -> None:

@@ -12,6 +12,7 @@ import logging
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.host import shortage
 from kvstore_server.ram.allocator import Allocator
+from kvstore_server.turns import in_turns
 from kvstore_server.waiting import Tasks
 
 log = logging.getLogger(__name__)
@@ -43,9 +44,8 @@ class Relocator:
         await self._begin_move()
         self._allocator.paused = False
         room_changed.notify()
-        for chunk in range(len(old.vacated)):
+        async for chunk in in_turns(range(len(old.vacated))):
             arena.move(chunk)
-            await asyncio.sleep(0)
         arena.end_move()
         log.info("moved the arena away from the processes whose token was withdrawn")
         try:
@@ -68,4 +68,4 @@ class Relocator:
         # A page that is freed whole keeps its bytes for a drive that is copying them. One that is
         # shared with a view is zeroed in place, so then the flusher must have finished too.
         flushing = self._arena.file.is_being_read and self._states.queued_bytes
-        return not (self._allocator.has_reservations or flushing)
+        return not (self._allocator.reservations or flushing)

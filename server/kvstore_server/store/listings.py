@@ -60,7 +60,7 @@ class Listings:
     def _page(self, cursor: int) -> tuple[Slots, int]:
         stop = min(cursor + MAX_KEYS, end := self._index.end)
         slots = self._index.alive(slice(cursor, stop)).nonzero()[0] + cursor
-        return slots, stop if stop < end else 0
+        return self._visibility.without_lost(slots), stop if stop < end else 0
 
     def _keys(self, slots: Slots) -> Keys:
         return Keys(self._index.digests(slots), self._index.lineage(slots))

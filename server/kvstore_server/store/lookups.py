@@ -99,7 +99,7 @@ class Lookups:
                 self._match(digests[ours], slots[ours], model, spare[ours])
         ends = self._admission.conversation_ends.are_ends(slots)
         return Whereabouts(
-            stored, self._index.checksum.take(slots), ends, self._index.born.take(slots)
+            stored, self._index.checksum.take(slots), ends, self._index.births(slots)
         )
 
     def estimate(self, digests: Digests, caller: Caller) -> tuple[int, int, float]:

@@ -386,7 +386,6 @@ class PutHandler:
             which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
             writers, born = visibility.writers_and_births(provenance, which)
             slots = self._states.add(keys[which], sizes[which], checksums[which], writers, born)
-            visibility.note_added(slots)
             announce(new, slots)
             self._victims.entered(slots)
             reservation.assign(new, slots)

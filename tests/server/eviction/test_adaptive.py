@@ -17,6 +17,7 @@ from kvstore_cli.simulator.simulation import (
 )
 from kvstore_server.eviction import adaptive, history, reuse, shadow
 from kvstore_server.eviction.adaptive import Adaptive
+from tests.blocks import where
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("error")]
 
@@ -186,4 +187,4 @@ def test_any_calls_leave_ranks_that_are_numbers(seed, capacity, ram_bytes):
         else:
             node.index.remove(slots[slots != 0])
             node.index.free(slots[slots != 0])
-    assert np.isfinite(node.policy.ram_priority(node.index.where(node.index.alive))).all()
+    assert np.isfinite(node.policy.ram_priority(where(node.index))).all()

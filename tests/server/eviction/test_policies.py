@@ -10,6 +10,7 @@ from kvstore_cli.simulator.simulation import SimulatedNode, ideal_lru, keys_of
 from kvstore_server.eviction.adaptive import Adaptive
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.tree import orphaned_share
+from tests.blocks import where
 
 pytestmark = pytest.mark.long
 
@@ -121,7 +122,7 @@ def test_no_block_outranks_its_parent(node, shape):
     index, orphans = node.index, set()  # a put can evict its own head to make room
     for keys in keys_of(generate(shape, 800)):
         node.serve(keys)
-        slots = index.where(lambda slots: index.alive(slots) & (index.depth[slots] > 0))
+        slots = where(index, lambda slots: index.alive(slots) & (index.depth[slots] > 0))
         parents = index.parents(slots)
         orphans.update(index.fingerprint[slots[parents == 0]].tolist())
         for place in (index.rank[slots] >= index.rank[parents]).nonzero()[0]:

@@ -7,6 +7,7 @@ from kvstore_server.eviction.lru import Lru
 from kvstore_server.eviction.victims import Victims
 from kvstore_server.index import Index
 from kvstore_server.space import Space
+from tests.blocks import where
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -21,7 +22,7 @@ def test_victims_are_the_lowest_ranks_that_nobody_holds(seed):
         slots = states.add(new, random.integers(1, 100, 500), 0, 0, 0)
         index.rank[slots] = random.random(500) + start / 10_000
         victims.entered(slots)
-        alive = index.where(index.alive)
+        alive = where(index)
         index.rank[random.choice(alive, 200)] += random.random(200)
         hold = states.hold(random.choice(alive, 50, replace=False))
 

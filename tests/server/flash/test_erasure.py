@@ -267,7 +267,7 @@ def test_the_writer_and_the_birth_outlast_moves_and_restarts(direct, monkeypatch
     node.crash()
     slots = node.index.find(kept.digests)
     assert set(node.index.writers(slots)) == {0xFEEDBEEF}
-    assert set(node.index.born[slots]) == {born}
+    assert set(node.index.births(slots)) == {born}
 
 
 def test_a_running_node_erases_expired_blocks_that_no_call_meets(served, folders):
@@ -284,4 +284,4 @@ def test_a_birth_in_the_future_counts_as_long_ago(direct, folders):
     node.stop()
     patch(folders[0] / layout.INDEX, layout.record_position(0) + 7, b"\x30")
     node.start()
-    assert node.index.born[node.index.find(keys.digests)] == 0
+    assert node.index.births(node.index.find(keys.digests)) == 0

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvstore.arrays import Offsets, Sizes
+from kvstore.arrays import Offsets, Sizes, batches
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.layout import Records
 from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE
+
+_WRITE_RECORDS = 1 << 15  # that are joined and encoded at once, which holds the GIL
 
 
 @dataclass
@@ -22,21 +24,29 @@ class Changes:
     # Records that have been copied to other numbers. They are erased once the copies are synced.
     superseded: list[RecordNumbers] = field(default_factory=list)
     extents: list[tuple[Offsets, Sizes]] = field(default_factory=list)
+    erased_bytes: int = 0  # what `save` has found that erasing costs
+
+    def freed(self) -> Offsets:
+        """Two rows: the offsets and the lengths of `extents`."""
+        return np.array([np.concatenate(row) for row in zip(*self.extents, strict=True)])
 
     def save(self, files: Files, wear: tuple[int, int]) -> int:
         """Runs in a thread. Returns the bytes written."""
         written = 0
         if self.records:
-            numbers = np.concatenate([numbers for numbers, _ in self.records])
-            # NumPy is slow to join arrays that have fields.
-            raw = bytearray().join(records.data for _, records in self.records)
-            records = np.frombuffer(raw, files.coding.record)
-            if records["size"].any():
-                files.sync(layout.DATA)
-            files.write_records(numbers, records)
+            all_numbers, data_synced = [numbers for numbers, _ in self.records], False
+            for run in batches(np.array(list(map(len, all_numbers))), _WRITE_RECORDS):
+                # NumPy is slow to join arrays that have fields.
+                raw = bytearray().join(records.data for _, records in self.records[run])
+                records = np.frombuffer(raw, files.coding.record)
+                if not data_synced and (data_synced := bool(records["size"].any())):
+                    files.sync(layout.DATA)
+                files.write_records(np.concatenate(all_numbers[run]), records)
             files.write_wear(*wear)
             files.sync(layout.INDEX)
-            written = index_bytes(numbers, files.coding.record_bytes)
+            written = _index_bytes(all_numbers, files.coding.record_bytes)
+        if self.erased:
+            self.erased_bytes = _index_bytes(self.erased, files.coding.record_bytes)
         for numbers in self.superseded:
             files.erase_records(numbers)
             files.sync(layout.INDEX)
@@ -44,8 +54,8 @@ class Changes:
         return written
 
 
-def index_bytes(numbers: RecordNumbers, record_bytes: int) -> int:
+def _index_bytes(numbers: list[RecordNumbers], record_bytes: int) -> int:
     """What writing these records costs: the pages that they lie in, and the header."""
-    starts = layout.record_position(numbers.astype(np.int64), record_bytes)
+    starts = layout.record_position(np.concatenate(numbers, dtype=np.int64), record_bytes)
     pages = np.sort(np.concatenate((starts, starts + record_bytes - 1)) // PAGE)
     return (int(np.count_nonzero(np.diff(pages))) + 2) * PAGE

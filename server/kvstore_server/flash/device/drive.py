@@ -22,7 +22,7 @@ import numpy as np
 from kvstore.arrays import Mask, Offsets, Sizes, round_up, total
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device import payloads
-from kvstore_server.flash.device.changes import Changes, index_bytes
+from kvstore_server.flash.device.changes import Changes
 from kvstore_server.flash.device.drive_queue import DriveQueue
 from kvstore_server.flash.device.fence import WipeFence
 from kvstore_server.flash.device.files import Files
@@ -36,6 +36,7 @@ from kvstore_server.host import shortage
 from kvstore_server.index import OFFSET_BITS, RecordNumbers
 from kvstore_server.space import LARGE_BYTES, PAGE, Space, footprints
 from kvstore_server.stale import StaleChunks
+from kvstore_server.turns import in_steps, in_turns
 from kvstore_server.waiting import Signal
 
 log = logging.getLogger(__name__)
@@ -261,13 +262,14 @@ class Drive:
                 return
             self._stats.written_bytes += written
             if changes.erased:  # only these are charged here; `allocate` charged for new records
-                self.records.give(erased := np.concatenate(changes.erased))
-                self.wear.charge(index_bytes(erased, self.record_bytes))
+                self.wear.charge(changes.erased_bytes)
+                async for numbers in in_turns(in_steps(np.concatenate(changes.erased))):
+                    self.records.give(numbers)
             if changes.extents:
-                offsets, lengths = map(np.concatenate, zip(*changes.extents, strict=True))
-                self.space.give(offsets, lengths)
-                self.stale.mark(offsets, offsets + lengths)
-                self.freeing_bytes -= total(lengths)
+                async for offsets, lengths in in_turns(in_steps(changes.freed())):
+                    self.space.give(offsets, lengths)
+                    self.stale.mark(offsets, offsets + lengths)
+                    self.freeing_bytes -= total(lengths)
 
     async def commit_for_room(self) -> None:
         """Waits for a commit that is under way, and makes another only if that would free more."""

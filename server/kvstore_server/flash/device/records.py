@@ -7,6 +7,8 @@ from kvstore_server.flash.format.layout import RECORD
 from kvstore_server.index import RecordNumbers
 from kvstore_server.space import PAGE, Space
 
+_MANY = 512  # records; so many are taken from the gaps in one part of the file, whatever their size
+
 
 class RecordAllocator:
     """Prefers records that lie side by side, since changing one record rewrites a whole page."""
@@ -26,9 +28,12 @@ class RecordAllocator:
         return self._space.free
 
     def take(self, count: int) -> RecordNumbers:
-        ones = np.ones(count, np.int64)
-        in_pages = self._space.take(ones, least=PAGE // RECORD.itemsize)
-        return np.append(in_pages, self._space.take(ones[len(in_pages) :], least=1))
+        space, ones = self._space, np.ones(min(count, self.free), np.int64)
+        numbers = space.take(ones, least=PAGE // RECORD.itemsize)
+        while left := len(ones) - len(numbers):
+            more = space.take_alike(1, left) if left >= _MANY else space.take(ones[:left], least=1)
+            numbers = np.append(numbers, more)
+        return numbers
 
     def give(self, numbers: RecordNumbers) -> None:
         if len(numbers := np.sort(numbers[numbers < self.limit]).astype(np.int64)):
