@@ -61,7 +61,9 @@ class Placement:
         )
         if replicas > 1 and self.hosts is not None:
             ranks = hosts_apart(ranks, self.hosts[ranks], replicas)[:, :count]
-        return ranks.repeat(np.diff(starts, append=len(routes)), axis=0)
+        if len(starts) == len(routes):
+            return ranks
+        return ranks.repeat(np.concatenate((starts[1:], [len(routes)])) - starts, axis=0)
 
     def stripe(
         self, ranks: Rankings, turns: NDArray[np.integer[Any]], replicas: int = 1
@@ -83,10 +85,13 @@ class Placement:
         scores *= 2.0**-31
         np.log(scores, out=scores)
         scores *= self._scales
-        ranks, rows = np.empty((len(routes), count), np.intp), np.arange(len(routes))
+        ranks, row_starts = (
+            np.empty((len(routes), count), np.intp),
+            np.arange(0, scores.size, len(self.ids)),
+        )
         for column in range(count):
             ranks[:, column] = best = scores.argmax(axis=1)
-            scores[rows, best] = -np.inf
+            scores.ravel()[row_starts + best] = -np.inf
         return ranks
 
 

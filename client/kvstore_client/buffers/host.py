@@ -13,7 +13,7 @@ from kvstore.arrays import Array, Bytes, Hashes, Positions, Sizes, batches, span
 from kvstore.checksums import hash_each
 from kvstore.moves import PIECE_BYTES, Move, move_stage
 from kvstore.protocol import MAX_BLOCK_BYTES, SIZE
-from kvstore.views import Views
+from kvstore.views import Views, copy_into
 from kvstore_client.deadline import Deadline
 
 IN_PLACE_BYTES = 64 << 10  # contiguous pieces this large are quicker to use in place than to copy
@@ -35,6 +35,10 @@ class Blocks(ABC):
 
     @abstractmethod
     def hashes(self, which: Positions) -> Hashes: ...
+
+    def fill(self, which: Positions, blocks: list[bytes]) -> None:
+        """Copies in blocks of the right sizes."""
+        copy_into(b"".join(blocks), self.views(which))
 
     def prepare(self, run: slice) -> None:  # noqa: B027
         """Uses the idle time between asking for these blocks and their arrival."""
@@ -104,6 +108,9 @@ class Rows(Blocks):
             return hash_each(views if run == prepared else self._rows[run])
         return hash_each(map(self._rows.__getitem__, which.tolist()))
 
+    def fill(self, which: Positions, blocks: list[bytes]) -> None:
+        self._rows[which] = np.frombuffer(b"".join(blocks), np.uint8).reshape(-1, self._size)
+
     def prepare(self, run: slice) -> None:
         # For a small block, making its view takes as long as hashing it.
         size, memory = self._size, self._memory
@@ -130,6 +137,13 @@ class Scattered(Blocks):
         if self._bounds:
             return np.fromiter(map(hash_segments, self._each(which, self._bounds)), "<u8")
         return hash_each(self.views(which))
+
+    def fill(self, which: Positions, blocks: list[bytes]) -> None:
+        if self._bounds:
+            super().fill(which, blocks)
+        else:
+            for view, block in zip(self.views(which), blocks, strict=True):
+                view[:] = block
 
     def _each(self, which: Positions, bounds: list[int]) -> list[Views]:
         return [self._segments[bounds[block] : bounds[block + 1]] for block in which.tolist()]

@@ -49,6 +49,20 @@ def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple
         yield run, np.array([move_large(views, move)], "<u8")
 
 
+def copy_blocks(
+    blocks: list[bytes], out: Batch, which: Positions, deadline: Deadline
+) -> Iterator[slice]:
+    """Fills `which` of `out` with blocks of those sizes. Yields each run that has been filled."""
+    out, which = _in_whole(out, which)
+    for run in batches(out.sizes.take(which), PIECE_BYTES):
+        if isinstance(out, Blocks) and len(blocks[run.start]) <= PIECE_BYTES:
+            deadline.check()
+            out.fill(which[run], blocks[run])
+        else:
+            hash_all(out, which[run], copy_from([memoryview(b"".join(blocks[run]))], deadline))
+        yield run
+
+
 def hash_all(blocks: Batch, which: Positions, move: Move) -> Hashes:
     return np.concatenate([hashes for _, hashes in move_and_hash(blocks, which, move)])
 

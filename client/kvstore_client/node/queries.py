@@ -39,7 +39,7 @@ class Query(Generic[T]):
         """Sends the request if that needs no waiting. Pass what it returns to `ask`."""
         if len(self.requests) == 1 and (checkout := node.check_out()):
             self._sign(checkout.session)
-            checkout.connection.send_ahead(self.method, self.requests[0])
+            checkout.connection.send_ahead((self.method, self.requests[0]))
             return checkout
         return None
 

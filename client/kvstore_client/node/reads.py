@@ -40,7 +40,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import single
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.queries import parts_of
-from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
+from kvstore_client.node.remote import Checkout, RemoteNode, split_for_streams, timeout_ms
 from kvstore_client.node.session import Session
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
@@ -74,12 +74,16 @@ def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Ma
     return hit
 
 
-def get(node: RemoteNode, keys: Keys, deadline: Deadline) -> list[Any]:
-    if len(keys) == 1 and (block := single.get(node, keys, 0, deadline)) != single.UNDECIDED:
+def get(
+    node: RemoteNode, keys: Keys, deadline: Deadline, sent: Checkout | None = None
+) -> list[Any]:
+    """With `sent`, it goes on with the one request for these keys that was sent ahead there."""
+    alone = len(keys) == 1 and not sent
+    if alone and (block := single.get(node, keys, 0, deadline)) != single.UNDECIDED:
         return [block]
     found: list[Any] = [None] * len(keys)
     for part in parts_of(keys):
-        _Read(node, keys, part, deadline).copies(found)
+        _Read(node, keys, part, deadline).copies(found, sent)
     return found
 
 
@@ -147,8 +151,8 @@ class _Read:
         self._node.run(request, self._deadline)
         self._report_damage()
 
-    def copies(self, found: list[Any]) -> None:
-        self._node.run(self._request(lambda reply: self._copy(reply, found)), self._deadline)
+    def copies(self, found: list[Any], sent: Checkout | None) -> None:
+        self._node.run(self._request(lambda reply: self._copy(reply, found)), self._deadline, sent)
         self._report_damage()
 
     @contextlib.contextmanager

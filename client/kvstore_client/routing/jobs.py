@@ -22,6 +22,7 @@ from kvstore_client.threads import fulfil, submit
 T = TypeVar("T")
 
 BRIEF_S = 0.02  # how long the caller's own thread waits for an answer
+_FEW_NODES = 4
 _TURNS_S = 0.002  # how long jobs may wait for their turn on the caller's thread
 _TURNS_BYTES = 1 << 20  # more than this moves sooner in parallel
 
@@ -95,6 +96,7 @@ def ask_briefly(
                 sent.append((node, query, checkout))
             else:
                 late.append(_ask_on_a_thread(node, query, deadline))
+        order_for_waiting(sent)
         while sent:
             has_reply = sent[0][2].connection.has_reply(patience)
             node, query, checkout = sent.popleft()
@@ -107,6 +109,18 @@ def ask_briefly(
             checkout.connection.close()
     wait_for_all((job for job in late if job.node not in silent), patience)
     return answers, late
+
+
+def order_for_waiting(sent: deque[Any]) -> None:
+    """Takes tuples that end in a `Checkout`, in the order in which their requests were sent.
+
+    The replies of many nodes take long together, and a wait for each would burn the CPU. So the
+    last is awaited first, asleep. The others have usually come by then.
+    """
+    if len(sent) > _FEW_NODES:
+        sent.rotate()
+        for entry in sent:
+            entry[-1].connection.stop_polling()
 
 
 def run_all(
@@ -198,7 +212,17 @@ def _take_each(waiting: deque[Job[T]]) -> Iterator[Job[T]]:
 def _ask_on_a_thread(
     node: ProbedNode, query: Query[T], deadline: Deadline, sent: Checkout | None = None
 ) -> Job[T]:
-    job: Job[T] = Job(node, partial(query.ask, node, sent=sent), deadline)
+    return go_on_in_a_thread(node, partial(query.ask, node, sent=sent), deadline, sent)
+
+
+def go_on_in_a_thread(
+    node: ProbedNode,
+    work: Callable[[Deadline], T | None],
+    deadline: Deadline,
+    sent: Checkout | None,
+) -> Job[T]:
+    """Starts work that takes the reply to a request, if that was `sent` ahead."""
+    job: Job[T] = Job(node, work, deadline)
 
     def close_if_unused(future: futures.Future[T | None]) -> None:
         """A job that is cancelled, or whose node is down, never gets to its connection."""

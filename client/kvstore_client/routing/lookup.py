@@ -38,7 +38,7 @@ Cells = NDArray[np.signedinteger[Any]]
 Preferences = NDArray[np.int32]  # for each column or cell; the lowest is chosen
 
 # Once an owner has said no, the other nodes get this share of the call's time to say yes.
-_PATIENCE = 1 / 8
+PATIENCE = 1 / 8
 _NEVER = np.int32(1 << 30)
 
 
@@ -81,11 +81,11 @@ class Lookup:
         self._preferences: Preferences = np.arange(self.width, dtype=np.int32)
         self._deadline, self._purpose, self._cached = deadline, purpose, cached
         self._pending: list[tuple[Job[Any], Cells]] = []
-        owners_first = purpose in (Purpose.READ, Purpose.COPY)
-        if owners_first and topology.has_small_nodes:
+        self.owners_first = purpose in (Purpose.READ, Purpose.COPY)
+        if self.owners_first and topology.has_small_nodes:
             # Some runs are whole and some are striped, so the owners would often lack their blocks.
-            owners_first = not places_in_runs(keys).any()
-        self.first_columns = min(replicas, self.width) if owners_first else self.width
+            self.owners_first = not places_in_runs(keys).any()
+        self.first_columns = min(replicas, self.width) if self.owners_first else self.width
         self._unasked: Mask = np.ones(shape, bool)
         self._begun = False
 
@@ -132,7 +132,7 @@ class Lookup:
         self._ask(rows.take(places) * self.width + columns)
         return len(places) > 0
 
-    def note(self, cells: Cells, held: Mask | bool) -> None:
+    def note(self, cells: Cells, held: Mask) -> None:
         """Enters what the nodes have said of these cells in some other way."""
         self.held.ravel()[cells] = held
         self.replied.ravel()[cells], self._unasked.ravel()[cells] = True, False
@@ -175,9 +175,13 @@ class Lookup:
             ask_briefly(
                 ((nodes[number], query) for number in np.unique(self.candidates[count - 1 :])),
                 self._deadline,
-                self._deadline.remaining_s * _PATIENCE,
+                self._deadline.remaining_s * PATIENCE,
                 silent={job.node for job, _ in self._pending},
             )
+
+    def cells(self, rows: Positions, columns: Positions) -> Cells:
+        cells: Cells = (rows[:, None] * self.width + columns).ravel()
+        return cells
 
     def cells_to_read(self, rows: Positions, but: Cells | None = None) -> Cells:
         """One cell for each of these rows that has a holder, other than those in `but`."""
@@ -230,10 +234,6 @@ class Lookup:
             if node in self._offer_clocks
         }
 
-    def _cells(self, rows: Positions, columns: Positions) -> Cells:
-        cells: Cells = (rows[:, None] * self.width + columns).ravel()
-        return cells
-
     def _best(self, rows: Positions, allowed: Mask, preferences: Preferences, count: int) -> Cells:
         """Each row's `count` most preferred cells, of those that are allowed."""
         if not allowed.size:
@@ -246,13 +246,13 @@ class Lookup:
             nodes = np.where(np.take_along_axis(allowed, columns, axis=1), nodes, nodes[:, :1])
             columns = hosts_apart(columns, self.topology.hosts[nodes], count)
         columns = columns[:, :count]
-        taken = allowed.take(self._cells(np.arange(len(rows)), columns))
-        return self._cells(rows, columns).compress(taken)
+        taken = allowed.take(self.cells(np.arange(len(rows)), columns))
+        return self.cells(rows, columns).compress(taken)
 
     def _ask(self, cells: Cells, brief_s: float = BRIEF_S) -> None:
         if not len(cells):
             return
-        patience_s = self._deadline.remaining_s * _PATIENCE
+        patience_s = self._deadline.remaining_s * PATIENCE
         self._patient_until = monotonic() + patience_s
         self._unasked.ravel()[cells] = False
         cells, shares = self.in_node_order(cells)

@@ -11,10 +11,10 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from kvstore.arrays import Positions
+from kvstore.arrays import Positions, among
 from kvstore_client.deadline import Deadline
 from kvstore_client.node import reads
-from kvstore_client.routing.jobs import Job, stop, take_turns, wait_for_one
+from kvstore_client.routing.jobs import Job, stop, take_turns, wait_for_all, wait_for_one
 from kvstore_client.routing.lookup import Cells, Lookup
 from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.sinks import Sink
@@ -32,15 +32,17 @@ class ReadTimes:
         self.block_bytes = 0  # lately; a `get` is not told the size of its blocks
         self._s_per_byte = 2e-9
 
-    def note(self, seconds: float, size_bytes: int, blocks: int) -> None:
+    def note(self, seconds: float, size_bytes: int, blocks: int, nodes: int = 1) -> None:
         self.block_bytes = size_bytes // blocks
-        self._s_per_byte += (seconds / (size_bytes + _FIXED_BYTES) - self._s_per_byte) / 8
+        self._s_per_byte += (seconds / (size_bytes + nodes * _FIXED_BYTES) - self._s_per_byte) / 8
 
     def slow_s(self, size_bytes: int) -> float:
         return max(_SLOW * self._s_per_byte * (size_bytes + _FIXED_BYTES), _LEAST_DELAY_S)
 
 
-class _Hedge(NamedTuple):
+class PrivateRead(NamedTuple):
+    """A read into buffers of its own: a hedge, or a direct get that is late."""
+
     rows: Positions
     job: Job[list[Any]]
 
@@ -58,7 +60,7 @@ class _NodeRead:
     size_bytes: int
     job: Job[None]
     hedge_at: float
-    hedges: list[_Hedge] = field(default_factory=list)
+    hedges: list[PrivateRead] = field(default_factory=list)
 
     @property
     def beaten(self) -> bool:
@@ -73,7 +75,16 @@ class _NodeRead:
 
 
 class HedgedRead:
-    def __init__(self, lookup: Lookup, sink: Sink, times: ReadTimes, deadline: Deadline) -> None:
+    def __init__(
+        self,
+        lookup: Lookup,
+        sink: Sink,
+        times: ReadTimes,
+        deadline: Deadline,
+        under_way: dict[ProbedNode, PrivateRead],
+    ) -> None:
+        """What a get that is `under_way` has asked of its node is not asked of that node again."""
+        self._under_way = under_way
         self._lookup, self._sink, self._times, self._deadline = lookup, sink, times, deadline
         self._reads: list[_NodeRead] = []
 
@@ -141,9 +152,22 @@ class HedgedRead:
 
     def _read(self, node: ProbedNode, rows: Positions, deadline: Deadline) -> None:
         began = monotonic()
-        self._sink.read(node, rows, deadline)
+        earlier = self._under_way.pop(node, None)
+        if len(rest := self._take_over(earlier, rows, deadline) if earlier else rows):
+            self._sink.read(node, rest, deadline)
         if self._sink.hit[rows].all():
             self._times.note(monotonic() - began, self._sink.bytes_of(rows), len(rows))
+
+    def _take_over(self, earlier: PrivateRead, rows: Positions, deadline: Deadline) -> Positions:
+        """Waits for a get, and takes what it has of these rows. Returns those that it leaves."""
+        deadline.on_cancel(earlier.job.cancel)
+        wait_for_all([earlier.job], deadline)
+        stop([earlier.job])
+        if not (blocks := earlier.job.result()):
+            return rows
+        places = among(earlier.rows, rows).nonzero()[0]
+        self._sink.adopt(earlier.rows[places], [blocks[place] for place in places], deadline)
+        return rows[~among(rows, earlier.rows)]
 
     def _hedge(self, read: _NodeRead) -> None:
         """Only if the other nodes have it all, since the slow read has to be given up whole."""
@@ -158,4 +182,4 @@ class HedgedRead:
             for node, rows in lookup.rows_by_node(cells).items():
                 job = Job(node, partial(reads.get, node, lookup.keys[rows]), self._deadline)
                 job.start()
-                read.hedges.append(_Hedge(rows, job))
+                read.hedges.append(PrivateRead(rows, job))

@@ -27,6 +27,7 @@ from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import timeout_ms
 from kvstore_client.routing import targets
 from kvstore_client.routing.copying import BackgroundCopier
+from kvstore_client.routing.direct import DirectRead
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.lookup import Lookup, Purpose, count_each
 from kvstore_client.routing.membership import ARRIVING, Membership
@@ -291,30 +292,36 @@ class Router:
         return writes.Written(copies > 0, sent), any(node.down for node in by_node)
 
     def _read(self, topology: Topology, keys: Keys, sink: Sink, deadline: Deadline) -> None:
-        """A read from several nodes: look up, read, and then start the copies that are due."""
+        """A read from several nodes, which then starts the copies that are due."""
+        if not (topology.nodes and len(keys)):
+            return
         purpose = Purpose.COPY if topology.near else Purpose.READ
         lookup = Lookup(topology, keys, self._replicas, deadline, purpose)
-        rows = lookup.wait().nonzero()[0]
-        if not len(rows):
-            return
-        near, near_rows = None, rows[:0]
+        rows, times = np.arange(len(keys)), self._read_times
+        near, near_rows, under_way = None, rows[:0], {}
         if topology.near:
+            if not len(rows := lookup.wait().nonzero()[0]):
+                return
             near = NearCopies(topology.near, lookup, deadline)
             near_rows, rows = near.valid.nonzero()[0], rows[~near.valid[rows]]
-        hot = self._hot_rows(lookup, rows)
+        hot = rows[is_hot := self._note_read(lookup, rows)]
+        if sink.copies and not near and lookup.owners_first and len(hot) < len(rows):
+            under_way = DirectRead(lookup, sink, times, deadline).run(rows[~is_hot])
         lookup.shuffle(hot)  # to read these from any holder, and not always from the first owner
-        HedgedRead(lookup, sink, self._read_times, deadline).run(rows, near_rows)
+        rows = rows[(lookup.wait() & ~sink.hit).take(rows)]
+        if len(rows) or len(near_rows):
+            HedgedRead(lookup, sink, times, deadline, under_way).run(rows, near_rows)
         self._read_repair.note_read(lookup, sink)
         if near:
             near.fill(sink, self._copier)
         if len(hot) and self._copier.idle and self.membership.enlist():
             self._spread(lookup, hot[sink.hit[hot]])
 
-    def _hot_rows(self, lookup: Lookup, rows: Positions) -> Positions:
-        """Counts a read of these rows. Returns those that are read often enough to load a node."""
+    def _note_read(self, lookup: Lookup, rows: Positions) -> Mask:
+        """Counts a read of these rows. Says which are read often enough to load a node."""
         digests, first_owners = lookup.keys.digests.take(rows, axis=0), lookup.candidates[rows, 0]
         weights = lookup.topology.weights
-        return rows[self._popularity.note_read(digests, first_owners, weights, monotonic())]
+        return self._popularity.note_read(digests, first_owners, weights, monotonic())
 
     def _spread(self, lookup: Lookup, hot: Positions) -> None:
         """Starts to copy some of the hot rows to one more of their candidates."""

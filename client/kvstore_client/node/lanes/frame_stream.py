@@ -18,6 +18,7 @@ from kvstore_client.deadline import Deadline
 
 _READ_BYTES = 32 << 10
 AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if system.LINUX else 0
+_DONTWAIT = int(socket.MSG_DONTWAIT) if system.LINUX else 0
 _POLL_S = 250e-6
 _POLL_TRIES = 3  # a far or busy node, or a contended GIL, ends the polling after this many
 
@@ -31,24 +32,31 @@ class FrameStream:
         self.sock = sock
         self.replies = 0
         self._buffer = b""
-        self._unsent: Views | None = None  # the rest of a request that was sent ahead
+        self._ahead: list[Method] = []  # of the requests that were sent ahead, and await replies
+        self._unsent: Views = []  # the rest of those
         self._patience_s = 0.0
         self._quick_replies = 0  # while this is above 0, replies are polled for
         sock.setblocking(True)  # whatever socket.setdefaulttimeout says
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
-        if (unsent := self._unsent) is None:
-            self.send_frame(method, request, deadline)
-        else:
-            self._unsent = None
-            self._send(unsent, deadline)
+        self.send_frame(method, request, deadline)
         return self.receive_frame(method, deadline)
 
-    def send_ahead(self, method: Method, request: Any) -> None:
-        """Sends as much of the next `call` as can go without waiting."""
-        self._unsent = views = [memoryview(framing.frame(method.code, request))]
-        with contextlib.suppress(OSError):
-            self._unsent = skip(views, self.sock.sendmsg(views, (), AT_ONCE))
+    def send_ahead(self, *calls: tuple[Method, Any]) -> None:
+        """Sends as much of these requests as can go without waiting.
+
+        The next call on this stream has to be the last of them, unless all the replies are taken.
+        """
+        frames = b""
+        for method, request in calls:
+            self._ahead.append(method)
+            frames += framing.frame(method.code, request)
+        try:
+            count = self.sock.send(frames, AT_ONCE)
+        except OSError:
+            count = 0
+        if count < len(frames):
+            self._unsent = [memoryview(frames)[count:]]
 
     def has_reply(self, patience: Deadline) -> bool:
         """Waits for the reply to `send_ahead`. True if `call` would now return it at once.
@@ -56,12 +64,25 @@ class FrameStream:
         Any failure gives False, and is left for `call` to raise.
         """
         try:
-            # The time spent on other nodes has usually brought it, and waiting takes more calls.
-            with contextlib.suppress(BlockingIOError):
-                self._buffer += self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
-            return not self._unsent and self._await_frame(patience)[0] != framing.REFUSAL
+            self._await_reply(patience)
         except (OSError, ProtocolError):
             return False
+        return True
+
+    def take_reply(self, patience: Deadline) -> Any:
+        """The first reply to `send_ahead`. If it is late or anything fails, takes nothing: None."""
+        try:
+            end = self._await_reply(patience)
+            reply = framing.parse_message(self._ahead[0].reply, self._buffer[HEADER.size : end])
+        except (OSError, ProtocolError):
+            return None
+        del self._ahead[0]
+        self._buffer = self._buffer[end:]
+        return reply
+
+    def stop_polling(self) -> None:
+        """The next wait for a reply sleeps at once."""
+        self._quick_replies = 0
 
     def connect(self, address: Any, deadline: Deadline) -> None:
         while True:
@@ -76,7 +97,15 @@ class FrameStream:
             self.sock = self.sock.sealed(our_secret, their_secret, self._buffer)
 
     def send_frame(self, method: Method, request: Any, deadline: Deadline) -> None:
-        self._send([memoryview(framing.frame(method.code, request))], deadline)
+        """If it was sent ahead, this sends the rest, and drops the replies that come before its."""
+        if not self._ahead:
+            self._send([memoryview(framing.frame(method.code, request))], deadline)
+            return
+        unsent, self._unsent = self._unsent, []
+        self._send(unsent, deadline)
+        for earlier in self._ahead[:-1]:
+            self.receive_frame(earlier, deadline)
+        self._ahead.clear()
 
     def receive_frame(self, method: Method, deadline: Deadline) -> Any:
         code, end = self._await_frame(deadline)
@@ -95,6 +124,26 @@ class FrameStream:
         if (wait_s := deadline.next_wait_s()) != self._patience_s:
             framing.set_timeouts(self.sock, wait_s)
             self._patience_s = wait_s
+
+    def _await_reply(self, patience: Deadline) -> int:
+        """Where the first reply to `send_ahead` ends in the buffer."""
+        if not self._buffer:
+            self._top_up(1)
+        if not self._unsent:
+            code, end = self._await_frame(patience)
+            if code == self._ahead[0].code:
+                return end
+        raise ProtocolError("there is no reply to take")
+
+    def _top_up(self, count: int) -> None:
+        """Like `_fill`, but only with what has arrived. That needs no time, and no timer set."""
+        try:
+            while (missing := count - len(self._buffer)) > 0:
+                if not (data := self.sock.recv(max(_READ_BYTES, missing), _DONTWAIT)):
+                    return
+                self._buffer += data
+        except BlockingIOError:
+            return
 
     def _await_frame(self, deadline: Deadline) -> tuple[int, int]:
         """Its code, and where it ends in the buffer. After a timeout this can be called again."""
@@ -117,7 +166,7 @@ class FrameStream:
         """Spins for the reply, since waking a sleeping CPU takes as long as a quick node does."""
         while monotonic() < until:
             try:
-                self._buffer = self.sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+                self._buffer = self.sock.recv(_READ_BYTES, _DONTWAIT)
                 return
             except BlockingIOError:
                 os.sched_yield()

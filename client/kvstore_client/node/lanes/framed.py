@@ -1,6 +1,7 @@
 """The `tcp` and `shm` lanes, on blocking sockets."""
 
 import contextlib
+import io
 import math
 import os
 import secrets
@@ -11,11 +12,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from kvstore import ProtocolError, memory, protocol
-from kvstore.protocol import Method
+from kvstore.protocol import CHECKSUM, POSITION, Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Cursor, Views
 from kvstore.wire import framing
-from kvstore.wire.framing import EXTENT, RING_SLOT_BYTES, RING_SLOTS
+from kvstore.wire.framing import EXTENT, HEADER, RING_SLOT_BYTES, RING_SLOTS
 from kvstore.wire.tls import SECRET_BYTES, TlsSocket
 from kvstore_client.buffers.shared import Extent
 from kvstore_client.buffers.transfer import Move
@@ -25,6 +26,15 @@ from kvstore_client.node.lanes.frame_stream import AT_ONCE, FrameStream
 
 _DISCARD_UNSENT = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
 _REPORT_S = 0.1  # between two reports of progress
+_MOST_TAKEN_BYTES = 2 << 20  # a larger part is not worth a copy in the stream's buffer
+
+
+class Part(NamedTuple):
+    """A part of a get, in memory of the client's own. Its blocks are not yet verified."""
+
+    reply: pb.GetReply  # it has a position and a checksum for each block
+    blocks: list[bytes]
+    bytes: int
 
 
 class _ArenaMap(NamedTuple):
@@ -156,6 +166,40 @@ class FramedConnection(FrameStream):
                 self.sock.send(framing.DONE, socket.MSG_NOSIGNAL)
             if reply.last:
                 return
+
+    def take_part(self, patience: Deadline) -> Part | None:
+        """The next part of a get that was sent ahead.
+
+        If it is late or large, or anything fails, this takes nothing, and `get` can go on with it.
+        """
+        try:
+            end = self._await_reply(patience)
+            reply = framing.parse_message(pb.GetReply, self._buffer[HEADER.size : end])
+            count = len(reply.positions) // POSITION.itemsize
+            sizes = struct.unpack(f"<{count}I", reply.sizes)
+            if (
+                (count_bytes := sum(sizes)) > _MOST_TAKEN_BYTES
+                or len(reply.positions) != count * POSITION.itemsize
+                or len(reply.checksums) != count * CHECKSUM.itemsize
+            ):
+                return None
+            if reply.offsets and (arena := self.arena):
+                extents = zip(struct.unpack(f"<{count}Q", reply.offsets), sizes, strict=True)
+                blocks = [arena[start : start + size].tobytes() for start, size in extents]
+            else:
+                if len(self._buffer) < end + count_bytes:
+                    self._top_up(end + count_bytes)
+                    self._fill(end + count_bytes, patience)
+                (payload := io.BytesIO(self._buffer)).seek(end)
+                blocks, end = list(map(payload.read, sizes)), end + count_bytes
+            if reply.acknowledge:
+                self.sock.send(framing.DONE, AT_ONCE)
+        except (OSError, ProtocolError, struct.error):
+            return None
+        self._buffer = self._buffer[end:]
+        if reply.last:
+            self._ahead.clear()
+        return Part(reply, blocks, count_bytes)
 
     def report_progress(self) -> None:
         if (now := monotonic()) >= self._report_at:
