@@ -11,11 +11,11 @@ import signal
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -42,6 +42,19 @@ READERS_A_NODE = 24
 WARM_S, TIMED_S = 3.0, 4.0
 WINDOW = 500  # requests
 SMALL_BYTES = 512
+CALLS = ["`put`", "`match`", "`contains`", "`get_into`", "`get`", "a quarter missing"]
+# The batches for so many nodes and replicas: the kind of key, how many, and the bytes of each.
+FAN_OUTS = {
+    (1, 1): [("named", 1024, SMALL_BYTES)],
+    (4, 1): [("chain", 1, SMALL_BYTES), ("chain", 1024, SMALL_BYTES), ("named", 1024, SMALL_BYTES)],
+    (32, 1): [
+        ("chain", 1, SMALL_BYTES),
+        ("chain", 1024, SMALL_BYTES),
+        ("named", 256, SMALL_BYTES),
+        *(("named", 1024, size) for size in (SMALL_BYTES, 2 << 10, 4 << 10, 16 << 10, 32 << 10)),
+    ],
+    (32, 2): [("chain", 1024, SMALL_BYTES), ("named", 1024, SMALL_BYTES), ("named", 1024, 4 << 10)],
+}
 
 
 @contextlib.contextmanager
@@ -245,31 +258,52 @@ def placement(_: list[Keys]) -> Rows:
     yield ["load over 1,000 nodes", "within 10% of weight", f"{error:.1%}", verdict(error <= 0.1)]
 
 
+def call_costs_ms(client: Client, keys_of: Callable[[int], Keys], count: int, size: int) -> Array:
+    """The process's CPU time for each of CALLS: the median over several batches of new keys."""
+    blocks, out = np.ones((count, size), np.uint8), np.zeros((count, size), np.uint8)
+    held, spent = count - max(count // 4, 1), []
+
+    def timed(call: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.process_time()
+        result = call(*arguments)
+        spent.append(time.process_time() - began)
+        return result
+
+    for _ in range(15):
+        keys = keys_of(count)
+        some_absent = keys[:held] + keys_of(count - held)
+        assert timed(client.put, keys, blocks).all()
+        assert timed(client.match, keys) == count
+        assert timed(client.contains, keys).all()
+        assert timed(client.get_into, keys, out).all()
+        assert all(timed(client.get, keys))
+        assert timed(client.get_into, some_absent, out).sum() == held
+    medians: Array = np.median(np.reshape(spent, (-1, len(CALLS))), axis=0)
+    return medians * 1e3
+
+
 def fan_out(_: list[Keys]) -> Rows:
-    """Prints a table of its own: what a call costs the client as the cluster grows."""
-    names, rows = ["put", "match", "contains", "get_into"], []
-
-    def cpu_ms(client: Client, count: int) -> Array:
-        blocks, spent = np.ones((count, SMALL_BYTES), np.uint8), []
-        for _ in range(40):
-            keys = SPACE.keys([next(tokens)] * count)
-            for name in names:
-                arguments = (keys, blocks) if name in ("put", "get_into") else (keys,)
-                began = time.process_time()
-                assert np.all(getattr(client, name)(*arguments))
-                spent.append(time.process_time() - began)
-        medians: Array = np.median(np.reshape(spent, (-1, len(names))), axis=0)
-        return medians * 1e3
-
-    tokens = itertools.count()
-    with running(40, "--ram=8MiB") as nodes:
-        for count in 4, 40:
-            with Client(target(nodes[:count]), lane="tcp", timeout=30) as client:
+    """Also prints a table of its own: what a call costs the client as the cluster grows."""
+    numbers, costs = itertools.count(), {}
+    kinds: dict[str, Callable[[int], Keys]] = {
+        "named": lambda count: SPACE.named(str(next(numbers)) for _ in range(count)),
+        "chain": lambda count: SPACE.keys([next(numbers)] * count),
+    }
+    with running(max(count for count, _ in FAN_OUTS)) as nodes:
+        for (count, replicas), batches in FAN_OUTS.items():
+            with Client(target(nodes[:count]), lane="tcp", timeout=30, replicas=replicas) as client:
                 wait_until_up(client, count)
-                costs = zip(cpu_ms(client, 1), cpu_ms(client, 1024), strict=True)
-                rows.append([f"{count} nodes", *(f"{one:.2f} / {many:.1f}" for one, many in costs)])
-    print_table(["ms of the client's CPU for 1 / 1,024 keys", *names], rows)
-    yield from ()
+                for kind, keys, size in batches:
+                    row = count, replicas, kind, keys, size
+                    costs[row] = call_costs_ms(client, kinds[kind], keys, size)
+    print_table(
+        ["nodes", "replicas", "keys", "of them", "bytes each", *CALLS],
+        [[*map(str, row), *(f"{ms:.2f}" for ms in each)] for row, each in costs.items()],
+    )
+    for replicas in 1, 2:
+        ms = costs[32, replicas, "named", 1024, SMALL_BYTES][CALLS.index("`get_into`")]
+        name = f"the client's CPU to read 1,024 named keys from 32 nodes, replicas={replicas}"
+        yield [name, "4 ms", f"{ms:.1f} ms", verdict(ms < 4)]
 
 
 def runs(requests: list[Keys]) -> Rows:

@@ -1,7 +1,7 @@
 """Each of the client's calls, as it goes to the nodes.
 
 A call on blocks first looks up which nodes hold them. While only one node is up it skips that, as
-there is nothing to choose.
+there is nothing to choose. A small read looks up only the blocks that their first owners lack.
 """
 
 import atexit

@@ -18,7 +18,7 @@ from kvstore_client.node import queries, writes
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.remote import RemoteNode
-from kvstore_client.routing import copying, draining
+from kvstore_client.routing import copying, direct, draining
 from kvstore_client.routing.broadcast import open_membership
 from kvstore_client.routing.sweep import ShortOfCopiesError
 from kvstore_client.threads import ThreadPool
@@ -34,6 +34,12 @@ def alone(stack):
         return remote
 
     return alone
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Reads then go straight into the caller's buffers, as those of large blocks do."""
+    monkeypatch.setattr(direct, "_SHARE_BYTES", 0)
 
 
 def test_a_node_dies_and_returns_at_another_address(four, join, stack, drives):
@@ -95,6 +101,7 @@ def test_when_all_nodes_are_frozen_every_call_misses_on_time(four, join, stack):
 
 
 @pytest.mark.parametrize("fault", ["stalls", "breaks"])
+@pytest.mark.usefixtures("as_if_large")
 def test_a_read_that_stops_halfway_is_replaced_whole(four, join, connect, monkeypatch, fault):
     """The two copies differ, as two engines' work may, so a mixture would show."""
     keys, copies = chain(1, fault), contents(2, 256 * KIB)
@@ -213,6 +220,7 @@ def test_without_headroom_a_conversation_still_grows_onto_another_node(stack, jo
 
 
 @pytest.mark.parametrize("stalled", ["_receive", "put"])
+@pytest.mark.usefixtures("as_if_large")
 def test_the_callers_own_share_holds_up_no_other(four, join, monkeypatch, stalled):
     client, keys, blocks = join(four, lane="tcp"), scattered(40, stalled), contents(40, KIB)
     caller, original, others = threading.get_ident(), getattr(FramedConnection, stalled), set()
@@ -257,6 +265,7 @@ def test_a_thread_that_cannot_start_leaves_no_work_behind(four, join, monkeypatc
     assert not out.any()
 
 
+@pytest.mark.usefixtures("as_if_large")
 def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(start_node, join, connect):
     nodes = {node.address: node for node in (start_node("--ram=4MiB") for _ in range(3))}
     client = join(nodes.values(), lane="tcp")
