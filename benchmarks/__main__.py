@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-_ALL = "peers", "shapes", "small_calls", "interfaces", "startup", "node", "flash", "admission"
+_ALL = (
+    "peers",
+    "shapes",
+    "small_calls",
+    "interfaces",
+    "startup",
+    "node",
+    "flash",
+    "drives",
+    "admission",
+)
 
 for name in sys.argv[1:] or _ALL:
     print(f"## {name}\n", flush=True)

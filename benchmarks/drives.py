@@ -1,7 +1,7 @@
 """A node on several drives: a slow one, recovery, the cost of idling, and fairness among tenants.
 
 `python -m benchmarks.drives [GROUP...]` runs some groups only. The drives go under TMPDIR, which
-needs 5 GiB free. Drives of a set speed are a model; see `modelled_drives.py`.
+needs 7 GiB free. Drives of a set speed are a model; see `modelled_drives.py`.
 """
 
 import contextlib
@@ -65,24 +65,26 @@ def slow_drive(folder: Path) -> Iterator[Row]:
     size, blocks = 512 * MIB, noise(32, MIB)
     for speeds in [200, 200, 200, 50], [200, 200, 200, 120], [200] * 4:
         with ModelledNode(folder, 512 * MIB, [], *drive_flags(folder, size, speeds)) as node:
-            for state in "empty", "", "full":  # the second turn fills them
-                cost = node.cost(MIB, partial(node.fill, new_keys(1400), blocks))
-                if state:
-                    what = f"writes to {state} drives of {', '.join(map(str, speeds))} MB/s"
-                    used = node.stat("flash_used_bytes") / size / len(speeds)
-                    measured = f"{cost.rate / 1e6:.0f} MB/s; loop {cost.loop_s:.3f} s a GB"
-                    measured += f"; {used:.0%} in use"
-                    yield at_least(what, measured, cost.rate / 1e6 / sum(speeds), 0.9)
+            node.fill(keys := new_keys(len(speeds) * size // MIB), blocks)
+            for state in "full", "empty":
+                if state == "empty":  # and no longer new, which a virtual disk may find slower
+                    node.client.delete(keys)
+                    require(node.client.flush())
+                cost = node.cost(MIB, partial(node.fill, new := new_keys(1400), blocks))
+                keys += new
+                what = f"writes to {state} drives of {', '.join(map(str, speeds))} MB/s"
+                used = node.stat("flash_used_bytes") / size / len(speeds)
+                measured = f"{cost.rate / 1e6:.0f} MB/s; {used:.0%} of the space in use"
+                yield at_least(what, measured, cost.rate / 1e6 / sum(speeds), 0.9)
 
 
 def ten_drives(folder: Path) -> Iterator[Row]:
-    size, blocks = 256 * MIB, noise(64, MIB)
+    size, blocks = 512 * MIB, noise(64, MIB)
     with Node(folder, GIB, [size] * 10) as node:
-        node.fill(new_keys(10 * size // MIB), blocks)
-        cost = node.cost(MIB, partial(node.fill, new_keys(4096), blocks))
-    measured = f"{cost.rate / 1e6:,.0f} MB/s; loop {cost.loop_s:.3f} s a GB"
-    what = "1 MiB writes to ten full drives: share of the loop that 6 GB/s would take"
-    yield what, measured, f"{6 * cost.loop_s:.2f}", "none", ""
+        for state in "empty", "full":
+            cost = node.cost(MIB, partial(node.fill, new_keys(10 * size // MIB), blocks))
+            what = f"1 MiB puts to ten {state} drives: seconds on the loop for each GB"
+            yield what, f"{cost.rate / 1e6:,.0f} MB/s", f"{cost.loop_s:.3f}", "none", ""
 
 
 def recovery(folder: Path) -> Iterator[Row]:

@@ -1,11 +1,11 @@
-"""Makes room on the drives, for the flusher.
+"""Makes room on the drives, for the flusher and the drives' writers.
 
 Evicted blocks leave holes, which new writes fill, so live data normally stays where it is. Only
 when the holes are too small is a window of the drive *compacted*: its best blocks are moved, and
 the others are evicted. Moves wear the drive, so they come out of an allowance that new writes earn.
 
-The flusher waits for all of this, while its queued blocks may be filling RAM. So nothing here may
-wait for room in RAM: only the flusher could make it.
+A writer waits for all of this, while queued blocks may be filling RAM. So nothing here may wait for
+room in RAM: only the writers could make it.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from kvstore.arrays import Mask, Offsets, round_up, total
-from kvstore_server.flash.device.drive import STALLED_S, Drive
+from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.transfers import in_writing_order
 from kvstore_server.flash.loader import Loader
 from kvstore_server.flash.stripe import Stripe
@@ -32,6 +32,7 @@ _AHEAD_SHARE = 1 / 64
 _QUEUED_SHARE = 1 / 16  # and up to this much more, for blocks that are queued
 _MAX_AHEAD_BYTES = 256 << 20  # for each drive
 _FRAGMENTED_SHARE = 1 / 12  # if this much is free and no hole fits, compact instead of evicting
+_UNUSED_SHARE = 1 / 8  # of the stripe; busy drives with more room than this are waited for
 _EVICTING_ATTEMPTS = 12  # and also once this many evictions have made no hole that fits
 _MAX_WINDOW_BYTES = 16 << 20  # unless a block needs more
 _MAX_RESIZE_BYTES = 64 << 20  # that go between the index file and the data file in one step
@@ -60,31 +61,33 @@ class Reclaimer:
 
         It also evicts for some `later_bytes`, which are queued, so that one commit serves them all.
         """
-        earned = _MOVES_A_BYTE * round_up(count_bytes, PAGE)
+        healthy, earned = self._stripe.healthy, _MOVES_A_BYTE * round_up(count_bytes, PAGE)
         self._allowance_bytes = min(self._allowance_bytes + earned, self._max_allowance_bytes)
-        short = count_bytes + _share_of(drives, _AHEAD_SHARE) - _free_after_commit(drives)
+        short = count_bytes + _share_of(drives, _AHEAD_SHARE) - sum(d.room_bytes for d in drives)
         if short > 0:
-            self._stripe.evict(short + min(later_bytes, _share_of(drives, _QUEUED_SHARE)))
-        for drive in drives:
+            short += min(later_bytes, _share_of(drives, _QUEUED_SHARE))
+            self._stripe.evict(short * _size(healthy) // _size(drives))  # victims lie on them all
+        for drive in healthy:
             if drive.freeing_bytes > drive.space.free // 2 and not drive.committing:
                 self._tasks.start(drive.commit())
 
-    async def make_room(self, drives: list[Drive], length: int, attempt: int) -> bool:
-        """One step towards a hole of this length: commit, evict or compact. False if none helps."""
-        if not attempt and any(drive.uncommitted for drive in drives):
-            await self._commit(drives)
+    def are_worth_waiting_for(self, drives: list[Drive]) -> bool:
+        """Whether these busy drives have so much room that nothing should be evicted for others."""
+        room_bytes = sum(drive.room_bytes for drive in drives)
+        return room_bytes > _UNUSED_SHARE * _size(self._stripe.healthy)
+
+    async def make_room(self, drive: Drive, length: int, attempt: int) -> bool:
+        """One step towards a hole of this length: evict, or compact. False if neither helps."""
+        full = is_full(drive, length) and attempt <= _EVICTING_ATTEMPTS
+        # The victims lie on all drives. So another writer may just have evicted for this one too.
+        if (full or not drive.records.free) and (
+            drive.freeing_bytes >= _eviction_step([drive], length)
+            or self._stripe.evict(_eviction_step(self._stripe.healthy, length))
+        ):
+            await drive.commit_for_room()
             return True
-        size, free = sum(drive.space.size for drive in drives), _free_after_commit(drives)
-        with_records = [drive for drive in drives if drive.records.free]
-        full = free < length + size * _FRAGMENTED_SHARE and attempt <= _EVICTING_ATTEMPTS
-        step = max(length, min((size - free) // 128, _MAX_AHEAD_BYTES))
-        if (full or not with_records) and self._stripe.evict(step):
-            await self._commit(drives)
-            return True
-        for drive in sorted(with_records, key=lambda drive: -drive.space.free):
-            if await self._exclusively(drive, partial(self._open_window, drive, length)):
-                return True
-        return False
+        work = partial(self._open_window, drive, length)
+        return bool(drive.records.free) and await self._exclusively(drive, work)
 
     async def fit_index(self, drive: Drive, count: int) -> None:
         """Shifts some room between the index and data files, if `count` more blocks call for it.
@@ -135,26 +138,14 @@ class Reclaimer:
         return done
 
     async def _exclusively(self, drive: Drive, work: Callable[[], Awaitable[bool]]) -> bool:
-        """Runs work while no new block goes to the drive, and returns its result.
-
-        If the drive stalls, this returns True and lets the work go on, so that the flusher can turn
-        to the other drives.
-        """
-
-        async def run() -> bool:
-            try:
-                await self._writes_changed.until(lambda: not drive.writes)
-                return not drive.fault and await work()
-            finally:
-                drive.keep_spare()
-                drive.compacting = False
-                self._writes_changed.notify()
-
+        """Runs work while no new block goes to the drive, and returns its result."""
         drive.compacting = True
-        task = self._tasks.start(run())
-        while drive.responsive and not task.done():
-            await asyncio.wait([task], timeout=STALLED_S / 4)
-        return not task.done() or task.result()
+        try:
+            await self._writes_changed.until(lambda: not drive.writes)
+            return not drive.fault and await work()
+        finally:
+            drive.keep_spare()
+            drive.compacting = False
 
     async def _open_window(self, drive: Drive, length: int) -> bool:
         """Compacts a window of the usual width, or failing that one just long enough."""
@@ -222,9 +213,19 @@ class Reclaimer:
         drive.space.give(*holes_inside)
         return places
 
-    async def _commit(self, drives: list[Drive]) -> None:
-        commits = [self._tasks.start(drive.commit_for_room()) for drive in drives]
-        await asyncio.wait(commits, timeout=STALLED_S)
+
+def is_full(drive: Drive, length: int) -> bool:
+    """Whether so little is free that blocks should be evicted, if no hole of this length is."""
+    return _free_after_commit([drive]) < length + drive.space.size * _FRAGMENTED_SHARE
+
+
+def _eviction_step(drives: list[Drive], length: int) -> int:
+    used = _size(drives) - _free_after_commit(drives)
+    return max(length, min(used // 128, _MAX_AHEAD_BYTES))
+
+
+def _size(drives: list[Drive]) -> int:
+    return sum(drive.space.size for drive in drives)
 
 
 def _share_of(drives: list[Drive], share: float) -> int:

@@ -88,6 +88,7 @@ class Drive:
         self.transitions = 0  # how often it has failed, or begun or ended a return
         self.changed = Signal()  # notified at each
         self.writes = 0  # queued or running
+        self.backlog_bytes = 0  # of the blocks that its writer has yet to find a place for
         self.compacting = False  # the reclaimer is moving blocks, so nobody else may allocate
         self.freeing_bytes = 0  # freed, but not usable until the next commit
         # Room set aside for the reclaimer, which has to move blocks just when the drive is full.
@@ -112,6 +113,11 @@ class Drive:
     @property
     def block_count(self) -> int:
         return self.records.limit - self.records.free
+
+    @property
+    def room_bytes(self) -> int:
+        """What will be free after the next commit, once its writer's backlog has been placed."""
+        return self.space.free + self.freeing_bytes - self.backlog_bytes
 
     @property
     def bytes_per_s(self) -> float:
