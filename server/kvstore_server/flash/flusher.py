@@ -134,7 +134,9 @@ class Flusher:
         if not (candidates := self._candidates(length)):
             # This writer skips the blocks, or finds a drive for those that are smaller.
             writer = max(self._writers, key=lambda w: w.drive.responsive or bool(w.drive.fault))
-            return writer.give(queue.take(self._round_bytes))
+            if batch := queue.take(self._round_bytes):
+                writer.give(batch)
+            return
         working = [writer for writer in candidates if writer.drive.responsive] or candidates
         ready = [writer for writer in working if writer.has_time]
         self._size_turns(working)
@@ -142,7 +144,6 @@ class Flusher:
             self._probation.note_stored(batch.bytes)
             self._make_room(batch, working, ready)
             self._deal(batch, ready)
-        return None
 
     def _size_turns(self, working: list[Writer]) -> None:
         """While blocks pile up, a slow drive's turn is cut to its speed, and its room ignored.
@@ -173,7 +174,8 @@ class Flusher:
         """Gives each large block, or pack of small ones, to the next drive that has room for it."""
         if len(ready) == 1:
             self._next_drive = ready[0].drive.number + 1
-            return ready[0].give(batch)
+            ready[0].give(batch)
+            return
         lengths = batch.lengths
         packs = (np.where(lengths >= LARGE_BYTES, _PACK_BYTES, lengths).cumsum() - 1) // _PACK_BYTES
         pack_bytes = -(-batch.bytes // (packs.item(-1) + 1))
@@ -188,7 +190,6 @@ class Flusher:
         for taker in np.bincount(takers).nonzero()[0].tolist():
             ready[taker].give(batch[takers == taker])
         self._next_drive = ready[takers.item(-1)].drive.number + 1
-        return None
 
 
 def _size(writers: list[Writer]) -> int:

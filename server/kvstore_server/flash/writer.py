@@ -16,6 +16,7 @@ from kvstore_server.flash.stripe import Stripe
 from kvstore_server.flash.write_queue import Batch, WriteQueue
 from kvstore_server.index import RecordNumbers
 from kvstore_server.ram import Arena
+from kvstore_server.space import LARGE_BYTES
 from kvstore_server.waiting import Signal, Tasks
 
 _DEPTH = 4  # with this many batches in its backlog or being written, it has no time for more
@@ -56,10 +57,14 @@ class Writer:
         return self._batch_count < _RUNNING_DRY
 
     def give(self, batch: Batch) -> None:
-        for which in in_writing_order(batch.lengths):
-            alike = batch[which]
-            for part in batches(alike.lengths, 2 * self.turn_bytes):
-                self._backlog.append(alike if part.stop - part.start == len(alike) else alike[part])
+        """Cuts it into batches that one write can take, unless it is one already."""
+        most_bytes = 2 * self.turn_bytes
+        if len(batch) == 1 or (batch.bytes <= most_bytes and batch.lengths.min() >= LARGE_BYTES):
+            self._backlog.append(batch)
+        else:
+            for which in in_writing_order(batch.lengths):
+                parts = batches(batch.lengths[which], most_bytes)
+                self._backlog.extend(batch[which[part]] for part in parts)
         self.drive.backlog_bytes += batch.bytes
         self._given.notify()
 
