@@ -10,6 +10,7 @@ _ALL = (
     "interfaces",
     "startup",
     "node",
+    "server",
     "flash",
     "drives",
     "admission",
