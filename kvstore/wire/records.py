@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 HEADER = struct.Struct("<I")  # the length of the ciphertext and the tag
 TAG_BYTES = 16
-MAX_DATA_BYTES = 512 << 10
+MAX_DATA_BYTES = 4 << 20
 BYTES_PER_KEY = 1 << 30  # RFC 8446 (5.5) allows about 360 times this
 
 

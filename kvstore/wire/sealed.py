@@ -7,17 +7,22 @@ sealed from the sender's memory and opened into the receiver's, with the GIL rel
 import contextlib
 import socket
 from collections import deque
+from collections.abc import Callable, Iterator
+from threading import Semaphore
 from typing import Any, Self
 
 import numpy as np
 
-from kvstore.views import Views
+from kvstore.views import Views, copy, skip
 from kvstore.wire import records
 from kvstore.wire.records import HEADER, MAX_DATA_BYTES, TAG_BYTES, RecordCipher, RecordError
 
 _OVERHEAD_BYTES = HEADER.size + TAG_BYTES
 _AHEAD_BYTES = 32 << 10  # read with a header, so that a small record takes one system call
 _ALONE_BYTES = 128 << 10  # a smaller view is quicker to copy beside others than to send alone
+# In a record. A client receives this much at a time, so it opens a longer one aside and copies it.
+_USUAL_BYTES = 1 << 20
+_SLACK_BYTES = 16 << 10  # in a buffer, so that a frame and several records' overhead fit too
 _CACHE_LINE_BYTES = 64
 _DONTWAIT, _WAITALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
@@ -25,6 +30,7 @@ _NOTHING = memoryview(b"")
 
 # A connection has a buffer only while a record is on its way. These never hold plaintext.
 _spare_buffers: deque[memoryview] = deque(maxlen=16)
+_long_sends = Semaphore(64)  # only so many at once use the whole of their buffers
 
 
 class SealedSocket(socket.socket):
@@ -72,10 +78,10 @@ class SealedSocket(socket.socket):
         unread, count = self._unread, 0
         for view in views:
             if len(piece := unread[count : count + len(view)]) < len(view):
-                view[: len(piece)] = piece
+                copy(view[: len(piece)], piece)
                 count += len(piece)
                 break
-            view[:] = piece
+            copy(view, piece)
             count += len(piece)
         self._unread = unread[count:] or _NOTHING
         return count, [], 0, None
@@ -86,19 +92,53 @@ class SealedSocket(socket.socket):
     def sendmsg(self, views: Any, _: Any = (), flags: int = 0, address: Any = None, /) -> int:
         """Bytes count as sent only once their whole record has gone to the kernel."""
         if not self._unsent:
-            if not (data := _next_data(views)):
+            if not (data := next(_cut_into_records(views, _USUAL_BYTES), None)):
                 return 0
             self._outgoing = buffer = _take_buffer()
-            HEADER.pack_into(buffer, 0, len(data) + TAG_BYTES)
-            record = buffer[: len(data) + _OVERHEAD_BYTES]
-            self._sealer.seal(record[: HEADER.size], data, record[HEADER.size :])
-            self._unsent, self._sealed_bytes = record, len(data)
+            self._unsent, self._sealed_bytes = buffer[: self._seal(data, buffer, 0)], len(data)
         self._unsent = self._unsent[super().send(self._unsent, _NOSIGNAL | int(flags)) :]
         if self._unsent:
             raise BlockingIOError
         _spare_buffers.append(self._outgoing)
         self._outgoing = self._unsent = _NOTHING
         return self._sealed_bytes
+
+    def send_all(self, views: Views, on_progress: Callable[[], None], *, busy: bool) -> None:
+        """For a thread, on a socket with no timeout. Short records share a system call.
+
+        A record's bytes empty the CPU's caches, so even the little code between two calls holds
+        the GIL for some 15 µs. A `busy` process therefore makes its records as long as it may,
+        though the receiver then has more to copy, and waits longer for its first bytes.
+        """
+        if self._unsent:  # `sendmsg` has sealed the first bytes already
+            super().sendall(self._unsent, _NOSIGNAL)
+            views = skip(views, self._sealed_bytes)
+            self._outgoing = self._unsent = _NOTHING
+        if busy and _long_sends.acquire(blocking=False):
+            try:
+                self._send_records(views, MAX_DATA_BYTES, on_progress)
+            finally:
+                _long_sends.release()
+        else:
+            self._send_records(views, _USUAL_BYTES, on_progress)
+
+    def _send_records(self, views: Views, most_bytes: int, on_progress: Callable[[], None]) -> None:
+        send, buffer, end = super().sendall, _take_buffer(), 0
+        for data in _cut_into_records(views, most_bytes):
+            if end + len(data) + _OVERHEAD_BYTES > most_bytes + _SLACK_BYTES:
+                send(buffer[:end], _NOSIGNAL)
+                on_progress()
+                end = 0
+            end = self._seal(data, buffer, end)
+        send(buffer[:end], _NOSIGNAL)
+        _spare_buffers.append(buffer)
+
+    def _seal(self, data: memoryview | bytes, buffer: memoryview, start: int) -> int:
+        """Puts a record at this place in the buffer, and returns its end."""
+        HEADER.pack_into(buffer, start, length := len(data) + TAG_BYTES)
+        body = start + HEADER.size
+        self._sealer.seal(buffer[start:body], data, buffer[body : body + length])
+        return body + length
 
     def _open_next(self, target: memoryview, flags: int) -> int:
         """Opens a record into the target if it fits, and returns its size. Else into `_unread`.
@@ -151,18 +191,27 @@ def _take_buffer() -> memoryview:
     try:
         return _spare_buffers.pop()
     except IndexError:
-        buffer = np.empty(_CACHE_LINE_BYTES + _OVERHEAD_BYTES + MAX_DATA_BYTES, np.uint8)
+        buffer = np.empty(_CACHE_LINE_BYTES + MAX_DATA_BYTES + _SLACK_BYTES, np.uint8)
     # The ciphertext, which follows the header, is quickest to move if it starts on a cache line.
     return buffer[-(buffer.ctypes.data + HEADER.size) % _CACHE_LINE_BYTES :].data
 
 
-def _next_data(views: Views) -> memoryview | bytes:
-    """What the next record holds: the start of a large view, or the small views before one."""
-    count, small = 0, []
+def _cut_into_records(views: Views, most_bytes: int) -> Iterator[memoryview | bytes]:
+    """What each record holds: a piece of a large view, or the small views between two large."""
+    count, small = 0, list[memoryview]()
     for view in views:
-        if len(view) >= _ALONE_BYTES and not count:
-            return view[:MAX_DATA_BYTES]
-        if len(view) >= _ALONE_BYTES or (count := count + len(view)) > MAX_DATA_BYTES:
-            break
-        small.append(view)
-    return small[0] if len(small) == 1 else b"".join(small)
+        if count and (len(view) >= _ALONE_BYTES or count + len(view) > most_bytes):
+            yield _joined(small)
+            count, small = 0, []
+        if len(view) < _ALONE_BYTES:
+            count += len(view)
+            small.append(view)
+        else:
+            for start in range(0, len(view), most_bytes):
+                yield view[start : start + most_bytes]
+    if count:
+        yield _joined(small)
+
+
+def _joined(views: Views) -> memoryview | bytes:
+    return views[0] if len(views) == 1 else b"".join(views)

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvstore.views import skip
-from kvstore.wire import framing, records
+from kvstore.wire import framing, records, sealed
 from kvstore.wire.records import HEADER, MAX_DATA_BYTES, TAG_BYTES, RecordCipher, RecordError
 from kvstore.wire.sealed import SealedSocket
-from tests.blocks import KIB, contents
+from tests.blocks import KIB, MIB, contents
 
 OURS, THEIRS = bytes(range(32)), bytes(range(32, 64))
 
@@ -45,6 +45,10 @@ def patiently(call, *arguments):
     while True:
         with contextlib.suppress(BlockingIOError):
             return call(*arguments)
+
+
+def views(data, lengths):
+    return [piece.data for piece in np.split(data, np.cumsum(lengths)) if len(piece)]
 
 
 def test_the_records_of_rfc_8448():
@@ -187,9 +191,6 @@ def test_idle_connections_hold_no_buffers():
 @settings(max_examples=25)
 @given(*[st.lists(st.integers(1, 700 * KIB), min_size=1, max_size=8)] * 2)
 def test_bytes_arrive_whole_however_they_are_cut_and_however_often_a_send_blocks(sizes, cuts):
-    def views(data, lengths):
-        return [piece.data for piece in np.split(data, np.cumsum(lengths)) if len(piece)]
-
     def receive():
         todo = views(received, cuts)
         while todo:
@@ -204,3 +205,38 @@ def test_bytes_arrive_whole_however_they_are_cut_and_however_often_a_send_blocks
             todo = skip(todo, patiently(sock.sendmsg, todo, (), socket.MSG_DONTWAIT))
         thread.join()
     assert np.array_equal(sent, received)
+
+
+def records_of(sent, sizes, busy):
+    """What each record holds when a thread sends these bytes, cut into views of these sizes."""
+
+    def send():
+        sock.send_all(views(sent, sizes), lambda: None, busy=busy)
+        sock.shutdown(socket.SHUT_WR)
+
+    cipher, opened = RecordCipher(OURS), []
+    with beside_the_wire() as (sock, wire), wire.makefile("rb") as stream:
+        threading.Thread(target=send, daemon=True).start()
+        while header := stream.read(HEADER.size):
+            body = stream.read(records.record_bytes(header) - HEADER.size)
+            cipher.open(header, body, data := bytearray(len(body) - TAG_BYTES))
+            opened.append(data)
+    return opened
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 300 * KIB) | st.integers(1, 5 * MIB), max_size=6), st.booleans())
+def test_a_thread_sends_bytes_whole_however_they_are_cut(sizes, busy):
+    sent = contents(1, sum(sizes) + 1)[0]
+    assert b"".join(records_of(sent, sizes, busy)) == sent.tobytes()
+
+
+def test_only_so_many_sends_of_a_busy_process_have_long_records(monkeypatch):
+    def lengths(busy):
+        return list(map(len, records_of(np.ones(8 * MIB, np.uint8), [8 * MIB], busy)))
+
+    monkeypatch.setattr(sealed, "_long_sends", threading.Semaphore(1))
+    assert lengths(busy=False) == [MIB] * 8
+    assert lengths(busy=True) == lengths(busy=True) == [4 * MIB] * 2
+    with sealed._long_sends:
+        assert lengths(busy=True) == [MIB] * 8

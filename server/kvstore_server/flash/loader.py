@@ -18,6 +18,7 @@ from kvstore_server.flash import read_order
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.scheduler import MIN_METERED_BYTES
 from kvstore_server.flash.probation import Probation
+from kvstore_server.flash.read_ahead import ReadAhead, Reader
 from kvstore_server.flash.read_order import BACKGROUND, URGENT, QueuedRead, ReadQueue
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.index import Slots
@@ -28,10 +29,17 @@ from kvstore_server.waiting import Clock, Tasks
 # The loop does about as much for a large load as for a small one, so they are large.
 _LOAD_BYTES = 32 << 20
 _LOAD_S = 0.008  # on a slow drive loads are smaller, since none can overtake one that has begun
+# A long queue may mean that the loop cannot keep up. Loads then grow, to a share of what waits.
+_QUEUE_SHARE = 0.25
+_LONGEST_LOAD_S = 0.05
 # From an idle drive a get of this much takes two loads, so that its client can copy the first while
 # the second is read.
 _HALVED_BYTES = 16 << 20
 _LOAD_BLOCKS = 512  # so that a batch of small blocks is shared between the drive's threads
+_FOREGROUND = math.nextafter(BACKGROUND, 0)  # the last due time of any get
+# Making room for several loads costs little more than for one. So it is made for as many as are
+# queued, up to one load or this share of RAM.
+_ROOM_SHARE, _MOST_ROOM_BYTES = 1 / 32, 256 << 20
 
 
 @dataclass(eq=False)
@@ -41,9 +49,13 @@ class _Load(QueuedRead):
     drive: Drive
     hold: Hold
     sizes: Sizes
+    reader: Reader | None  # the get that it is for, unless others want it too
     reservation: Reservation | None  # if it was given its RAM ahead of its turn
     turn: asyncio.Future[bool] = field(default_factory=asyncio.Future)  # False: it is too late
     task: asyncio.Task[None] = field(init=False)
+
+    def may_begin(self) -> bool:
+        return not self.reader or self.reader.may_begin(self.size)
 
 
 class Loader:
@@ -55,6 +67,7 @@ class Loader:
         self._unplaced_bytes = 0  # of the loads that have no RAM yet
         self._loads: dict[int, _Load] = {}  # by slot, until they end
         self.probation = Probation(stripe, self._arena.space)
+        self.read_ahead = ReadAhead(self._arena.size, self._dispatch_all)
         self._queues = {drive: ReadQueue[_Load]() for drive in stripe.drives}
         self.wanted_at = -math.inf  # when a client last wanted a block that was only on flash
         self._background_allowed = True
@@ -103,18 +116,23 @@ class Loader:
         return seconds, due
 
     def load(
-        self, slots: Slots, deadline: float, due: float, client: bytes = b""
+        self,
+        slots: Slots,
+        deadline: float,
+        due: float,
+        client: bytes = b"",
+        reader: Reader | None = None,
     ) -> dict[asyncio.Task[None], Positions]:
         """Starts to load blocks that are not in RAM. Returns the positions that each task serves.
 
         They ascend. When its task ends, a block is in RAM unless it could not be read in time.
         """
         served = {
-            self._start(drive, slots[which], client, due, deadline): np.sort(which)
+            self._start(drive, slots[which], client, due, deadline, reader): np.sort(which)
             for drive, which in self._plan(slots)
         }
         if sum(map(len, served.values())) < len(slots):
-            served = self._share_loads(slots, client, due, deadline)
+            served = self._share_loads(slots, client, due, deadline, reader)
         self._dispatch_all()
         return {load.task: positions for load, positions in served.items()}
 
@@ -126,7 +144,7 @@ class Loader:
         tasks = []
         for drive, which in self._plan(slots):
             if reservation := self._allocator.try_reserve(self._index.size[new := slots[which]]):
-                tasks.append(self._start(drive, new, b"", URGENT, deadline, reservation).task)
+                tasks.append(self._start(drive, new, b"", URGENT, deadline, None, reservation).task)
         return tasks
 
     def prefetch(self, slots: Slots, deadline: float) -> None:
@@ -145,7 +163,7 @@ class Loader:
         self._dispatch_all()
 
     def _share_loads(
-        self, slots: Slots, client: bytes, due: float, deadline: float
+        self, slots: Slots, client: bytes, due: float, deadline: float, reader: Reader | None
     ) -> dict[_Load, Positions]:
         """Makes this reader one of each block's load. Returns the positions that each serves."""
         served = defaultdict(list)
@@ -155,6 +173,8 @@ class Loader:
             if due < load.due:
                 load.due, load.client = due, client
             load.deadline = max(load.deadline, deadline)
+            if reader and reader is not load.reader:  # it must not wait for another's client
+                load.reader = None
         return {load: np.array(positions) for load, positions in served.items()}
 
     def _plan(self, slots: Slots) -> list[tuple[Drive, Positions]]:
@@ -182,8 +202,9 @@ class Loader:
 
     def _most_load_bytes(self, drive: Drive, sizes: Sizes) -> int:
         """For one load of these blocks, such that the loads come out about equal."""
-        limit = max(int(drive.read_bytes_per_s * _LOAD_S), 2 * MIN_METERED_BYTES)
-        limit = min(limit, self._load_bytes)
+        rate, queued = drive.read_bytes_per_s, self._queues[drive].bytes_before(_FOREGROUND)
+        limit = int(min(max(queued * _QUEUE_SHARE, rate * _LOAD_S), rate * _LONGEST_LOAD_S))
+        limit = min(max(limit, 2 * MIN_METERED_BYTES), self._load_bytes)
         count_bytes = total(sizes)
         least_loads = 2 if count_bytes >= _HALVED_BYTES and self.is_idle(drive) else 1
         loads = max(-(-count_bytes // limit), least_loads)
@@ -196,10 +217,11 @@ class Loader:
         client: bytes,
         due: float,
         deadline: float,
+        reader: Reader | None,
         reservation: Reservation | None = None,
     ) -> _Load:
         sizes, hold = self._index.size.take(slots), self._states.hold(slots, fixed=False)
-        load = _Load(total(sizes), client, due, deadline, drive, hold, sizes, reservation)
+        load = _Load(total(sizes), client, due, deadline, drive, hold, sizes, reader, reservation)
         load.task = self._tasks.start(self._run(load))
         self._loads.update(dict.fromkeys(slots.tolist(), load))
         if reservation:  # the running loads may be waiting for RAM, and RAM for this one
@@ -226,6 +248,8 @@ class Loader:
         while queue.running_bytes() < self._arena.size // 4 and (
             load := queue.begin_next(rate, background=background)
         ):
+            if load.reader:
+                load.reader.began(load.task, load.size)
             _give_turn(load, True)
 
     async def _run(self, load: _Load) -> None:
@@ -271,8 +295,9 @@ class Loader:
         return True
 
     async def _reserve(self, load: _Load) -> Reservation | None:
-        if (space := self._arena.space).free < load.size:  # making room for several costs less
-            wanted = min(self._unplaced_bytes, _LOAD_BYTES, space.size // 2)
+        if (space := self._arena.space).free < load.size:
+            several = min(int(space.size * _ROOM_SHARE), _MOST_ROOM_BYTES)
+            wanted = min(self._unplaced_bytes, max(several, _LOAD_BYTES), space.size // 2)
             self.probation.make_room(wanted)
             if space.free < load.size:
                 self._states.policy.settle()

@@ -19,7 +19,7 @@ from kvstore_server.flash.stripe import Stripe
 from kvstore_server.index import Slots
 from kvstore_server.space import Space
 
-_SHARE = 1 / 8  # of RAM
+SHARE_OF_RAM = 1 / 8
 _LOADED_A_STORED_BYTE = 16  # each byte that is stored lets this many leave the queue
 _MAX_LOADS = 1 << 15  # in each list; a load takes about 250 B there, however few blocks it has
 
@@ -82,7 +82,7 @@ class Probation:
     def make_room(self, count_bytes: int) -> None:
         """Takes blocks out of RAM until this much is free, or the queue is down to its share."""
         states, queue = self._states, self._queue
-        while self._space.free < count_bytes and queue.bytes > _SHARE * self._space.size:
+        while self._space.free < count_bytes and queue.bytes > SHARE_OF_RAM * self._space.size:
             slots, load_bytes = queue.pop()
             once = slots[self._reads.take(slots) == 1]
             once = once[self._index.alive(once) & states.in_ram(once) & states.on_flash(once)]

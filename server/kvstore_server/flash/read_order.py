@@ -15,6 +15,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 SIZE_WEIGHT = 4.0
@@ -40,6 +41,9 @@ class QueuedRead:
     due: float
     deadline: float
 
+    def may_begin(self) -> bool:
+        return True
+
 
 def _bytes_by_get(reads: Iterable[QueuedRead]) -> Counter[tuple[float, float]]:
     """The reads of one get have the same due time and deadline."""
@@ -49,6 +53,7 @@ def _bytes_by_get(reads: Iterable[QueuedRead]) -> Counter[tuple[float, float]]:
     return sizes
 
 
+_due = attrgetter("due")
 R = TypeVar("R", bound=QueuedRead)
 
 
@@ -93,8 +98,10 @@ class ReadQueue(Generic[R]):
         busy = self.running_bytes() / bytes_per_s > _RUNNING_S
         if not self.waiting or len(self.running) >= (2 if busy else _MAX_RUNNING):
             return None
-        read = min(self.waiting, key=lambda read: read.due)
-        if read.due == BACKGROUND and not background:
+        read = min(self.waiting, key=_due)
+        if not read.may_begin():
+            read = min((r for r in self.waiting if r.may_begin()), key=_due, default=read)
+        if not read.may_begin() or (read.due == BACKGROUND and not background):
             return None
         self.waiting.remove(read)
         self.running.append(read)

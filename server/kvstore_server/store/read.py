@@ -25,6 +25,7 @@ from kvstore_server.erasure.eraser import Eraser
 from kvstore_server.erasure.visibility import Visibility
 from kvstore_server.eviction.deferred import DeferredPolicy
 from kvstore_server.flash.loader import Loader
+from kvstore_server.flash.read_ahead import Reader, window_bytes
 from kvstore_server.index import Slots
 from kvstore_server.ram import Arena
 from kvstore_server.store.counters import Traffic
@@ -115,6 +116,7 @@ class SingleGet:
     def __init__(self, handler: GetHandler, slot: int, traffic: Traffic) -> None:
         self._handler, self._traffic = handler, traffic
         self._hold = handler.states.hold(np.array((slot,)))
+        self.bytes: int = handler.states.index.size.item(slot)
         handler.policy.read(self._hold.slots)
         handler.loader.probation.note_read(self._hold.slots)
 
@@ -128,8 +130,8 @@ class SingleGet:
         index, slots = self._handler.states.index, self._hold.slots
         offsets, sizes, checksums = index.ram[slots], index.size[slots], index.checksum[slots]
         self._traffic.ram_hits += 1
-        self._traffic.read_bytes += (size := sizes.item())
-        return GetPart(_FIRST, slots, offsets, sizes, checksums, size, last=True)
+        self._traffic.read_bytes += self.bytes
+        return GetPart(_FIRST, slots, offsets, sizes, checksums, self.bytes, last=True)
 
     def views(self, part: GetPart) -> Views:
         start = part.offsets.item()
@@ -165,7 +167,7 @@ class Get:
         self._digests, self._client, self._deadline = digests, caller.id, deadline
         self._traffic, self._borrow, self._verify = traffic, borrow, verify
         self._window_bytes = min(
-            handler.arena.size // 2, 512 << 20, handler.admission.quota.step_bytes
+            window_bytes(handler.arena.size), handler.admission.quota.step_bytes
         )
         if borrow:  # with smaller parts, a view that is too large to lend can still be lent in part
             self._window_bytes //= 4
@@ -176,6 +178,7 @@ class Get:
         self._ready: deque[_HeldBlocks] = deque()
         self._being_sent: _HeldBlocks | None = None
         self._loans: list[Loan] = []
+        self._reader: Reader | None = None  # from its first load on
 
         slots = handler.visibility.find(digests)
         self._sizes = self._index.size.take(slots)  # 0 for a miss
@@ -188,6 +191,7 @@ class Get:
         self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
         self.cut = len(todo) - count  # blocks that could not have arrived in time
         self._todo, slots = todo[:count], slots[:count]
+        self.bytes = self._todo_bytes = total(self._sizes.take(self._todo))
         self._sending_bytes = handler.admission.start_sending(slots, caller)
         if count:
             positions = self._next_window()
@@ -199,6 +203,8 @@ class Get:
     def __exit__(self, *_: object) -> None:
         self._release_sent()
         self._give_up()
+        if self._reader:
+            self._reader.leave()
         for loan in self._loans:
             loan.in_view = True
         self._traffic.misses += self._unserved
@@ -286,21 +292,33 @@ class Get:
             self._hold_and_load(positions[same], slots[same])
 
     def _next_window(self) -> Positions:
-        """Takes from `_todo` the blocks that fit the window now. An empty one fits any block."""
-        sizes, room = self._sizes.take(self._todo), self._window_bytes - self._held_bytes
+        """Takes from `_todo` the blocks that fit the window now. An empty one fits any block.
+
+        It waits until half the window is free. The room that one load leaves would be shared out
+        between all the drives, and so the loads would get smaller and smaller.
+        """
+        if (room := self._window_bytes - self._held_bytes) >= self._todo_bytes:
+            positions, self._todo = self._todo, _NONE
+            return positions
+        if room < self._window_bytes // 2:
+            return _NONE
+        sizes = self._sizes.take(self._todo)
         if self._held_bytes and sizes[0] > room:
             return _NONE
         count = next(batches(sizes, room)).stop
         positions, self._todo = self._todo[:count], self._todo[count:]
+        self._todo_bytes -= total(sizes[:count])
         return positions
 
     def _hold_and_load(self, positions: Positions, slots: Slots) -> None:
         in_ram = self._states.in_ram(slots)
         if np.count_nonzero(in_ram) < len(slots):
             cold = (~in_ram).nonzero()[0]
-            loads = self._handler.loader.load(slots[cold], self._deadline, self._due, self._client)
+            loader, cold_positions, cold_slots = self._handler.loader, positions[cold], slots[cold]
+            self._reader = self._reader or Reader(loader.read_ahead)
+            loads = loader.load(cold_slots, self._deadline, self._due, self._client, self._reader)
             for task, which in loads.items():
-                blocks = self._hold(positions[cold[which]], slots[cold[which]], from_flash=True)
+                blocks = self._hold(cold_positions[which], cold_slots[which], from_flash=True)
                 self._loading.setdefault(task, []).append(blocks)
             positions, slots = positions[in_ram], slots[in_ram]
         if len(slots):
@@ -308,6 +326,8 @@ class Get:
 
     async def _collect_loads(self) -> None:
         """Waits for any load to end, and readies what has come. Gives up at the deadline."""
+        assert self._reader
+        self._reader.has_sent_all_but(self._loading)
         if not any(task.done() for task in self._loading):
             timeout = self._deadline - self._handler.clock()
             await asyncio.wait(self._loading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -27,9 +27,10 @@ from kvstore_server.transport.limits import StallTimer
 from kvstore_server.waiting import Clock
 
 _READ_BYTES = 64 << 10
-_LOOP_BYTES = 1 << 20  # the most that the loop tries to move itself
+_LOOP_BYTES = 1 << 20  # the largest call whose bytes the loop tries to move itself
 _ENCRYPTED_LOOP_BYTES = 256 << 10  # which takes about as long
 _CALL_BYTES = 4 << 20  # the most in one system call, so that the watchdog sees progress
+_QUIET_THREADS = 8  # as many as one call of a client may keep busy
 # `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
 _TCP_BYTE_COUNTS = slice(120, 136)
 
@@ -143,11 +144,10 @@ class ClientSocket:
             sent = 0
         return [memoryview(frame)[sent:]] if sent < len(frame) else []
 
-    async def write(self, views: Views, count: int = 0) -> None:
-        """The views are a frame, and then `count` bytes of payload."""
-        if count > self._loop_bytes:
-            # Cut apart from the frame, the payload's pieces end where the client's do.
-            await self._in_thread(self._send, views[:1], views[1:])
+    async def write(self, views: Views, call_bytes: int = 0) -> None:
+        """The views are a frame, and then some or all of a call's `call_bytes` of payload."""
+        if call_bytes > self._loop_bytes and len(views) > 1:
+            await self._in_thread(self._send, views)
             return
         try:
             while views:
@@ -204,8 +204,12 @@ class ClientSocket:
         self.timer.restart()
         await self._threads.run(partial(move, *args))
 
-    def _send(self, *parts: Views) -> None:
-        for piece in chain.from_iterable(pieces(part, _CALL_BYTES) for part in parts):
+    def _send(self, views: Views) -> None:
+        if send_all := getattr(self.sock, "send_all", None):  # it has sealed records
+            send_all(views, self.timer.restart, busy=self._threads.busy > _QUIET_THREADS)
+            return
+        # Cut apart from the frame, the payload's pieces end where the client's do.
+        for piece in chain(pieces(views[:1], _CALL_BYTES), pieces(views[1:], _CALL_BYTES)):
             while piece:
                 with contextlib.suppress(BlockingIOError):  # only a part of a record has gone
                     piece = skip(piece, self.sock.sendmsg(piece[:MAX_VIEWS]))

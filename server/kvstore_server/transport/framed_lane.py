@@ -221,7 +221,7 @@ class FramedService:
         client, file = self._client, self._store.arena_file
         in_place = self._mapped is file and not file.retired
         if not in_place or part.bytes <= (0 if borrow else framing.INLINE_BYTES):
-            await client.write([_get_frame(reply), *get.views(part)], part.bytes)
+            await client.write([_get_frame(reply), *get.views(part)], get.bytes)
             return
         # The client reads the blocks in its map of the file, so they must stay until it has them.
         reply.offsets = part.offsets.tobytes()

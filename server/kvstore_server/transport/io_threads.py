@@ -26,6 +26,7 @@ class IoThreads:
     """Starts a thread whenever all are busy, so a stalled client keeps nobody waiting."""
 
     def __init__(self) -> None:
+        self.busy = 0  # how many have work
         self._idle: list[_IoThread] = []
         self._finished: deque[tuple[_IoThread, Exception | None]] = deque()
         self._wakeup = os.eventfd(0)
@@ -34,6 +35,7 @@ class IoThreads:
     def run(self, work: Callable[[], None]) -> asyncio.Future[None]:
         thread = self._idle.pop() if self._idle else self._new_thread()
         thread.work, thread.done = work, asyncio.Future()
+        self.busy += 1
         os.eventfd_write(thread.wakeup, 1)
         return thread.done
 
@@ -62,6 +64,7 @@ class IoThreads:
         for _ in range(os.eventfd_read(self._wakeup)):
             thread, error = self._finished.popleft()
             thread.work = None
+            self.busy -= 1
             self._idle.append(thread)
             if error:
                 thread.done.set_exception(error)

@@ -189,6 +189,50 @@ def test_a_long_run_of_cold_reads_streams_past_what_is_in_ram(direct, match_firs
     assert in_ram(node, hot).all()
 
 
+def test_many_slow_readers_of_cold_blocks_leave_ram_as_it_was(direct):
+    node = direct(2, "32MiB", ram="16MiB", eviction="lru")
+    hot = store(node, "hot", 16, 64 * KIB)
+    prompts = [store(node, f"cold {n}", 64, 64 * KIB) for n in range(6)]
+    node.restart()
+    assert all(hits(node, hot, 64 * KIB) + hits(node, hot, 64 * KIB))
+    node.flash.loader._load_bytes = 256 * KIB  # a real node's loads are a tiny share of its RAM
+
+    async def read_slowly(keys):
+        count = 0
+        with node.store.get(keys.digests, timeout_s=20) as get:
+            while count < len(keys):
+                count += len((part := await get.next_part()).slots)
+                assert part.bytes
+                await asyncio.sleep(0.05)
+
+    async def together():
+        await asyncio.gather(*map(read_slowly, prompts))
+
+    node.run(together())
+    assert in_ram(node, hot).all()
+    assert node.flash.loader.read_ahead.bytes == node.flash.loader.read_ahead.readers == 0
+
+
+def test_stalled_readers_hold_up_neither_other_loads_nor_those_that_they_share(direct):
+    node = direct(2, "32MiB", ram="16MiB")
+    prompts = [store(node, f"cold {n}", 96, 64 * KIB) for n in range(3)]
+    node.restart()
+    loader = node.flash.loader
+
+    async def read_beside_stalled():
+        with (
+            node.store.get(prompts[0].digests, timeout_s=60),
+            node.store.get(prompts[1].digests, timeout_s=60),
+        ):
+            while any(queue.running for queue in loader._queues.values()):
+                await asyncio.sleep(0.005)
+            assert loader.queued_reads  # they are held back
+            return [await node.read(keys, timeout=5) for keys in (prompts[2], prompts[1])]
+
+    expected = [blocks(keys, 64 * KIB) for keys in (prompts[2], prompts[1])]
+    assert node.run(read_beside_stalled()) == expected
+
+
 def test_blocks_that_have_streamed_past_stay_when_they_are_read_again_soon(direct):
     node = direct(eviction="lru")
     old, new = store(node, "old", 64, 64 * KIB), store(node, "new", 32, 64 * KIB)

@@ -41,6 +41,38 @@ def test_a_get_from_a_fast_drive_takes_two_loads_whatever_its_blocks(direct, mon
     assert len(loads) == 2
 
 
+def test_the_loads_of_a_get_that_is_longer_than_its_window_stay_large(direct, monkeypatch):
+    node = direct(4, "16MiB", ram="8MiB")
+    keys = store(node, "block", 512, 64 * KIB)
+    node.restart()
+    loads, turn, read = [], threading.Lock(), transfers.read
+
+    def read_one_at_a_time(*given):
+        with turn:
+            loads.append(given)
+            time.sleep(0.002)
+            return read(*given)
+
+    monkeypatch.setattr(transfers, "read", read_one_at_a_time)
+    assert all(hits(node, keys, 64 * KIB))
+    assert len(loads) <= 4 * 16  # each has a drive's share of half a window, or more
+
+
+def test_loads_grow_with_their_queue_but_not_beyond_50_ms(direct, monkeypatch):
+    node = direct(1, "128MiB", ram="128MiB")
+    prompts = [store(node, f"prompt {n}", 12, MIB) for n in range(5)]
+    node.restart()
+    fix_rate(monkeypatch, node.drives[0], 1e8)
+    loads = spy(monkeypatch, node.drives[0], "read")
+
+    async def together():
+        await asyncio.gather(*map(node.read, prompts))
+
+    node.run(together())
+    blocks_in_each = [len(ram) for _, ram, *_ in loads]
+    assert (blocks_in_each[0], max(blocks_in_each)) == (2, 4)
+
+
 @pytest.mark.parametrize("file_bytes", [8 * MIB, 5 * MIB])
 def test_a_long_read_waits_for_its_turn_and_tells_how_far_each_request_got(tmp_path, file_bytes):
     (path := tmp_path / "data").write_bytes(data := np.random.default_rng(0).bytes(file_bytes))

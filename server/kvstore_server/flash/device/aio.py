@@ -3,7 +3,6 @@
 Docker's default profile blocks io_uring, and the AIO packages cannot read into our own buffers.
 """
 
-import contextlib
 import ctypes
 import errno
 import os
@@ -46,6 +45,7 @@ _REQUEST = np.dtype(  # struct iocb
     }
 )
 
+# struct io_event
 _EVENT = np.dtype([("number", "i8"), ("request", "u8"), ("result", "i8"), ("unused", "i8")])
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -56,16 +56,75 @@ _libc.pread.argtypes = _libc.pwrite.argtypes = [ctypes.c_long] * 4
 _syscall.restype = _libc.pread.restype = _libc.pwrite.restype = ctypes.c_long
 
 
-def _new_queue() -> int:
-    setup, context = SYSTEM_CALLS[platform.machine()].io_setup, ctypes.c_long()
-    if _syscall(setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
-        code = ctypes.get_errno()
-        raise OSError(code, f"io_setup: {os.strerror(code)}")
-    return context.value
+class _Queue:
+    """A context in the kernel, with arrays for its requests and their events.
+
+    The arrays last, since making them would take longer than all the rest of a transfer's code.
+    """
+
+    def __init__(self) -> None:
+        self._calls, context = SYSTEM_CALLS[platform.machine()], ctypes.c_long()
+        if _syscall(self._calls.io_setup, _DEPTH, ctypes.addressof(context), 0, 0, 0):
+            code = ctypes.get_errno()
+            raise OSError(code, f"io_setup: {os.strerror(code)}")
+        self._context = context.value
+        self._make_arrays(_DEPTH)
+
+    def run(
+        self,
+        operation: int,
+        fd: int,
+        addresses: Addresses,
+        lengths: Sizes,
+        offsets: Offsets,
+        nearly_done: Callable[[], object] | None,
+    ) -> Results:
+        """With up to _DEPTH of them in the kernel at a time."""
+        (_, submit, get_events), context, count = self._calls, self._context, len(offsets)
+        if count > len(self._pointers):
+            self._make_arrays(count)
+        for field, values in zip(
+            self._fields, (operation, fd, addresses, lengths, offsets), strict=True
+        ):
+            field[:count] = values
+        results = np.zeros(count, np.int64)
+
+        sent = running = ended = 0
+        few = min(count, _DEPTH) // 4
+        while sent < count or running:
+            if room := min(count - sent, _DEPTH - running):
+                taken = _syscall(submit, context, room, self._pointers_at + 8 * sent, 0, 0)
+                if taken > 0:
+                    sent, running = sent + taken, running + taken
+                elif ctypes.get_errno() != errno.EAGAIN or not running:
+                    results[sent] = -ctypes.get_errno()
+                    sent += 1
+            if running:
+                if nearly_done and count - ended <= few:
+                    nearly_done()
+                    nearly_done = None
+                last = running - few * bool(nearly_done)
+                least = min(running, _DEPTH // 4) if sent < count else last
+                next_event = self._events_at + _EVENT.itemsize * ended
+                # The call returns -1 if a signal interrupts it.
+                got = max(_syscall(get_events, context, least, running, next_event, 0), 0)
+                running, ended = running - got, ended + got
+        results[self._numbers[:ended]] = self._results[:ended]
+        return results
+
+    def _make_arrays(self, count: int) -> None:
+        requests, events = np.zeros(count, _REQUEST), np.zeros(count, _EVENT)
+        requests["number"] = numbers = np.arange(count)
+        self._fields = [
+            requests[name] for name in ("operation", "fd", "address", "length", "offset")
+        ]
+        self._numbers, self._results = events["number"], events["result"]
+        self._pointers = requests.ctypes.data + numbers * _REQUEST.itemsize
+        self._pointers_at, self._events_at = self._pointers.ctypes.data, events.ctypes.data
 
 
-# `with queue() as context` borrows a queue. They are never destroyed, which the kernel does slowly.
-queue = Pool(_new_queue, _MAX_QUEUES).lease
+# `with queue() as borrowed` lends a queue. They are never destroyed, which the kernel does slowly.
+queue = Pool(_Queue, _MAX_QUEUES).lease
 
 
 def transfer(
@@ -82,8 +141,8 @@ def transfer(
     let one hung drive stop the others.
     """
     try:
-        with queue() as context:
-            return _together(context, operation, fd, addresses, lengths, offsets, nearly_done)
+        with queue() as borrowed:
+            return borrowed.run(operation, fd, addresses, lengths, offsets, nearly_done)
     except OSError as error:  # only from making a queue
         shortage.warn(shortage.BY_ERRNO.get(error.errno, str(error)))
         return _one_by_one(operation, fd, addresses, lengths, offsets)
@@ -106,9 +165,18 @@ def read_in_turn(
             for done in range(0, length, step)
         ]
     ).T
-    with contextlib.ExitStack() as our_turn:
-        our_turn.enter_context(turn)
-        results = transfer(READ, fd, pieces[0], pieces[1], pieces[2], our_turn.close)
+    held = turn.acquire()
+
+    def pass_on() -> None:
+        nonlocal held
+        if held:
+            held = False
+            turn.release()
+
+    try:
+        results = transfer(READ, fd, pieces[0], pieces[1], pieces[2], pass_on)
+    finally:
+        pass_on()
     if results.tolist() == pieces[1].tolist():
         return lengths.astype(np.int64)
     return transfer(READ, fd, addresses, lengths, offsets)  # to learn how far each request gets
@@ -120,47 +188,3 @@ def _one_by_one(
     requests = zip(addresses.tolist(), lengths.tolist(), offsets.tolist(), strict=True)
     counts = (_PLAIN_CALLS[operation](fd, *request) for request in requests)
     return np.array([-ctypes.get_errno() if count < 0 else count for count in counts], np.int64)
-
-
-def _together(
-    context: int,
-    operation: int,
-    fd: int,
-    addresses: Addresses,
-    lengths: Sizes,
-    offsets: Offsets,
-    nearly_done: Callable[[], object] | None,
-) -> Results:
-    """With up to _DEPTH of them in the kernel at a time."""
-    _, submit, get_events = SYSTEM_CALLS[platform.machine()]
-    count = len(offsets)
-    requests = np.zeros(count, _REQUEST)
-    requests["number"] = numbers = np.arange(count)
-    requests["operation"], requests["fd"] = operation, fd
-    requests["address"], requests["length"], requests["offset"] = addresses, lengths, offsets
-    pointers = requests.ctypes.data + numbers * _REQUEST.itemsize
-    events = np.zeros(count, _EVENT)  # struct io_event
-    pointers_at, events_at = pointers.ctypes.data, events.ctypes.data
-    results = np.zeros(count, np.int64)
-
-    sent = running = ended = 0
-    few = min(count, _DEPTH) // 4
-    while sent < count or running:
-        if room := min(count - sent, _DEPTH - running):
-            taken = _syscall(submit, context, room, pointers_at + 8 * sent, 0, 0)
-            if taken > 0:
-                sent, running = sent + taken, running + taken
-            elif ctypes.get_errno() != errno.EAGAIN or not running:
-                results[sent] = -ctypes.get_errno()
-                sent += 1
-        if running:
-            if nearly_done and count - ended <= few:
-                nearly_done()
-                nearly_done = None
-            least = min(running, _DEPTH // 4) if sent < count else running - few * bool(nearly_done)
-            next_event = events_at + _EVENT.itemsize * ended
-            # The call returns -1 if a signal interrupts it.
-            got = max(_syscall(get_events, context, least, running, next_event, 0), 0)
-            running, ended = running - got, ended + got
-    results[events["number"][:ended]] = events["result"][:ended]
-    return results

@@ -64,15 +64,13 @@ def in_writing_order(sizes: Sizes) -> Iterator[Positions]:
 
 def write(files: Files, arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes) -> int:
     """Writes blocks that are all large or all small. Returns the bytes written."""
-    lengths = footprints(sizes)
-    if sizes[0] >= LARGE_BYTES:
+    if sizes.item(0) >= LARGE_BYTES:
         # The padding is written too. Zero it, or bytes of an erased block could reach the drive.
-        padded = sizes < lengths
-        for start, end in np.stack((ram + sizes, ram + lengths), 1)[padded].tolist():
-            arena[start:end] = bytes(end - start)
-        first, lengths = _runs(lengths, ram, offsets)
-        return write_runs(files, _address(arena) + ram[first], lengths, offsets[first])
-    first, lengths = _runs(lengths, offsets)
+        for start, size in zip(ram.tolist(), sizes.tolist(), strict=True):
+            if padding := -size % PAGE:
+                arena[start + size : start + size + padding] = bytes(padding)
+        return write_runs(files, *_large_runs(arena, ram, offsets, sizes)[:3])
+    first, lengths = _runs(footprints(sizes), offsets)
     lengths = round_up(lengths, PAGE)
     with bounce_buffer(int(lengths.sum())) as bounce:
         _copy(bounce, _places(offsets, offsets[first], first, lengths), arena, ram, sizes)
@@ -92,7 +90,7 @@ def read(
 ) -> ReadOutcome:
     """Reads blocks that are all large, or all small and in the drive's order."""
     outcome = ReadOutcome(np.zeros(len(sizes), bool))
-    lengths, sector = footprints(sizes), files.sector_bytes
+    sector = files.sector_bytes
 
     def transfer(
         addresses: aio.Addresses, run_lengths: Sizes, starts: Offsets, first: Positions, part: slice
@@ -107,8 +105,11 @@ def read(
         ends = offsets[part] + sizes[part]
         outcome.good[part] = ends <= (starts + results).repeat(np.diff(first, append=len(ends)))
 
+    def large(part: slice) -> None:
+        transfer(*_large_runs(arena, ram[part], offsets[part], sizes[part]), part)
+
     def directly(part: slice) -> None:
-        first, run_lengths = _runs(lengths[part], ram[part], offsets[part])
+        first, run_lengths = _runs(sizes[part], ram[part], offsets[part])
         transfer(_address(arena) + ram[part][first], run_lengths, offsets[part][first], first, part)
 
     def bouncing(part: slice) -> None:
@@ -122,12 +123,13 @@ def read(
             transfer(addresses, run_lengths, starts[first], first, part)
             _copy(arena, ram[part], bounce, places, sizes[part])
 
+    if sizes.item(0) >= LARGE_BYTES:
+        fetch, parts = large, iter([slice(None)])
     # Small blocks that are aligned could be read directly. But if neighbours on the drive go to
     # scattered places in the arena, that takes many requests, and one read plus a copy is quicker.
-    if sizes[0] >= LARGE_BYTES or (
-        not np.bitwise_or.reduce(ram | offsets | lengths) % sector
-        and len(_runs(lengths, ram, offsets)[0]) <= 2 * len(_runs(lengths, offsets)[0])
-    ):
+    elif not np.bitwise_or.reduce(ram | offsets | sizes) % sector and len(
+        _runs(sizes, ram, offsets)[0]
+    ) <= 2 * len(_runs(sizes, offsets)[0]):
         fetch, parts = directly, iter([slice(None)])
     else:
         fetch, parts = bouncing, batches(round_up(offsets % sector + sizes, sector), _BOUNCE_BYTES)
@@ -137,6 +139,24 @@ def read(
         for one in (~outcome.good).nonzero()[0].tolist():
             fetch(slice(one, one + 1))
     return outcome
+
+
+def _large_runs(
+    arena: memoryview, ram: Offsets, offsets: Offsets, sizes: Sizes
+) -> tuple[aio.Addresses, Sizes, Offsets, Positions]:
+    """The address, length, offset and first block of each run. For so few, NumPy is slower."""
+    runs: list[list[int]] = []
+    base, ends = _address(arena), (-1, -1)
+    blocks = zip(ram.tolist(), offsets.tolist(), sizes.tolist(), strict=True)
+    for number, (start, offset, size) in enumerate(blocks):
+        length = size + -size % PAGE
+        if (start, offset) == ends:
+            runs[-1][1] += length
+        else:
+            runs.append([base + start, length, offset, number])
+        ends = start + length, offset + length
+    columns = np.array(runs).T
+    return columns[0], columns[1], columns[2], columns[3]
 
 
 def _runs(lengths: Sizes, *sides: Offsets) -> tuple[Positions, Sizes]:
