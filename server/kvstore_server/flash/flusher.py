@@ -29,6 +29,9 @@ _PILE_BYTES = 2 << 20  # for each drive; with this much queued, blocks are pilin
 _LEAST_TURN_BYTES, _MOST_TURN_BYTES = 8 << 20, 32 << 20
 _TURN_S = 0.008
 _PACK_BYTES = 64 << 10  # small blocks go to one drive until they make this much
+# So do large ones, up to this much, if that leaves some for every drive. A load then brings them
+# into RAM side by side, from where they are sent as one piece.
+_RUN_BYTES = 4 << 20
 _SLOW_SHARE = 0.5  # of the fastest drive's rate
 
 
@@ -171,13 +174,16 @@ class Flusher:
         self._reclaimer.prepare(drives, batch.bytes, self._queue.waiting_bytes)
 
     def _deal(self, batch: Batch, ready: list[Writer]) -> None:
-        """Gives each large block, or pack of small ones, to the next drive that has room for it."""
+        """Gives each pack of blocks to the next drive that has room for it."""
         if len(ready) == 1:
             self._next_drive = ready[0].drive.number + 1
             ready[0].give(batch)
             return
         lengths = batch.lengths
-        packs = (np.where(lengths >= LARGE_BYTES, _PACK_BYTES, lengths).cumsum() - 1) // _PACK_BYTES
+        run_bytes = min(_RUN_BYTES, *(writer.turn_bytes for writer in ready))
+        run = max(min(run_bytes // int(lengths.max()), len(lengths) // len(ready)), 1)
+        weight = _PACK_BYTES >> run.bit_length() - 1  # so a power of two of them make a pack
+        packs = (np.where(lengths >= LARGE_BYTES, weight, lengths).cumsum() - 1) // _PACK_BYTES
         pack_bytes = -(-batch.bytes // (packs.item(-1) + 1))
         wanted = [-(-writer.turn_bytes // pack_bytes) for writer in ready]
         room = np.array([writer.drive.room_bytes for writer in ready])

@@ -297,7 +297,7 @@ class Loader:
     async def _reserve(self, load: _Load) -> Reservation | None:
         if (space := self._arena.space).free < load.size:
             several = min(int(space.size * _ROOM_SHARE), _MOST_ROOM_BYTES)
-            wanted = min(self._unplaced_bytes, max(several, _LOAD_BYTES), space.size // 2)
+            wanted = min(self._unplaced_bytes, max(several, self._load_bytes))
             self.probation.make_room(wanted)
             if space.free < load.size:
                 self._states.policy.settle()

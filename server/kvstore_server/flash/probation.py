@@ -23,6 +23,8 @@ SHARE_OF_RAM = 1 / 8
 _LOADED_A_STORED_BYTE = 16  # each byte that is stored lets this many leave the queue
 _MAX_LOADS = 1 << 15  # in each list; a load takes about 250 B there, however few blocks it has
 
+_MOST_PASSED = 16  # loads that are still held, in one search for room
+
 
 class _Loads:
     """The slots and bytes of some loads, oldest first."""
@@ -30,6 +32,9 @@ class _Loads:
     def __init__(self) -> None:
         self.bytes = 0
         self._loads: deque[tuple[Slots, int]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._loads)
 
     def exceed(self, count_bytes: int) -> bool:
         return self.bytes > count_bytes or len(self._loads) > _MAX_LOADS
@@ -81,14 +86,16 @@ class Probation:
 
     def make_room(self, count_bytes: int) -> None:
         """Takes blocks out of RAM until this much is free, or the queue is down to its share."""
-        states, queue = self._states, self._queue
+        states, queue, passed = self._states, self._queue, 0
         while self._space.free < count_bytes and queue.bytes > SHARE_OF_RAM * self._space.size:
             slots, load_bytes = queue.pop()
             once = slots[self._reads.take(slots) == 1]
             once = once[self._index.alive(once) & states.in_ram(once) & states.on_flash(once)]
             if self._index.held(once).any():  # its reader is still at it, so look again later
                 queue.push(slots, load_bytes)
-                return
+                if (passed := passed + 1) >= min(len(queue), _MOST_PASSED):
+                    return
+                continue
             states.leave_ram(once)
             self._remember(slots, load_bytes)
 
