@@ -136,7 +136,7 @@ class DirectRead:
             if len(mask := reply.mask) == its.stop - its.start:
                 further.said[its] = mask
         share = self._first.of[node]
-        while part := connection.take_part(patience):
+        while self._deadline.remaining_s > 0 and (part := connection.take_part(patience)):
             self._parts.append((part, share.start))
             self._parts_bytes += part.bytes
             if part.reply.last:

@@ -1,6 +1,7 @@
 """Small reads, which ask the owners for the blocks with no lookup."""
 
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -150,3 +151,16 @@ def test_an_interrupt_leaves_no_reply_for_the_next_call(four, join, monkeypatch)
         client.get(keys[:40])
     assert holds(client, keys[40:], blocks[40:]).all()
     assert not any(node["client"] for node in client.stats().values())
+
+
+def test_replies_that_have_come_are_left_once_the_time_is_up(four, join, monkeypatch):
+    def slow(connection, patience):
+        taken.append(take(connection, patience))
+        time.sleep(max(deadline.remaining_s, 0))
+        return taken[-1]
+
+    client, keys = join(four, lane="tcp"), scattered(80, "overdue")
+    assert client.put(keys, contents(80, KIB)).all()
+    take, taken, deadline = FramedConnection.take_part, [], client.deadline(0.3)
+    monkeypatch.setattr(FramedConnection, "take_part", slow)
+    assert not all(client.get(keys, timeout=deadline)) and len(taken) == 1
