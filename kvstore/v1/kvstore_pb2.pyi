@@ -212,13 +212,14 @@ class PutReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ..., before_parent: bool = ..., retry_ms: _Optional[int] = ..., mode: _Optional[str] = ..., clock: _Optional[float] = ..., overtaken: bool = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys", "verifies", "model")
+    __slots__ = ("keys", "sizes", "timeout_ms", "borrow", "earlier_keys", "verifies", "tentative", "model")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     BORROW_FIELD_NUMBER: _ClassVar[int]
     EARLIER_KEYS_FIELD_NUMBER: _ClassVar[int]
     VERIFIES_FIELD_NUMBER: _ClassVar[int]
+    TENTATIVE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     sizes: bytes
@@ -226,8 +227,9 @@ class GetRequest(_message.Message):
     borrow: bool
     earlier_keys: bytes
     verifies: bool
+    tentative: bool
     model: str
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ..., verifies: bool = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., borrow: bool = ..., earlier_keys: _Optional[bytes] = ..., verifies: bool = ..., tentative: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetReply(_message.Message):
     __slots__ = ("positions", "sizes", "checksums", "last", "wrong_sizes", "offsets", "lent", "acknowledge", "cut", "report_progress", "data")

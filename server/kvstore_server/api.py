@@ -205,6 +205,7 @@ class Api:
             caller=caller,
             model=model,
             borrow=request.borrow,
+            tentative=request.tentative,
             verify=verify,
         )
 

@@ -103,6 +103,7 @@ class DirectRead:
                 model=model,
                 timeout_ms=time_ms,
                 verifies=True,
+                tentative=True,
             )
             if further and (its := further.of.get(node)):
                 contains = pb.KeysRequest(keys=further.keys_of(its))

@@ -161,6 +161,7 @@ class Get:
         traffic: Traffic,
         *,
         borrow: bool,
+        tentative: bool,
         verify: bool,
     ) -> None:
         self._handler, self._states, self._index = handler, handler.states, handler.states.index
@@ -171,7 +172,6 @@ class Get:
         )
         if borrow:  # with smaller parts, a view that is too large to lend can still be lent in part
             self._window_bytes //= 4
-        self._unserved = len(digests)
         self._held_bytes = 0
         # Blocks go from `_todo` through `_loading`, if they are only on flash, and `_ready`.
         self._loading: dict[asyncio.Task[None], list[_HeldBlocks]] = {}
@@ -188,6 +188,7 @@ class Get:
         handler.policy.read(slots := slots.take(todo))
         handler.loader.probation.note_read(slots)
         count, self._due = handler.admission.admit_get(slots, earlier, caller, deadline)
+        self._unserved = len(found if tentative else digests)
         self.wrong_sizes = len(found) - len(todo)  # blocks that are stored at another size
         self.cut = len(todo) - count  # blocks that could not have arrived in time
         self._todo, slots = todo[:count], slots[:count]

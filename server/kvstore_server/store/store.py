@@ -228,17 +228,19 @@ class Store:
         caller: Caller = LOCAL,
         model: int = 0,
         borrow: bool = False,
+        tentative: bool = False,
         verify: bool = False,
     ) -> Get:
         """Begins a get. Use it in a `with`.
 
         With `sizes`, a block of another size is a miss. `earlier` are keys that the caller reads
         first, over another connection. With `borrow`, it means to ask for loans. With `verify`, the
-        node checks each block's checksum, for a caller that does not.
+        node checks each block's checksum, for a caller that does not. If `tentative`, absent blocks
+        are not counted as misses.
         """
         deadline, traffic = self._clock() + timeout_s, self._counters.of(model)
         request = digests, sizes, earlier, caller, deadline
-        return Get(self._gets, *request, traffic, borrow=borrow, verify=verify)
+        return Get(self._gets, *request, traffic, borrow=borrow, tentative=tentative, verify=verify)
 
     def get_single(self, key: bytes, size: int, model: int = 0) -> SingleGet | None:
         """Like `get` for one block in RAM, and a caller on no slow link. None if it takes that."""
