@@ -5,7 +5,8 @@ That is the bytes moved, over its busiest process's seconds on the loop or in th
 tokens, 92% reads and 8% writes, and ten drives, which here are folders on one disk.
 
 For each row, every client reads one prompt and puts its share of new blocks, while the node's RAM
-is full. The time includes writing those to the drives. Flags for the node may follow `--`.
+is full. The time includes writing those to the drives. "Hot kept" is how much of the prompts
+that were read from RAM is still there after the cold reads. Flags for the node may follow `--`.
 """
 
 import contextlib
@@ -35,7 +36,6 @@ _KIB, _MIB = 1 << 10, 1 << 20
 _TARGET_BYTES_PER_S = 74e9
 _CLIENTS, _CLIENT_PROCESSES = 32, 4
 _WRITTEN_A_BYTE_READ = 8 / 92
-_WARMING_GETS = 3
 _SHAPES = "256:256", "2048:256", "32768:256", "2048:32"
 
 # Prompts are numbered. After these come those of each row's puts.
@@ -78,19 +78,21 @@ def main(
     ]
     with contextlib.ExitStack() as stack:
         files, spawn = stack.enter_context(secrets()), multiprocessing.get_context("spawn")
-        workers = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(_CLIENT_PROCESSES)
-        ]
+        new_worker = partial(ProcessPoolExecutor, 1, spawn, shapes[0].blocks, (0,))
+        workers = [stack.enter_context(new_worker()) for _ in range(_CLIENT_PROCESSES)]
         token = (files / "default.token").read_text().strip()
         connect = partial(Client, token=token, tls=files / "ca.pem", timeout=60)
         for sharding in [[f"--shards={count}"] for count in shards or ()] or [[]]:
             flags, rows = [*sharding, *(node_flags or ())], []
             for each in shapes:
                 with _filled_node(each, [*secured(files), *flags], folder, drives, connect) as node:
+                    over_tcp = partial(connect, node.address, lane="tcp")
+                    _everyone(workers, partial(_connect, over_tcp, each))
                     rows += [_row(node, connect, workers, each, cold) for cold in (False, True)]
+                    _everyone(workers, _close)
             title = " ".join(["block", *(f"`{flag}`" for flag in flags)])
             costs = "loop, µs a MiB", "GIL, µs a MiB", "allows GB/s", "74 GB/s met"
-            print_table([title, "get", "from", "writes", "ran at GB/s", *costs], rows)
+            print_table([title, "get", "from", "writes", "hot kept", "ran at GB/s", *costs], rows)
 
 
 @contextlib.contextmanager
@@ -124,40 +126,51 @@ def _filled_node(
 def _row(
     node: LocalNode, connect: Connect, workers: Workers, shape: Shape, cold: bool
 ) -> list[str]:
-    def everyone(step: Callable[[int], object]) -> None:
-        shares = [range(n, _CLIENTS, len(workers)) for n in range(len(workers))]
-        for done in [w.submit(_together, step, s) for w, s in zip(workers, shares, strict=True)]:
-            done.result()
-
-    for worker in workers:
-        worker.submit(_make_content, shape)
-    everyone(partial(_connect, partial(connect, node.address, lane="tcp"), shape))
+    _everyone(workers, partial(_spoil_buffer, shape))
     with connect(node.address) as client:
         [before] = client.stats().values()
         with serial_times(node.process.pid) as times:
             began = monotonic()
-            everyone(partial(_take_turn, shape, cold))
+            _everyone(workers, partial(_take_turn, shape, cold))
             assert client.flush()
             seconds = monotonic() - began
         [after] = client.stats().values()
-    everyone(partial(_check_and_close, shape, cold))
+    _everyone(workers, partial(_check, shape, cold))
 
     read, written, ram_hits, flash_hits = (
         after[name] - before[name]
         for name in ("read_bytes", "stored_bytes", "ram_hits", "flash_hits")
     )
     tier, hits = ("flash", flash_hits) if cold else ("RAM", ram_hits)
+    kept = f"{_share_of_hot_in_ram(node, connect, shape):.0%}" if cold else ""
     moved, busiest = read + written, max(times, key=lambda time: time.seconds)
     return [
         show_size(shape.block_bytes),
         show_size(shape.get_bytes),
         f"{tier}, {hits / (ram_hits + flash_hits):.0%}",
         f"{written / moved:.1%}",
+        kept,
         f"{moved / seconds / 1e9:.2f}",
         *(f"{cost_s * 1e6 * _MIB / moved:.1f}" for cost_s in (busiest.loop_s, busiest.gil_s)),
         f"{moved / busiest.seconds / 1e9:.0f}",
         verdict(moved / busiest.seconds >= _TARGET_BYTES_PER_S),
     ]
+
+
+def _share_of_hot_in_ram(node: LocalNode, connect: Connect, shape: Shape) -> float:
+    with connect(node.address) as client:
+        [before] = client.stats().values()
+        for prompt in _HOT:
+            assert client.get_into(shape.keys(prompt), _out(shape, 0)).all()
+        [after] = client.stats().values()
+    return float(after["ram_hits"] - before["ram_hits"]) / (len(_HOT) * len(_out(shape, 0)))
+
+
+def _everyone(workers: Workers, step: Callable[[int], object]) -> None:
+    """Has all the clients take a step at once."""
+    shares = [range(n, _CLIENTS, len(workers)) for n in range(len(workers))]
+    for done in [w.submit(_together, step, s) for w, s in zip(workers, shares, strict=True)]:
+        done.result()
 
 
 @cache
@@ -184,20 +197,20 @@ def _together(step: Callable[[int], object], clients: range) -> None:
         list(threads.map(step, clients))
 
 
-def _make_content(shape: Shape) -> None:
-    shape.blocks(0)
-
-
 def _prompt_of(client: int, cold: bool) -> int:
     return _COLD[client] if cold else _HOT[client % len(_HOT)]
 
 
 def _connect(connect: Connect, shape: Shape, client: int) -> None:
-    """An engine's connections last, so a get of absent keys opens them before the clock starts."""
+    """With a first get, which opens the connections and starts the node's threads."""
     _clients[client], out = connect(), _out(shape, client)
-    for _ in range(_WARMING_GETS):
-        assert not _clients[client].get_into(shape.keys(-1), out).any()
-    out[:, 0] += 1  # so that what is left from the last row cannot pass the check
+    some = slice(len(out) // 4)
+    assert _clients[client].get_into(shape.keys(_prompt_of(client, False))[some], out[some]).all()
+
+
+def _spoil_buffer(shape: Shape, client: int) -> None:
+    """So that what an earlier get has left cannot pass the check."""
+    _out(shape, client)[:, 0] += 1
 
 
 def _take_turn(shape: Shape, cold: bool, client: int) -> None:
@@ -217,10 +230,13 @@ def _take_turn(shape: Shape, cold: bool, client: int) -> None:
         step()
 
 
-def _check_and_close(shape: Shape, cold: bool, client: int) -> None:
-    _clients.pop(client).close()
+def _check(shape: Shape, cold: bool, client: int) -> None:
     expected = shape.blocks(_prompt_of(client, cold)).view(np.uint64)
     assert all(map(np.array_equal, _out(shape, client).view(np.uint64), expected))
+
+
+def _close(client: int) -> None:
+    _clients.pop(client).close()
 
 
 if __name__ == "__main__":

@@ -229,7 +229,7 @@ class Loader:
             _give_turn(load, True)
         else:
             self._unplaced_bytes += load.size
-            self._queues[drive].waiting.append(load)
+            self._queues[drive].add(load)
         return load
 
     def _dispatch_all(self) -> None:

@@ -63,6 +63,13 @@ class ReadQueue(Generic[R]):
     def __init__(self) -> None:
         self.waiting: list[R] = []
         self.running: list[R] = []
+        # No waiting read has an earlier deadline or a larger size, which mostly spares a search.
+        self._earliest, self._largest = -math.inf, 0
+
+    def add(self, read: R) -> None:
+        self.waiting.append(read)
+        self._earliest = min(self._earliest, read.deadline)
+        self._largest = max(self._largest, read.size)
 
     def bytes_before(self, due: float) -> int:
         """What the drive has yet to read before a read with this due time."""
@@ -88,10 +95,14 @@ class ReadQueue(Generic[R]):
     def drop_late(self, now: float, bytes_per_s: float) -> list[R]:
         """Takes out the reads that would be late even if they came next."""
         start = now + self.running_bytes() / 2 / bytes_per_s
+        if start + self._largest / bytes_per_s <= self._earliest:
+            return []
         late = [read for read in self.waiting if start + read.size / bytes_per_s > read.deadline]
         if late:
             gone = set(late)
             self.waiting = [read for read in self.waiting if read not in gone]
+        self._earliest = min((read.deadline for read in self.waiting), default=math.inf)
+        self._largest = max((read.size for read in self.waiting), default=0)
         return late
 
     def begin_next(self, bytes_per_s: float, *, background: bool) -> R | None:

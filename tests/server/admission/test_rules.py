@@ -6,6 +6,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvstore_server.admission import link
 from kvstore_server.admission.conversations import ExpectedKeys
@@ -226,3 +228,13 @@ def test_expected_keys_are_bounded_and_the_oldest_go_first():
 
     assert known(0) == known(1023) == [False] * 6 + [True] * 64 and not any(known(1024))
     assert known(0, newest_only=True) == [False] * 68 + [True] * 2
+
+
+@given(st.lists(st.tuples(st.integers(1, 10**8), st.floats(0, 9), st.floats(0, 1)), max_size=20))
+def test_exactly_the_reads_that_would_be_late_are_dropped(arrivals):
+    queue, now = ReadQueue(), 0
+    for size, patience_s, pause_s in arrivals:
+        queue.add(QueuedRead(size, b"", now, now + patience_s))
+        now += pause_s
+        late = [read for read in queue.waiting if now + read.size / CAPACITY > read.deadline]
+        assert queue.drop_late(now, CAPACITY) == late
