@@ -7,7 +7,7 @@ sealed from the sender's memory and opened into the receiver's, with the GIL rel
 import contextlib
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from threading import Semaphore
 from typing import Any, Self
 
@@ -20,8 +20,6 @@ from kvstore.wire.records import HEADER, MAX_DATA_BYTES, TAG_BYTES, RecordCipher
 _OVERHEAD_BYTES = HEADER.size + TAG_BYTES
 _AHEAD_BYTES = 32 << 10  # read with a header, so that a small record takes one system call
 _ALONE_BYTES = 128 << 10  # a smaller view is quicker to copy beside others than to send alone
-# In a record. A client receives this much at a time, so it opens a longer one aside and copies it.
-_USUAL_BYTES = 1 << 20
 _SLACK_BYTES = 16 << 10  # in a buffer, so that a frame and several records' overhead fit too
 _CACHE_LINE_BYTES = 64
 _DONTWAIT, _WAITALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
@@ -42,6 +40,7 @@ class SealedSocket(socket.socket):
     _outgoing = _NOTHING  # the buffer of the record that is being sent
     _unsent = _NOTHING  # the part of it that the kernel has not taken yet
     _sealed_bytes = 0  # how many of the caller's bytes are in it
+    _streak_bytes = 0  # sent since the last `recv`, and so of one payload
 
     _ahead = _NOTHING  # received, and not yet opened: the start of the next record, or more
     _incoming = _NOTHING  # the buffer of a record that did not arrive with its header
@@ -67,6 +66,7 @@ class SealedSocket(socket.socket):
         return bool(self._unread) or len(ahead) >= HEADER.size + HEADER.unpack_from(ahead)[0]
 
     def recv(self, count: int, flags: int = 0, /) -> bytes:
+        self._streak_bytes = 0
         if not self._unread:
             self._open_next(_NOTHING, flags)
         data, self._unread = self._unread[:count], self._unread[count:] or _NOTHING
@@ -92,10 +92,11 @@ class SealedSocket(socket.socket):
     def sendmsg(self, views: Any, _: Any = (), flags: int = 0, address: Any = None, /) -> int:
         """Bytes count as sent only once their whole record has gone to the kernel."""
         if not self._unsent:
-            if not (data := next(_cut_into_records(views, _USUAL_BYTES), None)):
+            if not (data := _next_data(views, _usual_bytes(self._streak_bytes))):
                 return 0
             self._outgoing = buffer = _take_buffer()
             self._unsent, self._sealed_bytes = buffer[: self._seal(data, buffer, 0)], len(data)
+            self._streak_bytes += len(data)
         self._unsent = self._unsent[super().send(self._unsent, _NOSIGNAL | int(flags)) :]
         if self._unsent:
             raise BlockingIOError
@@ -120,16 +121,16 @@ class SealedSocket(socket.socket):
             finally:
                 _long_sends.release()
         else:
-            self._send_records(views, _USUAL_BYTES, on_progress)
+            self._send_records(views, _usual_bytes(sum(map(len, views))), on_progress)
 
     def _send_records(self, views: Views, most_bytes: int, on_progress: Callable[[], None]) -> None:
         send, buffer, end = super().sendall, _take_buffer(), 0
-        for data in _cut_into_records(views, most_bytes):
+        while data := _next_data(views, most_bytes):
             if end + len(data) + _OVERHEAD_BYTES > most_bytes + _SLACK_BYTES:
                 send(buffer[:end], _NOSIGNAL)
                 on_progress()
                 end = 0
-            end = self._seal(data, buffer, end)
+            end, views = self._seal(data, buffer, end), skip(views, len(data))
         send(buffer[:end], _NOSIGNAL)
         _spare_buffers.append(buffer)
 
@@ -196,22 +197,21 @@ def _take_buffer() -> memoryview:
     return buffer[-(buffer.ctypes.data + HEADER.size) % _CACHE_LINE_BYTES :].data
 
 
-def _cut_into_records(views: Views, most_bytes: int) -> Iterator[memoryview | bytes]:
-    """What each record holds: a piece of a large view, or the small views between two large."""
-    count, small = 0, list[memoryview]()
+def _usual_bytes(payload_bytes: int) -> int:
+    """In a record. Of a short payload, the receiver should open one while the next is sealed.
+
+    A client receives 1 MiB at a time. It would open a longer record aside, and then copy it.
+    """
+    return 512 << 10 if payload_bytes <= 4 << 20 else 1 << 20
+
+
+def _next_data(views: Views, most_bytes: int) -> memoryview | bytes:
+    """What the next record holds: the start of a large view, or the small views before one."""
+    count, small = 0, []
     for view in views:
-        if count and (len(view) >= _ALONE_BYTES or count + len(view) > most_bytes):
-            yield _joined(small)
-            count, small = 0, []
-        if len(view) < _ALONE_BYTES:
-            count += len(view)
-            small.append(view)
-        else:
-            for start in range(0, len(view), most_bytes):
-                yield view[start : start + most_bytes]
-    if count:
-        yield _joined(small)
-
-
-def _joined(views: Views) -> memoryview | bytes:
-    return views[0] if len(views) == 1 else b"".join(views)
+        if len(view) >= _ALONE_BYTES and not count:
+            return view[:most_bytes]
+        if len(view) >= _ALONE_BYTES or (count := count + len(view)) > most_bytes:
+            break
+        small.append(view)
+    return small[0] if len(small) == 1 else b"".join(small)

@@ -240,3 +240,18 @@ def test_only_so_many_sends_of_a_busy_process_have_long_records(monkeypatch):
     assert lengths(busy=True) == lengths(busy=True) == [4 * MIB] * 2
     with sealed._long_sends:
         assert lengths(busy=True) == [MIB] * 8
+
+
+def test_records_grow_within_a_long_payload_and_are_short_again_after_its_reply():
+    def receive():
+        while patiently(other.recv, MIB):
+            pass
+
+    with sealed_pair() as (sock, other):
+        (thread := threading.Thread(target=receive, daemon=True)).start()
+        for _ in range(2):
+            assert [sock.send(bytes(MIB)) for _ in range(10)] == [MIB // 2] * 9 + [MIB]
+            other.send(b".")
+            assert sock.recv(1) == b"."
+        sock.shutdown(socket.SHUT_WR)
+        thread.join()
