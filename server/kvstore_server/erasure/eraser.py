@@ -112,6 +112,16 @@ class Eraser:
         self._start_erasure(removal := self._tasks.start(self._remove_unconfirmed()))
         await asyncio.shield(removal)
 
+    async def expire(self, deadline: float) -> None:
+        """One round. The drives' wipe goes on past the deadline."""
+        async for slots in self._find(self._visibility.expired):
+            self._visibility.expire(slots)
+        self._pins.unpin_removed()
+        # Wipe even if nothing expired, since the bytes of evicted blocks grow old too.
+        async with self._wiping_ram:
+            await self._allocator.reservations.wipe_free_space()
+        await self._flash.erase(deadline, on_absent=None)
+
     async def until_no_removal(self) -> None:
         """A block that is added during a clear's scan could get a slot that the scan has passed."""
         await self._removal_ended.until(lambda: not self._removals)
@@ -219,13 +229,7 @@ class Eraser:
         every_s = min(self._visibility.max_age_s / 4, EXPIRE_EVERY_S)
         while True:
             next_time = self._clock() + every_s
-            async for slots in self._find(self._visibility.expired):
-                self._visibility.expire(slots)
-            self._pins.unpin_removed()
-            # Wipe even if nothing expired, since the bytes of evicted blocks grow old too.
-            async with self._wiping_ram:
-                await self._allocator.reservations.wipe_free_space()
-            await self._flash.erase(next_time, on_absent=None)
+            await self.expire(next_time)
             await asyncio.sleep(next_time - self._clock())
 
     async def _save_corrected_births(self) -> None:
