@@ -40,12 +40,16 @@ from kvstore_server.stores import open_stores
 from kvstore_server.waiting import Clock
 
 DRIVES, BLOCK_BYTES, MAX_AGE_S = 10, 512, 86_400
-MODEL, RARE_MODEL = 1, 2  # tags. Every other block in the first hundredth of a drive has the second.
+MODEL, RARE_MODEL = (
+    1,
+    2,
+)  # tags. Every other block in the first hundredth of a drive has the second.
 OLD_SHARE = 1 / 200  # of the blocks, which lie between those, and are half of MAX_AGE_S old
 
 _BATCH = 1_000_000
 _A_HOLE = 15  # blocks
 _IN_RAM = 25  # one block in this many
+_SPARE_ENTRIES = 305_000  # nearly what a hash table takes beyond 1.4 times its blocks
 _SHUFFLE = 2_654_435_761  # a prime
 
 
@@ -84,7 +88,9 @@ async def open_large_store(folder: Path, blocks: int, wall_clock: Clock) -> Asyn
         }
     )
     shares, node = {"large": Share(settings)}, pb.HelloReply()
-    async with open_stores(shares, node, lambda _: [], SparseFiles, wall_clock=wall_clock) as stores:
+    async with open_stores(
+        shares, node, lambda _: [], SparseFiles, wall_clock=wall_clock
+    ) as stores:
         _Filler(stores["large"], each).fill()
         yield stores["large"]
 
@@ -99,7 +105,7 @@ class _Filler:
         for drive in self.store._flash.drives:
             self._lay_out(drive)
         # The hash table that a node would have had since it was this full, and is about to replace.
-        index.rehash_for(int(index.max_blocks / 1.4))
+        index.rehash_for(int((index.max_blocks - _SPARE_ENTRIES) / 1.4))
         for first in range(0, index.max_blocks, _BATCH):
             self._add(np.arange(first, first + _BATCH))
         count = arena.size // BLOCK_BYTES

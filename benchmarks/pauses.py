@@ -36,7 +36,6 @@ from kvstore_server.erasure import eraser
 from kvstore_server.flash.device import retry
 from kvstore_server.host import heap
 from kvstore_server.store import Put, Store
-from kvstore_server.turns import next_turn
 
 TARGET_S = 0.02
 CALL_KEYS = 1024
@@ -86,15 +85,16 @@ class Work:
         """replacing the hash table, at the pace of the largest puts"""
         index, old = self._index, self._index._table
         while index._table is old or index._old_table:
-            index.rehash_for(MAX_KEYS if index._next_table or index._old_table else 1 << 19)
-            await next_turn()
+            index.rehash_for(MAX_KEYS)
+            require(index._next_table or index._table is not old)
+            await asyncio.sleep(0)
 
     async def stats(self) -> None:
         """hiding a restarted member's blocks, stats, and confirming them"""
         hidden = self._store._visibility.hide_until_confirmed()
-        await next_turn()
+        await asyncio.sleep(0)
         require(self._store.stats().blocks == hidden == self._states.unconfirmed_blocks)
-        await next_turn()
+        await asyncio.sleep(0)
         self._store._visibility.confirm()
 
     async def survey(self) -> None:
@@ -106,7 +106,19 @@ class Work:
         cursor = 0
         for _ in range(100):
             *_, cursor = self._store.listings.scan(cursor)
-            await next_turn()
+            await asyncio.sleep(0)
+
+    async def clear(self) -> None:
+        """clearing one block in 200, and wiping RAM and the drives"""
+        selection = Selection.of(pb.ClearRequest(models=[RARE_MODEL]))
+        report = await self._store.clear(selection, timeout_s=PATIENCE_S)
+        require(report.erased and report.blocks.total())
+
+    async def expiry(self) -> None:
+        """expiring one block in 200, and wiping"""
+        self._wall_clock.ahead_s = MAX_AGE_S * 3 / 4
+        await self._store._eraser.expire(time.monotonic() + PATIENCE_S)
+        require(self._store._visibility.expired_blocks)
 
     async def small_puts(self) -> None:
         """100 puts of 1,024 blocks, and a flush: evicting from all three, and compacting drives"""
@@ -120,7 +132,7 @@ class Work:
             with self._store.get(self._some(CALL_KEYS), timeout_s=PATIENCE_S) as get:
                 while not (await get.next_part()).last:
                     pass
-            await next_turn()
+            await asyncio.sleep(0)
 
     async def large_puts(self) -> None:
         """4 puts of 32 MiB, and a flush: defragmenting RAM, and compacting drives"""
@@ -141,18 +153,18 @@ class Work:
         """500 deletes of 1,024 blocks, and their commits"""
         for _ in range(500):
             self._store.delete(self._some(CALL_KEYS))
-            await next_turn()
+            await asyncio.sleep(0)
         require(await self._store.flush_deletes(timeout_s=PATIENCE_S))
 
     async def pins(self) -> None:
-        """pinning 65,536 blocks, and unpinning them"""
-        for _ in range(64):
-            require(self._store.pin(b"client", self._some(CALL_KEYS), PATIENCE_S).any())
-            await next_turn()
+        """pinning the most blocks allowed, and unpinning them"""
+        while self._store.pin(b"client", self._some(CALL_KEYS), PATIENCE_S).mean() > 0.5:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
         self._store.unpin_all(b"client")
 
     async def keeps(self) -> None:
-        """keeping 16,384 blocks, and releasing them"""
+        """keeping 15,360 blocks, and releasing them"""
         info = pb.KeepInfo(name="keep", seconds=PATIENCE_S)
         for _ in range(15):
             reply = await self._store.keep(info, self._some(CALL_KEYS), timeout_s=PATIENCE_S)
@@ -166,18 +178,6 @@ class Work:
             await self._put(CALL_KEYS, BLOCK_BYTES)
             await asyncio.sleep(0.02)
         require(await self._store.flush(timeout_s=PATIENCE_S))
-
-    async def clear(self) -> None:
-        """clearing one block in 200, and wiping RAM and the drives"""
-        selection = Selection.of(pb.ClearRequest(models=[RARE_MODEL]))
-        report = await self._store.clear(selection, timeout_s=PATIENCE_S)
-        require(report.erased and report.blocks.total())
-
-    async def expiry(self) -> None:
-        """expiring one block in 200, and wiping"""
-        self._wall_clock.ahead_s = MAX_AGE_S * 3 / 4
-        await self._store._eraser.expire(time.monotonic() + PATIENCE_S)
-        require(self._store._visibility.expired_blocks)
 
     async def lose(self) -> None:
         """losing a drive"""
@@ -212,7 +212,7 @@ class Work:
 
         put = Put(new_keys(count), np.full(count, size, np.int32), PATIENCE_S, admitted=True)
         require((await self._store.put(put, receive)).stored)
-        await next_turn()
+        await asyncio.sleep(0)
 
 
 STEPS: dict[str, Callable[[Work], Awaitable[None]]] = {

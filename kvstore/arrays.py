@@ -53,6 +53,12 @@ def among(values: Array, ordered: Array) -> Mask:
     return found
 
 
+def distinct(values: Array) -> Array:
+    """Like `np.unique`, and many times quicker for thousands of integers."""
+    values = np.sort(values)
+    return values[run_starts(values[1:] == values[:-1])] if len(values) > 1 else values
+
+
 def batches(sizes: Sizes, limit: int) -> Iterator[slice]:
     """Cuts items into runs of at most `limit` in total. A larger item gets a run to itself."""
     if total(sizes) <= limit:

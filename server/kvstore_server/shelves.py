@@ -31,6 +31,10 @@ class Shelves:
         """If not, `span_around` is the whole range."""
         return len(self._shelves) > 1
 
+    @property
+    def best_promise(self) -> int:
+        return int(self._labels["promise"].max())
+
     def fullest(self) -> int:
         """The start of the shelf with the most holes."""
         return int(self._labels["start"][self._labels["count"].argmax()])

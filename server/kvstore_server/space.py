@@ -113,7 +113,7 @@ class Space:
             everything = ends[-1] - done
             something = min(max(ends[placed + 1] - done, least), everything)
             hole = self._pop(everything, something, align)
-            while hole is None and self._may_search(searches, len(shifts)):
+            while hole is None and self._may_search(something, searches, len(shifts)):
                 self._put_back(self._take_down_around(self._shelves.most_promising()))
                 hole, searches = self._pop(everything, something, align), searches + 1
                 if not self._shelves.are_many:
@@ -241,17 +241,22 @@ class Space:
         holes = _not_empty(holes)
         lengths, largest = holes[1] - holes[0], np.arange(holes.shape[1])
         if len(largest) > _READY_HOLES:
-            largest = np.sort(lengths.argpartition(-_READY_HOLES)[-_READY_HOLES:])
-            self._shelves.put(np.delete(holes, largest, axis=1))
+            # Not `argpartition`, which is slow when many lengths are equal.
+            large = lengths > (least := np.sort(lengths)[-_READY_HOLES])
+            large[(lengths == least).nonzero()[0][: _READY_HOLES - np.count_nonzero(large)]] = True
+            largest = large.nonzero()[0]
+            self._shelves.put(holes.compress(~large, axis=1))
         largest = largest[lengths[largest].argsort(kind="stable")]
         self._ready = list(zip(lengths[largest].tolist(), holes[0, largest].tolist(), strict=True))
         self._freed, self._slivers, self._freed_count = [], [], 0
 
-    def _may_search(self, searches: int, holes_used: int) -> bool:
-        """Whether a `take` that has sorted holes so many times may do it again."""
-        if self._shelves.are_many:
-            return searches < _SEARCHES + holes_used // _READY_HOLES
-        return bool(self._freed or self._slivers or self._shelves.count)
+    def _may_search(self, length: int, searches: int, holes_used: int) -> bool:
+        """Whether a `take` that has sorted holes so many times should again, for one this long."""
+        if not self._shelves.are_many:
+            return bool(self._freed or self._slivers or self._shelves.count)
+        # Freed bytes may join the holes on both their sides.
+        hope = self._freed or 3 * self._shelves.best_promise >= length
+        return bool(hope) and searches < _SEARCHES + holes_used // _READY_HOLES
 
     def _many_alike_in_small_holes(self, lengths: Sizes) -> bool:
         """Whether many equal extents must go into many holes, as when small blocks fill RAM."""

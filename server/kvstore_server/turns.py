@@ -1,8 +1,8 @@
 """Spreads long work over turns of the loop, so that no pause grows with the index.
 
 Such work is written as an iterator whose every *step* is short, such as `Index.scan`, and is run by
-`in_turns`. Anything may change between two steps. Jobs take *turns* of a few steps each, and the
-loop serves calls between any two turns, however many jobs there are.
+`in_turns`. Anything may change between two steps. All jobs together get a few steps in each *turn*
+of the loop, and calls are served in between. Work that is no iterator calls `pace` between steps.
 """
 
 import asyncio
@@ -24,13 +24,16 @@ _TURN_S = 0.002
 
 async def in_turns(steps: Iterable[T]) -> AsyncIterator[T]:
     """What a step gives is handed over before anything else runs. Its use is part of the step."""
-    await next_turn()
-    end = thread_time() + _TURN_S
+    await pace()
     for step in steps:
         yield step
-        if thread_time() >= end:
-            await next_turn()
-            end = thread_time() + _TURN_S
+        await pace()
+
+
+async def pace() -> None:
+    """Waits for another turn, if steps have used this one up."""
+    if (turns := _turns_of(asyncio.get_running_loop())).is_over():
+        await turns.next()
 
 
 def in_one_turn(steps: Iterable[object]) -> bool:
@@ -44,17 +47,31 @@ def in_one_turn(steps: Iterable[object]) -> bool:
     return True
 
 
-async def next_turn() -> None:
-    async with _queue(asyncio.get_running_loop()):
-        await asyncio.sleep(0)
-
-
 def in_steps(items: Array) -> Iterator[Array]:
     """Cuts an array, along its last axis, into parts that are short enough for a step."""
     for start in range(0, items.shape[-1], STEP_BLOCKS):
         yield items[..., start : start + STEP_BLOCKS]
 
 
-@functools.lru_cache(maxsize=1)
-def _queue(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
-    return asyncio.Lock()
+class _Turns:
+    """Of one loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._queue = loop, asyncio.Lock()
+        self._end = 0.0  # of the present turn; 0 until a job has asked for it
+
+    def is_over(self) -> bool:
+        if self._end:
+            return thread_time() >= self._end
+        self._end = thread_time() + _TURN_S
+        self._loop.call_soon(setattr, self, "_end", 0.0)
+        return False
+
+    async def next(self) -> None:
+        """Only one job wakes in each turn, in the order in which they came."""
+        async with self._queue:
+            await asyncio.sleep(0)
+        self.is_over()
+
+
+_turns_of = functools.lru_cache(maxsize=1)(_Turns)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.arrays import Mask, Offsets
+from kvstore.arrays import Mask, Offsets, distinct
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_server.index import OFFSET_BITS, Index, Rows, Slots
 from kvstore_server.turns import in_steps
@@ -93,7 +93,7 @@ class Directory:
         for first in range(0, len(listed), step):
             entries = _between(_entries(listed[first : first + step]), start, end)
             for slots in in_steps(entries[:, 0]):
-                yield self.still_in(np.unique(slots), start, end)
+                yield self.still_in(distinct(slots), start, end)
 
     def still_in(self, slots: Slots, start: int, end: int) -> Slots:
         """Those of these blocks that have any byte between two offsets."""

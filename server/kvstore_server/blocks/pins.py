@@ -6,7 +6,7 @@ A pin keeps a block in RAM, but not at one offset.
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.arrays import Mask
+from kvstore.arrays import Mask, among, distinct, total
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.index import Slots
 from kvstore_server.space import footprints
@@ -22,7 +22,7 @@ class Pins:
         self._limit_bytes = limit_bytes
         self._by_client: dict[bytes, NDArray[np.void]] = {}  # records of _PIN
         self._hold = states.hold(np.empty(0, np.intp), fixed=False)
-        self._next_expiry = np.inf
+        self._next_expiry = np.inf  # or earlier
 
     @property
     def slots(self) -> Slots:
@@ -34,22 +34,29 @@ class Pins:
 
         The new time replaces any that this client gave for them before.
         """
+        self.unpin_removed()  # or those would count against the limits
         mine = self._by_client.get(client, np.empty(0, _PIN))
-        mine = mine[~np.isin(mine["slot"], slots)]
+        again = among(mine["slot"], np.sort(slots))
+        mine, replaced = mine[~again], mine["slot"][again]
         others = sum(len(pins) for owner, pins in self._by_client.items() if owner != client)
 
         wanted = np.zeros(len(slots), bool)  # each block once, and no misses
         wanted[np.unique(slots, return_index=True)[1]] = True
         wanted &= slots != 0
-        cost = footprints(self._index.size[slots]) * (wanted & ~np.isin(slots, self._hold.slots))
+        cost = footprints(self._index.size[slots]) * (wanted & ~among(slots, self._hold.slots))
         fits = (cost == 0) | (self.bytes + cost.cumsum() <= self._limit_bytes)
         granted = slots[wanted & fits][: max(_MAX_PINS - others - len(mine), 0)]
 
         new = np.empty(len(granted), _PIN)
         new["slot"], new["until"] = granted, until
-        self._by_client[client] = np.concatenate((mine, new))
-        self._renew_hold()
-        return np.isin(slots, granted)
+        self._by_client[client], granted = np.concatenate((mine, new)), np.sort(granted)
+        if len(granted) and among(replaced, granted).all():  # no pin has ended
+            self._hold.extend(added := granted[~among(granted, self._hold.slots)])
+            self.bytes += total(footprints(self._index.size[added]))
+            self._next_expiry = min(self._next_expiry, until)
+        else:
+            self._renew_hold()
+        return among(slots, granted)
 
     def expire(self, now: float) -> None:
         if now >= self._next_expiry:
@@ -62,7 +69,11 @@ class Pins:
 
     def unpin_removed(self) -> None:
         """Ends the pins on removed blocks, which would otherwise keep their space."""
-        if self.bytes and not self._index.alive(self._hold.slots).all():
+        if (
+            self.bytes
+            and self._states.removed_blocks
+            and not self._index.alive(self._hold.slots).all()
+        ):
             self._renew_hold()
 
     def _renew_hold(self) -> None:
@@ -72,5 +83,5 @@ class Pins:
         pins = np.concatenate([np.empty(0, _PIN), *self._by_client.values()])
         self._next_expiry = pins["until"].min(initial=np.inf)
         self._hold.release()
-        self._hold = self._states.hold(np.unique(pins["slot"]), fixed=False)
+        self._hold = self._states.hold(distinct(pins["slot"]), fixed=False)
         self.bytes = int(footprints(index.size[self._hold.slots]).sum())

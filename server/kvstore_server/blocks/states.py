@@ -51,7 +51,17 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Digests, Mask, Offsets, Positions, Sizes, total
+from kvstore.arrays import (
+    Births,
+    Checksums,
+    Digests,
+    Mask,
+    Offsets,
+    Positions,
+    Sizes,
+    distinct,
+    total,
+)
 from kvstore.keys import Keys
 from kvstore_server.blocks.directory import Directory
 from kvstore_server.eviction import Policy
@@ -309,7 +319,7 @@ class BlockStates:
         index = self.index
         index.holds[slots] = left = index.holds.take(slots) - 1
         if self.removed_blocks:
-            self._free(np.unique(slots[(left == 0) & ~index.alive(slots)]))
+            self._free(distinct(slots[(left == 0) & ~index.alive(slots)]))
         self.room_changed.notify()
 
     def _dequeue(self, slots: Slots) -> None:
@@ -353,6 +363,12 @@ class Hold:
         """From now on the blocks also keep their offsets in RAM."""
         assert self._states, "this hold has been released already"
         self._states._fixed_holds.add(self)
+
+    def extend(self, slots: Slots) -> None:
+        """Takes sorted blocks that it lacks. Its own must be sorted too, and they stay so."""
+        assert self._states, "this hold has been released already"
+        self._states._count_hold(slots)
+        self.slots = np.insert(self.slots, self.slots.searchsorted(slots), slots)
 
     def release(self) -> None:
         states, self._states = self._states, None

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvstore.arrays import Digests, Mask
+from kvstore.arrays import Digests, Mask, distinct
 from kvstore.names import UNKNOWN
 from kvstore_server.blocks.pins import Pins
 from kvstore_server.blocks.selection import EVERY_BLOCK, Selection
@@ -146,7 +146,7 @@ class Eraser:
     def _delete(self, digests: Digests) -> int:
         slots = self._index.find(digests)  # hidden blocks too
         found = slots[slots != 0]
-        self._states.remove(found := np.unique(found) if len(found) > 1 else found)
+        self._states.remove(found := distinct(found))
         self._pins.unpin_removed()
         self._flash.note_deletes(digests)
         return len(found)
@@ -212,7 +212,7 @@ class Eraser:
         ):
             if len(selection.salts):
                 unsure = slots[opaque.covers_slots(index, slots)]
-                report.opaque_models.update(np.unique(index.models(unsure)).tolist())
+                report.opaque_models.update(distinct(index.models(unsure)).tolist())
                 slots = slots[selection.covers_slots(index, slots)]
             sources = index.source[slots]
             blocks, sizes = np.bincount(sources), np.bincount(sources, index.size[slots])

@@ -22,6 +22,7 @@ from kvstore.arrays import (
     Origins,
     Positions,
     among,
+    distinct,
 )
 from kvstore.keys import Keys, fingerprints
 from kvstore.protocol import COPY_S
@@ -120,10 +121,10 @@ class Visibility:
         """
         states, slots = self._states, self._drop_expired(self._index.find(digests))
         if states.failed_drives:
-            states.lose_flash(np.unique(slots[lost := states.lost(slots)]))
+            states.lose_flash(distinct(slots[lost := states.lost(slots)]))
             slots[lost] = 0
         if states.unconfirmed_blocks:
-            states.remove(np.unique(slots[old := states.unconfirmed(slots)]))
+            states.remove(distinct(slots[old := states.unconfirmed(slots)]))
             slots[old] = 0
         return slots
 
@@ -239,7 +240,7 @@ class Visibility:
     def _drop_expired(self, slots: Slots) -> Slots:
         """Removes expired blocks when a call meets them, so that a put can store them anew."""
         if self.max_age_s and (expired := self._expired_until() >= self._index.births(slots)).any():
-            self.expire(np.unique(slots[expired]))
+            self.expire(distinct(slots[expired]))
             slots[expired] = 0
         return slots
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvstore.arrays import Mask, Positions, Sizes, run_starts
+from kvstore.arrays import Mask, Positions, Sizes, distinct
 from kvstore_server.index import Index, Ranks, Rows, Slots
 
 _BLOCKS_SWEPT = 64  # of the tier, that the sweep passes for each victim
@@ -119,10 +119,8 @@ class Victims:
 
     def _merge(self) -> Slots:
         """The shortlist with the arrivals, and without what has left the tier."""
-        listed, self._arrivals = np.sort(np.concatenate((self._listed, *self._arrivals))), []
+        listed, self._arrivals = distinct(np.concatenate((self._listed, *self._arrivals))), []
         self._arrived = 0
-        if len(listed):
-            listed = listed[run_starts(listed[1:] == listed[:-1])]  # np.unique is far slower
         self._listed = listed[self._in_tier(listed)]
         return self._listed
 

@@ -23,7 +23,7 @@ from kvstore_server.flash.windows import choose_window
 from kvstore_server.index import Rows, Slots
 from kvstore_server.ram import Arena
 from kvstore_server.space import PAGE, footprints
-from kvstore_server.turns import in_turns, next_turn
+from kvstore_server.turns import in_turns, pace
 from kvstore_server.waiting import Clock, Signal, Tasks
 
 _MOVES_A_BYTE = 0.12  # the bytes of allowance that each new byte earns
@@ -171,7 +171,7 @@ class Reclaimer:
             left = directory.still_in(slots, start, end)
             self._states.evict(left[~self._index.held(left) & ~self._index.kept[left]])
         await drive.commit()
-        await next_turn()
+        await pace()
         drive.space.join_up(start, end)
 
     async def _move_best(

@@ -11,7 +11,7 @@ from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.index import Slots
 from kvstore_server.space import PAGE
-from kvstore_server.turns import in_turns, next_turn
+from kvstore_server.turns import in_turns, pace
 
 _BLOCKS_WEIGHED = 1 << 14  # about; of more, a sample stands for the rest
 _COLDEST_COST = 0.25  # of a byte in a window, at the lowest priority; the highest costs 1 more
@@ -25,7 +25,7 @@ async def choose_window(stripe: Stripe, drive: Drive, width: int) -> int | None:
     first, anywhere, last = directory.where_to_look(size, width)
     middles = [anywhere]
     if reach < size:
-        await next_turn()
+        await pace()
         victims, _ = stripe.extents(drive, stripe.on(drive, stripe.next_victims()))
         middles[:0] = victims[(victims >= first) & (victims < last)][::256].tolist()
     for middle in middles:
@@ -47,7 +47,7 @@ async def _sample(stripe: Stripe, drive: Drive, low: int, high: int) -> tuple[Sl
     async for slots in in_turns(parts):
         starts, lengths = stripe.extents(drive, slots)
         sample.append(slots[(-starts % grain < lengths) | stripe.index.held(slots)])
-    await next_turn()
+    await pace()
     return directory.still_in(np.concatenate(sample), low, high), grain
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from kvstore.arrays import Bytes, Offsets, Positions, Sizes, batches, round_up, run_starts
+from kvstore.arrays import Bytes, Offsets, Positions, Sizes, batches, distinct, round_up, run_starts
 from kvstore_server.flash.device import aio
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
@@ -18,7 +18,7 @@ from kvstore_server.flash.device.jobs import Operation
 from kvstore_server.flash.device.transfers import bounce_buffer, write_runs
 from kvstore_server.flash.format import layout
 from kvstore_server.space import PAGE, Extents, ranges
-from kvstore_server.turns import next_turn
+from kvstore_server.turns import pace
 
 _JOB_BYTES = 4 << 20
 _JOB_S = 0.01  # on a slow drive jobs are smaller, since new writes wait for each
@@ -93,7 +93,7 @@ class Wiper:
         """Goes through the drive once, so it ends however much is freed meanwhile."""
         drive, first, done = self._drive, 0, True
         while True:
-            await next_turn()
+            await pace()
             stale, space = drive.stale, drive.space
             if drive.fault or not len(chunks := stale.take(first, _CHUNKS_A_LISTING, space)):
                 return done
@@ -145,7 +145,7 @@ def _overwrite(files: Files, starts: Offsets, ends: Offsets, taken: Extents) -> 
     It reads first. So the live blocks that share a page are written back as they were, which a
     crash cannot spoil, and pages that are clean already cost no wear.
     """
-    pages = np.unique(ranges(starts // PAGE, (ends - 1) // PAGE + 1))
+    pages = distinct(ranges(starts // PAGE, (ends - 1) // PAGE + 1))
     with bounce_buffer(len(pages) * PAGE) as bounce:
         return _overwrite_pages(files, np.asarray(bounce), pages, starts, ends, taken)
 

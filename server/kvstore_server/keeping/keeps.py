@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvstore.arrays import Digests, among, total
+from kvstore.arrays import Digests, among, distinct, total
 from kvstore.keys import DIGEST, fingerprints, first_of_each
 from kvstore.protocol import MAX_KEYS, SIZE
 from kvstore.units import show_size
@@ -99,16 +99,16 @@ class Keeps:
         now = self._wall_clock()
         new = _Keep(info.model, info.tokens, info.blocks, now + info.seconds)
         keep = self._keeps.setdefault(label, new)
-        added = np.setdiff1d(slots, keep.slots)
-        keep.slots, added_digests = np.union1d(keep.slots, added), self._index.digests(added)
+        added = distinct(slots[~among(slots, keep.slots)])
+        keep.slots, added_digests = _merged(keep.slots, added), self._index.digests(added)
         refusal = self._over_limit(self.quota_bytes) or self._apply()
         if not refusal and self._flash.drives:
             refusal = await self._make_durable(digests, deadline)
         self.settle()
         slots = self._visibility.find(digests)
-        lost = self._keeps.get(label) is not keep or not np.isin(slots, keep.slots).all()
+        lost = self._keeps.get(label) is not keep or not among(slots, keep.slots).all()
         if refusal or lost:
-            keep.slots = np.setdiff1d(keep.slots, self._index.find(added_digests))
+            keep.slots = keep.slots[~among(keep.slots, np.sort(self._index.find(added_digests)))]
             keep.away = keep.away[~np.isin(fingerprints(keep.away), fingerprints(added_digests))]
             self._apply()
             refusal = refusal or "the blocks were removed or released meanwhile"
@@ -204,9 +204,9 @@ class Keeps:
         back = _NO_SLOTS
         for keep in self._keeps.values():
             if (found := (slots := self._index.find(keep.away)) != 0).any():
-                keep.slots, keep.away = np.union1d(keep.slots, slots[found]), keep.away[~found]
+                keep.slots, keep.away = _merged(keep.slots, slots[found]), keep.away[~found]
                 back = np.append(back, slots[found])
-        self._flash.write_behind(np.unique(back))  # one that was stored again may be only in RAM
+        self._flash.write_behind(distinct(back))  # one that was stored again may be only in RAM
         while len(back) and self._keeps and (cause := self._over_limit(math.inf)):
             (name, _), _ = self._keeps.popitem()
             log.warning("the keep %r has ended, since %s", name, cause)
@@ -240,7 +240,7 @@ class Keeps:
         self._slots, self._bytes = slots, total(footprints(self._index.size[slots]))
         self._next_expiry = min((keep.until for keep in self._keeps.values()), default=math.inf)
         self._states.keep(slots)
-        self._states.release(ended := np.setdiff1d(before, slots))
+        self._states.release(ended := before[~among(before, slots)])
         self._released(ended[self._index.alive(ended)])
         self._file.note_change()
         if self._flash.drives:
@@ -252,7 +252,7 @@ class Keeps:
 
     async def _make_durable(self, digests: Digests, deadline: float) -> str:
         flash = self._flash
-        flash.write_behind(np.unique(self._index.find(digests)))
+        flash.write_behind(distinct(self._index.find(digests)))
         synced = await flash.flush(deadline)
         slots = self._index.find(digests)
         if not self._states.on_flash(slots[slots != 0]).all():
@@ -278,7 +278,7 @@ class Keeps:
         )
 
     def _union(self) -> Slots:
-        return np.unique(np.concatenate([_NO_SLOTS, *(k.slots for k in self._keeps.values())]))
+        return _merged(*(keep.slots for keep in self._keeps.values()))
 
     def _to_save(self) -> list[SavedKeep]:
         self.settle()
@@ -294,3 +294,7 @@ class Keeps:
             )
             for (name, version), keep in self._keeps.items()
         ]
+
+
+def _merged(*parts: Slots) -> Slots:
+    return distinct(np.concatenate([_NO_SLOTS, *parts]))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvstore.arrays import Offsets, Positions, Sizes, batches, total
+from kvstore.arrays import Offsets, Positions, Sizes, among, batches, distinct, total
 from kvstore.views import Cursor
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.index import Slots
@@ -62,7 +62,7 @@ class Defragmenter:
         with self._reserving(stretch) as holes:
             stuck = yield from self._move_out(stretch, holes)
             yield from self._arena.prepare(self._arena.unmoved(*_as_extents(stretch)))
-            stuck, start = self._directory.still_in(np.unique(stuck), *stretch), stretch[0]
+            stuck, start = self._directory.still_in(distinct(stuck), *stretch), stretch[0]
             for slots in self._steps(stuck[self._index.ram[stuck].argsort()]):
                 yield
                 self._space.give(holes.offsets, holes.lengths)
@@ -101,7 +101,7 @@ class Defragmenter:
 
     def _find_room(self, slots: Slots) -> tuple[Slots, Offsets]:
         """Those of these blocks that can move now, and the extents that are taken for them."""
-        slots = slots[~np.isin(slots, self._states.fixed())]
+        slots = self._not_fixed(slots)
         slots = slots[self._index.size[slots].argsort(kind="stable")]
         _, lengths = self._states.ram_extents(slots)
         new = np.full(len(slots), UNPLACED)
@@ -120,7 +120,7 @@ class Defragmenter:
         for slots in self._directory.blocks(low, high):
             held.append(slots[self._index.held(slots)])
             yield
-        slots = np.setdiff1d(np.concatenate(held), states.fixed())
+        slots = self._not_fixed(distinct(np.concatenate(held)))
         movable = states.ram_extents(slots[states.in_ram(slots)])
         # Nothing is known of the blocks outside the area, so all there counts as fixed.
         outside = np.array(((0, high), (low, size - high)))
@@ -137,7 +137,7 @@ class Defragmenter:
         old, lengths = self._states.ram_extents(slots)
         holes = self._space.take_window(start, end := old.item(-1) + lengths.item(-1))
         alone = old.item(0) >= start and total(holes[1]) + total(lengths) == end - start
-        if not alone or np.isin(slots, self._states.fixed()).any():
+        if not alone or len(self._not_fixed(slots)) < len(slots):
             self._space.give(*holes)
             return end
         self._move(slots, new := packed(start, lengths))
@@ -155,6 +155,9 @@ class Defragmenter:
     def _steps(self, slots: Slots) -> list[Slots]:
         costs = self._index.size[slots].clip(min=_MIN_MOVE_BYTES)
         return [slots[run] for run in batches(costs, _STEP_BYTES)]
+
+    def _not_fixed(self, slots: Slots) -> Slots:
+        return slots[~among(slots, np.sort(self._states.fixed()))]
 
     def _fixed_extents(self) -> tuple[Offsets, Sizes]:
         fixed = self._states.ram_extents(self._states.fixed())

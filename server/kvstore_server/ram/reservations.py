@@ -10,7 +10,7 @@ from kvstore.arrays import Offsets, Positions, Sizes, batches
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.index import Slots
 from kvstore_server.ram.arena import Arena
-from kvstore_server.turns import in_turns, next_turn
+from kvstore_server.turns import in_turns, pace
 
 UNPLACED = -1  # in place of an offset
 
@@ -87,7 +87,7 @@ class Reservations:
         """Zeroes what removed, evicted and moved blocks have left. Calls must not overlap."""
         self._wiping, chunk = True, 0
         while True:
-            await next_turn()
+            await pace()
             (starts, ends), chunk = self._space.take_stale(chunk, _WIPE_CHUNKS)
             if not chunk:
                 break
