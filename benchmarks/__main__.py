@@ -14,6 +14,7 @@ _ALL = (
     "flash",
     "drives",
     "admission",
+    "pauses",
 )
 
 for name in sys.argv[1:] or _ALL:

@@ -1,8 +1,8 @@
 """A real Store with very many blocks, filled far more quickly than puts or a restart could.
 
-It is full, and as jumbled as after long use. Each of its ten drives has a tenth of the blocks, in an
-order that has nothing to do with their slots or ranks, and a hole after every fifteenth. One block
-in 25 is in RAM too, which is full.
+It is full, and as jumbled as after long use. Each of its ten drives has a tenth of the blocks, in
+an order that has nothing to do with their slots or ranks, and a hole after every fifteenth. One
+block in 25 is in RAM too, which is full.
 
 The index, the policy, the arena, the free space and the drives' threads are the node's own. These
 are stood in for:
@@ -40,10 +40,7 @@ from kvstore_server.stores import open_stores
 from kvstore_server.waiting import Clock
 
 DRIVES, BLOCK_BYTES, MAX_AGE_S = 10, 512, 86_400
-MODEL, RARE_MODEL = (
-    1,
-    2,
-)  # tags. Every other block in the first hundredth of a drive has the second.
+MODEL, RARE_MODEL = 1, 2  # tags; every other block in a drive's first hundredth has the second
 OLD_SHARE = 1 / 200  # of the blocks, which lie between those, and are half of MAX_AGE_S old
 
 _BATCH = 1_000_000

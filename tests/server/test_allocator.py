@@ -6,10 +6,11 @@ import contextlib
 import numpy as np
 import pytest
 
+from kvstore_server import turns
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.index import Index
-from kvstore_server.ram import Allocator, Arena
+from kvstore_server.ram import Allocator, Arena, defragmenter
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
 from tests.blocks import KIB, MIB, chain, where
 
@@ -60,13 +61,16 @@ class Churn:
 
     def put(self, sizes):
         if reservation := reserve(self.allocator, sizes):
-            with reservation:
-                slots = self.states.add(chain(len(sizes), self.rng.random()), sizes, 0, 0, 0)
-                self.index.rank[slots] = self.rng.random(len(slots))
-                for slot, offset, size in zip(slots, reservation.offsets, sizes, strict=True):
-                    self.bytes[offset : offset + size] = slot % 251
-                reservation.assign(np.arange(len(slots)), slots)
+            self.fill(reservation, sizes)
         return bool(reservation)
+
+    def fill(self, reservation, sizes):
+        with reservation:
+            slots = self.states.add(chain(len(sizes), self.rng.random()), sizes, 0, 0, 0)
+            self.index.rank[slots] = self.rng.random(len(slots))
+            for slot, offset, size in zip(slots, reservation.offsets, sizes, strict=True):
+                self.bytes[offset : offset + size] = slot % 251
+            reservation.assign(np.arange(len(slots)), slots)
 
     def hold_anew(self, share, fixed_blocks):
         for hold in self.movable + [hold for hold, _ in self.fixed]:
@@ -145,3 +149,40 @@ def test_a_waiter_that_cannot_be_served_holds_up_no_other():
 
     with contextlib.closing(Arena(MIB)) as arena:
         asyncio.run(wait_in_line(fill(arena, 64 * KIB)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_may_come_go_and_be_fixed_between_the_steps_of_making_room(seed, monkeypatch):
+    async def put_amid_changes(churn, size):
+        job = asyncio.create_task(churn.allocator._reserve_in_turns(np.array([size])))
+        wipe = asyncio.create_task(churn.allocator.reservations.wipe_free_space())
+        turns_taken = 0
+        while not job.done():
+            await asyncio.sleep(0)
+            assert all(np.array_equal(churn.index.ram[h.slots], was) for h, was in churn.fixed)
+            if (turns_taken := turns_taken + 1) % 8 == 0 and turns_taken < 200:
+                churn.hold_anew(0, 0)
+                churn.states.remove(rng.permutation(where(churn.index))[:3])
+                churn.hold_anew(share, rng.choice([0, 0, 1]))
+                if reservation := churn.allocator.try_reserve(sizes := np.array([KIB])):
+                    churn.fill(reservation, sizes)
+        await wipe
+        return job.result()
+
+    rng, placed = np.random.default_rng(seed), 0
+    with contextlib.closing(Arena(2 * MIB)) as arena:
+        churn = Churn(arena, rng)
+        for share in 0, 0.3, 0.7:
+            churn.hold_anew(0, 0)
+            for _ in range(4):
+                assert churn.put(rng.integers(2 * KIB, 9 * KIB, 100))
+            churn.hold_anew(share, 0)
+            with monkeypatch.context() as patch:
+                patch.setattr(turns, "_TURN_S", 0)
+                patch.setattr(defragmenter, "_STEP_BYTES", 32 * KIB)
+                if reservation := asyncio.run(put_amid_changes(churn, 300 * KIB)):
+                    churn.fill(reservation, reservation.lengths)
+                    placed += 1
+            churn.check()
+            churn.check_wipe()
+    assert placed >= 2

@@ -70,6 +70,28 @@ def test_writers_past_the_limit_are_unknown_until_others_have_gone():
     assert index.writers(np.append(slots[:10], late)).tolist() == [*range(10), 80_000]
 
 
+def test_births_move_back_to_1970_at_the_most_and_later_blocks_keep_theirs():
+    rng, index = np.random.default_rng(0), Index(100)
+
+    def add_born(births):
+        return index.add(
+            random_keys(rng, len(births)), 1, 0, np.zeros(len(births), LINEAGE), 0, births
+        )
+
+    slots, births = np.zeros(1, int), np.array([2**32 - 1])  # a miss is never too old
+    for seconds in 1, 3600, 1_700_000_000, 1_700_000_000, 1_700_000_000, 5:
+        new = np.array([0, 1, 3000, 1_800_000_000], np.uint32)
+        slots, births = np.append(slots, add_born(new)), np.append(births, new)
+        assert np.array_equal(index.births(slots), births)
+        index.move_births_back(seconds)
+        births[1:] = (births[1:] - seconds).clip(min=0)
+        recent = births > 0  # the others would have expired long before their age could wrap
+        assert np.array_equal(index.births(slots)[recent], births[recent])
+        assert not index.births(slots[-4:-2]).any()
+        index.remove(slots[~recent])
+        slots, births = slots[recent], births[recent]
+
+
 def owners():
     """The owner of each column, from the table at the top of columns.py."""
     rows = re.findall(r"^\| (`.*?) +\| `(.*?)`", columns.__doc__, re.MULTILINE)

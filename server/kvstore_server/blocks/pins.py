@@ -49,8 +49,9 @@ class Pins:
 
         new = np.empty(len(granted), _PIN)
         new["slot"], new["until"] = granted, until
-        self._by_client[client], granted = np.concatenate((mine, new)), np.sort(granted)
-        if len(granted) and among(replaced, granted).all():  # no pin has ended
+        if len(granted := np.sort(granted)) or len(replaced):
+            self._by_client[client] = np.concatenate((mine, new))
+        if among(replaced, granted).all():  # no pin has ended
             self._hold.extend(added := granted[~among(granted, self._hold.slots)])
             self.bytes += total(footprints(self._index.size[added]))
             self._next_expiry = min(self._next_expiry, until)
@@ -69,11 +70,7 @@ class Pins:
 
     def unpin_removed(self) -> None:
         """Ends the pins on removed blocks, which would otherwise keep their space."""
-        if (
-            self.bytes
-            and self._states.removed_blocks
-            and not self._index.alive(self._hold.slots).all()
-        ):
+        if self._states.removed_blocks and not self._index.alive(self._hold.slots).all():
             self._renew_hold()
 
     def _renew_hold(self) -> None:
