@@ -6,7 +6,9 @@ from kvstore.arrays import Digests, Mask
 from kvstore.protocol import MAX_CONTINUING_KEYS
 from kvstore_server.index import Index, Slots
 
-_MANY = 2
+# A block's byte is _MANY if it has two descendants or more. Otherwise it is an end, and has _ONE if
+# it has one, plus a mark of the key that followed it in the last match, or 0 before any.
+_MANY, _ONE, _MARKS = 255, 128, 126
 _EXPECTED_KEYS = 1 << 16
 _NEWEST_KEYS = 2048
 
@@ -22,8 +24,6 @@ class ConversationEnds:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._descendants = np.zeros(index.max_blocks + 1, np.uint8)
-        # For an end: a byte of the key that followed it in the last match, or 0 before any.
-        self._followed_by = np.zeros(index.max_blocks + 1, np.uint8)
 
     def is_end(self, slot: int) -> bool:
         return slot != 0 and self._descendants.item(slot) < _MANY
@@ -37,10 +37,8 @@ class ConversationEnds:
 
         Puts cannot show that for named keys, which have no parent.
         """
-        mark = next_key.item(0) % 255 + 1
-        if self._followed_by.item(end) not in (0, mark):
-            self._descendants[end] = _MANY
-        self._followed_by[end] = mark
+        byte, mark = self._descendants.item(end), next_key.item(0) % _MARKS + 1
+        self._descendants[end] = byte | mark if byte % _ONE in (0, mark) else _MANY
 
     def added(self, slots: Slots) -> None:
         """These new blocks came in one put, in prefix order."""
@@ -48,10 +46,9 @@ class ConversationEnds:
             return
         self._descendants[slots] = _MANY
         last_two = slots[-2:]
-        self._descendants[last_two] = (1, 0)[-len(last_two) :]
-        self._followed_by[last_two] = 0
+        self._descendants[last_two] = (_ONE, 0)[-len(last_two) :]
         parent = self._index.parent(slots.item(0))
-        self._descendants[parent] = min(self._descendants.item(parent) + len(slots), _MANY)
+        self._descendants[parent] = min(self._descendants.item(parent) + _ONE * len(slots), _MANY)
 
 
 class ExpectedKeys:
