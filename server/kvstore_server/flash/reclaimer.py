@@ -78,6 +78,7 @@ class Reclaimer:
 
     async def make_room(self, drive: Drive, length: int, attempt: int) -> bool:
         """One step towards a hole of this length: evict, or compact. False if neither helps."""
+        await pace()
         full = is_full(drive, length) and attempt <= _EVICTING_ATTEMPTS
         # The victims lie on all drives. So another writer may just have evicted for this one too.
         if (full or not drive.records.free) and (

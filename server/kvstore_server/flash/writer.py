@@ -17,6 +17,7 @@ from kvstore_server.flash.write_queue import Batch, WriteQueue
 from kvstore_server.index import RecordNumbers
 from kvstore_server.ram import Arena
 from kvstore_server.space import LARGE_BYTES
+from kvstore_server.turns import pace
 from kvstore_server.waiting import Signal, Tasks
 
 _DEPTH = 4  # with this many batches in its backlog or being written, it has no time for more
@@ -104,6 +105,7 @@ class Writer:
             self._refuse()
             return
         await self._reclaimer.fit_index(drive, len(batch))
+        await pace()  # a search for holes may take milliseconds, on each drive
         if not (self._is_first(batch) and drive.responsive) or self._start_on(self):
             return
         if not self._attempts:
