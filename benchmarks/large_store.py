@@ -19,7 +19,6 @@ import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from mmap import mmap
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +29,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.records import RecordAllocator
-from kvstore_server.flash.format.layout import HEADER_BYTES, INDEX, RECORD
+from kvstore_server.flash.format.layout import HEADER_BYTES, RECORD
 from kvstore_server.index import Slots
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import Settings
@@ -51,15 +50,10 @@ _SHUFFLE = 2_654_435_761  # a prime
 
 
 class SparseFiles(Files):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._nowhere = None if folder.name == "0" else os.open(os.devnull, os.O_WRONLY)
-
-    def write(self, name: str, data: bytes | mmap | memoryview, offset: int) -> None:
-        if self._nowhere and name == INDEX and offset >= HEADER_BYTES:
-            os.write(self._nowhere, data)
-        else:
-            super().write(name, data, offset)
+    def write_pieces(self, name: str, data: bytes, lengths: Array, offsets: Array) -> None:
+        if self.folder.name != "0" and (name := os.devnull) not in self._fds:
+            self._fds[name] = os.open(name, os.O_WRONLY)
+        super().write_pieces(name, data, lengths, offsets)
 
     def sync(self, name: str) -> None:
         pass

@@ -233,6 +233,7 @@ async def measure(folder: Path, millions: int, names: list[str]) -> NoReturn:
     """Prints each step's longest hold, its most CPU time in one, and its time in all."""
     eraser.EXPIRE_EVERY_S, retry.FIRST_PAUSE_S = MAX_AGE_S, 0.5
     async with open_large_store(folder, millions * 10**6, wall_clock := WallClock()) as store:
+        await store._eraser.expire(time.monotonic() + PATIENCE_S)  # as at each start
         heap.trim()
         work, holds, ticks = Work(store, wall_clock), Holds(), asyncio.create_task(tick(store))
         for name in names:

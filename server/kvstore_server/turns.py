@@ -8,7 +8,7 @@ of the loop, and calls are served in between. Work that is no iterator calls `pa
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import TypeVar
 
 from kvstore.arrays import Array
@@ -17,9 +17,7 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]  # work that yields before each step, and has a result
 
 STEP_BLOCKS = 1 << 12  # that one step works on, which takes a few milliseconds at most
-# A turn ends with the step that passes this. It counts the loop's own CPU time, since only that
-# says how much the work has cost.
-_TURN_S = 0.002
+_TURN_S = 0.002  # a turn ends with the step that passes this
 
 
 async def in_turns(steps: Iterable[T]) -> AsyncIterator[T]:
@@ -37,7 +35,10 @@ async def pace() -> None:
 
 
 def in_one_turn(steps: Iterable[object]) -> bool:
-    """Runs steps at once, for a caller that cannot wait. False if the time ran out first."""
+    """Runs steps at once, for a caller that cannot wait. False if the time ran out first.
+
+    Only the loop's own CPU time counts, so that a busy host does not make short work fail.
+    """
     end = 0.0
     for _ in steps:
         if not end:
@@ -62,8 +63,8 @@ class _Turns:
 
     def is_over(self) -> bool:
         if self._end:
-            return thread_time() >= self._end
-        self._end = thread_time() + _TURN_S
+            return perf_counter() >= self._end
+        self._end = perf_counter() + _TURN_S
         self._loop.call_soon(setattr, self, "_end", 0.0)
         return False
 

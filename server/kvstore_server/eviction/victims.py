@@ -37,6 +37,7 @@ class Victims:
         self._arrivals: list[Slots] = []
         self._arrived = 0  # blocks, since the last merge
         self._cursor = 1  # the sweep's next slot
+        self._sparseness = 1  # slots for each block that its last step counted
         self._swept_in_vain = 0  # slots, since a call last found all that it was asked for
 
     @property
@@ -111,11 +112,13 @@ class Victims:
 
     def _sweep(self, blocks: int) -> tuple[int, int]:
         """Takes a step to find so many blocks. Returns how many it counts for, and its slots."""
-        index, step = self._index, max(blocks, _LEAST_STEP)
+        index, step = self._index, min(max(blocks * self._sparseness, _LEAST_STEP), _MOST_BLOCKS)
         rows = slice(self._cursor, min(self._cursor + step, index.end))
         self._cursor, passed = rows.stop if rows.stop < index.end else 1, rows.stop - rows.start
         self._arrivals.append(found := self._in_tier(rows).nonzero()[0] + rows.start)
-        return max(len(found), passed // _SPARSEST), passed
+        worth = max(len(found), passed // _SPARSEST)
+        self._sparseness = max(passed // max(worth, 1), 1)
+        return worth, passed
 
     def _merge(self) -> Slots:
         """The shortlist with the arrivals, and without what has left the tier."""

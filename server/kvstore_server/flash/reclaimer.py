@@ -37,6 +37,7 @@ _EVICTING_ATTEMPTS = 12  # and also once this many evictions have made no hole t
 _MAX_WINDOW_BYTES = 16 << 20  # unless a block needs more
 _MAX_RESIZE_BYTES = 64 << 20  # that go between the index file and the data file in one step
 _LOAD_TIMEOUT_S = 2.0
+_BLOCKS_A_LOAD = 512  # for which one step finds room in RAM
 
 
 class Reclaimer:
@@ -169,6 +170,7 @@ class Reclaimer:
                 return
             slots = directory.still_in(slots, start, end)
             await self._move_best(drive, slots, affordable * part_bytes // in_all, start, end)
+            await pace()
             left = directory.still_in(slots, start, end)
             self._states.evict(left[~self._index.held(left) & ~self._index.kept[left]])
         await drive.commit()
@@ -192,9 +194,13 @@ class Reclaimer:
     async def _move(self, drive: Drive, slots: Slots, start: int, end: int) -> None:
         """Moves held blocks out of a window, as far as there is room in RAM and on the drive."""
         index, in_ram = self._index, self._states.in_ram
-        deadline = self._clock() + _LOAD_TIMEOUT_S
-        if loads := self._loader.load_if_room(slots[~in_ram(slots)], deadline):
+        loads = []
+        async for part in in_turns(np.array_split(slots, len(slots) // _BLOCKS_A_LOAD + 1)):
+            deadline = self._clock() + _LOAD_TIMEOUT_S
+            loads += self._loader.load_if_room(part[~in_ram(part)], deadline)
+        if loads:
             await asyncio.wait(loads, timeout=_LOAD_TIMEOUT_S)
+        await pace()
         for moving, offsets in self._allocate_outside(drive, slots[in_ram(slots)], start, end):
             self._allowance_bytes -= total(sizes := index.size[moving])
             with self._states.hold(moving):

@@ -167,11 +167,13 @@ def _overwrite_pages(
     stale, covered = np.zeros(len(pages), bool), np.zeros(len(pages), bool)
     nonzero = buffer.reshape(-1, PAGE).max(axis=1) > 0
     places = pages.searchsorted(starts // PAGE) * PAGE + starts % PAGE
-    for start, end in zip(places.tolist(), (places + ends - starts).tolist(), strict=True):
-        covered[-(-start // PAGE) : end // PAGE] = True
-        if buffer[start:end].max():
-            buffer[start:end] = 0
-            stale[start // PAGE : -(-end // PAGE)] = True
+    holes = np.stack((places, places + ends - starts), 1)
+    dirty = holes[np.maximum.reduceat(buffer[: holes[-1, 1]], holes.ravel()[:-1])[::2] > 0]
+    for start, end in dirty.tolist():
+        buffer[start:end] = 0
+    stale[ranges(dirty[:, 0] // PAGE, -(-dirty[:, 1] // PAGE))] = True
+    firsts = -(-places // PAGE)
+    covered[ranges(firsts, np.maximum(holes[:, 1] // PAGE, firsts))] = True
 
     # A page is untaken if each taken extent that begins before its end also ends by its start.
     begun = np.sort(taken[0]).searchsorted((pages + 1) * PAGE)

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import functools
 import json
+import math
 import os
 import random
 import signal
@@ -72,6 +73,8 @@ class Power:
 
 
 class FaultyFiles(Files):
+    most_single_writes = math.inf  # so that all pass through `write`
+
     def __init__(self, folder, power):
         super().__init__(folder)
         self._power = power

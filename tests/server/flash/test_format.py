@@ -187,3 +187,12 @@ def test_check_refuses_a_missing_or_empty_folder(tmp_path):
     with pytest.raises(SetupError, match="no kvstore label"):
         check(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_thousands_of_scattered_records_are_written_each_to_its_place(served):
+    node = served(1)
+    keys = store(node, "block", 4000, 100)
+    node.delete(keys[::2])
+    assert node.flush()
+    node.restart()
+    assert hits(node, keys, 100) == [False, True] * 2000

@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from kvstore.arrays import Mask, Offsets, Sizes, round_up, run_starts, total
+from kvstore.arrays import Mask, Offsets, Sizes, round_up, run_starts, starts_of, total
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device import aio
@@ -53,6 +53,9 @@ _CURES = {
 
 class Files:
     """Call `claim`, which changes nothing, and then `open`."""
+
+    # More go in one system call. A thread that made each would keep taking the GIL from the loop.
+    most_single_writes: float = 256
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -156,6 +159,19 @@ class Files:
         if os.pwrite(self._fds[name], data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def write_pieces(self, name: str, data: bytes, lengths: Sizes, offsets: Offsets) -> None:
+        """Of data that lies back to back."""
+        starts = starts_of(lengths)
+        if len(lengths) <= self.most_single_writes:
+            for start, length, offset in np.stack((starts, lengths, offsets), 1).tolist():
+                self.write(name, data[start : start + length], offset)
+            return
+        addresses = np.frombuffer(data, np.uint8).ctypes.data + starts
+        results = aio.transfer(aio.WRITE, self._fds[name], addresses, lengths, offsets)
+        if (results != lengths).any():
+            code = -int(results.min()) if results.min() < 0 else errno.ENOSPC
+            raise OSError(code, os.strerror(code))
+
     def transfer(
         self, operation: int, addresses: aio.Addresses, lengths: Sizes, offsets: Offsets
     ) -> aio.Results:
@@ -213,9 +229,8 @@ class Files:
         raw = self.coding.encode_records(records.take(len(records) - 1 - last))
         size = self.coding.record_bytes
         first = run_starts(numbers[1:] == numbers[:-1] + 1)
-        edges = (np.append(first, len(numbers)) * size).tolist()
-        for run, position in enumerate(layout.record_position(numbers[first], size).tolist()):
-            self.write(INDEX, raw[edges[run] : edges[run + 1]], position)
+        lengths = np.diff(first, append=len(numbers)) * size
+        self.write_pieces(INDEX, raw, lengths, layout.record_position(numbers[first], size))
 
     def erase_records(self, numbers: RecordNumbers) -> None:
         self.write_records(numbers, np.zeros(len(numbers), self.coding.record))
