@@ -136,6 +136,7 @@ class _Filler:
         """Each prompt was last used at some time before the policy's first request."""
         index, prompts = self.store._index, np.arange(len(slots)) // PROMPT_BLOCKS
         ages = random.integers(1, index.max_blocks // PROMPT_BLOCKS, prompts[-1] + 1)
+        index.kind[slots] = 0  # as a restart leaves it
         index.rank[slots] = -(ages[prompts] + index.depth[slots] / 2**16)
 
 

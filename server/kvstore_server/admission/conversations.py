@@ -4,7 +4,7 @@ import numpy as np
 
 from kvstore.arrays import Digests, Mask
 from kvstore.protocol import MAX_CONTINUING_KEYS
-from kvstore_server.index import Index, Slots
+from kvstore_server.index import Index, Slots, sparse_column
 
 # A block's byte is _MANY if it has two descendants or more. Otherwise it is an end, and has _ONE if
 # it has one, plus a mark of the key that followed it in the last match, or 0 before any.
@@ -23,7 +23,7 @@ class ConversationEnds:
 
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._descendants = np.zeros(index.max_blocks + 1, np.uint8)
+        self._descendants = sparse_column(index.max_blocks + 1, np.uint8)
 
     def is_end(self, slot: int) -> bool:
         return slot != 0 and self._descendants.item(slot) < _MANY

@@ -6,7 +6,7 @@ A pin keeps a block in RAM, but not at one offset.
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.arrays import Mask, among, distinct, total
+from kvstore.arrays import Mask, among, total
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.index import Slots
 from kvstore_server.space import footprints
@@ -51,34 +51,35 @@ class Pins:
         new["slot"], new["until"] = granted, until
         if len(granted := np.sort(granted)) or len(replaced):
             self._by_client[client] = np.concatenate((mine, new))
-        if among(replaced, granted).all():  # no pin has ended
-            self._hold.extend(added := granted[~among(granted, self._hold.slots)])
-            self.bytes += total(footprints(self._index.size[added]))
-            self._next_expiry = min(self._next_expiry, until)
-        else:
-            self._renew_hold()
+        self._hold.extend(added := granted[~among(granted, self._hold.slots)])
+        self.bytes += total(footprints(self._index.size[added]))
+        self._next_expiry = min(self._next_expiry, until)
+        if not among(replaced, granted).all():
+            self._end_holds()
         return among(slots, granted)
 
     def expire(self, now: float) -> None:
         if now >= self._next_expiry:
             self._by_client = {c: pins[pins["until"] > now] for c, pins in self._by_client.items()}
-            self._renew_hold()
+            self._end_holds()
 
     def unpin_all(self, client: bytes) -> None:
         if self._by_client.pop(client, None) is not None:
-            self._renew_hold()
+            self._end_holds()
 
     def unpin_removed(self) -> None:
         """Ends the pins on removed blocks, which would otherwise keep their space."""
-        if self._states.removed_blocks and not self._index.alive(self._hold.slots).all():
-            self._renew_hold()
+        alive = self._index.alive
+        if self._states.removed_blocks and not alive(self._hold.slots).all():
+            self._by_client = {c: pins[alive(pins["slot"])] for c, pins in self._by_client.items()}
+            self._end_holds()
 
-    def _renew_hold(self) -> None:
-        index = self._index
-        kept = {c: pins[index.alive(pins["slot"])] for c, pins in self._by_client.items()}
-        self._by_client = {client: pins for client, pins in kept.items() if len(pins)}
-        pins = np.concatenate([np.empty(0, _PIN), *self._by_client.values()])
-        self._next_expiry = pins["until"].min(initial=np.inf)
-        self._hold.release()
-        self._hold = self._states.hold(distinct(pins["slot"]), fixed=False)
-        self.bytes = int(footprints(index.size[self._hold.slots]).sum())
+    def _end_holds(self) -> None:
+        """On the blocks that nobody pins any more."""
+        self._by_client = {client: pins for client, pins in self._by_client.items() if len(pins)}
+        lists = self._by_client.values()
+        self._next_expiry = min((pins["until"].min() for pins in lists), default=np.inf)
+        pinned = np.concatenate([np.empty(0, np.intp), *(pins["slot"] for pins in lists)])
+        staying = among(self._hold.slots, np.sort(pinned))
+        self.bytes -= total(footprints(self._index.size[self._hold.slots[~staying]]))
+        self._hold.shrink(staying)

@@ -73,6 +73,7 @@ from kvstore_server.index import (
     Rows,
     Slots,
     Tags,
+    sparse_column,
 )
 from kvstore_server.space import Space, footprints
 from kvstore_server.waiting import Signal
@@ -185,6 +186,7 @@ class BlockStates:
         """Adds distinct, new keys. The caller must put the blocks in a tier before it awaits."""
         slots = self.index.add(keys.digests, sizes, checksums, keys.lineage, writers, born)
         self.index.ram[slots] = self.index.flash[slots] = _ABSENT
+        self.index.holds[slots] = 0  # which faults its pages in one by one, not all in a first get
         if self._confirmed is not None:
             self._confirmed[slots] = True
         return slots
@@ -238,7 +240,7 @@ class BlockStates:
 
     def doubt_all(self) -> None:
         """All present blocks are unconfirmed until `confirm_all`. Those added later are not."""
-        self._confirmed = np.zeros(self.index.max_blocks + 1, bool)
+        self._confirmed = sparse_column(self.index.max_blocks + 1, np.bool_)
         self._confirmed[0], self.unconfirmed_blocks = True, self.index.count
 
     def doubt(self, slots: Slots) -> None:
@@ -369,6 +371,12 @@ class Hold:
         assert self._states, "this hold has been released already"
         self._states._count_hold(slots)
         self.slots = np.insert(self.slots, self.slots.searchsorted(slots), slots)
+
+    def shrink(self, staying: Mask) -> None:
+        """Releases the other blocks."""
+        assert self._states, "this hold has been released already"
+        self.slots, ended = self.slots[staying], self.slots[~staying]
+        self._states._end_hold(ended)
 
     def release(self) -> None:
         states, self._states = self._states, None

@@ -54,4 +54,4 @@ class Policy(Protocol):
 
 def rank_by_write_time(index: Index, slots: Slots, written_ns: NDArray[np.int64]) -> None:
     """Gives blocks from flash their first ranks, which `Policy.recovered` turns into its own."""
-    index.rank[slots] = written_ns
+    index.rank[slots], index.kind[slots] = written_ns, 0

@@ -16,7 +16,7 @@ from collections import deque
 import numpy as np
 
 from kvstore_server.flash.stripe import Stripe
-from kvstore_server.index import Slots
+from kvstore_server.index import Slots, sparse_column
 from kvstore_server.space import Space
 
 SHARE_OF_RAM = 1 / 8
@@ -55,7 +55,7 @@ class Probation:
     def __init__(self, stripe: Stripe, arena_space: Space) -> None:
         self._states, self._index, self._space = stripe.states, stripe.index, arena_space
         self._has_drives = bool(stripe.drives)
-        self._reads = np.zeros(self._index.max_blocks + 1, np.uint8)  # by slot: 0, 1, or 2 for more
+        self._reads = sparse_column(self._index.max_blocks + 1, np.uint8)  # 0, 1, or 2 for more
         self._queue = _Loads()
         # Loads that have left the queue. Their reads count until RAM would have turned over.
         self._remembered = _Loads()

@@ -8,6 +8,7 @@ from kvstore_server.index.arrays import (
     Rows,
     Slots,
     Tags,
+    sparse_column,
 )
 from kvstore_server.index.columns import BYTES_PER_BLOCK, Index
 
@@ -21,4 +22,5 @@ __all__ = [
     "Rows",
     "Slots",
     "Tags",
+    "sparse_column",
 ]

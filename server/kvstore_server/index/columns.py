@@ -26,7 +26,7 @@ import numpy as np
 from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes
 from kvstore.keys import LINEAGE, fingerprints, fold_one, follows_another, unfold
 from kvstore.protocol import ORIGIN
-from kvstore_server.index.arrays import Rows, Slots, Tags
+from kvstore_server.index.arrays import Rows, Slots, Tags, sparse_column
 from kvstore_server.index.hashtable import HashTable
 from kvstore_server.index.sources import Sources
 from kvstore_server.turns import in_steps
@@ -58,7 +58,7 @@ class Index:
         self.rank = np.zeros(slots, np.float64)  # when it was last used, in requests
         self.kind = np.zeros(slots, np.uint16)  # which other blocks it is likely to behave as
         self.holds = np.zeros(slots, np.uint16)  # how many keep it from eviction
-        self.kept = np.zeros(slots, bool)  # whether it is in a keep
+        self.kept: Mask = sparse_column(slots, np.bool_)  # whether it is in a keep
         self.ram = np.zeros(slots, np.int64)  # its offset in the arena, if it is there
         self.flash = np.zeros(slots, np.int64)  # its location on a drive, if it has one
         self.record = np.zeros(slots, np.int32)  # its number in that drive's index file

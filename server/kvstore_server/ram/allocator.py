@@ -24,7 +24,6 @@ from itertools import count, takewhile
 import numpy as np
 
 from kvstore.arrays import Positions, Sizes, round_up, starts_of, total
-from kvstore.protocol import MAX_KEYS
 from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction import Policy
 from kvstore_server.eviction.victims import Victims
@@ -33,9 +32,10 @@ from kvstore_server.ram.arena import Arena
 from kvstore_server.ram.defragmenter import Defragmenter, large_then_small, place, take
 from kvstore_server.ram.reservations import UNPLACED, Reservation, Reservations
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
-from kvstore_server.turns import Steps, in_one_turn, in_turns
+from kvstore_server.turns import STEP_BLOCKS, Steps, in_one_turn, in_steps, in_turns
 
 _WAIT_S = 0.05  # how long one waiter waits for room before the next one may try
+_MOST_VICTIMS = 2 * STEP_BLOCKS  # that one step chooses
 _MOST_SLACK_BLOCKS = 1 << 17  # that are evicted only so that holes join up
 _MOST_SPARE_BYTES = 16 << 20  # by which a window is longer than it need be
 
@@ -238,20 +238,31 @@ class Allocator:
         freed = 0
         while freed < count_bytes:
             yield
-            freed += (more := self._evict_some(max(count_bytes - freed, ahead)))
+            freed += (more := (yield from self._evict_some(max(count_bytes - freed, ahead))))
             if not (more or self._victims.may_have_more):
                 break
         return freed > 0
 
-    def _evict_some(self, count_bytes: int) -> int:
-        """One step's worth. Blocks with no copy on flash leave the node. Returns the bytes."""
-        states, size, least = self._states, self._index.size, count_bytes // MAX_KEYS
-        victims = self._victims.take(count_bytes, lambda slots: footprints(size[slots]).clip(least))
-        if freed := total(footprints(size[victims])):
-            self._victim_bytes = freed // len(victims)
-            on_flash = states.on_flash(victims)
-            states.leave_ram(victims[on_flash])
-            states.evict(victims[~on_flash])
+    def _evict_some(self, count_bytes: int) -> Steps[int]:
+        """Returns the bytes that it has freed."""
+        index, least = self._index, count_bytes // _MOST_VICTIMS
+        victims = self._victims.take(count_bytes, lambda s: footprints(index.size[s]).clip(least))
+        if len(victims) <= STEP_BLOCKS:
+            return self._drop(victims)
+        freed = 0
+        for slots, ranks in zip(in_steps(victims), in_steps(index.rank[victims]), strict=True):
+            yield
+            unused = (index.rank[slots] == ranks) & ~index.held(slots)
+            freed += self._drop(slots[unused & self._states.may_leave_ram(slots)])
+        return freed
+
+    def _drop(self, slots: Slots) -> int:
+        """Takes blocks out of RAM, and returns their bytes. Those not on flash leave the node."""
+        if freed := total(footprints(self._index.size[slots])):
+            self._victim_bytes = freed // len(slots)
+            on_flash = self._states.on_flash(slots)
+            self._states.leave_ram(slots[on_flash])
+            self._states.evict(slots[~on_flash])
         return freed
 
 
