@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Extents = NDArray[np.int64]  # two rows: the starts and the ends
 
-SHELF_HOLES = 1 << 13  # on a shelf that has just been put up
+SHELF_HOLES = 1 << 12  # on a shelf that has just been put up
 _LABEL = np.dtype(
     [
         ("start", np.int64),  # of its stretch, which ends where the next shelf's starts

@@ -111,7 +111,7 @@ class Writer:
         if not self._attempts:
             self._attempts = 1
             await drive.commit_for_room()
-        elif not self._start_on_a_peer():
+        elif not await self._start_on_a_peer(batch):
             await self._find_room(batch)
 
     async def _find_room(self, batch: Batch) -> None:
@@ -135,10 +135,15 @@ class Writer:
             self.drive.backlog_bytes += rest.bytes
         return batch
 
-    def _start_on_a_peer(self) -> bool:
+    async def _start_on_a_peer(self, batch: Batch) -> bool:
+        """Also True if the batch has been passed on meanwhile."""
         # One with a backlog is short of room itself.
         peers = [peer for peer in self.peers if peer._can_help and not peer._backlog]
-        return any(map(self._start_on, sorted(peers, key=lambda peer: -peer.drive.space.free)))
+        for peer in sorted(peers, key=lambda peer: -peer.drive.space.free):
+            await pace()
+            if not self._is_first(batch) or self._start_on(peer):
+                return True
+        return False
 
     def _start_on(self, writer: "Writer") -> bool:
         """Whether a writer could begin on the first batch. It takes as much as its holes do."""
