@@ -49,6 +49,17 @@ def test_it_finds_the_blocks_of_a_window_while_they_move(tier):
         assert set().union(*directory.blocks(start, end)) == inside()
 
 
+def test_a_block_that_has_moved_often_is_given_once(tier, monkeypatch):
+    monkeypatch.setattr(module, "_STEP_ENTRIES", 4)
+    _, column, directory = tier
+    list(directory.blocks(0, 5000))
+    for offset in range(50, 4000, 100):
+        column[1] = BASE + offset
+        directory.entered(np.array([1]))
+        found = np.concatenate(list(directory.blocks(0, 5000)))
+        assert np.count_nonzero(found == 1) == 1
+
+
 def test_one_scan_serves_many_windows(tier, monkeypatch):
     (index, _, directory), scans = tier, []
     monkeypatch.setattr(index, "slices", lambda: scans.append(1) or Index.slices(index))

@@ -76,8 +76,8 @@ class Directory:
     def blocks(self, start: int, end: int) -> Iterator[Slots]:
         """Those with any byte between two offsets, removed ones too, in steps for `in_turns`.
 
-        A step may find none, or one that came before. Only one caller may be at it at a time. If it
-        gives up, the next one goes on with its scan.
+        A step may find none. A block comes twice only if its slot has had that place before. Only
+        one caller may be at it at a time. If it gives up, the next one goes on with its scan.
         """
         if not (self._area[0] <= start and end <= self._area[1]):
             self.forget()
@@ -92,8 +92,9 @@ class Directory:
         listed, step = self._listed, _STEP_ENTRIES * _ENTRY_BYTES
         for first in range(0, len(listed), step):
             entries = _between(_entries(listed[first : first + step]), start, end)
-            for slots in in_steps(entries[:, 0]):
-                yield self.still_in(distinct(slots), start, end)
+            for slots, starts, _ in in_steps(entries.T):
+                unmoved = slots[self._column[slots] == self._base + starts]
+                yield self.still_in(distinct(unmoved), start, end)
 
     def still_in(self, slots: Slots, start: int, end: int) -> Slots:
         """Those of these blocks that have any byte between two offsets."""

@@ -6,7 +6,7 @@ too many blocks to weigh is searched only around those that are next to be evict
 
 import numpy as np
 
-from kvstore.arrays import Array, round_up
+from kvstore.arrays import Array, distinct, round_up
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.index import Slots
@@ -48,7 +48,7 @@ async def _sample(stripe: Stripe, drive: Drive, low: int, high: int) -> tuple[Sl
         starts, lengths = stripe.extents(drive, slots)
         sample.append(slots[(-starts % grain < lengths) | stripe.index.held(slots)])
     await pace()
-    return directory.still_in(np.concatenate(sample), low, high), grain
+    return directory.still_in(distinct(np.concatenate(sample)), low, high), grain
 
 
 def _cheapest_window(
