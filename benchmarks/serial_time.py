@@ -3,7 +3,8 @@
 The loop's are all the CPU time of a process's main thread, by the kernel's clock. For the other
 threads, `perf` samples the CPU time that they spend outside the kernel, and all of it counts as in
 the GIL but for the cipher's inner loops and waits for locks. So that counts some work for which the
-GIL is released, and leaves out page faults for which it is not.
+GIL is released, and leaves out page faults for which it is not. Against timers at each taking and
+release of the GIL, it comes out too high, by about a third.
 
 Sampling who has the GIL, as py-spy does, would on a host with few cores count the time for which
 its holder waits for a CPU.
