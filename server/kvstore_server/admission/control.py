@@ -22,6 +22,7 @@ _BACKGROUND_SHARE = 0.9
 # A get is planned to end within this share of its time. In overload every get is planned right up
 # to its limit, and one that then slipped past the deadline would have read its bytes for nothing.
 _IN_TIME = 0.95
+_QUIET_TICK_S = 1.0  # while a tenant has no traffic, its gate has only figures to let decay
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +58,21 @@ class Admission:
         self._index, self._flash, self._link, self._clock = index, flash, link, clock
         self._gate, self._other_gates, self._shares_flash = gate, other_gates, shares_flash
         self._sending_bytes = 0  # of the gets that are using the link
+        self._updated_at = -math.inf
         self.tick()
 
     def caller(self, client_id: bytes, host: str | None) -> Caller:
         return Caller(client_id, host is not None and self._link.carries(host))
 
     def tick(self) -> None:
+        has_work = self._sending_bytes or self._flash.loader.wanted_at >= self._updated_at
+        is_due = self._clock() - self._updated_at >= _QUIET_TICK_S
+        if has_work or is_due or not self._gate.is_quiet or self._flash.loader.queued_reads:
+            self._update()
+
+    def _update(self) -> None:
         """Tells the gate of the drives' reads and of each resource's capacity."""
+        self._updated_at = self._clock()
         gate, loader, link_rate = self._gate, self._flash.loader, self._link.bytes_per_s
         for model, count_bytes in loader.take_read_bytes().items():
             gate.charge(model, Resource.FLASH, count_bytes)
@@ -153,6 +162,8 @@ class Admission:
         return seconds, due
 
     def stats(self) -> pb.AdmissionStats:
+        if self._gate.is_quiet:
+            self._update()  # a drive may have failed since
         gate = self._gate
         return pb.AdmissionStats(
             state=gate.state,

@@ -149,6 +149,7 @@ class Gate:
         self.demand = _zeros()
         self.read_at = -math.inf  # when someone last wanted blocks from flash or over the link
         self.is_open = True  # to every model, until the next update
+        self.is_quiet = False  # it is open, and has had no call since the last update
         self._models: dict[int, _ModelGate] = {}  # by tag
         self._updated = self._second_began = now
         self._this_second = _zeros()
@@ -207,9 +208,10 @@ class Gate:
             left, floor = budget - (self.demand - model.demand), budget / (2 * len(self._models))
             load = float((model.demand / np.maximum(left, floor)).max())
             model.update(load, elapsed_s, self.headroom, has_readers=now - self.read_at < AVERAGE_S)
-        self.is_open = self.state in ("open", "off")
+        self.is_quiet = self.is_open = self.state in ("open", "off")
 
     def _model(self, tag: int) -> _ModelGate:
+        self.is_quiet = False
         if tag not in self._models and len(self._models) >= _MAX_MODELS:
             tag = 0  # the rest share one gate
         if (model := self._models.get(tag)) is None:
