@@ -65,9 +65,10 @@ class Admission:
         return Caller(client_id, host is not None and self._link.carries(host))
 
     def tick(self) -> None:
-        has_work = self._sending_bytes or self._flash.loader.wanted_at >= self._updated_at
-        is_due = self._clock() - self._updated_at >= _QUIET_TICK_S
-        if has_work or is_due or not self._gate.is_quiet or self._flash.loader.queued_reads:
+        gate, loader = self._gate, self._flash.loader
+        has_reads = self._sending_bytes or loader.wanted_at >= self._updated_at or loader.queued_reads
+        is_due = gate.remembers_traffic and self._clock() - self._updated_at >= _QUIET_TICK_S
+        if has_reads or is_due or not gate.is_quiet:
             self._update()
 
     def _update(self) -> None:

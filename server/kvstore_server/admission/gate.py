@@ -156,6 +156,10 @@ class Gate:
         self._seconds = deque([_zeros()], _PEAK_WINDOW_S)
 
     @property
+    def remembers_traffic(self) -> bool:
+        return bool(self._models)
+
+    @property
     def peak(self) -> ByResource:
         """The demand in the busiest second of the last minute."""
         peak: ByResource = np.max(self._seconds, axis=0)

@@ -14,6 +14,7 @@ from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.format.roster import EVERYTHING, Missed, Roster
 from kvstore_server.flash.stripe import Stripe
 from kvstore_server.siblings import Siblings
+from kvstore_server.waiting import Signal
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class RosterKeeper:
         self._roster = Roster(min(rooms, default=0))
         self._absences = Absences()
         self._deleted_keys, self._cleared = bytearray(), Missed()  # these are unsynced
+        self._noted = Signal()
         self._being_synced = Missed()  # on its way from those two to the roster
         self._rostered_on_host: set[Drive] = set()  # they were out when every drive was
 
@@ -36,9 +38,11 @@ class RosterKeeper:
         self._deleted_keys += digests.tobytes()
         if len(self._deleted_keys) > _MAX_UNSYNCED_KEY_BYTES:
             self._deleted_keys, self._cleared = bytearray(), EVERYTHING
+        self._noted.notify()
 
     def note_clear(self, selection: Selection) -> None:
         self._cleared |= Missed(clears=(selection.as_request().SerializeToString(),))
+        self._noted.notify()
 
     def absent_drives(self) -> list[str]:
         left_out = self._left_out().items()
@@ -116,6 +120,7 @@ class RosterKeeper:
 
     async def sync_regularly(self, every_s: float) -> None:
         while True:
+            await self._noted.until(lambda: self._deleted_keys or self._cleared)
             await asyncio.sleep(every_s)
             if self._deleted_keys or self._cleared:
                 await self.sync()
