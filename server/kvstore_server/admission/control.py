@@ -66,7 +66,9 @@ class Admission:
 
     def tick(self) -> None:
         gate, loader = self._gate, self._flash.loader
-        has_reads = self._sending_bytes or loader.wanted_at >= self._updated_at or loader.queued_reads
+        has_reads = (
+            self._sending_bytes or loader.wanted_at >= self._updated_at or loader.queued_reads
+        )
         is_due = gate.remembers_traffic and self._clock() - self._updated_at >= _QUIET_TICK_S
         if has_reads or is_due or not gate.is_quiet:
             self._update()

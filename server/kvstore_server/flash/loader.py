@@ -75,6 +75,8 @@ class Loader:
 
     @property
     def queued_reads(self) -> int:
+        if not self._loads:
+            return 0
         return sum(len(queue.waiting) + len(queue.running) for queue in self._queues.values())
 
     def is_idle(self, drive: Drive) -> bool:

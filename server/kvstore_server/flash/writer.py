@@ -22,6 +22,7 @@ from kvstore_server.waiting import Signal, Tasks
 
 _DEPTH = 4  # with this many batches in its backlog or being written, it has no time for more
 _RUNNING_DRY = 2  # with fewer, the drive will soon be idle
+_HAND_OVER_S = 0.05
 _MAX_ATTEMPTS = 64  # to make room for a block, before it is refused
 
 
@@ -194,8 +195,9 @@ class Writer:
         return peer if can_at_once or worth_waiting else None
 
     async def _hand_over(self, batch: Batch, peer: "Writer") -> None:
-        await self._queue.changed.until(lambda: peer._can_help or not peer.drive.responsive)
-        if self._is_first(batch) and peer.drive.responsive:
+        # Not for long: if the room shifts, the peer may come to wait for this writer in turn.
+        await self._queue.changed.until(lambda: peer._can_help, timeout_s=_HAND_OVER_S)
+        if self._is_first(batch) and peer._can_help:
             peer.give(self._pop())
             self._queue.changed.notify()
 
