@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from kvstore.arrays import Positions, Sizes
 from kvstore.protocol import MAX_KEYS
 from kvstore_server.flash.device.drive import STALLED_S
 from kvstore_server.flash.loader import Loader
@@ -179,11 +180,7 @@ class Flusher:
             self._next_drive = ready[0].drive.number + 1
             ready[0].give(batch)
             return
-        lengths = batch.lengths
-        run_bytes = min(_RUN_BYTES, *(writer.turn_bytes for writer in ready))
-        run = max(min(run_bytes // int(lengths.max()), len(lengths) // len(ready)), 1)
-        weight = _PACK_BYTES >> run.bit_length() - 1  # so a power of two of them make a pack
-        packs = (np.where(lengths >= LARGE_BYTES, weight, lengths).cumsum() - 1) // _PACK_BYTES
+        packs = _packs(batch.lengths, len(ready), min(_RUN_BYTES, *(w.turn_bytes for w in ready)))
         pack_bytes = -(-batch.bytes // (packs.item(-1) + 1))
         wanted = [-(-writer.turn_bytes // pack_bytes) for writer in ready]
         room = np.array([writer.drive.room_bytes for writer in ready])
@@ -196,6 +193,18 @@ class Flusher:
         for taker in np.bincount(takers).nonzero()[0].tolist():
             ready[taker].give(batch[takers == taker])
         self._next_drive = ready[takers.item(-1)].drive.number + 1
+
+
+def _packs(lengths: Sizes, drives: int, run_bytes: int) -> Positions:
+    """The number of each block's pack. Large blocks make runs while there is one for each drive."""
+    most = max(min(run_bytes // int(lengths.max()), len(lengths) // drives), 1)
+    run = 1 << most.bit_length() - 1  # a power of two, so that it divides a pack's weight
+    weights = np.full(len(lengths), _PACK_BYTES // run)
+    weights[len(lengths) - len(lengths) % (run * drives) :] = _PACK_BYTES
+    packs: Positions = (
+        np.where(lengths >= LARGE_BYTES, weights, lengths).cumsum() - 1
+    ) // _PACK_BYTES
+    return packs
 
 
 def _size(writers: list[Writer]) -> int:
