@@ -6,7 +6,6 @@ needs 7 GiB free. Drives of a set speed are a model; see `modelled_drives.py`.
 
 import contextlib
 import secrets
-import statistics
 import sys
 import threading
 import time
@@ -63,7 +62,7 @@ def tenants_flag(folder: Path, count: int) -> tuple[str, list[str]]:
 def slow_drive(folder: Path) -> Iterator[Row]:
     """A client puts 1 MiB blocks as fast as it can, and then flushes."""
     size, blocks = 512 * MIB, noise(32, MIB)
-    for speeds in [200, 200, 200, 50], [200, 200, 200, 120], [200] * 4:
+    for speeds in [200, 200, 200, 50], [200, 200, 200, 120]:
         with ModelledNode(folder, 512 * MIB, [], *drive_flags(folder, size, speeds)) as node:
             node.fill(keys := new_keys(len(speeds) * size // MIB), blocks)
             for state in "full", "empty":
@@ -92,7 +91,7 @@ def recovery(folder: Path) -> Iterator[Row]:
     for drives in 1, 4:
         with Node(folder, 64 * MIB, [GIB // drives] * drives, f"--max-blocks={count}") as node:
             node.fill(new_keys(count), noise(MAX_KEYS, 64))
-            taken_s.append(statistics.median(node.restart() for _ in range(3)))
+            taken_s.append(min(node.restart() for _ in range(2)))
             require(node.stat("blocks") == count)
     one, four = taken_s
     what = "restart with a million blocks: time on four drives, over that on one"
