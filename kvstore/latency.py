@@ -27,6 +27,12 @@ class Latency:
         self.counts[bisect_left(BOUNDS_S, seconds)] += 1
         self.total_s += seconds
 
+    def merge(self, other: "Latency") -> None:
+        self.counts = [
+            ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)
+        ]
+        self.total_s += other.total_s
+
     def add_many(self, times_s: Seconds) -> None:
         for bucket, count in enumerate(np.bincount(np.searchsorted(BOUNDS_S, times_s)).tolist()):
             self.counts[bucket] += count

@@ -10,7 +10,7 @@ Runs of blocks fill small nodes unevenly, and the fullest then cuts prompts shor
 blocks of a run are *striped*: its first few nodes take turns to come first.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ Rankings = NDArray[np.intp]  # a row for each route: its nodes, best first, as i
 Hosts = NDArray[np.intp]  # numbers that are equal for nodes on one host
 
 _SCORES_AT_ONCE = 1 << 17  # so that they stay in the CPU's cache
+_GOLDEN = 0x9E3779B9  # of 2^32
+_SHUFFLE = 0x85EBCA6B  # any odd number
 
 
 class Placement:
@@ -93,6 +95,20 @@ class Placement:
             ranks[:, column] = best = scores.argmax(axis=1)
             scores.ravel()[row_starts + best] = -np.inf
         return ranks
+
+
+def shards_of(
+    routes: Routes, turns: NDArray[Any] | int, weights: Sequence[int]
+) -> NDArray[np.intp]:
+    """The shard of a node that gets each block. `turns` are the blocks' places in their runs.
+
+    Each step along a run goes round the shards by the golden ratio, which spreads any stretch of
+    blocks about as evenly as their weights allow. So one prompt loads from all of a node's drives.
+    """
+    draws = routes * np.uint32(_SHUFFLE) + np.asarray(turns, np.uint32) * np.uint32(_GOLDEN)
+    bounds = np.cumsum(weights, dtype=float)
+    shards: NDArray[np.intp] = (bounds * (2**32 / bounds[-1])).searchsorted(draws, "right")
+    return shards
 
 
 def hosts_apart(choices: Rankings, hosts: Hosts, count: int) -> Rankings:

@@ -20,6 +20,7 @@ MAX_BLOCK_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10  # the most payload in a reply to GetSmall
 MAX_COPIED_NAMES = 64  # of writers and models, that travel with a copy
 MAX_CONTINUING_KEYS = 1024  # after a conversation's end, that a node remembers from one match
+MAX_LISTED_SOURCES = 512  # in the reply to a clear, whose names must fit in a frame
 MAX_MATCH_COUNTS = 256  # in one Hello
 MAX_WAIT_S = 60.0
 MAX_KEEP_NAME_BYTES = 128

@@ -37,7 +37,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps", "small")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "shard_weights", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps", "small")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class HelloReply(_message.Message):
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     RECORD_SECRET_FIELD_NUMBER: _ClassVar[int]
+    SHARD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +87,7 @@ class HelloReply(_message.Message):
     clock: float
     host_id: str
     record_secret: bytes
+    shard_weights: _containers.RepeatedScalarFieldContainer[int]
     modes: bytes
     ram_only: bool
     synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -97,7 +99,7 @@ class HelloReply(_message.Message):
     survey_is_due: bool
     has_keeps: bool
     small: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ..., small: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., shard_weights: _Optional[_Iterable[int]] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ..., small: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -748,7 +750,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster", "host_id", "kept_bytes", "keep_quota_bytes")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster", "host_id", "kept_bytes", "keep_quota_bytes", "shards", "shards_away", "shard_restarts")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -786,6 +788,9 @@ class StatsReply(_message.Message):
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     KEPT_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEEP_QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_AWAY_FIELD_NUMBER: _ClassVar[int]
+    SHARD_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_s: float
     blocks: int
@@ -823,7 +828,10 @@ class StatsReply(_message.Message):
     host_id: str
     kept_bytes: int
     keep_quota_bytes: int
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ..., kept_bytes: _Optional[int] = ..., keep_quota_bytes: _Optional[int] = ...) -> None: ...
+    shards: int
+    shards_away: int
+    shard_restarts: int
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ..., kept_bytes: _Optional[int] = ..., keep_quota_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., shards_away: _Optional[int] = ..., shard_restarts: _Optional[int] = ...) -> None: ...
 
 class ClusterStats(_message.Message):
     __slots__ = ("members", "replicas", "unconfirmed_blocks", "survey")

@@ -20,6 +20,8 @@ from kvstore.system import boot_id
 HEADER = struct.Struct("<2sHI")
 MAGIC = b"KV"
 REFUSAL = 0  # in place of a method: the reply says why the node will not serve the request
+# A connection to shard n begins with the byte FIRST_SHARD + n, unlike any frame or TLS record.
+FIRST_SHARD = 0x80
 MAX_MESSAGE_BYTES = 1 << 20
 IDLE_S = 300.0  # a node then closes a connection, unless it is attached or has a view open
 MAX_VIEWS = 1024  # IOV_MAX: the most buffers that one system call takes

@@ -13,20 +13,13 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
-from kvstore.arrays import Array, Checksums, Digests, Mask, Sizes, total
-from kvstore.events import MAX_PAGE_BYTES
+from kvstore.arrays import Checksums, Mask, Sizes
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.modes import MODES, Mode
 from kvstore.names import MAX_NAME
 from kvstore.protocol import (
-    BIRTH,
     CHECKSUM,
-    ERASURE_ID_BYTES,
     MASK,
-    MAX_BLOCK_BYTES,
-    MAX_KEYS,
-    ORIGIN,
-    POSITION,
     SIZE,
     SMALL_BYTES,
     Method,
@@ -34,19 +27,13 @@ from kvstore.protocol import (
 )
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
+from kvstore_server import checks
 from kvstore_server.admission.control import Caller
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.format.layout import DATA
-from kvstore_server.store import Get, GetPart, Put, Receiver, SmallPut, Store, when_sent
+from kvstore_server.store import Get, Put, Receiver, SmallPut, Store, when_sent
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_WAIT_MS = 2000
-_MAX_MEMBER_BYTES = 400
-_MAX_NODE_ID_BYTES = 128
-_MAX_PROOFS = 64
-_MAX_HINT_BYTES = 512 << 10
-_MAX_LISTED = 512  # sources in the reply to a clear, whose names must fit in a frame
 
 
 class Api:
@@ -63,20 +50,23 @@ class Api:
         `unused_folders` may have this tenant's blocks, but no Store has them open. `folder_on`
         gives the tenant's folder on a drive.
         """
-        self._store, self._node, self._tenant = store, node, tenant
+        self._store, self.node, self._tenant = store, node, tenant
         self._unused_folders, self._folder_on = unused_folders, folder_on
         self._version = version("llm-kvstore")
         # The methods that answer at once, with one message.
         self.instant: dict[Method, Callable[[Any], Any]] = {
             protocol.HELLO: self.hello,
             protocol.MATCH: self._match,
-            protocol.CONTAINS: lambda request: _mask(store.lookups.contains(_digests(request))),
+            protocol.CONTAINS: lambda request: _mask(
+                store.lookups.contains(checks.digests(request))
+            ),
             protocol.OFFER: self._offer,
-            protocol.PREFETCH: lambda request: _mask(store.lookups.prefetch(_digests(request))),
+            protocol.PREFETCH: lambda request: _mask(
+                store.lookups.prefetch(checks.digests(request))
+            ),
             protocol.GET_SMALL: self._get_small,
             protocol.DELETE: self._delete,
             protocol.PIN: self._pin,
-            protocol.STATS: self._stats,
             protocol.LOCATE: self._locate,
             protocol.SCAN: self._scan,
             protocol.DRAIN: self._drain,
@@ -90,6 +80,7 @@ class Api:
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
             protocol.ESTIMATE: self._estimate,
             protocol.FLUSH: self._flush,
+            protocol.STATS: self._stats,
             protocol.CLEAR: self._clear,
             protocol.APPLY: self._apply,
             protocol.SAMPLE: lambda *_: store.sample(),
@@ -101,20 +92,11 @@ class Api:
         # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
-        if request.protocol != protocol.VERSION:
-            raise ProtocolError(
-                f"this node speaks protocol {protocol.VERSION}, not {request.protocol}"
-            )
-        if request.run_id not in (b"", self._node.run_id):
-            raise ProtocolError("this is another node, or it has restarted")
-        if len(request.matches) > protocol.MAX_MATCH_COUNTS:
-            raise ProtocolError(f"matches has more than {protocol.MAX_MATCH_COUNTS} entries")
+        checks.hello(request, self.node)
         for counts in request.matches:
             model = self._store.tag(counts.model)
             self._store.lookups.count_match(model, counts.matched_blocks, counts.unmatched_blocks)
         if page := request.traced:
-            if len(page) > MAX_PAGE_BYTES:
-                raise ProtocolError(f"traced is longer than {MAX_PAGE_BYTES} bytes")
             self._store.trace_matches(page)
         reply = self._greeting()
         if request.client_id:  # a probe has none, and looks for any change in the reply
@@ -124,29 +106,7 @@ class Api:
         return reply
 
     def parse_put(self, request: pb.PutRequest, *, verify: bool = False) -> Put:
-        digests, tag = _digests(request), self._store.tag
-        sizes = unpack("sizes", request.sizes, SIZE, len(digests))
-        if np.count_nonzero(sizes < 1) or total(sizes) > MAX_BLOCK_BYTES:
-            raise ProtocolError(f"a put's blocks must be 1 B or more, and {MAX_BLOCK_BYTES} in all")
-        lineage = _optional("lineage", request.lineage, LINEAGE, len(digests))
-        origins = None
-        if request.copy:
-            origins = _optional("origins", request.origins, ORIGIN, len(digests))
-            for name in request.names[: protocol.MAX_COPIED_NAMES]:
-                tag(name)
-        return Put(
-            Keys(digests, lineage),
-            sizes,
-            _timeout_s(request),
-            model=tag(request.model),
-            writer=tag(request.writer),
-            admitted=request.admitted,
-            offered_at=request.offered_at,
-            continuing=request.continuing,
-            origins=origins,
-            born=unpack("born", request.born, BIRTH, len(digests)) if request.born else None,
-            verify=verify,
-        )
+        return checks.put(request, self._store.tag, verify=verify)
 
     async def put(self, put: Put, receive: Receiver, caller: Caller) -> pb.PutReply:
         result = await self._store.put(put, receive, caller)
@@ -159,18 +119,18 @@ class Api:
             overtaken=result.overtaken,
         )
 
-    def is_small_put(self, request: pb.PutRequest) -> bool:
-        """Whether it is a put of one block that is worth receiving before it is admitted."""
-        sizes = request.sizes
-        return len(sizes) == SIZE.itemsize and 0 < int.from_bytes(sizes, "little") <= SMALL_BYTES
-
     async def put_small(
         self, request: pb.PutRequest, read: Callable[[int], Awaitable[bytes]], caller: Caller
-    ) -> pb.PutReply:
-        """`read` gives so many bytes of the payload: the block, and then its checksum."""
+    ) -> pb.PutReply | None:
+        """None unless it is a put of one block that is worth receiving before it is admitted.
+
+        `read` gives so many bytes of the payload: the block, and then its checksum.
+        """
+        size = int.from_bytes(sizes := request.sizes, "little")
+        if len(sizes) != SIZE.itemsize or not 0 < size <= SMALL_BYTES:
+            return None
         store, key, lineage = self._store, request.keys, request.lineage
         began = when_sent(request.offered_at, store.clock())
-        size = int.from_bytes(request.sizes, "little")
         payload = await read(size + CHECKSUM.itemsize)
         block, checksum = memoryview(payload)[:size], payload[size:]
         usual = not (request.admitted or request.copy or request.born)
@@ -196,10 +156,10 @@ class Api:
             and (single := store.get_single(keys, int.from_bytes(sizes, "little"), model))
         ):
             return single
-        digests = _digests(request)
+        digests = checks.digests(request)
         return store.get(
             digests,
-            timeout_s=_timeout_s(request),
+            timeout_s=checks.timeout_s(request),
             sizes=unpack("sizes", sizes, SIZE, len(digests)) if sizes else None,
             earlier=unpack("earlier_keys", request.earlier_keys, DIGEST),
             caller=caller,
@@ -209,25 +169,16 @@ class Api:
             verify=verify,
         )
 
-    def describe(self, get: Get, part: GetPart) -> pb.GetReply:
-        """The reply that opens a part."""
-        return pb.GetReply(
-            positions=part.positions.astype(POSITION).tobytes(),
-            sizes=part.sizes.tobytes(),
-            checksums=part.checksums.tobytes(),
-            last=part.last,
-            wrong_sizes=get.wrong_sizes,
-            cut=get.cut,
-        )
-
     def _match(self, request: pb.KeysRequest) -> pb.MatchReply:
-        count, tip = self._store.lookups.match(_digests(request), self._store.tag(request.model))
+        count, tip = self._store.lookups.match(
+            checks.digests(request), self._store.tag(request.model)
+        )
         return pb.MatchReply(count=count, tip=tip)
 
     def _locate(self, request: pb.LocateRequest) -> pb.LocateReply:
-        store, digests = self._store, _digests(request)
+        store, digests = self._store, checks.digests(request)
         owned = unpack("owned", request.owned, MASK, len(digests)) if request.owned else None
-        spare = _optional("spare", request.spare, MASK, len(digests))
+        spare = checks.optional("spare", request.spare, MASK, len(digests))
         found = store.lookups.locate(
             digests, owned, spare, store.tag(request.model), share=request.share
         )
@@ -255,12 +206,11 @@ class Api:
         return reply
 
     async def _estimate(self, request: pb.KeysRequest, caller: Caller) -> pb.EstimateReply:
-        count, count_bytes, seconds = self._store.lookups.estimate(_digests(request), caller)
+        count, count_bytes, seconds = self._store.lookups.estimate(checks.digests(request), caller)
         return pb.EstimateReply(count=count, bytes=count_bytes, seconds=seconds)
 
     def _get_small(self, request: pb.GetSmallRequest) -> pb.GetSmallReply:
-        if len(key := request.key) != KEY_BYTES:
-            raise ProtocolError(f"key has {len(key)} bytes, not {KEY_BYTES}")
+        key = checks.key(request)
         found = self._store.get_small(key, request.size, self._store.tag(request.model))
         if found is None:
             return pb.GetSmallReply(absent=True)
@@ -272,12 +222,12 @@ class Api:
             raise ProtocolError(f"seconds must be 0 or more, not {request.seconds}")
         if len(request.client_id) > 32:
             raise ProtocolError("client_id is longer than 32 bytes")
-        return _mask(self._store.pin(request.client_id, _digests(request), request.seconds))
+        return _mask(self._store.pin(request.client_id, checks.digests(request), request.seconds))
 
     def _offer(self, request: pb.OfferRequest) -> pb.OfferReply:
         result, offered_at = self._store.offer(
-            _digests(request),
-            _optional("first_lineage", request.first_lineage, LINEAGE, 1),
+            checks.digests(request),
+            checks.optional("first_lineage", request.first_lineage, LINEAGE, 1),
             self._store.tag(request.model),
             continuing=request.continuing,
             copy=request.copy,
@@ -291,15 +241,15 @@ class Api:
         )
 
     def _delete(self, request: pb.DeleteRequest) -> pb.MaskReply:
-        digests, erasure_id = _digests(request), _erasure_id(request)
+        digests, erasure_id = checks.digests(request), checks.erasure_id(request)
         return _mask(self._store.delete(digests, corrupt=request.corrupt, erasure_id=erasure_id))
 
     async def _flush(self, request: pb.FlushRequest, _: Caller) -> pb.FlushReply:
         flush = self._store.flush_deletes if request.deletes_only else self._store.flush
-        synced = await flush(timeout_s=_timeout_s(request, math.inf))
+        synced = await flush(timeout_s=checks.timeout_s(request, math.inf))
         return pb.FlushReply(synced=synced, record_digest=self._store.record_digest())
 
-    def _stats(self, _: pb.StatsRequest) -> pb.StatsReply:
+    async def _stats(self, *_: object) -> pb.StatsReply:
         reply = self._store.stats()
         reply.version, reply.tenant = self._version, self._tenant
         return reply
@@ -307,7 +257,7 @@ class Api:
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
         if not request.HasField("clear"):
             return _page(*self._store.listings.scan(request.cursor))
-        _check_clear(request.clear)
+        checks.clear(request.clear)
         page = self._store.listings.scan_for(Selection.of(request.clear), request.cursor)
         reply = _page(page.keys, page.sizes, page.cursor)
         reply.selected, reply.writers = page.selected.tobytes(), page.writers.tobytes()
@@ -315,36 +265,33 @@ class Api:
         return reply
 
     def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
-        self._node.draining = request.draining
+        self.node.draining = request.draining
         return self._greeting()
 
     def _sync(self, request: pb.SyncRequest) -> pb.SyncReply:
-        if any(member.ByteSize() > _MAX_MEMBER_BYTES for member in request.record.members):
-            raise ProtocolError(f"a member's entry is longer than {_MAX_MEMBER_BYTES} bytes")
-        if any(len(signed.proofs) > _MAX_PROOFS for signed in request.modes):
-            raise ProtocolError(f"modes come with more than {_MAX_PROOFS} proofs")
+        checks.sync(request)
         reply = self._store.sync(request)
         reply.hello.CopyFrom(self.hello(pb.HelloRequest(protocol=protocol.VERSION)))
         return reply
 
     def _hints(self, request: pb.HintsRequest) -> pb.HintsReply:
-        _check_hints(request.keep)
+        checks.hints(request.keep)
         return self._store.hints(request)
 
     async def _apply(self, request: pb.ApplyRequest, _: Caller) -> pb.ApplyReply:
-        _check_hints(request.hints)
-        done = await self._store.apply(request.hints, timeout_s=_timeout_s(request))
+        checks.hints(request.hints)
+        done = await self._store.apply(request.hints, timeout_s=checks.timeout_s(request))
         return pb.ApplyReply(done=done)
 
     async def _clear(self, request: pb.ClearRequest, _: Caller) -> pb.ClearReply:
         store, label = self._store, self._store.label
-        _check_clear(request)
+        checks.clear(request)
         selection, timeout_s = Selection.of(request), request.timeout_ms / 1000
         if request.dry_run:
             report = await store.preview(selection)
         else:
             report = await store.clear(
-                selection, timeout_s=timeout_s, erasure_id=_erasure_id(request)
+                selection, timeout_s=timeout_s, erasure_id=checks.erasure_id(request)
             )
             log.info("cleared %d blocks", report.blocks.total())
         return pb.ClearReply(
@@ -357,9 +304,13 @@ class Api:
                     blocks=report.blocks[model, writer],
                     bytes=count_bytes,
                 )
-                for (model, writer), count_bytes in report.bytes.most_common(_MAX_LISTED)
+                for (model, writer), count_bytes in report.bytes.most_common(
+                    protocol.MAX_LISTED_SOURCES
+                )
             ],
-            opaque_models=map(label, sorted(report.opaque_models)[: _MAX_LISTED // 8]),
+            opaque_models=map(
+                label, sorted(report.opaque_models)[: protocol.MAX_LISTED_SOURCES // 8]
+            ),
             erased=report.erased,
             held_blocks=report.held_blocks,
             failed_drives=store.failed_drives(),
@@ -386,19 +337,16 @@ class Api:
         return pb.SetModeReply(saved=saved, in_use=in_use)
 
     async def _keep(self, request: pb.KeepRequest, _: Caller) -> pb.KeepReply:
-        try:
-            protocol.check_keep(request.keep.name, request.keep.seconds)
-        except ValueError as error:
-            raise ProtocolError(str(error)) from None
-        if len(request.keep.model) > MAX_NAME:
-            raise ProtocolError(f"model may have {MAX_NAME} characters")
+        checks.keep(request)
         return await self._store.keep(
-            request.keep, _digests(request), timeout_s=_timeout_s(request)
+            request.keep, checks.digests(request), timeout_s=checks.timeout_s(request)
         )
 
     async def _release(self, request: pb.ReleaseRequest, _: Caller) -> pb.ReleaseReply:
         versions = range(request.oldest_version, (request.newest_version or 2**64) + 1)
-        return await self._store.release(request.name, versions, timeout_s=_timeout_s(request))
+        return await self._store.release(
+            request.name, versions, timeout_s=checks.timeout_s(request)
+        )
 
     def _greeting(self) -> pb.HelloReply:
         store = self._store
@@ -407,35 +355,8 @@ class Api:
             max_block_bytes=store.max_block_bytes,
             weight=store.capacity_bytes,
         )
-        reply.MergeFrom(self._node)
+        reply.MergeFrom(self.node)
         return reply
-
-
-def _check_clear(request: pb.ClearRequest) -> None:
-    named = len(request.models) + len(request.salts) + len(request.writers)
-    if request.everything == bool(named):
-        raise ProtocolError("a clear takes models, salts or writers, or else `everything`")
-    if named > MAX_KEYS:
-        raise ProtocolError(f"a clear has {named} tags; the limit is {MAX_KEYS}")
-
-
-def _check_hints(hints: Sequence[pb.Hint]) -> None:
-    if sum(hint.HasField("clear") for hint in hints) > protocol.MAX_HINTED_CLEARS:
-        raise ProtocolError(f"a request has more than {protocol.MAX_HINTED_CLEARS} clears")
-    for hint in hints:
-        if not _erasure_id(hint) or hint.ByteSize() > _MAX_HINT_BYTES:
-            raise ProtocolError(f"a hint needs an id, and may have {_MAX_HINT_BYTES} bytes")
-        if any(len(node_id.encode()) > _MAX_NODE_ID_BYTES for node_id in hint.node_ids):
-            raise ProtocolError(f"a node's id is longer than {_MAX_NODE_ID_BYTES} bytes")
-        _digests(hint)
-        if hint.HasField("clear"):
-            _check_clear(hint.clear)
-
-
-def _erasure_id(request: pb.DeleteRequest | pb.ClearRequest | pb.Hint) -> bytes:
-    if len(request.erasure_id) not in (0, ERASURE_ID_BYTES):
-        raise ProtocolError(f"erasure_id must have {ERASURE_ID_BYTES} bytes, or none")
-    return request.erasure_id
 
 
 def _page(keys: Keys, sizes: Sizes, cursor: int) -> pb.ScanReply:
@@ -446,17 +367,3 @@ def _page(keys: Keys, sizes: Sizes, cursor: int) -> pb.ScanReply:
 
 def _mask(mask: Mask) -> pb.MaskReply:
     return pb.MaskReply(mask=mask.tobytes())
-
-
-def _digests(request: Any) -> Digests:
-    return unpack("keys", request.keys, DIGEST)
-
-
-def _optional(field: str, raw: bytes, dtype: np.dtype[Any], count: int) -> Array:
-    """A packed field that stands for zeros if it is left out."""
-    return unpack(field, raw or bytes(count * dtype.itemsize), dtype, count)
-
-
-def _timeout_s(request: Any, longest_s: float = protocol.MAX_WAIT_S) -> float:
-    timeout_s: float = (request.timeout_ms or _DEFAULT_WAIT_MS) / 1000
-    return min(timeout_s, longest_s)

@@ -1,33 +1,26 @@
 """The `kvstore-server` command."""
 
-import asyncio
-import logging
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import uvloop
 from typer import Option
 
 from kvstore.commands import Version, new_app, run_command
 from kvstore.units import show_size
-from kvstore_server import failures, node
+from kvstore_server import node, process
 from kvstore_server import settings as config_module
 from kvstore_server.errors import SetupError
 from kvstore_server.flags import Config, with_flags
 from kvstore_server.flash.check import check as check_drive
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
-from kvstore_server.host import heap, numa, shortage
+from kvstore_server.host import numa
 from kvstore_server.monitoring import logs
 from kvstore_server.security import tenants
 from kvstore_server.settings import NODE_FLAGS, Settings
-
-# For small files, checksums and etcd. It is as many as asyncio would start when it needs them.
-_SPARE_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 app = new_app()
 
@@ -63,22 +56,7 @@ def serve(
 def run(settings: Settings, open_folder: Callable[[Path], Files] = Files) -> None:
     if settings.numa_node is not None:
         numa.bind(settings.numa_node)
-    shortage.allow_most_files()
-    heap.configure()
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    failures.exit_on_failure(loop)
-    loop.set_default_executor(shortage.started_threads(_SPARE_THREADS, "spare"))
-    try:
-        loop.run_until_complete(node.run(settings, open_folder))
-    except SetupError:
-        raise
-    except Exception as error:  # noqa: BLE001 (it is logged)
-        failures.crash(error)
-    # Everything is synced by now. An ordinary exit would wait for every thread, and one that is
-    # stuck on a hung drive would keep the process alive.
-    logging.shutdown()
-    os._exit(0)
+    process.run(lambda: node.run(settings, open_folder))
 
 
 def _check(settings: Settings) -> int:

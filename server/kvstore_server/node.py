@@ -3,30 +3,36 @@
 import asyncio
 import contextlib
 import ipaddress
-import itertools
 import logging
+import os
 import secrets
 import signal
 import time
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 from kvstore import protocol, system
 from kvstore.protocol import join_address, split_address
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import framing
-from kvstore_server import membership
+from kvstore_server import membership, tenancy
+from kvstore_server.admission.control import LOCAL
 from kvstore_server.admission.link import Link, find_link, follow_link
-from kvstore_server.api import Api
 from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import Files
-from kvstore_server.host import heap, room
+from kvstore_server.flash.format.keyfile import read_key
+from kvstore_server.host import room
 from kvstore_server.host.listeners import abstract_name, address_of, listen, listen_locally
 from kvstore_server.monitoring import lane_stats
 from kvstore_server.monitoring.health import Health, NodeState
+from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.security import exposure, tenants
 from kvstore_server.security.credentials import Credentials
 from kvstore_server.settings import Settings
-from kvstore_server.store import Store
+from kvstore_server.sharding import layout
+from kvstore_server.sharding.shard import Access
+from kvstore_server.sharding.supervisor import Supervisor
 from kvstore_server.stores import OpenFolder, open_stores
 from kvstore_server.transport import limits
 from kvstore_server.transport.access import Authenticator, Tenant
@@ -37,8 +43,7 @@ from kvstore_server.waiting import Clock, Tasks
 log = logging.getLogger(__name__)
 
 _TENANT_BYTES = 20 << 20  # the memory that each further Store takes, mostly for its eviction policy
-_TICK_S = 0.1
-_TICKS_A_SWEEP = 5  # of the connections and the heap
+_SHARD_BYTES = 100 << 20  # and each shard's process
 
 
 async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
@@ -52,9 +57,7 @@ async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
         node = Node(settings, credentials, stack, time.monotonic, time.time)
         # Programs that start a node wait for this line.
         print(f"kvstore-server listening on {await node.start(open_folder)}", flush=True)
-        for tick in itertools.takewhile(lambda _: not stopping.is_set(), itertools.count()):
-            node.tick(sweep=not tick % _TICKS_A_SWEEP)
-            await asyncio.sleep(_TICK_S)
+        await stopping.wait()
 
 
 class Node:
@@ -77,8 +80,10 @@ class Node:
             credentials.tenants, owner_only=exposure.is_owner_only(settings)
         )
         self._shares = tenants.divide(settings, credentials.tenants)
-        ram = sum(share.settings.ram for share in self._shares.values())
-        room.require(ram + _TENANT_BYTES * (len(self._shares) - 1), settings.numa_node)
+        ram: int = sum(share.settings.ram for share in self._shares.values())
+        self._slices = layout.divide(settings, self._shares)
+        ram += _TENANT_BYTES * (len(self._shares) * len(self._slices) - 1)
+        room.require(ram + _SHARD_BYTES * (len(self._slices) - 1), settings.numa_node)
 
         host, port = split_address(settings.listen)
         # Try gRPC's port ourselves, since gRPC would not say what is wrong with it. Keeping it
@@ -102,8 +107,9 @@ class Node:
             data_host=data_host,
             host_id=settings.host_id or system.boot_id(),
         )
-        self._stores: dict[str, Store] = {}  # by tenant, while they are open
-        self._health, self._lanes = Health(), lane_stats.for_each_lane()
+        self._tenants: dict[str, Tenant] = {}  # while their Stores are open
+        self._supervisor: Supervisor | None = None
+        self.health, self._lanes = Health(), lane_stats.for_each_lane()
         self._framed_server = FramedServer(
             self._authenticator, credentials.certificate, self._lanes, clock
         )
@@ -117,15 +123,13 @@ class Node:
             http = stack.enter_context(listen(*split_address(settings.metrics), "--metrics"))
             serving = monitor.serving(
                 http,
-                self._health,
-                self._lanes,
-                self._stores,
+                self,
                 limits.ungreeted_connections(),
                 public_names=settings.metrics_names or not settings.tenants,
             )
             await stack.enter_async_context(serving)
         grpc_server = GrpcServer(
-            self._authenticator, hello.run_id, self._health, self._lanes["grpc"], self._clock
+            self._authenticator, hello, self.health, self._lanes["grpc"], self._clock
         )
         host, asked_port = split_address(settings.listen)
         port = await grpc_server.start(self._addresses, asked_port, self._credentials.certificate)
@@ -135,7 +139,7 @@ class Node:
         stack.push_async_callback(grpc_server.stop)  # again, so that no call outlasts the Stores
         self._follow_credentials()
 
-        working = {number for store in self._stores.values() for number in store.working_drives()}
+        working = {number for number, fault in self._faults() if not fault}
         address = membership.public_address(settings, port)
         # A node with no other id is known by its address, unless the system picked the port: the
         # next node to get that port would be taken for this one.
@@ -149,26 +153,43 @@ class Node:
             await stack.enter_async_context(
                 membership.registered(self._etcd, address, hello.node_id)
             )
-        self._health.set(self._state())
-        stack.callback(self._health.set, NodeState.STOPPING)
+        self._update_health()
+        stack.push_async_callback((tasks := Tasks()).cancel)
+        server, clock = self._framed_server, self._clock
+        tasks.start(tenancy.keep_house(self._authenticator, server, clock, self._update_health))
+        stack.callback(self.health.set, NodeState.STOPPING)
         return join_address(host, port)
 
-    def tick(self, *, sweep: bool) -> None:
-        self._health.set(self._state())
-        for tenant in self._authenticator.tenants.values():
-            tenant.store.tick()
-            tenant.watchdog.check(self._clock(), tenant.store)
-        if sweep:
-            self._framed_server.close_overstayers()
-            heap.trim()
+    # What the metrics show.
 
-    def _state(self) -> NodeState:
+    def pids(self) -> list[int]:
+        shards = self._supervisor.shards if self._supervisor else ()
+        return [os.getpid(), *(shard.pid for shard in shards if shard.serving)]
+
+    async def lanes(self) -> Mapping[str, LaneStats]:
+        if not self._supervisor:
+            return self._lanes
+        return lane_stats.added_up([self._lanes, *await self._supervisor.lanes()])
+
+    async def tenants(self) -> AsyncIterator[pb.StatsReply]:
+        for name in list(self._tenants):
+            if tenant := self._tenants.get(name):  # the node may have begun to stop meanwhile
+                yield await tenant.api.awaited[protocol.STATS](pb.StatsRequest(), LOCAL)
+
+    def _faults(self) -> list[tuple[int, str]]:
+        """Of each tenant's part of each drive, with the drive's number."""
+        states = (enumerate(tenant.store.drive_states()) for tenant in self._tenants.values())
+        return [(number, fault) for each in states for number, (fault, _) in each]
+
+    def _update_health(self) -> None:
+        faults = [fault for _, fault in self._faults()]
+        shards = self._supervisor.shards if self._supervisor else ()
         if self._hello.draining:
-            return NodeState.DRAINING
-        stores = self._stores.values()
-        if any(s.working_drives() for s in stores) or not any(s.failed_drives() for s in stores):
-            return NodeState.SERVING
-        return NodeState.DEGRADED
+            self.health.set(NodeState.DRAINING)
+        elif (faults and all(faults)) or not all(shard.serving for shard in shards):
+            self.health.set(NodeState.DEGRADED)
+        else:
+            self.health.set(NodeState.SERVING)
 
     async def _open_stores(self, open_folder: OpenFolder) -> None:
         leftovers = tenants.leftovers(self._settings, self._shares)
@@ -183,30 +204,56 @@ class Node:
         if not speed:
             self._stack.push_async_callback((tasks := Tasks()).cancel)
             tasks.start(follow_link(link, host))
-        opening = open_stores(
-            self._shares,
-            self._hello,
-            self._authenticator.mode_keys,
-            open_folder,
-            link,
-            self._clock,
-            self._wall_clock,
-        )
+        opening = self._open_shards if len(self._slices) > 1 else self._open_here
+        self._tenants = await opening(open_folder, link, leftovers)
+        self._authenticator.open(dict(self._tenants))
+        self._stack.callback(self._tenants.clear)
+
+    async def _open_here(
+        self, open_folder: OpenFolder, link: Link, leftovers: Mapping[Path, str]
+    ) -> dict[str, Tenant]:
+        mode_keys, clocks = self._authenticator.mode_keys, (self._clock, self._wall_clock)
+        opening = open_stores(self._shares, self._hello, mode_keys, open_folder, link, *clocks)
         stores = await self._stack.enter_async_context(opening)
-        self._stores.update(stores)
-        self._stack.callback(self._stores.clear)
-        served = {}
-        for name, store in stores.items():
-            unused = [f for f, owner in leftovers.items() if owner == name or owner not in stores]
-            folder_on = partial(tenants.folder_of, name or tenants.DEFAULT)
-            served[name] = Tenant(store, Api(store, self._hello, name, unused, folder_on))
-        self._authenticator.open(served)
+        return tenancy.tenants_of(stores, self._hello, leftovers)
+
+    async def _open_shards(
+        self, open_folder: OpenFolder, link: Link, leftovers: Mapping[Path, str]
+    ) -> dict[str, Tenant]:
+        self._supervisor = supervisor = Supervisor(
+            settings=self._settings,
+            shares=self._shares,
+            slices=self._slices,
+            node=self._hello,
+            link=link,
+            access=self._access,
+            mode_keys=self._authenticator.mode_keys,
+            on_new_run=self._framed_server.end_sessions,
+            clock=self._clock,
+            wall_clock=self._wall_clock,
+        )
+        key = await asyncio.to_thread(read_key, self._settings.encryption_key)
+        await self._stack.enter_async_context(supervisor.running(key, leftovers, open_folder))
+        self._framed_server.hand_over = supervisor.hand_over
+        return {name: Tenant(relay, relay) for name, relay in supervisor.relays.items()}
+
+    def _access(self) -> Access:
+        authenticator, certificate = self._authenticator, self._credentials.certificate
+        pem = certificate.pem if certificate else None
+        return Access(authenticator.owner_only, authenticator.file, pem)
 
     def _follow_credentials(self) -> None:
+        def then_tell_shards(take: Callable[..., None], *contents: object) -> None:
+            take(*contents)
+            if self._supervisor:
+                self._supervisor.follow_access()
+
         credentials, tasks = self._credentials, Tasks()
-        for work in (
-            credentials.follow_certificate(),
-            credentials.follow_tenants(self._authenticator.update),
-        ):
+        works = [credentials.follow_tenants(partial(then_tell_shards, self._authenticator.update))]
+        if certificate := credentials.certificate:
+            works.append(
+                credentials.follow_certificate(partial(then_tell_shards, certificate.replace))
+            )
+        for work in works:
             # A stop does not wait for them to end, since closing a file that hangs may hang too.
             self._stack.callback(tasks.start(work).cancel)

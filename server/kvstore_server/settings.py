@@ -21,6 +21,7 @@ from kvstore_server.errors import SetupError
 from kvstore_server.index import BYTES_PER_BLOCK
 
 MIN_TIER_BYTES = 1 << 20
+MAX_SHARDS = 64
 NODE_ID = r"[A-Za-z0-9._-]{1,128}"
 
 
@@ -78,6 +79,14 @@ class Settings(BaseSettings):
     )
     drive: Annotated[list[Annotated[DriveSpec, BeforeValidator(_drive)]], NoDecode] = _flag(
         [], "FOLDER:SIZE", "A drive to stripe over. Repeat it for each one.", doctor=True
+    )
+    shards: int | None = _flag(
+        None,
+        "N",
+        "Processes that share the drives and RAM. Default: one for each 2 drives and 4 cores.",
+        ge=1,
+        le=MAX_SHARDS,
+        doctor=True,
     )
     max_blocks: int | None = _flag(
         None,

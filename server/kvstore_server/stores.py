@@ -5,7 +5,7 @@ import contextlib
 import errno
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from kvstore_server.flash.device.drive_queue import DriveQueue
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.device.probe import watch
 from kvstore_server.flash.format.keyfile import read_key, tenant_key
-from kvstore_server.flash.shrinking import check_start
+from kvstore_server.flash.shrinking import check_start, room_for_stored_blocks
 from kvstore_server.host import shortage
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena
@@ -49,12 +49,10 @@ _ARENA_SHORTAGES = shortage.BY_ERRNO | {errno.EFBIG: "the arena counts as a file
 class _Common:
     """What the Stores of one node have in common."""
 
-    open_folder: OpenFolder
     link: Link
     clock: Clock
     wall_clock: Clock
     gates: Mapping[str, Gate]  # by tenant
-    queues: Sequence[DriveQueue]  # by drive
 
 
 @contextlib.asynccontextmanager
@@ -66,22 +64,27 @@ async def open_stores(
     link: Link = _NO_LINK,
     clock: Clock = time.monotonic,
     wall_clock: Clock = time.time,
+    key: bytes | None = None,
 ) -> AsyncIterator[dict[str, Store]]:
-    """`node` and `mode_keys`, given a tenant, are as in `StoreIdentity`."""
-    key = await asyncio.to_thread(read_key, next(iter(shares.values())).settings.encryption_key)
-    keys = {name: tenant_key(key, name or tenants.DEFAULT) for name in shares}
+    """`node` and `mode_keys`, given a tenant, are as in `StoreIdentity`.
+
+    `key` is that of --encryption-key, if it has been read already.
+    """
+    path = next(iter(shares.values())).settings.encryption_key
+    key = key or await asyncio.to_thread(read_key, path)
     gates = {name: Gate(share.settings.headroom, clock()) for name, share in shares.items()}
     async with contextlib.AsyncExitStack() as stack:
-        common = _Common(open_folder, link, clock, wall_clock, gates, _queues(shares, clock, stack))
-        drives = {name: _drives(shares[name], keys[name], common, stack) for name in shares}
+        common = _Common(link, clock, wall_clock, gates)
+        drives = stack.enter_context(unopened_drives(shares, key, open_folder, clock, wall_clock))
         # Check every folder before changing any. Otherwise a start with the wrong key could first
         # make a new tenant's folder, which the right key would then not open.
         for name, share in shares.items():
-            await asyncio.to_thread(check_start, drives[name], share.settings, name)
+            if not share.siblings.shards:  # or else the supervisor has checked all shards' drives
+                await asyncio.to_thread(check_start, drives[name], share.settings, name)
         stores = {}
 
         async def open_one(name: str) -> None:
-            identity = StoreIdentity(node, partial(mode_keys, name), keys[name])
+            identity = StoreIdentity(node, partial(mode_keys, name), key_of(name, key))
             opening = _open_store(name, shares[name], drives[name], identity, common)
             stores[name] = await stack.enter_async_context(opening)
 
@@ -112,33 +115,42 @@ def _opening_order(shares: Mapping[str, Share]) -> list[list[str]]:
     return [[first], [n for n in rest if growth[n] < 0], [n for n in rest if growth[n] >= 0]]
 
 
-def _queues(
-    shares: Mapping[str, Share], clock: Clock, stack: contextlib.AsyncExitStack
-) -> list[DriveQueue]:
+def key_of(tenant: str, key: bytes | None) -> bytes | None:
+    return tenant_key(key, tenant or tenants.DEFAULT)
+
+
+@contextlib.contextmanager
+def unopened_drives(
+    shares: Mapping[str, Share],
+    key: bytes | None,
+    open_folder: OpenFolder,
+    clock: Clock,
+    wall_clock: Clock,
+) -> Iterator[dict[str, list[Drive]]]:
+    """Each tenant's part of each drive. The parts of one drive share its queue."""
     with_flash = [share.settings for share in shares.values() if share.settings.drive]
     limit = sum(settings.drive_limit or 0 for settings in with_flash)
-    count = len(with_flash[0].drive) if with_flash else 0
-    return [stack.enter_context(contextlib.closing(DriveQueue(limit, clock))) for _ in range(count)]
-
-
-def _drives(
-    share: Share, key: bytes | None, common: _Common, stack: contextlib.AsyncExitStack
-) -> list[Drive]:
-    settings, drives = share.settings, []
-    for number, (folder, size) in enumerate(settings.drive):
-        drive = Drive(
-            number,
-            common.open_folder(folder),
-            size,
-            settings.drive_limit,
-            settings.drive_write_budget,
-            key,
-            queue=common.queues[number],
-            clock=common.clock,
-            wall_clock=common.wall_clock,
-        )
-        drives.append(stack.enter_context(contextlib.closing(drive)))
-    return drives
+    with contextlib.ExitStack() as stack:
+        queues = [
+            stack.enter_context(contextlib.closing(DriveQueue(limit, clock)))
+            for _ in (with_flash[0].drive if with_flash else ())
+        ]
+        drives: dict[str, list[Drive]] = {name: [] for name in shares}
+        for name, share in shares.items():
+            for number, (folder, size) in enumerate(share.settings.drive):
+                drive = Drive(
+                    number,
+                    open_folder(folder),
+                    size,
+                    share.settings.drive_limit,
+                    share.settings.drive_write_budget,
+                    key_of(name, key),
+                    queue=queues[number],
+                    clock=clock,
+                    wall_clock=wall_clock,
+                )
+                drives[name].append(stack.enter_context(contextlib.closing(drive)))
+        yield drives
 
 
 @contextlib.asynccontextmanager
@@ -148,8 +160,12 @@ async def _open_store(
     """The slow steps run in a thread, so that the node answers its health checks meanwhile."""
     settings, clock, wall_clock = share.settings, common.clock, common.wall_clock
     async with contextlib.AsyncExitStack() as stack:
+        max_blocks = settings.block_limit
+        if share.siblings.shards and not settings.allow_shrink:
+            # Its drives may have more than its share of the blocks, from before it was a shard.
+            max_blocks = await asyncio.to_thread(room_for_stored_blocks, drives, max_blocks)
         try:
-            index = Index(settings.block_limit)
+            index = Index(max_blocks)
         except MemoryError:
             raise SetupError("this host has no memory for that index; lower --max-blocks") from None
         room = settings.ram, sum(drive.size for drive in drives)

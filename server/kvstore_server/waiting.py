@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -35,6 +36,15 @@ class Signal:
                         await self._event.wait()
                         value = condition()
         return value
+
+
+async def until_readable(sock: socket.socket) -> None:
+    loop, readable, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
+    loop.add_reader(fd, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(fd)
 
 
 class Tasks:

@@ -66,7 +66,7 @@ def set_mode(node, model, mode):
 
 
 def stats(node):
-    return api(node).instant[protocol.STATS](pb.StatsRequest())
+    return node.run(api(node).awaited[protocol.STATS](pb.StatsRequest(), LOCAL))
 
 
 def origins(keys, blocks, writer, born):

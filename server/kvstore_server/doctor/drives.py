@@ -51,7 +51,7 @@ class Folder:
 
     @property
     def sysfs_path(self) -> Path:
-        return numa.SYS / f"dev/block/{os.major(self.device)}:{os.minor(self.device)}"
+        return numa.device_of(self.path)
 
     def _inspect(self, folder: Path) -> None:
         ours = [folder / name for name in FILES if (folder / name).exists()]

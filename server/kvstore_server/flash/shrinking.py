@@ -28,7 +28,9 @@ class _Contents:
     fit: bool = True  # within the drive's new size
 
 
-def check_start(drives: list[Drive], settings: Settings, tenant: str) -> None:
+def check_start(
+    drives: list[Drive], settings: Settings, tenant: str, *, shard: bool = False
+) -> None:
     """Raises SetupError if one tenant's drives cannot be claimed, or would lose blocks.
 
     A drive that gives an OSError is passed over, for the start to fail it or to explain.
@@ -53,7 +55,7 @@ def check_start(drives: list[Drive], settings: Settings, tenant: str) -> None:
         elif contents.largest_bytes > ram:
             causes.append(
                 f"drive {name} holds a block of {show_size(contents.largest_bytes)}, which does "
-                f"not fit in {show_size(ram)} of --ram"
+                f"not fit in {show_size(ram)} of --ram{', which --shards leaves it' * shard}"
             )
     if fewer_blocks and blocks > max_blocks:
         causes.append(

@@ -44,6 +44,13 @@ def available_bytes(node: int) -> int:
     return sum(map(int, amounts)) << 10
 
 
+def device_of(folder: Path) -> Path:
+    """The block device in /sys that has this folder, or would have if it were made."""
+    real = Path(os.path.realpath(folder))
+    device = next(path for path in (real, *real.parents) if os.path.exists(path)).stat().st_dev
+    return SYS / f"dev/block/{os.major(device)}:{os.minor(device)}"
+
+
 def nodes_of(device: Path) -> set[int]:
     """The NUMA nodes of a device in /sys. A RAID array, a bond or the like may have several."""
     device = device.resolve()

@@ -21,7 +21,9 @@ _SERVICES = "", protocol.SERVICE
 class NodeState(enum.StrEnum):
     RECOVERING = enum.auto()
     SERVING = enum.auto()
-    DEGRADED = enum.auto()  # every drive has failed, so it serves from RAM alone
+    DEGRADED = (
+        enum.auto()
+    )  # every drive has failed, so it serves from RAM alone; or a shard is away
     DRAINING = enum.auto()
     STOPPING = enum.auto()
 

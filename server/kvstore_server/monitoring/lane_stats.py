@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, get_args
 
 from kvstore.latency import Latency
-from kvstore.protocol import Method
+from kvstore.protocol import METHODS, Method
 
-Reason = Literal["token", "tls", "limit", "malformed", "stalled"]
+Reason = Literal["token", "tls", "limit", "malformed", "stalled", "shard"]
 
 
 class LaneStats:
@@ -29,3 +29,16 @@ class LaneStats:
 
 def for_each_lane() -> dict[str, LaneStats]:
     return {lane: LaneStats() for lane in ("shm", "tcp", "grpc")}
+
+
+def added_up(
+    processes: Iterable[Mapping[str, LaneStats]], *, connections: bool = True
+) -> dict[str, LaneStats]:
+    sums = for_each_lane()
+    for name, lane in (each for lanes in processes for each in lanes.items()):
+        sums[name].connections += lane.connections * connections
+        for reason, count in lane.turned_away.items():
+            sums[name].turned_away[reason] += count
+        for method, latency in lane.calls.items():
+            sums[name].calls[METHODS[method.code]].merge(latency)  # a shard's `method` is a copy
+    return sums

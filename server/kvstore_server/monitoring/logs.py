@@ -14,12 +14,24 @@ _WINDOW_S = 10.0
 _LINES_A_WINDOW = 5
 
 
-def configure(level: str) -> None:
+def configure(level: str, shard: int | None = None) -> None:
     handler = logging.StreamHandler()
+    if shard is not None:
+        handler.addFilter(_FromShard(shard))
     handler.setFormatter(_TextFormatter() if sys.stderr.isatty() else _json_formatter())
     handler.addFilter(RateLimit())
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
+
+
+class _FromShard(logging.Filter):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._number = number
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.shard = self._number
+        return True
 
 
 @dataclass
@@ -57,7 +69,9 @@ class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         count = getattr(record, "suppressed", 0)
         more = f" (and {count:,} like it before)" if count else ""
-        return f"{self.formatTime(record)} {record.levelname} {printable(record.message)}{more}"
+        shard = f"shard {record.shard}: " if hasattr(record, "shard") else ""
+        message = shard + printable(record.message) + more
+        return f"{self.formatTime(record)} {record.levelname} {message}"
 
 
 def _json_formatter() -> logging.Formatter:

@@ -5,12 +5,14 @@ in _total is a counter. docs/monitoring.md lists them all.
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
@@ -18,7 +20,6 @@ from kvstore.latency import BOUNDS_S
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.monitoring.health import Health, NodeState
 from kvstore_server.monitoring.lane_stats import LaneStats
-from kvstore_server.store import Store
 
 Labels = dict[str, str]
 # Where there is a field for each tier, the metric has a `tier` label.
@@ -48,6 +49,9 @@ _TENANT: list[Row] = [
     ("cleared_blocks_total", "cleared_blocks", "Blocks dropped by kvstore clear."),
     ("expired_blocks_total", "expired_blocks", "Blocks dropped for passing --max-age."),
     ("corrupt_blocks_total", "corrupt_blocks", "Blocks dropped for failing their checksums."),
+    ("shards", "shards", "The node's shards; 0 if it is one process."),
+    ("shards_away", "shards_away", "Those that have died, and are not back yet."),
+    ("shard_restarts_total", "shard_restarts", "Times that a shard has died."),
     ("orphaned_ratio", "orphaned_share", "Share of the bytes held that follow a missing block."),
 ]
 _CLUSTER: list[Row] = [
@@ -89,37 +93,62 @@ _DRIVE_STATES = "ok", "stalled", "failed", "returning"
 _MODES = "on", "read-only", "off"
 _REFUSALS = "no_headroom", "no_room", "deadline", "mode", "erased"
 _BOUNDS = [*map(str, BOUNDS_S), "+Inf"]
-_PROCESS = ProcessCollector(registry=None)
+_ADDED_UP = {"process_cpu_seconds", "process_resident_memory_bytes", "process_virtual_memory_bytes"}
 _VERSION = version("llm-kvstore")
 
 
-async def scrape(
-    health: Health, lanes: Mapping[str, LaneStats], stores: Mapping[str, Store], *, named: bool
-) -> bytes:
+class Source(Protocol):
+    """A node."""
+
+    health: Health
+
+    def pids(self) -> list[int]: ...
+
+    async def lanes(self) -> Mapping[str, LaneStats]: ...
+
+    def tenants(self) -> AsyncIterator[pb.StatsReply]:
+        """None while it recovers its drives, and as it stops."""
+
+
+async def scrape(node: Source, *, named: bool) -> bytes:
     """In Prometheus's text format. It works in short steps, so that calls are served between."""
     page = _MetricsPage()
     page.add("build_info", "Always 1.", {"version": _VERSION}, 1)
-    page.add_states("state", "1 for the node's state.", {}, NodeState, health.state)
-    for name, lane in lanes.items():
+    page.add_states("state", "1 for the node's state.", {}, NodeState, node.health.state)
+    for name, lane in (await node.lanes()).items():
         _add_lane(page, {"lane": name}, lane)
-    for number, name in enumerate(list(stores), 1):
+    aliases = (f"#{number}" for number in itertools.count(1))
+    async for stats in node.tenants():
+        label = stats.tenant if named else _remove_names(stats, next(aliases))
+        _add_tenant(page, {"tenant": label}, stats)
         await asyncio.sleep(0)
-        if store := stores.get(name):  # the node may have begun to stop meanwhile
-            stats = store.stats()
-            label = name if named else _remove_names(stats, name, f"#{number}")
-            _add_tenant(page, {"tenant": label}, stats)
-    texts = [generate_latest(_PROCESS)]
+    texts = [generate_latest(_OneMetric(metric)) for metric in _of_processes(node.pids())]
     for metric in page.metrics.values():
         await asyncio.sleep(0)
         texts.append(generate_latest(_OneMetric(metric)))
     return b"".join(texts)
 
 
-def _remove_names(stats: pb.StatsReply, tenant: str, alias: str) -> str:
+def _of_processes(pids: list[int]) -> Iterable[Metric]:
+    """Prometheus's usual figures: the first process's, with the others' CPU and memory added."""
+    first, *others = (
+        {
+            metric.name: metric
+            for metric in ProcessCollector(pid=partial(str, pid), registry=None).collect()
+        }
+        for pid in pids
+    )
+    for name in _ADDED_UP & first.keys():
+        values = (each[name].samples[0].value for each in (first, *others) if name in each)
+        first[name].samples[0] = first[name].samples[0]._replace(value=sum(values))
+    return first.values()
+
+
+def _remove_names(stats: pb.StatsReply, alias: str) -> str:
     """Leaves out the models, and returns what to call the tenant."""
     del stats.models[:]
-    if tenant in ("", "default"):  # nobody chose these names
-        return tenant
+    if stats.tenant in ("", "default"):  # nobody chose these names
+        return stats.tenant
     for drive in stats.drives:
         drive.path = str(PurePath(drive.path).with_name(alias))
     return alias

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,6 @@ from aiohttp.http import HttpProcessingError
 from kvstore_server.host import peers
 from kvstore_server.host.lobby import Lobby
 from kvstore_server.monitoring import metrics
-from kvstore_server.monitoring.health import Health
-from kvstore_server.monitoring.lane_stats import LaneStats
-from kvstore_server.store import Store
 
 log = logging.getLogger(__name__)
 # aiohttp would log a traceback for each caller that does not speak HTTP.
@@ -51,17 +48,13 @@ class _Connection(web.RequestHandler):
 @contextlib.asynccontextmanager
 async def serving(
     listeners: list[socket.socket],
-    health: Health,
-    lanes: Mapping[str, LaneStats],
-    stores: Mapping[str, Store],
+    node: metrics.Source,
     most_connections: int,
     *,
     public_names: bool,
 ) -> AsyncIterator[None]:
-    """`stores` is by tenant. It is empty while the node recovers its drives, and as it stops.
-
-    Without `public_names`, only the node's own user and root are shown tenants' and models' names.
-    """
+    """Without `public_names`, only the node's user and root see tenants' and models' names."""
+    health = node.health
     # One scrape at a time. The port needs no token, so a flood of them must not starve the lanes.
     scraping = asyncio.Lock()
 
@@ -70,7 +63,7 @@ async def serving(
         assert isinstance(connection, _Connection)
         named = public_names or connection.peer.is_owner
         async with scraping:
-            page = await metrics.scrape(health, lanes, stores, named=named)
+            page = await metrics.scrape(node, named=named)
         return web.Response(body=page, headers=_TEXT_FORMAT)
 
     async def alive(_: web.Request) -> web.Response:

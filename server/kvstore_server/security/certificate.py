@@ -52,7 +52,7 @@ class Certificate:
                     context.load_verify_locations(file)
             except OSError:
                 raise SetupError("--tls-client-ca is not a certificate in PEM") from None
-        self.for_tcp = context
+        self.pem, self.for_tcp = (chain, key, client_ca), context
         self._for_grpc = grpc.ssl_server_certificate_configuration([(key, chain)], client_ca)
 
 

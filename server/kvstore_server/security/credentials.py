@@ -43,9 +43,9 @@ class Credentials:
         if path := self._settings.tenants:
             self.tenants = tenants.parse(path, *await self._tenants.read())
 
-    async def follow_certificate(self) -> None:
-        if certificate := self.certificate:
-            await self._tls.follow(certificate.replace)
+    async def follow_certificate(self, on_change: Callable[..., None]) -> None:
+        """`on_change` is given the arguments for `Certificate.replace`."""
+        await self._tls.follow(on_change)
 
     async def follow_tenants(self, on_change: Callable[[TenantsFile], None]) -> None:
         if path := self._settings.tenants:

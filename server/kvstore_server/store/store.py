@@ -447,10 +447,6 @@ class Store:
     def absent_drives(self) -> list[str]:
         return self._flash.absent_drives()
 
-    def working_drives(self) -> list[int]:
-        """Their numbers, in the order of --drive."""
-        return [drive.number for drive in self._flash.drives if not drive.fault]
-
     def drive_states(self) -> list[tuple[str, int]]:
         """Each one's fault, and its count of transitions."""
         return [(drive.fault, drive.transitions) for drive in self._flash.drives]

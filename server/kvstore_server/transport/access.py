@@ -8,12 +8,13 @@ from kvstore import AccessError, ProtocolError, protocol
 from kvstore.protocol import Method
 from kvstore.tokens import acting_on
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.api import Api
+from kvstore_server.admission.control import Caller
 from kvstore_server.host.peers import Peer
 from kvstore_server.monitoring.lane_stats import Reason
 from kvstore_server.security import tenants as tenants_file
-from kvstore_server.store import ArenaFile, Store
+from kvstore_server.store import ArenaFile
 from kvstore_server.transport.limits import Watchdog
+from kvstore_server.transport.service import Blocks, Calls
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,8 @@ class TurnedAwayError(ProtocolError):
 class Tenant:
     """What the lanes keep apart for each tenant, so that none can use up another's."""
 
-    store: Store
-    api: Api
+    store: Blocks
+    api: Calls
     watchdog: Watchdog = field(default_factory=Watchdog)
     connections: int = 0
     grpc_calls: int = 0
@@ -52,7 +53,8 @@ class Grant:
 
     def __post_init__(self) -> None:
         # The tenant's methods, but that Stats also lists the tenants that this token may know of.
-        self.instant = self.tenant.api.instant | {protocol.STATS: self._stats}
+        self.instant = self.tenant.api.instant
+        self.awaited = self.tenant.api.awaited | {protocol.STATS: self._stats}
 
     def revoke(self) -> None:
         self.revoked = True
@@ -65,8 +67,8 @@ class Grant:
         if method.admin and not self.admin:
             raise TurnedAwayError("token", f"{method.name} needs the admin token")
 
-    def _stats(self, request: object) -> pb.StatsReply:
-        reply: pb.StatsReply = self.tenant.api.instant[protocol.STATS](request)
+    async def _stats(self, request: object, caller: Caller) -> pb.StatsReply:
+        reply: pb.StatsReply = await self.tenant.api.awaited[protocol.STATS](request, caller)
         reply.tenants.extend(self.tenants)
         return reply
 
@@ -79,7 +81,7 @@ class Authenticator:
         self.owner_only = owner_only
         self.tenants: dict[str, Tenant] = {}
         self.needs_token = file is not None
-        self._at_start = self._file = file
+        self._at_start = self.file = file
         # By a token's SHA-256, so that the time of a lookup says nothing about the token.
         self._grants: dict[bytes, Grant] = {}
 
@@ -87,7 +89,7 @@ class Authenticator:
         """Lets clients in, once the Stores are ready."""
         self.tenants = tenants
         if self._at_start:
-            self._adopt(self._at_start)
+            self.adopt(self._at_start)
         else:
             self._anyone = Grant(self.tenants[""], admin=True)
 
@@ -100,7 +102,7 @@ class Authenticator:
 
     def mode_keys(self, tenant: str) -> list[bytes]:
         """What signs a tenant's modes: the tokens that may set them."""
-        tokens = self._file.admin_token if self._file else [""]
+        tokens = self.file.admin_token if self.file else [""]
         return [acting_on(tenant, token).encode() for token in tokens]
 
     def check_user(self, peer: Peer) -> None:
@@ -122,12 +124,13 @@ class Authenticator:
 
     def update(self, file: tenants_file.TenantsFile) -> None:
         """Follows a change of the tenants file. Only its tokens take effect."""
-        self._adopt(file)
+        self.adopt(file)
         if self._at_start and _quotas(file) != _quotas(self._at_start):
             log.warning("new tenants and changed quotas in --tenants wait for a restart")
 
-    def _adopt(self, file: tenants_file.TenantsFile) -> None:
-        self._file, wanted, names = file, {}, tuple(self.tenants)
+    def adopt(self, file: tenants_file.TenantsFile) -> None:
+        """Takes its tokens."""
+        self.file, wanted, names = file, {}, tuple(self.tenants)
         for name, tenant in self.tenants.items():
             for token in file.tenants[name].token if name in file.tenants else ():
                 wanted[_digest(token)] = Grant(tenant, admin=False)

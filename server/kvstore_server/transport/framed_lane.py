@@ -14,11 +14,12 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
 from kvstore.wire import framing
 from kvstore_server.admission.control import LOCAL
-from kvstore_server.store import ArenaFile, Get, GetPart, Loan
+from kvstore_server.store import ArenaFile, GetPart, Loan
 from kvstore_server.transport import limits
 from kvstore_server.transport.access import Grant, TurnedAwayError
 from kvstore_server.transport.client_socket import ClientSocket
 from kvstore_server.transport.polling import QUICK_S, Poller
+from kvstore_server.transport.service import Get, describe
 from kvstore_server.waiting import Clock
 
 _METHODS = frozenset(protocol.METHODS.values())
@@ -90,10 +91,10 @@ class FramedService:
             self.attached, self._client_id = True, request.client_id
         host = None if client.local else client.sock.getpeername()[0]
         self._caller = self._store.caller(request.client_id, host)
-        if client.local:
+        if client.local and (file := self._store.arena_file):
             ring_bytes = framing.RING_SLOTS * framing.RING_SLOT_BYTES
             self._ring_fd = memory.create("kvstore-ring", ring_bytes)
-            file = self.grant.arena_file = self._store.arena_file
+            self.grant.arena_file = file
             self._mapped = file if file.is_first or request.remaps else None
             frame = framing.frame(method.code, reply)
             socket.send_fds(client.sock, [frame], [file.client_fd, self._ring_fd])
@@ -119,7 +120,7 @@ class FramedService:
             self._reply(await self._put(request))
         elif answer := self.grant.instant.get(method):
             self._reply(answer(request))
-        elif awaited := self._api.awaited.get(method):
+        elif awaited := self.grant.awaited.get(method):
             self._reply(await awaited(request, self._caller))
         else:
             raise ProtocolError(f"{method.name} must be a connection's first message")
@@ -160,11 +161,13 @@ class FramedService:
         return method, body
 
     async def _put(self, request: pb.PutRequest) -> pb.PutReply:
-        if self._api.is_small_put(request) and not request.in_place:
-            return await self._api.put_small(request, self._read_payload, self._caller)
+        if not request.in_place and (
+            reply := await self._api.put_small(request, self._read_payload, self._caller)
+        ):
+            return reply
         put, client = self._api.parse_put(request), self._client
         count = total(put.sizes)
-        if request.in_place and (not client.local or count <= framing.INLINE_BYTES):
+        if request.in_place and (self._ring_fd is None or count <= framing.INLINE_BYTES):
             raise ProtocolError("only a put of over 32 KiB on the shm lane can be in place")
         received = False
 
@@ -207,7 +210,7 @@ class FramedService:
             self._timer.holder = get
             while True:
                 part = await get.next_part()
-                reply = self._api.describe(get, part)
+                reply = describe(get, part)
                 # Until the client acknowledges a part, the watchdog may end this connection and
                 # its loans without the client knowing. An empty last part tells it that they stand.
                 if lending and part.bytes:
@@ -218,9 +221,9 @@ class FramedService:
                 self._timer.stop()
 
     async def _send_part(self, reply: pb.GetReply, get: Get, part: GetPart, borrow: bool) -> None:
-        client, file = self._client, self._store.arena_file
-        in_place = self._mapped is file and not file.retired
-        if not in_place or part.bytes <= (0 if borrow else framing.INLINE_BYTES):
+        client, file = self._client, self._mapped
+        in_place = file is self._store.arena_file and not (file and file.retired)
+        if not (file and in_place) or part.bytes <= (0 if borrow else framing.INLINE_BYTES):
             await client.write([_get_frame(reply), *get.views(part)], get.bytes)
             return
         # The client reads the blocks in its map of the file, so they must stay until it has them.

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from kvstore import AccessError, ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
@@ -27,7 +27,7 @@ from kvstore_server.transport.client_socket import ClientSocket
 from kvstore_server.transport.framed_lane import BusyError, FramedService
 from kvstore_server.transport.io_threads import IoThreads
 from kvstore_server.transport.polling import Poller
-from kvstore_server.waiting import Clock, Tasks
+from kvstore_server.waiting import Clock, Tasks, until_readable
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ class FramedServer:
     ) -> None:
         self._authenticator, self._certificate, self._stats = authenticator, certificate, stats
         self._clock = clock
+        # On a node with shards: gives a connection to the one of this number.
+        self.hand_over: Callable[[int, socket.socket], Awaitable[None]] | None = None
         self._threads, self._poller = IoThreads(), Poller()
         self._listeners = Tasks()
         self._tasks = Tasks(vital=False)  # one for each connection
@@ -57,11 +59,35 @@ class FramedServer:
         listener.setblocking(False)
         self._listeners.start(self._accept(listener))
 
+    def take(self, sock: socket.socket) -> None:
+        """Serves a connection that has been accepted."""
+        try:
+            peer = peers.identify(sock)
+        except OSError:
+            sock.close()
+            return
+        local = sock.family == socket.AF_UNIX
+        if self._certificate and not local:
+            sock = TlsSocket.over(sock, self._certificate.for_tcp, None)
+        client = ClientSocket(
+            sock, self._threads, self._stats["shm" if local else "tcp"], self._clock
+        )
+        self._ungreeted[client] = self._clock()
+        self._lobby.add(client, peer)
+        self._tasks.start(self._run(client, peer))
+        for other in self._lobby.trim(limits.ungreeted_connections()):
+            self._close_ungreeted(other, "too many connections have sent no Hello")
+
     async def stop(self) -> None:
         await self._listeners.cancel()
         for connection in self._admitted.values():
             connection.abandon_loans()
-        for client in *self._ungreeted, *self._admitted:
+        for client in self._ungreeted:
+            client.abort()
+        self.end_sessions()
+
+    def end_sessions(self) -> None:
+        for client in self._admitted:
             client.abort()
 
     def close_overstayers(self) -> None:
@@ -82,7 +108,6 @@ class FramedServer:
                 _refuse(client, ProtocolError(message), logging.DEBUG)
 
     async def _accept(self, listener: socket.socket) -> None:
-        local = listener.family == socket.AF_UNIX
         while True:
             try:
                 sock, _ = await asyncio.get_running_loop().sock_accept(listener)
@@ -90,24 +115,13 @@ class FramedServer:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.1)
                 continue
-            try:
-                peer = peers.identify(sock)
-            except OSError:
-                sock.close()
-                continue
-            if self._certificate and not local:
-                sock = TlsSocket.over(sock, self._certificate.for_tcp, None)
-            client = ClientSocket(
-                sock, self._threads, self._stats["shm" if local else "tcp"], self._clock
-            )
-            self._ungreeted[client] = self._clock()
-            self._lobby.add(client, peer)
-            self._tasks.start(self._run(client, peer))
-            for other in self._lobby.trim(limits.ungreeted_connections()):
-                self._close_ungreeted(other, "too many connections have sent no Hello")
+            self.take(sock)
 
     async def _run(self, client: ClientSocket, peer: peers.Peer) -> None:
         try:
+            if self.hand_over and (shard := await _named_shard(client.sock)) is not None:
+                await self.hand_over(shard, client.sock)
+                return
             with client.stats.connection():
                 method, hello = await _greeting(client)
                 self._leave_lobby(client)
@@ -159,6 +173,15 @@ class FramedServer:
     def _close_ungreeted(self, client: ClientSocket, why: str) -> None:
         self._leave_lobby(client)
         _turn_away(client, TurnedAwayError("limit", why))
+
+
+async def _named_shard(sock: socket.socket) -> int | None:
+    """Takes the byte by which a client names a shard, if the connection begins with one."""
+    await until_readable(sock)
+    first = socket.socket.recv(sock, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT)  # beneath any TLS
+    if not first or first[0] < framing.FIRST_SHARD:
+        return None
+    return socket.socket.recv(sock, 1)[0] - framing.FIRST_SHARD
 
 
 async def _greeting(client: ClientSocket) -> tuple[protocol.Method, pb.HelloRequest]:

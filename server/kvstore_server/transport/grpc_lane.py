@@ -18,6 +18,7 @@ from kvstore_server.admission.control import LOCAL, Caller
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.transport.access import Grant
 from kvstore_server.transport.limits import StallTimer
+from kvstore_server.transport.service import describe
 from kvstore_server.waiting import Clock
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -40,7 +41,7 @@ class GrpcService:
         self._permits = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
         self.handlers: dict[Method, Handler] = {
             **{method: self._instant(method) for method in grant.instant},
-            **{method: self._awaited(method) for method in self._api.awaited},
+            **{method: self._awaited(method) for method in self._grant.awaited},
             protocol.ATTACH: self._attach,
             protocol.GET: self._get,
             protocol.PUT: self._put,
@@ -56,7 +57,7 @@ class GrpcService:
     def _awaited(self, method: Method) -> Handler:
         async def answer(raw: bytes, context: Context) -> bytes:
             request = framing.parse_message(method.request, raw)
-            reply = await self._api.awaited[method](request, self._caller(context))
+            reply = await self._grant.awaited[method](request, self._caller(context))
             return bytes(reply.SerializeToString())
 
         return answer
@@ -67,7 +68,8 @@ class GrpcService:
         try:
             await context.write(reply.SerializeToString())
             with self._stats.connection():
-                while not self._grant.revoked:  # gRPC cancels this call when the client goes
+                # gRPC cancels this call when the client goes.
+                while not self._grant.revoked and reply.run_id == self._api.node.run_id:
                     await asyncio.sleep(_REVOKED_WITHIN_S)
         finally:
             if request.client_id:
@@ -118,7 +120,7 @@ class GrpcService:
             while True:
                 part = await get.next_part()
                 payload = pieces(get.views(part), chunks.CHUNK_BYTES)
-                opening = self._api.describe(get, part).SerializeToString()
+                opening = describe(get, part).SerializeToString()
                 if 0 < part.bytes <= framing.INLINE_BYTES:
                     opening += chunks.encode(next(payload))  # protobuf merges joined messages
                 timer.restart()

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from kvstore import AccessError, ProtocolError, protocol, tokens
 from kvstore.protocol import Method
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire import chunks, framing
 from kvstore_server.errors import SetupError
 from kvstore_server.host.lobby import Lobby
@@ -36,7 +37,11 @@ _OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 128 << 10),
 ]
-_CODES = {"token": StatusCode.PERMISSION_DENIED, "limit": StatusCode.RESOURCE_EXHAUSTED}
+_CODES = {
+    "token": StatusCode.PERMISSION_DENIED,
+    "limit": StatusCode.RESOURCE_EXHAUSTED,
+    "shard": StatusCode.UNAVAILABLE,
+}
 
 
 @dataclass(eq=False)
@@ -48,13 +53,13 @@ class GrpcServer(grpc.GenericRpcHandler):
     def __init__(
         self,
         authenticator: Authenticator,
-        run_id: bytes,
+        node: pb.HelloReply,
         health: Health,
         stats: LaneStats,
         clock: Clock,
     ) -> None:
         self._authenticator, self._health, self._stats = authenticator, health, stats
-        self._run, self._clock = run_id.hex(), clock
+        self._node, self._clock = node, clock
         self._methods = {method.path: method for method in protocol.METHODS.values()}
         self._handlers: dict[Grant, dict[Method, Any]] = {}
         self._connections = GrpcConnections(limits.grpc_connections(), stats)
@@ -110,7 +115,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         if self._health.state is NodeState.RECOVERING:
             return self._failing(StatusCode.UNAVAILABLE, "the node is recovering its drives")
         metadata = dict(call.invocation_metadata)
-        if metadata.get(protocol.RUN_KEY, self._run) != self._run:
+        if metadata.get(protocol.RUN_KEY, run := self._node.run_id.hex()) != run:
             return self._failing(
                 StatusCode.UNAVAILABLE, "this is another node, or it has restarted"
             )

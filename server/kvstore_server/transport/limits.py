@@ -11,7 +11,7 @@ from typing import Protocol
 
 from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.ram.obstruction import Held
-from kvstore_server.store import Store
+from kvstore_server.transport.service import Blocks
 from kvstore_server.waiting import Clock
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Watchdog:
         self.timers: set[StallTimer] = set()
         self._checked_at = 0.0
 
-    def check(self, now: float, store: Store) -> None:
+    def check(self, now: float, store: Blocks) -> None:
         """Call it a few times a second."""
         # While the node itself was paused, it could not have heard from anyone.
         elapsed_s, self._checked_at = min(now - self._checked_at, _LONGEST_TICK_S), now

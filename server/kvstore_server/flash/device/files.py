@@ -269,9 +269,9 @@ class Files:
         self.write(INDEX, bytes([due]), layout.ERASURE_OFFSET)
         self.sync(INDEX)
 
-    def read_rosters(self) -> list[bytes]:
+    def read_rosters(self, *, mend: bool = True) -> list[bytes]:
         """The two halves of the roster file, each of which starts with a copy."""
-        body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=True)
+        body = self._salvage(ROSTER, self._body_bytes(ROSTER), HEADER_BYTES, mend=mend)
         return [self.coding.decode_roster(half) for half in (body, body[len(body) // 2 :])]
 
     def write_roster(self, roster: bytes, room_bytes: int) -> None:

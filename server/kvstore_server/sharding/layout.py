@@ -1,0 +1,124 @@
+"""How many shards a node has, and each one's drives, NUMA node and share of the RAM."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from kvstore import system
+from kvstore.units import show_size
+from kvstore_server.errors import SetupError
+from kvstore_server.host import numa
+from kvstore_server.security.tenants import Share
+from kvstore_server.settings import MAX_SHARDS, MIN_TIER_BYTES, Settings
+from kvstore_server.siblings import Siblings
+
+log = logging.getLogger(__name__)
+
+# What a shard gets at least, unless --shards says otherwise:
+_CORES = 4  # its loop, and threads that move and encrypt bytes
+_DRIVES = 2  # so that one can note the erasures that the other misses
+_RAM_BYTES = 1 << 30  # of each tenant's, so that the largest blocks fit as well as ever
+
+
+class Slice(NamedTuple):
+    """One shard's part of the node."""
+
+    drives: list[int]  # their numbers, in the order of --drive
+    share: float  # of the RAM, the index, the link and the quotas
+    numa_node: int | None = None
+
+    def of(
+        self, tenant: Share, shards: int = 1, other_drives: frozenset[str] = frozenset()
+    ) -> Share:
+        """This part of a tenant's share, on a node of so many shards."""
+        whole = tenant.settings
+        own = {
+            "ram": int(whole.ram * self.share),
+            "drive": [whole.drive[number] for number in self.drives if whole.drive],
+            "max_blocks": max(int(whole.block_limit * self.share), 1),
+            "keep_quota": int(whole.keep_limit * self.share),
+        }
+        return Share(
+            whole.model_copy(update=own),
+            tenant.pin_bytes and int(tenant.pin_bytes * self.share),
+            tenant.bytes_per_s * self.share,
+            Siblings(shards - 1, other_drives, whole.block_limit),
+        )
+
+
+def divide(settings: Settings, tenants: Mapping[str, Share]) -> list[Slice]:
+    least_ram = min(tenant.settings.ram for tenant in tenants.values())
+    by_home = _drives_by_numa_node(settings)
+    count = settings.shards or _usual_count(by_home, least_ram)
+    if not settings.drive:
+        slices = [Slice([], 1 / count)] * count
+    elif count > len(settings.drive):
+        raise SetupError(
+            f"--shards is {count}, but each shard needs a drive of its own, and there are "
+            f"{len(settings.drive)}; lower --shards"
+        )
+    else:
+        sizes = np.array([drive.size for drive in settings.drive], float)
+        slices = [
+            Slice(drives, float(sizes[drives].sum() / sizes.sum()), home)
+            for home, drives in _groups(by_home, count)
+        ]
+    if (ram := int(least_ram * min(each.share for each in slices))) < MIN_TIER_BYTES:
+        raise SetupError(
+            f"with --shards {count}, a shard would have {show_size(ram)} of a tenant's RAM, but "
+            "needs 1MiB; lower --shards, or raise --ram"
+        )
+    return _bound_where_ram_allows(slices, settings.ram)
+
+
+def _drives_by_numa_node(settings: Settings) -> dict[int | None, list[int]]:
+    """Under None are those with no one node, and all if there is nothing to choose."""
+    choose = settings.numa_node is None and len(numa.nodes()) > 1
+    by_home = defaultdict(list)
+    for number, drive in enumerate(settings.drive):
+        homes = numa.nodes_of(numa.device_of(drive.folder)) if choose else set()
+        by_home[homes.pop() if len(homes) == 1 else None].append(number)
+    return by_home
+
+
+def _usual_count(by_home: Mapping[int | None, list[int]], least_ram: int) -> int:
+    by_drives = sum(len(drives) // _DRIVES for drives in by_home.values())
+    count = min(by_drives, system.usable_cores() // _CORES, least_ram // _RAM_BYTES, MAX_SHARDS)
+    return max(count, 1)
+
+
+def _groups(
+    by_home: Mapping[int | None, list[int]], count: int
+) -> list[tuple[int | None, list[int]]]:
+    """So many groups of drives, each with its NUMA node."""
+    enough = all(len(drives) >= _DRIVES for drives in by_home.values())
+    if count < len(by_home) or not (enough or count > sum(map(len, by_home.values())) // _DRIVES):
+        by_home = {None: [number for drives in by_home.values() for number in drives]}
+    counts = dict.fromkeys(by_home, 1)
+    for _ in range(count - len(by_home)):
+        counts[max(counts, key=lambda home: len(by_home[home]) / (counts[home] + 1))] += 1
+    return [
+        (home, group.tolist())
+        for home, drives in by_home.items()
+        for group in np.array_split(drives, counts[home])
+    ]
+
+
+def _bound_where_ram_allows(slices: list[Slice], ram_bytes: int) -> list[Slice]:
+    def has_room(home: int) -> bool:
+        try:
+            numa.usable_cores(home)
+        except SetupError:
+            return False
+        needed = ram_bytes * sum(each.share for each in slices if each.numa_node == home)
+        return needed <= numa.available_bytes(home)
+
+    homes = {each.numa_node for each in slices if each.numa_node is not None}
+    for home in (unfit := {home for home in homes if not has_room(home)}):
+        log.warning(
+            "NUMA node %d lacks the cores or the RAM for its shards, which go unbound", home
+        )
+    return [each._replace(numa_node=None) if each.numa_node in unfit else each for each in slices]
