@@ -97,7 +97,7 @@ class Placement:
         return ranks
 
 
-def shards_of(
+def shards_for(
     routes: Routes, turns: NDArray[Any] | int, weights: Sequence[int]
 ) -> NDArray[np.intp]:
     """The shard of a node that gets each block. `turns` are the blocks' places in their runs.

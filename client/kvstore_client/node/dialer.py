@@ -107,6 +107,7 @@ class Endpoint:
     token: str = field(repr=False)
     tls: Tls | None
     node_name: str
+    shard: int | None = None  # that the node is to hand the connection to
 
 
 def _tls(option: Any) -> Tls | None:

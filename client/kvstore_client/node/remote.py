@@ -1,5 +1,6 @@
 """One node as the client sees it. This is the one place that turns its failures into misses."""
 
+import contextlib
 import logging
 import threading
 from collections import Counter, deque
@@ -16,9 +17,9 @@ from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.changes import Changes, NodeRun
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.lanes import Connection
+from kvstore_client.node.lanes import Connection, Lane
 from kvstore_client.node.lanes.framed import FramedConnection
-from kvstore_client.node.session import Session
+from kvstore_client.node.session import Session, ShardOf
 from kvstore_client.threads import ThreadPool, submit
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,11 @@ class RemoteNode:
     @property
     def lane(self) -> str:
         """The name of the lane in use, or none while there is no connection."""
-        return lane.name if (session := self._session) and (lane := session.lane) else ""
+        return lane.name if (lane := self.attached) else ""
+
+    @property
+    def attached(self) -> Lane | None:
+        return session.lane if (session := self._session) else None
 
     @property
     def lost(self) -> bool:
@@ -72,6 +77,18 @@ class RemoteNode:
     @property
     def has_missed_deletes(self) -> bool:
         return self.changes.is_behind(self.id)
+
+    def connect(self, deadline: Deadline) -> None:
+        """Learns the node's `hello` ahead of a call. If it cannot, that call will find why."""
+        with contextlib.suppress(OSError, AccessError):
+            if (session := self._live_session()) and session.ready(deadline):
+                self._note_session(session)
+
+    def shard_places(self) -> list[ShardOf]:
+        session, hello = self._session, self.hello
+        if not session or session.hello is not hello or self.lane in ("", "grpc"):
+            return []
+        return [ShardOf(hello, session.clock, number) for number in range(len(hello.shard_weights))]
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
         """The reply, or None."""
@@ -183,6 +200,9 @@ class RemoteNode:
             self._warned_of_outage |= kind in _OUTAGES
         log.log(logging.WARNING if loud else logging.DEBUG, "kvstore %s: %r", self.address, message)
 
+    def note_refusal(self, retry_s: float) -> None:
+        self.retry_at = monotonic() + retry_s
+
     def note_misses(self, reply: pb.GetReply) -> None:
         """For the first reply to a get."""
         if count := reply.wrong_sizes:
@@ -233,8 +253,11 @@ class RemoteNode:
                 if self.closed:
                     return None
                 if (session := self._session) is None or session.ended:
-                    session = self._session = Session(self.address, self.dialer)
+                    session = self._session = self._new_session()
         return session
+
+    def _new_session(self) -> Session:
+        return Session(self.address, self.dialer)
 
 
 class ReadRate:

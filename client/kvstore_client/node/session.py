@@ -8,6 +8,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -42,6 +43,14 @@ class _Route(NamedTuple):
     attach: Callable[[pb.HelloRequest], Lane]
 
 
+class ShardOf(NamedTuple):
+    """A shard is reached at its node's own ports, with what a session with that node has learnt."""
+
+    hello: pb.HelloReply
+    clock: NodeClock
+    number: int
+
+
 class Session:
     """A thread of its own connects, so no name lookup can hold up a call.
 
@@ -53,11 +62,12 @@ class Session:
     session's pins to the first.
     """
 
-    def __init__(self, address: str, dialer: Dialer) -> None:
+    def __init__(self, address: str, dialer: Dialer, shard: ShardOf | None = None) -> None:
+        self._shard = shard
         self.client_id = b""  # under which the first lane is attached
         self.hello = pb.HelloReply()
         self.node_id = ""
-        self.clock = NodeClock()
+        self.clock = shard.clock if shard else NodeClock()
         self.lane: Lane | None = None  # the best of `_lanes`
         self.ended = False
         self.token = ""
@@ -73,7 +83,7 @@ class Session:
             self.end()
             self._settled.set()
 
-    def _ready(self, deadline: Deadline) -> Lane:
+    def ready(self, deadline: Deadline) -> Lane:
         while not self._settled.is_set():
             self._settled.wait(deadline.next_wait_s())
         if (lane := self.lane) is None:
@@ -94,7 +104,7 @@ class Session:
     def take(self, deadline: Deadline) -> Connection:
         if connection := self.take_idle():
             return connection
-        lane = self._ready(deadline)
+        lane = self.ready(deadline)
         try:
             connection = lane.connect(deadline)
         except (ConnectionError, FileNotFoundError, ssl.SSLError):
@@ -189,9 +199,12 @@ class Session:
 
     def _attach(self, endpoint: Endpoint, wanted: str) -> Lane:
         """Every lane shows the token, and all that leave the host have the same TLS."""
-        sent_at = monotonic()
-        self.hello = say_hello(endpoint, self._greeting(), Deadline(_HELLO_S))
-        self.clock.observe(self.hello.clock, sent_at)
+        if self._shard:
+            self.hello, endpoint = self._shard.hello, replace(endpoint, shard=self._shard.number)
+        else:
+            sent_at = monotonic()
+            self.hello = say_hello(endpoint, self._greeting(), Deadline(_HELLO_S))
+            self.clock.observe(self.hello.clock, sent_at)
         failures = []
 
         def note(route: _Route, error: Exception) -> None:
@@ -215,7 +228,7 @@ class Session:
         routes = {
             "shm": [_Route("shm lane", partial(self._attach_shm, endpoint))],
             "tcp": tcp,
-            "grpc": [_Route("grpc lane", partial(GrpcLane, endpoint))],
+            "grpc": [] if self._shard else [_Route("grpc lane", partial(GrpcLane, endpoint))],
         }
         return [route for name in routes if wanted in ("auto", name) for route in routes[name]]
 

@@ -72,6 +72,15 @@ def put(
     return Written(write.stored, write.sent)
 
 
+def refusal(node: RemoteNode, keys: Keys, source: Batch, deadline: Deadline) -> Mask | None:
+    """Only offers the keys. If the node has no headroom for them, returns those that it holds."""
+    write, rows = _Write(node, keys, source, deadline, False, None, None), np.arange(len(keys))
+    if (reply := write.offer(rows)) is None or reply.mode or not reply.retry_ms:
+        return None
+    write.note_refusals(reply, rows)
+    return write.stored
+
+
 class _Write:
     """A method that returns rows returns those that have to be offered once more."""
 
@@ -95,9 +104,9 @@ class _Write:
         if total(self._source.sizes.take(rows)) <= INLINE_BYTES:  # quicker to send than to offer
             first = not self._answered_at
             return self._after_unoffered(self._put(rows, admitted=False), rows, first=first)
-        reply = self._offer(rows)
+        reply = self.offer(rows)
         if reply is None or reply.retry_ms:
-            return self._note_refusals(reply, rows)
+            return self.note_refusals(reply, rows)
         return self._send_missing(rows, admitted=True)
 
     def after_lookup(self, rows: Positions, offered: Offered) -> Positions:
@@ -129,7 +138,7 @@ class _Write:
         # just before the put can bar it. Send those rows again, now that the node's time is known.
         if first and self._answered_at and reply and reply.overtaken:
             return rows.compress(~self.stored.take(rows))
-        return self._note_refusals(reply, rows)
+        return self.note_refusals(reply, rows)
 
     def _send_missing(self, rows: Positions, *, admitted: bool) -> Positions:
         """Sends them in several puts at once. Unless `admitted`, the first asks for admission."""
@@ -143,7 +152,7 @@ class _Write:
 
         def send(run: slice) -> None:
             reply = self._put(missing[run], admitted=admitted or run.start > 0)
-            again.append(self._note_refusals(reply, missing[run]))
+            again.append(self.note_refusals(reply, missing[run]))
             if reply and reply.before_parent and run.start > 0:
                 out_of_order.append(run)
 
@@ -156,7 +165,7 @@ class _Write:
             node.call(protocol.OFFER, request, self._deadline)
         return np.sort(np.concatenate(again))
 
-    def _note_refusals(
+    def note_refusals(
         self, reply: pb.OfferReply | pb.PutReply | None, rows: Positions
     ) -> Positions:
         """Notes why any of these rows were refused.
@@ -174,14 +183,14 @@ class _Write:
             node.note("mode", message, int((refused & ~others).sum()))
             return rows.compress(others)
         if reply.retry_ms:
-            node.retry_at = monotonic() + reply.retry_ms / 1000
+            node.note_refusal(reply.retry_ms / 1000)
             message = f"no headroom for a new conversation; retry in {reply.retry_ms} ms"
         else:
             message = "no room in time, or the blocks were erased on their way"
         node.note("refused", message, int(refused.sum()))
         return _NONE
 
-    def _offer(self, rows: Positions) -> pb.OfferReply | None:
+    def offer(self, rows: Positions) -> pb.OfferReply | None:
         keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
         request = pb.OfferRequest(
             keys=bytes(keys),

@@ -94,7 +94,7 @@ class DirectRead:
         first, further, width = self._first, self._further, SIZE.itemsize
         model, time_ms = self._lookup.keys.model, timeout_ms(self._deadline)
         for node, share in first.of.items():
-            if node.down or not (checkout := node.check_out()):
+            if node.whole.down or not (checkout := node.check_out()):
                 continue
             self._sent.append((node, checkout))
             get = pb.GetRequest(

@@ -92,7 +92,7 @@ def ask_briefly(
     sent: deque[tuple[ProbedNode, Query[T], Checkout]] = deque()
     try:
         for node, query in queries:
-            if not (node.down or node in silent) and (checkout := query.send(node)):
+            if not (node.whole.down or node in silent) and (checkout := query.send(node)):
                 sent.append((node, query, checkout))
             else:
                 late.append(_ask_on_a_thread(node, query, deadline))

@@ -223,7 +223,7 @@ def _holders(
             raise _no_answer(topology.nodes[silent[0]])
         copies[part] = count_each(lookup.held & lookup.writable)
         for node, rows in lookup.rows_by_node(np.flatnonzero(lookup.held)).items():
-            by_node[node][part][rows] = True
+            by_node[node.whole][part][rows] = True
     wanted = _wanted_copies(topology, replicas)
     if missing := total((wanted - copies).clip(0)):
         absent, short = np.count_nonzero(copies == 0), np.count_nonzero(copies < wanted)

@@ -9,6 +9,9 @@ A lookup is a table with a row for each key, and a column for each of that key's
 A *cell* is a place in that table, numbered row by row. Each node gets one query, about all of its
 cells. Nothing is asked before a caller waits. The table then fills in as the answers come, and the
 caller waits only for those that matter.
+
+A node with shards still has one cell for each key, but all its shards get that query, since a block
+may be on any. The cell then stands for the shard that holds the block, or else would be given it.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +35,8 @@ from kvstore_client.node.queries import Located, Query
 from kvstore_client.node.writes import Offered
 from kvstore_client.routing.jobs import BRIEF_S, Job, ask_briefly, wait_for_all, wait_for_one
 from kvstore_client.routing.probed import ProbedNode
-from kvstore_client.routing.topology import FALLBACKS, Topology
+from kvstore_client.routing.shards import Shard
+from kvstore_client.routing.topology import FALLBACKS, NodeNumbers, Topology
 
 Cells = NDArray[np.signedinteger[Any]]
 Preferences = NDArray[np.int32]  # for each column or cell; the lowest is chosen
@@ -67,6 +71,7 @@ class Lookup:
         """`cached` is for a match: the caller has so many leading blocks already."""
         self.topology, self.keys, self.replicas = topology, keys, replicas
         self.candidates = topology.candidates(keys, replicas)
+        self._places = topology.places(keys, self.candidates)  # indices into its `endpoints`
         self.width: int = self.candidates.shape[1]
         shape = self.candidates.shape
         self.held: Mask = np.zeros(shape, bool)
@@ -134,6 +139,8 @@ class Lookup:
 
     def note(self, cells: Cells, held: Mask) -> None:
         """Enters what the nodes have said of these cells in some other way."""
+        if self.topology.has_shards:  # another shard may have what one lacks
+            cells, held = cells[held], held[held]
         self.held.ravel()[cells] = held
         self.replied.ravel()[cells], self._unasked.ravel()[cells] = True, False
 
@@ -212,12 +219,8 @@ class Lookup:
 
         What is computed from these cells at once can then be sliced, which costs far less.
         """
-        numbers = self.candidates.take(cells)
-        counts = np.bincount(numbers)
-        if len(present := counts.nonzero()[0].tolist()) > 1:
-            cells = cells.take(numbers.astype(np.uint16).argsort(kind="stable"))  # a radix sort
-        nodes, bounds = self.topology.nodes, [0, *counts.cumsum().tolist()]
-        return cells, {nodes[n]: slice(bounds[n], bounds[n + 1]) for n in present}
+        cells, shares = _grouped(cells, self._places.take(cells))
+        return cells, {self.topology.endpoints[number]: its for number, its in shares.items()}
 
     def cells_by_node(self, cells: Cells) -> Iterator[tuple[ProbedNode, Cells]]:
         cells, shares = self.in_node_order(cells)
@@ -255,10 +258,11 @@ class Lookup:
         patience_s = self._deadline.remaining_s * PATIENCE
         self._patient_until = monotonic() + patience_s
         self._unasked.ravel()[cells] = False
-        cells, shares = self.in_node_order(cells)
-        query = self._queries(cells)
+        topology, (cells, by_node) = self.topology, _grouped(cells, self.candidates.take(cells))
+        asked = [(end, its) for node, its in by_node.items() for end in topology.serving(node)]
+        query, shares = self._queries(cells), {topology.endpoints[end]: its for end, its in asked}
         answers, late = ask_briefly(
-            ((node, query(share)) for node, share in shares.items()),
+            ((topology.endpoints[end], query(share, end)) for end, share in asked),
             self._deadline,
             min(patience_s, brief_s),
             silent={job.node for job, _ in self._pending},
@@ -268,28 +272,40 @@ class Lookup:
         self._pending += ((job, cells[shares[job.node]]) for job in late)
         self.take_answers()
 
-    def _queries(self, cells: Cells) -> Callable[[slice], Query[Any]]:
-        """What makes the query about any share of these cells."""
+    def _queries(self, cells: Cells) -> Callable[[slice, int], Query[Any]]:
+        """What makes the query about any share of these cells, for an endpoint of that number."""
         rows, purpose = cells // self.width, self._purpose
         digests, model = self.keys.digests.take(rows, axis=0), self.keys.model
         if purpose is Purpose.COPY:
-            return lambda share: queries.locate(digests[share], origins=True)
+            return lambda share, _: queries.locate(digests[share], origins=True)
         if purpose in (Purpose.READ, Purpose.EVERY_COPY):
-            return lambda share: queries.mask(protocol.CONTAINS, digests[share])
+            return lambda share, _: queries.mask(protocol.CONTAINS, digests[share])
         columns = cells - rows * self.width
         owned = columns < min(self.replicas, self.topology.writable)
-        if purpose is Purpose.PUT:
-            # A node would take the keys of a mixed put for one prompt.
-            offered = np.zeros_like(owned) if is_mixed(self.keys.lineage) else owned
-            return lambda share: queries.locate(digests[share], model, offered=offered[share])
         spare = (owned & (columns > 0)) | (rows < self._cached)
-        return lambda share: queries.locate(
-            digests[share], model, share=True, owned=owned[share], spare=spare[share]
+        if purpose is Purpose.PUT and is_mixed(self.keys.lineage):
+            owned[:] = False  # a node would take the keys of a mixed put for one prompt
+        owners = np.where(owned, self._places.take(cells), -1) if self.topology.has_shards else None
+
+        def its(share: slice, end: int) -> Mask:
+            return owned[share] if owners is None else owners[share] == end
+
+        if purpose is Purpose.PUT:
+            return lambda share, end: queries.locate(digests[share], model, offered=its(share, end))
+        return lambda share, end: queries.locate(
+            digests[share], model, share=True, owned=its(share, end), spare=spare[share]
         )
 
     def _enter(self, node: ProbedNode, cells: Cells, answer: Mask | Located) -> None:
+        held = answer.held if isinstance(answer, Located) else answer
+        its: Positions | slice = slice(None)
+        if isinstance(node, Shard):
+            number = self.topology.endpoint_numbers[node]
+            its = (held | (self._places.take(cells) == number)).nonzero()[0]
+            self._places.ravel()[cells := cells.take(its)] = number
+        self.held.ravel()[cells], self.replied.ravel()[cells] = held[its], True
         if isinstance(answer, Located):
-            self._conversation_ends.ravel()[cells] = answer.ends
+            self._conversation_ends.ravel()[cells] = answer.ends[its]
             self._short_of_headroom |= answer.short_of_headroom
             node.small = answer.small
             if answer.clock:
@@ -299,12 +315,10 @@ class Lookup:
             if answer.born is not None:
                 if self._born is None:
                     self._born = np.zeros(self.held.shape, BIRTH)
-                self._born.put(cells, answer.born * answer.held)
+                self._born.put(cells, (answer.born * held)[its])
             if self._purpose is Purpose.COPY:
-                self.checksums.ravel()[cells] = answer.checksums
-                self.origins.ravel()[cells] = answer.origins
-            answer = answer.held
-        self.held.ravel()[cells], self.replied.ravel()[cells] = answer, True
+                self.checksums.ravel()[cells] = answer.checksums[its]
+                self.origins.ravel()[cells] = answer.origins[its]
 
     def _in_doubt(self, rows: Positions) -> bool:
         """Whether a node that has yet to answer is worth waiting for."""
@@ -317,6 +331,15 @@ class Lookup:
         if monotonic() >= self._patient_until:
             in_doubt &= ~self.replied[rows, : self.replicas].any(axis=1)
         return bool(in_doubt.any())
+
+
+def _grouped(cells: Cells, numbers: NodeNumbers) -> tuple[Cells, dict[int, slice]]:
+    """The cells with those of each number together, and where those are."""
+    counts = np.bincount(numbers)
+    if len(present := counts.nonzero()[0].tolist()) > 1:
+        cells = cells.take(numbers.astype(np.uint16).argsort(kind="stable"))  # a radix sort
+    bounds = [0, *counts.cumsum().tolist()]
+    return cells, {number: slice(bounds[number], bounds[number + 1]) for number in present}
 
 
 def count_each(mask: Mask) -> NDArray[np.uint8]:

@@ -41,7 +41,11 @@ class ProbedNode(RemoteNode):
     ) -> None:
         """`on_change` hears of each change that a probe finds. The only node has none."""
         super().__init__(address, dialer, changes)
+        self.whole = self  # for a shard, its node
+        self.shards: list[ProbedNode] = []  # see `shards.py`
+        self.shards_lock = threading.Lock()
         self.last_probe = pb.HelloReply()
+        self._probed_lane = ""
         self.down = False
         self.small = False  # as it said in its latest lookup or probe
         self.arrivals = 0  # how often a probe has found it back, or restarted
@@ -92,6 +96,9 @@ class ProbedNode(RemoteNode):
     def note_match(self, model: str, matched: int, unmatched: int) -> None:
         """The next probe has this node count a match that went to several."""
         self.unreported_matches.append((model, matched, unmatched))
+        if self._prober is None:
+            with contextlib.suppress(RuntimeError):
+                self.probe_now()
 
     def note_traced(self, match: events.Note) -> None:
         """The next probe brings this node the whole match, for its trace."""
@@ -124,6 +131,14 @@ class ProbedNode(RemoteNode):
         super().close()
         self._wake.set()
         self._cancel_calls()
+        with self.shards_lock:
+            for shard in self.shards:
+                shard.close()
+
+    def abandon(self) -> None:
+        super().abandon()
+        for shard in self.shards:
+            shard.abandon()
 
     def _note_session(self, session: Session) -> None:
         """A node may restart between two probes. No call reaches it before the next."""
@@ -137,10 +152,10 @@ class ProbedNode(RemoteNode):
     def _keep_probing(self) -> None:
         while not (self.closed or self._is_unlisted_for_good()):
             self._wake.clear()
-            if self._on_change or self.has_missed_deletes:
+            if self._on_change or self.has_missed_deletes or self.unreported_matches:
                 with surviving("a probe"):
                     self._probe()
-                    while self._has_more_traced and self.up:
+                    while self._has_more_traced and not self.down:
                         self._probe()
             self._wake.wait(PROBE_EVERY_S)
         self.close()
@@ -157,12 +172,17 @@ class ProbedNode(RemoteNode):
         if reply:
             self.changes.note_probe(reply.node_id, sent_at)
             self.small = reply.small
+            if (hello := self.hello).shard_weights and hello.run_id == reply.run_id:
+                hello.shard_weights[:] = reply.shard_weights  # a drive may have failed or returned
         if self._on_change is None:
             return
         if reply is None:
             self._mark_down()
             self._cancel_calls()
-        elif self.down or reply != self.last_probe or self._untold:
+        elif (
+            self.down or reply != self.last_probe or self._untold or self.lane != self._probed_lane
+        ):
+            self._probed_lane = self.lane  # which decides whether its shards can be reached
             self.arrivals += self.down or reply.run_id != self.last_probe.run_id
             self.last_probe, self.down = reply, False
             self._tell(self._on_change)

@@ -289,7 +289,7 @@ class Router:
         copies, sent = write(
             by_node, keys, source, deadline, continuing=continuing, offers=offers, born=born
         )
-        return writes.Written(copies > 0, sent), any(node.down for node in by_node)
+        return writes.Written(copies > 0, sent), any(node.whole.down for node in by_node)
 
     def _read(self, topology: Topology, keys: Keys, sink: Sink, deadline: Deadline) -> None:
         """A read from several nodes, which then starts the copies that are due."""

@@ -33,9 +33,17 @@ def write(
     offers: Mapping[ProbedNode, writes.Offered] = {},
 ) -> Replicated:
     """Takes the options of `writes.put`. `offers` are the answers of nodes that need no other."""
+    # Shards that each admitted their own part would store prompts with holes in them.
+    unsure = {node.whole for node in rows_by_node if node is not node.whole and node not in offers}
+    refusals = {
+        node: writes.refusal(node, keys, source, deadline)
+        for node in (() if continuing or origins is not None else unsure)
+    }
 
     def put(node: ProbedNode, deadline: Deadline) -> writes.Written:
         rows = rows_by_node[node]
+        if (held := refusals.get(node.whole)) is not None:
+            return writes.Written(held[rows], np.zeros(len(rows), bool))
         whole = len(rows) == len(keys)
         return writes.put(
             node,
@@ -44,7 +52,7 @@ def write(
             deadline,
             origins=None if origins is None else origins[rows],
             born=None if born is None else born[rows],
-            continuing=continuing,
+            continuing=continuing or node.whole in refusals,
             offered=offers.get(node),
         )
 

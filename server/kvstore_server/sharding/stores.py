@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kvstore import protocol
 from kvstore.arrays import Digests, Positions, Sizes
 from kvstore.keys import own_routes
-from kvstore.placement import shards_of
+from kvstore.placement import shards_for
 from kvstore.protocol import Method
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.admission.control import LOCAL, Caller
@@ -148,7 +148,7 @@ class ShardStores:
         """By the keys alone, which are all that a match has."""
         if not any(weights := self.weights):
             raise ShardAwayError
-        return shards_of(own_routes(digests), 0, weights)
+        return shards_for(own_routes(digests), 0, weights)
 
     def rows_by_shard(self, shards: NDArray[np.intp]) -> dict[ShardProcess, Positions]:
         """In the order in which they first come."""

@@ -84,7 +84,7 @@ class RelayedGet:
         self._windows: Iterator[slice] | None = None
         self._parts: deque[GetPart] = deque()
         self._memory = memoryview(b"")
-        self.wrong_sizes = self.cut = 0
+        self.bytes = self.wrong_sizes = self.cut = 0
 
     def __enter__(self) -> Self:
         return self
@@ -115,7 +115,8 @@ class RelayedGet:
 
     async def _plan(self) -> Iterator[slice]:
         self._places = await self._stores.find(self._digests)
-        windows = list(batches(sizes := self._places.sizes, _WINDOW_BYTES))
+        self.bytes = total(sizes := self._places.sizes)
+        windows = list(batches(sizes, _WINDOW_BYTES))
         largest = max((total(sizes[window]) for window in windows), default=0)
         self._buffer, self._memory = await self._buffers.take(largest, self._stack)
         return iter(windows)

@@ -55,7 +55,7 @@ class FramedLane:
     ) -> None:
         self.name = "shm" if family == socket.AF_UNIX else "tcp"
         self._tls = endpoint.tls.for_tcp() if endpoint.tls and self.name == "tcp" else None
-        self._node_name = endpoint.node_name
+        self._node_name, self._shard = endpoint.node_name, endpoint.shard
         self._arena: _ArenaMap | None = None
         self._family, self._address, self._hello = (
             family,
@@ -96,6 +96,8 @@ class FramedLane:
             if not local:
                 framing.tune_tcp(connection.sock, self._address[0])
             connection.connect(self._address, deadline)
+            if self._shard is not None:  # it goes beneath any TLS, which the shard is to answer
+                socket.socket.send(sock, bytes([framing.FIRST_SHARD + self._shard]), AT_ONCE)
             hello = pb.HelloRequest(
                 record_secret=secrets.token_bytes(SECRET_BYTES) if self._tls else b""
             )
