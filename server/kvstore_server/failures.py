@@ -2,7 +2,7 @@
 
 A node that has lost its flusher or a listener would pass every health check, and its state can no
 longer be trusted. So it logs the cause and exits at once, as in a crash, which the drives' format
-is made to survive. Its supervisor then starts it again.
+is made to survive. Its service manager, or a shard's supervisor, then starts it again.
 """
 
 import asyncio

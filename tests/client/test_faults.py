@@ -54,7 +54,8 @@ def test_a_dead_node_misses_and_hits_resume_unaided(start_node, connect, lane, c
     assert client.put(keys, blocks).all()
     node.kill()
     assert_all_miss(client, timeout=2)
-    assert_all_miss(connect(node, lane=lane), timeout=2)
+    with connect(node, lane=lane) as newcomer:  # left open, it too would say that the node is back
+        assert_all_miss(newcomer, timeout=2)
     assert node.address in caplog.text and "the node is back" not in caplog.text
     node.start()
     assert client.put(keys, blocks).all() and holds(client, keys, blocks).all()

@@ -17,7 +17,7 @@ from kvstore_client import metrics
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.changes import Changes, NodeRun
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.lanes import Connection, Lane
+from kvstore_client.node.lanes import Connection
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.session import Session, ShardOf
 from kvstore_client.threads import ThreadPool, submit
@@ -63,11 +63,12 @@ class RemoteNode:
     @property
     def lane(self) -> str:
         """The name of the lane in use, or none while there is no connection."""
-        return lane.name if (lane := self.attached) else ""
+        return lane.name if (session := self._session) and (lane := session.lane) else ""
 
     @property
-    def attached(self) -> Lane | None:
-        return session.lane if (session := self._session) else None
+    def attachment(self) -> object:
+        """It changes whenever the session or its lane does, and is None while there is none."""
+        return session.attachment if (session := self._session) else None
 
     @property
     def lost(self) -> bool:

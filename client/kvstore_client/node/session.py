@@ -69,6 +69,7 @@ class Session:
         self.node_id = ""
         self.clock = shard.clock if shard else NodeClock()
         self.lane: Lane | None = None  # the best of `_lanes`
+        self.attachment: object = None  # new with each lane. Unlike that, it keeps no arena mapped.
         self.ended = False
         self.token = ""
         self._failure: Callable[[], Exception] = partial(ConnectionError, _LOST)
@@ -146,7 +147,7 @@ class Session:
     def end(self) -> None:
         self.ended = True
         self._over.set()
-        lanes, self._lanes, self.lane = self._lanes, [], None
+        lanes, self._lanes, self.lane, self.attachment = self._lanes, [], None, None
         for lane in lanes:
             lane.close()
         self.close_idle()
@@ -176,7 +177,7 @@ class Session:
     def _use(self, lane: Lane, address: str) -> None:
         """Sends the calls to this lane from now on. Returns once the session has ended."""
         self._lanes.append(lane)
-        self.lane = lane
+        self.lane, self.attachment = lane, object()
         self.close_idle()
         self._settled.set()
         if self.ended:

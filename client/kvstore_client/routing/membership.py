@@ -20,7 +20,6 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import queries
 from kvstore_client.node.changes import Changes
 from kvstore_client.node.dialer import Dialer
-from kvstore_client.node.lanes import Lane
 from kvstore_client.routing import reconcile, targets
 from kvstore_client.routing.jobs import ask_all
 from kvstore_client.routing.probed import ProbedNode
@@ -93,7 +92,7 @@ class Membership:
             # The addresses come from DNS, which is not to be trusted with whom they belong to.
             self._dialer = replace(dialer, tls=replace(dialer.tls, name=discovery.name))
         self._topology = Topology()
-        self._lane: Lane | None = None  # of the only node, when `_topology` was made
+        self._attachment: object = None  # of the only node, when `_topology` was made
         self._read_digests: set[bytes] = set()
         self._up_to_date: dict[ProbedNode, _UpToDate] = {}
         self._tried: set[ProbedNode] = set()  # those that a round has included, even in vain
@@ -213,7 +212,7 @@ class Membership:
             self._wait(
                 lambda: self._settled or (self._topology.nodes and monotonic() >= until), deadline
             )
-        if self.alone and ((lane := self.nodes[0].attached) is None or lane is not self._lane):
+        if self.alone and not (self._attachment and self._attachment is self.nodes[0].attachment):
             self._look_for_shards(self.nodes[0], deadline)
         return self._topology
 
@@ -278,10 +277,10 @@ class Membership:
 
     def _look_for_shards(self, node: ProbedNode, deadline: Deadline) -> None:
         """For the only node, which no probe follows. One that had no shards is not waited for."""
-        if node.attached or node.hello.shard_weights or not node.id:
+        if node.attachment or node.hello.shard_weights or not node.id:
             node.connect(deadline)
         with self._lock:
-            self._lane, self._topology = node.attached, Topology(self.nodes)
+            self._attachment, self._topology = node.attachment, Topology(self.nodes)
 
     def _sync(self, request: pb.SyncRequest, deadline: Deadline) -> bool:
         asked = dict.fromkeys(reconcile.with_ledgers(self.up), queries.sync(request))

@@ -15,6 +15,7 @@ from kvstore_server.errors import SetupError
 from kvstore_server.flash.device.files import Files
 from kvstore_server.flash.format.layout import FILES
 from kvstore_server.host import numa
+from kvstore_server.host.folders import nearest_existing
 from kvstore_server.security import tenants
 
 _SAMPLE_BYTES = 1 << 30
@@ -35,7 +36,7 @@ class Folder:
         self.name = f"drive {path}"
         self.real = Path(os.path.realpath(path))
         # The node makes a folder that is absent, but a check must not.
-        self.existing = next(p for p in (self.real, *self.real.parents) if os.path.exists(p))
+        self.existing = nearest_existing(path)
         self.device = self.existing.stat().st_dev
         self.read_bytes_per_s = 0.0
         self.allocated_bytes = 0
@@ -51,7 +52,7 @@ class Folder:
 
     @property
     def sysfs_path(self) -> Path:
-        return numa.device_of(self.path)
+        return numa.block_device(self.device)
 
     def _inspect(self, folder: Path) -> None:
         ours = [folder / name for name in FILES if (folder / name).exists()]

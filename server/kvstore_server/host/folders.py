@@ -62,3 +62,9 @@ def _restrict(path: Path, mode: int) -> None:
                     str(path),
                     os.geteuid(),
                 )
+
+
+def nearest_existing(folder: Path) -> Path:
+    """The folder, or the one in which it would be made."""
+    real = Path(os.path.realpath(folder))
+    return next(path for path in (real, *real.parents) if os.path.exists(path))

@@ -44,11 +44,9 @@ def available_bytes(node: int) -> int:
     return sum(map(int, amounts)) << 10
 
 
-def device_of(folder: Path) -> Path:
-    """The block device in /sys that has this folder, or would have if it were made."""
-    real = Path(os.path.realpath(folder))
-    device = next(path for path in (real, *real.parents) if os.path.exists(path)).stat().st_dev
-    return SYS / f"dev/block/{os.major(device)}:{os.minor(device)}"
+def block_device(number: int) -> Path:
+    """Its folder in /sys, given a file's `st_dev`."""
+    return SYS / f"dev/block/{os.major(number)}:{os.minor(number)}"
 
 
 def nodes_of(device: Path) -> set[int]:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from kvstore import system
 from kvstore.units import show_size
 from kvstore_server.errors import SetupError
 from kvstore_server.host import numa
+from kvstore_server.host.folders import nearest_existing
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import MAX_SHARDS, MIN_TIER_BYTES, Settings
 from kvstore_server.siblings import Siblings
@@ -79,9 +81,13 @@ def _drives_by_numa_node(settings: Settings) -> dict[int | None, list[int]]:
     choose = settings.numa_node is None and len(numa.nodes()) > 1
     by_home = defaultdict(list)
     for number, drive in enumerate(settings.drive):
-        homes = numa.nodes_of(numa.device_of(drive.folder)) if choose else set()
+        homes = numa.nodes_of(_device_of(drive.folder)) if choose else set()
         by_home[homes.pop() if len(homes) == 1 else None].append(number)
     return by_home
+
+
+def _device_of(folder: Path) -> Path:
+    return numa.block_device(nearest_existing(folder).stat().st_dev)
 
 
 def _usual_count(by_home: Mapping[int | None, list[int]], least_ram: int) -> int:
