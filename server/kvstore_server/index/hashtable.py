@@ -16,6 +16,7 @@ from kvstore_server.index.arrays import Slots
 _Halves = NDArray[np.uint64]  # the second half of each key, which tells equal fingerprints apart
 
 _FEW = 12  # keys; up to about this many, a Python loop is quicker than NumPy
+_MANY = 1 << 22  # blocks; beside so many, spare entries do little for the probes
 _FREED_A_STEP = 2 << 20  # entries
 _UINT64 = (1 << 64) - 1
 
@@ -26,7 +27,7 @@ class HashTable:
         # Probes are quickest in a sparse table, so spend a few megabytes on that. The least size
         # is 4 MiB, from which NumPy asks the kernel for huge pages.
         spare = min(6 * blocks, 2 << 20) + (1 << 20)
-        self.size = int(2.5 * blocks + spare) | 1
+        self.size = int(2.5 * blocks + (spare if blocks < _MANY else spare / 2)) | 1
         self.taken = 0
         self.crowded = 1.4 * blocks + spare / 10  # with this many taken, start the next table
         self.full = self.crowded + self.size / 10  # and with this many, have it finished
