@@ -11,6 +11,7 @@ from kvstore.errors import ProtocolError
 from kvstore.v1 import kvstore_pb2 as pb
 
 VERSION = 1
+SHARD_AWAY = "its shard is restarting"  # the fault of a drive that may itself be sound
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 SERVICE = "kvstore.v1.KVStore"
 RUN_KEY = "kvstore-run"  # in a gRPC call's metadata: the only run of the node that may take it

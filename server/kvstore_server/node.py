@@ -30,7 +30,7 @@ from kvstore_server.monitoring.lane_stats import LaneStats
 from kvstore_server.security import exposure, tenants
 from kvstore_server.security.credentials import Credentials
 from kvstore_server.settings import Settings
-from kvstore_server.sharding import layout
+from kvstore_server.sharding import layout, sizing
 from kvstore_server.sharding.shard import Access
 from kvstore_server.sharding.supervisor import Supervisor
 from kvstore_server.stores import OpenFolder, open_stores
@@ -41,9 +41,6 @@ from kvstore_server.transport.grpc_server import GrpcServer
 from kvstore_server.waiting import Clock, Tasks
 
 log = logging.getLogger(__name__)
-
-_TENANT_BYTES = 20 << 20  # the memory that each further Store takes, mostly for its eviction policy
-_SHARD_BYTES = 100 << 20  # and each shard's process
 
 
 async def run(settings: Settings, open_folder: OpenFolder = Files) -> None:
@@ -82,8 +79,8 @@ class Node:
         self._shares = tenants.divide(settings, credentials.tenants)
         ram: int = sum(share.settings.ram for share in self._shares.values())
         self._slices = layout.divide(settings, self._shares)
-        ram += _TENANT_BYTES * (len(self._shares) * len(self._slices) - 1)
-        room.require(ram + _SHARD_BYTES * (len(self._slices) - 1), settings.numa_node)
+        ram += sizing.further_bytes(len(self._slices), len(self._shares))
+        room.require(ram, settings.numa_node)
 
         host, port = split_address(settings.listen)
         # Try gRPC's port ourselves, since gRPC would not say what is wrong with it. Keeping it

@@ -3,8 +3,9 @@
     client ---- gRPC, and calls on the whole node ----> supervisor -- channel --> shard 0
        '------- gets, puts and lookups, on connections that it hands over ------> shard 1 ...
 
-`layout` divides the node, and `settling` lets drives change shards. The `supervisor` keeps each
-`process` running, and calls the `shard` in it over a `channel`. To the lanes, a tenant's Stores in
-all shards (`stores`) are one `relay`, which sends each call on and `merges` the replies. Blocks
-pass through it only for clients that do not go to the shards themselves (`transfers`).
+`layout` divides the node by the rules in `sizing`, and `settling` lets drives change shards. The
+`supervisor` keeps each `process` running, and calls the `shard` in it over a `channel`. To the
+lanes, a tenant's Stores in all shards (`stores`) are one `relay`, which sends each call on and
+`merges` the replies. Blocks pass through it only for clients that do not go to the shards
+themselves (`transfers`).
 """

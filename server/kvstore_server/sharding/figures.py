@@ -10,7 +10,7 @@ from kvstore_server.cluster.participant import Participant
 from kvstore_server.sharding import merges
 from kvstore_server.sharding.process import ShardProcess
 from kvstore_server.sharding.shard import Shard
-from kvstore_server.sharding.stores import AWAY, ShardStores
+from kvstore_server.sharding.stores import ShardStores
 from kvstore_server.waiting import Clock
 
 PATIENCE_S = 1.0  # for a shard's figures, after which its last ones stand in
@@ -37,7 +37,9 @@ class Figures:
         reported = {drive.path: drive for reply in replies for drive in reply.drives}
         drives = [
             reported.get(path := str(drive.folder))
-            or pb.DriveStats(path=path, size_bytes=drive.size, state="failed", fault=AWAY)
+            or pb.DriveStats(
+                path=path, size_bytes=drive.size, state="failed", fault=protocol.SHARD_AWAY
+            )
             for drive in stores.drives
         ]
         cluster = self._cluster.stats()

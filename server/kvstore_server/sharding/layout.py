@@ -15,14 +15,10 @@ from kvstore_server.host import numa
 from kvstore_server.host.folders import nearest_existing
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import MAX_SHARDS, MIN_TIER_BYTES, Settings
+from kvstore_server.sharding.sizing import SHARD_DRIVES, usual_count
 from kvstore_server.siblings import Siblings
 
 log = logging.getLogger(__name__)
-
-# What a shard gets at least, unless --shards says otherwise:
-_CORES = 4  # its loop, and threads that move and encrypt bytes
-_DRIVES = 2  # so that one can note the erasures that the other misses
-_RAM_BYTES = 1 << 30  # of each tenant's, so that the largest blocks fit as well as ever
 
 
 class Slice(NamedTuple):
@@ -54,7 +50,8 @@ class Slice(NamedTuple):
 def divide(settings: Settings, tenants: Mapping[str, Share]) -> list[Slice]:
     least_ram = min(tenant.settings.ram for tenant in tenants.values())
     by_home = _drives_by_numa_node(settings)
-    count = settings.shards or _usual_count(by_home, least_ram)
+    usual = usual_count(map(len, by_home.values()), system.usable_cores(), least_ram)
+    count = settings.shards or min(usual, MAX_SHARDS)
     if not settings.drive:
         slices = [Slice([], 1 / count)] * count
     elif count > len(settings.drive):
@@ -90,18 +87,14 @@ def _device_of(folder: Path) -> Path:
     return numa.block_device(nearest_existing(folder).stat().st_dev)
 
 
-def _usual_count(by_home: Mapping[int | None, list[int]], least_ram: int) -> int:
-    by_drives = sum(len(drives) // _DRIVES for drives in by_home.values())
-    count = min(by_drives, system.usable_cores() // _CORES, least_ram // _RAM_BYTES, MAX_SHARDS)
-    return max(count, 1)
-
-
 def _groups(
     by_home: Mapping[int | None, list[int]], count: int
 ) -> list[tuple[int | None, list[int]]]:
     """So many groups of drives, each with its NUMA node."""
-    enough = all(len(drives) >= _DRIVES for drives in by_home.values())
-    if count < len(by_home) or not (enough or count > sum(map(len, by_home.values())) // _DRIVES):
+    enough = all(len(drives) >= SHARD_DRIVES for drives in by_home.values())
+    if count < len(by_home) or not (
+        enough or count > sum(map(len, by_home.values())) // SHARD_DRIVES
+    ):
         by_home = {None: [number for drives in by_home.values() for number in drives]}
     counts = dict.fromkeys(by_home, 1)
     for _ in range(count - len(by_home)):

@@ -28,7 +28,6 @@ from kvstore_server.waiting import Clock, Signal
 
 T = TypeVar("T")
 
-AWAY = "its shard is restarting"
 _RETRY_S = 0.5
 
 
@@ -106,7 +105,7 @@ class ShardStores:
         """Call after each of a shard's reports, and when it goes."""
         states = shard.status[self.tenant].drives
         for number, state in zip(self._slices[shard.number].drives, states, strict=False):
-            self.drives[number].note(state if shard.serving else (AWAY, 0))
+            self.drives[number].note(state if shard.serving else (protocol.SHARD_AWAY, 0))
 
     async def agree_on_modes(self, shard: ShardProcess) -> None:
         """The shard may have later ones, from its drives."""

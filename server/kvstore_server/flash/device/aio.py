@@ -36,6 +36,7 @@ SYSTEM_CALLS = {"x86_64": _SystemCalls(206, 209, 208), "aarch64": _SystemCalls(0
 _DEPTH = 128
 _TURN_PIECES = 4
 _MAX_QUEUES = 128  # a quarter of the usual fs.aio-max-nr, which the whole host shares
+MAX_EVENTS = _MAX_QUEUES * _DEPTH  # that one process takes
 _REQUEST = np.dtype(  # struct iocb
     {
         "names": ["number", "operation", "fd", "address", "length", "offset"],
