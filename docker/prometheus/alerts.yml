@@ -23,6 +23,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in 30 minutes."
+      - alert: KvstoreShardRestarting
+        # Each tenant repeats the node's figures on its shards.
+        expr: max without (tenant) (increase(kvstore_shard_restarts_total[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The shards of {{ $labels.instance }} keep dying."
+      - alert: KvstoreShardAway
+        expr: max without (tenant) (kvstore_shards_away) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} lacks {{ $value }} of its shards, so most prefixes miss."
       - alert: KvstoreNodeNotReady
         expr: kvstore_state{state!~"serving|degraded"} == 1
         for: 30m
@@ -103,13 +115,14 @@ groups:
   - name: kvstore-drives
     rules:
       - alert: KvstoreNoWorkingDrive
-        expr: kvstore_state{state="degraded"} == 1
+        # While a shard is away, its node is degraded too, and its drives count as failed.
+        expr: kvstore_state{state="degraded"} == 1 unless on (job, instance) kvstore_shards_away > 0
         for: 1m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no working drive, and serves from RAM alone."
       - alert: KvstoreDriveFailed
-        expr: kvstore_drive_state{state="failed"} == 1
+        expr: kvstore_drive_state{state="failed"} == 1 unless on (job, instance) kvstore_shards_away > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.drive }} on {{ $labels.instance }} is out of use."

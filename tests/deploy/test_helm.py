@@ -118,6 +118,15 @@ def test_a_drain_keeps_the_recorded_copies_unless_told_otherwise():
     assert "--replicas=2" in helm("template", values=["drain.copies=2"]).stdout
 
 
+@pytest.mark.parametrize(
+    ("values", "shards"),
+    [([], 0), (["drives.count=10"], 5), (["drives.count=10", "settings.shards=3"], 3)],
+)
+def test_the_memory_limit_has_room_for_the_shards(values, shards):
+    limit = re.search(r"limits: {memory: (\d+)Mi}", helm("template", values=values).stdout)
+    assert int(limit[1]) == 8192 + 2048 + 512 + 128 * shards
+
+
 def test_a_statefulset_hands_its_blocks_on_when_a_pod_stops(image, network, engine):
     values = "drives.count=2", "drives.encrypt=true", "settings.max-blocks=10000000"
     release = Release(image, network, *values)
@@ -135,8 +144,10 @@ def test_a_statefulset_hands_its_blocks_on_when_a_pod_stops(image, network, engi
     assert engine(client, "get", release.target) == ["tcp"]
 
 
-def test_a_daemonset_serves_its_hosts_engines_over_shm(image, network, engine):
-    release = Release(image, network, "mode=DaemonSet", "drives.hostPaths={/mnt/a/kv,/mnt/b/kv}")
+@pytest.mark.parametrize("more", [(), ("settings.shards=2",)], ids=["one process", "shards"])
+def test_a_daemonset_serves_its_hosts_engines_over_shm(image, network, engine, more):
+    drives = "drives.hostPaths={/mnt/a/kv,/mnt/b/kv}"
+    release = Release(image, network, "mode=DaemonSet", drives, *more)
     nodes = [release.start_node(host) for host in ("gpu0", "gpu1")]
     client = release.engine("gpu0")
     assert engine(client, "put", release.target) == ["shm", "tcp"]

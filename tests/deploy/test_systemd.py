@@ -50,12 +50,16 @@ def test_systemd_finds_nothing_wrong(host, tmp_path):
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
 
 
-def test_its_command_serves_within_its_filters(host, service, engine, tmp_path):
+SHARDS = {"KVSTORE_SHARDS": "2", "KVSTORE_DRIVE": "/var/lib/kvstore/0:1GiB,/var/lib/kvstore/1:1GiB"}
+
+
+@pytest.mark.parametrize("settings", [{}, SHARDS], ids=["one process", "shards"])
+def test_its_command_serves_within_its_filters(host, service, engine, tmp_path, settings):
     shutil.copy(CONFIG, tmp_path / "config")
     host.run("kvstore", "secrets", "/etc/kvstore")
     host.run("kvstore", "doctor", "--config", "/etc/kvstore/node.toml")
     more = {"KVSTORE_NUMA_NODE": "0", "KVSTORE_ENCRYPTION_KEY": "/etc/kvstore/at-rest.key"}
-    node = replace(host, environment=host.environment | more)
+    node = replace(host, environment=host.environment | more | settings)
     node.start(
         "strace", "--follow-forks", "--output=/tmp/calls", *shlex.split(service["ExecStart"])
     )
@@ -66,7 +70,9 @@ def test_its_command_serves_within_its_filters(host, service, engine, tmp_path):
     assert engine(host, "put", "127.0.0.1:7400") == ["shm"]
     no_socket = replace(host, mounts=[m for m in host.mounts if not m[1].startswith("/run")])
     assert engine(no_socket, "get", "127.0.0.1:7400") == ["tcp"]
-    psutil.Process(node.process.pid).children(recursive=True)[-1].terminate()
+    processes = psutil.Process(node.process.pid).children(recursive=True)
+    (strace,) = (process for process in processes if process.name() == "strace")
+    strace.children()[0].terminate()  # the main process alone, as with KillMode=mixed
     assert node.process.wait(int(service["TimeoutStopSec"])) == 0
 
     trace = (tmp_path / "tmp/calls").read_text()

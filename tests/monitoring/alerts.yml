@@ -147,6 +147,47 @@ tests:
           - exp_labels: {severity: warning, instance: "a:1", job: kvstore, state: degraded}
             exp_annotations: {summary: "a:1 has no working drive, and serves from RAM alone."}
 
+  - name: "KvstoreShardRestarting: two deaths are no crash loop, and tenants share one alert"
+    interval: 1m
+    input_series:
+      - series: kvstore_shard_restarts_total{instance="a:1", tenant="x"}
+        values: 0x30 1x4 2x4 3x5
+      - series: kvstore_shard_restarts_total{instance="a:1", tenant="y"}
+        values: 0x30 1x4 2x4 3x5
+      - series: kvstore_shard_restarts_total{instance="b:1", tenant="x"}
+        values: 7x50
+    alert_rule_test:
+      - {alertname: KvstoreShardRestarting, eval_time: 39m}
+      - alertname: KvstoreShardRestarting
+        eval_time: 42m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1"}
+            exp_annotations: {summary: "The shards of a:1 keep dying."}
+
+  - name: "KvstoreShardAway: not for a quick restart, and no drive is blamed"
+    interval: 1m
+    input_series:
+      - series: kvstore_shards_away{instance="a:1", tenant="x"}
+        values: 0 1 0 1x10 0x5
+      - series: kvstore_state{instance="a:1", state="degraded"}
+        values: 0 1 0 1x10 0x5
+      - series: kvstore_drive_state{instance="a:1", tenant="x", drive="/d", state="failed"}
+        values: 0 1 0 1x16
+    alert_rule_test:
+      - {alertname: KvstoreShardAway, eval_time: 6m}
+      - alertname: KvstoreShardAway
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1"}
+            exp_annotations: {summary: "a:1 lacks 1 of its shards, so most prefixes miss."}
+      - {alertname: KvstoreNoWorkingDrive, eval_time: 10m}
+      - {alertname: KvstoreDriveFailed, eval_time: 10m}
+      - alertname: KvstoreDriveFailed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", tenant: x, drive: /d, state: failed}
+            exp_annotations: {summary: "/d on a:1 is out of use."}
+
   - name: "KvstoreDriveReturned: not while it is out"
     interval: 1m
     input_series:

@@ -31,7 +31,7 @@ def status(
         float, Option(metavar="SECONDS", help="The time between updates of --watch.")
     ] = 1.0,
     wait: Annotated[
-        int, Option(min=0, metavar="SECONDS", help="Wait this long for nodes that are starting.")
+        int, Option(min=0, metavar="SECONDS", help="Wait this long for nodes and shards to start.")
     ] = 0,
     tenant: Annotated[
         str | None, Option(metavar="NAME", help="With the admin token, this tenant alone.")
@@ -69,16 +69,24 @@ def _failures(nodes: Report) -> Iterator[str]:
             "or use `kvstore forget` if it is a member that has gone for good"
         )
     for name, node in nodes.items():
-        if cells.is_degraded(node):
+        if not node["up"]:
+            continue
+        address = cells.address(name, node)
+        if away := node["shards_away"]:
+            yield (
+                f"{address} is restarting {away} of its {node['shards']} shards; "
+                "if that lasts, its log says why"
+            )
+        if cells.has_only_failed_drives(node):
             yield f"{name} has no working drive, and serves from RAM alone; mend or replace them"
         if twin := node.get("same_id_as"):
-            address = cells.address(name, node)
             yield f"{address} is not used, as it has the id of {twin}; give it its own --node-id"
 
 
 def _wait_for_nodes(client: Client, until: float) -> None:
     while (left_s := until - time.monotonic()) > 0:
-        if all(node["up"] for node in client.stats(timeout=min(left_s, _PATIENCE_S)).values()):
+        nodes = client.stats(timeout=min(left_s, _PATIENCE_S)).values()
+        if all(node["up"] and not node["shards_away"] for node in nodes):
             return
         time.sleep(0.1)
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from rich.text import Text
 
+from kvstore.protocol import SHARD_AWAY
 from kvstore.units import show_size
 from kvstore_cli import output
+from kvstore_cli.fleet import counted
 from kvstore_cli.output import Report, printable
 
 _STYLES = dict.fromkeys(("up", "ok", "open", "on"), "green") | dict.fromkeys(
-    ("draining", "stalled", "returning", "paced", "read-only", "off"), "yellow"
+    ("draining", "stalled", "returning", "restarting", "paced", "read-only", "off"), "yellow"
 )
 
 
@@ -36,8 +38,24 @@ def own_state(node: Report) -> Text:
 
 
 def is_degraded(node: Report) -> bool:
-    """Whether it has drives, and all of them have failed."""
-    return {drive["state"] for drive in node.get("drives", ())} == {"failed"}
+    return bool(node["shards_away"]) or has_only_failed_drives(node)
+
+
+def has_only_failed_drives(node: Report) -> bool:
+    return {drive_state(drive) for drive in node["drives"]} == {"failed"}
+
+
+def drive_state(drive: Report) -> str:
+    """The node reports a drive as failed while its shard is away, though it may be sound."""
+    return "restarting" if drive["fault"] == SHARD_AWAY else str(drive["state"])
+
+
+def shards(node: Report) -> str:
+    """Such as "5 shards (1 away, 2 restarts)". It is empty for a node that is one process."""
+    away, restarts = node["shards_away"], node["shard_restarts"]
+    troubles = [f"{away} away"] * bool(away) + [counted(restarts, "restart")] * bool(restarts)
+    remark = f" ({', '.join(troubles)})" if troubles else ""
+    return f"{node['shards']} shards{remark}" if node["shards"] else ""
 
 
 def down(name: str, node: Report) -> Text:

@@ -27,6 +27,7 @@ def render(nodes: Report) -> Iterator[Text]:
         *_short_blocks(serving),
         *_missed_erasures(serving),
         *_hidden_blocks(nodes),
+        *_restarted_shards(nodes),
         *_failed_drives(nodes),
     ]
     if lines := lines + [Text(line, "yellow") for line in troubles]:
@@ -93,11 +94,20 @@ def _hidden_blocks(nodes: Report) -> Iterator[str]:
             )
 
 
+def _restarted_shards(nodes: Report) -> Iterator[str]:
+    """Each tenant's figures repeat them."""
+    by_address = {cells.address(name, node): node for name, node in nodes.items() if node["up"]}
+    for address, node in by_address.items():
+        if node["shard_restarts"]:
+            deaths = counted(node["shard_restarts"], "time")
+            yield f"{address} has lost a shard {deaths} since it started. Its log says why."
+
+
 def _failed_drives(nodes: Report) -> Iterator[str]:
     if len(nodes) > 1:  # one node alone has its table of drives
         for name, node in nodes.items():
             for drive in node.get("drives", ()):
-                if drive["fault"]:
+                if drive["fault"] and cells.drive_state(drive) != "restarting":
                     yield printable(f"{name} has a failed drive, {drive['path']}: {drive['fault']}")
 
 

@@ -100,7 +100,7 @@ def _model(name: str, parts: list[Report]) -> Text:
 
 def _drive(drive: Report) -> list[str | Text]:
     return [
-        cells.state(drive["state"]),
+        cells.state(cells.drive_state(drive)),
         cells.share(drive["used_bytes"], drive["size_bytes"]),
         *(show_rate(drive["per_s"][name]) for name in ("read_bytes", "written_bytes")),
         f"{drive['errors']:,}",

@@ -67,7 +67,8 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
 def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     """Pops each figure that has a place of its own, and lists whatever is left at the end."""
     models = list(_models([node]))
-    state = cells.own_state(node)
+    state, shards = cells.own_state(node), cells.shards(node)
+    del node["shards"], node["shards_away"], node["shard_restarts"]
     del node["up"], node["draining"], node["models"], node["cluster"], node["host_id"]
     for name in "tenant", "tenants", "max_age_s":
         if not node[name]:
@@ -78,6 +79,7 @@ def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
         state,
         f" {timedelta(seconds=int(node.pop('uptime_s')))}, version "
         f"{printable(node.pop('version'))}, lane {node.pop('lane')}, {node.pop('blocks'):,} blocks",
+        f"\n{shards}" if shards else "",
     )
     yield _tiers(node)
     yield from models
@@ -115,7 +117,8 @@ def _drives(drives: list[Report]) -> Iterator[RenderableType]:
     rows: list[list[str | Text]] = []
     remarks = []
     for drive in map(dict, drives):
-        path, state = printable(drive.pop("path")), cells.state(drive.pop("state"))
+        path, state = printable(drive.pop("path")), cells.state(cells.drive_state(drive))
+        del drive["state"]
         rows.append([path, state, *(show(name, drive.pop(name)) for name in columns)])
         del drive["bytes_per_s"]  # the bandwidth table has their sum
         if not drive["write_budget_bytes"]:

@@ -11,6 +11,8 @@ replicas: 3
 # The arena, in Mi, Gi or Ti. The pod's memory follows from it.
 ram: 8Gi
 # Requested. There is no limit, since a throttled node answers late.
+# The node takes a shard for each two drives and four of the host's cores, so request two cores
+# for each drive, or set `settings.shards`.
 cpu: 4
 # The host's link. A pod's own interface reports 10 Gbit/s, whatever is behind it.
 linkSpeed: 100Gbit/s

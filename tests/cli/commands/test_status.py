@@ -1,13 +1,18 @@
+import contextlib
 import json
 import re
 import socket
 import time
 
+import psutil
+
 from kvstore import Namespace
 from kvstore_cli import store
 from kvstore_cli.errors import CommandError
 from kvstore_client import Client
-from tests.nodes import break_drive
+from kvstore_server.flash.device.files import Files
+from tests.blocks import eventually
+from tests.nodes import break_drive, frozen
 
 
 def test_it_shows_tiers_hits_and_a_failed_drive(invoke, start_node, connect, drives, tmp_path):
@@ -41,6 +46,32 @@ def test_a_node_with_no_working_drive_is_degraded(invoke, start_node, connect, t
         result = invoke("status", "--target", target)
         assert re.search(rf"{node.address} +degraded", result.stdout) and result.exit_code == 1
         assert f"{node.address} has no working drive" in str(result.exception)
+
+
+def test_a_node_is_degraded_while_a_shard_is_away(invoke, start_node, connect, drives, tmp_path):
+    node, other = start_node("--shards=2", *drives(2, "8MiB")), start_node()
+    client = connect(node)
+    assert "\n2 shards\n" in invoke("status", "--target", node.address).stdout
+    assert "shard" not in invoke("status", "--target", other.address).stdout
+
+    children = psutil.Process(node.process.pid).children()
+    (shard,) = (child for child in children if child.cmdline()[-2] == "1")
+    with contextlib.closing(Files(tmp_path / "drive1")) as files:
+        with frozen(node):
+            shard.kill()
+            eventually(lambda: shard.status() == psutil.STATUS_ZOMBIE and shard.num_threads() == 1)
+            files.claim()  # so that the shard cannot start again
+        eventually(lambda: client.stats()[node.address].get("shards_away"))
+        alone = invoke("status", "--target", node.address)
+        assert "2 shards (1 away, 1 restart)" in alone.stdout
+        assert re.search(r"  restarting +8.0 MiB", alone.stdout)
+        for result in alone, invoke("status", "--target", f"{node.address},{other.address}"):
+            assert re.search(rf"{node.address} +degraded", result.stdout) and result.exit_code == 1
+            assert f"{node.address} is restarting 1 of its 2 shards" in str(result.exception)
+            assert not re.search("failed|replace", f"{result.stdout}{result.exception}")
+
+    back = invoke("status", "--target", node.address, "--wait=30")
+    assert back.exit_code == 0 and "2 shards (1 restart)" in back.stdout
 
 
 def test_figures_that_it_does_not_know_are_shown_by_their_units(invoke, start_node, monkeypatch):

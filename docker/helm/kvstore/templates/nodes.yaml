@@ -2,8 +2,11 @@
 {{- $daemon := eq .Values.mode "DaemonSet" }}
 {{- $drives := until (include "kvstore.driveCount" . | int) }}
 {{- $ram := include "kvstore.mebibytes" .Values.ram | int64 }}
-{{- /* The arena, a full index, and the processes of the node and of a drain. */}}
-{{- $memory := printf "%dMi" (add $ram (max 256 (div $ram 4)) 512) }}
+{{- /* By default, the node has at most a shard for each two drives. */}}
+{{- $shards := (.Values.settings).shards | default (div (len $drives) 2) | int }}
+{{- $shardMemory := ternary (mul $shards 128) 0 (gt $shards 1) }}
+{{- /* The arena, a full index, and the processes of the node, its shards and a drain. */}}
+{{- $memory := printf "%dMi" (add $ram (max 256 (div $ram 4)) 512 $shardMemory) }}
 {{- $drain := int .Values.drain.seconds }}
 apiVersion: apps/v1
 kind: {{ .Values.mode }}
