@@ -34,6 +34,7 @@ LATER = 3  # requests, after which a prompt should still be whole, if it is unde
 class Setup:
     policy: str
     nodes: int
+    shards: int
     flash: bool
     put_blocks: int
 
@@ -41,14 +42,15 @@ class Setup:
         """Each prompt's hits, and whether it was whole a little later."""
         each = blocks // self.nodes
         ram_blocks = each // 10 if self.flash else each
-        block_bytes = -(-LEAST_RAM_BYTES // ram_blocks // 4096) * 4096
+        block_bytes = -(-LEAST_RAM_BYTES * self.shards // ram_blocks // 4096) * 4096
         with contextlib.ExitStack() as stack:
             addresses = []
             for _ in range(self.nodes):
                 flags = [f"--ram={ram_blocks * block_bytes}", f"--eviction={self.policy}"]
-                if self.flash:
+                flags.append(f"--shards={self.shards}")
+                for _ in range(self.shards if self.flash else 0):
                     folder = stack.enter_context(tempfile.TemporaryDirectory())
-                    flags.append(f"--drive={folder}:{each * block_bytes}")
+                    flags.append(f"--drive={folder}:{each * block_bytes // self.shards}")
                 addresses.append(
                     stack.enter_context(LocalNode(*flags, "--log-level=error")).address
                 )
@@ -78,13 +80,14 @@ def main(
     percents: str = "1,2,5,10,20",
     policy: str = "adaptive",
     nodes: Annotated[int, typer.Option(help="They share the room.")] = 1,
+    shards: Annotated[int, typer.Option(help="Of each node.")] = 1,
     flash: Annotated[bool, typer.Option(help="A drive has the room, and RAM a tenth.")] = False,
     named: Annotated[bool, typer.Option(help="Use keys that name no parent.")] = False,
     put_blocks: Annotated[int, typer.Option(help="The most blocks in one put.")] = 16,
     simulated: Annotated[bool, typer.Option(help="Simulate one node on RAM.")] = False,
     seed: int = 0,
 ) -> None:
-    setup = Setup(policy, nodes, flash, put_blocks)
+    setup = Setup(policy, nodes, shards, flash, put_blocks)
     for name in traffic or [*SHAPES, *SHIFTS]:
         if Path(name).is_file():
             requests = [request.blocks for request in read_trace(Path(name)).requests]

@@ -40,7 +40,7 @@ from kvstore_client.deadline import Deadline
 from kvstore_client.node import single
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.queries import parts_of
-from kvstore_client.node.remote import Checkout, RemoteNode, split_for_streams, timeout_ms
+from kvstore_client.node.remote import Checkout, RemoteNode, timeout_ms
 from kvstore_client.node.session import Session
 
 _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into its `bytes`
@@ -66,7 +66,7 @@ def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Ma
         parts = [
             slice(part.start + run.start, part.start + run.stop)
             for part in parts
-            for run in split_for_streams(out.sizes[part])
+            for run in node.split_for_streams(out.sizes[part])
         ]
     node.in_parallel(read, parts, deadline)
     if (count_bytes := total(out.sizes)) >= _LEAST_SAMPLE_BYTES and hit.all():
@@ -220,7 +220,7 @@ class _Read:
 
     def _streams(self, reply: _Reply) -> list[slice]:
         """Several threads can copy out of the arena, but only one can read a socket."""
-        return [slice(None)] if reply.arena is None else split_for_streams(reply.sizes)
+        return [slice(None)] if reply.arena is None else self._node.split_for_streams(reply.sizes)
 
     def _source(self, reply: _Reply, stream: slice) -> Move:
         source = reply.receive

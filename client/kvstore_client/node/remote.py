@@ -71,6 +71,10 @@ class RemoteNode:
         return session.attachment if (session := self._session) else None
 
     @property
+    def streams(self) -> int:
+        return STREAMS
+
+    @property
     def lost(self) -> bool:
         """Whether the node has gone, or could not be reached, since it was last called."""
         return bool((session := self._session) and session.ended)
@@ -161,6 +165,17 @@ class RemoteNode:
             session.give(connection)
         return None
 
+    def split_for_streams(self, sizes: Sizes, most_bytes: int = 1 << 62, cost: int = 1) -> list[slice]:
+        """Cuts a batch into about one run of blocks for each stream.
+
+        `cost` is how many times the usual bytes it takes to pay for another stream.
+        """
+        least_bytes = cost * _LEAST_STREAM_BYTES
+        if (count := total(sizes)) <= min(least_bytes, most_bytes):
+            return [slice(0, len(sizes))] if count else []
+        even = count // self.streams + int(sizes.max()) - 1
+        return list(batches(sizes, min(max(even, least_bytes), most_bytes)))
+
     def in_parallel(
         self, work: Callable[[T], object], items: Sequence[T], deadline: Deadline
     ) -> None:
@@ -180,7 +195,7 @@ class RemoteNode:
 
         helpers: list[Future[None]] = []
         try:
-            helpers += (submit(self.threads, work_through) for _ in items[1:STREAMS])
+            helpers += (submit(self.threads, work_through) for _ in items[1 : self.streams])
             work_through()
             for helper in helpers:
                 if not helper.cancel():
@@ -281,18 +296,6 @@ class ReadRate:
         """A slow read counts for little: it may have waited for flash, which the node estimates."""
         self._bytes_per_s = max(bytes_per_s, 0.9 * self.bytes_per_s + 0.1 * bytes_per_s)
         self._measured_at = monotonic()
-
-
-def split_for_streams(sizes: Sizes, most_bytes: int = 1 << 62, cost: int = 1) -> list[slice]:
-    """Cuts a batch into about one run of blocks for each stream.
-
-    `cost` is how many times the usual bytes it takes to pay for another stream.
-    """
-    least_bytes = cost * _LEAST_STREAM_BYTES
-    if (count := total(sizes)) <= min(least_bytes, most_bytes):
-        return [slice(0, len(sizes))] if count else []
-    even = count // STREAMS + int(sizes.max()) - 1
-    return list(batches(sizes, min(max(even, least_bytes), most_bytes)))
 
 
 def timeout_ms(deadline: Deadline) -> int:

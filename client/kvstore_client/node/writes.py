@@ -22,7 +22,7 @@ from kvstore_client.node.clock import NodeClock
 from kvstore_client.node.lanes import Connection
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.node.queries import parts_of
-from kvstore_client.node.remote import RemoteNode, split_for_streams, timeout_ms
+from kvstore_client.node.remote import RemoteNode, timeout_ms
 from kvstore_client.node.session import Session
 from kvstore_client.node.writer import default_writer
 
@@ -157,7 +157,7 @@ class _Write:
                 out_of_order.append(run)
 
         # A put takes the node's loop as long as copying a few megabytes takes on its host.
-        runs = split_for_streams(sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1)
+        runs = node.split_for_streams(sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1)
         node.in_parallel(send, runs, self._deadline)
         if out_of_order and not is_mixed(self._keys.lineage):
             # The node evicts a chain from its tail, so it has to hear the order that it missed.

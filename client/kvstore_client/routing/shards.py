@@ -4,6 +4,7 @@ Lookups, gets and puts go straight to them, on connections of their own. All oth
 node, which also keeps all that is known of it: whether it is up, what it has missed, and why.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -23,6 +24,11 @@ class Shard(ProbedNode):
         super().__init__(node.address, node.dialer, node.changes)
         self.whole, self._place = node, place
         self.id, self.hello = place.hello.node_id, place.hello
+
+    @property
+    def streams(self) -> int:
+        """Its part of the node's, since each request costs a shard's loop about a millisecond."""
+        return math.ceil(self.whole.streams / len(self.hello.shard_weights))
 
     def while_up(self, work: Callable[[Deadline], T | None], deadline: Deadline) -> T | None:
         return self.whole.while_up(work, deadline)
