@@ -10,7 +10,9 @@ Runs of blocks fill small nodes unevenly, and the fullest then cuts prompts shor
 blocks of a run are *striped*: its first few nodes take turns to come first.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +26,7 @@ Rankings = NDArray[np.intp]  # a row for each route: its nodes, best first, as i
 Hosts = NDArray[np.intp]  # numbers that are equal for nodes on one host
 
 _SCORES_AT_ONCE = 1 << 17  # so that they stay in the CPU's cache
-_GOLDEN = 0x9E3779B9  # of 2^32
-_SHUFFLE = 0x85EBCA6B  # any odd number
+_MOST_TURNS = 60  # of one shard in a round; the usual counts of drives divide it
 
 
 class Placement:
@@ -98,17 +99,24 @@ class Placement:
 
 
 def shards_for(
-    routes: Routes, turns: NDArray[Any] | int, weights: Sequence[int]
+    routes: Routes, places: NDArray[Any] | int, weights: Sequence[int]
 ) -> NDArray[np.intp]:
-    """The shard of a node that gets each block. `turns` are the blocks' places in their runs.
+    """The shard of a node that gets each block, given its place in its run.
 
-    Each step along a run goes round the shards by the golden ratio, which spreads any stretch of
-    blocks about as evenly as their weights allow. So one prompt loads from all of a node's drives.
+    The shards take turns along a run. So one prompt loads from all of a node's drives, and the
+    shards fill evenly.
     """
-    draws = routes * np.uint32(_SHUFFLE) + np.asarray(turns, np.uint32) * np.uint32(_GOLDEN)
-    bounds = np.cumsum(weights, dtype=float)
-    shards: NDArray[np.intp] = (bounds * (2**32 / bounds[-1])).searchsorted(draws, "right")
-    return shards
+    turns = _turns(tuple(weights))
+    return turns.take((routes.astype(np.intp) + places) % len(turns))
+
+
+@lru_cache(maxsize=256)
+def _turns(weights: tuple[int, ...]) -> NDArray[np.intp]:
+    """A round in which each shard comes as often as its weight says, at even intervals."""
+    counts = [round(_MOST_TURNS * weight / max(weights)) for weight in weights]
+    counts = [count // math.gcd(*counts) for count in counts]
+    times = [((turn + 0.5) / count, n) for n, count in enumerate(counts) for turn in range(count)]
+    return np.array([shard for _, shard in sorted(times)], np.intp)
 
 
 def hosts_apart(choices: Rankings, hosts: Hosts, count: int) -> Rankings:

@@ -165,7 +165,9 @@ class RemoteNode:
             session.give(connection)
         return None
 
-    def split_for_streams(self, sizes: Sizes, most_bytes: int = 1 << 62, cost: int = 1) -> list[slice]:
+    def split_for_streams(
+        self, sizes: Sizes, most_bytes: int = 1 << 62, cost: int = 1
+    ) -> list[slice]:
         """Cuts a batch into about one run of blocks for each stream.
 
         `cost` is how many times the usual bytes it takes to pay for another stream.

@@ -157,7 +157,9 @@ class _Write:
                 out_of_order.append(run)
 
         # A put takes the node's loop as long as copying a few megabytes takes on its host.
-        runs = node.split_for_streams(sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1)
+        runs = node.split_for_streams(
+            sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1
+        )
         node.in_parallel(send, runs, self._deadline)
         if out_of_order and not is_mixed(self._keys.lineage):
             # The node evicts a chain from its tail, so it has to hear the order that it missed.
