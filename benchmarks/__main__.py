@@ -11,6 +11,7 @@ _ALL = (
     "startup",
     "node",
     "server",
+    "shards",
     "flash",
     "drives",
     "admission",

@@ -87,7 +87,7 @@ def _returns() -> list[list[str]]:
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             drives = [f"--drive={folder}/{number}:256MiB" for number in range(4)]
             with (
-                LocalNode("--ram=2GiB", "--shards=2", "--log-level=error", *drives) as node,
+                LocalNode("--ram=2GiB", "--shards=2", *drives) as node,
                 Client(node.address, timeout=60) as client,
             ):
                 assert client.put(keys, np.ones((len(keys), 64), np.uint8)).all() and client.flush()

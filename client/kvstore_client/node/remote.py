@@ -93,7 +93,8 @@ class RemoteNode:
         session, hello = self._session, self.hello
         if not session or session.hello is not hello or self.lane in ("", "grpc"):
             return []
-        return [ShardOf(hello, session.clock, number) for number in range(len(hello.shard_weights))]
+        numbers = range(len(hello.shard_weights))
+        return [ShardOf(hello, session.clock, session.route, number) for number in numbers]
 
     def call(self, method: Method, request: Any, deadline: Deadline) -> Any:
         """The reply, or None."""

@@ -48,6 +48,7 @@ class ShardOf(NamedTuple):
 
     hello: pb.HelloReply
     clock: NodeClock
+    route: str  # its name
     number: int
 
 
@@ -64,12 +65,14 @@ class Session:
 
     def __init__(self, address: str, dialer: Dialer, shard: ShardOf | None = None) -> None:
         self._shard = shard
+        self._attach_s = _HELLO_S if shard else _ATTACH_S  # a shard has no other route to turn to
         self.client_id = b""  # under which the first lane is attached
         self.hello = pb.HelloReply()
         self.node_id = ""
         self.clock = shard.clock if shard else NodeClock()
         self.lane: Lane | None = None  # the best of `_lanes`
         self.attachment: object = None  # new with each lane. Unlike that, it keeps no arena mapped.
+        self.route = ""  # the name of the one by which `lane` came
         self.ended = False
         self.token = ""
         self._failure: Callable[[], Exception] = partial(ConnectionError, _LOST)
@@ -229,9 +232,10 @@ class Session:
         routes = {
             "shm": [_Route("shm lane", partial(self._attach_shm, endpoint))],
             "tcp": tcp,
-            "grpc": [] if self._shard else [_Route("grpc lane", partial(GrpcLane, endpoint))],
+            "grpc": [_Route("grpc lane", partial(GrpcLane, endpoint))],
         }
-        return [route for name in routes if wanted in ("auto", name) for route in routes[name]]
+        chosen = [route for name in routes if wanted in ("auto", name) for route in routes[name]]
+        return [route for route in chosen if not self._shard or route.name == self._shard.route]
 
     def _enter(
         self, routes: list[_Route], on_failure: Callable[[_Route, Exception], None]
@@ -240,7 +244,7 @@ class Session:
         lane, request, better = None, pb.HelloRequest(), []
         for route in routes:
             try:
-                lane = route.attach(request := self._greeting())
+                lane, self.route = route.attach(request := self._greeting()), route.name
                 break
             except (OSError, ProtocolError, UnicodeError) as error:
                 on_failure(route, error)
@@ -263,14 +267,14 @@ class Session:
         if place != framing.place_of(name):
             raise LaneClosedError("the node is in another network namespace, or another container")
         path = framing.unix_address(name)
-        return FramedLane(socket.AF_UNIX, path, endpoint, request, Deadline(_ATTACH_S))
+        return FramedLane(socket.AF_UNIX, path, endpoint, request, Deadline(self._attach_s))
 
     def _attach_at(self, host: str, endpoint: Endpoint, request: pb.HelloRequest) -> Lane:
         *others, last = socket.getaddrinfo(host, self.hello.tcp_port, type=socket.SOCK_STREAM)
         for family, *_, place in others:
             with contextlib.suppress(OSError, ProtocolError):
-                return FramedLane(family, place, endpoint, request, Deadline(_ATTACH_S))
-        return FramedLane(last[0], last[4], endpoint, request, Deadline(_ATTACH_S))
+                return FramedLane(family, place, endpoint, request, Deadline(self._attach_s))
+        return FramedLane(last[0], last[4], endpoint, request, Deadline(self._attach_s))
 
 
 def _start_thread(work: Callable[..., None], *arguments: object) -> None:

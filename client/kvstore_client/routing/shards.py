@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Shard(ProbedNode):
-    """It lasts for one session with its node."""
+    """It lasts for one session with its node, on one lane."""
 
     def __init__(self, node: ProbedNode, place: ShardOf) -> None:
         super().__init__(node.address, node.dialer, node.changes)
@@ -29,6 +29,9 @@ class Shard(ProbedNode):
     def streams(self) -> int:
         """Its part of the node's, since each request costs a shard's loop about a millisecond."""
         return math.ceil(self.whole.streams / len(self.hello.shard_weights))
+
+    def is_at(self, place: ShardOf) -> bool:
+        return place.hello is self.hello and place.route == self._place.route
 
     def while_up(self, work: Callable[[Deadline], T | None], deadline: Deadline) -> T | None:
         return self.whole.while_up(work, deadline)
@@ -54,8 +57,9 @@ class Shard(ProbedNode):
 def shards_of(node: ProbedNode) -> list[ProbedNode]:
     """Empty if it has none, or if only gRPC reaches it. The node then passes calls on itself."""
     with node.shards_lock:
-        if not (node.shards and node.shards[0].hello is node.hello):
-            for shard in node.shards:
+        places, old = node.shard_places(), node.shards
+        if not (places and old and isinstance(old[0], Shard) and old[0].is_at(places[0])):
+            for shard in old:
                 shard.close()
-            node.shards = [Shard(node, place) for place in node.shard_places()]
+            node.shards = [Shard(node, place) for place in places]
         return node.shards
