@@ -7,14 +7,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from kvstore import system
 from kvstore_server.doctor import drives, host, network, placement
 from kvstore_server.doctor.__main__ import examine
 from kvstore_server.doctor.drives import Folder
-from kvstore_server.host import room
+from kvstore_server.host import numa, room
 from kvstore_server.settings import Settings
+from kvstore_server.sharding import layout
 from tests.server.hosts import TwoSockets, write
 
 MIB = 1 << 20
+ONE_PROCESS = [layout.Slice([], 1.0)]
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def troubles(*folders):
 )
 def test_memory_counts_the_process_and_its_index(monkeypatch, free_mib, running, status):
     monkeypatch.setattr(room, "tightest", lambda _: room.FreeMemory(free_mib * MIB, "here"))
-    assert host.memory(Settings(ram="1GiB"), running).status == status
+    assert host.memory(Settings(ram="1GiB"), 1, 1, running).status == status
 
 
 def test_the_kernels_limits(tmp_path, monkeypatch):
@@ -42,8 +45,10 @@ def test_the_kernels_limits(tmp_path, monkeypatch):
 
     write(tmp_path / "sys/fs/aio-nr", 64_000)
     write(tmp_path / "sys/fs/aio-max-nr", 65_536)
-    assert host.kernel_aio(1).status == "ok"
-    assert "fs.aio-max-nr=" in host.kernel_aio(3).change
+    assert host.kernel_aio([1]).status == "ok"
+    assert "fs.aio-max-nr=" in host.kernel_aio([3]).change
+    assert "need 16,384 events" in host.kernel_aio([100]).found
+    assert "need 32,768 events" in host.kernel_aio([50, 50]).found
 
     write(tmp_path / "self/smaps_rollup", "ShmemPmdMapped:        0 kB")
     assert "shmem_enabled" in host.huge_pages().change
@@ -110,15 +115,61 @@ def test_each_socket_gets_its_own_drives(tmp_path, sockets):
         sockets.mount(device, folders[number])
     near, far, both = folders
 
-    assert placement.examine(0, [near], []).status == "ok"
-    assert "set --numa-node 1" in placement.examine(0, [far], []).change
-    assert "set --numa-node 1" in placement.examine(None, [far], []).change
-    split = placement.examine(None, [near, far], []).change
+    assert placement.examine(0, ONE_PROCESS, [near], []).status == "ok"
+    assert "set --numa-node 1" in placement.examine(0, ONE_PROCESS, [far], []).change
+    assert "set --numa-node 1" in placement.examine(None, ONE_PROCESS, [far], []).change
+    split = placement.examine(None, ONE_PROCESS, [near, far], []).change
     assert f"--numa-node 0 {near.path}; --numa-node 1 {far.path}" in split
-    assert "spans sockets" in placement.examine(0, [both], []).change
-    assert placement.examine(5, [], []).status == "fail"
+    assert "spans sockets" in placement.examine(0, ONE_PROCESS, [both], []).change
+    assert placement.examine(5, ONE_PROCESS, [], []).status == "fail"
     sockets.link("eth0", 1)
-    assert "eth0 is on 1" in placement.examine(0, [near], ["eth0"]).found
+    far_link = placement.examine(0, ONE_PROCESS, [near], ["eth0"])
+    assert "eth0 is on 1" in far_link.found and "set --listen" in far_link.change
+
+
+@pytest.fixture
+def findings(tmp_path, monkeypatch):
+    """By check, for a node with so many drives, on a host with 20 cores."""
+    monkeypatch.setattr(system, "usable_cores", lambda: 20)
+    monkeypatch.setattr(drives, "examine", lambda *_, **__: ())  # which would time them
+
+    def run(count, **flags):
+        specs = [f"{tmp_path}/d{n}:8MiB" for n in range(count)]
+        return {finding.check: finding for finding in examine({"drive": specs} | flags, None)}
+
+    return run
+
+
+def test_it_counts_the_shards_that_the_node_will_have(findings):
+    five, one = findings(10, ram="8GiB"), findings(10, ram="8GiB", shards=1)
+    assert (five["shards"].status, five["shards"].figures["shards"]) == ("ok", 5)
+    assert "one process" in one["shards"].found
+    more = five["memory"].figures["least_bytes"] - one["memory"].figures["least_bytes"]
+    assert more == 4 * 120 * MIB
+    assert "add drives" in findings(3, shards=2)["shards"].change
+    assert "add cores" in findings(12, shards=6)["shards"].change
+
+
+def test_it_refuses_the_shards_that_the_node_would(findings):
+    for found in findings(2, shards=3), findings(0, shards=8, ram="4MiB"):
+        (finding,) = found.values()
+        assert finding.status == "fail" and "lower --shards" in finding.change
+
+
+def test_shards_that_bind_themselves_need_no_advice(tmp_path, monkeypatch, findings, sockets):
+    devices = {f"d{n}": sockets.drive(f"nvme{n}", n % 2) for n in range(4)}
+    monkeypatch.setattr(layout, "_device_of", lambda folder: devices[folder.name])
+    monkeypatch.setattr(Folder, "sysfs_path", property(lambda self: devices[self.path.name]))
+    monkeypatch.setattr(numa, "available_bytes", lambda _: 4 << 30)
+
+    bound = findings(4, ram="8GiB")["NUMA"]
+    assert bound.status == "ok" and "beside their drives, on 0 and 1" in bound.found
+    for flags in {"shards": 1}, {"numa_node": 0}:
+        assert "--shards 2 or more" in findings(4, ram="8GiB", **flags)["NUMA"].change
+    assert "lacks the free RAM" in findings(4, ram="9GiB")["NUMA"].change
+    assert "one process for each" in findings(3, ram="8GiB")["NUMA"].change
+    devices["d4"] = sockets.drive("nvme4", -1)
+    assert "d4, on no known socket" in findings(5, ram="8GiB")["NUMA"].change
 
 
 def test_a_bad_setting_is_the_one_finding():

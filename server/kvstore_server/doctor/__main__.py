@@ -15,6 +15,7 @@ from kvstore_server.errors import SetupError
 from kvstore_server.flash.format.keyfile import read_key
 from kvstore_server.security import exposure, tenants
 from kvstore_server.security.credentials import Credentials
+from kvstore_server.sharding import layout
 
 
 def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
@@ -23,6 +24,7 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
         credentials = Credentials(settings)
         asyncio.run(credentials.read())
         shares = tenants.divide(settings, credentials.tenants)
+        slices = layout.divide(settings, shares)
         read_key(settings.encryption_key)
     except SetupError as error:
         yield Finding.refusal("settings", error)
@@ -35,19 +37,20 @@ def examine(flags: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     folders = [drives.Folder(*drive) for drive in settings.drive]
     running = any(folder.in_use for folder in folders)
     interfaces = network.interfaces(settings.listen)
-    yield host.memory(settings, running)
+    yield placement.shards(slices)
+    yield host.memory(settings, len(slices), len(shares), running)
     yield host.huge_pages()
     yield host.open_files()
     if folders:
         # A running node's AIO events are already counted as in use, so it needs no more.
-        parts = 0 if running else sum(len(share.settings.drive) for share in shares.values())
-        yield (aio := host.kernel_aio(parts))
+        users = 0 if running else sum(bool(share.settings.drive) for share in shares.values())
+        yield (aio := host.kernel_aio([users * len(each.drives) for each in slices]))
         yield from drives.examine(folders, measure=aio.status != "fail")
     speeds = [min(f.read_bytes_per_s, settings.drive_limit or f.read_bytes_per_s) for f in folders]
     # Folders on one device share its speed.
     flash_bytes_per_s = sum(dict(zip((f.device for f in folders), speeds, strict=True)).values())
     yield network.link(settings, interfaces, flash_bytes_per_s)
-    yield placement.examine(settings.numa_node, folders, interfaces)
+    yield placement.examine(settings.numa_node, slices, folders, interfaces)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from kvstore_server.flash.device.drive_queue import THREADS
 from kvstore_server.host import numa, room
 from kvstore_server.index import BYTES_PER_BLOCK
 from kvstore_server.settings import Settings
+from kvstore_server.sharding import sizing
 
 PROC = Path("/proc")
 
@@ -22,13 +23,14 @@ _EVENTS_PER_DRIVE = (THREADS - 1) * 128  # the thread for side files takes none
 _SAMPLE_BYTES = 4 << 20
 
 
-def memory(settings: Settings, running: bool) -> Finding:
+def memory(settings: Settings, shards: int, tenants: int, running: bool) -> Finding:
     space = room.tightest(settings.numa_node if settings.numa_node in numa.nodes() else None)
-    least = settings.ram + _PROCESS_BYTES
+    least = settings.ram + _PROCESS_BYTES + sizing.further_bytes(shards, tenants)
     most = least + settings.block_limit * BYTES_PER_BLOCK
     figures = {"free_bytes": space.free_bytes, "least_bytes": least, "most_bytes": most}
+    ram = show_size(settings.ram) + f" in {shards} shards" * (shards > 1)
     found = (
-        f"--ram {show_size(settings.ram)} needs {show_size(least)}, and {show_size(most)} with a "
+        f"--ram {ram} needs {show_size(least)}, and {show_size(most)} with a "
         f"full index; {show_size(space.free_bytes)} is free {space.place}"
     )
     if most <= space.free_bytes:
@@ -73,9 +75,9 @@ def open_files() -> Finding:
     return Finding("open files", "warn", f"{found}, and each connection takes one", change, figures)
 
 
-def kernel_aio(drives: int) -> Finding:
+def kernel_aio(drives_by_shard: list[int]) -> Finding:
     """Each tenant's part of a drive counts as a drive."""
-    need = drives * _EVENTS_PER_DRIVE
+    need = sum(min(drives * _EVENTS_PER_DRIVE, aio.MAX_EVENTS) for drives in drives_by_shard)
     try:
         used, most = (int((PROC / "sys/fs" / n).read_text()) for n in ("aio-nr", "aio-max-nr"))
         found = f"the drives may need {need:,} events, and {most - used:,} are left"
