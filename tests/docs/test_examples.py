@@ -63,7 +63,7 @@ GIVEN = {
         {_MEMBER} 127.0.0.1:7400""",
     ("plan", "kvstore doctor"): """echo 'ram = "16MiB"' >node.toml""",
     ("plan", "--numa-node"): """
-        kvstore secrets . --host 10.0.0.11 --host 10.0.1.11
+        kvstore secrets . --host 10.0.0.11
         printf '%s = "%s"\\n' tenants tenants.toml tls_cert node.pem tls_key node.key >common.toml
         """,
 }
@@ -80,7 +80,6 @@ SUBSTITUTIONS = {
     # What this host lacks.
     r"^pip install \..*": "",
     r"Qwen/Qwen3-8B": "config.json",
-    r"--numa-node 1": "--numa-node 0",
     # What would not end.
     r"--duration 1h": "--duration 1",
     r"^kvstore-server [^&\n]*$": r"serve \g<0>",

@@ -91,9 +91,12 @@ def plan(
     drive_price: Annotated[float, _number("PRICE", "Of one drive.")] = 2_500,
     drive_watts: Annotated[float, _number("WATTS", "Of one drive.")] = 25,
     link_speed: Annotated[int, _rate("Of one link.", of_link=True)] = "200Gbit/s",  # type: ignore[assignment]
+    node_cores: Annotated[int, _count("N", "The cores of one node.", 4096)] = 32,
+    tls: Annotated[bool, Option("--tls/--no-tls", help="Whether blocks travel encrypted.")] = True,
     node_bandwidth: Annotated[
-        int, _rate("What one node moves; measure it with `kvstore bench`.")
-    ] = "25GB/s",  # type: ignore[assignment]
+        int | None,
+        _rate("What one node moves, from `kvstore bench`. Default: by its shards and cores."),
+    ] = None,
     node_price: Annotated[float, _number("PRICE", "A node's cores, RAM and links.")] = 5_000,
     node_watts: Annotated[float, _number("WATTS", "Their power.")] = 200,
     headroom: Annotated[float, _number("X", "Bandwidth, over the average.", 1, 100)] = 2,
@@ -135,6 +138,8 @@ def plan(
         drive_price=drive_price,
         drive_watts=drive_watts,
         link_bytes_per_s=link_speed,
+        node_cores=node_cores,
+        tls=tls,
         node_bytes_per_s=node_bandwidth,
         node_price=node_price,
         node_watts=node_watts,

@@ -33,7 +33,9 @@ class StoreHardware:
     drive_price: float
     drive_watts: float
     link_bytes_per_s: float
-    node_bytes_per_s: float
+    node_cores: int
+    tls: bool
+    node_bytes_per_s: float | None  # as measured, or None to model it
     node_price: float
     node_watts: float
     headroom: float

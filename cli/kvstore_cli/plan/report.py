@@ -35,7 +35,7 @@ def report(
             f"each engine takes {engine.tensor_parallel} GPUs, and {gpus} is no multiple of that; "
             "change --gpus or --tensor-parallel"
         )
-    fleet, loads = None, store.loads
+    fleet, loads, node_limits = None, store.loads, store.node_limits
     if engine.conversations:
         needed = work.users / engine.most_users(1)
         fleet = Deployment(
@@ -59,6 +59,10 @@ def report(
         "nodes": store.nodes,
         "links_per_node": store.links_per_node,
         "ram_bytes_per_node": store.ram_bytes_per_node,
+        "shards_per_node": store.shards_per_node,
+        "node_bytes_per_s": min(node_limits.values()),
+        "node_limit": min(node_limits, key=node_limits.__getitem__),
+        "node_limits": node_limits,
         "limit": _largest(loads),
         "resources": {
             name: {"load": load, "most_users": math.floor(work.users / load + 1e-6)}
@@ -88,10 +92,11 @@ def report(
         "inputs": {
             "workload": asdict(work),
             "gpu": asdict(engine.gpu),
-            "store": asdict(parts),
+            "store": asdict(parts)
+            | {"node_bytes_per_s": store.node.bytes_per_s(store.shards_per_node)},
             "money": asdict(money),
         },
-        "assumptions": list(_assumptions(config, engine, parts, money)),
+        "assumptions": list(_assumptions(config, engine, store, money)),
         "secrets_command": shlex.join(["kvstore", "secrets", str(secrets)]),
         "command": store.command(mount, secrets),
     }
@@ -150,9 +155,9 @@ def _warnings(
 
 
 def _assumptions(
-    config: Config, engine: EngineModel, parts: StoreHardware, money: Prices
+    config: Config, engine: EngineModel, store: Storage, money: Prices
 ) -> Iterator[str]:
-    work, gpu = engine.workload, engine.gpu
+    work, gpu, parts = engine.workload, engine.gpu, store.parts
     yield "This is a model, not a measurement. `kvstore doctor`, `bench` and `load` measure."
     yield (
         f"{work.users:,} users each send a turn every {work.interval_s:g} s, for "
@@ -178,9 +183,18 @@ def _assumptions(
         f"costs {parts.drive_price:,.0f} and draws {parts.drive_watts:g} W. "
         f"Write amplification is {storage.WRITE_AMPLIFICATION}."
     )
+    if parts.node_bytes_per_s:
+        yield f"A node moves up to {parts.node_bytes_per_s / 1e9:g} GB/s, by --node-bandwidth."
+    else:
+        yield (
+            f"A node has {parts.node_cores} cores. Each of its shards moves up to "
+            f"{store.node.shard_bytes_per_s / 1e9:.3g} GB/s, and a GB takes "
+            f"{store.node.core_s_per_gb:g} s of a core {'with' if parts.tls else 'without'} TLS. "
+            "Those costs were measured on two cores, and are assumed to scale. They are higher "
+            "if a conversation gives each shard less than 256 MiB."
+        )
     yield (
-        f"A node moves {parts.node_bytes_per_s / 1e9:g} GB/s, which has not been measured on such "
-        f"hardware, over links of {parts.link_bytes_per_s * 8 / 1e9:g} Gbit/s. Without drives it "
+        f"A node has links of {parts.link_bytes_per_s * 8 / 1e9:g} Gbit/s. Without drives it "
         f"costs {parts.node_price:,.0f} and draws {parts.node_watts:g} W. Nodes provide "
         f"{parts.headroom:g} times the average, and each block is on {parts.replicas} of them."
     )

@@ -8,7 +8,9 @@ from typing import Self
 
 from kvstore_cli.plan.engine import EngineModel
 from kvstore_cli.plan.inputs import StoreHardware
+from kvstore_cli.plan.node import NodeModel
 from kvstore_server.index import BYTES_PER_BLOCK
+from kvstore_server.sharding.sizing import SHARD_DRIVES, SHARD_RAM_BYTES
 
 WRITE_AMPLIFICATION = 1.12  # the most that the node's moves add
 WARRANTY_YEARS = 5
@@ -83,9 +85,13 @@ class Storage:
         return self.link_bytes_per_s * self.parts.headroom / self.parts.link_bytes_per_s
 
     @property
-    def node_need(self) -> float:
-        moved = max(self.average_bytes_per_s, self.link_bytes_per_s)
-        return moved * self.parts.headroom / self.parts.node_bytes_per_s
+    def peak_bytes_per_s(self) -> float:
+        """Through the nodes. It is over what the drives move if several GPUs load one copy."""
+        return max(self.average_bytes_per_s, self.link_bytes_per_s) * self.parts.headroom
+
+    @property
+    def node(self) -> NodeModel:
+        return NodeModel(self.parts, self.provisioned_bytes_per_s / self.peak_bytes_per_s)
 
     @property
     def drives(self) -> int:
@@ -93,15 +99,29 @@ class Storage:
 
     @property
     def nodes(self) -> int:
+        """The fewest, if each may have as many drives as its shards need."""
+        most_shards = self.node.shards(MAX_DRIVES_PER_NODE, MAX_DRIVES_PER_NODE * SHARD_RAM_BYTES)
         return max(
-            count_up(self.node_need),
+            count_up(self.peak_bytes_per_s / self.node.bytes_per_s(most_shards)),
             count_up(self.drives / MAX_DRIVES_PER_NODE),
             self.parts.replicas,
         )
 
     @property
+    def shards_needed(self) -> int:
+        """On each node."""
+        if self.parts.node_bytes_per_s:
+            return 1
+        return count_up(self.peak_bytes_per_s / self.nodes / self.node.shard_bytes_per_s)
+
+    @property
     def drives_per_node(self) -> int:
-        return count_up(self.drives / self.nodes)
+        for_shards = self.shards_needed * SHARD_DRIVES if self.shards_needed > 1 else 1
+        return max(count_up(self.drives / self.nodes), for_shards)
+
+    @property
+    def shards_per_node(self) -> int:
+        return self.node.shards(self.drives_per_node, self.ram_bytes_per_node)
 
     @property
     def links_per_node(self) -> int:
@@ -109,23 +129,36 @@ class Storage:
 
     @property
     def drives_to_buy(self) -> int:
-        """So that all nodes are alike."""
+        """So that all nodes are alike, and have enough shards."""
         return self.nodes * self.drives_per_node
 
     @property
     def ram_bytes_per_node(self) -> int:
-        """The most of: a second of peak traffic, two conversations, and four times the index."""
+        """For a second of peak traffic, two conversations, four times the index, or the shards."""
         passing = self.provisioned_bytes_per_s * _BUFFER_S / self.nodes
         index = self.blocks / self.nodes * BYTES_PER_BLOCK
-        least = max(passing, 2 * self.conversation_bytes, 4 * index, 1 << 30)
+        least = max(
+            passing, 2 * self.conversation_bytes, 4 * index, self.shards_needed * SHARD_RAM_BYTES
+        )
         return 1 << math.ceil(math.log2(least))
+
+    @property
+    def node_limits(self) -> dict[str, float]:
+        """The bytes a second that each of a node's parts allows it, with this mix of traffic."""
+        peak = self.peak_bytes_per_s
+        return {
+            "drives": peak * self.drives_per_node / self.drive_needs["drive bandwidth"],
+            "links": peak * self.links_per_node / self.link_need,
+        } | self.node.limits(self.shards_per_node)
 
     @property
     def loads(self) -> dict[str, float]:
         """The share of each resource that is taken, headroom included."""
         return {name: need / self.drives_to_buy for name, need in self.drive_needs.items()} | {
             "links": self.link_need / (self.nodes * self.links_per_node),
-            "nodes": self.node_need / self.nodes,
+            "nodes": self.peak_bytes_per_s
+            / self.nodes
+            / self.node.bytes_per_s(self.shards_per_node),
         }
 
     def command(self, mount: str, secrets: Path) -> str:
@@ -138,14 +171,15 @@ class Storage:
             ("tcp-port", "7401"),
             ("ram", f"{self.ram_bytes_per_node >> 30}GiB"),
             *(("drive", f"{mount}{n}/kvstore:{drive_size}") for n in range(self.drives_per_node)),
+            ("shards", str(self.shards_per_node)),
             ("link-speed", f"{link_megabits / 1000:.3f}".rstrip("0").rstrip(".") + "Gbit/s"),
             ("headroom", f"{self.parts.headroom:g}"),
             ("tenants", str(secrets / "tenants.toml")),
-            ("tls-cert", str(secrets / "node.pem")),
-            ("tls-key", str(secrets / "node.key")),
         ]
         words = (word for name, value in flags for word in (f"--{name}", value))
-        return shlex.join(["kvstore-server", *words])
+        tls = ["--tls-cert", str(secrets / "node.pem"), "--tls-key", str(secrets / "node.key")]
+        privacy = tls if self.parts.tls else ["--allow-unencrypted"]
+        return shlex.join(["kvstore-server", *words, *privacy])
 
 
 def count_up(count: float) -> int:

@@ -46,9 +46,10 @@ def render(r: Report) -> Iterator[RenderableType]:
     for title in "warnings", "assumptions":
         if r[title]:
             yield output.table(["", title], (["-", line] for line in r[title]), labels=2)
-    yield (
-        "Make the secrets once, copy them to each node's host, and start a node on each. "
+    yield "Make the secrets once, copy them to each node's host, and start a node on each. " + (
         "Give engines KVSTORE_TLS_NAME=kvstore, or name the hosts to `kvstore secrets` with --host."
+        if r["inputs"]["store"]["tls"]
+        else "Without TLS, anyone on the network can read the blocks and the tokens."
     )
 
 
@@ -93,17 +94,26 @@ def _gpus(r: Report) -> dict[str, str]:
 
 def _store(r: Report) -> dict[str, str]:
     parts = r["inputs"]["store"]
-    even = f"; buy {r['drives_to_buy']:,} for equal nodes" * (r["drives_to_buy"] > r["drives"])
+    spare = r["drives_to_buy"] - r["drives"]
+    reason = "equal nodes" if spare < r["nodes"] else "enough shards"
+    more = f"; buy {r['drives_to_buy']:,} for {reason}" if spare else ""
+    shards = f"{r['shards_per_node']} shards" if r["shards_per_node"] > 1 else "one process"
+    limits = "\n".join(
+        f"{show_rate(rate)} by its {name}" for name, rate in r["node_limits"].items()
+    )
     return {
         "Capacity": _size(r["capacity_bytes"]),
         "Bandwidth": f"{show_rate(r['average_bytes_per_s'])} on average "
         f"({r['write_bytes_per_s'] / r['average_bytes_per_s']:.0%} writes), "
         f"{show_rate(r['provisioned_bytes_per_s'])} with headroom",
-        "Drives": f"{r['drives']:,}, set by {r['drives_set_by']}{even}",
+        "Drives": f"{r['drives']:,}, set by {r['drives_set_by']}{more}",
         "Endurance": f"{r['drive_writes_per_day']:,.2f} full writes a day, "
         f"which wears a drive out in {r['drive_life_years']:,.1f} years",
         "Nodes": f"{r['nodes']:,}, each with {r['drives_per_node']} x "
         f"{_size(parts['drive_bytes'])}, {r['links_per_node']:,} x "
         f"{parts['link_bytes_per_s'] * 8 / 1e9:g} Gbit/s and "
         f"{show_size(r['ram_bytes_per_node'])} for --ram",
+        "Each node": f"{shards}, and up to {show_rate(r['node_bytes_per_s'])}, "
+        f"set by its {r['node_limit']}",
+        "Its limits": limits,
     }

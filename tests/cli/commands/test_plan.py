@@ -1,15 +1,24 @@
 import http.server
 import json
+import random
+import re
 import shlex
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from pytest import approx
 
+from kvstore import system
+from kvstore_cli.plan import node
 from kvstore_client.local import LocalNode
+from kvstore_server.host import numa
+from kvstore_server.security import tenants
+from kvstore_server.settings import Settings
+from kvstore_server.sharding import layout
 from tests.cli.plan import configs
 
 # 3 GB for each of 240 users
@@ -90,7 +99,59 @@ def test_a_latent_cache_is_on_every_gpu_but_stored_once(plan):
     r = plan("--gpu=h200", config=configs.DEEPSEEK_V3)
     assert r["gpu"]["tensor_parallel"] == 8
     assert r["gpu"]["conversation_bytes"] == r["conversation_bytes"] == 22_888 * 70_272
-    assert r["nodes"] * 25e9 >= 2 * 8 * r["read_bytes_per_s"]
+    assert r["nodes"] * r["node_bytes_per_s"] >= 2 * 8 * r["read_bytes_per_s"]
+    # Seven of its eight loads come from RAM.
+    shard_rate = r["node_limits"]["shards"] / r["shards_per_node"]
+    flash, ram = node.SHARD_FLASH_BYTES_PER_S, node.SHARD_RAM_BYTES_PER_S
+    assert (flash + ram) / 2 < shard_rate < ram
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        (["--node-cores=7", "--no-tls", "--drive-bandwidth=100GB/s"], "shards"),
+        (["--node-cores=1"], "cores"),
+        (["--drive-bandwidth=1GB/s"], "drives"),
+        (["--users=2", "--link-speed=10Gbit/s"], "links"),
+    ],
+)
+def test_a_node_moves_what_its_slowest_part_allows(plan, invoke, model, flags, limit):
+    r = plan(*flags)
+    assert (r["node_limit"], r["node_bytes_per_s"]) == (limit, min(r["node_limits"].values()))
+    text = invoke("plan", *model(), *PAPER, *flags).stdout
+    assert f"set by its {limit}" in " ".join(text.split())
+
+
+def test_tls_takes_cores(plan):
+    sealed, plain = plan("--node-cores=1"), plan("--node-cores=1", "--no-tls")
+    assert sealed["node_limits"]["cores"] == approx(1e9 / node.TLS_CORE_S_PER_GB)
+    assert plain["node_limits"]["cores"] == approx(1e9 / node.PLAIN_CORE_S_PER_GB)
+    assert sealed["nodes"] > plain["nodes"]
+    assert "--tls-cert" in sealed["command"] and "--tls-cert" not in plain["command"]
+
+
+def test_a_measured_bandwidth_replaces_the_model(plan):
+    r = plan("--node-bandwidth=25GB/s", "--node-cores=1")
+    assert (r["nodes"], r["drives_to_buy"], r["node_limit"]) == (3, 6, "--node-bandwidth")
+    assert r["inputs"]["store"]["node_bytes_per_s"] == r["node_bytes_per_s"] == 25e9
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_nodes_carry_the_load_with_the_shards_that_they_would_pick(plan, monkeypatch, seed):
+    pick = random.Random(seed).choice
+    cores, config = pick([1, 4, 8, 20, 64]), pick([configs.LLAMA_8B, configs.DEEPSEEK_V3])
+    load = f"--users={pick([1, 30, 240, 5000])}", f"--interval={pick([5, 20, 3600])}"
+    parts = f"--drive-size={pick(['100GB', '15TB'])}", f"--replicas={pick([1, 2])}"
+    r = plan("--gpu=h200", f"--node-cores={cores}", *load, *parts, config=config)
+    assert all(resource["load"] <= 1 + 1e-6 for resource in r["resources"].values())
+    assert r["drives_per_node"] <= 12
+    assert f" --shards {r['shards_per_node']} " in r["command"]
+
+    monkeypatch.setattr(system, "usable_cores", lambda: cores)
+    monkeypatch.setattr(numa, "nodes", list)
+    drives = re.findall(r"--drive (\S+)", r["command"])
+    settings = Settings(ram=r["ram_bytes_per_node"], drive=drives)
+    assert len(layout.divide(settings, tenants.divide(settings, None))) == r["shards_per_node"]
 
 
 def test_the_store_pays_from_the_break_even_on(plan):
@@ -128,16 +189,33 @@ def test_bad_flags_are_named(invoke, model, flag, named):
     assert result.exit_code and named in f"{result.stderr}{result.exception}"
 
 
-def test_the_printed_commands_start_a_node(kvstore, model, tmp_path):
+@pytest.mark.parametrize(
+    ("more", "shards"),
+    [
+        ([], 0),
+        (
+            [
+                "--interval=0.01",
+                "--users=4",
+                "--no-tls",
+                "--drive-dwpd=1e9",
+                "--drive-bandwidth=3GB/s",
+            ],
+            2,
+        ),
+    ],
+)
+def test_the_printed_commands_start_a_node(kvstore, model, tmp_path, more, shards):
     places = "--mount", tmp_path / "it's $HOME [b]", "--secrets", tmp_path / "a b"
     small = "--users=2", "--context=100", "--drive-size=16MB", "--drive-dwpd=1000"
-    text = kvstore.run("plan", *model(), *small, *places).stdout
+    text = kvstore.run("plan", *model(), *small, *places, *more).stdout
     make_secrets, start = text.splitlines()[-2:]
     path = {"PATH": str(Path(sys.executable).parent)}
     subprocess.run(make_secrets, shell=True, check=True, env=path, capture_output=True)
     program, *flags = shlex.split(start)
     assert program == "kvstore-server"
-    with LocalNode(*flags, "--listen=127.0.0.1:0", "--tcp-port=0", "--ram=16MiB"):
+    with LocalNode(*flags, "--listen=127.0.0.1:0", "--tcp-port=0", "--ram=16MiB") as started:
+        assert len(psutil.Process(started.process.pid).children()) == shards
         assert (tmp_path / "it's $HOME [b]0/kvstore/kvstore.data").exists()
 
 
