@@ -67,9 +67,9 @@ def test_a_clear_between_an_offer_and_its_put_is_not_undone(node, connect, space
         tell(node, protocol.CLEAR, pb.ClearRequest(models=[tag(space.model)], timeout_ms=9000))
         return answer
 
-    client, keys, offer = connect(node), space.keys(range(4)), writes._Write._offer
+    client, keys, offer = connect(node), space.keys(range(4)), writes._Write.offer
     with monkeypatch.context() as patch:
-        patch.setattr(writes._Write, "_offer", offer_then_clear)
+        patch.setattr(writes._Write, "offer", offer_then_clear)
         assert not client.put(keys, contents(4, 64 * KIB)).any() and not client.contains(keys).any()
     assert client.put(keys, contents(4, 64 * KIB)).all()
 

@@ -1,13 +1,14 @@
 """What fuzzing has found, and a few seeded inputs that keep each target working."""
 
 import random
-from unittest import mock
 
 import pytest
 
 from kvstore import ProtocolError, protocol
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.node import queries
+from kvstore_client.node.dialer import Dialer
+from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.topology import Topology
 from kvstore_server.flash.format import layout
 from kvstore_server.flash.format.roster import EVERYTHING, Roster
@@ -45,4 +46,5 @@ def test_an_impossible_estimate_is_not_passed_on(seconds):
 
 
 def test_a_node_that_gives_no_weight_is_still_placed():
-    assert Topology([mock.Mock(last_probe=pb.HelloReply(node_id="a"))]).weights.tolist() == [1]
+    (node := ProbedNode("127.0.0.1:1", Dialer())).last_probe = pb.HelloReply(node_id="a")
+    assert Topology([node]).weights.tolist() == [1]
