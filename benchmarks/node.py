@@ -1,4 +1,4 @@
-"""The node under load: time holding the GIL, many clients at once, and memory."""
+"""The node under load: time holding the GIL, CPU time, many clients at once, and memory."""
 
 import itertools
 import multiprocessing
@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 
 from benchmarks.report import print_table, verdict
+from benchmarks.setups import secrets, secured
 from kvstore import Namespace
 from kvstore.units import show_size
 from kvstore_client import Client
@@ -34,7 +35,7 @@ _processes.set_forkserver_preload(["kvstore_client"])
 
 
 def main() -> None:
-    rows = [*_gil_time(), *_many_clients(), *_memory()]
+    rows = [*_gil_time(), *_cpu_time(), *_many_clients(), *_memory()]
     print_table(["what", "target", "measured", "met"], rows)
 
 
@@ -57,6 +58,22 @@ def _gil_time() -> Iterator[list[str]]:
             held_us = share[0] * elapsed * 1e6 / (moved / _MIB)
             what = f"GIL held, `{lane}` {call}"
             yield [what, "under 10 µs a MiB", f"{held_us:.1f} µs", verdict(held_us < 10)]
+
+
+def _cpu_time() -> Iterator[list[str]]:
+    """Of all the node's threads, for gets of 2 MiB blocks from RAM. `kvstore plan` goes by it."""
+    blocks = np.ones((128, 2 * _MIB), np.uint8)
+    keys = Namespace("benchmark", "uint8", 1).keys(range(len(blocks)))
+    with secrets() as files:
+        tls = {"token": files / "default.token", "tls": files / "ca.pem"}
+        for name, flags, options in ("with TLS", secured(files), tls), ("unencrypted", [], {}):
+            with LocalNode(*flags) as node, Client(node.address, lane="tcp", **options) as client:
+                assert client.put(keys, blocks).all()
+                process, gets = psutil.Process(node.process.pid), 20
+                before = sum(process.cpu_times()[:2])
+                assert all(client.get_into(keys, blocks).all() for _ in range(gets))
+                seconds = (sum(process.cpu_times()[:2]) - before) / (gets * blocks.nbytes / 1e9)
+            yield [f"CPU for a GB, `tcp` get, {name}", "none", f"{seconds:.2f} s", ""]
 
 
 @contextmanager
