@@ -86,6 +86,12 @@ def attach(fd: int, *, writable: bool = False) -> memoryview:
     return np.asarray(_AlignedMap(reserved, address, size, not writable)).data
 
 
+def detach(memory: memoryview) -> None:
+    """Lets go of the file that `attach` mapped. Views that are left show zeros."""
+    address = np.asarray(memory).ctypes.data
+    _map_at(address, len(memory), -1, 0, writable=True, flags=mmap.MAP_ANONYMOUS)
+
+
 def _map_at(
     address: int, size: int, fd: int, offset: int, *, writable: bool, flags: int = 0
 ) -> None:

@@ -161,7 +161,7 @@ class Node:
 
     def pids(self) -> list[int]:
         shards = self._supervisor.shards if self._supervisor else ()
-        return [os.getpid(), *(shard.pid for shard in shards if shard.serving)]
+        return [os.getpid(), *(shard.pid for shard in shards if shard.pid)]
 
     async def lanes(self) -> Mapping[str, LaneStats]:
         if not self._supervisor:
@@ -225,7 +225,7 @@ class Node:
             link=link,
             access=self._access,
             mode_keys=self._authenticator.mode_keys,
-            on_new_run=self._framed_server.end_sessions,
+            on_new_run=self._end_sessions,
             clock=self._clock,
             wall_clock=self._wall_clock,
         )
@@ -233,6 +233,12 @@ class Node:
         await self._stack.enter_async_context(supervisor.running(key, leftovers, open_folder))
         self._framed_server.hand_over = supervisor.hand_over
         return {name: Tenant(relay, relay) for name, relay in supervisor.relays.items()}
+
+    def _end_sessions(self) -> None:
+        """Each client must hear of a shard's crash before that is back, and can answer a flush."""
+        self._framed_server.end_sessions()
+        for tenant in self._tenants.values():
+            tenant.new_run.notify()
 
     def _access(self) -> Access:
         authenticator, certificate = self._authenticator, self._credentials.certificate

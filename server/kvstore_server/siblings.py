@@ -9,7 +9,7 @@ class Siblings(NamedTuple):
     shards: int = 0
     # Their drives: each one's id in hex, or its folder if its label cannot be read.
     drives: frozenset[str] = frozenset()
-    block_limit: int = 0  # of all the tenant's Stores together
+    block_limit: int = 0  # of all the tenant's Stores together; also set while drives are settled
 
 
 NO_SIBLINGS = Siblings()

@@ -161,8 +161,8 @@ async def _open_store(
     settings, clock, wall_clock = share.settings, common.clock, common.wall_clock
     async with contextlib.AsyncExitStack() as stack:
         max_blocks = settings.block_limit
-        if share.siblings.shards and not settings.allow_shrink:
-            # Its drives may have more than its share of the blocks, from before it was a shard.
+        if share.siblings.block_limit and not settings.allow_shrink:
+            # Its drives may have more than its share of the blocks, from another grouping.
             max_blocks = await asyncio.to_thread(room_for_stored_blocks, drives, max_blocks)
         try:
             index = Index(max_blocks)

@@ -43,6 +43,8 @@ class Checkout(NamedTuple):
 class RemoteNode:
     """Connects when it is first called, and again whenever the connection has been lost."""
 
+    denial = ""  # why the node refused the token, until it accepts one
+
     def __init__(self, address: str, dialer: Dialer, changes: Changes | None = None) -> None:
         self.address, self.dialer = address, dialer
         self.id = ""  # known once it has answered, as is the next
@@ -52,7 +54,6 @@ class RemoteNode:
         self.retry_at = 0.0  # when it will admit new conversations, if it has refused one
         self.problems: Counter[str] = Counter()
         self.last_problem = ""
-        self.denial = ""  # why the node refused the token, until it accepts one
         self.closed = False
         self.changes = changes or Changes()
         self._warned: dict[str, float] = {}

@@ -30,6 +30,14 @@ class Shard(ProbedNode):
         """Its part of the node's, since each request costs a shard's loop about a millisecond."""
         return math.ceil(self.whole.streams / len(self.hello.shard_weights))
 
+    @property
+    def denial(self) -> str:
+        return self.whole.denial
+
+    @denial.setter
+    def denial(self, denial: str) -> None:
+        self.whole.denial = denial
+
     def is_at(self, place: ShardOf) -> bool:
         return place.hello is self.hello and place.route == self._place.route
 

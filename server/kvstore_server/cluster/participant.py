@@ -52,7 +52,7 @@ class Participant:
         saved = None if ledger.record.members else ledger.version
         self._file = SideFile(drives, FILE, lambda: ledger.version, self._encode, saved)
         self._surveys = Surveys(clock)
-        self._last_deletes: deque[bytes] = deque(maxlen=DONE_HINTS)  # their ids
+        self._last_deletes: deque[tuple[bytes, bytes]] = deque(maxlen=DONE_HINTS)  # id and run
         self._starting_over = False
         self._drive_epochs = list(ledger.drive_epochs)  # as Hello gives them
         self._digest = b""  # of the record and the modes
@@ -91,12 +91,13 @@ class Participant:
         """Clients whose changes went to this run then know that none was lost."""
         self._ledger.note_synced_run(self._node.run_id)
         # A client cannot tell this from a crash yet, so it leaves hints of its last deletes.
-        self._ledger.note_done_hints([*self._last_deletes])
+        run_id = self._node.run_id  # an earlier run ended with a shard's crash, which may undo them
+        self._ledger.note_done_hints([each for each, run in self._last_deletes if run == run_id])
         await self._file.save()
 
     def note_delete(self, erasure_id: bytes) -> None:
         if erasure_id:
-            self._last_deletes.append(erasure_id)
+            self._last_deletes.append((erasure_id, self._node.run_id))
 
     def record_digest(self) -> bytes:
         record, modes = sources = self._ledger.record, self._modes.packed
@@ -148,8 +149,9 @@ class Participant:
         """Returns the ids of those that are done: no restart can bring their blocks back."""
         # This node may become the only witness of others that are still away.
         self._ledger.keep_hints(hints)
+        run_id = self._node.run_id  # it changes if a shard crashes, and so may lose them
         erased = await self._holdings.apply(hints, deadline)
-        if not await self.flush(deadline):
+        if not await self.flush(deadline) or run_id != self._node.run_id:
             return []
         done = [hint.erasure_id for hint in hints if erased or not hint.HasField("clear")]
         self._ledger.note_done_hints([*{*done}.difference(self._ledger.done_hints)])

@@ -6,6 +6,7 @@ in _total is a counter. docs/monitoring.md lists them all.
 
 import asyncio
 import itertools
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -138,9 +139,12 @@ def _of_processes(pids: list[int]) -> Iterable[Metric]:
         }
         for pid in pids
     )
+    times = os.times()  # of shards that have ended, so that the counter never falls
+    ended = {"process_cpu_seconds": times.children_user + times.children_system}
     for name in _ADDED_UP & first.keys():
         values = (each[name].samples[0].value for each in (first, *others) if name in each)
-        first[name].samples[0] = first[name].samples[0]._replace(value=sum(values))
+        total = sum(values, ended.get(name, 0.0))
+        first[name].samples[0] = first[name].samples[0]._replace(value=total)
     return first.values()
 
 

@@ -34,14 +34,12 @@ class Figures:
         stores, node = self._stores, self._node
         await asyncio.gather(*map(self._update, stores.serving))
         replies = [*self._last.values(), self._gone]
-        reported = {drive.path: drive for reply in replies for drive in reply.drives}
-        drives = [
-            reported.get(path := str(drive.folder))
-            or pb.DriveStats(
-                path=path, size_bytes=drive.size, state="failed", fault=protocol.SHARD_AWAY
-            )
-            for drive in stores.drives
-        ]
+        reported = {drive.path: drive for drive in merges.stats(replies).drives}
+        drives = [reported.get(str(drive.folder), pb.DriveStats()) for drive in stores.drives]
+        for drive, figures in zip(stores.drives, drives, strict=True):
+            if not figures.state:
+                figures.path, figures.size_bytes = str(drive.folder), drive.size
+                figures.state, figures.fault = "failed", protocol.SHARD_AWAY
         cluster = self._cluster.stats()
         cluster.unconfirmed_blocks = sum(reply.cluster.unconfirmed_blocks for reply in replies)
         return merges.stats(

@@ -15,7 +15,7 @@ from kvstore_server.host import numa
 from kvstore_server.host.folders import nearest_existing
 from kvstore_server.security.tenants import Share
 from kvstore_server.settings import MAX_SHARDS, MIN_TIER_BYTES, Settings
-from kvstore_server.sharding.sizing import SHARD_DRIVES, usual_count
+from kvstore_server.sharding.sizing import SHARD_DRIVES, SHARD_RAM_BYTES, usual_count
 from kvstore_server.siblings import Siblings
 
 log = logging.getLogger(__name__)
@@ -51,26 +51,36 @@ def divide(settings: Settings, tenants: Mapping[str, Share]) -> list[Slice]:
     least_ram = min(tenant.settings.ram for tenant in tenants.values())
     by_home = _drives_by_numa_node(settings)
     usual = usual_count(map(len, by_home.values()), system.usable_cores(), least_ram)
-    count = settings.shards or min(usual, MAX_SHARDS)
+    slices = _slices(settings, by_home, settings.shards or min(usual, MAX_SHARDS))
+    # The RAM goes by the drives' sizes, so with unequal ones the usual count may be too high.
+    while not settings.shards and len(slices) > 1 and _least(least_ram, slices) < SHARD_RAM_BYTES:
+        slices = _slices(settings, by_home, len(slices) - 1)
+    if (ram := _least(least_ram, slices)) < MIN_TIER_BYTES:
+        raise SetupError(
+            f"with --shards {len(slices)}, a shard would have {show_size(ram)} of a tenant's RAM, "
+            "but needs 1MiB; lower --shards, or raise --ram"
+        )
+    return _bound_where_ram_allows(slices, settings.ram)
+
+
+def _slices(settings: Settings, by_home: Mapping[int | None, list[int]], count: int) -> list[Slice]:
     if not settings.drive:
-        slices = [Slice([], 1 / count)] * count
-    elif count > len(settings.drive):
+        return [Slice([], 1 / count)] * count
+    if count > len(settings.drive):
         raise SetupError(
             f"--shards is {count}, but each shard needs a drive of its own, and there are "
             f"{len(settings.drive)}; lower --shards"
         )
-    else:
-        sizes = np.array([drive.size for drive in settings.drive], float)
-        slices = [
-            Slice(drives, float(sizes[drives].sum() / sizes.sum()), home)
-            for home, drives in _groups(by_home, count)
-        ]
-    if (ram := int(least_ram * min(each.share for each in slices))) < MIN_TIER_BYTES:
-        raise SetupError(
-            f"with --shards {count}, a shard would have {show_size(ram)} of a tenant's RAM, but "
-            "needs 1MiB; lower --shards, or raise --ram"
-        )
-    return _bound_where_ram_allows(slices, settings.ram)
+    sizes = np.array([drive.size for drive in settings.drive], float)
+    return [
+        Slice(drives, float(sizes[drives].sum() / sizes.sum()), home)
+        for home, drives in _groups(by_home, count)
+    ]
+
+
+def _least(ram_bytes: int, slices: list[Slice]) -> int:
+    """The smallest shard's part of this RAM."""
+    return int(ram_bytes * min(each.share for each in slices))
 
 
 def _drives_by_numa_node(settings: Settings) -> dict[int | None, list[int]]:

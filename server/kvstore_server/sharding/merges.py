@@ -22,6 +22,7 @@ _COUNTERS = (
     *(field.name for field in fields(Traffic)),
     *(f"{what}_blocks" for what in ("refused", "evicted", "corrupt", "cleared", "expired")),
 )
+_DRIVE_COUNTERS = "read_bytes", "written_bytes", "errors", "failures"
 _GATE_STATES = "off", "open", "paced", "closed"  # the last of any shard's stands for the node
 
 
@@ -111,21 +112,23 @@ def keeps(infos: Iterable[pb.KeepInfo]) -> list[pb.KeepInfo]:
 def stats(replies: Sequence[pb.StatsReply], **own: Any) -> pb.StatsReply:
     """`own` are the fields that the supervisor knows by itself."""
     models = _grouped((model for reply in replies for model in reply.models), "name")
-    return _summed(
-        replies,
-        max_age_s=replies[0].max_age_s,
-        admission=_admission([reply.admission for reply in replies]),
-        models=map(_summed, models),
-        **own,
-    )
+    drives = _grouped((drive for reply in replies for drive in reply.drives), "path")
+    merged = {
+        "max_age_s": replies[0].max_age_s,
+        "admission": _admission([reply.admission for reply in replies]),
+        "models": map(_summed, models),
+        "drives": map(_summed, drives),
+    }
+    return _summed(replies, **merged | own)
 
 
 def counters_of(reply: pb.StatsReply) -> pb.StatsReply:
     """What a shard that has gone still adds to the node's figures, so that no counter falls."""
     return pb.StatsReply(
         models=reply.models,
+        drives=(pb.DriveStats(**_fields(each, "path", *_DRIVE_COUNTERS)) for each in reply.drives),
         admission=pb.AdmissionStats(refused_blocks=reply.admission.refused_blocks),
-        **{name: getattr(reply, name) for name in _COUNTERS},
+        **_fields(reply, *_COUNTERS),
     )
 
 
@@ -148,6 +151,10 @@ def _summed(parts: Sequence[M], **given: Any) -> M:
         if isinstance(value, int | float) and field.type != FieldDescriptor.TYPE_BOOL:
             sums[field.name] += value
     return changed(parts[0], **sums | given)
+
+
+def _fields(message: Message, *names: str) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in names}
 
 
 def _grouped(messages: Iterable[M], *by: str) -> list[list[M]]:

@@ -49,8 +49,9 @@ class ShardProcess:
 
     @property
     def pid(self) -> int:
-        assert self._process
-        return self._process.pid
+        """0 once it has been waited for, when its CPU time passes to the supervisor's account."""
+        process = self._process
+        return process.pid if process and process.returncode is None else 0
 
     def call(
         self,

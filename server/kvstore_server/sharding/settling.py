@@ -17,6 +17,7 @@ from kvstore_server.flash.shrinking import check_start
 from kvstore_server.keeping.keep_file import has_outdated_copy
 from kvstore_server.security.tenants import Share
 from kvstore_server.sharding.layout import Slice
+from kvstore_server.siblings import Siblings
 
 
 class Findings(NamedTuple):
@@ -49,7 +50,8 @@ def shares_to_settle(shares: Mapping[str, Share]) -> dict[str, Share]:
     def lean(share: Share) -> Share:
         whole = share.settings
         limits = {"ram": min(whole.ram, MAX_BLOCK_BYTES), "max_blocks": whole.block_limit}
-        return replace(share, settings=whole.model_copy(update=limits))
+        siblings = Siblings(block_limit=whole.block_limit)
+        return replace(share, settings=whole.model_copy(update=limits), siblings=siblings)
 
     return {name: lean(share) for name, share in shares.items() if share.settings.drive}
 

@@ -183,6 +183,10 @@ class Shard:
     async def unpin_all(self, tenant: str, client: bytes) -> None:
         self._stores[tenant].unpin_all(client)
 
+    async def release(self, tenant: str, name: str, version: int, timeout_s: float) -> None:
+        """Only that version. A `ReleaseRequest` cannot say so of version 0."""
+        await self._stores[tenant].release(name, range(version, version + 1), timeout_s=timeout_s)
+
     async def merge_modes(self, tenant: str, settings: Iterable[ModeSetting]) -> list[ModeSetting]:
         return self._stores[tenant].merge_modes(settings)
 
@@ -204,6 +208,10 @@ class Shard:
 
     async def flush(self, tenant: str, deadline: float) -> bool:
         return await self._stores[tenant].holdings.flush(deadline)
+
+    async def flush_deletes(self, tenant: str, deadline: float) -> bool:
+        store = self._stores[tenant]
+        return await store.flush_deletes(timeout_s=deadline - store.clock())
 
 
 def _move(transfer: Callable[[int, Views, int], int], fd: int, views: Views, offset: int) -> None:

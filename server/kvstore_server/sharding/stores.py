@@ -73,6 +73,7 @@ class ShardStores:
         shards: Sequence[ShardProcess],
         slices: Sequence[Slice],
         threads: Sequence[Executor],
+        clock: Clock,
         wall_clock: Clock,
     ) -> None:
         """`threads` has one for each of the node's drives."""
@@ -81,7 +82,7 @@ class ShardStores:
             ShardDrive(*drive, thread)
             for drive, thread in zip(share.settings.drive, threads, strict=False)
         ]
-        self.modes = Modes(wall_clock)
+        self.modes, self._clock = Modes(wall_clock), clock
         self.awaits_confirmation = False
 
     @property
@@ -181,12 +182,23 @@ class ShardStores:
         return all(await self._call_all(Shard.apply, list(hints), deadline))
 
     async def flush(self, deadline: float) -> bool:
-        calls = {shard: shard.call(Shard.flush, self.tenant, deadline) for shard in self.serving}
-        synced = sum((await replies_of(calls)).values())
-        return synced == len(self.shards) or not self.drives
+        return await self._all_sync(Shard.flush, deadline)
+
+    async def flush_deletes(self, deadline: float) -> bool:
+        return await self._all_sync(Shard.flush_deletes, deadline)
 
     async def sample(self) -> pb.SampleReply:
         return merges.samples(await self.ask_all(protocol.SAMPLE, pb.SampleRequest()))
+
+    async def _all_sync(self, method: Callable[..., Awaitable[bool]], deadline: float) -> bool:
+        if not self.drives:
+            return True
+        calls = {shard: shard.call(method, self.tenant, deadline) for shard in self.serving}
+        try:  # a frozen shard does not heed the deadline
+            replies = await asyncio.wait_for(replies_of(calls), deadline - self._clock())
+        except TimeoutError:
+            return False
+        return sum(replies.values()) == len(self.shards)
 
     async def _call_all(self, method: Callable[..., Awaitable[T]], *arguments: object) -> list[T]:
         if self.is_whole:

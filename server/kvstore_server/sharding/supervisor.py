@@ -137,11 +137,12 @@ class Supervisor:
 
     async def _begin(self, key: bytes | None) -> None:
         threads = [ThreadPoolExecutor(1, "ledger") for _ in self.settings.drive]
+        clocks = self.clock, self.wall_clock
         for shard in self.shards:
             await self._report(shard)
             self._serve(shard)
         for tenant, share in self.shares.items():
-            stores = ShardStores(tenant, share, self.shards, self.slices, threads, self.wall_clock)
+            stores = ShardStores(tenant, share, self.shards, self.slices, threads, *clocks)
             for shard in self.shards:
                 stores.note_status(shard)
             identity = StoreIdentity(
@@ -150,7 +151,7 @@ class Supervisor:
             cluster = Participant(identity, stores, stores.modes, stores.drives, self.clock)
             await cluster.start()
             self.relays[tenant] = Relay(
-                stores, cluster, self.node, self.link, self._refresh, self.clock, self.wall_clock
+                stores, cluster, self.node, self.link, self._refresh, *clocks
             )
         await self._refresh()
 

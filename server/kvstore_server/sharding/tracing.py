@@ -20,7 +20,7 @@ class Tracing:
     def start_afresh(self) -> None:
         """The reader then sees another log, and so knows that some of the last is lost."""
         self._recorder = Recorder(*self._clocks)
-        self._log_id = b""
+        self._log_id, self._relayed_shares = b"", 0
 
     def tick(self) -> None:
         self._recorder.tick()

@@ -15,6 +15,7 @@ from kvstore_server.security import tenants as tenants_file
 from kvstore_server.store import ArenaFile
 from kvstore_server.transport.limits import Watchdog
 from kvstore_server.transport.service import Blocks, Calls
+from kvstore_server.waiting import Signal
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Tenant:
     store: Blocks
     api: Calls
     watchdog: Watchdog = field(default_factory=Watchdog)
+    new_run: Signal = field(default_factory=Signal)  # notified when a shard goes or returns
     connections: int = 0
     grpc_calls: int = 0
     awaited_bytes: int = 0  # of messages that have been announced, but have not yet arrived

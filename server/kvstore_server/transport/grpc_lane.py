@@ -65,12 +65,16 @@ class GrpcService:
     async def _attach(self, raw: bytes, context: Context) -> None:
         request = framing.parse_message(pb.HelloRequest, raw)
         reply = self._api.hello(request)
+
+        def is_over() -> bool:
+            return self._grant.revoked or reply.run_id != self._api.node.run_id
+
         try:
             await context.write(reply.SerializeToString())
             with self._stats.connection():
                 # gRPC cancels this call when the client goes.
-                while not self._grant.revoked and reply.run_id == self._api.node.run_id:
-                    await asyncio.sleep(_REVOKED_WITHIN_S)
+                while not is_over():
+                    await self._grant.tenant.new_run.until(is_over, timeout_s=_REVOKED_WITHIN_S)
         finally:
             if request.client_id:
                 self._store.unpin_all(request.client_id)

@@ -1,65 +1,29 @@
-"""Gets and puts that pass through the supervisor, in buffers that it shares with the shards."""
+"""A get that passes through the supervisor."""
 
 import asyncio
 import contextlib
-import os
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from kvstore import memory, protocol
-from kvstore.arrays import Offsets, Positions, Sizes, batches, spans, starts_of, total
-from kvstore.protocol import CHECKSUM, MASK, POSITION, SIZE, unpack
+from kvstore.arrays import Positions, batches, spans, starts_of, total
+from kvstore.protocol import CHECKSUM, POSITION, SIZE, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
 from kvstore_server import checks
 from kvstore_server.admission.control import Caller
 from kvstore_server.ram.obstruction import Held
-from kvstore_server.sharding.channel import Descriptor
-from kvstore_server.sharding.merges import changed, part_of
+from kvstore_server.sharding.buffers import Buffers
+from kvstore_server.sharding.merges import part_of
 from kvstore_server.sharding.shard import Shard
-from kvstore_server.sharding.stores import Places, ShardStores, replies_of
-from kvstore_server.store import GetPart, Put, Receiver
-from kvstore_server.waiting import Clock, Signal
+from kvstore_server.sharding.stores import ShardStores, replies_of
+from kvstore_server.store import GetPart
+from kvstore_server.waiting import Clock
 
-_BUFFERS_BYTES = 64 << 20  # of one tenant's calls together. A larger one has to be the only one.
 _WINDOW_BYTES = 8 << 20  # of a get at a time
 _NOTHING: Positions = np.arange(0)
-
-
-class Buffers:
-    """Bounds the supervisor's memory."""
-
-    def __init__(self) -> None:
-        self._used_bytes, self._freed = 0, Signal()
-        self._queue: deque[object] = deque()  # so that small calls cannot keep a large one out
-
-    @property
-    def starved(self) -> bool:
-        return bool(self._queue)
-
-    async def take(self, size: int, stack: contextlib.ExitStack) -> tuple[Descriptor, memoryview]:
-        """It lasts until the stack closes."""
-        self._queue.append(turn := object())
-        try:
-            await self._freed.until(lambda: self._queue[0] is turn and self._has_room(size))
-        finally:
-            self._queue.remove(turn)
-            self._freed.notify()
-        self._used_bytes += size
-        stack.callback(self._give_back, size)
-        stack.callback(os.close, fd := memory.create("kvstore-relay", max(size, 1)))
-        return Descriptor(fd), memory.attach(fd, writable=True)
-
-    def _has_room(self, size: int) -> bool:
-        return not self._used_bytes or self._used_bytes + size <= _BUFFERS_BYTES
-
-    def _give_back(self, size: int) -> None:
-        self._used_bytes -= size
-        self._freed.notify()
 
 
 class RelayedGet:
@@ -152,56 +116,3 @@ def _part(reply: pb.GetReply, rows: Positions, offset: int) -> GetPart:
     )
     checksums, offsets = np.frombuffer(reply.checksums, CHECKSUM), offset + starts_of(sizes)
     return GetPart(positions, _NOTHING, offsets, sizes, checksums, total(sizes), last=False)
-
-
-@dataclass(slots=True)
-class RelayedPut(Put):
-    request: pb.PutRequest = field(default_factory=pb.PutRequest)
-
-
-async def put(
-    stores: ShardStores,
-    buffers: Buffers,
-    put: RelayedPut,
-    places: Places,
-    receive: Receiver,
-    caller: Caller,
-) -> pb.PutReply:
-    """For a put that has been admitted. Without room in time, `receive` is never called."""
-    stored, by_shard = places.sizes > 0, stores.rows_by_shard(places.shards)
-    with contextlib.ExitStack() as stack:
-        try:
-            taking = buffers.take(total(put.sizes), stack)
-            buffer, memory = await asyncio.wait_for(taking, put.timeout_s)
-        except TimeoutError:
-            return pb.PutReply(mask=stored.tobytes())
-        offsets = _side_by_side(put.sizes, np.concatenate([_NOTHING, *by_shard.values()]))
-        checksums = await receive(spans(memory, offsets, put.sizes) if len(stored) else [])
-        whole = changed(
-            put.request,
-            checksums=checksums.tobytes(),
-            data=b"",
-            admitted=True,
-            offered_at=put.offered_at,
-        )
-        calls = {
-            shard: shard.call(
-                Shard.put,
-                *(buffer, offsets.item(rows[0]), stores.tenant),
-                *(part_of(whole, rows), caller, put.verify),
-            )
-            for shard, rows in by_shard.items()
-        }
-        replies = await replies_of(calls)
-    stored[:] = False
-    for shard, reply in replies.items():
-        stored[by_shard[shard]] = np.frombuffer(reply.mask, MASK)
-    overtaken = any(reply.overtaken for reply in replies.values())
-    return pb.PutReply(mask=stored.tobytes(), overtaken=overtaken)
-
-
-def _side_by_side(sizes: Sizes, order: Positions) -> Offsets:
-    """Each block's offset, if they are laid out in that order."""
-    offsets = np.empty(len(sizes), protocol.OFFSET)
-    offsets[order] = starts_of(sizes[order])
-    return offsets
