@@ -29,6 +29,15 @@ def frozen(node):
         node.process.send_signal(signal.SIGCONT)
 
 
+def shards_of(node):
+    """The processes of its shards that run, by their numbers."""
+    found = {}
+    for child in psutil.Process(node.process.pid).children():
+        with contextlib.suppress(psutil.Error, IndexError, ValueError):  # it starts, or has ended
+            found[int(child.cmdline()[-2])] = child
+    return found
+
+
 def break_drive(folder):
     """Its data file goes, and the node cannot make another, so the drive stays out."""
     (folder / "kvstore.data").unlink()

@@ -14,9 +14,11 @@ from tests.blocks import KIB, MIB, chain, contents, figures, holds
 from tests.nodes import ForkedNode
 
 
-@pytest.fixture(scope="module")
-def node():
-    with ForkedNode("--ram", "128MiB") as node:
+@pytest.fixture(
+    scope="module", params=[1, pytest.param(2, marks=pytest.mark.long)], ids="{} shards".format
+)
+def node(request):
+    with ForkedNode("--ram", "128MiB", f"--shards={request.param}") as node:
         yield node
 
 

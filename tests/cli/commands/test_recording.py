@@ -149,8 +149,11 @@ def test_requests_come_out_whole_once_and_in_order_though_no_node_sees_one(
     assert (report["gaps"], len(report["nodes"])) == ([], 6)
 
 
-def test_what_engines_do_besides_a_match_and_a_put(record, invoke, start_node, connect):
-    client = connect(node := start_node(), timeout=30)
+@pytest.mark.parametrize(("shards", "lane"), [(1, "auto"), (2, "auto"), (2, "grpc")])
+def test_what_engines_do_besides_a_match_and_a_put(
+    record, invoke, start_node, connect, shards, lane
+):
+    client = connect(node := start_node(f"--shards={shards}"), lane=lane, timeout=30)
     put(client, chained([7, 7]))
 
     def traffic():

@@ -1,0 +1,1 @@
+from tests.client.cluster.conftest import command, join, stack  # noqa: F401
