@@ -93,9 +93,8 @@ def pairs_of_faults(choose):
     """Every kind comes once before any comes again. A power cut is always the second of a pair."""
     while True:
         deck = choose.sample([kind for kind in FAULTS if kind != "power cut"], len(FAULTS) - 1)
-        alone, *deck = deck
-        pairs = [[alone], *(deck[at : at + 2] for at in range(0, len(deck), 2))]
-        pairs[-1].append("power cut")
+        deck.append("power cut")
+        pairs = [deck[at : at + 2] for at in range(0, len(deck), 2)]
         yield from choose.sample(pairs, len(pairs))
 
 
@@ -104,7 +103,11 @@ def play_round(cluster, traffic, choose, kinds, seconds):
     print(" and ".join(kinds), flush=True)
     with contextlib.ExitStack() as stack:
         endings = []
-        for kind, node in zip(kinds, choose.sample(cluster.nodes, len(kinds)), strict=True):
+        nodes = choose.sample(cluster.nodes, len(cluster.nodes))
+        if "kill a shard" in kinds:
+            nodes.remove(cluster.sharded)
+            nodes.insert(kinds.index("kill a shard"), cluster.sharded)
+        for kind, node in zip(kinds, nodes, strict=False):
             if kind == "power cut":
                 cluster.cut_the_power()
             else:

@@ -1,4 +1,4 @@
-"""Three nodes with drives, two hosts for clients, a near cache, and the faults that befall them."""
+"""Three nodes with drives, of which one has shards; two hosts for clients; a near cache; faults."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ from tests.history import clients
 from tests.history.checker import REPLICAS
 from tests.history.operations import NEAR, Operation
 from tests.nodes import frozen
+from tests.server.sharding.nodes import crash, shard_away
 
 _HEALING_S = 30
 
@@ -27,12 +28,15 @@ class Cluster:
         etcd = etcd and stack.enter_context(EtcdServer(folder / "etcd", host=OWN_IP))
 
         def start(host):
-            flags = [f"--drive={folder / host.ip}:64MiB", "--ram=32MiB", "--headroom=1"]
+            shards = 2 if host is hosts[0] else 1
+            flags = ["--ram=32MiB", "--headroom=1", f"--shards={shards}"]
+            flags += (f"--drive={folder / host.ip}/{n}:{64 // shards}MiB" for n in range(shards))
             if etcd and host not in self.client_hosts:
                 flags += [f"--etcd={etcd.address}", f"--advertise={host.ip}"]
             return stack.enter_context(HostedNode(host, *flags, log=self.log))
 
         *self.nodes, self.near = _at_once(start, hosts[:4])
+        self.sharded = self.nodes[0]
         self.target = f"etcd://{etcd.address}/default" if etcd else target(self.nodes)
         self._faulty = set()
         with Client(self.target, replicas=REPLICAS, timeout=_HEALING_S) as client:
@@ -61,7 +65,7 @@ class Cluster:
     def cut_the_power(self):
         """Kills every node that has no other fault, and starts them again."""
         nodes, start = [node for node in self.nodes if node not in self._faulty], time.monotonic()
-        _at_once(HostedNode.kill, nodes)
+        _at_once(crash, nodes)
         struck = time.monotonic()
         _at_once(HostedNode.start, nodes)
         self.journal.add(Operation("power cut", "all", start, time.monotonic(), result=struck))
@@ -93,11 +97,14 @@ class Cluster:
                 if kind == "stop":
                     assert node.stop() == 0, f"{node.address} did not stop cleanly"
                 else:
-                    node.kill()
+                    crash(node)
                 yield
                 if kind == "empty":
                     shutil.rmtree(self._folder / node.host.ip)
                 node.start()
+            case "kill a shard":
+                with shard_away(node, 1):
+                    yield
             case "freeze":
                 with frozen(node):
                     yield

@@ -9,7 +9,7 @@ from typing import Any
 GARBAGE = "garbage"  # what a read found, if those bytes were never put under that key
 
 CRASHES = "kill", "stop", "power cut"
-FAULTS = *CRASHES, "freeze", "cut off", "one-sided cut", "empty"
+FAULTS = *CRASHES, "kill a shard", "freeze", "cut off", "one-sided cut", "empty"
 NEAR = "the near cache"  # as the `who` of an operation
 
 
