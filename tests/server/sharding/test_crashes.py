@@ -147,6 +147,17 @@ def test_a_clean_stop_loses_nothing_and_a_prompt_then_loads_from_all_drives(node
     assert read == pytest.approx(blocks.nbytes / 4, rel=0.25)
 
 
+def test_a_stop_while_a_shard_is_away_is_no_clean_one(node, connect):
+    client, old = connect(node, timeout=20), shards_of(node)[1]
+    assert client.put(chain(len(BLOCKS), "unflushed at a stop"), BLOCKS).all()
+    old.kill()
+    eventually(lambda: shards_of(node).get(1, old) != old)
+    shards = shards_of(node).values()
+    assert node.stop() == 0 and all(map(has_ended, shards))
+    node.start()
+    assert [client.flush(), client.flush()] == [False, True]
+
+
 def test_no_shard_outlives_its_supervisor(node, connect):
     keys = stored(client := connect(node, timeout=20), "supervisor")
     (frozen := shards_of(node)[0]).suspend()

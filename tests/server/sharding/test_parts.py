@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from kvstore import ProtocolError, system
 from kvstore.placement import shards_for
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.cluster.participant import Participant, StoreIdentity
+from kvstore_server.erasure.modes import Modes
 from kvstore_server.errors import SetupError
 from kvstore_server.host import numa
 from kvstore_server.security import tenants
@@ -149,6 +151,25 @@ def test_a_clear_is_erased_only_if_it_is_on_every_shard(shards):
     )
     assert merged.erased == all(erased for _, erased in shards)
     assert merged.blocks == merged.sources[0].blocks == sum(count for count, _ in shards)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_hint_is_not_done_if_a_shard_crashed_before_the_flush(crashes):
+    node, hint = pb.HelloReply(run_id=b"first"), pb.Hint(erasure_id=b"x" * 8)
+
+    class Shards:
+        async def apply(self, *_):
+            node.run_id = b"second" if crashes else node.run_id
+            return True
+
+        async def flush(self, _):
+            return True
+
+    async def apply():
+        identity = StoreIdentity(node, list, None)
+        return await Participant(identity, Shards(), Modes(float), [], float).apply([hint], 1)
+
+    assert asyncio.run(apply()) == [hint.erasure_id] * (not crashes)
 
 
 async def echo(seen, value):
