@@ -183,7 +183,7 @@ class Node:
         shards = self._supervisor.shards if self._supervisor else ()
         if self._hello.draining:
             self.health.set(NodeState.DRAINING)
-        elif (faults and all(faults)) or not all(shard.serving for shard in shards):
+        elif (faults and all(faults)) or any(s.overdue or not s.serving for s in shards):
             self.health.set(NodeState.DEGRADED)
         else:
             self.health.set(NodeState.SERVING)

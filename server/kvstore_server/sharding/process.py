@@ -23,6 +23,7 @@ class ShardProcess:
     def __init__(self, number: int, log_level: str) -> None:
         self.number, self._log_level = number, log_level
         self.serving = False
+        self.overdue: asyncio.Task[None] | None = None  # its report, while that is late
         self.status: dict[str, Status] = {}  # by tenant, as it last reported
         self._process: subprocess.Popen[bytes] | None = None
 

@@ -4,6 +4,7 @@ Most calls go to every shard, whose Stores have the rules. While a shard is away
 and calls that have to reach every block, such as a delete, fail.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
@@ -139,6 +140,10 @@ class Relay:
         )
 
     async def _hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        # A frozen shard holds up nearly every call. So the node fails its probes, as a frozen node
+        # would, and a cluster's clients turn to the others.
+        if not request.client_id and (late := [s.overdue for s in self.stores.shards if s.overdue]):
+            await asyncio.wait(late)
         reply = self.hello(request)
         if request.matches or request.traced:
             self._lookups.count_matches(changed(request, run_id=b""))

@@ -36,6 +36,7 @@ from kvstore_server.waiting import Clock, Tasks
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 0.25
+_OVERDUE_S = 1.0  # after which clients are led to other nodes
 _SILENT_S = 10.0  # a shard that has not answered for this long is killed
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 30.0  # of a start that has failed
 
@@ -175,7 +176,8 @@ class Supervisor:
         while not shard.gone.done():
             report = Tasks().start(self._refresh_one(shard))
             # Counting turns, rather than time, allows for a host that was suspended.
-            for _ in range(int(_SILENT_S / _REPORT_EVERY_S)):
+            for turn in range(int(_SILENT_S / _REPORT_EVERY_S)):
+                shard.overdue = report if turn * _REPORT_EVERY_S >= _OVERDUE_S else None
                 await asyncio.wait([shard.gone], timeout=_REPORT_EVERY_S)
                 if report.done() or shard.gone.done():
                     break
@@ -184,7 +186,7 @@ class Supervisor:
                 return
 
     def _note_gone(self, shard: ShardProcess) -> None:
-        shard.serving = False
+        shard.serving, shard.overdue = False, None
         for relay in self.relays.values():
             relay.figures.note_gone(shard)
             relay.tracing.start_afresh()

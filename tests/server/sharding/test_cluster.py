@@ -1,6 +1,8 @@
 """A node with shards among other nodes."""
 
 import contextlib
+import itertools
+import time
 
 import pytest
 
@@ -19,7 +21,7 @@ from tests.client.cluster.nodes import (
     target,
 )
 from tests.client.cluster.test_keeps import kept_bytes
-from tests.nodes import frozen
+from tests.nodes import frozen, shards_of
 from tests.server.sharding.nodes import crash, shard_away
 
 pytestmark = pytest.mark.long
@@ -84,6 +86,20 @@ def test_it_hides_its_blocks_until_it_has_what_it_missed(nodes, join, command, a
     client = join(nodes, replicas=2)
     eventually(lambda: (copies(nodes, kept) >= 2).all())
     assert not copies(nodes, deleted).any() and not copies(nodes, cleared).any()
+
+
+def test_a_frozen_shard_makes_clients_turn_to_the_other_nodes(nodes, join):
+    client, blocks = join(nodes, timeout=0.5), contents(90, 40 * KIB)
+    fresh = (scattered(len(blocks), ("frozen", number)) for number in itertools.count())
+    assert client.put(next(fresh), blocks, timeout=20).all()
+    time.sleep(1)  # for the round that its first put began, which would also leave the node out
+    (shard := shards_of(nodes[0])[1]).suspend()
+    try:
+        eventually(lambda: client.put(next(fresh), blocks).all(), 5)
+    finally:
+        shard.resume()
+    sees(client, nodes)
+    assert shards_of(nodes[0])[1] == shard
 
 
 def test_clear_of_a_writer_finds_descendants_on_every_shard(nodes, command):

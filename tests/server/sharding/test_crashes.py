@@ -127,7 +127,7 @@ def test_a_frozen_shard_holds_no_call_past_its_time_and_is_replaced(node, connec
             assert not each.flush(0.5)
     with grpc.insecure_channel(node.address) as channel:
         assert not rpc(channel, protocol.FLUSH)(pb.FlushRequest(timeout_ms=100), timeout=3).synced
-    assert figures(connect(node, timeout=5))["up"]
+    assert figures(connect(node, timeout=5))["up"] and node.metrics.get("/readyz")[0] == 503
     eventually(lambda: has_ended(shard) and is_whole(connect(node), restarts + 1))
     assert holds(client, keys, BLOCKS).all()
 
