@@ -13,7 +13,7 @@ from kvstore import protocol
 from kvstore.wire import framing
 from kvstore_client.node.lanes.framed import FramedConnection
 from kvstore_client.routing import direct
-from tests.blocks import KIB, contents, eventually, holds
+from tests.blocks import KIB, chain, contents, eventually, holds
 from tests.client.cluster.nodes import copies, holders, scattered, sees, start_nodes
 from tests.nodes import frozen
 
@@ -105,6 +105,36 @@ def test_a_late_get_is_not_made_again(four, join, monkeypatch, lane, replicas):
     assert holds(client, keys, blocks).tolist() == [True] * 70 + [False] * 10
     assert summed(client, "ram_hits") == 70
     assert client.contains(keys).sum() == 70  # no reply was left on a connection
+
+
+@pytest.mark.parametrize("fault", ["stalls", "breaks"])
+def test_a_reply_that_stops_halfway_is_replaced_whole(four, join, connect, monkeypatch, fault):
+    """The two copies differ, as two engines' work may, so a mixture would show."""
+    keys, versions = chain(1, f"direct {fault}"), contents(2, 256 * KIB)
+    for node, version in zip(four[:2], versions, strict=True):
+        connect(node).put(keys, [version])
+    client, out = join(four[:2], replicas=2, lane="tcp"), np.zeros_like(versions[:1])
+    receive, begun = FramedConnection._receive, {}
+
+    def take_half(connection, patience):
+        connection._fill(128 * KIB, client.deadline())
+        begun[connection] = connection._buffer[-KIB:]
+
+    def faulty(connection, views, deadline):
+        if connection not in begun:
+            return receive(connection, views, deadline)
+        while fault == "stalls":
+            time.sleep(deadline.next_wait_s())
+        raise ConnectionError
+
+    monkeypatch.setattr(FramedConnection, "take_part", take_half)
+    monkeypatch.setattr(FramedConnection, "_receive", faulty)
+    for _ in range(20):  # a probe may have the node's only connection
+        assert client.get_into(keys, out).all()
+        if begun:
+            break
+    (other,) = (each for each in versions if next(iter(begun.values())) not in each.tobytes())
+    assert np.array_equal(out[0], other)
 
 
 @pytest.mark.parametrize("limit", [[], ["--drive-limit=1MB/s"]], ids=["quick", "slow"])

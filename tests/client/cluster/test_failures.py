@@ -265,8 +265,12 @@ def test_a_thread_that_cannot_start_leaves_no_work_behind(four, join, monkeypatc
     assert not out.any()
 
 
-@pytest.mark.usefixtures("as_if_large")
-def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(start_node, join, connect):
+@pytest.mark.parametrize("large", [False, True])
+def test_a_search_for_another_copy_does_not_hold_up_the_callers_own_read(
+    start_node, join, connect, request, large
+):
+    if large:
+        request.getfixturevalue("as_if_large")
     nodes = {node.address: node for node in (start_node("--ram=4MiB") for _ in range(3))}
     client = join(nodes.values(), lane="tcp")
     keys = Namespace("test", "uint8", 1).named(map(str, range(64)))

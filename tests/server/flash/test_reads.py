@@ -1,16 +1,20 @@
 """Striping, promotion, prefetch, and what a read costs the drives."""
 
 import asyncio
+import contextlib
 import errno
 import math
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 from kvstore_server.flash import probation
+from kvstore_server.flash.device import retry
 from kvstore_server.flash.recovery import Recovery
 from tests.server.flash.blocks import KIB, MIB, blocks, hits, named, store
+from tests.server.flash.test_throughput import fix_rate
 
 
 def read_bytes(node):
@@ -213,24 +217,51 @@ def test_many_slow_readers_of_cold_blocks_leave_ram_as_it_was(direct):
     assert node.flash.loader.read_ahead.bytes == node.flash.loader.read_ahead.readers == 0
 
 
-def test_stalled_readers_hold_up_neither_other_loads_nor_those_that_they_share(direct):
-    node = direct(2, "32MiB", ram="16MiB")
+@contextlib.contextmanager
+def two_stalled_readers(node):
+    """Gives three cold prompts. The gets of the first two have spent the budget, and take no part."""
     prompts = [store(node, f"cold {n}", 96, 64 * KIB) for n in range(3)]
     node.restart()
     loader = node.flash.loader
+    with contextlib.ExitStack() as gets:
+        for keys in prompts[:2]:
+            gets.enter_context(node.call(partial(node.store.get, keys.digests, timeout_s=60)))
+        node.wait_until(lambda: not any(queue.running for queue in loader._queues.values()))
+        assert loader.queued_reads  # they are held back
+        try:
+            yield prompts
+        finally:
+            node.call(gets.close)
 
-    async def read_beside_stalled():
-        with (
-            node.store.get(prompts[0].digests, timeout_s=60),
-            node.store.get(prompts[1].digests, timeout_s=60),
-        ):
-            while any(queue.running for queue in loader._queues.values()):
-                await asyncio.sleep(0.005)
-            assert loader.queued_reads  # they are held back
-            return [await node.read(keys, timeout=5) for keys in (prompts[2], prompts[1])]
 
-    expected = [blocks(keys, 64 * KIB) for keys in (prompts[2], prompts[1])]
-    assert node.run(read_beside_stalled()) == expected
+def test_stalled_readers_hold_up_neither_other_loads_nor_those_that_they_share(direct):
+    node = direct(2, "32MiB", ram="16MiB")
+    with two_stalled_readers(node) as prompts:
+        for keys in prompts[2], prompts[1]:
+            assert node.get(keys, timeout=5) == blocks(keys, 64 * KIB)
+
+
+def test_loads_that_wait_for_a_stalled_reader_make_no_other_get_seem_late(direct, monkeypatch):
+    node = direct(1, "32MiB", ram="16MiB")
+    with two_stalled_readers(node) as prompts:
+        fix_rate(monkeypatch, node.drives[0], 2 * MIB)  # so a prompt is expected to take 3 s
+        assert None not in node.get(prompts[2], timeout=3.5)
+
+
+def test_stalled_readers_do_not_hold_up_an_erasure(direct):
+    node = direct(2, "32MiB", ram="16MiB")
+    with two_stalled_readers(node) as prompts:
+        node.delete(prompts[1])
+        assert node.erase(timeout=5)
+
+
+def test_stalled_readers_do_not_keep_a_failed_drive_from_returning(direct, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.02)
+    node = direct(1, "32MiB", ram="16MiB")
+    with two_stalled_readers(node):
+        node.call(node.drives[0].fail, "a test")
+        node.call(node.store._admission.tick)
+        node.wait_until(lambda: node.per_drive("state") == ["ok"], seconds=5)
 
 
 def test_blocks_that_have_streamed_past_stay_when_they_are_read_again_soon(direct):
