@@ -31,9 +31,8 @@ from kvstore_client.routing.probed import ProbedNode
 from kvstore_client.routing.reading import PrivateRead, ReadTimes
 from kvstore_client.routing.sinks import Sink
 
-_SHARE_BYTES = (
-    512 << 10
-)  # for each node, on average. More is worth a lookup and the nodes' threads.
+# The most for each node, on average. More is worth a lookup and the nodes' threads.
+_SHARE_BYTES = 512 << 10
 _WAIT_S = BRIEF_S / 2  # a node that is silent for this long gets the other half in the lookup
 _HELD, _UNKNOWN = 1, 2  # as in a mask, 0 says that a block is absent
 
@@ -142,7 +141,8 @@ class DirectRead:
             self._parts_bytes += part.bytes
             if part.reply.last:
                 node.note_misses(part.reply)
-                self._first.said[share] = bytes(share.stop - share.start)  # see `_verify`
+                # All count as absent, until `_verify` notes those that have come.
+                self._first.said[share] = bytes(share.stop - share.start)
                 return True
         return False
 

@@ -55,7 +55,8 @@ class _Load(QueuedRead):
     task: asyncio.Task[None] = field(init=False)
 
     def may_begin(self) -> bool:
-        return not self.reader or self.reader.may_begin(self.size)
+        # On a failed drive it only ends, which the drive has to wait for before it can return.
+        return not self.reader or bool(self.drive.fault) or self.reader.may_begin(self.size)
 
 
 class Loader:
@@ -94,12 +95,11 @@ class Loader:
         if not len(cold):
             return seconds, URGENT
         slots, self.wanted_at = slots[cold], (now := self._clock())
-        sizes = self._index.size[slots]
-        if not self._loads.keys().isdisjoint(slots.tolist()):
+        sizes, paused = self._index.size[slots], self.read_ahead.paused_readers()
+        if not self._loads.keys().isdisjoint(listed := slots.tolist()):
             # A block that is on its way is counted below, among the bytes ahead.
-            sizes *= [
-                s not in self._loads or self._loads[s].due == BACKGROUND for s in slots.tolist()
-            ]
+            loads = map(self._loads.get, listed)
+            sizes *= [not load or load.due == BACKGROUND or load.reader in paused for load in loads]
         # A stalled drive is left out, or its blocks would have the whole get cut as too late.
         shares = [(d, which) for d, which in self._stripe.by_drive(slots) if d.responsive]
         backlog_s = 0.0
@@ -113,7 +113,12 @@ class Loader:
             if (queue := self._queues[drive]).waiting:
                 due = queue.place(due, total(sizes[which]), now, deadline, drive.read_bytes_per_s)
         for drive, which in shares:
-            if ahead := self._queues[drive].bytes_before(due):
+            ahead = (queue := self._queues[drive]).bytes_before(due)
+            if paused:  # their loads let others pass
+                ahead -= sum(
+                    load.size for load in queue.waiting if load.reader in paused and load.due <= due
+                )
+            if ahead:
                 seconds[cold[which]] += ahead / drive.read_bytes_per_s
         return seconds, due
 
@@ -158,6 +163,12 @@ class Loader:
         # Beyond half of RAM, the later blocks would only push the leading ones out again.
         fits = self._index.size[slots].cumsum() <= self._arena.size // 2 - queued
         self.load(slots[~in_ram & fits], deadline, BACKGROUND)
+
+    def hurry(self, slots: Slots) -> None:
+        """The loads of these blocks no longer wait for a client to take its earlier blocks."""
+        for load in filter(None, map(self._loads.get, slots.tolist())):
+            load.reader = None
+        self._dispatch_all()
 
     def tick(self, *, background: bool) -> None:
         """Drops loads that have become late. `background` says whether prefetches may begin."""

@@ -22,7 +22,6 @@ from kvstore_server.space import Space
 SHARE_OF_RAM = 1 / 8
 _LOADED_A_STORED_BYTE = 16  # each byte that is stored lets this many leave the queue
 _MAX_LOADS = 1 << 15  # in each list; a load takes about 250 B there, however few blocks it has
-
 _MOST_PASSED = 16  # loads that are still held, in one search for room
 
 

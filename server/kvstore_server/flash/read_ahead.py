@@ -6,7 +6,8 @@ get's next load waits until the get is below an equal share of it. A stalled cli
 up nobody else.
 """
 
-from collections.abc import Callable, Container, Hashable
+import asyncio
+from collections.abc import Callable, Container
 
 from kvstore_server.flash.probation import SHARE_OF_RAM
 
@@ -23,7 +24,12 @@ class ReadAhead:
         """`resume` is called when a load that was held back may be able to begin."""
         self.budget_bytes = max(int(arena_bytes * SHARE_OF_RAM), window_bytes(arena_bytes))
         self.bytes = self.readers = 0
+        self.held_back: set[Reader] = set()  # those that were refused a load since they last sent
         self.resume = resume
+
+    def paused_readers(self) -> set["Reader"]:
+        """Those whose further loads wait for their clients, and not for a drive."""
+        return {reader for reader in self.held_back if not reader.is_loading}
 
 
 class Reader:
@@ -32,9 +38,13 @@ class Reader:
     def __init__(self, shared: ReadAhead) -> None:
         self._shared = shared
         shared.readers += 1
-        self._loads: dict[Hashable, int] = {}  # the bytes of each that has begun
+        self._loads: dict[asyncio.Task[None], int] = {}  # the bytes of each, until they are sent
         self._bytes = 0
-        self._held_back = self._has_left = False
+        self._has_left = False
+
+    @property
+    def is_loading(self) -> bool:
+        return not all(load.done() for load in self._loads)
 
     def may_begin(self, load_bytes: int) -> bool:
         shared = self._shared
@@ -43,21 +53,22 @@ class Reader:
             or shared.bytes + load_bytes <= shared.budget_bytes
             or (self._bytes + load_bytes) * shared.readers <= shared.budget_bytes
         )
-        self._held_back |= not allowed
+        if not allowed:
+            shared.held_back.add(self)
         return allowed
 
-    def began(self, load: Hashable, load_bytes: int) -> None:
+    def began(self, load: asyncio.Task[None], load_bytes: int) -> None:
         if not self._has_left:
             self._loads[load] = load_bytes
             self._bytes += load_bytes
             self._shared.bytes += load_bytes
 
-    def has_sent_all_but(self, loads: Container[Hashable]) -> None:
+    def has_sent_all_but(self, loads: Container[asyncio.Task[None]]) -> None:
         if sent := sum(self._loads.pop(load) for load in list(self._loads) if load not in loads):
             self._bytes -= sent
             self._shared.bytes -= sent
-            if self._held_back:
-                self._held_back = False
+            if self in self._shared.held_back:
+                self._shared.held_back.remove(self)
                 self._shared.resume()
 
     def leave(self) -> None:

@@ -258,6 +258,7 @@ class Flash:
         if self._states.removed_blocks:
             async for slots in in_turns(self._index.scan(self._states.removed)):
                 while len(slots := self._stripe.free_removed(slots)):
+                    self.loader.hurry(slots)
                     await asyncio.sleep(_HOLD_POLL_S)
         payloads.discard_buffers(self.drives[0].files)
         return all(await asyncio.gather(*(wiper.erase() for wiper in wipers)))

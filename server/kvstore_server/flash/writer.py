@@ -90,7 +90,7 @@ class Writer:
 
     @property
     def _can_help(self) -> bool:
-        """It takes one more batch from a peer, or the flusher would always be quicker."""
+        """It allows one batch more than `has_time`, or the flusher would take every free place."""
         return self.has_time if self.slow else self._batch_count <= _DEPTH
 
     def _may_go_on(self) -> bool:

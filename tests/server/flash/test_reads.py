@@ -219,7 +219,7 @@ def test_many_slow_readers_of_cold_blocks_leave_ram_as_it_was(direct):
 
 @contextlib.contextmanager
 def two_stalled_readers(node):
-    """Gives three cold prompts. The gets of the first two have spent the budget, and take no part."""
+    """Gives three cold prompts. Gets of the first two have spent the budget, and then stalled."""
     prompts = [store(node, f"cold {n}", 96, 64 * KIB) for n in range(3)]
     node.restart()
     loader = node.flash.loader

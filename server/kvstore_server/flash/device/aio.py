@@ -116,11 +116,12 @@ class _Queue:
     def _make_arrays(self, count: int) -> None:
         requests, events = np.zeros(count, _REQUEST), np.zeros(count, _EVENT)
         requests["number"] = numbers = np.arange(count)
+        # This comes first, so that a MemoryError cannot leave the old pointers beside new requests.
+        self._pointers = requests.ctypes.data + numbers * _REQUEST.itemsize
         self._fields = [
             requests[name] for name in ("operation", "fd", "address", "length", "offset")
         ]
         self._numbers, self._results = events["number"], events["result"]
-        self._pointers = requests.ctypes.data + numbers * _REQUEST.itemsize
         self._pointers_at, self._events_at = self._pointers.ctypes.data, events.ctypes.data
 
 

@@ -32,7 +32,8 @@ _PLACES = {
     Operation.ASIDE: 1,
 }
 THREADS = _TRANSFER_PLACES + _PLACES[Operation.SYNC] + _PLACES[Operation.ASIDE]
-# With the overdue ones. Otherwise one hung drive could tie up every buffer and AIO queue.
+# This counts the overdue ones too. Without such a cap, one hung drive could tie up every
+# buffer and AIO queue.
 MAX_TRANSFERS = 2 * _TRANSFER_PLACES
 _OVERDUE_S = 0.25
 _TIMER_SLACK_S = 0.005  # a timer may fire a little early

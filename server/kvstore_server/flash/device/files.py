@@ -54,7 +54,8 @@ _CURES = {
 class Files:
     """Call `claim`, which changes nothing, and then `open`."""
 
-    # More go in one system call. A thread that made each would keep taking the GIL from the loop.
+    # Beyond so many pieces, `write_pieces` makes one system call for all. With a call for each, its
+    # thread would keep taking the GIL from the loop.
     most_single_writes: float = 256
 
     def __init__(self, folder: Path) -> None:
