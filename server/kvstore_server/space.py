@@ -227,7 +227,7 @@ class Space:
         return int(options[(free[1] - free[0]).argmax()])
 
     def _take_down(self, start: int, end: int) -> Extents:
-        """Those between two offsets, and others, in order and joined. Pass them to `_put_back`."""
+        """The holes between two offsets, and others, in order and joined. `_put_back` them."""
         ready = np.fromiter(chain.from_iterable(self._ready), np.int64, 2 * len(self._ready))
         slivers = np.array(self._slivers, np.int64).reshape(-1, 2).T
         largest, shelved = (ready[1::2], ready[1::2] + ready[::2]), self._shelves.take(start, end)

@@ -55,7 +55,7 @@ def in_steps(items: Array) -> Iterator[Array]:
 
 
 class _Turns:
-    """Of one loop."""
+    """Shares the turns of one loop among its jobs."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._queue = loop, asyncio.Lock()
@@ -72,7 +72,7 @@ class _Turns:
         """Only one job wakes in each turn, in the order in which they came."""
         async with self._queue:
             await asyncio.sleep(0)
-        self.is_over()
+        self.is_over()  # starts this turn's time, if no other job has
 
 
 _turns_of = functools.lru_cache(maxsize=1)(_Turns)

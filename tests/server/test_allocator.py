@@ -11,6 +11,7 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.eviction.lru import Lru
 from kvstore_server.index import Index
 from kvstore_server.ram import Allocator, Arena, defragmenter
+from kvstore_server.ram import allocator as allocator_module
 from kvstore_server.space import LARGE_BYTES, PAGE, footprints
 from tests.blocks import KIB, MIB, chain, where
 
@@ -186,3 +187,49 @@ def test_blocks_may_come_go_and_be_fixed_between_the_steps_of_making_room(seed, 
             churn.check()
             churn.check_wipe()
     assert placed >= 2
+
+
+def test_small_puts_do_not_starve_a_large_one_that_takes_turns(monkeypatch):
+    async def put_amid_small_puts(allocator):
+        job = asyncio.create_task(allocator._reserve_in_turns(np.array([128 * KIB])))
+        for turn in range(300):
+            await asyncio.sleep(0)
+            if job.done():
+                return job.result()
+            with allocator.try_reserve(sizes := np.full(16, KIB)) as reservation:
+                slots = allocator._states.add(chain(16, turn + 1), sizes, 0, 0, 0)
+                index.rank[slots] = turn + 1
+                reservation.assign(np.arange(16), slots)
+        return None
+
+    # A step of the large put evicts less than the small ones take in a turn. They never wait.
+    monkeypatch.setattr(turns, "_TURN_S", 0)
+    monkeypatch.setattr(allocator_module, "_MOST_VICTIMS", 8)
+    monkeypatch.setattr(allocator_module, "in_one_turn", lambda steps: list(steps) is not None)
+    with contextlib.closing(Arena(2 * MIB)) as arena:
+        allocator = fill(arena, KIB)
+        index = allocator._states.index
+        assert asyncio.run(put_amid_small_puts(allocator))
+        assert index.count > 1600  # and little more was evicted than it needed
+
+
+def test_a_wipe_during_a_slide_reaches_a_block_that_stuck_out_of_its_stretch(monkeypatch):
+    def stretch_with_room(_):
+        yield
+        return 96 * KIB, 256 * KIB
+
+    with contextlib.closing(Arena(MIB)) as arena:
+        churn = Churn(arena, np.random.default_rng(0))
+        assert churn.put(np.full(4, 64 * KIB))
+        slots = where(churn.index)
+        mover, sticking_out = churn.allocator._defragmenter, slots[1:2]
+        churn.states.hold(slots[3:])  # it stays, so the slide has a step left after the others move
+        monkeypatch.setattr(mover, "_stretch_with_room", stretch_with_room)
+        steps = mover.slide(64 * KIB)
+        while churn.index.ram[sticking_out] == 64 * KIB:
+            next(steps)
+        churn.states.remove(sticking_out)
+        asyncio.run(churn.allocator.reservations.wipe_free_space())
+        list(steps)
+        churn.check()
+        assert not (churn.bytes == sticking_out).any()

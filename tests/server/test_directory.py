@@ -70,3 +70,13 @@ def test_one_scan_serves_many_windows(tier, monkeypatch):
         directory.note_window(500)
         assert len(directory._listed) <= 2 * 512 * 24
     assert 2 <= len(scans) <= 11
+
+
+def test_a_tier_with_few_blocks_stays_one_area_however_often_they_move(tier, monkeypatch):
+    monkeypatch.setattr(module, "_AREA_BLOCKS", 2 * BLOCKS)
+    _, _, directory = tier
+    for _ in range(3):
+        list(directory.blocks(0, 500))
+        assert directory.area(PLACES * SIZE) == (0, PLACES * SIZE)
+        directory.entered(np.arange(1, BLOCKS + 1))
+        directory.entered(np.arange(1, BLOCKS + 1))

@@ -37,7 +37,7 @@ class Directory:
         self._area = self._wanted = 0, 0
         # A slot, a start and an end for each block. It may have left since, or be there twice.
         self._listed = bytearray()
-        self._scan: Iterator[slice] = iter(())  # what is left of it
+        self._scan: Iterator[slice] = iter(())  # the slots that have yet to be listed
         self._arrivals: list[Slots] = []
         self._arrived = self._unused_for = 0  # in blocks
         self._windows = self._window_bytes = 0  # that it has served
@@ -66,7 +66,7 @@ class Directory:
         return low, low + int(self._angle * (high - low)), high
 
     def note_window(self, width: int) -> None:
-        """One has been chosen."""
+        """Counts a window that has been sought in the area, for `where_to_look`."""
         self._windows += 1
         self._window_bytes += width
 
@@ -79,7 +79,9 @@ class Directory:
         A step may find none. A block comes twice only if its slot has had that place before. Only
         one caller may be at it at a time. If it gives up, the next one goes on with its scan.
         """
-        if not (self._area[0] <= start and end <= self._area[1]):
+        # The entries of blocks that have left can narrow the area of even a small tier.
+        low, high = _EVERYWHERE if self._index.end <= _AREA_BLOCKS else (start, end)
+        if not (self._area[0] <= low and high <= self._area[1]):
             self.forget()
             self._area, self._scan = _EVERYWHERE, self._index.slices()
         self._wanted, self._unused_for = (start, end), 0

@@ -89,7 +89,8 @@ class Probation:
         while self._space.free < count_bytes and queue.bytes > SHARE_OF_RAM * self._space.size:
             slots, load_bytes = queue.pop()
             once = slots[self._reads.take(slots) == 1]
-            once = once[self._index.alive(once) & states.in_ram(once) & states.on_flash(once)]
+            once = once[self._index.alive(once) & states.on_flash(once)]
+            once = once[states.may_leave_ram(once)]
             if self._index.held(once).any():  # its reader is still at it, so look again later
                 queue.push(slots, load_bytes)
                 if (passed := passed + 1) >= min(len(queue), _MOST_PASSED):

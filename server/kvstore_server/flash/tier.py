@@ -169,9 +169,9 @@ class Flash:
         """Whether all earlier puts and deletes were synced in time."""
         if not self.drives:
             return True
-        await self._write_skipped(deadline)
         while self._stripe.healthy:
             transitions = [drive.transitions for drive in self.drives]
+            await self._write_skipped(deadline)
             if not await self._forget_failed_drives(deadline - self._clock()):
                 return False
             if not await self._flusher.catch_up(deadline - self._clock()):

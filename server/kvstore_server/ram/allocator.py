@@ -14,7 +14,8 @@ between those has enough bytes that nobody holds, give or take the padding to pa
 bytes are not spread too thinly to gather.
 
 All this is done in steps (see `turns.py`). Nearly every request is placed within one turn. One that
-needs more, such as a large block among millions of small ones, takes them while it waits.
+needs more, such as a large block among millions of small ones, takes them while it waits: it is the
+*long job*. Meanwhile others evict for themselves, or they could use up all that it frees.
 """
 
 import asyncio
@@ -46,11 +47,12 @@ class Allocator:
         self.paused = False  # while it is, no room is given out
         self._space, self._states, self._index = arena.space, states, states.index
         self._victims = Victims(states.index, states.may_leave_ram, policy.ram_priority)
-        self._victim_bytes = arena.size  # the mean size of the last ones
+        self._victim_bytes = arena.size  # the mean size of the latest victims
         self.reservations = Reservations(arena, states, self._victims.entered)
         self._defragmenter = Defragmenter(arena, states, self.reservations)
         self._cut_short = False  # the last try ran out of time, and so may succeed with more
-        self._long_job: Reservation | None = None  # it is taking turns, and has the defragmenter
+        self._long_job: Reservation | None = None  # only it may use the defragmenter
+        self._claimed_bytes = 0  # of the free ones, by the long job
         self._queue = asyncio.Lock()  # of those who wait for room
         self._wanted: dict[object, Sizes] = {}  # by each of them
 
@@ -88,7 +90,8 @@ class Allocator:
     def try_reserve_alike(self, size: int, most: int) -> Reservation | None:
         """Room for one block of this size, and for up to `most` if holes are free for the rest."""
         reservation = self.try_reserve(np.array([size]))
-        if reservation and size < LARGE_BYTES and (more := min(most - 1, self._space.free // size)):
+        more = min(most - 1, (self._space.free - self._claimed_bytes) // size)
+        if reservation and size < LARGE_BYTES and more > 0:
             offsets = self._space.take(lengths := np.full(more, size))
             if self.arena.unmoved(offsets, lengths := lengths[: len(offsets)]):
                 self._space.give(offsets, lengths)
@@ -120,6 +123,11 @@ class Allocator:
         for reservation in self.reservations:
             reservation.disturbed = True
 
+    @property
+    def _slack_bytes(self) -> int:
+        """How much more than is needed may be evicted, so that holes join up."""
+        return min(self._space.size // 16, _MOST_SLACK_BLOCKS * self._victim_bytes)
+
     async def _wait_in_line(self, sizes: Sizes) -> Reservation | None:
         """One waiter tries at a time, or each hold that ends would set them all to work.
 
@@ -140,21 +148,24 @@ class Allocator:
     async def _reserve_in_turns(self, sizes: Sizes) -> Reservation | None:
         reservation = self.reservations.open(np.full(len(sizes), UNPLACED), footprints(sizes))
         self._long_job, steps = reservation, self._find_room(reservation, sizes)
+        needed = total(reservation.lengths)
         unpaused = takewhile(lambda _: not self.paused, count())  # asked before each step
         try:
             async for _ in in_turns(zip(unpaused, steps, strict=False)):
-                pass
+                self._claimed_bytes = min(self._space.free, needed + self._slack_bytes)
         finally:
             steps.close()
-            self._long_job, placed = None, _if_placed(reservation)
+            self._long_job, self._claimed_bytes, placed = None, 0, _if_placed(reservation)
             self._states.room_changed.notify()
         return placed
 
     def _find_room(self, reservation: Reservation, sizes: Sizes) -> Steps[None]:
         """Places all of a reservation's extents. If it fails or is closed, none is placed."""
-        lengths, done = reservation.lengths, False
+        lengths, needed, done = reservation.lengths, total(reservation.lengths), False
         try:
-            while (short := (needed := total(lengths)) - self._space.free) > 0:
+            if self._claimed_bytes:  # never for the long job, which has claimed none at its start
+                yield from self._evict(needed + self._claimed_bytes - self._space.free)
+            while (short := needed - self._space.free) > 0:
                 if not (yield from self._evict(short)):
                     return
             # In the batch's own order, neighbours tend to lie side by side and move as one. But the
@@ -210,8 +221,7 @@ class Allocator:
 
     def _defragment(self, job: Reservation, missing: int, largest: int) -> Steps[bool]:
         """One measure towards holes for `missing` bytes. False if holds leave no way to them."""
-        space, defragmenter = self._space, self._defragmenter
-        slack = min(space.size // 16, _MOST_SLACK_BLOCKS * self._victim_bytes)
+        space, defragmenter, slack = self._space, self._defragmenter, self._slack_bytes
         if space.free < missing + slack and (yield from self._evict(min(missing, slack))):
             return True
         if self._long_job not in (None, job):

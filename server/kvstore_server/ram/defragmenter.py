@@ -15,7 +15,7 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.index import Slots
 from kvstore_server.ram.arena import Arena
 from kvstore_server.ram.reservations import UNPLACED, Reservation, Reservations
-from kvstore_server.space import LARGE_BYTES, PAGE, Space, join, packed, shortest_stretch
+from kvstore_server.space import LARGE_BYTES, PAGE, Extents, Space, join, packed, shortest_stretch
 from kvstore_server.turns import Steps
 
 Window = tuple[int, int]  # a start and an end
@@ -61,7 +61,8 @@ class Defragmenter:
             return None
         with self._reserving(stretch) as holes:
             stuck = yield from self._move_out(stretch, holes)
-            yield from self._arena.prepare(self._arena.unmoved(*_as_extents(stretch)))
+            whole = _offsets_and_lengths(np.array([stretch]).T)
+            yield from self._arena.prepare(self._arena.unmoved(*whole))
             stuck, start = self._directory.still_in(distinct(stuck), *stretch), stretch[0]
             for slots in self._steps(stuck[self._index.ram[stuck].argsort()]):
                 yield
@@ -94,10 +95,17 @@ class Defragmenter:
                     self._space.give(new, lengths)
                     yield from self._arena.prepare(unmoved)
                 self._move(moving, new)
-                _add(holes, old, lengths)
+                self._vacate(old, lengths, window, holes)
                 stuck.append(self._directory.still_in(slots, *window))
             yield
         return np.concatenate(stuck)
+
+    def _vacate(self, offsets: Offsets, lengths: Sizes, window: Window, holes: Reservation) -> None:
+        """What sticks out of the window is freed at once, so that a wipe cannot pass it by."""
+        extents = np.array((offsets, offsets + lengths))
+        outside = np.hstack((extents.clip(max=window[0]), extents.clip(min=window[1])))
+        self._space.give(*_offsets_and_lengths(outside))
+        _add(holes, *_offsets_and_lengths(extents.clip(*window)))
 
     def _find_room(self, slots: Slots) -> tuple[Slots, Offsets]:
         """Those of these blocks that can move now, and the extents that are taken for them."""
@@ -189,5 +197,7 @@ def _add(holes: Reservation, offsets: Offsets, lengths: Sizes) -> None:
         holes.offsets, holes.lengths = starts, ends - starts
 
 
-def _as_extents(window: Window) -> tuple[Offsets, Sizes]:
-    return np.array([window[0]]), np.array([window[1] - window[0]])
+def _offsets_and_lengths(extents: Extents) -> tuple[Offsets, Sizes]:
+    """Of those that are not empty."""
+    starts, ends = extents[:, extents[1] > extents[0]]
+    return starts, ends - starts

@@ -45,6 +45,7 @@ class Reservation:
         return self.offsets[placed], self.lengths[placed]
 
     def unplace(self) -> None:
+        """Frees its extents, but leaves it open for another try."""
         self._owner._give_back(self, *self.placed())
         self.offsets[:] = UNPLACED
 

@@ -11,6 +11,7 @@ from kvstore_server import turns
 from kvstore_server.blocks.selection import EVERY_BLOCK
 from kvstore_server.eviction import victims
 from kvstore_server.flash.device import retry
+from kvstore_server.flash.device.changes import Changes
 from kvstore_server.index import Index, columns
 from tests.server.flash.blocks import KIB, blocks, hits, named, store
 from tests.server.flash.faulty import set_fault
@@ -177,6 +178,44 @@ def test_a_failed_drives_blocks_miss_at_once_and_may_be_stored_again(large, fold
     again = large.run(meanwhile())
     assert all(hits(large, again, 2 * KIB))
     assert large.states.on_drive(1, large.index.find(survivors.digests)).any()
+
+
+def test_cold_reads_do_not_take_the_last_copy_of_a_failed_drives_block(direct):
+    async def make_room_for_cold_reads():
+        node.drives[0].fail("a test")
+        await asyncio.sleep(0)
+        assert node.states.failed_drives
+        node.flash.loader.probation.make_room(node.arena.size)
+        assert node.contains(keys).all()
+
+    node = direct(2)
+    keys = store(node, "block", 32, 64 * KIB)
+    node.restart()
+    assert all(hits(node, keys, 64 * KIB))
+    node.run(make_room_for_cold_reads())
+
+
+def test_a_flush_writes_the_skipped_blocks_for_a_drive_that_returns_meanwhile(large, monkeypatch):
+    async def sync_and_end_return(deadline, sync=large.flash._sync_by):
+        done = await sync(deadline)
+        if drive.returning:
+            await large.flash._end_return(drive, erasure_is_due=False)
+        return done
+
+    drive, keys = large.drives[0], named("skipped", 4)
+    for each in large.drives:
+        each.returning = True
+    assert large.put(keys, blocks(keys, 2 * KIB)).all()
+    assert not large.flush()
+    monkeypatch.setattr(large.flash, "_sync_by", sync_and_end_return)
+    assert large.flush()
+
+
+def test_a_commit_syncs_once_for_the_records_that_many_steps_superseded(direct, monkeypatch):
+    files, syncs = direct().drives[0].files, []
+    monkeypatch.setattr(files, "sync", syncs.append)
+    Changes(superseded=list(np.arange(100).reshape(-1, 2))).save(files, (0, 0))
+    assert len(syncs) == 1
 
 
 def test_many_jobs_share_each_turn_and_none_is_starved():

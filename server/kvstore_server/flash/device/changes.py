@@ -24,7 +24,7 @@ class Changes:
     # Records that have been copied to other numbers. They are erased once the copies are synced.
     superseded: list[RecordNumbers] = field(default_factory=list)
     extents: list[tuple[Offsets, Sizes]] = field(default_factory=list)
-    erased_bytes: int = 0  # what `save` has found that erasing costs
+    erased_bytes: int = 0  # the wear of erasing those records, which `save` works out
 
     def freed(self) -> Offsets:
         """Two rows: the offsets and the lengths of `extents`."""
@@ -47,8 +47,9 @@ class Changes:
             written = _index_bytes(all_numbers, files.coding.record_bytes)
         if self.erased:
             self.erased_bytes = _index_bytes(self.erased, files.coding.record_bytes)
-        for numbers in self.superseded:
-            files.erase_records(numbers)
+        if self.superseded:
+            for numbers in self.superseded:
+                files.erase_records(numbers)
             files.sync(layout.INDEX)
         files.check_present()
         return written

@@ -161,7 +161,7 @@ class Files:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def write_pieces(self, name: str, data: bytes, lengths: Sizes, offsets: Offsets) -> None:
-        """Of data that lies back to back."""
+        """Writes pieces that lie back to back in `data`, each at its own offset."""
         starts = starts_of(lengths)
         if len(lengths) <= self.most_single_writes:
             for start, length, offset in np.stack((starts, lengths, offsets), 1).tolist():
