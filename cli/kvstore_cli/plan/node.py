@@ -9,9 +9,9 @@ from kvstore_server.sharding import sizing
 # 256 MiB, and the slowest size of block.
 SHARD_RAM_BYTES_PER_S = 19e9
 SHARD_FLASH_BYTES_PER_S = 7e9
-# The CPU time of all a node's threads, on the `tcp` lane of that machine.
-TLS_CORE_S_PER_GB = 0.45
-PLAIN_CORE_S_PER_GB = 0.2
+# The CPU time of all a node's threads, for gets on the `tcp` lane, from `make bench ONLY=node`.
+TLS_CORE_S_PER_GB = 0.42
+PLAIN_CORE_S_PER_GB = 0.15
 
 
 @dataclass(frozen=True)
