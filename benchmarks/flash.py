@@ -267,6 +267,7 @@ def mixed_load(folder: Path) -> Iterator[Row]:
         filler = new_keys(size // LARGE - len(keys) - 8)
         node.fill(keys + filler, blocks)
         node.client.delete(filler)
+        require(node.client.flush())  # or the restart, which is a crash, may bring them back
         node.restart()
         for outstanding in 160, 800:
             yield beside_fio(
