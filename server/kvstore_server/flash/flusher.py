@@ -158,7 +158,9 @@ class Flusher:
         fastest, count = max(rates.values()), len(self._writers)
         turn_bytes = min(max(int(fastest * _TURN_S), _LEAST_TURN_BYTES), _MOST_TURN_BYTES)
         self._round_bytes = min(turn_bytes * count, self._most_round_bytes)
-        slow = [writer for writer in working if rates[writer] < _SLOW_SHARE * fastest]
+        known = [writer for writer in working if writer.drive.scheduler.queue.meter.is_settled]
+        least_rate = _SLOW_SHARE * max(map(rates.__getitem__, known), default=0)
+        slow = [writer for writer in known if rates[writer] < least_rate]
         if not self._piling_up or 2 * _size(slow) > _size(working):
             slow = []
         for writer in working:

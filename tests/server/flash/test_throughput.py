@@ -25,7 +25,7 @@ def spy(monkeypatch, thing, name):
 
 def fix_rate(monkeypatch, each_drive, bytes_per_s):
     for meter in each_drive.scheduler.queue.meter, each_drive.scheduler.queue.read_meter:
-        meter.bytes_per_s = bytes_per_s
+        meter.bytes_per_s, meter.transfers = bytes_per_s, 100
         monkeypatch.setattr(meter, "record", lambda *_, **__: None)
         monkeypatch.setattr(meter, "raise_to", lambda _: None)
 
@@ -146,6 +146,16 @@ def test_a_slow_drive_does_not_hold_up_the_writes_to_the_others(direct, monkeypa
     assert node.flush()
     node.restart()
     assert all(hits(node, keys, 128 * KIB))
+
+
+@pytest.mark.parametrize("first_write_s", [1e-5, 0.1])
+def test_one_odd_write_does_not_make_a_drive_slow(direct, first_write_s):
+    node = direct(2, "64MiB", ram="16MiB")
+    for each in node.drives:
+        each.scheduler.queue.meter.__init__(None)
+    node.drives[0].scheduler.queue.meter.record(MIB, 0, first_write_s, alone=True)
+    store(node, "block", 8, MIB)
+    assert node.per_drive("written_bytes") == pytest.approx([4 * MIB] * 2, abs=MIB / 2)
 
 
 def test_a_slow_drive_that_has_most_of_the_room_is_waited_for(direct, monkeypatch, tmp_path):

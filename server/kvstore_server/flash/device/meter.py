@@ -28,6 +28,11 @@ class BandwidthMeter:
     def at_limit(self) -> bool:
         return self.bytes_per_s >= self._limit
 
+    @property
+    def is_settled(self) -> bool:
+        """Until then the estimate may rest on a guess, or on one odd transfer."""
+        return self.transfers >= _SAMPLE_TRANSFERS
+
     def raise_to(self, bytes_per_s: float) -> None:
         """The drive has just shown this rate, so lower samples are out of date."""
         if bytes_per_s > self.bytes_per_s:
