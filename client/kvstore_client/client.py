@@ -55,6 +55,7 @@ class Client:
         self.deadline(None)  # checks the timeout
         self._router = Router(target, dialer, replicas, near)
         self._replicas, self._forgiving = replicas, False
+        self.cache_tag = 0  # which cache its puts count for; see `engines.common.describe_cache`
         self._finalizer = weakref.finalize(self, self._router.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call
 

@@ -1,15 +1,19 @@
-"""What several adapters need: settings, a log, and transfers too long for one deadline."""
+"""What several adapters need: settings, a log, a description of their cache, and long transfers."""
 
+import enum
 import inspect
+import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kvstore import Keys
+from kvstore import Keys, Namespace, caches
 from kvstore.arrays import Mask, batches
 from kvstore_client import Client
+from kvstore_client.engines.identity import digest
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +23,10 @@ CALL_BYTES = 256 << 20
 
 _CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
 
+_SECRET_NAME = re.compile(r"(^|[\W_])(token|secret|password|api_key|salt|prompt)$", re.IGNORECASE)
+_LONG_HASH = re.compile("[0-9a-f]{32,}")
+_logged_caches: set[str] = set()
+
 
 def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     """Each setting is one of the adapter's `own`, or an option of `Client`."""
@@ -27,6 +35,74 @@ def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
     refuse_unknown(settings, [*own, *_CLIENT_OPTIONS])
     options = {name: settings[name] for name in _CLIENT_OPTIONS if name in settings}
     return Client(**options).forgiving()
+
+
+def describe_cache(
+    client: Client, space: Namespace, fields: Mapping[str, Any], *, quiet: bool = False
+) -> int:
+    """Says which cache this engine uses, so that `kvstore status` can show why others differ.
+
+    It logs one line, unless `quiet` or this process has logged that cache. It has `client` keep the
+    nodes told in the background, and count its later puts for this cache. It never waits for the
+    store, and never raises. Call it before the first put, and again if the engine's keys change.
+
+    `space` identifies the cache: engines that load each other's blocks must give the same `model`,
+    `dtype`, `block_tokens`, `revision`, `layout` and `tp_size`, and others must not. Its `tp_rank`,
+    `part`, `lora` and `salt` are ignored. Keep ranks, stages and head groups out of its `layout`.
+    It need not be the very namespace that makes the keys, but its `model` must be theirs.
+
+    `fields` are the settings behind that identity, by the names that an operator knows, such as
+    {"engine": "vllm 0.36.0", "block_size": 16}. Give only what is in the keys: a width that does
+    not stop sharing is no field. `weights` and `dtype` come from `space`, unless you give them.
+    A value of None is left out. Dicts, URLs and texts of over 96 characters are shown as hashes,
+    and so are all the fields after the 63rd, together. Give no secret, salt or prompt.
+
+    Every client that puts must know the cache. Where each rank knows the identity, each calls this,
+    with `quiet` in all but one. Where only a scheduler does, it sends its workers the number that
+    this returns, and they set `client.cache_tag` to it. A client serves one cache at a time; for
+    several, describe each to a `client.forgiving()` of its own.
+    """
+    try:
+        identity = space.dtype, space.block_tokens, space.revision, space.layout, space.tp_size
+        cache_id = _short_hash((space.model, *identity))
+        shown = _readable({"weights": space.revision or None, "dtype": space.dtype, **fields})
+        if not quiet and cache_id not in _logged_caches:
+            _logged_caches.add(cache_id)
+            log.info("kvstore: cache %s of %r: %s", cache_id, space.model, json.dumps(shown))
+        client.cache_tag = caches.cache_tag(cache_id)
+    except Exception as error:  # noqa: BLE001 (an engine's settings may be any objects)
+        log.warning("kvstore: `kvstore status` will not describe this engine's cache: %r", error)
+        client.cache_tag = 0
+    return client.cache_tag
+
+
+def _readable(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The fields as texts within the contract's limits, without what may be secret."""
+    texts = [
+        (name[-caches.MAX_FIELD_NAME :], _text(value))
+        for name, value in fields.items()
+        if value is not None and not _SECRET_NAME.search(name)
+    ]
+    if rest := texts[(room := caches.MAX_FIELDS - 1) :]:
+        texts[room:] = [("other settings", _short_hash(dict(rest)))]
+    return dict(texts)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        return _text(value.name)
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(_text, value))}]"
+    elif isinstance(value, str | int | float | None) or type(value).__name__ == "dtype":
+        text = _LONG_HASH.sub(lambda found: found[0][: caches.ID_DIGITS], str(value))
+    else:  # a dict or an object may hold anything
+        return _short_hash(value)
+    plain = len(text) <= caches.MAX_FIELD_VALUE and text.isprintable()
+    return text if plain and "://" not in text else _short_hash(value)  # a URL may have a password
+
+
+def _short_hash(value: Any) -> str:
+    return digest(value)[: caches.ID_DIGITS]
 
 
 def unlinked(keys: Keys) -> Keys:
