@@ -10,17 +10,29 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from kvstore_client.engines import file_hashes, model_files
+from kvstore_client.engines.model_files import Files
+
 # Entries of a Transformers config that say where it came from, not what the model computes.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "name_or_path", "transformers_version"})
 # With HF_HUB_OFFLINE, vLLM knows a model from the hub only by its folder in the cache.
-_SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?")
+_SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/[0-9a-f]{40}/?")
+# A snapshot in the hub's cache is found by any one of these files.
+_SIGNS_OF_A_MODEL = (
+    "config.json",
+    "adapter_config.json",
+    "params.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "consolidated.safetensors",
+    "pytorch_model.bin",
+)
 
 
 def model_name(model: str) -> str:
@@ -29,34 +41,47 @@ def model_name(model: str) -> str:
     return snapshot["name"].replace("--", "/") if snapshot else model
 
 
-def weights(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
-    """The fingerprint of a local model, or the commit that the hub's cache holds for `revision`."""
-    if snapshot := _SNAPSHOT.fullmatch(model):
-        return snapshot["commit"]
-    if os.path.exists(model):
-        return fingerprint(model)
+def weights(
+    model: str,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    *,
+    load_format: str | None = None,
+    remote_code: bool = True,
+) -> str:
+    """A hash of the files that make a model or an adapter, be it local or in the hub's cache.
 
-    from huggingface_hub import try_to_load_from_cache  # every engine brings it
-
-    for name in ("config.json", "adapter_config.json", "params.json"):
-        cached = try_to_load_from_cache(model, name, cache_dir=cache_dir, revision=revision)
-        if isinstance(cached, str):
-            return Path(cached).parent.name
-    raise ValueError(f"{model!r} is neither a local path nor in the Hugging Face cache")
+    `load_format` is the engine's, as vLLM calls it, and `remote_code` is whether the engine may run
+    the model's own code. With the defaults, the files of every format count, and so does the code.
+    """
+    if os.path.isfile(model):
+        return _content(model_files.of_file(Path(model)), _model_file_hash)
+    is_local = os.path.isdir(model) or _SNAPSHOT.fullmatch(model)
+    folders = [Path(model)] if is_local else _snapshots(model, revision, cache_dir)
+    if not folders:
+        raise ValueError(f"{model!r} is neither a local path nor in the Hugging Face cache")
+    files = model_files.of_folder(_listing(folders), load_format, remote_code)
+    if not files:
+        # The weights are elsewhere, or in an unknown form. A config alone must not name them.
+        return (
+            folders[-1].name if _SNAPSHOT.fullmatch(model) or not is_local else fingerprint(model)
+        )
+    for repo in model_files.code_in_other_repos(files) if remote_code else ():
+        code = _listing(_snapshots(repo, None, None))
+        files |= {f"{repo}--{name}": code[name] for name in code if name.endswith(".py")}
+    return _content(files, _model_file_hash)
 
 
 def fingerprint(path: str | os.PathLike[str]) -> str:
     """A hash of one file, or of the names and contents of all but the hidden files in a folder.
 
-    It reads every byte, since a fine-tune may change one small tensor and nothing else.
+    It covers every byte, since a fine-tune may change one small tensor and nothing else.
     """
     root = Path(path)
-    files = sorted(_visible_files(root)) if root.is_dir() else [root]
+    files = list(_visible_files(root)) if root.is_dir() else [root]
     if not files:
         raise ValueError(f"there are no files in {root}")
-    with ThreadPoolExecutor() as pool:
-        hashes = pool.map(_file_hash, files, map(_version, files))
-        return digest(dict(zip((str(f.relative_to(root)) for f in files), hashes, strict=True)))
+    return _content({str(file.relative_to(root)): file for file in files}, file_hashes.sha256)
 
 
 def source(module: str) -> str:
@@ -89,16 +114,32 @@ def _visible_files(root: Path) -> Iterator[Path]:
             yield from _visible_files(entry) if entry.is_dir() else [entry]
 
 
-def _version(file: Path) -> tuple[int, ...]:
-    """A value that any write changes. It has ctime, which unlike mtime cannot be set back."""
-    stat = file.stat()
-    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+def _snapshots(repo: str, revision: str | None, cache_dir: str | None) -> list[Path]:
+    """An engine with a `cache_dir` puts the weights there, but the config in the usual cache."""
+    from huggingface_hub import try_to_load_from_cache  # it is slow to import
+
+    found = (
+        try_to_load_from_cache(repo, name, cache_dir=cache, revision=revision)
+        for cache in dict.fromkeys([None, cache_dir])
+        for name in _SIGNS_OF_A_MODEL
+    )
+    return list(dict.fromkeys(Path(file).parent for file in found if isinstance(file, str)))
 
 
-@lru_cache(maxsize=4096)
-def _file_hash(file: Path, _version: tuple[int, ...]) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+def _listing(folders: list[Path]) -> Files:
+    listings = (model_files.listing(folder) for folder in folders if folder.is_dir())
+    return {name: file for listing in listings for name, file in listing.items()}
+
+
+def _content(files: Files, file_hash: Callable[[Path], str]) -> str:
+    with ThreadPoolExecutor() as pool:
+        return digest(dict(zip(files, pool.map(file_hash, files.values()), strict=True)))
+
+
+def _model_file_hash(file: Path) -> str:
+    """A config that was only saved again, by another version of Transformers, keeps its hash."""
+    config = file.name == "config.json" and model_files.read_json(file)
+    return digest(_without_provenance(config)) if config else file_hashes.sha256(file)
 
 
 def _without_provenance(value: Any) -> Any:
