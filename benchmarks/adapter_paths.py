@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from kvstore_client import Client
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.engines.transformers.prefix import StoredPrefix
 from kvstore_client.engines.transformers.prompt import Prompt
-from kvstore_client.engines.vllm.messages import GroupBlocks, Shard, Transfer
+from kvstore_client.engines.vllm.messages import GroupBlocks, Transfer
 from kvstore_client.engines.vllm.mover import Mover
 from tests.engines import sglang_pools as pools
 from tests.engines.lmcache_tier import Tier, chunk_keys, plugin_config
@@ -83,20 +84,28 @@ class Plain(Cache):
 
 
 class Vllm(Cache):
-    """A worker's transfer of blocks that lie at random in its paged cache."""
+    """A worker's transfer of blocks that lie at random in its paged cache.
 
-    block_tokens = 16
+    `layout` is vLLM's name for the order of Layers, Blocks, Heads, tokens (N) and Channels.
+    """
 
-    def __init__(self, shape: Shape, tokens: int, client: Client, layers_first: bool) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        tokens: int,
+        client: Client,
+        layout: str,
+        block_tokens: int = 16,
+        backend: str = "FLASH_ATTN",
+    ) -> None:
+        self.block_tokens = block_tokens
         super().__init__(tokens)
-        page = shape.heads, self.block_tokens, 2 * shape.width
-        if layers_first:
-            cache = memory = _zeros(shape.layers, self._count, *page)
-        else:
-            cache = (memory := _zeros(self._count, shape.layers, *page)).transpose(0, 1)
-        self._tensors = [memory]
+        sizes = shape.layers, self._count, shape.heads, block_tokens, 2 * shape.width
+        self._tensors = [memory := _zeros(*(sizes["LBHNC".index(axis)] for axis in layout))]
+        pages = pages_over(memory.permute(*map(layout.index, "LBHNC")), backend=backend)
+        self._space = replace(self._space, block_tokens=block_tokens // pages.parts[0].rows)
         self._ids = np.random.default_rng(0).permutation(self._count).tolist()
-        self._mover = Mover(client, pages_over(cache), Shard(0, 0))
+        self._mover = Mover(client, pages)
 
     def save(self) -> None:
         self._mover.save([self._transfer()])[0].future.result()

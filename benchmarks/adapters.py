@@ -8,7 +8,7 @@ import contextlib
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -44,8 +44,8 @@ def main(only: list[str]) -> None:
         client = stack.enter_context(Client(node.address, timeout=60))
         valkey_port = stack.enter_context(valkey(folder / "valkey.log"))
         adapters: dict[str, tuple[Make, Make | None]] = {
-            "vLLM, layers first": (lambda *p: paths.Vllm(*p, client, layers_first=True), None),
-            "vLLM, blocks first": (lambda *p: paths.Vllm(*p, client, layers_first=False), None),
+            "vLLM, layers first": (lambda *p: paths.Vllm(*p, client, "LBHNC"), None),
+            "vLLM, blocks first": (lambda *p: paths.Vllm(*p, client, "BLHNC"), None),
             "Transformers": (lambda *p: paths.Transformers(*p, client), None),
             "LMCache": (
                 lambda *p: paths.LMCache(*p, target=node.address),
@@ -92,14 +92,16 @@ def row(
     return [name, shape.name, blocks, *cells, *[""] * (not stock)]
 
 
-def take_turns(caches: list[Cache], target: str) -> list[dict[str, list[float]]]:
+def take_turns(
+    caches: Sequence[Cache], target: str, rounds: int = ROUNDS
+) -> list[dict[str, list[float]]]:
     """Each round has new keys. Its bytes are wiped and compared outside the timing."""
     seconds: list[dict[str, list[float]]] = [defaultdict(list) for _ in caches]
     noise = np.random.default_rng(0).integers(0, 256, 1_000_003, np.uint8)
     for cache in caches:
         for array in cache.memory():
             array[:] = np.resize(noise := np.roll(noise, 1), len(array))
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         for cache, taken in zip(caches, seconds, strict=True):
             expected = digests(cache)
             cache.next_prompt()

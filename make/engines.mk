@@ -13,6 +13,7 @@ test-engines: $(ENGINES_SETUP)  ## Test the adapters with real engines, on the C
 bench-engines: $(ENGINES_SETUP)  ## Time each adapter, and vLLM with the store and without it
 	benchmarks/install-peers
 	$(ENGINES)/bin/python -m benchmarks.adapters
+	$(ENGINES)/bin/python -m benchmarks.widths
 	$(ENGINES)/bin/python -m benchmarks.engines
 
 $(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt

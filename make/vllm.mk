@@ -4,7 +4,7 @@
 VLLM_NEWEST := .venv-vllm-newest
 VLLM_NEWEST_SETUP := $(VLLM_NEWEST)/.installed
 VLLM_NEWEST_TESTS := $(addprefix tests/engines/test_vllm_,async.py config.py deciding.py guest.py \
-	handover.py keeping.py keys.py media.py weights.py)
+	handover.py keeping.py keys.py media.py weights.py widths.py)
 
 .PHONY: test-vllm-newest
 

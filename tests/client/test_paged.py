@@ -76,6 +76,27 @@ def test_any_cache_moves_the_bytes_of_its_list_of_views(store, path, monkeypatch
     check()
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (0, 2, 1, 3), (3, 2, 1, 0)])
+def test_several_axes_of_pages_count_as_if_flattened(store, path, order):
+    shaped = (layer.reshape(4, 3, 5, 8) for layer in layers_of(2, 12, 40))
+    source = [x.transpose(order).copy().transpose(np.argsort(order))[:, ::-1] for x in shaped]
+    target, keys, ids = blank(source), chain(3, next(_salts)), [7, 0, 11]
+    assert store.put(keys, Paged(source, ids, page_axes=2)).all()
+    assert store.get(keys) == block_bytes([x.reshape(12, -1) for x in source], ids)
+    assert store.get_into(keys, Paged(target, [1, 5, 9], page_axes=2)).all()
+    flat = [x.reshape(12, -1) for x in target]
+    assert block_bytes(flat, [1, 5, 9]) == store.get(keys)
+    assert not np.delete(flat, [1, 5, 9], axis=1).any()
+
+
+@pytest.mark.parametrize(
+    ("page_axes", "cause"), [(0, "from 1"), (4, "from 1"), ("2", "from 1"), (2, "differ")]
+)
+def test_axes_of_pages_that_do_not_fit_the_layers_are_refused(page_axes, cause):
+    with pytest.raises(ValueError, match=cause):
+        Paged([np.zeros((4, 2, 8)), np.zeros((4, 3, 8))], [0], page_axes)
+
+
 @pytest.mark.parametrize(("pages", "size"), [(300, 8 * KIB), (3, MIB), (1, 3)])
 def test_every_lane_takes_it(start_node, connect, lane, path, pages, size):
     store, keys = connect(start_node(), lane=lane), chain(pages)

@@ -147,7 +147,8 @@ def decode_side_by_side(engine, text):
 def test_the_requests_of_a_step_share_a_put(start, text, puts):
     answers = decode_side_by_side(start(), text)
     shared = [keys for keys in puts.keys if is_mixed(keys.lineage)]
-    assert shared and all(len(prompts_in(keys.lineage)) == len(keys) for keys in shared)
+    # Each prompt adds a block, of which a rank has two heads.
+    assert shared and all(2 * len(prompts_in(keys.lineage)) == len(keys) for keys in shared)
     assert_saved(start, answers)
 
 

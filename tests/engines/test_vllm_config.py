@@ -186,25 +186,15 @@ def test_weights_copied_from_a_peer_must_be_named(config):
     assert naming.namespace(config, "v1").revision == "v1"
 
 
-# What release 0.2.0 of the connector gives in the two tests below. vLLM's version is in every key.
+# What the two tests below must give, or an upgrade starts cold. vLLM's version is in every key.
 RELEASED = {
     "0.32.0": {
         "settings": "c39adb3ddcb0ba706dbc56dfea6351958288286ca4174eccfdea58a9e094b757",
-        "keys": [
-            "4f2ffa785f6a8bf94169dcef8e49a5fa",
-            "8b54719a0c5ead7d7ca850de87992cb1",
-            "9588606c98ca611538b321d4ef6e6e3f",
-            "d1add78d45be839973f295c2e8bef5f5",
-        ],
+        "keys": "cff09f72630c9e49bbce01d04e4ae8c55954cc83e0bc039ce114fb79a180d930",
     },
     "0.36.0": {
         "settings": "375dd396ef1d6219c1dff96ced52f9f69b7ab6d1786f9bd49e0ce7c07fec4a12",
-        "keys": [
-            "073e84ade7bc77d6678bb989527f0b42",
-            "94e40854bd6eaf44af64321a8085ccee",
-            "c1e41dbaae5ca1ba704174a5f15942fd",
-            "da3d6f47f6ce8560a6ae77fee0aa9533",
-        ],
+        "keys": "b4ec37e4cf29e818b49b7d3002bc50b6654685cb5c37545e78302e31ebf9d71a",
     },
 }
 RELEASED_ADAPTER = "86cded5de52ad117538bf842b634dcbcc3f8b5b67f863e1a81654f595f67ec22"
@@ -224,7 +214,7 @@ def test_default_settings_have_the_digests_of_the_released_connector(config):
 
 
 @pytest.mark.usefixtures("stock_model")
-def test_an_engine_saves_under_the_keys_of_the_released_connector(store, monkeypatch):
+def test_an_engine_saves_under_the_keys_that_stores_already_have(store, monkeypatch):
     saved, put = [], Client.put
 
     def noting_put(client, keys, *args, **options):
@@ -239,4 +229,4 @@ def test_an_engine_saves_under_the_keys_of_the_released_connector(store, monkeyp
         engine = start(store.address, ranks=2)
         engine.generate(range(40))
         engine.settle()
-    assert sorted(saved) == RELEASED[vllm.__version__]["keys"]
+    assert identity.digest(sorted(saved)) == RELEASED[vllm.__version__]["keys"]

@@ -175,4 +175,4 @@ def test_a_lookup_leaves_on_flash_what_the_engine_has(stand_in, start_node, tmp_
         figures = client.stats().values()
     from_flash = sum(drive["read_bytes"] for node in figures for drive in node["drives"])
     assert from_flash == engine.stats["loaded_bytes"] - before
-    eventually(lambda: matched() - matched_before == 2 * 40)
+    eventually(lambda: matched() - matched_before == 4 * 40)  # KV heads, blocks

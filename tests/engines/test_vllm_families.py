@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 from kvstore_client.engines.warming import Prefix, keep_once_saved
@@ -34,8 +35,9 @@ def tolerance_of(family, dtype="float32"):
 
 @pytest.fixture
 def start(start_engine, store, tmp_path):
-    def start(family, count=2, **options):
-        model = save_model(tmp_path / family, family)
+    def start(family, count=2, changes=None, **options):
+        if not (model := tmp_path / family).exists():
+            save_model(model, family, **changes or {})
         options = OPTIONS | ({} if family == "deepseek_v3" else CHUNKED) | options
         options.setdefault("kv_transfer_config", connector(store.address))
         return [start_engine(model, **options) for _ in range(count)]
@@ -132,14 +134,54 @@ def test_a_recurrent_model_resumes_from_generated_tokens(start, store):
 
 
 @pytest.mark.parametrize(
+    ("family", "changes", "blocks", "copies_read"),
+    [
+        ("llama", {}, 40, 1),
+        ("llama", {"num_key_value_heads": 1}, 40, 2),  # both ranks hold that head
+        ("deepseek_v3", {}, 300, 2),
+    ],
+    ids=["GQA", "replicated heads", "MLA"],
+)
+def test_two_widths_load_each_others_blocks(family, changes, blocks, copies_read, start, store):
+    (narrow,) = start(family, 1, changes)
+    (wide,) = start(family, 1, num_gpu_blocks_override=blocks, tensor_parallel_size=2)
+    sizes = set()
+    for writer, reader, copies in (narrow, wide, copies_read), (wide, narrow, 1):
+        prompt = new_prompt(900)
+        computed = store.serve(writer, prompt, logits=True)
+        loaded = store.serve(reader, prompt, logits=True)
+        assert reader.metrics()["vllm:kvstore_hit_tokens"] == 896
+        assert (loaded.read, loaded.stored) == (copies * computed.stored, 0)
+        sizes.add(computed.stored)
+
+        # The same split prefill, by each width from its own cache.
+        own = []
+        store.restart()
+        for engine in writer, reader:
+            engine.generate(prompt, 1, params=transfer(kvstore_save=False))
+            own.append(engine.generate(prompt, 1, logits=True, params=transfer(kvstore_save=False)))
+        apart = np.abs(own[0].logits[0] - own[1].logits[0]).max()
+        assert_same_logits(loaded, own[1], 2 * apart)
+        assert_same_logits(loaded, computed, tolerance_of(family))
+    assert len(sizes) == 1, "no rank may overwrite or repeat another"
+
+    store.serve(narrow, prompt := new_prompt(900))
+    request = wide.submit(prompt, logits=True)
+    wide.look_up()
+    store.restart()
+    answer = wide.answer(request)
+    assert_same_logits(answer, narrow.generate(prompt, logits=True), tolerance_of(family))
+    assert wide.metrics()["vllm:kvstore_failed_loads"] == 2
+
+
+@pytest.mark.parametrize(
     ("family", "parallel", "blocks", "share_read"),
     [
-        ("llama", "tensor_parallel_size", 40, 1),
         ("gemma3_text", "pipeline_parallel_size", 40, Fraction(7 + 2, 7 + 7)),
-        ("deepseek_v3", "tensor_parallel_size", 300, 2),  # MLA's ranks hold the same bytes
+        ("lfm2", "tensor_parallel_size", 80, 1),
     ],
 )
-def test_ranks(family, parallel, blocks, share_read, start, store):
+def test_ranks_that_keep_their_width(family, parallel, blocks, share_read, start, store):
     (whole,) = start(family, 1)
     (engine,) = start(family, 1, num_gpu_blocks_override=blocks, **{parallel: 2})
     engine.call("collective_rpc", "execute_dummy_batch")  # a CPU pipeline fails without one

@@ -177,7 +177,7 @@ def test_a_prefiller_stops_promising_while_its_saves_fail(pair, store):
 
 
 def test_a_promise_from_another_kind_of_engine_is_not_waited_for(stand_in, store):
-    prefiller, decoder = stand_in(store.address, ranks=2), stand_in(store.address)
+    prefiller, decoder = stand_in(store.address, head_size=16), stand_in(store.address)
     prompt = new_prompt(100)
     assert timed(decoder, prompt, prefill(prefiller, prompt))[0] == 100
     decoder.settle()

@@ -6,13 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 from kvstore_client.engines.vllm import naming
 from tests.engines import vllm_models as models
-from tests.engines.vllm_engine import EngineError, connector
+from tests.engines.vllm_engine import SMOL, SMOL_OPTIONS, SMOL_TOKEN_BYTES, EngineError, connector
 from tests.engines.vllm_models import LLAMA_BLOCK_BYTES as BLOCK
 from tests.engines.vllm_models import assert_same_logits, differ, new_prompt
 
@@ -74,6 +75,24 @@ def test_a_copy_of_the_weights_hits_and_new_weights_at_the_same_path_miss(
 
     models.save_model(model, seed=1)
     assert store.serve(start(model, served_model_name="tiny"), prompt).read == 0
+
+
+def test_a_hub_model_shares_with_a_copy_of_its_folder_whatever_else_is_in_it(
+    start_engine, store, tmp_path
+):
+    def serve(model):
+        options = {"served_model_name": SMOL, "kv_transfer_config": connector(store.address)}
+        with start_engine(model, **SMOL_OPTIONS | options) as engine:
+            served = store.serve(engine, prompt, 1)
+        return served.read, served.stored
+
+    prompt, block_bytes = new_prompt(130), 128 * SMOL_TOKEN_BYTES
+    assert serve(SMOL) == (0, block_bytes)
+    snapshot = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+    copy = shutil.copytree(snapshot, tmp_path / "copy")
+    assert serve(copy) == (block_bytes, 0)
+    (copy / "README.ours.md").write_text("Our copy.")
+    assert serve(copy) == (block_bytes, 0)
 
 
 def test_weights_updated_in_place_miss(start, model, store, tmp_path):

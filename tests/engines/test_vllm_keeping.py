@@ -66,7 +66,7 @@ def test_a_request_keeps_its_prompt_where_that_is_allowed(stand_in, store, clien
     }
     engine.settle()
     (keep,) = eventually(client.keeps)
-    assert (keep.name, keep.model, keep.kept_blocks) == ("manual", "stand-in", 2 * 6)
+    assert (keep.name, keep.model, keep.kept_blocks) == ("manual", "stand-in", 4 * 6)  # KV heads
 
 
 def test_the_next_request_of_a_name_is_told_how_the_last_one_ended(stand_in):

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, RSWAManager
@@ -13,12 +12,12 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, RSWA
 from kvstore import Namespace
 from kvstore.keys import fingerprints
 from kvstore_client.engines import identity
-from kvstore_client.engines.vllm.chain import Chain, part_keys
+from kvstore_client.engines.vllm.chain import Chain
 from kvstore_client.engines.vllm.groups import cache_groups
-from kvstore_client.engines.vllm.messages import Shard
-from tests.engines.vllm_pages import pages_over
+from kvstore_client.engines.vllm.parts import Parts, block_by_block
 
-SPACE = Namespace("model", "bfloat16", 1)
+SPACE = Namespace("model", "bfloat16", 2)
+SPANS = Namespace("model", "bfloat16", 16)
 TOKENS = list(range(600))
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 
@@ -48,57 +47,34 @@ def test_a_change_moves_its_blocks_key_and_all_later_ones(place, in_image):
     assert [a == b for a, b in zip(one, other, strict=True)] == [n < place // 2 for n in range(300)]
 
 
-def test_each_part_is_a_chain_of_its_own_on_the_same_route():
-    keys = Chain(SPACE, TOKENS, []).keys(2, 0, 300)
-    parts = [part_keys(keys, Shard(s, r), g) for s in (0, 1) for r in (0, 1) for g in (0, 1)]
-    assert len({key for part in parts for key in part}) == 8 * 300
-    for part in parts:
-        assert part.lineage["parent"].tolist() == [0, *fingerprints(part.digests[:-1]).tolist()]
-        assert part.lineage["depth"].tolist() == list(range(300))
-        assert np.array_equal(part.lineage["route"], keys.lineage["route"])
+@seeded
+@given(st.sampled_from([1, 2, 4, 8]), st.sampled_from([(16, 1), (64, 4), (64, 1), (24, 1)]))
+def test_a_ranks_parts_are_a_chain_with_the_keys_and_places_of_width_one(ranks, cut):
+    (block_tokens, rows), held = cut, 8 // ranks
+    spans = Chain(SPANS, TOKENS, []).keys(block_tokens, 0, 9)
+    whole = Parts(0, 0, rows, 8, range(8)).keys(spans, 9)
+    assert whole.lineage["depth"].tolist() == list(range(len(set(whole))))
+    for first in range(0, 8, held):
+        own = Parts(0, 0, rows, 8, range(first, first + held)).keys(spans, 9)
+        same = whole[own.lineage["depth"]]
+        assert own == same and np.array_equal(own.lineage["route"], same.lineage["route"])
+        assert set(own.lineage["depth"] % 8) == set(range(first, first + held))
+        parents = [same.lineage["parent"][0], *fingerprints(own.digests[:-1])]
+        assert own.lineage["parent"].tolist() == parents
+
+
+def test_stages_groups_and_counts_of_heads_have_keys_of_their_own():
+    spans = Chain(SPANS, TOKENS, []).keys(16, 0, 30)
+    cuts = [Parts(s, g, 1, n, range(n)) for s in (0, 1) for g in (0, 1) for n in (1, 2)]
+    keys = block_by_block(cuts, spans, 30)
+    assert len(set(keys)) == 12 * 30
+    assert keys[12:24] == block_by_block(cuts, spans[1:2], 1)
 
 
 def test_a_snapshot_in_the_hubs_cache_has_the_hubs_name_and_commit():
     snapshot = f"/cache/models--org--a-model/snapshots/{'0a' * 20}"
     assert (identity.model_name(snapshot), identity.weights(snapshot)) == ("org/a-model", "0a" * 20)
     assert identity.model_name(f"{snapshot}/q4.gguf") == f"{snapshot}/q4.gguf"
-
-
-def paged(order, blocks, rows_per_block=1):
-    """A cache over [layer, block, head, token, channel], laid out in memory in this order."""
-    shape = (3, blocks * rows_per_block, 2, 4, 8)
-    memory = torch.zeros([shape[axis] for axis in order], dtype=torch.bfloat16)
-    cache = memory.permute(*np.argsort(order).tolist())
-    return pages_over(cache, rows_per_block), cache.unflatten(1, (blocks, rows_per_block))
-
-
-@pytest.mark.parametrize(
-    ("order", "rows"),
-    [
-        ((0, 1, 2, 3, 4), 1),
-        ((0, 1, 3, 2, 4), 1),
-        ((0, 1, 3, 2, 4), 2),
-        ((0, 2, 1, 3, 4), 1),
-        ((1, 0, 2, 3, 4), 1),
-        ((1, 0, 3, 2, 4), 1),
-        ((1, 2, 0, 3, 4), 1),
-    ],
-)
-def test_a_block_moves_whole_in_each_of_the_gpu_layouts(order, rows, start_node, connect):
-    client, keys = connect(start_node()), SPACE.named(["block"])
-    (source, written), (target, read) = paged(order, 5, rows), paged(order, 9, rows)
-    written.normal_()
-    assert source.digest == target.digest
-    assert client.put(keys, source.paged[0][[3]]).all()
-    assert client.get_into(keys, target.paged[0][[7]]).all()
-    assert torch.equal(read[:, 7], written[:, 3])
-    target.clear(0, np.array([7]))
-    assert not read.any()
-
-
-def test_layouts_with_other_bytes_have_other_digests():
-    layouts = paged((0, 1, 2, 3, 4), 5), paged((0, 1, 3, 2, 4), 5), paged((0, 1, 2, 3, 4), 5, 2)
-    assert len({pages.digest for pages, _ in layouts}) == 3
 
 
 @pytest.mark.parametrize(("kind", "cacheable"), [(RSWAManager, (0,)), (FullAttentionManager, ())])

@@ -86,7 +86,7 @@ def test_a_prefix_that_the_engine_has_still_counts_as_used(engine, store):
     engine.generate(prompt)
     matched = store.figure("matched_blocks")
     engine.generate(prompt)
-    assert store.figure("matched_blocks") == matched + 2
+    assert store.figure("matched_blocks") == matched + 2 * 2  # blocks, KV heads
 
 
 def test_generated_tokens_are_saved(engine, plain, store):

@@ -110,9 +110,9 @@ OPTIONS = {
 }
 
 
-def save_model(folder, family="llama", seed=0):
+def save_model(folder, family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith(_LOUDER_ATTENTION.get(family, ())):

@@ -2,17 +2,31 @@
 
 from types import SimpleNamespace
 
-from kvstore_client.engines.vllm.pages import WorkerCache
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from kvstore_client.engines.vllm.pages import Rank, WorkerCache
 
 
-def pages_over(cache, rows_per_block=1):
-    """`cache` is [layer, row, ...], in any memory order."""
+def pages_over(cache, rows_per_block=1, backend="FLASH_ATTN", rank=0, ranks=1, **spec_fields):
+    """`cache` is [layer, row, head, token, channel], in any memory order."""
     caches = {str(number): layer for number, layer in enumerate(cache)}
     stride_bytes = cache.stride(1) * cache.itemsize * rows_per_block
     placement = SimpleNamespace(layers=[*caches], block_stride=stride_bytes)
-    layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "backend"))
-    compilation = SimpleNamespace(static_forward_context=dict.fromkeys(caches, layer))
-    cache_config = SimpleNamespace(
-        kv_cache_tensors=[placement], kv_cache_groups=[SimpleNamespace(layer_names=[*caches])]
+    layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
+    heads, tokens, channels = cache.shape[2:]
+    spec = AttentionSpec(
+        block_size=tokens * rows_per_block,
+        num_kv_heads=heads,
+        head_size=channels // 2,
+        dtype=cache.dtype,
+        **spec_fields,
     )
-    return WorkerCache(SimpleNamespace(compilation_config=compilation), cache_config, caches)
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(caches, layer)),
+        parallel_config=SimpleNamespace(tensor_parallel_size=ranks, decode_context_parallel_size=1),
+    )
+    group = SimpleNamespace(layer_names=[*caches], kv_cache_spec=spec)
+    cache_config = SimpleNamespace(
+        kv_cache_tensors=[placement], kv_cache_groups=[group], kv_tp_replicas=1
+    )
+    return WorkerCache(config, cache_config, caches, Rank(0, rank), [])

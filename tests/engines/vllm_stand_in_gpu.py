@@ -1,7 +1,7 @@
 """A stand-in for a GPU: a stream that runs its work late, and a forward pass that checks the cache.
 
 The forward pass computes nothing. It fills each slot with a value that follows from the weights,
-the layer, the rank and every token up to that slot, so it knows what any slot should hold.
+the layer, the head and every token up to that slot, so it knows what any slot should hold.
 """
 
 import threading
@@ -136,7 +136,7 @@ class _Running:
 class ForwardPass:
     """One rank's. It knows of requests only what the scheduler's outputs have told it."""
 
-    def __init__(self, model, layers, rank, step_s, prefill_rate):
+    def __init__(self, model, layers, rank, first_head, step_s, prefill_rate):
         self.step_s = step_s
         self.prefill_rate = prefill_rate
         self.wrong_reads = []
@@ -144,7 +144,7 @@ class ForwardPass:
         self._model = model
         self._layers = layers
         self._words = [layer.cache.view(torch.int64).numpy() for layer in layers]
-        self._rank = rank
+        self._rank, self._first_head = rank, first_head
         self._running = {}
 
     def run(self, step):
@@ -211,6 +211,7 @@ class ForwardPass:
     def _values(self, request, number, start, end):
         """[token, head, word], with no two words alike."""
         _, heads, _, words = self._words[number].shape
-        source = hash((self._model.weight.item(), self._rank, number))
+        source = hash((self._model.weight.item(), number))
         tokens = np.array(request.text.hashes[start:end], np.int64) ^ source
-        return tokens[:, None, None] + np.arange(heads * words).reshape(heads, words)
+        places = np.arange(heads * words).reshape(heads, words) + self._first_head * words
+        return tokens[:, None, None] + places

@@ -41,7 +41,11 @@ class Hardware:
     """The model and the GPU that each rank stands in for."""
 
     layers: int = 4
-    head_size: int = 8  # of each of a rank's two KV heads
+    kv_heads: int | None = None  # of the whole model; by default two for each rank
+    head_size: int = 8
+    latent: bool = False  # as with MLA, each rank has the same one head
+    backend: str = "FLASH_ATTN"
+    scales: tuple[float, ...] = ()  # of an fp8 cache: one for all KV heads, or one for each
     window: int | None = None  # of every second layer
     layout: str = "LBNHC"
     step_s: float = 0.002  # how late a step's work is done, besides the time of its tokens
@@ -68,6 +72,7 @@ class StandInWorker:
         self.connector = None
         self._hardware = hardware
         self._model = StandInForCausalLM()
+        self._place_heads(rank, this_rank.world_size)
         self._stream = this_thread.stream = Stream()
         self._hooks = None
         self._windows = {
@@ -77,6 +82,8 @@ class StandInWorker:
 
     def get_model(self):
         return self._model
+
+    def get_draft_model(self): ...
 
     def apply_model(self, change):
         change(self._model)
@@ -104,8 +111,13 @@ class StandInWorker:
         config, cache_config = self.vllm_config, cache_configs[self.rank]
         config.cache_config.num_gpu_blocks = cache_config.num_blocks
         caches = self._allocate(cache_config)
-        backend = SimpleNamespace(get_name=lambda: "STAND_IN")
-        attention = SimpleNamespace(get_attn_backend=lambda: backend)
+        backend = SimpleNamespace(get_name=lambda: self._hardware.backend)
+        scales = torch.tensor(self._hardware.scales)
+        if len(scales) > 1:
+            scales = scales[self._first_head :][: self._heads]
+        attention = SimpleNamespace(
+            get_attn_backend=lambda: backend, _k_scale=scales, _v_scale=scales
+        )
         config.compilation_config.static_forward_context |= dict.fromkeys(caches, attention)
         layers = [
             Layer(caches[name], index, self._windows[name])
@@ -113,7 +125,7 @@ class StandInWorker:
             for name in group.layer_names
         ]
         speed = self._hardware.step_s, self._hardware.prefill_rate
-        self.forward_pass = ForwardPass(self._model, layers, self.rank, *speed)
+        self.forward_pass = ForwardPass(self._model, layers, self.rank, self._first_head, *speed)
         self.connector = this_rank.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, cache_config
         )
@@ -186,14 +198,26 @@ class StandInWorker:
 
         return self._stream.queue(complete)
 
+    def _place_heads(self, rank, ranks):
+        """As vLLM's `QKVParallelLinear` does, of which each layer gets a stand-in."""
+        total = 1 if self._hardware.latent else self._hardware.kv_heads or 2 * ranks
+        self._heads, self._first_head = max(total // ranks, 1), rank * total // ranks
+        for number in range(0 if self._hardware.latent else self._hardware.layers):
+            self._model.add_module(str(number), projection := torch.nn.Module())
+            projection.prefix = f"model.layers.{number}.qkv_proj"
+            projection.num_kv_head_replicas = max(ranks // total, 1)
+
     def _describe_layer(self, window):
         shape = {
             "block_size": self.vllm_config.cache_config.block_size,
-            "num_kv_heads": 2,
+            "num_kv_heads": self._heads,
+            "max_tp_shards": 1 if self._hardware.latent else None,
             "head_size": self._hardware.head_size,
             # A cache of two types makes vLLM zero the blocks that it hands out.
             "dtype": torch.float16 if window else torch.bfloat16,
         }
+        if self._hardware.scales:
+            shape |= {"dtype": torch.uint8, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
         if OLDEST and window:
             return specs.SlidingWindowSpec(**shape, sliding_window=window)
         if OLDEST:

@@ -65,7 +65,7 @@ class Region(NamedTuple):
 
 class _Layer(NamedTuple):
     page: Region  # its first page
-    page_stride: int
+    page_strides: tuple[int, ...]  # one for each axis of pages
     offset: int  # of its page, in a block
 
 
@@ -75,40 +75,41 @@ class _Group(NamedTuple):
     rows: Region  # in the cache: [row, *page]
     place: Region  # in one block: [layer, *page]
     first_rows: RowNumbers  # each layer's page 0
-    rows_per_page: int
+    row_steps: list[int]  # from a page to the next, along each axis of pages
 
 
 class PageMap:
     """Checked layers. It keeps their memory alive, so its addresses stay right."""
 
-    def __init__(self, layers: Iterable[Any]) -> None:
+    def __init__(self, layers: Iterable[Any], page_axes: int = 1) -> None:
         self.layers = tuple(map(_checked_layer, layers))
         if not self.layers:
             raise ValueError("a paged cache needs at least one layer")
         if len(devices := {str(getattr(layer, "device", "cpu")) for layer in self.layers}) > 1:
             raise TypeError(f"all layers must be on one device, not on {sorted(devices)}")
-        self.pages = min(map(len, self.layers))
+        self.shape = _shape_of_pages(self.layers, page_axes)
+        self.pages = math.prod(self.shape)
         self.read_only = any(
             isinstance(layer, np.ndarray) and not layer.flags.writeable for layer in self.layers
         )
-        self._joined = _joined(self.layers)
+        self._joined = _joined(self.layers, page_axes)
         self.block_bytes = checked_size(sum(layer.page.size for layer in self._joined))
         # How many contiguous pieces a block has.
         self.pieces = sum(page.size // page.axes[-1].length for page, _, _ in self._joined)
         self._word = _widest_word(self._joined)
         self._groups = [
-            group for alike in _alike(self._joined) for group in _groups(alike, max(self.pages, 1))
+            group for alike in _alike(self._joined) for group in _groups(alike, self.shape)
         ]
         self._first_rows = np.concatenate([group.first_rows for group in self._groups])
         counts = [len(group.first_rows) for group in self._groups]
-        self._rows_per_page = np.repeat([group.rows_per_page for group in self._groups], counts)
+        self._row_steps = np.repeat([group.row_steps for group in self._groups], counts, axis=0).T
         ends = np.cumsum(counts).tolist()
         self._columns = [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
         self.index_bytes = self._first_rows.nbytes  # of `rows`, for each block
 
     def rows(self, ids: PageIds) -> RowNumbers:
         """The index for a `PageCopier`: for each of these pages, its row in each layer."""
-        rows: RowNumbers = ids[:, None] * self._rows_per_page + self._first_rows
+        rows: RowNumbers = self._places(ids) @ self._row_steps + self._first_rows
         return rows
 
     def copier(self, stage: Any, rows: Any) -> "PageCopier":
@@ -127,9 +128,15 @@ class PageMap:
     def views(self, ids: PageIds) -> Views:
         """Every contiguous piece of these pages, in order. On the host only."""
         memory, starts, strides, sizes = self._pieces
-        starts = ids[:, None] * strides + starts
+        starts = self._places(ids) @ strides + starts
         bounds = map(slice, starts.ravel().tolist(), (starts + sizes).ravel().tolist())
         return list(map(memory.__getitem__, bounds))
+
+    def _places(self, ids: PageIds) -> PageIds:
+        """A row for each page, with its place along each axis of pages."""
+        if len(self.shape) == 1:
+            return ids[:, None]
+        return np.stack(np.unravel_index(ids, self.shape), axis=1)
 
     @cached_property
     def _arrays(self) -> list[Array]:
@@ -141,17 +148,17 @@ class PageMap:
 
     @cached_property
     def _pieces(self) -> tuple[memoryview, Offsets, Offsets, Sizes]:
-        """A view that spans all layers, and in it each piece's start, page stride and size."""
-        starts, strides, sizes = np.array(
+        """A view that spans all layers, and in it each piece's start, page strides and size."""
+        table = np.array(
             [
-                (start, page_stride, page.axes[-1].length)
-                for page, page_stride, _ in self._joined
+                (start, page.axes[-1].length, *_reach(strides, self.shape), *strides)
+                for page, strides, _ in self._joined
                 for start in page.piece_starts()
             ],
             np.int64,
         ).T
-        extremes = np.stack([starts, starts + strides * max(self.pages - 1, 0)])
-        lowest, highest = int(extremes.min()), int((extremes + sizes).max())
+        (starts, sizes, back, forth), strides = table[:4], table[4:]
+        lowest, highest = int((starts + back).min()), int((starts + forth + sizes).max())
         memory = self._array_at(Region(lowest, (Axis(highest - lowest, 1),)), 1).data
         return memory, starts - lowest, strides, sizes
 
@@ -217,49 +224,60 @@ def _checked_layer(layer: Any) -> Any:
     return layer
 
 
-def _first_page(layer: Any) -> tuple[Region, int]:
-    """The layer's first page, with as few axes as can be, and the stride to the next page."""
+def _shape_of_pages(layers: tuple[Any, ...], page_axes: int) -> tuple[int, ...]:
+    if not isinstance(page_axes, int) or not 1 <= page_axes <= min(x.ndim for x in layers):
+        raise ValueError(f"page_axes must be from 1 to a layer's axes, not {page_axes!r}")
+    inner, *others = {tuple(layer.shape[1:page_axes]) for layer in layers}
+    if others:
+        raise ValueError(f"axes of pages after the first differ: {inner} and {others[0]}")
+    return min(map(len, layers)), *inner
+
+
+def _first_page(layer: Any, page_axes: int) -> tuple[Region, tuple[int, ...]]:
+    """The layer's first page, with as few axes as can be, and the strides to the next pages."""
     if isinstance(layer, np.ndarray):
         address, strides = layer.ctypes.data, layer.strides
     else:
         address, strides = layer.data_ptr(), tuple(n * layer.itemsize for n in layer.stride())
     axes = [Axis(layer.itemsize, 1)]
-    for length, stride in zip(layer.shape[:0:-1], strides[:0:-1], strict=True):
+    for length, stride in reversed([*zip(layer.shape, strides, strict=True)][page_axes:]):
         if stride == axes[0].length * axes[0].stride:
             axes[0] = Axis(length * axes[0].length, axes[0].stride)
         elif length != 1:
             axes.insert(0, Axis(length, stride))
-    return Region(address, tuple(axes)), strides[0]
+    # An axis of one page may have any stride, which must not set layers apart.
+    steps = tuple(strides[n] * (n == 0 or layer.shape[n] > 1) for n in range(page_axes))
+    return Region(address, tuple(axes)), steps
 
 
-def _joined(given: Iterable[Any]) -> list[_Layer]:
+def _joined(given: Iterable[Any], page_axes: int) -> list[_Layer]:
     """Merges neighbouring layers whose pages lie back to back, which makes for larger pieces."""
     layers: list[_Layer] = []
     offset = 0
-    for page, page_stride in map(_first_page, given):
+    for page, page_strides in (_first_page(layer, page_axes) for layer in given):
         if not page.size:
             continue
-        if layers and _continues(last := layers[-1], page, page_stride):
+        if layers and _continues(last := layers[-1], page, page_strides):
             longer = Region(last.page.start, (Axis(last.page.size + page.size, 1),))
             layers[-1] = last._replace(page=longer)
         else:
-            layers.append(_Layer(page, page_stride, offset))
+            layers.append(_Layer(page, page_strides, offset))
         offset += page.size
     return layers
 
 
-def _continues(last: _Layer, page: Region, page_stride: int) -> bool:
+def _continues(last: _Layer, page: Region, page_strides: tuple[int, ...]) -> bool:
     contiguous = len(last.page.axes) == len(page.axes) == 1
     adjacent = last.page.start + last.page.size == page.start
-    return contiguous and adjacent and last.page_stride == page_stride
+    return contiguous and adjacent and last.page_strides == page_strides
 
 
 def _widest_word(layers: list[_Layer]) -> int:
     """The most bytes that can be copied as one aligned integer, everywhere."""
     word = _WIDEST_WORD_BYTES
-    for page, page_stride, _ in layers:
+    for page, page_strides, _ in layers:
         *outer, last = page.axes
-        word = math.gcd(word, page.start, page_stride, last.length, *(a.stride for a in outer))
+        word = math.gcd(word, page.start, *page_strides, last.length, *(a.stride for a in outer))
     return word
 
 
@@ -267,7 +285,7 @@ def _alike(layers: list[_Layer]) -> Iterator[list[_Layer]]:
     """Sorts layers into lists with one shape of page, and even intervals in a block."""
     kinds: dict[object, list[list[_Layer]]] = defaultdict(lambda: [[]])
     for layer in layers:
-        lists = kinds[layer.page.axes, layer.page_stride]
+        lists = kinds[layer.page.axes, layer.page_strides]
         last = lists[-1]
         if len(last) > 1 and layer.offset - last[-1].offset != last[1].offset - last[0].offset:
             lists.append([])
@@ -276,16 +294,16 @@ def _alike(layers: list[_Layer]) -> Iterator[list[_Layer]]:
         yield from lists
 
 
-def _groups(layers: list[_Layer], pages: int) -> list[_Group]:
+def _groups(layers: list[_Layer], shape: tuple[int, ...]) -> list[_Group]:
     """One group, unless the layers lie so far apart that no array could span them."""
-    page, page_stride, offset = layers[0]
+    page, page_strides, offset = layers[0]
     starts = [layer.page.start for layer in layers]
-    reach = (pages - 1) * page_stride  # negative in a reversed array
-    lowest, highest = min(starts) + min(reach, 0), max(starts) + max(reach, 0)
-    row_stride = math.gcd(page_stride, *(start - lowest for start in starts)) or _WIDEST_WORD_BYTES
+    back, forth = _reach(page_strides, shape)
+    lowest, highest = min(starts) + back, max(starts) + forth
+    row_stride = math.gcd(*page_strides, *(x - lowest for x in starts)) or _WIDEST_WORD_BYTES
     rows = Region(lowest, (Axis((highest - lowest) // row_stride + 1, row_stride), *page.axes))
     if rows.size > _MAX_ARRAY_BYTES and (half := len(layers) // 2):
-        return _groups(layers[:half], pages) + _groups(layers[half:], pages)
+        return _groups(layers[:half], shape) + _groups(layers[half:], shape)
     packed = [
         Axis(axis.length, math.prod(inner.length for inner in page.axes[n + 1 :]))
         for n, axis in enumerate(page.axes)
@@ -293,7 +311,13 @@ def _groups(layers: list[_Layer], pages: int) -> list[_Group]:
     interval = layers[1].offset - offset if len(layers) > 1 else page.size
     place = Region(offset, (Axis(len(layers), interval), *packed))
     first_rows = (np.array(starts, np.int64) - lowest) // row_stride
-    return [_Group(rows, place, first_rows, page_stride // row_stride)]
+    return [_Group(rows, place, first_rows, [stride // row_stride for stride in page_strides])]
+
+
+def _reach(page_strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, int]:
+    """How far pages start before and after the first. Some lie before it in a reversed array."""
+    ends = [stride * max(n - 1, 0) for stride, n in zip(page_strides, shape, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
 
 
 def _array_in(run: Bytes, region: Region, word: int) -> Array:

@@ -14,14 +14,17 @@ class Paged:
     A layer is an array or a tensor whose first axis is pages. Layers may differ in shape, strides
     and dtype, but are all in host memory or all on one CUDA device.
 
+    With `page_axes`, so many leading axes together are the pages, counted as if they had been
+    flattened. That can name one head of a block where no reshape could.
+
     Indexing does no work for each layer. So make `cache = Paged(layers, range(pages))` once, and
     pass `cache[ids]` to each call.
     """
 
     __slots__ = ("ids", "map")
 
-    def __init__(self, layers: Iterable[Any], ids: Any) -> None:
-        self.map = PageMap(layers)
+    def __init__(self, layers: Iterable[Any], ids: Any, page_axes: int = 1) -> None:
+        self.map = PageMap(layers, page_axes)
         self.ids = _checked_ids(ids, self.map.pages)
 
     @property
@@ -43,7 +46,7 @@ class Paged:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The map holds addresses, which would be wrong for a copy of the layers."""
-        return Paged, (self.map.layers, self.ids)
+        return Paged, (self.map.layers, self.ids, len(self.map.shape))
 
     def check_writable(self) -> None:
         if self.map.read_only:

@@ -84,9 +84,12 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
     if given.block_bytes <= _MAX_HOST_STAGE_BYTES:
         return HostPages(given, sizes, writable)
     layers: list[Any] = list(map(as_array, given.map.layers))
-    return Strided(
-        lambda n: (layer[given.ids.item(n), ...] for layer in layers), sizes, writable, deadline
-    )
+
+    def pages(block: int) -> Iterator[Any]:
+        place = np.unravel_index(given.ids.item(block), given.map.shape)
+        return (layer[*place, ...] for layer in layers)
+
+    return Strided(pages, sizes, writable, deadline)
 
 
 def as_source(target: Batch) -> Batch | None:

@@ -70,7 +70,8 @@ class Popularity:
         rows = (new & (keys.lineage["depth"] > 0)).nonzero()[0]
         if not len(rows):
             return rows
-        routes = keys.lineage["route"][rows]
+        # A route may have several keys for each block of tokens, so count it in runs of depths.
+        routes = keys.lineage["route"][rows] + keys.lineage["depth"][rows] // ROUTE_RUN
         starts = run_starts(routes[1:] == routes[:-1])
         lengths = np.diff(starts, append=len(rows))
         distinct, places = np.unique(routes[starts], return_inverse=True)

@@ -20,7 +20,7 @@ keeping.py answers the requests that ask for their prompt to be kept.
 
 Neither half waits for the store while the engine has work to do. A key must cover all that changes
 a block's bytes: the tokens (chain.py), the images (media.py), the settings (naming.py) and the
-weights (epoch.py).
+weights (epoch.py). Blocks are stored in parts (parts.py) that engines of any width can load.
 
 lmcache.py is another connector, for engines that reach the store through LMCache's server.
 """

@@ -1,32 +1,29 @@
-"""Keys for a request's blocks.
+"""Keys for a request's tokens.
 
-A block of tokens is stored in parts, one for each shard and cache group. The tokens are hashed
-once, into a chain. A part's keys are the chain's, plus a hash of the part's name.
+The tokens are hashed once, into a chain with a key for each span. parts.py derives from those the
+keys under which a block is stored.
 
 vLLM's own block hashes will not do: they name a LoRA by its path, and their seed and hash function
 are settings of each process.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from hashlib import sha256
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kvstore import Keys, Namespace
-from kvstore.keys import DIGEST, KEY_BYTES, fingerprints
+from kvstore.keys import fingerprints
 from kvstore.namespace import ROUTE_RUN
 from kvstore_client.engines.identity import digest
-from kvstore_client.engines.vllm.messages import Shard
 
 # A chain is hashed in segments, so that adding a block to a long one takes little time.
 _SEGMENT_BLOCKS = 2 * ROUTE_RUN
 
 
 class _Media(NamedTuple):
-    """An image or the like. These fields, in this order, are hashed into its block's key."""
+    """An image or the like. These fields, in this order, are hashed into its span's key."""
 
     offset: int  # of its first token
     length: int
@@ -35,7 +32,7 @@ class _Media(NamedTuple):
 
 
 class Chain:
-    """The keys of a growing sequence of tokens, for blocks of any size."""
+    """The keys of a growing sequence of tokens. The namespace's `block_tokens` are a span's."""
 
     def __init__(self, space: Namespace, tokens: Sequence[int], media: Sequence[Any]) -> None:
         self._space = space
@@ -46,15 +43,20 @@ class Chain:
         ]
         self._hashers: dict[int, _Hasher] = {}
 
+    def span_tokens(self, block_tokens: int) -> int:
+        """Fewer than the namespace's, if such a block is not a whole number of those."""
+        return math.gcd(block_tokens, self._space.block_tokens)
+
     def keys(self, block_tokens: int, start: int, end: int) -> Keys:
-        """The keys of blocks `start` to `end`."""
-        if block_tokens not in self._hashers:
+        """The keys of all spans in blocks `start` to `end`."""
+        size = self.span_tokens(block_tokens)
+        if size not in self._hashers:
             extras: dict[int, bytes] = defaultdict(bytes)
             for item in self._media:
-                extras[item.offset // block_tokens] += digest(item).encode()
-            space = replace(self._space, block_tokens=block_tokens)
-            self._hashers[block_tokens] = _Hasher(space, self._tokens, extras)
-        return self._hashers[block_tokens].keys(start, end)
+                extras[item.offset // size] += digest(item).encode()
+            space = replace(self._space, block_tokens=size)
+            self._hashers[size] = _Hasher(space, self._tokens, extras)
+        return self._hashers[size].keys(start * block_tokens // size, end * block_tokens // size)
 
 
 class _Hasher:
@@ -89,15 +91,3 @@ class _Hasher:
             # This is only the start of a segment, so the whole run shares that route.
             keys.lineage["route"][:ROUTE_RUN] = keys.lineage["route"][:1]
         return keys
-
-
-def part_keys(keys: Keys, shard: Shard, group: int) -> Keys:
-    """The keys of one part of these blocks.
-
-    They keep the blocks' routes, so that a lost node takes whole blocks rather than a part of each.
-    """
-    name = np.frombuffer(sha256(b"%d %d %d" % (*shard, group)).digest()[:KEY_BYTES], DIGEST)
-    lineage = keys.lineage.copy()
-    # Point each parent at the same part. The fingerprint of a sum is the sum of the fingerprints.
-    lineage["parent"][lineage["parent"] != 0] += fingerprints(name)
-    return Keys(keys.digests + name, lineage)

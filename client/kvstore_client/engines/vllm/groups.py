@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
@@ -37,6 +38,7 @@ class Group:
         return slice(max(self.skipped_tokens(position), cached_tokens) // size, position // size)
 
     def keys(self, chain: Chain, start: int, end: int) -> Keys:
+        """Those of the spans of blocks `start` to `end`."""
         keys = chain.keys(self.block_tokens, start, end)
         if not self.needs_all:
             # Such a block is of use without the one before it, so eviction need not link them.
@@ -49,7 +51,10 @@ class Group:
         table = tables[self.index][first:last]
         kept = [place for place, block in enumerate(table) if not block.is_null]
         ids = [table[place].block_id for place in kept]
-        return GroupBlocks(self.index, self.keys(chain, first, last)[kept], ids)
+        keys = self.keys(chain, first, last)
+        if len(kept) < last - first:
+            keys = keys[np.arange(len(keys)).reshape(last - first, -1)[kept].ravel()]
+        return GroupBlocks(self.index, keys, ids)
 
 
 def cache_groups(cache_manager: Any, cache_config: Any) -> list[Group]:

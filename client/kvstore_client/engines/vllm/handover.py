@@ -33,12 +33,18 @@ class Promise(NamedTuple):
     """
 
     tokens: int
-    seal: str  # a hash of the last block's key, to see whether both engines make the same keys
+    seal: str  # a hash of the last span's key, to see whether both engines make the same keys
 
     @classmethod
     def of(cls, chain: Chain, tokens: int, block_tokens: int) -> Self:
-        count = tokens // block_tokens
-        return cls(tokens, digest(chain.keys(block_tokens, count - 1, count)[0].hex())[:16])
+        size = chain.span_tokens(block_tokens)
+        count = tokens // size
+        return cls(tokens, digest(chain.keys(size, count - 1, count)[0].hex())[:16])
+
+    def fits(self, chain: Chain, prompt_tokens: int, block_tokens: int) -> bool:
+        """Whether it is for this prompt and these keys. The prefiller's blocks may be smaller."""
+        whole = self.tokens < prompt_tokens and not self.tokens % chain.span_tokens(block_tokens)
+        return whole and self == self.of(chain, self.tokens, block_tokens)
 
     @classmethod
     def given_to(cls, request: Request) -> Self | None:

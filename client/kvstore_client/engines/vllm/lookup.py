@@ -13,13 +13,14 @@ from vllm.v1.request import Request
 from kvstore import Keys
 from kvstore_client import Client
 from kvstore_client.deadline import Deadline
-from kvstore_client.engines.identity import digest
+from kvstore_client.engines import common
 from kvstore_client.engines.vllm import naming
-from kvstore_client.engines.vllm.chain import Chain, part_keys
+from kvstore_client.engines.vllm.chain import Chain
 from kvstore_client.engines.vllm.groups import Group
 from kvstore_client.engines.vllm.handover import Promise, PromiseWaiter
-from kvstore_client.engines.vllm.messages import Adapter, Shard, WorkerLayout
+from kvstore_client.engines.vllm.messages import Adapter, WorkerLayout
 from kvstore_client.engines.vllm.metrics import logger
+from kvstore_client.engines.vllm.parts import Parts, block_by_block, of_all_ranks
 from kvstore_client.engines.warming import Prefix
 
 _THREADS = 4
@@ -61,24 +62,37 @@ class LookupRunner:
         self._promise_waiter = PromiseWaiter(client, self._timeout_s)
         self._backoff_until = 0.0
         self._layouts: list[WorkerLayout] = []
-        self._shards: dict[Group, list[Shard]] = {}
+        self._parts: dict[Group, list[Parts]] = {}
+        self.cache_tag = 0
 
     @property
     def ready(self) -> bool:
         """Keys depend on every worker's layout, which arrives with the engine's first step."""
-        return bool(self._shards)
+        return bool(self._parts)
 
     def add_layouts(self, layouts: list[WorkerLayout], groups: list[Group]) -> None:
         self._layouts += layouts
         if len(self._layouts) == self._config.parallel_config.world_size:
-            layout = digest((self._space.layout, sorted(self._layouts)))
-            self._space = replace(self._space, layout=layout)
             # A request can resume only where every group has a block border.
             self._stride = math.lcm(*(group.block_tokens for group in groups))
-            self._shards = {
-                group: sorted({each.shard for each in self._layouts if group.index in each.groups})
-                for group in groups
-            }
+            self._space, fields = naming.for_parts(
+                self._config, self._space, self._layouts, self._stride
+            )
+            self.cache_tag = common.describe_cache(self._client, self._space, fields)
+            parts = of_all_ranks(each for layout in self._layouts for each in layout.parts)
+            self._parts = {g: [each for each in parts if each.group == g.index] for g in groups}
+
+    def keys(self, chain: Chain, group: Group, blocks: slice) -> Keys:
+        """All the keys under which these blocks are stored, `keys_per_block` for each in turn."""
+        spans = group.keys(chain, blocks.start, blocks.stop)
+        return block_by_block(self._parts[group], spans, blocks.stop - blocks.start)
+
+    def keys_per_block(self, group: Group) -> int:
+        return sum(parts.per_block for parts in self._parts[group])
+
+    def whole_blocks(self, tokens: int) -> int:
+        """As many of these tokens as fill blocks in every group."""
+        return tokens // self._stride * self._stride
 
     def start(self, lookup: PrefixLookup) -> Future[PrefixLookup]:
         threads = self._handover_threads if lookup.promise else self._threads
@@ -122,35 +136,34 @@ class LookupRunner:
     def _await_promise(self, lookup: PrefixLookup) -> float:
         """Waits for any promised blocks. Returns the seconds that the lookup may then take."""
         promise, chain = lookup.promise, lookup.chain
-        if promise is None or promise.tokens <= lookup.cached_tokens:
+        if promise is None or self.whole_blocks(promise.tokens) <= lookup.cached_tokens:
             return self._timeout_s
-        if promise != self.promise(chain, promise.tokens, lookup.request.num_tokens):
+        if not promise.fits(chain, lookup.request.num_tokens, self._stride):
             logger.warning_once(
                 "kvstore: a prefiller promised blocks that this engine cannot use. Both need the "
                 "same prompt, model and settings; docs/vllm.md lists those.",
                 scope="process",
             )
             return self._timeout_s
-        began = time.monotonic()
-        left_s = self._promise_waiter.wait(self._needed_at(chain, promise.tokens), lookup.started)
+        began, keys = time.monotonic(), self._needed_at(chain, self.whole_blocks(promise.tokens))
+        left_s = self._promise_waiter.wait(keys, lookup.started)
         lookup.waited_s = time.monotonic() - began
         return left_s
 
     def _ask(self, lookup: PrefixLookup, timeout_s: float) -> tuple[int, str]:
-        """The last position at which every shard of every group has all it needs, and why."""
-        stride, deadline = self._stride, Deadline(timeout_s)
+        """The last position at which every group has all the parts that it needs, and why."""
+        deadline = Deadline(timeout_s)
         possible = end = self._loadable(lookup.request.num_tokens)
         parts = {
-            group: self._parts(lookup.chain, group, slice(0, possible // group.block_tokens))
-            for group in self._shards
+            group: self.keys(lookup.chain, group, slice(0, possible // group.block_tokens))
+            for group in self._parts
         }
         for group, keys in parts.items():
             if end and group.needs_all:
-                cached = self._part_count(group, lookup.cached_tokens)
+                cached = self._key_count(group, lookup.cached_tokens)
                 stored = self._client.match(keys, cached=cached, timeout=deadline)
-                end = min(
-                    end, stored // len(self._shards[group]) * group.block_tokens // stride * stride
-                )
+                blocks = stored // self.keys_per_block(group)
+                end = min(end, self.whole_blocks(blocks * group.block_tokens))
         windows = {group: keys for group, keys in parts.items() if not group.needs_all}
         tokens = self._last_resumable(windows, end, deadline) if end and windows else end
 
@@ -178,7 +191,7 @@ class LookupRunner:
         Windows and recurrent states are left out, as they do not grow with the prompt.
         """
         keys = Keys.join(
-            keys[self._part_count(group, start) : self._part_count(group, end)]
+            keys[self._key_count(group, start) : self._key_count(group, end)]
             for group, keys in parts.items()
             if group.needs_all
         )
@@ -188,7 +201,7 @@ class LookupRunner:
         flags = self._client.contains(Keys.join(parts.values()), timeout=deadline)
         pieces = np.split(flags, np.cumsum([len(keys) for keys in parts.values()])[:-1])
         stored: dict[Group, Any] = {
-            group: piece.reshape(-1, len(self._shards[group])).all(axis=1)
+            group: piece.reshape(-1, self.keys_per_block(group)).all(axis=1)
             for group, piece in zip(parts, pieces, strict=True)
         }
         for position in range(end, 0, -self._stride):
@@ -198,21 +211,15 @@ class LookupRunner:
 
     def _loadable(self, tokens: int) -> int:
         """The most of a prompt that can be loaded. Its last token must be computed, for logits."""
-        return (tokens - 1) // self._stride * self._stride
+        return self.whole_blocks(tokens - 1)
 
     def _needed_at(self, chain: Chain, position: int) -> Keys:
         """The keys of all that a request needs to resume at this token."""
-        return Keys.join(self._parts(chain, g, g.needed_at(position)) for g in self._shards)
+        return Keys.join(self.keys(chain, g, g.needed_at(position)) for g in self._parts)
 
-    def _parts(self, chain: Chain, group: Group, blocks: slice) -> Keys:
-        """Every shard's key for the first block, then every shard's for the second, and so on."""
-        keys, shards = group.keys(chain, blocks.start, blocks.stop), self._shards[group]
-        parts = Keys.join(part_keys(keys, shard, group.index) for shard in shards)
-        return parts[np.arange(len(parts)).reshape(len(shards), len(keys)).T.ravel()]
-
-    def _part_count(self, group: Group, tokens: int) -> int:
-        """How many of a group's `_parts` cover so many tokens."""
-        return tokens // group.block_tokens * len(self._shards[group])
+    def _key_count(self, group: Group, tokens: int) -> int:
+        """How many of a group's `keys` cover so many tokens."""
+        return tokens // group.block_tokens * self.keys_per_block(group)
 
     def _outage(self, deadline: Deadline) -> str | None:
         nodes = self._client.stats(timeout=deadline).values()

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import add
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
@@ -11,25 +11,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvstore import Keys
+from kvstore_client.engines.vllm.parts import Parts
 
 # How long an engine with nothing to compute waits for the store before its next empty step.
 # Spinning instead would keep the GIL from the threads that it is waiting for.
 IDLE_WAIT_S = 0.005
 
 
-class Shard(NamedTuple):
-    """The slice of the model that a worker caches. Workers with identical caches share one."""
-
-    stage: int
-    rank: int
-
-
 class WorkerLayout(NamedTuple):
     """How one worker's cache is laid out, which the scheduler cannot see."""
 
-    shard: Shard
-    groups: tuple[int, ...]  # the cache groups that have layers in this worker
-    digest: str
+    stage: int
+    parts: list[Parts]  # for each cache group that has layers in this worker
+    fields: dict[str, Any]  # for the keys, by the names that an operator sees
 
 
 class Adapter(NamedTuple):
@@ -41,7 +35,7 @@ class Adapter(NamedTuple):
 
 
 class GroupBlocks(NamedTuple):
-    """Blocks of one cache group: their keys, and their places in the engine's cache."""
+    """Blocks of one cache group: their spans' keys, and their places in the engine's cache."""
 
     group: int
     keys: Keys
@@ -72,6 +66,7 @@ class StepPlan(KVConnectorMetadata):
     computes: bool  # the model runs in this step
     may_wait: bool  # nothing else needs the worker, so it may wait for its transfers
     resumable: bool  # the engine can keep the part of a load that came before a failure
+    cache_tag: int  # what the workers' puts count for in `kvstore status`
 
 
 class Loaded(NamedTuple):

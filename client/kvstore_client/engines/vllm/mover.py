@@ -19,8 +19,7 @@ from kvstore.keys import MAX_MIXED_PROMPTS
 from kvstore_client import Client, Paged
 from kvstore_client.buffers.channel import channel_for
 from kvstore_client.engines.common import CALL_BYTES
-from kvstore_client.engines.vllm.chain import part_keys
-from kvstore_client.engines.vllm.messages import GroupBlocks, Shard, Transfer
+from kvstore_client.engines.vllm.messages import GroupBlocks, Transfer
 from kvstore_client.engines.vllm.pages import WorkerCache
 from kvstore_client.engines.vllm.self_test import self_test
 
@@ -37,7 +36,7 @@ class TransferJob:
     def __init__(self, transfer: Transfer, blocks: list[GroupBlocks]) -> None:
         self.transfer = transfer
         self.blocks = blocks
-        self.missing = {block for part in blocks for block in part.ids}  # not moved so far
+        self.missing = {block for group in blocks for block in group.ids}  # not moved so far
         self.moved_bytes = 0
         self.seconds = 0.0
         self.after: Any = None  # an event on the device that it must wait for
@@ -98,9 +97,8 @@ class _JobQueue:
 
 
 class Mover:
-    def __init__(self, client: Client, pages: WorkerCache, shard: Shard) -> None:
+    def __init__(self, client: Client, pages: WorkerCache) -> None:
         self._pages = pages
-        self._shard = shard
         self._client = client
         self._timeout_s = client.deadline().remaining_s
         place = pages.device, self._timeout_s
@@ -154,24 +152,25 @@ class Mover:
         return TransferJob(transfer, [b for b in transfer.blocks if b.group in self._pages.paged])
 
     def _load(self, job: TransferJob) -> None:
-        for group, keys, blocks in self._calls(job):
-            hit = self._client.get_into(keys, blocks)
-            job.missing -= {*blocks.ids[hit].tolist()}
-            job.moved_bytes += int(hit.sum()) * blocks.block_bytes
-            if not hit.all():
+        for blocks in self._calls(job):
+            keys, parts = self._in_parts(blocks)
+            hit = self._client.get_into(keys, parts)
+            ids, whole = np.array(blocks.ids), hit.reshape(len(blocks.ids), -1).all(axis=1)
+            job.missing -= {*ids[whole].tolist()}
+            job.moved_bytes += int(hit.sum()) * parts.block_bytes
+            if not whole.all():
                 # A missed block holds anything, and a NaN spoils attention even where it is masked.
-                self._pages.clear(group, blocks.ids[~hit])
+                self._pages.clear(blocks.group, ids[~whole])
                 break
 
     def _save(self, job: TransferJob) -> None:
-        for _, keys, blocks in self._calls(job):
-            if not self._put([job] * len(keys), keys, blocks):
+        for blocks in self._calls(job):
+            if not self._put([job] * len(blocks.ids), blocks):
                 break
 
     def _may_share(self, job: TransferJob) -> bool:
         """A node admits or refuses a put whole, so a new conversation must go in one of its own."""
-        paged = self._pages.paged
-        count_bytes = sum(len(ids) * paged[group].block_bytes for group, _, ids in job.blocks)
+        count_bytes = sum(len(ids) * self._pages.block_bytes(group) for group, _, ids in job.blocks)
         return (
             job.transfer.continues
             and not job.transfer.promised
@@ -182,37 +181,43 @@ class Mover:
     def _save_together(self, *jobs: TransferJob) -> None:
         """One mixed put for each cache group; see `kvstore.keys.prompts_in`."""
         give_up_at = time.monotonic() + self._timeout_s
-        parts = [(job, part) for job in jobs for part in job.blocks]
-        parts.sort(key=lambda pair: (pair[1].group, -_depth(pair[1])))
-        for group, its in groupby(parts, lambda pair: pair[1].group):
+        pairs = [(job, blocks) for job in jobs for blocks in job.blocks]
+        pairs.sort(key=lambda pair: (pair[1].group, -_depth(pair[1])))
+        for group, its in groupby(pairs, lambda pair: pair[1].group):
             shares = list(its)
-            keys = part_keys(Keys.join(part.keys for _, part in shares), self._shard, group)
-            owners = [job for job, part in shares for _ in part.ids]
-            ids = [block for _, part in shares for block in part.ids]
-            if not self._put(owners, keys, self._pages.paged[group][ids]):
+            spans = Keys.join(blocks.keys for _, blocks in shares)
+            owners = [job for job, blocks in shares for _ in blocks.ids]
+            ids = [block for _, blocks in shares for block in blocks.ids]
+            if not self._put(owners, GroupBlocks(group, spans, ids)):
                 break
         for job in jobs:  # or one prompt that the node refuses would fail all the others
             if job.missing and len(jobs) > 1 and time.monotonic() < give_up_at:
                 self._save(job)
 
-    def _put(self, owners: list[TransferJob], keys: Keys, blocks: Paged) -> bool:
+    def _put(self, owners: list[TransferJob], blocks: GroupBlocks) -> bool:
         """Whether all were stored. `owners` has each block's job."""
-        stored = self._client.put(keys, blocks, sent=(sent := np.zeros(len(keys), bool)))
-        outcomes = zip(owners, blocks.ids.tolist(), stored.tolist(), sent.tolist(), strict=True)
-        for job, block, is_stored, was_sent in outcomes:
-            job.moved_bytes += was_sent * blocks.block_bytes
+        keys, parts = self._in_parts(blocks)
+        stored = self._client.put(keys, parts, sent=(sent := np.zeros(len(keys), bool)))
+        whole: Any = stored.reshape(len(owners), -1).all(axis=1).tolist()
+        sent_parts = sent.reshape(len(owners), -1).sum(axis=1).tolist()
+        for job, block, is_stored, count in zip(owners, blocks.ids, whole, sent_parts, strict=True):
+            job.moved_bytes += count * parts.block_bytes
             if is_stored:
                 job.missing.discard(block)
-        return bool(stored.all())
+        return all(whole)
 
-    def _calls(self, job: TransferJob) -> Iterator[tuple[int, Keys, Paged]]:
-        for group, keys, ids in job.blocks:
-            own_keys, blocks = part_keys(keys, self._shard, group), self._pages.paged[group][ids]
-            count = max(1, CALL_BYTES // blocks.block_bytes)
+    def _calls(self, job: TransferJob) -> Iterator[GroupBlocks]:
+        for group, spans, ids in job.blocks:
+            count = max(1, CALL_BYTES // self._pages.block_bytes(group))
             for start in range(0, len(ids), count):
-                yield group, own_keys[start : start + count], blocks[start : start + count]
+                each, end = len(spans) // len(ids), start + count
+                yield GroupBlocks(group, spans[start * each : end * each], ids[start:end])
+
+    def _in_parts(self, blocks: GroupBlocks) -> tuple[Keys, Paged]:
+        group, spans, ids = blocks
+        return self._pages.parts[group].keys(spans, len(ids)), self._pages.parts_of(group, ids)
 
 
-def _depth(part: GroupBlocks) -> int:
-    """Of its first block."""
-    return int(part.keys.lineage["depth"][:1].sum())
+def _depth(blocks: GroupBlocks) -> int:
+    """Of their first span."""
+    return int(blocks.keys.lineage["depth"][:1].sum())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,8 @@ from vllm.platforms import current_platform
 
 from kvstore import Namespace
 from kvstore_client.engines import identity
+from kvstore_client.engines.vllm.messages import WorkerLayout
+from kvstore_client.engines.vllm.parts import SPAN_TOKENS
 from kvstore_client.engines.vllm.unsupported import UnsupportedError
 
 # The fields of vLLM's config that go into a key as they are. The functions below add a few more by
@@ -70,10 +73,17 @@ STOCK_PACKAGES = ("vllm",)  # their code needs no hash, as vLLM's version is in 
 _REMOTE_FORMATS = ("ipc_cache", "model_share", "modelexpress", "tensorizer")
 # Loaders that pass over a model's usual files for others beside them, which may hold other weights.
 _OTHER_FILE_FORMATS = ("mistral", "npcache", "pt", "runai_streamer_sharded", "sharded_state")
+# Loaders whose weights may differ from one width to another.
+_PER_RANK_FORMATS = ("dummy", "runai_streamer_sharded", "sharded_state")
+# Entries of a model's config that are in no key.
+_UNSHOWN = {"_name_or_path", "_commit_hash", "name_or_path", "transformers_version"}
+
+# The names of two fields that only some engines have in their keys.
+WIDTH, BLOCK_SIZE = "tensor_parallel_size", "block_size"
 
 
 def namespace(config: Any, revision: str | None, setting: str = "revision") -> Namespace:
-    """What all requests share. Workers' layouts, adapters and salts are added to it later."""
+    """What all requests share, for blocks that are stored just as each rank holds them."""
     model = config.model_config
     return Namespace(
         model_name(config),
@@ -83,6 +93,46 @@ def namespace(config: Any, revision: str | None, setting: str = "revision") -> N
         layout=identity.digest(_settings(config)),
         tp_size=config.parallel_config.tensor_parallel_size,
     )
+
+
+def for_parts(
+    config: Any, space: Namespace, layouts: list[WorkerLayout], block_tokens: int
+) -> tuple[Namespace, dict[str, Any]]:
+    """The namespace for blocks that are stored in parts, and the fields behind it.
+
+    The width and the block size are in it only where the workers' `layouts` name them.
+    `block_tokens` is a whole number of blocks in every cache group.
+    """
+    stages = {(layout.stage, identity.digest(layout.fields)): layout for layout in layouts}
+    distinct = [stages[key].fields for key in sorted(stages)]
+    fields = {}
+    for name in distinct[0]:
+        first, *others = values = [each[name] for each in distinct]
+        fields[name] = values if any(value != first for value in others) else first
+    if len(stages) > config.parallel_config.pipeline_parallel_size:
+        fields[WIDTH] = space.tp_size  # the ranks of one stage differ, as in their scales
+    layout = identity.digest((space.layout, sorted(stages), fields[WIDTH]))
+    if any(each[BLOCK_SIZE] is None for each in distinct):
+        block_tokens = SPAN_TOKENS
+    space = replace(space, block_tokens=block_tokens, tp_size=1, layout=layout)
+    return space, fields | described(config)
+
+
+def described(config: Any) -> dict[str, Any]:
+    """The settings behind a namespace's `layout`, for an operator to compare between engines."""
+    settings, model = _settings(config), config.model_config
+    fields = {"engine": f"vllm {settings.pop('vllm')}"}
+    fields |= {name: value for name, value in settings.items() if value not in (None, [], {})}
+    # The digest of the model's config is among those. These fields show where two differ.
+    return fields | dict(_flattened("config", model.hf_text_config.to_diff_dict()))
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key in sorted(value.keys() - _UNSHOWN, key=str):
+        yield from _flattened(f"{name}.{key}", value[key])
 
 
 def model_name(config: Any) -> str:
@@ -106,9 +156,19 @@ def _weights(model: Any, load: Any, setting: str) -> str:
     if model.model_weights or load.load_format in _REMOTE_FORMATS:
         raise UnsupportedError(f"it cannot see which weights the engine has loaded; {ask}")
     try:
-        return identity.weights(model.model, model.revision)
+        return _name_of_files(model, load)
     except (OSError, ValueError) as error:
         raise UnsupportedError(f"it cannot identify the weights ({error}); {ask}") from error
+
+
+def _name_of_files(model: Any, load: Any) -> str:
+    return identity.weights(
+        model.model,
+        model.revision,
+        load.download_dir,
+        load_format=load.load_format,
+        remote_code=model.trust_remote_code,
+    )
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -136,6 +196,8 @@ def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
         yield "random weights", model.seed
     if load.load_format in _OTHER_FILE_FORMATS:
         yield "files", (load.load_format, load.model_loader_extra_config.get("pattern"))
+    if load.load_format in _PER_RANK_FORMATS or _quantises_as_it_loads(model):
+        yield WIDTH, config.parallel_config.tensor_parallel_size
     if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):
         # This kind of RoPE picks its factors by the length that the engine was started with.
         yield "max_model_len", model.max_model_len
@@ -145,7 +207,7 @@ def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
         yield "encoder scales", identity.fingerprint(scales)
     # A draft model's layers are in the cache too.
     if (draft := drafting and drafting.draft_model_config) and draft.model != model.model:
-        yield "draft", identity.weights(draft.model, draft.revision)
+        yield "draft", identity.weights(draft.model, draft.revision, load.download_dir)
     if drafting and drafting.quantization not in (None, model.quantization):
         yield "draft quantization", drafting.quantization
     if current_platform.is_rocm() and envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT:
@@ -157,6 +219,12 @@ def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
     for module, name in _worker_and_model_classes(config):
         if module.partition(".")[0] not in STOCK_PACKAGES:
             yield f"code of {module}.{name}", identity.source(module)
+
+
+def _quantises_as_it_loads(model: Any) -> bool:
+    """Each rank then picks the scales for its own share of the weights."""
+    in_files = model.model_arch_config.quantization_config
+    return bool(model.quantization_config or (model.quantization and not in_files))
 
 
 def _worker_and_model_classes(config: Any) -> Iterator[tuple[str, str]]:

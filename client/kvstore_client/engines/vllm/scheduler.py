@@ -185,7 +185,8 @@ class SchedulerHalf:
         resumable = len(self._groups) == 1 and self._groups[0].needs_all
         saves = self._plan_saves(output)
         number, self._step = self._step, self._step + 1
-        return StepPlan(number, loads, saves, self.epoch.check, computes, may_wait, resumable)
+        check, tag = self.epoch.check, self._lookups.cache_tag
+        return StepPlan(number, loads, saves, check, computes, may_wait, resumable, tag)
 
     def receive(self, report: WorkerReport) -> None:
         if report.self_test_errors:
@@ -278,7 +279,8 @@ class SchedulerHalf:
             found = tracked.found = ended.result()
             self.stats.add(lookups=1, lookup_seconds=found.seconds)
             if promise := tracked.promise:
-                failed = max(found.tokens, found.cached_tokens) < promise.tokens
+                promised = self._lookups.whole_blocks(promise.tokens)
+                failed = max(found.tokens, found.cached_tokens) < promised
                 self.stats.add(handovers=1, failed_handovers=int(failed))
                 self.stats.add(handover_seconds=found.waited_s)
                 tracked.promise = None

@@ -26,22 +26,25 @@ def self_test(pages: WorkerCache) -> None:
     """Raises if a copy is wrong. It overwrites some blocks, so the cache must still be unused."""
     for group, cache in pages.paged.items():
         # Enough to fill two stages, from both ends of the cache. vLLM reserves block 0.
-        reach = 2 * channel.STAGE_BYTES // cache.block_bytes + 2
-        usable = np.arange(1, len(cache))
-        ids = np.random.default_rng(0).permutation(np.union1d(usable[:reach], usable[-reach:]))
+        reach = 2 * channel.STAGE_BYTES // pages.block_bytes(group) + 2
+        usable = np.arange(1, cache.map.shape[0])
+        ids, random = np.union1d(usable[:reach], usable[-reach:]), np.random.default_rng(0)
         try:
-            _round_trip(pages.layers[group], cache[ids])
+            parts = pages.parts_of(group, ids)
+            _round_trip(pages.layers[group], parts[random.permutation(len(parts))])
         finally:
             pages.clear(group, ids)
 
 
 def _round_trip(layers: list[Any], blocks: Paged) -> None:
-    """Moves every second block each way. The rest show whether a copy strays."""
-    ids, moved = torch.from_numpy(blocks.ids).to(layers[0].device), blocks[::2]
+    """Moves every second part each way. The rest show whether a copy strays."""
+    places = np.unravel_index(blocks.ids, blocks.map.shape)
+    ids, moved = tuple(torch.tensor(axis).to(layers[0].device) for axis in places), blocks[::2]
+    shapes = [layer.shape[len(ids) :] for layer in layers]
     expected = _pattern(len(blocks), blocks.block_bytes, seed=1)
-    columns = torch.from_numpy(expected).split([layer[0].numel() for layer in layers], dim=1)
-    for layer, column in zip(layers, columns, strict=True):
-        layer[ids] = column.to(layer.device).reshape(-1, *layer.shape[1:])
+    columns = torch.from_numpy(expected).split([shape.numel() for shape in shapes], dim=1)
+    for layer, column, shape in zip(layers, columns, shapes, strict=True):
+        layer[ids] = column.to(layer.device).reshape(-1, *shape)
 
     gathered = bytearray()
     _move(moved, lambda views: gathered.extend(b"".join(views)), writable=False)

@@ -13,7 +13,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from kvstore_client.engines.intercept import before, find_on_stack
+from kvstore_client.engines.intercept import before
 from kvstore_client.engines.vllm.messages import Transfer
 from kvstore_client.engines.vllm.naming import adapter_fingerprint
 from kvstore_client.engines.vllm.weights import WeightsHasher
@@ -37,9 +37,7 @@ def before_worker_calls(core: Any, notify: Callable[[], object]) -> None:
 
 
 class UpdateWatcher:
-    """Make it within a call from vLLM's worker, since that is the only way to reach the model."""
-
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, vllm_worker: Any) -> None:
         self.unverified = False  # the weights may have changed since the scheduler's last check
         self.needs_hashing = False  # they may have changed since they were last hashed
         self._name = self._checked_name = ""
@@ -48,7 +46,7 @@ class UpdateWatcher:
         self._wrappers = ExitStack()
 
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-        self._weights = WeightsHasher(find_on_stack(worker))
+        self._weights = WeightsHasher(vllm_worker)
         # A trainer may write to the weights in any pause or sleep, and each of those calls this.
         self._before(worker, "synchronize_device", self._mark_unverified)
         for method in "reload_weights", "update_weights", "finish_weight_update":

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from kvstore.names import SEEN, is_name
 from kvstore_client import Client
+from kvstore_client.engines.intercept import find_on_stack
 from kvstore_client.engines.vllm.messages import (
     IDLE_WAIT_S,
     Loaded,
     Saved,
-    Shard,
     StepPlan,
     WeightsName,
     WorkerLayout,
@@ -22,17 +23,22 @@ from kvstore_client.engines.vllm.messages import (
 from kvstore_client.engines.vllm.metrics import Stats, logger
 from kvstore_client.engines.vllm.mover import Mover, TransferJob
 from kvstore_client.engines.vllm.naming import model_name
-from kvstore_client.engines.vllm.pages import WorkerCache
+from kvstore_client.engines.vllm.pages import Rank, WorkerCache
 from kvstore_client.engines.vllm.watch import UpdateWatcher
 
 
 class WorkerHalf:
+    """Make it within a call from vLLM's worker, since that is the only way to reach the model."""
+
     def __init__(self, config: Any, cache_config: Any, client: Client) -> None:
         self.stats = Stats()
         self._config = config
         self._cache_config = cache_config
         self._client = client
-        self._watcher = UpdateWatcher(config)
+        self._vllm_worker = find_on_stack(
+            resolve_obj_by_qualname(config.parallel_config.worker_cls)
+        )
+        self._watcher = UpdateWatcher(config, self._vllm_worker)
         self._mover: Mover | None = None
         self._loads: list[TransferJob] = []
         self._saves: list[TransferJob] = []
@@ -49,18 +55,18 @@ class WorkerHalf:
             return
         stage, tp_rank = get_pp_group().rank_in_group, get_tp_group().rank_in_group
         self._rank = stage * self._config.parallel_config.tensor_parallel_size + tp_rank
-        # With MLA, or fewer KV heads than ranks, neighbouring ranks hold the same bytes.
-        rank, replica = divmod(tp_rank, self._cache_config.kv_tp_replicas)
-        shard = Shard(stage, rank)
-        pages = WorkerCache(self._config, self._cache_config, caches)
-        self._writes = replica == 0
-        self._mover = Mover(self._client, pages, shard)
+        models = [self._vllm_worker.get_model()]
+        if self._config.speculative_config and (draft := self._vllm_worker.get_draft_model()):
+            models.append(draft)
+        pages = WorkerCache(self._config, self._cache_config, caches, Rank(stage, tp_rank), models)
+        self._writes = pages.writes
+        self._mover = Mover(self._client, pages)
         if error := self._mover.self_test():
             self._report.self_test_errors.append(f"rank {self._rank}: {error!r}")
             logger.error("kvstore: this worker failed its self-test", exc_info=error)
             self.stats.add(failed_self_tests=1)
         else:
-            self._report.layouts.append(WorkerLayout(shard, tuple(pages.paged), pages.digest))
+            self._report.layouts.append(WorkerLayout(stage, [*pages.parts.values()], pages.fields))
 
     def end_start_up(self) -> None:
         """vLLM's start-up waits for the device, which the watcher would take for a pause."""
@@ -69,7 +75,7 @@ class WorkerHalf:
     def begin_step(self, step: StepPlan) -> None:
         """Before the model is launched."""
         assert self._mover
-        self._resumable = step.resumable
+        self._resumable, self._client.cache_tag = step.resumable, step.cache_tag
         asked, self._weights_check = step.weights_check > self._weights_check, step.weights_check
         if asked or (self._watcher.needs_hashing and (step.computes or step.loads)):
             name = self._watcher.name_weights(for_check=asked)
