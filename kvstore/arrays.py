@@ -22,6 +22,7 @@ Hashes = NDArray[np.uint64]  # of blocks' bytes
 Checksums = NDArray[np.uint64]  # hashes bound to their keys; see `checksums.bind`
 Births = NDArray[np.integer[Any]]  # when blocks were first stored, in seconds since 1970
 Lineage = NDArray[np.void]  # records of `keys.LINEAGE`
+CacheTags = NDArray[np.uint16]  # see caches.py
 Origins = NDArray[np.void]  # records of `protocol.ORIGIN`
 
 

@@ -92,11 +92,12 @@ class Keys:
     each key keeps its lineage.
     """
 
-    __slots__ = ("_model", "digests", "lineage")
+    __slots__ = ("_model", "cache_tag", "digests", "lineage")
 
-    def __init__(self, digests: Digests, lineage: Lineage) -> None:
+    def __init__(self, digests: Digests, lineage: Lineage, cache_tag: int = 0) -> None:
         self.digests = digests
         self.lineage = lineage
+        self.cache_tag = cache_tag  # the client sets this for the length of a put; see caches.py
         self._model = ""  # cached, since a call reads it for the request and again for its metrics
 
     @classmethod
@@ -127,15 +128,15 @@ class Keys:
     def __getitem__(self, which: slice | Positions | Mask | list[int]) -> "Keys": ...
     def __getitem__(self, which: Any) -> "bytes | Keys":
         if isinstance(which, slice):
-            return Keys(self.digests[which], self.lineage[which])
+            return Keys(self.digests[which], self.lineage[which], self.cache_tag)
         if isinstance(which, int) or np.ndim(which) == 0:
             return bytes(self.digests[which].tobytes())
         if np.ndim(which) > 1:
             raise IndexError("an index array for Keys must have one dimension")
         which = np.asarray(which) if len(which) else np.empty(0, np.intp)
         if which.dtype.kind in "iu":  # `take` is ten times as quick for these dtypes
-            return Keys(self.digests.take(which, axis=0), self.lineage.take(which))
-        return Keys(self.digests[which], self.lineage[which])
+            return Keys(self.digests.take(which, axis=0), self.lineage.take(which), self.cache_tag)
+        return Keys(self.digests[which], self.lineage[which], self.cache_tag)
 
     def __iter__(self) -> Iterator[bytes]:
         yield from np.frombuffer(bytes(self), f"V{KEY_BYTES}").tolist()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore.arrays import Array
+from kvstore.arrays import Array, Origins
 from kvstore.errors import ProtocolError
 from kvstore.v1 import kvstore_pb2 as pb
 
@@ -36,10 +36,14 @@ SIZE = POSITION = np.dtype("<i4")
 OFFSET = np.dtype("<i8")
 CHECKSUM = FINGERPRINT = np.dtype("<u8")
 TAG = np.dtype("<u4")
+CACHE_TAG = np.dtype("<u2")
 MASK = np.dtype(bool)
 BIRTH = np.dtype("<u4")  # when a block was first stored, in seconds since 1970
-# What a copy keeps of the original: its checksum, who wrote it, and when (in seconds since 1970).
-ORIGIN = np.dtype([("checksum", "<u8"), ("writer", "<u4"), ("born", "<u4")])
+# What a copy keeps of the original: its checksum, who wrote it, when, and for which cache. In a
+# message, the first three are in `origins`, and the last is in `caches`.
+PACKED_ORIGIN = np.dtype([("checksum", "<u8"), ("writer", TAG), ("born", BIRTH)])
+ORIGIN = np.dtype([*PACKED_ORIGIN.descr, ("cache", CACHE_TAG)])
+_ORIGIN_PARTS = np.dtype([("origins", f"V{PACKED_ORIGIN.itemsize}"), ("caches", CACHE_TAG)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,7 @@ PIN = Method(10, "Pin", pb.PinRequest, pb.MaskReply)
 FLUSH = Method(11, "Flush", pb.FlushRequest, pb.FlushReply)
 STATS = Method(12, "Stats", pb.StatsRequest, pb.StatsReply)
 GET_SMALL = Method(13, "GetSmall", pb.GetSmallRequest, pb.GetSmallReply)
+DESCRIBE = Method(15, "Describe", pb.DescribeRequest, pb.DescribeReply)
 LOCATE = Method(20, "Locate", pb.LocateRequest, pb.LocateReply)
 SCAN = Method(21, "Scan", pb.ScanRequest, pb.ScanReply, admin=True)
 DRAIN = Method(22, "Drain", pb.DrainRequest, pb.HelloReply, admin=True)
@@ -99,6 +104,21 @@ def unpack(field: str, raw: bytes, dtype: np.dtype[Any], count: int | None = Non
     if dtype is MASK and raw.translate(None, b"\0\1"):
         raise ProtocolError(f"{field} has a byte that is neither 0 nor 1")
     return np.frombuffer(raw, dtype)
+
+
+def pack_origins(origins: Origins) -> tuple[bytes, bytes]:
+    """As a message's `origins` and `caches`."""
+    parts = origins.view(_ORIGIN_PARTS)
+    return parts["origins"].tobytes(), parts["caches"].tobytes()
+
+
+def unpack_origins(origins: bytes, caches: bytes, count: int) -> Origins:
+    """Older nodes and clients leave out `caches`."""
+    parts = np.zeros(count, _ORIGIN_PARTS)
+    parts["origins"] = unpack("origins", origins, _ORIGIN_PARTS["origins"], count)
+    if caches:
+        parts["caches"] = unpack("caches", caches, CACHE_TAG, count)
+    return parts.view(ORIGIN)
 
 
 def check_keep(name: Any, seconds: Any = 1) -> None:

@@ -11,10 +11,13 @@ import numpy as np
 
 from kvstore import AccessError, Keys, protocol
 from kvstore.arrays import Mask
+from kvstore.caches import cache_tag
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import metrics
 from kvstore_client.buffers.staging import as_batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer, File, Tls
+from kvstore_client.routing.describing import Describer
 from kvstore_client.routing.keeping import Keep, Keeper
 from kvstore_client.routing.long_calls import LongCalls
 from kvstore_client.routing.router import Router
@@ -56,6 +59,7 @@ class Client:
         self._router = Router(target, dialer, replicas, near)
         self._replicas, self._forgiving = replicas, False
         self.cache_tag = 0  # which cache its puts count for; see `engines.common.describe_cache`
+        self._describer = Describer(self._router)
         self._finalizer = weakref.finalize(self, self._router.close)
         self._finalizer.atexit = False  # the program's own exit handlers may still call
 
@@ -75,6 +79,11 @@ class Client:
         twin._forgiving = True
         vars(twin)["_original"] = self  # which closes the connections when it is collected
         return twin
+
+    def _describe(self, cache: pb.CacheDescription) -> None:
+        """For `engines.common.describe_cache`. It does not wait for any node."""
+        self.cache_tag = cache_tag(cache.id)
+        self._describer.describe(self, cache)
 
     def deadline(self, timeout: Timeout = None) -> Deadline:
         """Pass this as the `timeout` of several calls to give them one deadline between them."""
@@ -119,6 +128,8 @@ class Client:
         """
         began, deadline, calls = monotonic(), self.deadline(timeout), self._calls(keys)
         _check_fits("sent", sent, keys)
+        if self.cache_tag:
+            keys = Keys(keys.digests, keys.lineage, self.cache_tag)
         try:
             source = as_batch(blocks, len(keys), deadline, writable=False)
         except TimeoutError:

@@ -37,7 +37,7 @@ class MatchCounts(_message.Message):
     def __init__(self, model: _Optional[str] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "shard_weights", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps", "small")
+    __slots__ = ("protocol", "run_id", "tcp_port", "shm_socket", "shm_place", "reads_in_place", "put_bytes", "max_block_bytes", "node_id", "weight", "draining", "data_host", "clock", "host_id", "record_secret", "shard_weights", "takes_descriptions", "modes", "ram_only", "synced_runs", "ledger_id", "record_digest", "owed", "unconfirmed", "drive_epochs", "survey_is_due", "has_keeps", "small")
     class OwedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,7 @@ class HelloReply(_message.Message):
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     RECORD_SECRET_FIELD_NUMBER: _ClassVar[int]
     SHARD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_DESCRIPTIONS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SYNCED_RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +89,7 @@ class HelloReply(_message.Message):
     host_id: str
     record_secret: bytes
     shard_weights: _containers.RepeatedScalarFieldContainer[int]
+    takes_descriptions: bool
     modes: bytes
     ram_only: bool
     synced_runs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -99,7 +101,7 @@ class HelloReply(_message.Message):
     survey_is_due: bool
     has_keeps: bool
     small: bool
-    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., shard_weights: _Optional[_Iterable[int]] = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ..., small: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., run_id: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_socket: _Optional[str] = ..., shm_place: _Optional[str] = ..., reads_in_place: bool = ..., put_bytes: _Optional[int] = ..., max_block_bytes: _Optional[int] = ..., node_id: _Optional[str] = ..., weight: _Optional[int] = ..., draining: bool = ..., data_host: _Optional[str] = ..., clock: _Optional[float] = ..., host_id: _Optional[str] = ..., record_secret: _Optional[bytes] = ..., shard_weights: _Optional[_Iterable[int]] = ..., takes_descriptions: bool = ..., modes: _Optional[bytes] = ..., ram_only: bool = ..., synced_runs: _Optional[_Iterable[bytes]] = ..., ledger_id: _Optional[bytes] = ..., record_digest: _Optional[bytes] = ..., owed: _Optional[_Mapping[str, bytes]] = ..., unconfirmed: bool = ..., drive_epochs: _Optional[_Iterable[bytes]] = ..., survey_is_due: bool = ..., has_keeps: bool = ..., small: bool = ...) -> None: ...
 
 class KeysRequest(_message.Message):
     __slots__ = ("keys", "model")
@@ -162,7 +164,7 @@ class MaskReply(_message.Message):
     def __init__(self, mask: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "continuing", "model", "offered_at", "writer", "origins", "names", "born", "in_place", "data")
+    __slots__ = ("keys", "sizes", "lineage", "checksums", "timeout_ms", "copy", "admitted", "continuing", "model", "offered_at", "writer", "origins", "names", "born", "cache", "caches", "in_place", "data")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +179,8 @@ class PutRequest(_message.Message):
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     BORN_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
     IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
@@ -193,9 +197,11 @@ class PutRequest(_message.Message):
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
     born: bytes
+    cache: int
+    caches: bytes
     in_place: bool
     data: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., born: _Optional[bytes] = ..., in_place: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, keys: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lineage: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., copy: bool = ..., admitted: bool = ..., continuing: bool = ..., model: _Optional[str] = ..., offered_at: _Optional[float] = ..., writer: _Optional[str] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., born: _Optional[bytes] = ..., cache: _Optional[int] = ..., caches: _Optional[bytes] = ..., in_place: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PutReply(_message.Message):
     __slots__ = ("mask", "before_parent", "retry_ms", "mode", "clock", "overtaken")
@@ -338,12 +344,13 @@ class LocateRequest(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., owned: _Optional[bytes] = ..., spare: _Optional[bytes] = ..., origins: bool = ..., offered: _Optional[bytes] = ..., model: _Optional[str] = ..., share: bool = ..., continuing: bool = ..., no_checksums: bool = ...) -> None: ...
 
 class LocateReply(_message.Message):
-    __slots__ = ("mask", "checksums", "tips", "origins", "names", "clock", "short_of_headroom", "born", "traced_at", "small")
+    __slots__ = ("mask", "checksums", "tips", "origins", "names", "caches", "clock", "short_of_headroom", "born", "traced_at", "small")
     MASK_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     TIPS_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     SHORT_OF_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     BORN_FIELD_NUMBER: _ClassVar[int]
@@ -354,12 +361,13 @@ class LocateReply(_message.Message):
     tips: bytes
     origins: bytes
     names: _containers.RepeatedScalarFieldContainer[str]
+    caches: bytes
     clock: float
     short_of_headroom: bool
     born: bytes
     traced_at: float
     small: bool
-    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ..., traced_at: _Optional[float] = ..., small: bool = ...) -> None: ...
+    def __init__(self, mask: _Optional[bytes] = ..., checksums: _Optional[bytes] = ..., tips: _Optional[bytes] = ..., origins: _Optional[bytes] = ..., names: _Optional[_Iterable[str]] = ..., caches: _Optional[bytes] = ..., clock: _Optional[float] = ..., short_of_headroom: bool = ..., born: _Optional[bytes] = ..., traced_at: _Optional[float] = ..., small: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("cursor", "clear")
@@ -745,12 +753,43 @@ class Refusal(_message.Message):
     final: bool
     def __init__(self, reason: _Optional[str] = ..., denied: bool = ..., final: bool = ...) -> None: ...
 
+class CacheDescription(_message.Message):
+    __slots__ = ("model", "id", "fields", "in_use")
+    class FieldsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    id: str
+    fields: _containers.ScalarMap[str, str]
+    in_use: bool
+    def __init__(self, model: _Optional[str] = ..., id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., in_use: bool = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("caches",)
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    caches: _containers.RepeatedCompositeFieldContainer[CacheDescription]
+    def __init__(self, caches: _Optional[_Iterable[_Union[CacheDescription, _Mapping]]] = ...) -> None: ...
+
+class DescribeReply(_message.Message):
+    __slots__ = ("refusal",)
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    def __init__(self, refusal: _Optional[str] = ...) -> None: ...
+
 class StatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster", "host_id", "kept_bytes", "keep_quota_bytes", "shards", "shards_away", "shard_restarts")
+    __slots__ = ("version", "uptime_s", "blocks", "max_blocks", "ram_bytes", "ram_used_bytes", "flash_bytes", "flash_used_bytes", "unwritten_bytes", "pinned_bytes", "lent_bytes", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "refused_blocks", "evicted_blocks", "corrupt_blocks", "matched_blocks", "unmatched_blocks", "drives", "node_id", "draining", "tenant", "tenants", "orphaned_share", "admission", "models", "cleared_blocks", "expired_blocks", "max_age_s", "cluster", "host_id", "kept_bytes", "keep_quota_bytes", "shards", "shards_away", "shard_restarts", "caches")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -791,6 +830,7 @@ class StatsReply(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_AWAY_FIELD_NUMBER: _ClassVar[int]
     SHARD_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_s: float
     blocks: int
@@ -831,7 +871,24 @@ class StatsReply(_message.Message):
     shards: int
     shards_away: int
     shard_restarts: int
-    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ..., kept_bytes: _Optional[int] = ..., keep_quota_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., shards_away: _Optional[int] = ..., shard_restarts: _Optional[int] = ...) -> None: ...
+    caches: _containers.RepeatedCompositeFieldContainer[CacheStats]
+    def __init__(self, version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., blocks: _Optional[int] = ..., max_blocks: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., ram_used_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., flash_used_bytes: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., lent_bytes: _Optional[int] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., corrupt_blocks: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., drives: _Optional[_Iterable[_Union[DriveStats, _Mapping]]] = ..., node_id: _Optional[str] = ..., draining: bool = ..., tenant: _Optional[str] = ..., tenants: _Optional[_Iterable[str]] = ..., orphaned_share: _Optional[float] = ..., admission: _Optional[_Union[AdmissionStats, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ..., cleared_blocks: _Optional[int] = ..., expired_blocks: _Optional[int] = ..., max_age_s: _Optional[float] = ..., cluster: _Optional[_Union[ClusterStats, _Mapping]] = ..., host_id: _Optional[str] = ..., kept_bytes: _Optional[int] = ..., keep_quota_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., shards_away: _Optional[int] = ..., shard_restarts: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheStats, _Mapping]]] = ...) -> None: ...
+
+class CacheStats(_message.Message):
+    __slots__ = ("model", "tag", "blocks", "held_bytes", "hits", "descriptions")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTIONS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tag: int
+    blocks: int
+    held_bytes: int
+    hits: int
+    descriptions: _containers.RepeatedCompositeFieldContainer[CacheDescription]
+    def __init__(self, model: _Optional[str] = ..., tag: _Optional[int] = ..., blocks: _Optional[int] = ..., held_bytes: _Optional[int] = ..., hits: _Optional[int] = ..., descriptions: _Optional[_Iterable[_Union[CacheDescription, _Mapping]]] = ...) -> None: ...
 
 class ClusterStats(_message.Message):
     __slots__ = ("members", "replicas", "unconfirmed_blocks", "survey")
@@ -858,7 +915,7 @@ class MemberStats(_message.Message):
     def __init__(self, node_id: _Optional[str] = ..., address: _Optional[str] = ..., near: bool = ..., missed_erasures: _Optional[int] = ...) -> None: ...
 
 class ModelStats(_message.Message):
-    __slots__ = ("name", "mode", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "matched_blocks", "unmatched_blocks")
+    __slots__ = ("name", "mode", "ram_hits", "flash_hits", "misses", "read_bytes", "stored_blocks", "stored_bytes", "matched_blocks", "unmatched_blocks", "held_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     RAM_HITS_FIELD_NUMBER: _ClassVar[int]
@@ -869,6 +926,7 @@ class ModelStats(_message.Message):
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     mode: str
     ram_hits: int
@@ -879,7 +937,8 @@ class ModelStats(_message.Message):
     stored_bytes: int
     matched_blocks: int
     unmatched_blocks: int
-    def __init__(self, name: _Optional[str] = ..., mode: _Optional[str] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ...) -> None: ...
+    held_bytes: int
+    def __init__(self, name: _Optional[str] = ..., mode: _Optional[str] = ..., ram_hits: _Optional[int] = ..., flash_hits: _Optional[int] = ..., misses: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stored_blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., matched_blocks: _Optional[int] = ..., unmatched_blocks: _Optional[int] = ..., held_bytes: _Optional[int] = ...) -> None: ...
 
 class AdmissionStats(_message.Message):
     __slots__ = ("state", "headroom", "budget_left", "queued_reads", "refused_blocks", "resources")

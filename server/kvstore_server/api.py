@@ -75,6 +75,7 @@ class Api:
             protocol.LIST_KEEPS: lambda _: store.list_keeps(),
             protocol.LIST_KEPT: lambda r: store.list_kept(r.name, r.version, r.start),
             protocol.TRACE: store.trace,
+            protocol.DESCRIBE: self._describe,
         }
         # Those that answer with one message too, but may wait, or need to know who calls.
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
@@ -137,7 +138,8 @@ class Api:
         if usual and len(key) == KEY_BYTES and len(lineage) == LINEAGE.itemsize:
             store.tag(request.model)  # which learns its name
             origin = store.tag(request.writer), began, request.continuing, caller
-            if store.put_small(SmallPut(key, lineage, block, checksum, *origin)):
+            put = SmallPut(key, lineage, block, checksum, *origin, checks.cache_tag(request))
+            if store.put_small(put):
                 return pb.PutReply(mask=b"\1", clock=store.clock())
 
         async def receive(views: Views) -> Checksums:
@@ -201,7 +203,7 @@ class Api:
                 reply.born = found.born.tobytes()
         if request.origins:
             origins, names = store.listings.origins(digests)
-            reply.origins = origins.tobytes()
+            reply.origins, reply.caches = protocol.pack_origins(origins)
             reply.names.extend(names)
         return reply
 
@@ -253,6 +255,9 @@ class Api:
         reply = self._store.stats()
         reply.version, reply.tenant = self._version, self._tenant
         return reply
+
+    def _describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
+        return pb.DescribeReply(refusal=self._store.describe(checks.descriptions(request)))
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:
         if not request.HasField("clear"):
@@ -354,6 +359,7 @@ class Api:
             put_bytes=store.put_bytes,
             max_block_bytes=store.max_block_bytes,
             weight=store.capacity_bytes,
+            takes_descriptions=True,
         )
         reply.MergeFrom(self.node)
         return reply

@@ -1,5 +1,6 @@
 """Reads the contract's requests, and raises ProtocolError for one that breaks its rules."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, Digests, total
+from kvstore.caches import ID_DIGITS, MAX_CACHE_TAG, MAX_DESCRIPTION_BYTES, MAX_DESCRIPTIONS
 from kvstore.events import MAX_PAGE_BYTES
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.names import MAX_NAME
@@ -15,11 +17,12 @@ from kvstore.protocol import (
     ERASURE_ID_BYTES,
     MAX_BLOCK_BYTES,
     MAX_KEYS,
-    ORIGIN,
+    PACKED_ORIGIN,
     SIZE,
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_server.erasure.descriptions import ID_PATTERN, Description
 from kvstore_server.store import Put
 
 _DEFAULT_WAIT_MS = 2000
@@ -75,7 +78,8 @@ def put(request: pb.PutRequest, tag: Callable[[str], int], *, verify: bool) -> P
     lineage = optional("lineage", request.lineage, LINEAGE, count)
     origins = None
     if request.copy:
-        origins = optional("origins", request.origins, ORIGIN, count)
+        packed = request.origins or bytes(count * PACKED_ORIGIN.itemsize)
+        origins = protocol.unpack_origins(packed, request.caches, count)
         for name in request.names[: protocol.MAX_COPIED_NAMES]:
             tag(name)
     return Put(
@@ -90,7 +94,27 @@ def put(request: pb.PutRequest, tag: Callable[[str], int], *, verify: bool) -> P
         origins=origins,
         born=unpack("born", request.born, BIRTH, count) if request.born else None,
         verify=verify,
+        cache=cache_tag(request),
     )
+
+
+def cache_tag(request: pb.PutRequest) -> int:
+    if (tag := request.cache) > MAX_CACHE_TAG:
+        raise ProtocolError(f"cache must be {MAX_CACHE_TAG} at most, not {tag}")
+    return tag
+
+
+def descriptions(request: pb.DescribeRequest) -> list[Description]:
+    if len(request.caches) > MAX_DESCRIPTIONS:
+        raise ProtocolError(f"caches has more than {MAX_DESCRIPTIONS} entries")
+    for cache in request.caches:
+        if cache.ByteSize() > MAX_DESCRIPTION_BYTES:
+            raise ProtocolError(f"a description is longer than {MAX_DESCRIPTION_BYTES} bytes")
+        if not 0 < len(cache.model) <= MAX_NAME:
+            raise ProtocolError(f"a cache's model must have 1 to {MAX_NAME} characters")
+        if not re.fullmatch(ID_PATTERN, cache.id):
+            raise ProtocolError(f"a cache's id must be {ID_DIGITS} lower-case hex digits")
+    return list(map(Description.of, request.caches))
 
 
 def clear(request: pb.ClearRequest) -> None:

@@ -6,12 +6,14 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from kvstore import Keys, Namespace, caches
 from kvstore.arrays import Mask, batches
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
 from kvstore_client.engines.identity import digest
 
@@ -25,7 +27,8 @@ _CLIENT_OPTIONS = tuple(inspect.signature(Client).parameters)
 
 _SECRET_NAME = re.compile(r"(^|[\W_])(token|secret|password|api_key|salt|prompt)$", re.IGNORECASE)
 _LONG_HASH = re.compile("[0-9a-f]{32,}")
-_logged_caches: set[str] = set()
+_MAX_TEXT = 96  # characters
+_REST, _REST_BYTES = "further fields", 64
 
 
 def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
@@ -55,7 +58,7 @@ def describe_cache(
     {"engine": "vllm 0.36.0", "block_size": 16}. Give only what is in the keys: a width that does
     not stop sharing is no field. `weights` and `dtype` come from `space`, unless you give them.
     A value of None is left out. Dicts, URLs and texts of over 96 characters are shown as hashes,
-    and so are all the fields after the 63rd, together. Give no secret, salt or prompt.
+    and so are the fields that do not fit in 4 KiB, together. Give no secret, salt or prompt.
 
     Every client that puts must know the cache. Where each rank knows the identity, each calls this,
     with `quiet` in all but one. Where only a scheduler does, it sends its workers the number that
@@ -64,28 +67,34 @@ def describe_cache(
     """
     try:
         identity = space.dtype, space.block_tokens, space.revision, space.layout, space.tp_size
-        cache_id = _short_hash((space.model, *identity))
-        shown = _readable({"weights": space.revision or None, "dtype": space.dtype, **fields})
-        if not quiet and cache_id not in _logged_caches:
-            _logged_caches.add(cache_id)
-            log.info("kvstore: cache %s of %r: %s", cache_id, space.model, json.dumps(shown))
-        client.cache_tag = caches.cache_tag(cache_id)
+        cache = pb.CacheDescription(
+            model=space.named([""]).model, id=_short_hash((space.model, *identity))
+        )
+        _add_fields(cache, {"weights": space.revision or None, "dtype": space.dtype, **fields})
+        if not quiet:
+            _log_once(cache.id, cache.model, json.dumps(dict(cache.fields), sort_keys=True))
+        client._describe(cache)
     except Exception as error:  # noqa: BLE001 (an engine's settings may be any objects)
         log.warning("kvstore: `kvstore status` will not describe this engine's cache: %r", error)
         client.cache_tag = 0
     return client.cache_tag
 
 
-def _readable(fields: Mapping[str, Any]) -> dict[str, str]:
-    """The fields as texts within the contract's limits, without what may be secret."""
-    texts = [
-        (name[-caches.MAX_FIELD_NAME :], _text(value))
-        for name, value in fields.items()
-        if value is not None and not _SECRET_NAME.search(name)
-    ]
-    if rest := texts[(room := caches.MAX_FIELDS - 1) :]:
-        texts[room:] = [("other settings", _short_hash(dict(rest)))]
-    return dict(texts)
+@lru_cache(caches.MAX_DESCRIPTIONS)
+def _log_once(cache_id: str, model: str, fields: str) -> None:
+    log.info("kvstore: cache %s of %r: %s", cache_id, model, fields)
+
+
+def _add_fields(cache: pb.CacheDescription, fields: Mapping[str, Any]) -> None:
+    """As texts within the contract's limit, without what may be secret."""
+    rest = {}
+    for name, value in fields.items():
+        if value is not None and not _SECRET_NAME.search(name):
+            cache.fields[name] = _text(value)
+            if cache.ByteSize() > caches.MAX_DESCRIPTION_BYTES - _REST_BYTES:
+                rest[name] = cache.fields.pop(name)
+    if rest:
+        cache.fields[_REST] = _short_hash(rest)
 
 
 def _text(value: Any) -> str:
@@ -97,7 +106,7 @@ def _text(value: Any) -> str:
         text = _LONG_HASH.sub(lambda found: found[0][: caches.ID_DIGITS], str(value))
     else:  # a dict or an object may hold anything
         return _short_hash(value)
-    plain = len(text) <= caches.MAX_FIELD_VALUE and text.isprintable()
+    plain = len(text) <= _MAX_TEXT and text.isprintable()
     return text if plain and "://" not in text else _short_hash(value)  # a URL may have a password
 
 

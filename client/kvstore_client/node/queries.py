@@ -133,7 +133,7 @@ def locate(
             _joined(replies, "mask", MASK, count),
             _NO_CHECKSUMS if brief else _joined(replies, "checksums", CHECKSUM, count),
             _joined(replies, "tips", MASK, count),
-            _joined(replies, "origins", ORIGIN, count) if origins else _NO_ORIGINS,
+            _origins(replies) if origins else _NO_ORIGINS,
             clock,
             short_of_headroom,
             _births(replies) if has_births else None,
@@ -156,6 +156,11 @@ def _births(replies: list[pb.LocateReply]) -> Births:
         (each.born or bytes(len(each.mask) * BIRTH.itemsize), len(each.mask)) for each in replies
     ]
     return np.concatenate([unpack("born", born, BIRTH, count) for born, count in raw])
+
+
+def _origins(replies: list[pb.LocateReply]) -> Origins:
+    parts = [protocol.unpack_origins(each.origins, each.caches, len(each.mask)) for each in replies]
+    return parts[0] if len(parts) == 1 else np.concatenate([_NO_ORIGINS, *parts])
 
 
 def estimate(digests: Digests) -> Query[Estimated]:
@@ -272,7 +277,12 @@ def _plain(value: Any) -> Any:
     """Nested messages and repeated fields, as JSON's types."""
     match value:
         case Message():
-            return {f.name: _plain(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
+            return {
+                f.name: _plain(getattr(value, f.name))
+                if f.containing_oneof is None or value.HasField(f.name)
+                else None  # an `optional` figure that this node does not give
+                for f in value.DESCRIPTOR.fields
+            }
         case Mapping():
             return {str(key): _plain(item) for key, item in value.items()}
         case bytes():

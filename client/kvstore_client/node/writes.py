@@ -11,7 +11,7 @@ from kvstore import Keys, checksums, protocol
 from kvstore.arrays import Births, Mask, Origins, Positions, Sizes, total
 from kvstore.keys import is_mixed
 from kvstore.names import SEEN
-from kvstore.protocol import CHECKSUM, MASK, MAX_COPIED_NAMES, unpack
+from kvstore.protocol import CHECKSUM, MASK, MAX_COPIED_NAMES, pack_origins, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.framing import INLINE_BYTES
 from kvstore_client.buffers.host import Single
@@ -295,10 +295,12 @@ class _Write:
             self._node.changes.note_put(hello)
 
     def _provenance(self, keys: Keys, rows: Positions) -> dict[str, Any]:
-        """The fields of a put that say who computed its blocks, and when."""
+        """The fields of a put that say who computed its blocks, when, and for which cache."""
         if self._origins is None:
             born = b"" if self._born is None else self._born[rows].tobytes()
-            return {"writer": self._node.dialer.writer or default_writer(), "born": born}
+            writer = self._node.dialer.writer or default_writer()
+            return {"writer": writer, "born": born, "cache": keys.cache_tag or None}
         origins = self._origins[rows]
         tags = np.union1d(origins["writer"], keys.lineage["model"])[:MAX_COPIED_NAMES]
-        return {"copy": True, "origins": origins.tobytes(), "names": map(SEEN.label, tags.tolist())}
+        (packed, caches), names = pack_origins(origins), map(SEEN.label, tags.tolist())
+        return {"copy": True, "origins": packed, "caches": caches, "names": names}

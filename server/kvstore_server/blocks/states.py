@@ -53,6 +53,7 @@ import numpy as np
 
 from kvstore.arrays import (
     Births,
+    CacheTags,
     Checksums,
     Digests,
     Mask,
@@ -182,9 +183,10 @@ class BlockStates:
         checksums: Checksums,
         writers: Tags | int,
         born: Births | int,
+        caches: CacheTags | int = 0,
     ) -> Slots:
         """Adds distinct, new keys. The caller must put the blocks in a tier before it awaits."""
-        slots = self.index.add(keys.digests, sizes, checksums, keys.lineage, writers, born)
+        slots = self.index.add(keys.digests, sizes, checksums, keys.lineage, writers, born, caches)
         self.index.ram[slots] = self.index.flash[slots] = _ABSENT
         self.index.holds[slots] = 0  # which faults its pages in one by one, not all in a first get
         if self._confirmed is not None:

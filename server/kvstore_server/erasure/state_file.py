@@ -1,10 +1,11 @@
-"""Keeps the modes, and the names of models and writers, on every drive for the next start."""
+"""Keeps the modes, the names of models and writers, and caches' descriptions, on every drive."""
 
 import logging
 
 from pydantic import BaseModel, ValidationError
 
 from kvstore.names import Names
+from kvstore_server.erasure.descriptions import Description, Descriptions
 from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.flash.device.drive import Drive
 from kvstore_server.flash.side_file import SideFile
@@ -21,10 +22,13 @@ _DRIVE_BYTES_A_PAGE = 256 << 20
 class _SavedState(BaseModel):
     modes: list[ModeSetting]
     names: list[str]
+    caches: list[Description] = []
 
 
-def open_state_file(drives: list[Drive], modes: Modes, names: Names) -> SideFile:
-    """Reads what the drives have into `modes` and `names`, and saves their changes from now on."""
+def open_state_file(
+    drives: list[Drive], modes: Modes, names: Names, descriptions: Descriptions
+) -> SideFile:
+    """Reads what the drives have into the other three, and saves their changes from now on."""
 
     def merge(raw: bytes) -> None:
         try:
@@ -35,25 +39,32 @@ def open_state_file(drives: list[Drive], modes: Modes, names: Names) -> SideFile
         modes.merge(saved.modes)
         for name in saved.names:
             names.learn(name)
+        descriptions.restore(saved.caches)
 
     for raw in SideFile.read(drives, FILE):
         merge(raw)
     return SideFile(
         drives,
         FILE,
-        lambda: (names.changes, modes.packed, sum(drive.transitions for drive in drives)),
-        lambda drive: _encode(modes, names, drive.size // _DRIVE_BYTES_A_PAGE * PAGE),
+        lambda: (
+            names.changes + descriptions.changes,
+            modes.packed,
+            sum(drive.transitions for drive in drives),
+        ),
+        lambda drive: _encode(modes, names, descriptions, drive.size // _DRIVE_BYTES_A_PAGE * PAGE),
         saved=(0, b"", 0),  # as if nothing were saved, since a drive may be new or have been away
         merge=merge,
     )
 
 
-def _encode(modes: Modes, names: Names, room_bytes: int) -> bytes:
-    """All the modes, and the newest names that fit."""
-    settings, kept = list(modes.settings.values()), list(names)
-    while settings or kept:
-        raw = _SavedState(modes=settings, names=kept).model_dump_json().encode() + b"\n"
-        if not kept or len(raw) <= room_bytes:
+def _encode(modes: Modes, names: Names, descriptions: Descriptions, room_bytes: int) -> bytes:
+    """All the modes, then the newest names that fit, and then the newest descriptions."""
+    state = _SavedState(
+        modes=list(modes.settings.values()), names=list(names), caches=list(descriptions)
+    )
+    while state.modes or state.names or state.caches:
+        raw = state.model_dump_json().encode() + b"\n"
+        if not (kept := state.caches or state.names) or len(raw) <= room_bytes:
             return raw
         del kept[: len(kept) // 4 + 1]
     return b""

@@ -15,6 +15,7 @@ import numpy as np
 
 from kvstore.arrays import (
     Births,
+    CacheTags,
     Checksums,
     Digests,
     Fingerprints,
@@ -48,6 +49,12 @@ class Provenance:
     began: float  # when the put was sent, or else when it reached this node
     origins: Origins | None  # set if they are copies from another node
     born: Births | None = None  # not 0 for a block that another node holds too
+    cache: CacheTags | int = 0  # one for each block, or for all
+
+    def caches(self, which: Positions | slice) -> CacheTags | int:
+        """Of these blocks. A copy keeps its original's."""
+        caches = self.cache if self.origins is None else self.origins["cache"]
+        return caches if isinstance(caches, int) else caches[which]
 
     @property
     def set_out(self) -> float:

@@ -115,7 +115,8 @@ class Recovery:
             self._dropped += len(dropped)
         kept = records.take(which)
         keys, born = Keys(kept["key"], kept["lineage"]), self._births(kept)
-        slots = self._states.add(keys, kept["size"], kept["checksum"], kept["writer"], born)
+        origin = kept["writer"], born, kept["lineage"]["cache"]
+        slots = self._states.add(keys, kept["size"], kept["checksum"], *origin)
         self._stripe.recovered(drive, slots, kept, numbers[which])
         return slots, kept["born_ns"]
 

@@ -59,7 +59,8 @@ class Stripe:
         records["writer"] = index.writers(slots)
         records["key"] = index.digests(slots)
         records["checksum"] = index.checksum[slots]
-        records["lineage"] = index.lineage(slots)
+        records["lineage"] = index.lineage(slots).view(records.dtype["lineage"])
+        records["lineage"]["cache"] = index.caches(slots)
         records["size"] = index.size[slots]
         records["offset"] = offsets
         records["seal"] = self.seals[slots]

@@ -11,10 +11,12 @@ from kvstore_server.index.arrays import (
     sparse_column,
 )
 from kvstore_server.index.columns import BYTES_PER_BLOCK, Index
+from kvstore_server.index.sources import CacheTotals
 
 __all__ = [
     "BYTES_PER_BLOCK",
     "OFFSET_BITS",
+    "CacheTotals",
     "Index",
     "Locations",
     "Ranks",

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvstore.arrays import Births, Checksums, Digests, Lineage, Mask, Origins, Sizes
+from kvstore.arrays import Births, CacheTags, Checksums, Digests, Lineage, Mask, Origins, Sizes
 from kvstore.keys import LINEAGE, fingerprints, fold_one, follows_another, unfold
 from kvstore.protocol import ORIGIN
 from kvstore_server.index.arrays import Rows, Slots, Tags, sparse_column
@@ -53,7 +53,7 @@ class Index:
         self.depth = np.zeros(slots, np.uint16)  # modulo 65,536, which is all that routing needs
         self._route = np.zeros(slots, np.uint32)
         self.salt = np.zeros(slots, np.uint32)
-        self.source = np.zeros(slots, np.uint16)  # its model and writer, as numbered in `sources`
+        self.source = np.zeros(slots, np.uint16)  # its model, writer and cache; see `sources`
         self._born = np.zeros(slots, np.uint32)  # its birth plus `_set_back_s`, modulo 2^32
         self.rank = np.zeros(slots, np.float64)  # when it was last used, in requests
         self.kind = np.zeros(slots, np.uint16)  # which other blocks it is likely to behave as
@@ -143,6 +143,7 @@ class Index:
         origins["checksum"] = self.checksum[slots]
         origins["writer"] = self.writers(slots)
         origins["born"] = self.births(slots)
+        origins["cache"] = self.caches(slots)
         return origins
 
     def models(self, slots: Rows) -> Tags:
@@ -150,6 +151,15 @@ class Index:
 
     def writers(self, slots: Rows) -> Tags:
         return self.sources.writer.take(self.source[slots])
+
+    def caches(self, slots: Rows) -> CacheTags:
+        return self.sources.cache.take(self.source[slots])
+
+    def count_hit(self, slot: int) -> None:
+        self.sources.count_hit(self.source.item(slot))
+
+    def count_hits(self, slots: Slots) -> None:
+        self.sources.count_hits(self.source.take(slots))
 
     def alive(self, slots: Rows) -> Mask:
         """Whether each slot has a block that lookups can find."""
@@ -191,9 +201,10 @@ class Index:
         lineage: Lineage,
         writers: Tags | int = 0,
         born: Births | int = 0,
+        caches: CacheTags | int = 0,
     ) -> Slots:
         """Gives a slot to each of these keys, which must be distinct and new."""
-        sources = self.sources.take(lineage["model"], writers)
+        sources = self.sources.take(lineage["model"], writers, caches, sizes)
         self.rehash_for(len(digests))
         slots = self._free_slots.take(len(digests))
         self.fingerprint[slots] = fingerprints(digests)
@@ -217,7 +228,7 @@ class Index:
     def remove(self, slots: Slots) -> None:
         """Makes lookups miss these distinct, live blocks. Their slots stay taken until `free`."""
         self.fingerprint[slots] = self._high[slots] = self._no_key
-        self.sources.give(self.source.take(slots))
+        self.sources.give(self.source.take(slots), self.size.take(slots))
         self.count -= len(slots)
 
     def free(self, slots: Slots) -> None:

@@ -150,7 +150,7 @@ def _of_processes(pids: list[int]) -> Iterable[Metric]:
 
 def _remove_names(stats: pb.StatsReply, alias: str) -> str:
     """Leaves out the models, and returns what to call the tenant."""
-    del stats.models[:]
+    del stats.models[:], stats.caches[:]
     if stats.tenant in ("", "default"):  # nobody chose these names
         return stats.tenant
     for drive in stats.drives:
@@ -229,6 +229,7 @@ def _add_tenant(page: _MetricsPage, labels: Labels, stats: pb.StatsReply) -> Non
     for model in stats.models:
         named = labels | {"model": model.name}
         page.add_rows(_TRAFFIC, named, model, prefix="model_")
+        page.add("model_held_bytes", "Bytes held, in RAM or on flash.", named, model.held_bytes)
         page.add_states("model_state", "1 for a model's mode.", named, _MODES, model.mode)
     for drive in stats.drives:
         place = labels | {"drive": drive.path}

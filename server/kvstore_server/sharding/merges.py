@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from kvstore import caches
 from kvstore.arrays import Mask, Positions
 from kvstore.keys import KEY_BYTES
 from kvstore.protocol import FINGERPRINT, MASK, MAX_COPIED_NAMES, MAX_LISTED_SOURCES
@@ -17,7 +18,7 @@ from kvstore_server.store.counters import Traffic
 
 M = TypeVar("M", bound=Message)
 
-_FOR_EACH_KEY = "keys", "sizes", "lineage", "checksums", "origins", "born"
+_FOR_EACH_KEY = "keys", "sizes", "lineage", "checksums", "origins", "caches", "born"
 _COUNTERS = (
     *(field.name for field in fields(Traffic)),
     *(f"{what}_blocks" for what in ("refused", "evicted", "corrupt", "cleared", "expired")),
@@ -61,6 +62,7 @@ def located(replies: Sequence[pb.LocateReply], count: int) -> pb.LocateReply:
         checksums=from_holders("checksums"),
         tips=from_holders("tips"),
         origins=from_holders("origins"),
+        caches=from_holders("caches"),
         born=from_holders("born"),
         names=_union(reply.names for reply in replies)[:MAX_COPIED_NAMES],
         clock=min(reply.clock for reply in replies),
@@ -118,6 +120,7 @@ def stats(replies: Sequence[pb.StatsReply], **own: Any) -> pb.StatsReply:
         "admission": _admission([reply.admission for reply in replies]),
         "models": map(_summed, models),
         "drives": map(_summed, drives),
+        "caches": _caches(cache for reply in replies for cache in reply.caches),
     }
     return _summed(replies, **merged | own)
 
@@ -125,11 +128,25 @@ def stats(replies: Sequence[pb.StatsReply], **own: Any) -> pb.StatsReply:
 def counters_of(reply: pb.StatsReply) -> pb.StatsReply:
     """What a shard that has gone still adds to the node's figures, so that no counter falls."""
     return pb.StatsReply(
-        models=reply.models,
+        models=(changed(model, held_bytes=0) for model in reply.models),
+        caches=(pb.CacheStats(**_fields(each, "model", "tag", "hits")) for each in reply.caches),
         drives=(pb.DriveStats(**_fields(each, "path", *_DRIVE_COUNTERS)) for each in reply.drives),
         admission=pb.AdmissionStats(refused_blocks=reply.admission.refused_blocks),
         **_fields(reply, *_COUNTERS),
     )
+
+
+def _caches(parts: Iterable[pb.CacheStats]) -> list[pb.CacheStats]:
+    """Within the limits of one node, though each shard may list other caches."""
+    kept: list[pb.CacheStats] = []
+    descriptions, others = caches.MAX_DESCRIPTIONS, caches.MAX_UNDESCRIBED
+    for cache in sorted(caches.merged(parts), key=lambda cache: -cache.held_bytes):
+        del cache.descriptions[descriptions:]
+        descriptions -= len(cache.descriptions)
+        others -= not cache.descriptions
+        if cache.descriptions or (others >= 0 and (cache.blocks or cache.hits)):
+            kept.append(cache)
+    return kept
 
 
 def _admission(parts: Sequence[pb.AdmissionStats]) -> pb.AdmissionStats:

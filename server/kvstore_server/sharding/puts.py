@@ -115,6 +115,7 @@ class RelayedPuts:
                 origins=put.request.origins
                 if put.request.copy
                 else b"",  # or nothing has checked them
+                caches=put.request.caches if put.request.copy else b"",
                 admitted=True,
                 offered_at=put.offered_at,
             )

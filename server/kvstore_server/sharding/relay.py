@@ -78,6 +78,7 @@ class Relay:
             protocol.APPLY: self._apply,
             protocol.SAMPLE: lambda _: cluster.sample(),
             protocol.STATS: lambda _: self.figures.read(),
+            protocol.DESCRIBE: self._describe,
             protocol.TRACE: self.tracing.read,
             protocol.KEEP: keeps.keep,
             protocol.RELEASE: keeps.release,
@@ -137,6 +138,7 @@ class Relay:
             weight=sum(each.weight for each in standings),
             shard_weights=self.stores.weights,
             reads_in_place=False,
+            takes_descriptions=True,
         )
 
     async def _hello(self, request: pb.HelloRequest) -> pb.HelloReply:
@@ -152,6 +154,12 @@ class Relay:
     def _drain(self, request: pb.DrainRequest) -> pb.HelloReply:
         self.node.draining = request.draining
         return self._greeting()
+
+    async def _describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
+        """A shard that returns begins a new run of the node, so clients then describe again."""
+        checks.descriptions(request)
+        replies = await self.stores.ask_serving(protocol.DESCRIBE, request)
+        return pb.DescribeReply(refusal=max((reply.refusal for reply in replies), default=""))
 
     # Moving blocks.
 

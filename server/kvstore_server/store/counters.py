@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
-_MAX_MODELS = 255
+MAX_MODELS = 255
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class Counters:
     def of(self, model: int) -> Traffic:
         if traffic := self.by_model.get(model):
             return traffic
-        if not model or len(self.by_model) >= _MAX_MODELS:
+        if not model or len(self.by_model) >= MAX_MODELS:
             return self.other
         return self.by_model.setdefault(model, Traffic())
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kvstore.arrays import Checksums
+from kvstore.arrays import CacheTags, Checksums
 from kvstore.keys import DIGEST, LINEAGE, Keys, fingerprints
 from kvstore.protocol import CHECKSUM
 from kvstore_server.admission.control import Caller
@@ -37,6 +37,7 @@ class SmallPut(NamedTuple):
     began: float  # as in `Provenance`
     continuing: bool
     caller: Caller
+    cache: int = 0
 
     def keys(self) -> Keys:
         return _keys(self.key, self.lineage)
@@ -63,6 +64,10 @@ class Group:
 
     def keys(self) -> Keys:
         return _keys(b"".join(self.puts), b"".join([put.lineage for put in self.puts.values()]))
+
+    def caches(self) -> CacheTags | int:
+        tags = [put.cache for put in self.puts.values()]
+        return tags[0] if len(set(tags)) == 1 else np.array(tags, np.uint16)
 
     def checksums(self) -> Checksums:
         return np.frombuffer(b"".join([put.checksum for put in self.puts.values()]), CHECKSUM)

@@ -95,6 +95,7 @@ class GetHandler:
         if (checksum := checksum_one(key, block)) != index.checksum.item(slot):
             return b"", 0  # the full get will find it damaged, and have it dropped
         self.policy.read(np.array([slot]))
+        index.count_hit(slot)
         traffic.ram_hits += 1
         traffic.read_bytes += stored_size
         return block, checksum
@@ -129,6 +130,7 @@ class SingleGet:
     async def next_part(self) -> GetPart:
         index, slots = self._handler.states.index, self._hold.slots
         offsets, sizes, checksums = index.ram[slots], index.size[slots], index.checksum[slots]
+        index.count_hit(slots.item())
         self._traffic.ram_hits += 1
         self._traffic.read_bytes += self.bytes
         return GetPart(_FIRST, slots, offsets, sizes, checksums, self.bytes, last=True)
@@ -231,6 +233,7 @@ class Get:
         if self._verify:
             part = await self._without_damaged(part)
         self._unserved -= len(part.slots)
+        self._index.count_hits(part.slots)
         self._traffic.read_bytes += part.bytes
         if blocks.from_flash:
             self._traffic.flash_hits += len(part.slots)

@@ -26,6 +26,7 @@ from kvstore_server.blocks.states import BlockStates
 from kvstore_server.cluster.holdings import StoreHoldings
 from kvstore_server.cluster.participant import Participant, StoreIdentity
 from kvstore_server.cluster.sample import Sampler
+from kvstore_server.erasure.descriptions import Description, Descriptions
 from kvstore_server.erasure.eraser import ClearReport, Eraser
 from kvstore_server.erasure.modes import Modes, ModeSetting
 from kvstore_server.erasure.state_file import open_state_file
@@ -86,7 +87,8 @@ class Store:
         self._pins = pins = Pins(states, pin_bytes)
         self._loans = loans = Loans(states, arena.size)
         self._names, self._modes = Names(), Modes(wall_clock)
-        self._state_file = open_state_file(flash.drives, self._modes, self._names)
+        self._descriptions = descriptions = Descriptions(states.index, clock)
+        self._state_file = open_state_file(flash.drives, self._modes, self._names, descriptions)
         visibility = Visibility(states, self._modes, max_age_s or 0.0, clock, wall_clock)
         self._visibility = visibility
         self._eraser = Eraser(states, visibility, pins, allocator, flash, clock)
@@ -151,6 +153,7 @@ class Store:
             counters=self._counters,
             modes=self._modes,
             names=self._names,
+            descriptions=descriptions,
             clock=clock,
             started=clock(),
         )
@@ -178,6 +181,7 @@ class Store:
         self._policy.settle()
         self._admission.tick()
         self._recorder.tick()
+        self._descriptions.tick()
         self._index.rehash_for(4096)  # finishes a new hash table even if no more puts come
 
     async def stop(self, *, timeout_s: float) -> bool:
@@ -215,6 +219,10 @@ class Store:
 
     def label(self, tag: int) -> str:
         return self._names.label(tag)
+
+    def describe(self, caches: Iterable[Description]) -> str:
+        """Returns why some of these were refused, or else nothing."""
+        return self._descriptions.learn(caches)
 
     # Reading.
 

@@ -70,6 +70,7 @@ class Put:
     origins: Origins | None = None  # set if the blocks are copies from another node
     born: Births | None = None  # not 0 for a block that another node holds, whose age it keeps
     verify: bool = False  # the node is to compute the checksums, and check any that are sent
+    cache: int = 0  # the blocks' cache tag
     reservation: Reservation | None = None  # set by the Store, before the blocks are received
 
     def ram_extents(self) -> tuple[Offsets, Sizes]:
@@ -151,7 +152,7 @@ class PutHandler:
         if not put.admitted and (result := self._offer_itself(put)):
             return result
         began = when_sent(put.offered_at, now)
-        provenance = Provenance(put.writer, began, put.origins, put.born)
+        provenance = Provenance(put.writer, began, put.origins, put.born, put.cache)
         stored = await self._store(put, provenance, now + put.timeout_s, receive, caller)
         first = self._index.find_one(put.keys[0]) if len(stored) else 0
         overtaken = (
@@ -196,7 +197,7 @@ class PutHandler:
         self._group, puts, keys = None, list(group.puts.values()), group.keys()
         writers = [put.writer for put in puts]
         writer = writers[0] if len(set(writers)) == 1 else np.array(writers, np.uint32)
-        provenance = Provenance(writer, group.began, None)
+        provenance = Provenance(writer, group.began, None, cache=group.caches())
 
         def announce(new: Positions, slots: Slots) -> None:
             added = keys if len(new) == len(keys) else keys[new]
@@ -218,6 +219,7 @@ class PutHandler:
             self._zero_if_cleared(reservation, provenance)
         for slot in filter(None, map(self._index.find_one, group.reads)):
             self._policy.read(np.array([slot]))
+            self._index.count_hit(slot)
         self._incoming_bytes -= total(reservation.lengths)
         self._next_group = min(2 * self._next_group, _MAX_GROUP) if group.is_full else len(puts)
         self._committed_at = self._clock()
@@ -384,8 +386,8 @@ class PutHandler:
             new, reason = new[~barred[new]], "erased" if barred.any() else reason
         if len(new):
             which = new if len(new) < len(keys) else slice(None)  # a slice copies nothing
-            writers, born = visibility.writers_and_births(provenance, which)
-            slots = self._states.add(keys[which], sizes[which], checksums[which], writers, born)
+            origin = *visibility.writers_and_births(provenance, which), provenance.caches(which)
+            slots = self._states.add(keys[which], sizes[which], checksums[which], *origin)
             announce(new, slots)
             self._victims.entered(slots)
             reservation.assign(new, slots)

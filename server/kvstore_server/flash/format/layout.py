@@ -24,7 +24,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore import checksums
 from kvstore.arrays import Hashes, Mask, Positions
-from kvstore.keys import DIGEST, LINEAGE
+from kvstore.keys import DIGEST
 
 VERSION = 1
 ENCRYPTED_VERSION = 101
@@ -45,11 +45,21 @@ CHECK_BYTES = 8
 NONCE_BYTES, TAG_BYTES = 12, 16
 SEAL_BYTES = NONCE_BYTES + TAG_BYTES
 
+# `keys.LINEAGE`, with the cache tag in the upper half of its depth. The index keeps only the lower
+# half, so a node that knows no cache tags writes 0 there, and drops what it reads.
+_LINEAGE = [
+    ("parent", "<u8"),
+    ("depth", "<u2"),
+    ("cache", "<u2"),
+    ("route", "<u4"),
+    ("model", "<u4"),
+    ("salt", "<u4"),
+]
 _FIELDS: list[Any] = [
     ("born_ns", "<i8"),
     ("key", DIGEST),
     ("checksum", "<u8"),
-    ("lineage", LINEAGE),
+    ("lineage", _LINEAGE),
     ("size", "<i4"),
     ("writer", "<u4"),
     ("offset", "<i8"),  # in the data file, after its header
