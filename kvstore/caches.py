@@ -11,6 +11,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 
 MAX_CACHE_TAG = 0xFFFF  # a block's record on flash has room for no more
 ID_DIGITS = 12
+ID_PATTERN = f"^[0-9a-f]{{{ID_DIGITS}}}$"
 # With these limits, a tenant's descriptions take half of a frame at most.
 MAX_DESCRIPTIONS = 128
 MAX_DESCRIPTION_BYTES = 4096

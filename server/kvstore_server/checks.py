@@ -8,7 +8,13 @@ import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
 from kvstore.arrays import Array, Digests, total
-from kvstore.caches import ID_DIGITS, MAX_CACHE_TAG, MAX_DESCRIPTION_BYTES, MAX_DESCRIPTIONS
+from kvstore.caches import (
+    ID_DIGITS,
+    ID_PATTERN,
+    MAX_CACHE_TAG,
+    MAX_DESCRIPTION_BYTES,
+    MAX_DESCRIPTIONS,
+)
 from kvstore.events import MAX_PAGE_BYTES
 from kvstore.keys import DIGEST, KEY_BYTES, LINEAGE
 from kvstore.names import MAX_NAME
@@ -22,7 +28,7 @@ from kvstore.protocol import (
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_server.erasure.descriptions import ID_PATTERN, Description
+from kvstore_server.erasure.descriptions import Description
 from kvstore_server.store import Put
 
 _DEFAULT_WAIT_MS = 2000

@@ -6,7 +6,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from kvstore.keys import LINEAGE
-from kvstore.protocol import ORIGIN
+from kvstore.protocol import CACHE_TAG, PACKED_ORIGIN
 from tests.server.flash.blocks import named
 
 KEYS = named("fuzz", 8)
@@ -19,7 +19,8 @@ _ITEM_BYTES = {
     "checksums": 8,
     "lineage": LINEAGE.itemsize,
     "first_lineage": LINEAGE.itemsize,
-    "origins": ORIGIN.itemsize,
+    "origins": PACKED_ORIGIN.itemsize,
+    "caches": CACHE_TAG.itemsize,
 }
 _WORDS = ["", "flash", "on", "off", "read-only", "#", "#00000000", "#ffffffff", "\0", "é" * 300]
 
@@ -83,7 +84,7 @@ class Choices:
             return np.array(SIZES[:count] if name == "sizes" else range(count), "<i4").tobytes()
         if name not in _ITEM_BYTES:
             return self.take(count * self.below(2))
-        unit = 8 if name == "offsets" else 4
+        unit = {"offsets": 8, "caches": 2}.get(name, 4)
         numbers = (self.number(8 * unit) for _ in range(count * _ITEM_BYTES[name] // unit))
         return b"".join(number.to_bytes(unit, "little") for number in numbers)
 

@@ -16,7 +16,7 @@ from kvstore.protocol import DEFAULT_ADDRESS
 from kvstore_cli import options, output, store
 from kvstore_cli.errors import CommandError
 from kvstore_cli.output import Report
-from kvstore_cli.status_views import cells, rates, totals
+from kvstore_cli.status_views import caches, cells, rates, totals
 from kvstore_client.client import Client
 from kvstore_client.routing.membership import ARRIVING
 
@@ -101,11 +101,13 @@ def _ask(clients: dict[str, Client]) -> dict[str, Report]:
 def _named(by_tenant: dict[str, Report]) -> Report:
     """By ADDRESS, or by ADDRESS/TENANT if there are several tenants. A node is down only once."""
     several = len(by_tenant) > 1
-    return {
+    named = {
         f"{address}/{tenant}" if several and node["up"] else address: node
         for tenant, nodes in by_tenant.items()
         for address, node in nodes.items()
     }
+    caches.add_differences(named)
+    return named
 
 
 def _looks(clients: dict[str, Client], nodes: Report, interval_s: float) -> Iterator[Report]:

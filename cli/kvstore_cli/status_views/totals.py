@@ -10,7 +10,7 @@ from rich.text import Text
 from kvstore.units import show_size
 from kvstore_cli import output
 from kvstore_cli.output import Report, printable, ratio
-from kvstore_cli.status_views import cells, notes
+from kvstore_cli.status_views import caches, cells, notes
 from kvstore_cli.status_views.cells import label, show, summed
 
 
@@ -20,6 +20,7 @@ def render(nodes: Report) -> Iterator[RenderableType]:
             yield from _render_node(address, dict(node))
         else:
             yield cells.down(address, node)
+    yield from caches.render(nodes)
     yield from notes.render(nodes)
 
 
@@ -33,6 +34,7 @@ def render_cluster(nodes: Report) -> Iterator[RenderableType]:
     headers = "node", "state", "lane", "blocks", "RAM", "full", "flash", "full", "matched"
     yield output.table(headers, rows, labels=3, fold_first=True)
     yield from _models(distinct)
+    yield from caches.render(nodes)
     if kept := summed(distinct, "kept_bytes"):
         quota = show_size(summed(distinct, "keep_quota_bytes"))
         yield f"Keeps take {show_size(kept)} with their copies, of quotas that add up to {quota}."
@@ -69,7 +71,14 @@ def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     models = list(_models([node]))
     state, shards = cells.own_state(node), cells.shards(node)
     del node["shards"], node["shards_away"], node["shard_restarts"]
-    del node["up"], node["draining"], node["models"], node["cluster"], node["host_id"]
+    del (
+        node["up"],
+        node["draining"],
+        node["models"],
+        node["caches"],
+        node["cluster"],
+        node["host_id"],
+    )
     for name in "tenant", "tenants", "max_age_s":
         if not node[name]:
             del node[name]

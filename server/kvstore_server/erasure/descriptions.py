@@ -10,13 +10,11 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field
 
-from kvstore.caches import ID_DIGITS, MAX_DESCRIPTION_BYTES, MAX_DESCRIPTIONS, RENEW_S, cache_tag
+from kvstore.caches import ID_PATTERN, MAX_DESCRIPTION_BYTES, MAX_DESCRIPTIONS, RENEW_S, cache_tag
 from kvstore.names import MAX_NAME, tag_of
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_server.index import Index
 from kvstore_server.waiting import Clock
-
-ID_PATTERN = f"^[0-9a-f]{{{ID_DIGITS}}}$"
 
 _IN_USE_S = 3 * RENEW_S
 _KEPT_S = 3600.0

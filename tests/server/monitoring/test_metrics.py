@@ -39,6 +39,7 @@ def test_it_says_which_tier_serves_and_agrees_with_stats(node, port, connect):
     assert page("hits_total", tier="ram") == stats["ram_hits"]
     for name in "misses", "read_bytes", "stored_bytes", "matched_blocks", "unmatched_blocks":
         assert page(f"{name}_total") == page(f"model_{name}_total") == stats[name] > 0
+    assert page("model_held_bytes", model="test") == 16 * MIB
     assert page("size_bytes", tier="ram") == 8 * MIB
     assert page("drive_state", state="ok") == page("drive_state") == 1
     assert 16 * MIB <= page("drive_written_today_bytes") < page("drive_write_budget_bytes")
