@@ -76,7 +76,7 @@ def test_each_way_to_put_and_get_counts_for_its_cache(start_node, connect, lane)
 def test_a_restart_keeps_the_descriptions_and_bytes(start_node, connect, drives, tmp_path, kind):
     (tmp_path / "key").write_text(bytes(range(32)).hex())
     flags = {"encrypted": [f"--encryption-key={tmp_path}/key"], "shards": ["--shards=2"]}
-    node = start_node(*drives(2), *flags.get(kind, []))
+    node = start_node(*drives(2, "256MiB"), *flags.get(kind, []))  # smaller ones keep no names
     client, blocks = connect(node, lane="grpc"), contents(30, 40 * KIB)
     engines = [engine(client, 16), engine(client, 32)]
     for (twin, space), count in zip(engines, (10, 20), strict=True):
@@ -165,7 +165,7 @@ def test_a_full_node_refuses_a_description_and_still_counts_its_blocks(start_nod
 def test_a_cache_is_logged_once_and_without_secrets(start_node, connect, caplog):
     client, space = (
         connect(start_node()),
-        Namespace("once", "fp8", 16, revision="ab" * 32, salt="s3"),
+        Namespace("once", "fp8", 16, revision="ab" * 32),
     )
     fields = {
         "rope": {"key": "hidden"},
@@ -179,10 +179,8 @@ def test_a_cache_is_logged_once_and_without_secrets(start_node, connect, caplog)
         assert describe_cache(client, space, fields) == describe_cache(client, space, fields) != 0
     (line,) = [message for message in caplog.messages if "'once'" in message]
     (stored,) = eventually(lambda: descriptions(figures(client)))
-    assert (
-        line
-        == f"kvstore: cache {stored['id']} of 'once': {json.dumps(stored['fields'], sort_keys=True)}"
-    )
+    shown = json.dumps(stored["fields"], sort_keys=True)
+    assert line == f"kvstore: cache {stored['id']} of 'once': {shown}"
     assert sorted(stored["fields"]) == ["dtype", "rope", "sizes", "source", "text", "weights"]
     assert (stored["fields"]["weights"], stored["fields"]["sizes"]) == ("ab" * 6, "[1, 2]")
     assert "hidden" not in line

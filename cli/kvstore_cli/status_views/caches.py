@@ -73,7 +73,7 @@ def _differences(descriptions: list[pb.CacheDescription]) -> dict[str, list[str]
     kinds = defaultdict(list)
     for each in descriptions:
         kinds[each.fields.get("engine", "").partition(" ")[0]].append(each)
-    differences = {}
+    differences: dict[str, list[str]] = {}
     for alike in kinds.values():
         names = _varying([each.fields for each in alike])
         if len(kinds) > 1:

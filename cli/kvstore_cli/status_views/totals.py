@@ -71,14 +71,8 @@ def _render_node(address: str, node: Report) -> Iterator[RenderableType]:
     models = list(_models([node]))
     state, shards = cells.own_state(node), cells.shards(node)
     del node["shards"], node["shards_away"], node["shard_restarts"]
-    del (
-        node["up"],
-        node["draining"],
-        node["models"],
-        node["caches"],
-        node["cluster"],
-        node["host_id"],
-    )
+    del node["up"], node["draining"], node["cluster"], node["host_id"]
+    del node["models"], node["caches"]
     for name in "tenant", "tenants", "max_age_s":
         if not node[name]:
             del node[name]

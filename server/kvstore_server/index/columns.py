@@ -204,7 +204,6 @@ class Index:
         caches: CacheTags | int = 0,
     ) -> Slots:
         """Gives a slot to each of these keys, which must be distinct and new."""
-        sources = self.sources.take(lineage["model"], writers, caches, sizes)
         self.rehash_for(len(digests))
         slots = self._free_slots.take(len(digests))
         self.fingerprint[slots] = fingerprints(digests)
@@ -215,7 +214,7 @@ class Index:
         self.depth[slots] = lineage["depth"]
         self._route[slots] = lineage["route"]
         self.salt[slots] = lineage["salt"]
-        self.source[slots] = sources
+        self.source[slots] = self.sources.take(lineage["model"], writers, caches, self.size[slots])
         self._born[slots] = (np.int64(self._set_back_s) + born) if self._set_back_s else born
         latest = born if isinstance(born, int) else int(born.max(initial=0))
         self.latest_birth = max(self.latest_birth, latest)

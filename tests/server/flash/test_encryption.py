@@ -158,7 +158,10 @@ def test_erasure_leaves_no_ciphertext(encrypted, folders):
 
 
 def test_format_101_opens(archived, encrypted):
-    assert hits(encrypted(2, "1MiB"), CHAIN, CHAIN_SIZES) == [True] * 6 + [False] * 2
+    assert hits(node := encrypted(2, "1MiB"), CHAIN, CHAIN_SIZES) == [True] * 6 + [False] * 2
+    slots = node.index.find(CHAIN.digests[:6])
+    assert (node.index.lineage(slots) == CHAIN.lineage[:6]).all()
+    assert not node.index.caches(slots).any()
 
 
 def test_format_101_has_the_documented_layout(archived, folders):

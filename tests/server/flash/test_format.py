@@ -52,6 +52,19 @@ def test_version_1_opens(version_1, direct):
     assert hits(node, CHAIN, CHAIN_SIZES) == [True] * 6 + [False] * 2
     slots = node.index.find(CHAIN.digests[:6])
     assert (node.index.lineage(slots) == CHAIN.lineage[:6]).all()
+    assert not node.index.caches(slots).any()
+
+
+def test_a_cache_tag_and_a_deep_block_share_their_four_bytes(version_1, direct, folders):
+    node, keys = direct(2, "1MiB"), SPACE.named(["deep"])
+    keys.lineage["depth"] = 0x30201
+    assert node.run(node.write(keys, [b"block"], cache=0xFFFE)).all() and node.flush()
+    node.restart()
+    assert hits(node, CHAIN, CHAIN_SIZES) == [True] * 6 + [False] * 2
+    slots = node.index.find(keys.digests)
+    assert (node.index.depth[slots].item(), node.index.caches(slots).item()) == (0x201, 0xFFFE)
+    index = b"".join((folder / layout.INDEX).read_bytes() for folder in folders[:2])
+    assert struct.unpack_from("<HH", index, index.index(keys[0]) + 32) == (0x201, 0xFFFE)
 
 
 def test_version_1_has_the_documented_layout(version_1, folders):

@@ -91,9 +91,9 @@ def test_rubbish_on_the_port_harms_no_scrape(node, port):
 def test_every_metric_is_documented(node, port, connect):
     assert connect(node).put(chain(1), [b"block"]).all()
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    documented |= {f"model_{name}" for name in documented}
     names = {
-        family.name.removeprefix("kvstore_").removeprefix("model_")
-        + "_total" * (family.type == "counter")
+        family.name.removeprefix("kvstore_") + "_total" * (family.type == "counter")
         for family in port.scrape().families
         if family.name.startswith("kvstore_")
     }
