@@ -92,22 +92,32 @@ class Keys:
     each key keeps its lineage.
     """
 
-    __slots__ = ("_model", "cache_tag", "digests", "lineage")
+    __slots__ = ("_model", "cache_tag", "codec", "digests", "lineage")
 
-    def __init__(self, digests: Digests, lineage: Lineage, cache_tag: int = 0) -> None:
+    def __init__(
+        self, digests: Digests, lineage: Lineage, codec: str | None = None, cache_tag: int = 0
+    ) -> None:
         self.digests = digests
         self.lineage = lineage
+        self.codec = codec  # of their namespace
         self.cache_tag = cache_tag  # the client sets this for the length of a put; see caches.py
         self._model = ""  # cached, since a call reads it for the request and again for its metrics
 
     @classmethod
     def join(cls, parts: Iterable["Keys"]) -> Self:
-        """One batch out of several, which may come from different namespaces."""
+        """One batch out of several, which may come from different namespaces with one codec."""
         parts = list(parts)
+        if len(codecs := {part.codec for part in parts if len(part)}) > 1:
+            raise ValueError("keys with a codec and keys without one need separate calls")
         return cls(
             np.concatenate([np.empty(0, DIGEST), *(part.digests for part in parts)]),
             np.concatenate([np.empty(0, LINEAGE), *(part.lineage for part in parts)]),
+            codecs.pop() if codecs else None,
         )
+
+    def without_codec(self) -> "Keys":
+        """The same keys, for moving their blocks as they are stored."""
+        return Keys(self.digests, self.lineage, cache_tag=self.cache_tag)
 
     def __add__(self, other: "Keys") -> Self:
         return self.join((self, other))
@@ -128,15 +138,17 @@ class Keys:
     def __getitem__(self, which: slice | Positions | Mask | list[int]) -> "Keys": ...
     def __getitem__(self, which: Any) -> "bytes | Keys":
         if isinstance(which, slice):
-            return Keys(self.digests[which], self.lineage[which], self.cache_tag)
+            return Keys(self.digests[which], self.lineage[which], self.codec, self.cache_tag)
         if isinstance(which, int) or np.ndim(which) == 0:
             return bytes(self.digests[which].tobytes())
         if np.ndim(which) > 1:
             raise IndexError("an index array for Keys must have one dimension")
         which = np.asarray(which) if len(which) else np.empty(0, np.intp)
         if which.dtype.kind in "iu":  # `take` is ten times as quick for these dtypes
-            return Keys(self.digests.take(which, axis=0), self.lineage.take(which), self.cache_tag)
-        return Keys(self.digests[which], self.lineage[which], self.cache_tag)
+            digests, lineage = self.digests.take(which, axis=0), self.lineage.take(which)
+        else:
+            digests, lineage = self.digests[which], self.lineage[which]
+        return Keys(digests, lineage, self.codec, self.cache_tag)
 
     def __iter__(self) -> Iterator[bytes]:
         yield from np.frombuffer(bytes(self), f"V{KEY_BYTES}").tolist()

@@ -23,6 +23,11 @@ ROUTE_RUN = 32
 _NAMESPACE, _BLOCK, _NAME = b"\0", b"\1", b"\2"
 
 
+def check_codec(codec: object) -> None:
+    if codec not in (None, "lossless"):
+        raise ValueError(f"codec must be 'lossless' or else left out, not {codec!r}")
+
+
 def route_depth(depth: Depths) -> Depths:
     """The depth of the block whose key gives this one its route: 0, 1, 32, 64 and so on.
 
@@ -54,6 +59,7 @@ class Namespace:
     part: Text | int = ""
     lora: Text = ""
     salt: Text = ""
+    codec: str | None = None
 
     def __post_init__(self) -> None:
         if not self.model or not self.dtype:
@@ -62,6 +68,7 @@ class Namespace:
             raise ValueError(f"block_tokens must be 1 or more, not {self.block_tokens}")
         if not 0 <= operator.index(self.tp_rank) < operator.index(self.tp_size):
             raise ValueError(f"tp_rank {self.tp_rank} is outside tp_size {self.tp_size}")
+        check_codec(self.codec)
         _ = self._root  # so that a field of the wrong type is refused here
 
     def keys(self, token_ids: Any, extras: Mapping[int, bytes] | None = None) -> Keys:
@@ -97,6 +104,7 @@ class Namespace:
         message = b"".join(
             _with_length(field.name.encode()) + _with_length(_encode(getattr(self, field.name)))
             for field in fields(self)
+            if field.name != "codec" or self.codec
         )
         return sha256(_NAMESPACE + message).digest()[:KEY_BYTES]
 
@@ -108,7 +116,7 @@ class Namespace:
             SEEN.learn(self.model) if is_name(self.model) else tag(_encode(self.model))
         )
         lineage["salt"] = tag(_encode(self.salt))
-        return Keys(digests, lineage)
+        return Keys(digests, lineage, codec=self.codec)
 
 
 def _token_array(token_ids: Any) -> NDArray[np.int64]:

@@ -19,6 +19,16 @@ def contents(count, size, seed=0):
     return np.frombuffer(data, np.uint8).reshape(count, size).copy()
 
 
+def floats(count, size, seed=0):
+    """Rows of bfloat16 values from a normal distribution, which compress much as KV does."""
+    values = np.random.default_rng(seed).standard_normal((count, (size + 1) // 2), np.float32)
+    return (values.view(np.uint32) >> 16).astype("<u2").view(np.uint8)[:, :size].copy()
+
+
+def coded_chain(count, salt=""):
+    return Namespace("test", "bfloat16", 1, salt=str(salt), codec="lossless").keys(range(count))
+
+
 def where(index, test=None):
     """The slots that pass a test, or else the live ones."""
     return np.concatenate([np.empty(0, np.intp), *index.scan(test or index.alive)])

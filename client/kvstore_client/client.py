@@ -129,7 +129,7 @@ class Client:
         began, deadline, calls = monotonic(), self.deadline(timeout), self._calls(keys)
         _check_fits("sent", sent, keys)
         if self.cache_tag:
-            keys = Keys(keys.digests, keys.lineage, self.cache_tag)
+            keys = Keys(keys.digests, keys.lineage, keys.codec, self.cache_tag)
         try:
             source = as_batch(blocks, len(keys), deadline, writable=False)
         except TimeoutError:

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvstore import Namespace
-from kvstore_client import AsyncClient, Client
+from kvstore_client import AsyncClient, Client, Paged
 from kvstore_client.buffers import channel, staging
 from tests.blocks import eventually
 
@@ -83,8 +83,8 @@ def store(start_node, connect):
     return connect(start_node())
 
 
-def keys_for(count, name="a"):
-    return Namespace(name, "any", 1).keys(range(count))
+def keys_for(count, name="a", codec=None):
+    return Namespace(name, "any", 1, codec=codec).keys(range(count))
 
 
 def noise(*shape, dtype=torch.bfloat16, device="cpu"):
@@ -124,6 +124,17 @@ def test_every_form_and_type_gives_the_same_bytes(start_node, connect, device, l
             target = torch.zeros_like(source)
             assert store.get_into(keys, form(target)).all()
             assert raw(target) == raw(source), (name, dtype)
+
+
+def test_every_form_can_be_compressed(store, device):
+    source = torch.randn(3, 2, 7, 16, 64).to(device, torch.bfloat16)
+    forms = FORMS | {"pages": lambda cache: Paged(list(cache.movedim(2, 1)), range(7))}
+    for name, form in forms.items():
+        keys, target = keys_for(7, name, "lossless"), torch.zeros_like(source)
+        assert store.put(keys, form(source)).all()
+        assert sum(map(len, store.get(keys.without_codec()))) < source.nbytes / 1.4
+        assert store.get_into(keys, form(target)).all()
+        assert raw(target) == raw(source), name
 
 
 @pytest.mark.parametrize("form", ["one tensor", "one strided tensor", "a view a layer"])

@@ -70,6 +70,9 @@ def plan(
         Literal["auto", "float32", "bfloat16", "float16", "fp8"],
         Option(case_sensitive=False, help="With auto, as vLLM chooses."),
     ] = "auto",
+    codec: Annotated[
+        Literal["lossless"] | None, Option(case_sensitive=False, help="If the engines compress.")
+    ] = None,
     weights: Annotated[int | None, _size("Their size. Default: from the config.")] = None,
     tensor_parallel: Annotated[
         int | None, _count("N", "GPUs for each engine. Default: the fewest that fit.", 1024)
@@ -145,6 +148,7 @@ def plan(
         node_watts=node_watts,
         headroom=headroom,
         replicas=replicas,
+        codec=codec,
     )
     money = Prices(years, kwh_price, host_price, host_watts)
     try:

@@ -51,6 +51,10 @@ def replay(
     capacities: Annotated[
         str, Option(metavar="LIST", help="What to simulate: sizes, or shares of the trace.")
     ] = simulate.DEFAULT_CAPACITIES,
+    compression: Annotated[
+        float,
+        Option(min=1, max=100, metavar="X", help="Simulate the codec: 1.45 for bfloat16."),
+    ] = 1,
     as_json: options.Json = False,
 ) -> None:
     """Run a request trace through a store, checking every byte.
@@ -61,10 +65,10 @@ def replay(
     """
     if simulated:
         _refuse(context, _STORE_OPTIONS, "is for a store, but --simulate uses none")
-        report = simulate.sweep(read_trace(path, limit), capacities, block_size)
+        report = simulate.sweep(read_trace(path, limit), capacities, block_size, compression)
         output.emit({"trace": str(path)} | report, simulate.render, as_json)
         return
-    _refuse(context, ["capacities"], "is for --simulate")
+    _refuse(context, ["capacities", "compression"], "is for --simulate")
     if target:
         _refuse(context, _THROWAWAY_OPTIONS, f"is for a throwaway node, but the target is {target}")
     trace = read_trace(path, limit)

@@ -40,6 +40,7 @@ class StoreHardware:
     node_watts: float
     headroom: float
     replicas: int
+    codec: str | None = None
 
 
 @dataclass(frozen=True)

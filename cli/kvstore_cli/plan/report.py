@@ -45,6 +45,8 @@ def report(
     return {
         "kv_bytes_per_token": cache.bytes_per_token,
         "conversation_bytes": store.conversation_bytes,
+        "compression": store.compression,
+        "codec_cores": store.codec_cores,
         "capacity_bytes": store.capacity_bytes,
         "average_bytes_per_s": store.average_bytes_per_s,
         "provisioned_bytes_per_s": store.provisioned_bytes_per_s,
@@ -183,6 +185,12 @@ def _assumptions(
         f"costs {parts.drive_price:,.0f} and draws {parts.drive_watts:g} W. "
         f"Write amplification is {storage.WRITE_AMPLIFICATION}."
     )
+    if parts.codec:
+        yield (
+            f"The codec shrinks {engine.cache.dtype} KV by {store.compression:g} times, as it does "
+            "a small model's. The store's sizes and rates are of the compressed bytes. The cores "
+            "that it takes on the GPU hosts are not priced."
+        )
     if parts.node_bytes_per_s:
         yield f"A node moves up to {parts.node_bytes_per_s / 1e9:g} GB/s, by --node-bandwidth."
     else:

@@ -19,11 +19,17 @@ MAX_DRIVES_PER_NODE = 12
 _FILE_SYSTEM_SHARE = 0.93  # ext4 keeps 5% for root, and some for itself
 _BLOCK_TOKENS = 16  # vLLM's default, and the smallest in use
 _BUFFER_S = 1
+# What the `lossless` codec gains, by the KV's dtype, and the CPU time that it takes for a GB of KV.
+# docs/compression.md has the measurements.
+_COMPRESSION = {"bfloat16": 1.45, "float16": 1.15, "fp8": 1.16, "float32": 1.11}
+_DECODE_S_PER_GB, _ENCODE_S_PER_GB = 0.6, 1.0
 
 
 @dataclass(frozen=True)
 class Storage:
     parts: StoreHardware
+    compression: float  # of all the bytes below, which are as stored
+    codec_cores: float  # on all the GPU hosts together
     conversation_bytes: int
     capacity_bytes: int
     read_bytes_per_s: float
@@ -47,14 +53,23 @@ class Storage:
         groups = math.ceil(sum(cache.layers.values()) / min(cache.layers.values()))
         blocks = math.ceil(work.context_tokens / _BLOCK_TOKENS) * groups
         ranks = 1 if cache.latent else engine.tensor_parallel
+        # Ranks that share one stored copy share its read from flash, but each is sent it.
+        sent = reads * cache.copies_on_gpus(engine.tensor_parallel)
+        compression, codec_cores = 1.0, 0.0
+        if parts.codec:
+            compression = _COMPRESSION[cache.dtype]
+            codec_cores = (sent * _DECODE_S_PER_GB + writes * _ENCODE_S_PER_GB) / 1e9
+            conversation = round(conversation / compression)
+            reads, writes, sent = reads / compression, writes / compression, sent / compression
         return cls(
             parts,
+            compression,
+            codec_cores,
             conversation,
             capacity_bytes=work.users * conversation * parts.replicas,
             read_bytes_per_s=reads * copies,
             write_bytes_per_s=writes,
-            # Ranks that share one stored copy share its read from flash, but each is sent it.
-            link_bytes_per_s=max(reads * cache.copies_on_gpus(engine.tensor_parallel), writes),
+            link_bytes_per_s=max(sent, writes),
             written_bytes_a_day=writes * WRITE_AMPLIFICATION * work.busy_hours * 3600,
             blocks=work.users * blocks * ranks * parts.replicas,
             years=years,

@@ -101,7 +101,8 @@ def _store(r: Report) -> dict[str, str]:
     limits = "\n".join(
         f"{show_rate(rate)} by its {name}" for name, rate in r["node_limits"].items()
     )
-    return {
+    codec = f"{r['compression']:g}x, for {r['codec_cores']:,.1f} cores of the GPU hosts in all"
+    return ({"Compression": codec} if parts["codec"] else {}) | {
         "Capacity": _size(r["capacity_bytes"]),
         "Bandwidth": f"{show_rate(r['average_bytes_per_s'])} on average "
         f"({r['write_bytes_per_s'] / r['average_bytes_per_s']:.0%} writes), "

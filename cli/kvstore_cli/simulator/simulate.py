@@ -23,14 +23,17 @@ _POLICIES = {
 }
 
 
-def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
+def sweep(trace: Trace, capacities: str, block_bytes: int, compression: float = 1) -> Report:
+    """A share of the trace is of its bytes before any compression."""
+    if math.isnan(compression):
+        raise BadParameter("it is not a number", param_hint="--compression")
     sizes = sorted({_blocks(text.strip(), trace, block_bytes) for text in capacities.split(",")})
     requests = [request.blocks for request in trace.requests]
     played = trace.earlier() + trace.requests
     keys, delays = [trace.keys(simulation.SPACE, r) for r in played], [r.delay for r in played]
     rows = []
     for blocks in output.track(sizes, "Simulating"):
-        room = min(blocks, trace.distinct_blocks)
+        room = min(held := int(blocks * compression), trace.distinct_blocks)
         default = simulation.simulate(Adaptive, keys, room, delays)
         hits = {
             "default": default.hits[-len(requests) :],
@@ -39,7 +42,7 @@ def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
         }
         rows.append(
             {
-                "capacity_blocks": blocks,
+                "capacity_blocks": held,
                 "capacity_bytes": blocks * block_bytes,
                 "capacity_share": blocks / trace.distinct_blocks,
                 "prefix_hit_rate": {name: trace.hit_rate(h, room) for name, h in hits.items()},
@@ -50,6 +53,7 @@ def sweep(trace: Trace, capacities: str, block_bytes: int) -> Report:
         "requests": len(requests),
         "blocks": trace.blocks,
         "block_bytes": block_bytes,
+        "compression": compression,
         "distinct_blocks": trace.distinct_blocks,
         "unlimited_hit_rate": trace.unlimited_hit_rate,
         "recorded_hit_rate": trace.recorded_hit_rate,
@@ -82,6 +86,7 @@ def render(r: Report) -> Iterator[RenderableType]:
             "Prefix hit rate": f"{r['unlimited_hit_rate']:.1%} with unlimited room",
         }
         | output.as_recorded(r)
+        | ({"Compression": f"{r['compression']:g}x"} if r["compression"] > 1 else {})
     )
     headers = ["capacity", "share", "LRU", "default", "Belady", "over LRU", "orphaned"]
     yield output.table(headers, map(_row, r["capacities"]), labels=0)

@@ -35,7 +35,7 @@ def with_progress(move: Move, report: Callable[[], None]) -> Move:
 
 def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
     """Yields each run of `which` that has been moved, with its hashes."""
-    blocks, which = _in_whole(blocks, which)
+    blocks, which = in_whole(blocks, which)
     if isinstance(blocks, Staged):
         yield from blocks.transfer(which, move)
         return
@@ -53,7 +53,7 @@ def copy_blocks(
     blocks: list[bytes], out: Batch, which: Positions, deadline: Deadline
 ) -> Iterator[slice]:
     """Fills `which` of `out` with blocks of those sizes. Yields each run that has been filled."""
-    out, which = _in_whole(out, which)
+    out, which = in_whole(out, which)
     for run in batches(out.sizes.take(which), PIECE_BYTES):
         if isinstance(out, Blocks) and len(blocks[run.start]) <= PIECE_BYTES:
             deadline.check()
@@ -69,7 +69,7 @@ def hash_all(blocks: Batch, which: Positions, move: Move) -> Hashes:
 
 def shared_extents(blocks: Batch, which: Positions) -> Generator[Extent, None, None] | None:
     """The blocks as a node on this host can read them in place, if it can. Close it after use."""
-    blocks, which = _in_whole(blocks, which)
+    blocks, which = in_whole(blocks, which)
     if isinstance(blocks, DeviceBlocks):
         return blocks.extents(which)
     if isinstance(blocks, Blocks) and shared.any_exist():
@@ -78,7 +78,8 @@ def shared_extents(blocks: Batch, which: Positions) -> Generator[Extent, None, N
     return None
 
 
-def _in_whole(blocks: Batch, which: Positions) -> tuple[Blocks | Staged, Positions]:
+def in_whole(blocks: Batch, which: Positions) -> tuple[Blocks | Staged, Positions]:
+    """The same blocks, as part of a batch that is no subset."""
     while isinstance(blocks, Subset):
         which, blocks = blocks.positions.take(which), blocks.whole
     return blocks, which

@@ -50,13 +50,13 @@ def describe_cache(
     store, and never raises. Call it before the first put, and again if the engine's keys change.
 
     `space` identifies the cache: engines that load each other's blocks must give the same `model`,
-    `dtype`, `block_tokens`, `revision`, `layout` and `tp_size`, and others must not. Its `tp_rank`,
-    `part`, `lora` and `salt` are ignored. Keep ranks, stages and head groups out of its `layout`.
-    It need not be the very namespace that makes the keys, but its `model` must be theirs.
+    `dtype`, `block_tokens`, `revision`, `layout`, `codec` and `tp_size`, and others must not. Its
+    `tp_rank`, `part`, `lora` and `salt` are ignored. Keep ranks, stages and head groups out of its
+    `layout`. It need not be the very namespace that makes the keys, but its `model` must be theirs.
 
     `fields` are the settings behind that identity, by the names that an operator knows, such as
     {"engine": "vllm 0.36.0", "block_size": 16}. Give only what is in the keys: a width that does
-    not stop sharing is no field. `weights` and `dtype` come from `space`, unless you give them.
+    not stop sharing is no field. `weights`, `dtype` and `codec` come from `space` by default.
     A value of None is left out. Dicts, URLs and texts of over 96 characters are shown as hashes,
     and so are the fields that do not fit in 4 KiB, together. Give no secret, salt or prompt.
 
@@ -68,9 +68,10 @@ def describe_cache(
     try:
         identity = space.dtype, space.block_tokens, space.revision, space.layout, space.tp_size
         cache = pb.CacheDescription(
-            model=space.named([""]).model, id=_short_hash((space.model, *identity))
+            model=space.named([""]).model, id=_short_hash((space.model, space.codec, *identity))
         )
-        _add_fields(cache, {"weights": space.revision or None, "dtype": space.dtype, **fields})
+        own = {"weights": space.revision or None, "dtype": space.dtype, "codec": space.codec}
+        _add_fields(cache, {**own, **fields})
         if not quiet:
             _log_once(cache.id, cache.model, json.dumps(dict(cache.fields), sort_keys=True))
         client._describe(cache)

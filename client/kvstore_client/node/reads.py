@@ -1,9 +1,14 @@
-"""The ways to read from one node. A block counts only once its checksum has been verified."""
+"""The ways to read from one node. A block counts only once its checksum has been verified.
+
+If the keys have a codec, each block is decoded as it arrives, by the thread that received it.
+"""
 
 import contextlib
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from time import monotonic
 from typing import Any
 
@@ -33,6 +38,7 @@ from kvstore.protocol import (
     unpack,
 )
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.buffers import codec, coded
 from kvstore_client.buffers.host import Blocks, Scattered
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, copy_from, hash_all, move_and_hash, with_progress
@@ -47,19 +53,26 @@ _OWN_BUFFER_BYTES = 64 << 10  # `get` receives a block this large straight into 
 _LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
 _FIRST = np.zeros(1, np.intp)
 
+_Found = list[Any] | Mask  # the blocks, or else whether each is in the caller's buffer
+# From some positions and their stored bytes to their entries in that; None if one is malformed.
+_Decode = Callable[[Positions, list[bytes]], list[Any]]
+
 
 def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Mask:
-    if len(out.sizes) == 1 and isinstance(out, Blocks):
+    if len(out.sizes) == 1 and isinstance(out, Blocks) and not keys.codec:
         views, size = out.views(_FIRST), out.sizes.item(0)
         if size < _LEAST_SAMPLE_BYTES:
             found = single.get_into(node, keys, views, size, deadline)
             if found is not None:
                 return np.array((found,))
     hit = np.zeros(len(keys), bool)
+    stored_bytes: list[int] = []
 
     def read(part: slice) -> None:
         earlier = keys.digests[part.start - part.start % MAX_KEYS : part.start].tobytes()
-        _Read(node, keys, part, deadline).into(out, hit, earlier)
+        request = _Read(node, keys, part, deadline)
+        (request.decode_into if keys.codec else request.into)(out, hit, earlier)
+        stored_bytes.append(request.stored_bytes)
 
     began, parts = monotonic(), parts_of(keys)
     if node.lane != "shm":  # one socket cannot keep several cores busy, so use a few
@@ -69,7 +82,7 @@ def get_into(node: RemoteNode, keys: Keys, out: Batch, deadline: Deadline) -> Ma
             for run in node.split_for_streams(out.sizes[part])
         ]
     node.in_parallel(read, parts, deadline)
-    if (count_bytes := total(out.sizes)) >= _LEAST_SAMPLE_BYTES and hit.all():
+    if (count_bytes := sum(stored_bytes)) >= _LEAST_SAMPLE_BYTES and hit.all():
         node.read_rate.measured(count_bytes / (monotonic() - began))
     return hit
 
@@ -78,7 +91,7 @@ def get(
     node: RemoteNode, keys: Keys, deadline: Deadline, sent: Checkout | None = None
 ) -> list[Any]:
     """With `sent`, it goes on with the one request for these keys that was sent ahead there."""
-    alone = len(keys) == 1 and not sent
+    alone = len(keys) == 1 and not sent and not keys.codec
     if alone and (block := single.get(node, keys, 0, deadline)) != single.UNDECIDED:
         return [block]
     found: list[Any] = [None] * len(keys)
@@ -91,6 +104,8 @@ def borrow(
     node: RemoteNode, keys: Keys, loans: contextlib.ExitStack, deadline: Deadline
 ) -> list[Any]:
     """Like `get`, but some blocks may be the node's own memory, until `loans` closes."""
+    if keys.codec:
+        return get(node, keys, deadline)
     found: list[Any] = [None] * len(keys)
     for part in parts_of(keys):
         loans.enter_context(_Read(node, keys, part, deadline).borrowed(found))
@@ -117,6 +132,8 @@ class _Read:
     def __init__(self, node: RemoteNode, keys: Keys, part: slice, deadline: Deadline) -> None:
         self._node, self._deadline, self._model = node, deadline, keys.model
         self._digests, self._first = keys.digests[part], part.start
+        self._codec = keys.codec
+        self.stored_bytes = 0  # of the blocks that the node has begun to send
         self._damaged: list[Digests] = []
         self._finished = False
 
@@ -151,8 +168,26 @@ class _Read:
         self._node.run(request, self._deadline)
         self._report_damage()
 
+    def decode_into(self, out: Batch, hit: Mask, earlier: bytes) -> None:
+        """Like `into`. Only the stored bytes say whether a block has the size of its buffer."""
+
+        def decode(which: Positions, stored: list[bytes]) -> list[Any]:
+            sizes = np.fromiter(map(codec.decoded_size, stored), SIZE, len(stored))
+            fits = (sizes == out.sizes.take(which)) | (sizes == 0)  # `decode` refuses the latter
+            self._node.note_wrong_sizes(len(fits) - int(fits.sum()))
+            good = coded.decode_into(list(compress(stored, fits)), out, which[fits], self._deadline)
+            return [next(good) or None if fit else False for fit in fits.tolist()]
+
+        take = partial(self._copy, found=hit, decode=decode)
+        self._node.run(self._request(take, earlier_keys=earlier), self._deadline)
+        self._report_damage()
+
     def copies(self, found: list[Any], sent: Checkout | None) -> None:
-        self._node.run(self._request(lambda reply: self._copy(reply, found)), self._deadline, sent)
+        def decode(_: Positions, stored: list[bytes]) -> list[Any]:
+            return [coded.decoded(block, self._deadline) for block in stored]
+
+        take = partial(self._copy, found=found, decode=decode if self._codec else None)
+        self._node.run(self._request(take), self._deadline, sent)
         self._report_damage()
 
     @contextlib.contextmanager
@@ -207,6 +242,7 @@ class _Read:
                 if not number:
                     self._node.note_misses(message)
                 if reply := _parse(message, len(self._digests), connection, receive):
+                    self.stored_bytes += total(reply.sizes)
                     take(reply)
             # A node of 0.2.0 sends straight from its arena. If it drops a slow reader and reuses
             # that memory, good blocks fail their checksums. So see that the connection still stands
@@ -229,7 +265,7 @@ class _Read:
             source = copy_from(extents, self._deadline)
         return with_progress(source, reply.report_progress)
 
-    def _copy(self, reply: _Reply, found: list[Any]) -> None:
+    def _copy(self, reply: _Reply, found: _Found, decode: _Decode | None = None) -> None:
         if not 1 <= reply.sizes.min() <= reply.sizes.max() <= MAX_BLOCK_BYTES:
             raise ProtocolError("the node sent a block of an impossible size")
         blocks: list[Any] = [None] * len(reply.sizes)
@@ -240,6 +276,10 @@ class _Read:
             for run in batches(sizes, PIECE_BYTES):
                 place = slice(first + run.start, first + run.stop)
                 blocks[place], hashes[place] = _as_bytes(sizes[run].tolist(), move)
+                if decode:
+                    blocks[place] = decode(reply.positions[place] + self._first, blocks[place])
+                    # One that cannot be decoded is as damaged as one that fails its checksum.
+                    hashes[place] ^= np.array([block is None for block in blocks[place]])
                 moved[place] = True
 
         try:
@@ -248,7 +288,7 @@ class _Read:
             self._keep(reply, hashes, moved, blocks, found)
 
     def _keep(
-        self, reply: _Reply, hashes: Hashes, moved: Mask, blocks: list[Any], found: list[Any]
+        self, reply: _Reply, hashes: Hashes, moved: Mask, blocks: list[Any], found: _Found
     ) -> None:
         good = self._verify(reply, hashes, moved)
         for position, block, ok in zip(

@@ -225,10 +225,13 @@ class RemoteNode:
 
     def note_misses(self, reply: pb.GetReply) -> None:
         """For the first reply to a get."""
-        if count := reply.wrong_sizes:
-            self.note("wrong_sizes", f"{count} blocks differ in size from their buffers", count)
+        self.note_wrong_sizes(reply.wrong_sizes)
         if count := reply.cut:
             self.note("cut", f"{count} blocks would have been late", count)
+
+    def note_wrong_sizes(self, count: int) -> None:
+        if count:
+            self.note("wrong_sizes", f"{count} blocks differ in size from their buffers", count)
 
     def close(self) -> None:
         """Any later call misses."""

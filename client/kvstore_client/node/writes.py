@@ -14,6 +14,7 @@ from kvstore.names import SEEN
 from kvstore.protocol import CHECKSUM, MASK, MAX_COPIED_NAMES, pack_origins, unpack
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.framing import INLINE_BYTES
+from kvstore_client.buffers.coded import encode_blocks
 from kvstore_client.buffers.host import Single
 from kvstore_client.buffers.staging import Batch
 from kvstore_client.buffers.transfer import Move, hash_all, shared_extents
@@ -27,6 +28,7 @@ from kvstore_client.node.session import Session
 from kvstore_client.node.writer import default_writer
 
 _NONE, _FIRST = np.arange(0), np.arange(1)
+_CODED_PUT_BYTES = 8 << 20  # short, so that one thread's put travels while another's is encoded
 
 
 class Written(NamedTuple):
@@ -58,7 +60,7 @@ def put(
     time of each block that another node holds already, whose age this one is to keep, or else 0.
     """
     write = _Write(node, keys, source, deadline, continuing, origins, born)
-    if isinstance(source, Single) and len(source.memory) <= INLINE_BYTES:
+    if isinstance(source, Single) and len(source.memory) <= INLINE_BYTES and not keys.codec:
         rows = write.send_single(source.memory, offered)
         while len(rows):
             rows = write.offer_and_send(rows)
@@ -156,10 +158,11 @@ class _Write:
             if reply and reply.before_parent and run.start > 0:
                 out_of_order.append(run)
 
-        # A put takes the node's loop as long as copying a few megabytes takes on its host.
-        runs = node.split_for_streams(
-            sizes[missing], limits.put_bytes, 4 if node.lane == "shm" else 1
-        )
+        if self._keys.codec:
+            runs = node.split_for_streams(sizes[missing], min(limits.put_bytes, _CODED_PUT_BYTES))
+        else:  # a put takes the node's loop as long as copying a few megabytes takes on its host
+            cost = 4 if node.lane == "shm" else 1
+            runs = node.split_for_streams(sizes[missing], limits.put_bytes, cost)
         node.in_parallel(send, runs, self._deadline)
         if out_of_order and not is_mixed(self._keys.lineage):
             # The node evicts a chain from its tail, so it has to hear the order that it missed.
@@ -215,17 +218,25 @@ class _Write:
 
     def _put(self, rows: Positions, *, admitted: bool) -> pb.PutReply | None:
         keys = self._keys if len(rows) == len(self._keys) else self._keys[rows]
-        count = total(sizes := self._source.sizes.take(rows))
+        source, which = self._source, rows
+        if keys.codec:
+            try:
+                source, which = encode_blocks(source, rows, self._deadline), np.arange(len(rows))
+            except TimeoutError:
+                if not self._deadline.cancelled:
+                    self._node.note("timeouts", f"no time to encode {len(rows)} blocks")
+                return None
+        count = total(sizes := source.sizes.take(which))
 
         def send(move: Move) -> bytes:
-            return checksums.bind(hash_all(self._source, rows, move), keys.digests).tobytes()
+            return checksums.bind(hash_all(source, which, move), keys.digests).tobytes()
 
         def put(connection: Connection, request: pb.PutRequest) -> pb.PutReply:
             if (
                 count > INLINE_BYTES
                 and isinstance(connection, FramedConnection)
                 and connection.reads_in_place
-                and (extents := shared_extents(self._source, rows))
+                and (extents := shared_extents(source, which))
             ):
                 with contextlib.closing(extents):
                     return connection.put_in_place(request, extents, self._deadline)

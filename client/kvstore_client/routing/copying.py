@@ -35,6 +35,7 @@ def copy(keys: Keys, holder: RemoteNode, put: PutCopies) -> Mask:
     Each is verified as it is read, so it arrives with the checksum that its writer gave it. It
     keeps its writer and its age too.
     """
+    keys = keys.without_codec()
     deadline = Deadline(COPY_S)
     reading, stored = deadline.branch(COPY_S / 2), np.zeros(len(keys), bool)
     if not (located := queries.locate(keys.digests, origins=True).ask(holder, reading)):

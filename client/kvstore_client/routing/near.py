@@ -49,7 +49,8 @@ class NearCopies:
             ask_all({node: queries.mask(protocol.DELETE, stale)}, deadline)
         rows = wanted.nonzero()[0]
         cells = lookup.cells_to_read(rows)
-        if (source := sink.source(rows)) is not None:
+        # Another version of zstd may encode a block differently, so those are copied as stored.
+        if not keys.codec and (source := sink.source(rows)) is not None:
             origins = lookup.origins.take(cells)
             write({node: np.arange(len(rows))}, keys[rows], source, deadline, origins=origins)
         else:

@@ -64,7 +64,8 @@ class ReadRepair:
             if not (places := list(new.values())[: _MOST_QUEUED - self._queued_blocks]):
                 return
             self._seen.update(prints[at] for at in places)
-            self._queue.append((lookup.keys[rows[places]], sink.sizes_of(rows[places])))
+            keys = lookup.keys[rows[places]].without_codec()
+            self._queue.append((keys, sink.sizes_of(rows[places])))
             self._queued_blocks += len(places)
             if len(self._queue) == 1 and submit(self._worker, self._work).cancelled():
                 self._take_queue()  # no thread could start

@@ -305,7 +305,8 @@ class Router:
             near = NearCopies(topology.near, lookup, deadline)
             near_rows, rows = near.valid.nonzero()[0], rows[~near.valid[rows]]
         hot = rows[is_hot := self._note_read(lookup, rows)]
-        if sink.copies and not near and lookup.owners_first and len(hot) < len(rows):
+        direct = sink.copies and not near and not keys.codec
+        if direct and lookup.owners_first and len(hot) < len(rows):
             under_way = DirectRead(lookup, sink, times, deadline).run(rows[~is_hot])
         lookup.shuffle(hot)  # to read these from any holder, and not always from the first owner
         rows = rows[(lookup.wait() & ~sink.hit).take(rows)]

@@ -55,6 +55,17 @@ def test_the_white_papers_figures_follow_from_its_inputs(plan):
     assert r["with_offload"]["most_users"] >= 240 > r["without_offload"]["most_users"]
 
 
+def test_the_codec_shrinks_the_store_and_leaves_the_gpus_as_they_are(plan, invoke, model):
+    plain, coded = plan(), plan("--codec=lossless")
+    for name in "capacity_bytes", "read_bytes_per_s", "write_bytes_per_s":
+        assert coded[name] == approx(plain[name] / 1.45)
+    assert coded["drives"] < plain["drives"]
+    assert coded["gpu"] == plain["gpu"]
+    assert plain["codec_cores"] == 0 < coded["codec_cores"]
+    assert plan("--codec=lossless", "--kv-dtype=fp8")["compression"] < 1.2
+    assert "1.45x" in invoke("plan", *model(), *PAPER, "--codec=lossless").stdout
+
+
 def test_the_published_rules_for_a_server(plan):
     r = plan("--gpu-bandwidth=1790GB/s", "--gpu-memory=96GB", config=configs.LLAMA_70B_AWQ)
     assert r["gpu"]["weight_bytes"] == approx(40e9, rel=0.01)
