@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from kvstore_cli.plan.inputs import StoreHardware
 from kvstore_server.sharding import sizing
 
-# What one process's loop and GIL allow, from `make bench ONLY=server`: TLS, 8% writes, gets of
-# 256 MiB, and the slowest size of block.
-SHARD_RAM_BYTES_PER_S = 19e9
-SHARD_FLASH_BYTES_PER_S = 7e9
+# What the loop and GIL of each of five shards allow, from `benchmarks.server`: TLS, 8% writes, and
+# prompts of 1 GiB in blocks of 2 MiB.
+SHARD_RAM_BYTES_PER_S = 6.4e9
+SHARD_FLASH_BYTES_PER_S = 3.4e9
 # The CPU time of all a node's threads, for gets on the `tcp` lane, from `make bench ONLY=node`.
 TLS_CORE_S_PER_GB = 0.42
 PLAIN_CORE_S_PER_GB = 0.15

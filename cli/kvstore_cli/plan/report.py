@@ -199,7 +199,7 @@ def _assumptions(
             f"{store.node.shard_bytes_per_s / 1e9:.3g} GB/s, and a GB takes "
             f"{store.node.core_s_per_gb:g} s of a core {'with' if parts.tls else 'without'} TLS. "
             "Those costs were measured on two cores, and are assumed to scale. They are higher "
-            "if a conversation gives each shard less than 256 MiB."
+            "if a conversation gives each shard less than 200 MiB."
         )
     yield (
         f"A node has links of {parts.link_bytes_per_s * 8 / 1e9:g} Gbit/s. Without drives it "

@@ -212,7 +212,7 @@ def test_bad_flags_are_named(invoke, model, flag, named):
                 "--drive-dwpd=1e9",
                 "--drive-bandwidth=3GB/s",
             ],
-            2,
+            4,
         ),
     ],
 )
