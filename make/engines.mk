@@ -14,6 +14,7 @@ bench-engines: $(ENGINES_SETUP)  ## Time each adapter, and vLLM with the store a
 	benchmarks/install-peers
 	$(ENGINES)/bin/python -m benchmarks.adapters
 	$(ENGINES)/bin/python -m benchmarks.widths
+	$(ENGINES)/bin/python -m benchmarks.offloading
 	$(ENGINES)/bin/python -m benchmarks.engines
 
 $(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt

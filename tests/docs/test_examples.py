@@ -26,6 +26,7 @@ NOT_RUN = {
     ("lmcache", "lmcache server"): "needs the engines",
     ("lmcache", "import weights"): "needs a model",
     ("load", "a first look"): "takes minutes; tests/cli/load runs shorter ramps",
+    ("offloading", "vllm serve"): "needs the engine and a GPU",
     ("operations", "compose up"): "needs Docker",
     ("operations", "grafana cat"): "needs Docker",
     ("operations", "compose cp"): "needs Docker",

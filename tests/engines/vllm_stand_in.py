@@ -33,7 +33,7 @@ from vllm.v1.request import Request
 
 from tests.engines import vllm_stand_in_gpu as gpu
 from tests.engines.vllm_engine import connector
-from tests.engines.vllm_stand_in_worker import OLDEST, Hardware, StandInExecutor, this_rank
+from tests.engines.vllm_stand_in_worker import MINOR, Hardware, StandInExecutor, this_rank
 
 BLOCK_TOKENS = 16  # vLLM's default on a GPU
 _MODEL = {
@@ -170,7 +170,7 @@ def gpu_config(model, **options):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
-        if OLDEST:
+        if MINOR < 34:
             patch.setattr("vllm.config.vllm.HAS_TRITON", True)  # for the V2 model runner
         return EngineArgs(str(model), **defaults | options).create_engine_config()
 
@@ -233,7 +233,7 @@ def stand_in_engines():
 
 
 def _stand_in_for_gpus(patch):
-    if OLDEST:
+    if MINOR < 34:
         patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     patch.setattr(torch.cpu, "Event", gpu.Event)
     patch.setattr(torch.cpu, "synchronize", gpu.synchronize)

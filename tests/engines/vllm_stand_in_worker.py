@@ -32,7 +32,8 @@ from tests.engines.vllm_stand_in_gpu import (
     this_thread,
 )
 
-OLDEST = vllm.__version__.startswith("0.32.")
+MINOR = int(vllm.__version__.split(".")[1])
+OLDEST = MINOR == 32
 _ANSWER_S = 60
 
 
@@ -129,7 +130,7 @@ class StandInWorker:
         self.connector = this_rank.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, cache_config
         )
-        arguments = (caches,) if OLDEST else (cache_config, caches, None)
+        arguments = (caches,) if MINOR < 36 else (cache_config, caches, None)
         self._hooks = ActiveKVConnector(config, *arguments)
 
     def compile_or_warm_up_model(self):
@@ -153,7 +154,7 @@ class StandInWorker:
     def execute_model(self, step):
         """Queues a step and runs the connector's hooks. Gives the future of the step's output."""
         try:
-            if not OLDEST:
+            if MINOR >= 36:
                 self._hooks.handle_preemptions(step)
             if step.total_num_scheduled_tokens:
                 return self._forward(step)
@@ -163,7 +164,7 @@ class StandInWorker:
             self._stream.release()
 
     def next_kv_transfer_poll_time(self):
-        return None if OLDEST or not self._hooks else self._hooks.next_poll_time()
+        return None if MINOR < 35 or not self._hooks else self._hooks.next_poll_time()
 
     def poll_kv_transfers(self):
         self._hooks.poll()
@@ -180,9 +181,11 @@ class StandInWorker:
         self._hooks.pre_forward(step, batch)
         sampled = self._stream.queue(self.forward_pass.run, step)
         self._hooks.finish_forward()
-        places = {"req_id_to_index": {name: n for n, name in enumerate(names)}} if OLDEST else {}
+        places = (
+            {"req_id_to_index": {name: n for n, name in enumerate(names)}} if MINOR < 34 else {}
+        )
         output = ModelRunnerOutput(req_ids=names, **places)
-        take_results = None if OLDEST else self._hooks.transfer_results_taker()
+        take_results = None if MINOR < 35 else self._hooks.transfer_results_taker()
         if self.vllm_config.speculative_config and not OLDEST:
             results = self._hooks.post_forward(step.finished_req_ids, defer_finalize=True)
             self._hooks.finalize_step()
@@ -218,9 +221,9 @@ class StandInWorker:
         }
         if self._hardware.scales:
             shape |= {"dtype": torch.uint8, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
-        if OLDEST and window:
+        if MINOR < 35 and window:
             return specs.SlidingWindowSpec(**shape, sliding_window=window)
-        if OLDEST:
+        if MINOR < 35:
             return specs.FullAttentionSpec(**shape)
         spec = specs.AttentionSpec(**shape)
         if window:

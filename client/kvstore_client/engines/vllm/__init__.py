@@ -23,6 +23,7 @@ a block's bytes: the tokens (chain.py), the images (media.py), the settings (nam
 weights (epoch.py). Blocks are stored in parts (parts.py) that engines of any width can load.
 
 lmcache.py is another connector, for engines that reach the store through LMCache's server.
+offloading/ is a tier for engines that use vLLM's own offloading.
 """
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory

@@ -15,6 +15,7 @@ from kvstore_client import Client
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common
 from kvstore_client.engines.vllm import naming
+from kvstore_client.engines.vllm.backoff import Backoff
 from kvstore_client.engines.vllm.chain import Chain
 from kvstore_client.engines.vllm.groups import Group
 from kvstore_client.engines.vllm.handover import Promise, PromiseWaiter
@@ -25,9 +26,6 @@ from kvstore_client.engines.warming import Prefix
 
 _THREADS = 4
 _HANDOVER_THREADS = 256  # these mostly sleep, and must hold up no other lookup
-# For a while after the store has let a lookup time out, requests wait only briefly for it.
-_BACKOFF_S = 10.0
-_BACKOFF_TIMEOUT_S = 0.1
 _LATE = "the store did not answer in time"
 
 
@@ -60,7 +58,7 @@ class LookupRunner:
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-lookup")
         self._handover_threads = ThreadPoolExecutor(_HANDOVER_THREADS, "kvstore-handover")
         self._promise_waiter = PromiseWaiter(client, self._timeout_s)
-        self._backoff_until = 0.0
+        self._backoff = Backoff()
         self._layouts: list[WorkerLayout] = []
         self._parts: dict[Group, list[Parts]] = {}
         self.cache_tag = 0
@@ -123,12 +121,12 @@ class LookupRunner:
         lookup.chain = Chain(space, request.all_token_ids, request.mm_features)
         if lookup.skip_reason:
             lookup.reason = lookup.skip_reason
-        elif time.monotonic() >= self._backoff_until:
+        elif not self._backoff.active:
             lookup.tokens, lookup.reason = self._ask(lookup, self._await_promise(lookup))
         elif time.monotonic() > lookup.started + self._timeout_s:
             lookup.reason = _LATE
         else:
-            timeout_s = min(self._timeout_s, _BACKOFF_TIMEOUT_S)
+            timeout_s = self._backoff.limit(self._timeout_s)
             lookup.tokens, lookup.reason = self._ask(lookup, timeout_s)
         lookup.seconds = time.monotonic() - lookup.started - lookup.waited_s
         return lookup
@@ -168,11 +166,10 @@ class LookupRunner:
         tokens = self._last_resumable(windows, end, deadline) if end and windows else end
 
         if deadline.remaining_s <= 0:
-            if time.monotonic() >= self._backoff_until:
-                self._backoff_until = time.monotonic() + _BACKOFF_S
+            self._backoff.begin()
             return tokens, _LATE
         if possible:
-            self._backoff_until = 0.0
+            self._backoff.end()
         if tokens > lookup.cached_tokens and not lookup.promise:
             lookup.forecast_s = self._forecast_s(parts, lookup.cached_tokens, tokens, deadline)
         if tokens == possible:
