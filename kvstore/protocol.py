@@ -88,6 +88,7 @@ KEEP = Method(45, "Keep", pb.KeepRequest, pb.KeepReply)
 RELEASE = Method(46, "Release", pb.ReleaseRequest, pb.ReleaseReply)
 LIST_KEEPS = Method(47, "ListKeeps", pb.ListKeepsRequest, pb.ListKeepsReply)
 LIST_KEPT = Method(48, "ListKept", pb.ListKeptRequest, pb.ListKeptReply)
+ATTEND = Method(50, "Attend", pb.AttendRequest, pb.AttendReply)
 FORGET_DRIVE = Method(61, "ForgetDrive", pb.ForgetDriveRequest, pb.ForgetDriveReply, admin=True)
 
 METHODS = {method.code: method for method in globals().values() if isinstance(method, Method)}

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from kvstore import Keys, protocol
 from kvstore.arrays import Mask
+from kvstore.attention import Attention, BlockShape
 from kvstore_client.buffers.staging import capture
 from kvstore_client.client import Client, Timeout
 from kvstore_client.deadline import Deadline
@@ -89,6 +90,18 @@ class AsyncClient:
             closed = asyncio.wrap_future(closer.submit(stack.close))
             closer.shutdown(wait=False)
             await asyncio.shield(closed)
+
+    async def attend(
+        self,
+        keys: Keys,
+        queries: Any,
+        shape: BlockShape,
+        *,
+        scale: float | None = None,
+        timeout: Timeout = None,
+    ) -> Attention | None:
+        attend = partial(self._client.attend, scale=scale)
+        return await self._run(attend, timeout, keys, queries, shape)
 
     async def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         return await self._run(self._client.delete, timeout, keys)

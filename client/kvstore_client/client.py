@@ -11,12 +11,14 @@ import numpy as np
 
 from kvstore import AccessError, Keys, protocol
 from kvstore.arrays import Mask
+from kvstore.attention import Attention, BlockShape
 from kvstore.caches import cache_tag
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import metrics
 from kvstore_client.buffers.staging import as_batch
 from kvstore_client.deadline import Deadline
 from kvstore_client.node.dialer import Dialer, File, Tls
+from kvstore_client.routing.attending import Attending
 from kvstore_client.routing.describing import Describer
 from kvstore_client.routing.keeping import Keep, Keeper
 from kvstore_client.routing.long_calls import LongCalls
@@ -176,6 +178,26 @@ class Client:
             found = self._calls(keys).borrow(keys, loans, self.deadline(timeout))
             metrics.count_found(keys, began, found)
             yield self._allowed(found)
+
+    def attend(
+        self,
+        keys: Keys,
+        queries: Any,
+        shape: BlockShape,
+        *,
+        scale: float | None = None,
+        timeout: Timeout = None,
+    ) -> Attention | None:
+        """Attention over all these blocks, computed by their nodes. None if any block misses.
+
+        `queries` is [heads, tokens, head_dim]. `scale` defaults to 1 / sqrt(head_dim).
+        """
+        began = monotonic()
+        self._calls(keys)  # checks them
+        found = Attending(self._router, queries, shape, scale, self.deadline(timeout)).over(keys)
+        hits = len(keys) if found else 0
+        metrics.count("attend", keys, began, hits, hits * shape.block_bytes)
+        return self._allowed(found)
 
     def delete(self, keys: Keys, *, timeout: Timeout = None) -> Mask:
         """Which blocks were held."""

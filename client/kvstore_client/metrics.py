@@ -60,7 +60,7 @@ class _ByModel(dict[str, Tally]):
         return self.setdefault(model if len(self) < _MOST_MODELS else "#other", Tally())
 
 
-tallies = {method: _ByModel() for method in ("match", "get", "put")}
+tallies = {method: _ByModel() for method in ("match", "get", "put", "attend")}
 # Zeros from the start, or Prometheus would not see the first one as an increase.
 problems = defaultdict(int, dict.fromkeys(_PROBLEMS, 0))
 short_blocks = {"repaired": 0, "left": 0}  # that reads found short of copies, by outcome

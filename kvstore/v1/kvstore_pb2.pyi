@@ -709,6 +709,40 @@ class ListKeptReply(_message.Message):
     sizes: bytes
     def __init__(self, fingerprints: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
+class AttendRequest(_message.Message):
+    __slots__ = ("keys", "dtype", "kv_heads", "block_tokens", "head_dim", "queries", "timeout_ms", "model")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    dtype: str
+    kv_heads: int
+    block_tokens: int
+    head_dim: int
+    queries: bytes
+    timeout_ms: int
+    model: str
+    def __init__(self, keys: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_heads: _Optional[int] = ..., block_tokens: _Optional[int] = ..., head_dim: _Optional[int] = ..., queries: _Optional[bytes] = ..., timeout_ms: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+
+class AttendReply(_message.Message):
+    __slots__ = ("output", "log_sum_exp", "missing", "late", "refusal")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    LOG_SUM_EXP_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    output: bytes
+    log_sum_exp: bytes
+    missing: bytes
+    late: bool
+    refusal: str
+    def __init__(self, output: _Optional[bytes] = ..., log_sum_exp: _Optional[bytes] = ..., missing: _Optional[bytes] = ..., late: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+
 class TraceRequest(_message.Message):
     __slots__ = ("trace_id", "log_id", "received", "stop", "close")
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]

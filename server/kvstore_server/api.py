@@ -29,6 +29,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.views import Views
 from kvstore_server import checks
 from kvstore_server.admission.control import Caller
+from kvstore_server.attention.attender import Attender
 from kvstore_server.blocks.selection import Selection
 from kvstore_server.flash.format.layout import DATA
 from kvstore_server.store import Get, Put, Receiver, SmallPut, Store, when_sent
@@ -89,6 +90,7 @@ class Api:
             protocol.FORGET_DRIVE: self._forget_drive,
             protocol.KEEP: self._keep,
             protocol.RELEASE: self._release,
+            protocol.ATTEND: Attender(store).attend,
         }
         # Get and Put carry bytes, which each lane moves in its own way, with the methods below.
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, ProtocolError, protocol
-from kvstore.arrays import Array, Digests, total
+from kvstore.arrays import Array, Digests, Sizes, total
+from kvstore.attention import FLOAT, BlockShape, Floats
 from kvstore.caches import (
     ID_DIGITS,
     ID_PATTERN,
@@ -149,6 +150,26 @@ def hints(given: Sequence[pb.Hint]) -> None:
         digests(hint)
         if hint.HasField("clear"):
             clear(hint.clear)
+
+
+def attention(request: pb.AttendRequest) -> tuple[BlockShape, Floats]:
+    """The shape of its blocks, and its queries."""
+    try:
+        shape = BlockShape(request.dtype, request.kv_heads, request.block_tokens, request.head_dim)
+        if len(raw := request.queries) % FLOAT.itemsize:
+            raise ValueError(f"queries has {len(raw)} bytes, not a multiple of {FLOAT.itemsize}")
+        return shape, shape.grouped(np.frombuffer(raw, FLOAT))
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+
+
+def unreadable(sizes: Sizes, shape: BlockShape) -> pb.AttendReply | None:
+    """The reply to an Attend whose blocks are stored at these sizes, unless it can read them."""
+    if len(others := sizes[(sizes != 0) & (sizes != shape.block_bytes)]):
+        return pb.AttendReply(
+            refusal=f"a block has {others[0]} bytes, but its shape calls for {shape.block_bytes}"
+        )
+    return None if sizes.all() else pb.AttendReply(missing=(sizes == 0).tobytes())
 
 
 def keep(request: pb.KeepRequest) -> None:

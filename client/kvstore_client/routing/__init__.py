@@ -5,6 +5,7 @@
 are ranked for each key (`topology`). A call asks which of them hold its keys (`lookup`), and then
 moves blocks to or from those that it chose (`reading`, `writing`), on the caller's thread as far as
 it can (`jobs`). On a node with `shards`, those take the node's place in such calls.
+`attending` has the holders compute on the blocks, and moves none.
 
 Copies that are missing are made up (`copying`) when a read finds that (`read_repair`), and by the
 commands that go through whole nodes (`sweep`, `repairing`, `draining`).

@@ -20,6 +20,7 @@ from kvstore_server.admission.link import Link
 from kvstore_server.cluster.participant import Participant
 from kvstore_server.ram.obstruction import Held
 from kvstore_server.sharding import merges
+from kvstore_server.sharding.attention import attend
 from kvstore_server.sharding.buffers import Buffers
 from kvstore_server.sharding.figures import Figures
 from kvstore_server.sharding.gets import RelayedGet
@@ -88,6 +89,7 @@ class Relay:
         self.awaited: dict[Method, Callable[[Any, Caller], Awaitable[Any]]] = {
             **{method: partial(_for_any_caller, call) for method, call in calls.items()},
             protocol.ESTIMATE: lookups.estimate,
+            protocol.ATTEND: partial(attend, stores),
         }
 
     # What the lanes and the node need of a Store.

@@ -70,6 +70,12 @@ class Lookups:
         traffic.matched_blocks += matched
         traffic.unmatched_blocks += unmatched
 
+    def count_unread(self, model: int, *, missing: int = 0, late: int = 0) -> None:
+        """Blocks of a read that is refused before any get begins."""
+        self._counters.of(model).misses += missing + late
+        if late:
+            self._admission.refusals["deadline"] += late
+
     def expect(self, digests: Digests) -> None:
         """A match over several nodes found that the first key ends a conversation."""
         self._admission.expect(total(self._visibility.find(digests[:1])), digests[1:])

@@ -1,0 +1,1 @@
+"""Attention over stored blocks. The `attender` admits a call, and feeds the `scan`."""
