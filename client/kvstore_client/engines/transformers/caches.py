@@ -61,11 +61,11 @@ class Layout:
         self.states = dict(probed.states())
         self._block_tokens = block_tokens
         self._layers = sorted(probed.attended)
-        self._samples = self.in_order(probed.attended)  # each [1, heads, tokens, width]
-        self._widths = [sample[0, :, 0].nbytes * block_tokens for sample in self._samples]
+        self.samples = self.in_order(probed.attended)  # each [1, heads, tokens, width]
+        self._widths = [sample[0, :, 0].nbytes * block_tokens for sample in self.samples]
         self.block_bytes = sum(self._widths)
         # A model may span devices of any kind. A call to the client takes one: CUDA, or the CPU.
-        self.device = self._samples[0].device if self._samples[0].is_cuda else "cpu"
+        self.device = self.samples[0].device if self.samples[0].is_cuda else "cpu"
 
     def empty(self, count: int) -> list[Any]:
         """Room for `count` blocks, as each layer's keys and then its values."""
@@ -76,7 +76,7 @@ class Layout:
         parts = memory.split([count * width for width in self._widths])
         return [
             part.view(sample.dtype).view(1, sample.shape[1], -1, sample.shape[3])
-            for part, sample in zip(parts, self._samples, strict=True)
+            for part, sample in zip(parts, self.samples, strict=True)
         ]
 
     def in_order(self, attended: dict[int, tuple[Any, Any]]) -> list[Any]:
@@ -92,7 +92,7 @@ class Layout:
         """Gives an empty cache the first `count` blocks."""
         heads = (
             tensor[:, :, : count * self._block_tokens].to(sample.device)
-            for tensor, sample in zip(tensors, self._samples, strict=True)
+            for tensor, sample in zip(tensors, self.samples, strict=True)
         )
         for layer in self._layers:
             cache.update(next(heads), next(heads), layer)

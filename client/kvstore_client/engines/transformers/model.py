@@ -1,7 +1,10 @@
 """Restores a prompt's blocks, computes and saves the rest, and leaves its tail to `generate`."""
 
+import contextlib
 import inspect
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Client
 from kvstore_client.engines.transformers import hooks, unsupported
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache, cache_argument
+from kvstore_client.engines.transformers.layer_blocks import LayerBlocks
 from kvstore_client.engines.transformers.naming import NamespaceBuilder
 from kvstore_client.engines.transformers.prefix import StoredPrefix
 from kvstore_client.engines.transformers.prompt import Prompt
@@ -26,6 +30,7 @@ class Usage(NamedTuple):
     restored_tokens: int = 0
     saved_tokens: int = 0
     bypassed: str | None = None  # why the call ran without the store
+    remote_tokens: int = 0  # whose keys and values an `AttendingModel` left in the store
 
 
 class StoredModel:
@@ -66,23 +71,30 @@ class StoredModel:
             self._bypass(reason)
             return self._model.generate(inputs=ids, **arguments)
 
-        space, layout = self._identify()
+        space = self._identify()
         prompt = Prompt(ids, others, self._base.config, space.block_tokens)
-        with torch.no_grad():
-            cache = self._prefill(
-                prompt, StoredPrefix(self._store, space, salt, layout, prompt), save
-            )
-        if prompt.storable:
-            if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
-                cache.reorder_cache(torch.zeros(copies, dtype=torch.long))
-            arguments |= {self._cache_argument: cache, "attention_mask": torch.ones_like(ids)}
-            for name in prompt.spent_inputs():
-                del arguments[name]
-        return self._model.generate(inputs=ids, **arguments)
+        with self._prefilled(prompt, replace(space, salt=salt), save, settings) as cache:
+            if prompt.storable:
+                if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
+                    cache.reorder_cache(torch.zeros(copies, dtype=torch.long))
+                arguments |= {self._cache_argument: cache, "attention_mask": torch.ones_like(ids)}
+                for name in prompt.spent_inputs():
+                    del arguments[name]
+            return self._model.generate(inputs=ids, **arguments)
 
-    def _prefill(self, prompt: Prompt, prefix: StoredPrefix, save: bool) -> PrefillCache:
+    @contextlib.contextmanager
+    def _prefilled(
+        self, prompt: Prompt, space: Namespace, save: bool, settings: Any
+    ) -> Iterator[PrefillCache]:
+        """A cache that stands for the prompt's full blocks, while `generate` runs."""
+        prefix = StoredPrefix(self._store, space, self._layout, prompt)
+        yield self._prefill(prompt, prefix, prompt.cut_at_most(prefix.match()), save)
+
+    @torch.no_grad()
+    def _prefill(
+        self, prompt: Prompt, prefix: StoredPrefix | LayerBlocks, matched: int, save: bool
+    ) -> PrefillCache:
         cache = PrefillCache(config=self._base.config)
-        matched = prompt.cut_at_most(prefix.match())
         done = restored = prefix.restore(matched, cache)
         saved = 0
         # Other prompts are likely to branch off where this one does. If no recurrent state was
@@ -96,31 +108,31 @@ class StoredModel:
         log.debug("kvstore: a prompt of %d tokens: %s", prompt.ids.shape[1], self.last)
         return cache
 
-    def _identify(self) -> tuple[Namespace, Layout]:
+    def _identify(self) -> Namespace:
         if reason := unsupported.model_obstacle(self._base):
             raise unsupported.refusal(self._base, reason)
         space = self._namespaces.namespace()
         if space != self._probed_space:
-            self._layout = self._probe(space.block_tokens)
+            self._layout = self._probe(space)
             self._probed_space = space
-        return space, self._layout
+        return space
 
-    def _probe(self, block_tokens: int) -> Layout:
+    def _probe(self, space: Namespace) -> Layout:
         """Only a prefill shows what a model puts in its cache."""
         cache = PrefillCache(config=self._base.config)
         ids = torch.arange(_PROBE_TOKENS).unsqueeze(0)
-        with torch.no_grad():
-            self._forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, cache)
+        self._forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, cache)
         if reason := unsupported.probe_obstacle(self._base.config, cache, _PROBE_TOKENS):
             raise unsupported.refusal(self._base, reason)
-        layout = Layout(cache, block_tokens)
+        layout = Layout(cache, block_tokens := space.block_tokens)
         if layout.block_bytes > MAX_BLOCK_BYTES:
             raise ValueError(
                 f"a block of {block_tokens} tokens is over 256 MiB; lower block_tokens"
             )
         return layout
 
-    def _forward(self, inputs: dict[str, Any], cache: PrefillCache) -> None:
+    @torch.no_grad()
+    def _forward(self, inputs: dict[str, Any], cache: PrefillCache) -> Any:
         device = self._base.device
         inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
         accepted = inspect.signature(self._base.forward).parameters
@@ -132,7 +144,7 @@ class StoredModel:
             start = stop - inputs["input_ids"].shape[1]
             inputs["position_ids"] = torch.arange(start, stop, device=device).unsqueeze(0)
         cache.attended = {}
-        self._model(**inputs, **{self._cache_argument: cache}, use_cache=True)
+        return self._model(**inputs, **{self._cache_argument: cache}, use_cache=True)
 
     def _bypass(self, reason: str) -> None:
         self.last = Usage(bypassed=reason)

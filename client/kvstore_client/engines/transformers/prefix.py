@@ -13,13 +13,11 @@ from kvstore_client.engines.transformers.prompt import Prompt
 
 
 class StoredPrefix:
-    def __init__(
-        self, store: Client, space: Namespace, salt: str, layout: Layout, prompt: Prompt
-    ) -> None:
+    def __init__(self, store: Client, space: Namespace, layout: Layout, prompt: Prompt) -> None:
         self.block_tokens = space.block_tokens
         self._store, self._layout, self._prompt = store, layout, prompt
-        self._keys = prompt.keys(replace(space, salt=salt))
-        self._state_space = replace(space, salt=salt, part="state")
+        self._keys = prompt.keys(space)
+        self._state_space = replace(space, part="state")
 
     def match(self) -> int:
         return self._store.match(self._keys)
