@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 import pytest
 
-from kvstore import protocol
+from kvstore import Namespace, protocol
 from kvstore.attention import ITEM_BYTES, Attention
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import AsyncClient, BlockShape, Client
@@ -101,6 +101,9 @@ def test_the_callers_mistakes_are_named(node, connect, stored, lane):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             client.attend(keys, queries, shape)
+    coded = Namespace("m", "bfloat16", 1, codec="lossless").keys(range(4))
+    with pytest.raises(ValueError, match="use keys without a codec"):
+        client.attend(coded, QUERIES, SHAPE)
     assert not figures(client)["client"]
 
 

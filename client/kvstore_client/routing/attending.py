@@ -56,6 +56,8 @@ class Attending:
         self._given_shape = given.shape
 
     def over(self, keys: Keys) -> Attention | None:
+        if keys.codec:
+            raise ValueError("a node cannot attend to compressed blocks; use keys without a codec")
         parts = [Attention.over_nothing(self._queries)]
         for some in parts_of(keys):
             if (found := self._parts(keys[some])) is None:
