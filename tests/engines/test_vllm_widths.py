@@ -5,15 +5,19 @@ The stand-in's forward pass checks every head of every token that it reads. See 
 
 import json
 import logging
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import vllm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvstore import Namespace
 from kvstore_client.engines import common
+from kvstore_client.engines.vllm import pages
 from kvstore_client.engines.vllm.chain import Chain
 from kvstore_client.engines.vllm.messages import GroupBlocks, Transfer
 from kvstore_client.engines.vllm.mover import Mover
@@ -80,6 +84,8 @@ def test_each_loads_all_that_the_other_saved_and_stores_nothing(start, store, mo
     ("model", "other"),
     [
         ({"backend": "UNKNOWN"}, WIDE),
+        ({"kernels": "plug_in.attention"}, LARGE_BLOCKS),  # under the name FLASH_ATTN
+        ({"kernels": "plug_in.attention"}, {"kernels": "another.attention"}),
         ({"backend": "CPU_ATTN", "layout": "LBHNC"}, LARGE_BLOCKS),
         ({"scales": (0.5, 0.25)}, WIDE),
         ({"engine_options": {"load_format": "dummy"}}, WIDE),
@@ -132,7 +138,7 @@ def test_a_prompt_that_one_width_warmed_is_kept_for_another(start, store):
 
 def test_descriptions_differ_in_what_keeps_engines_from_sharing(start, monkeypatch, caplog):
     def description(options):
-        monkeypatch.setattr(common, "_logged_caches", set())
+        common._log_once.cache_clear()
         caplog.clear()
         engine = start({"kv_heads": 2} | options)
         for _ in range(2):
@@ -191,6 +197,12 @@ def test_tokens_and_heads_keep_their_places_between_any_two_caches(store):
 
     with store.client() as client:
         check()
+
+
+def test_the_known_back_ends_are_modules_of_this_vllm():
+    for module in pages._HEAD_BY_HEAD_BACKENDS:
+        source = Path(vllm.__file__).parents[1] / f"{module.replace('.', '/')}.py"
+        assert re.search(r"^class \w+Impl\(", source.read_text(), re.MULTILINE), module
 
 
 def test_packed_heads_that_lie_among_each_other_are_not_cut():

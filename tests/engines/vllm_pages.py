@@ -7,12 +7,22 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from kvstore_client.engines.vllm.pages import Rank, WorkerCache
 
 
+def attention_layer(backend, kernels=None, **attributes):
+    """`kernels` is the module of its implementation, by default vLLM's for that back end."""
+    kernels = kernels or f"vllm.v1.attention.backends.{backend.lower()}"
+    return SimpleNamespace(
+        get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend),
+        impl=type("Impl", (), {"__module__": kernels})(),
+        **attributes,
+    )
+
+
 def pages_over(cache, rows_per_block=1, backend="FLASH_ATTN", rank=0, ranks=1, **spec_fields):
     """`cache` is [layer, row, head, token, channel], in any memory order."""
     caches = {str(number): layer for number, layer in enumerate(cache)}
     stride_bytes = cache.stride(1) * cache.itemsize * rows_per_block
     placement = SimpleNamespace(layers=[*caches], block_stride=stride_bytes)
-    layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
+    layer = attention_layer(backend)
     heads, tokens, channels = cache.shape[2:]
     spec = AttentionSpec(
         block_size=tokens * rows_per_block,

@@ -24,6 +24,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from tests.engines.vllm_pages import attention_layer
 from tests.engines.vllm_stand_in_gpu import (
     ForwardPass,
     Layer,
@@ -46,6 +47,7 @@ class Hardware:
     head_size: int = 8
     latent: bool = False  # as with MLA, each rank has the same one head
     backend: str = "FLASH_ATTN"
+    kernels: str | None = None  # the module that calls them, if it is not that back end's own
     scales: tuple[float, ...] = ()  # of an fp8 cache: one for all KV heads, or one for each
     window: int | None = None  # of every second layer
     layout: str = "LBNHC"
@@ -112,12 +114,11 @@ class StandInWorker:
         config, cache_config = self.vllm_config, cache_configs[self.rank]
         config.cache_config.num_gpu_blocks = cache_config.num_blocks
         caches = self._allocate(cache_config)
-        backend = SimpleNamespace(get_name=lambda: self._hardware.backend)
         scales = torch.tensor(self._hardware.scales)
         if len(scales) > 1:
             scales = scales[self._first_head :][: self._heads]
-        attention = SimpleNamespace(
-            get_attn_backend=lambda: backend, _k_scale=scales, _v_scale=scales
+        attention = attention_layer(
+            self._hardware.backend, self._hardware.kernels, _k_scale=scales, _v_scale=scales
         )
         config.compilation_config.static_forward_context |= dict.fromkeys(caches, attention)
         layers = [

@@ -24,13 +24,19 @@ from kvstore_client.engines.vllm.naming import BLOCK_SIZE, WIDTH
 from kvstore_client.engines.vllm.parts import SPAN_TOKENS, Parts, columns_held
 from kvstore_client.engines.vllm.unsupported import UnsupportedError
 
+# A back end is known by the module that calls its kernels. Its name proves nothing: ROCm's AITER
+# calls itself FLASH_ATTN, and so does any subclass of that back end, whatever its kernels do.
+_STOCK_BACKENDS = "vllm.v1.attention.backends."
 # These back ends keep each token of each head just where the cache's shape says.
 _PLAIN_BACKENDS = frozenset(
-    {"FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"}
-    | {"CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"}
+    _STOCK_BACKENDS + module
+    for module in (
+        *("flash_attn", "flashinfer", "flex_attention", "triton_attn", "mla.cutlass_mla"),
+        *("mla.flashattn_mla", "mla.flashinfer_mla", "mla.flashmla", "mla.triton_mla"),
+    )
 )
 # Besides those, these pack the tokens of a block, but each head in memory of its own.
-_HEAD_BY_HEAD_BACKENDS = _PLAIN_BACKENDS | {"CPU_ATTN"}
+_HEAD_BY_HEAD_BACKENDS = _PLAIN_BACKENDS | {_STOCK_BACKENDS + "cpu_attn"}
 
 
 class Rank(NamedTuple):
@@ -45,7 +51,8 @@ class _Layer(NamedTuple):
     group: int
     cache: Any  # [block, kernel's block, head, token, channel]
     spec: Any
-    backend: str
+    backend: str  # its name
+    kernels: str  # the module that calls them; empty for a recurrent layer
     scales: list[list[float]]  # of the keys and of the values, if the cache is quantised
 
     @property
@@ -68,13 +75,13 @@ class _Layer(NamedTuple):
 
     @property
     def splits_by_head(self) -> bool:
-        if self.is_dense and self.backend in _HEAD_BY_HEAD_BACKENDS:
-            return self.backend in _PLAIN_BACKENDS or self.cache[0, 0, 0].is_contiguous()
+        if self.is_dense and self.kernels in _HEAD_BY_HEAD_BACKENDS:
+            return self.kernels in _PLAIN_BACKENDS or self.cache[0, 0, 0].is_contiguous()
         return self.is_latent
 
     @property
     def splits_by_span(self) -> bool:
-        plain = self.is_dense and self.backend in _PLAIN_BACKENDS
+        plain = self.is_dense and self.kernels in _PLAIN_BACKENDS
         return plain and self.cache.shape[3] % SPAN_TOKENS == 0
 
 
@@ -130,6 +137,7 @@ class WorkerCache:
         # All that the keys must cover and only a worker can see.
         self.fields = {
             "attention back end": sorted({layer.backend for layer in layers}),
+            "attention kernels": sorted({layer.kernels for layer in layers} - {""}),
             "processor": kernel_family(),
             "columns of KV heads": [parts.columns for parts in self.parts.values()]
             if by_head
@@ -192,7 +200,9 @@ def _layers(config: Any, cache_config: Any, caches: dict[str, torch.Tensor]) -> 
                 if quantised and hasattr(module, scale)
             ]
             cache = _by_block(caches[name], strides[name])
-            yield _Layer(name, index, cache, spec, module.get_attn_backend().get_name(), scales)
+            backend = module.get_attn_backend().get_name()
+            kernels = type(module.impl).__module__ if hasattr(module, "impl") else ""
+            yield _Layer(name, index, cache, spec, backend, kernels, scales)
 
 
 def _replicas(layers: list[_Layer], models: Iterable[Any], width: int) -> int:
