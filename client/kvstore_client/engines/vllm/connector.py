@@ -25,7 +25,7 @@ from kvstore_client.engines.vllm.scheduler import SchedulerHalf
 from kvstore_client.engines.vllm.watch import before_worker_calls
 from kvstore_client.engines.vllm.worker import WorkerHalf
 
-_SETTINGS = ("revision", "always_load", "allow_keep", "trust_media_ids")
+_SETTINGS = ("revision", "codec", "always_load", "allow_keep", "trust_media_ids")
 
 
 class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
@@ -56,7 +56,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
             self._half = self._scheduler = SchedulerHalf(
                 vllm_config,
                 kv_cache_config,
-                LookupRunner(vllm_config, client, settings.get("revision")),
+                LookupRunner(vllm_config, client, settings),
                 MediaNamer(vllm_config, self._core, trust_ids=trust_ids),
                 KeepRequests(client, allowed=common.flag(settings, "allow_keep")),
                 always_load=settings.get("always_load") is True,

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,9 +51,10 @@ class PrefixLookup:
 
 
 class LookupRunner:
-    def __init__(self, config: Any, client: Client, revision: str | None) -> None:
+    def __init__(self, config: Any, client: Client, settings: Mapping[str, Any]) -> None:
         self._config = config
-        self._space = naming.namespace(config, revision)
+        space = naming.namespace(config, settings.get("revision"))
+        self._space = replace(space, codec=settings.get("codec"))
         self._timeout_s = client.deadline().remaining_s
         self._client = client
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-lookup")

@@ -66,7 +66,8 @@ class Parts(NamedTuple):
         parents = (fingerprints(rows.digests)[:, None] + prints[held - 1]) * (held > 0)
         parents[:, 0] = np.where(before, before + prints[held[-1]], parents[:, 0])
         lineage["parent"] = parents
-        return Keys((rows.digests[:, None] + names[held]).reshape(-1, 2), lineage.ravel())
+        digests = (rows.digests[:, None] + names[held]).reshape(-1, 2)
+        return Keys(digests, lineage.ravel(), spans.codec)
 
 
 def of_all_ranks(parts: Iterable[Parts]) -> list[Parts]:
