@@ -15,6 +15,7 @@ bench-engines: $(ENGINES_SETUP)  ## Time each adapter, and vLLM with the store a
 	$(ENGINES)/bin/python -m benchmarks.adapters
 	$(ENGINES)/bin/python -m benchmarks.widths
 	$(ENGINES)/bin/python -m benchmarks.offloading
+	$(ENGINES)/bin/python -m benchmarks.sglang_widths
 	$(ENGINES)/bin/python -m benchmarks.engines
 
 $(ENGINES_SETUP): pyproject.toml make/engines.txt make/engines-overrides.txt

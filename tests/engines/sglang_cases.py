@@ -4,7 +4,10 @@ import contextlib
 import ctypes
 import dataclasses
 import itertools
+import json
+import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +25,7 @@ from sglang.srt.utils import torch_memory_saver_adapter
 
 from tests.engines import sglang_pools
 from tests.engines.sglang_pools import (
+    LAYERS,
     PAGE,
     TOKENS,
     mamba,
@@ -48,6 +52,11 @@ def filled(pool):
     return pool
 
 
+def configure(model, kv_heads, **more):
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    (model / "config.json").write_text(json.dumps(config | {"num_key_value_heads": kv_heads} | more))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -61,7 +70,8 @@ def node(start_node):
 @pytest.fixture
 def model(tmp_path):
     (tmp_path / "model").mkdir()
-    (tmp_path / "model/weights").write_text("1")
+    (tmp_path / "model/model.safetensors").write_text("1")
+    configure(tmp_path / "model", kv_heads=4)
     with server_args(model_path=str(tmp_path / "model")):
         yield tmp_path / "model"
 
@@ -104,9 +114,8 @@ def test_pages_move_between_pools(attach, connect, node, make_pool, layout):
     assert connect(node).stats()[node.address]["read_bytes"] == 3 * PAGE * source.size_per_token
 
 
-@pytest.mark.parametrize("make_pool", [mha, mla])
-def test_a_layer_first_page_is_the_pools_own_buffers_in_order(make_pool, attach, connect, node):
-    pool = filled(make_pool("layer_first"))
+def test_a_layer_first_page_is_the_pools_own_buffers_in_order(attach, connect, node):
+    pool = filled(mla("layer_first"))
     backend, pages = attach(pool), (pool.page_num - 1, 0, 3)
     with mock.patch.object(pool, "get_page_buffer_meta", wraps=pool.get_page_buffer_meta) as asked:
         assert all(backend.batch_set_v1(KEYS[:3], slots(pool, *pages)))
@@ -117,8 +126,9 @@ def test_a_layer_first_page_is_the_pools_own_buffers_in_order(make_pool, attach,
     ]
 
 
-def test_a_pool_whose_memory_has_moved_is_followed(attach):
-    source, target = filled(mla("layer_first")), mla("layer_first")
+@pytest.mark.parametrize("make_pool", [mha, mla])
+def test_a_pool_whose_memory_has_moved_is_followed(attach, make_pool):
+    source, target = filled(make_pool("layer_first")), make_pool("layer_first")
     assert all(store_all(attach(source)))
     reader, old = attach(target), target.kv_buffer.zero_()
     target.kv_buffer = torch.zeros_like(old)
@@ -147,7 +157,7 @@ def test_engines_that_differ_share_nothing(attach, model, tmp_path):
     assert all(store_all(attach(mha(), **wide)))
     assert attach(mha(), **wide).batch_exists(KEYS) == 4
 
-    for pool in mha("page_first_direct"), mha(heads=4), mha(dtype=torch.float16):
+    for pool in mha("page_first_direct"), mha(heads=4), mha(dtype=torch.float16), mha(page=32):
         assert attach(pool, **wide).batch_exists(KEYS) == 0
     for change in (
         *({rank: 1} for rank in ("tp_rank", "pp_rank", "attn_cp_rank")),
@@ -155,14 +165,206 @@ def test_engines_that_differ_share_nothing(attach, model, tmp_path):
         {"model_name": "model-dtype_float8_e5m2"},
         {"settings": {"interface_v1": 0}},
         {"settings": {"revision": "other"}},
+        {"flags": {"served_model_name": "other"}},
         {"flags": {"quantization": "fp8"}},
+        {"flags": {"load_format": "sharded_state"}},
+        {"flags": {"training_free_loop": '{"start": 1, "end": 2}'}},
         {"flags": {"quantization_param_path": str(tmp_path / "file")}},
         {"flags": {"json_model_override_args": '{"rope_theta": 5}'}},
         {"flags": {"speculative_draft_model_path": str(tmp_path / "file")}},
     ):
         assert attach(mha(), **wide | change).batch_exists(KEYS) == 0, change
-    (model / "weights").write_text("2")
+    (model / "model.safetensors").write_text("2")
     assert attach(mha(), **wide).batch_exists(KEYS) == 0
+
+
+def rank_pool(width, total=4, layout="page_first", **more):
+    """Full of noise."""
+    pool = mha(layout, shape=(LAYERS, TOKENS, max(total // width, 1), 16), **more)
+    for half in pool.k_buffer, pool.v_buffer:
+        half.view(torch.uint8).random_(1, 100)
+    return pool
+
+
+def heads_of(pool, *pages):
+    """For each head, its bytes in these pages."""
+    if pool.layout == "page_head":
+        halves = [pool.get_data_page(n * PAGE, flat=False).movedim(2, 0) for n in pages]
+    elif pool.head_dim == pool.v_head_dim:
+        halves = [pool.get_data_page(n * PAGE, flat=False).movedim(-2, 0) for n in pages]
+    else:
+        halves = [x[slots(pool, n)].movedim(-2, 0) for n in pages for x in pool.kv_buffer]
+    return torch.cat([half.flatten(1) for half in halves], 1).view(torch.int16).tolist()
+
+
+def ranks(attach, pools, **options):
+    return [attach(pool, tp_size=len(pools), tp_rank=n, **options) for n, pool in enumerate(pools)]
+
+
+@pytest.mark.parametrize(
+    ("total", "widths", "pool"),
+    [
+        *((4, (2, 1, 4, 8), {"layout": x}) for x in ("layer_first", "page_first", "page_head")),
+        (4, (1, 2, 8), {"layout": "page_first_direct"}),
+        (4, (4, 1, 2), {"v_width": 8}),
+        (4, (1, 2, 4), {"drafts": 1, "v_width": 8}),
+        (1, (1, 2, 4), {}),
+        (2, (2, 4, 1), {}),
+    ],
+)
+def test_widths_load_each_others_pages_and_store_nothing_new(
+    attach, model, connect, node, total, widths, pool
+):
+    configure(model, total)
+    writers = ranks(attach, [rank_pool(widths[0], total, **pool) for _ in range(widths[0])])
+    assert all(all(store_all(writer)) for writer in writers)
+    heads = [head for writer in writers for head in heads_of(writer.mem_pool_host, 0, 1, 2, 3)]
+    client = connect(node)
+    assert client.stats()[node.address]["stored_bytes"] == 2 * sum(map(len, heads))
+
+    for width in widths[1:]:
+        readers = ranks(attach, [rank_pool(width, total, **pool) for _ in range(width)])
+        loaded = []
+        for reader in readers:
+            target = reader.mem_pool_host
+            untouched = heads_of(target, 0, 3, 5)
+            assert reader.batch_exists([*KEYS, "absent"]) == 4
+            assert all(reader.batch_get_v1(KEYS, slots(target, 7, 2, 4, 1)))
+            assert heads_of(target, 0, 3, 5) == untouched
+            assert all(store_all(reader))
+            loaded += heads_of(target, 7, 2, 4, 1)
+        assert loaded == [head for head in heads for _ in range(max(width // total, 1))]
+    assert client.stats()[node.address]["stored_bytes"] == 2 * sum(map(len, heads))
+
+
+def test_ranks_with_the_same_head_may_store_it_at_once(attach, model):
+    configure(model, kv_heads=1)
+    backends = ranks(attach, [rank_pool(4, 1) for _ in range(4)])
+
+    def store(backend, prompt):
+        names = [f"{prompt} {key}" for key in KEYS]
+        return backend.batch_set_v1(names, slots(backend.mem_pool_host, 0, 1, 2, 3))
+
+    with ThreadPoolExecutor(4) as threads:
+        for prompt in range(30):
+            assert list(threads.map(store, backends, [prompt] * 4)) == [[True] * 4] * 4
+
+
+def test_a_page_that_lacks_a_head_is_a_miss(attach):
+    first, second = ranks(attach, [rank_pool(2), rank_pool(2)])
+    assert all(store_all(first))
+    assert second.batch_set_v1(KEYS[:1], slots(mha(), 0)) == [True]
+    whole = attach(rank_pool(1))
+    assert whole.batch_exists(KEYS) == 1
+    assert whole.batch_exists(KEYS[1:], HiCacheStorageExtraInfo(prefix_keys=KEYS[:1])) == 0
+    assert whole.batch_get_v1(KEYS[:2], slots(mha(), 0, 1)) == [True, False]
+    assert whole.batch_get_v1(KEYS[:1], slots(mha(), 0) + 1) == [False]
+    assert whole.batch_get_v1(KEYS[:1], slots(mha(), 1000)) == [False]
+
+
+def test_sliding_windows_share_by_their_own_count_of_heads(attach, model):
+    configure(model, kv_heads=1, swa_num_key_value_heads=2)
+
+    def engine(width):
+        pools = [(rank_pool(width, 1), rank_pool(width, 2)) for _ in range(width)]
+        return [
+            (attach(full, others={"swa": swa}, tp_size=width, tp_rank=n), swa)
+            for n, (full, swa) in enumerate(pools)
+        ]
+
+    window = PoolTransfer(
+        "swa", slots(mha(), 3), keys=KEYS[3:], hit_policy=PoolHitPolicy.TRAILING_PAGES
+    )
+    [(writer, source)] = engine(1)
+    assert all(store_all(writer))
+    assert writer.batch_set_v2([window]) == {"swa": [True]}
+    for rank, (reader, target) in enumerate(engine(4)):
+        assert reader.batch_exists_v2(KEYS, [window]).restorable_prefix_pages == [4]
+        assert reader.batch_get_v2([window]) == {"swa": [True]}
+        assert heads_of(target, 3) == [heads_of(source, 3)[rank // 2]]
+
+
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_first_direct"])
+def test_mla_is_shared_at_any_width(attach, connect, node, layout):
+    source = filled(mla(layout))
+    assert all(store_all(attach(source, tp_size=2)))
+    for width in 1, 4:
+        for reader in ranks(attach, [filled(mla(layout)) for _ in range(width)]):
+            assert all(reader.batch_get_v1(KEYS, slots(source, 4, 5, 6, 7)))
+            assert read(reader.mem_pool_host, 4, 5, 6, 7) == read(source, 0, 1, 2, 3)
+            assert all(store_all(reader))
+    assert connect(node).stats()[node.address]["stored_bytes"] == 4 * PAGE * source.size_per_token
+
+
+def test_what_may_differ_by_width_keeps_it_in_the_key(attach, model, tmp_path):
+    def hits(width, pool=None, **options):
+        """At `width`, after width 4 has stored."""
+        options["settings"] = {"revision": str((pool, options))} | options.get("settings", {})
+        writers, readers = (
+            ranks(attach, [rank_pool(n, **pool or {}) for _ in range(n)], **options)
+            for n in (4, width)
+        )
+        assert all(all(store_all(writer)) for writer in writers)
+        return {reader.batch_exists(KEYS) for reader in readers}
+
+    (tmp_path / "scales").write_text("x")
+    for options in (
+        {"flags": {"quantization": "fp8"}},
+        {"flags": {"quantization_param_path": str(tmp_path / "scales")}},
+        {"flags": {"load_format": "sharded_state"}},
+        {"flags": {"forward_hooks": [{"hook_factory": "steering:make"}]}},
+        {"settings": {"interface_v1": 0}},
+        {"attn_cp_size": 2},
+        {"pool": {"device_layout": "hnd"}},
+    ):
+        assert (hits(2, **options), hits(4, **options)) == ({0}, {4}), options
+    assert hits(8, {"drafts": 1}) == {0}  # the draft may have more heads than the model's four
+
+    quantised = shutil.copytree(model, tmp_path / "quantised")
+    configure(quantised, 4, quantization_config={"quant_method": "fp8"})
+    assert hits(2, flags={"model_path": str(quantised), "quantization": "fp8"}) == {4}
+
+
+def test_a_copy_of_the_model_shares_under_the_same_served_name(attach, model, tmp_path):
+    hub = tmp_path / "hub/models--org--name"
+    shutil.copytree(model, hub / "snapshots" / ("a" * 40))
+    (hub / "refs").mkdir()
+    (hub / "refs/main").write_text("a" * 40)
+    from_hub = {"model_path": "org/name", "download_dir": str(hub.parent)}
+    assert all(store_all(attach(mha(), flags=from_hub)))
+
+    for unread in "README.md", "pytorch_model.bin", "tokenizer.json":
+        (model / unread).write_text("more")
+    copy = {"served_model_name": "org/name"}
+    assert attach(mha(), flags=copy).batch_exists(KEYS) == 4
+    snapshot = {"model_path": str(hub / "snapshots" / ("a" * 40))}
+    assert attach(mha(), flags=snapshot).batch_exists(KEYS) == 4
+    assert attach(mha(), flags=copy | {"load_format": "npcache"}).batch_exists(KEYS) == 0
+    configure(model, 4, rope_theta=5.0)
+    assert attach(mha(), flags=copy).batch_exists(KEYS) == 0
+
+
+def test_engines_that_share_describe_one_cache_and_log_it_once(attach, caplog):
+    def caches(backends):
+        return {backend._client.cache_tag for backend in backends}
+
+    def lines():
+        return [line for line in caplog.messages if line.startswith("kvstore: cache ")]
+
+    caplog.set_level("INFO")
+    late_rank = attach(rank_pool(2), tp_size=2, tp_rank=1)
+    assert not lines()
+    alike = [late_rank, attach(rank_pool(1)), *ranks(attach, [rank_pool(8) for _ in range(8)])]
+    assert len(caches(alike)) == len(lines()) == 1
+    assert '"KV heads": "4"' in lines()[0]
+    assert "tp_size" not in lines()[0]
+
+    hybrids = ranks(attach, [rank_pool(2), rank_pool(2)], others={"mamba": mamba()})
+    assert '"tp_size": "2"' in lines()[1]
+    stages = [attach(rank_pool(1), pp_size=2, pp_rank=n) for n in range(2)]
+    longer = attach(rank_pool(1, page=32))
+    assert '"page_size": "32"' in lines()[3]
+    assert len(caches([*alike, *hybrids, *stages, longer]) - {0}) == len(lines()) == 4
 
 
 def test_a_lora_is_known_by_its_content(attach, tmp_path):
@@ -345,7 +547,7 @@ def test_tokens_and_tls_come_from_the_environment(attach, secure_store, model, c
     assert "refused the token" in caplog.text
     assert secure_store.token not in caplog.text
 
-    assert secure_store.as_admin("clear", "--model", model)["blocks"] == 4
+    assert secure_store.as_admin("clear", "--model", model)["blocks"] == 4 * pool.head_num
     assert backend.batch_exists(KEYS) == 0
 
 

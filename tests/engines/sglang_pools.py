@@ -12,7 +12,7 @@ from sglang.srt import runtime_context
 from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mha import get_mha_host_pool_cls
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 
@@ -26,23 +26,28 @@ def addresses(tensors):
     return torch.tensor([tensor.data_ptr() for tensor in tensors], dtype=torch.uint64)
 
 
-def mha(layout="page_first", heads=2, dtype=torch.bfloat16, shape=None, page=PAGE):
+def mha(layout="page_first", heads=2, dtype=torch.bfloat16, shape=None, page=PAGE, **more):
+    """`more` may have `v_width`, the `device_layout`, and a count of packed `drafts`."""
     layers, tokens, heads, width = shape = shape or (LAYERS, TOKENS, heads, 64 // heads)
-    k, v = (tuple(torch.empty(shape, dtype=dtype)) for _ in "kv")
-    buffers = info.KVBuffers(
-        k=k, v=v, k_data_ptrs=addresses(k), v_data_ptrs=addresses(v), layout=info.KVBufferLayout.NHD
-    )
-    device = info.MHABufferInfo(
-        buffers=buffers,
-        page_size=page,
-        head_num=heads,
-        head_dim=width,
-        v_head_dim=width,
-        dtype=dtype,
-        device=CPU,
-    )
+    v_width, order = more.get("v_width", width), more.get("device_layout", "nhd")
+
+    def on_device(layers):
+        rows = (tokens, heads) if order == "nhd" else (tokens // page, heads, page)
+        k, v = (tuple(torch.empty(layers, *rows, n, dtype=dtype)) for n in (width, v_width))
+        pointers = {"k_data_ptrs": addresses(k), "v_data_ptrs": addresses(v)}
+        return info.MHABufferInfo(
+            buffers=info.KVBuffers(k=k, v=v, layout=info.KVBufferLayout(order), **pointers),
+            page_size=page,
+            head_num=heads,
+            head_dim=width,
+            v_head_dim=v_width,
+            dtype=dtype,
+            device=CPU,
+        )
+
+    device, drafts = on_device(layers), [on_device(1)] * more.get("drafts", 0)
     sizes = PAGED | {"device_capacity_tokens": tokens, "end_layer": layers}
-    return MHATokenToKVPoolHost(device, page_size=page, layout=layout, **sizes)
+    return get_mha_host_pool_cls(device)(device, page_size=page, layout=layout, draft_buffer_infos=drafts, **sizes)
 
 
 def mla(layout="page_first"):
@@ -79,6 +84,7 @@ def slots(pool, *pages):
 def server_args(**flags):
     """A context in which SGLang has these."""
     _import_without_torchvision()
+    flags.setdefault("served_model_name", flags.get("model_path"))
     return runtime_context.get_context().override_server_args(**flags)
 
 
@@ -93,6 +99,7 @@ def _import_without_torchvision():
             patch.setitem(sys.modules, name, MagicMock())
         with runtime_context.get_context().override_server_args():
             importlib.import_module("kvstore_client.engines.sglang")
+            importlib.import_module("sglang.srt.managers.cache_controller")
 
 
 def plugin_settings(target):
@@ -108,13 +115,16 @@ def plugin_settings(target):
 
 def attach(pool, settings, kind="dynamic", others=None, **config):
     """Makes a back end as SGLang's cache controller does."""
+    served_name = runtime_context.get_serving().served_model_name
+    from sglang.srt.managers.cache_controller import storage_model_name  # only now can it be
+
     config = {
         **dict.fromkeys(["tp_rank", "pp_rank", "attn_cp_rank"], 0),
         **dict.fromkeys(["tp_size", "pp_size", "attn_cp_size"], 1),
         "is_mla_model": isinstance(pool, MLATokenToKVPoolHost),
         "enable_storage_metrics": False,
         "is_page_first_layout": pool.layout == "page_first",
-        "model_name": "model-dtype_bfloat16",
+        "model_name": storage_model_name(served_name, pool, torch.bfloat16),
         "extra_config": settings,
     } | config
     backend = StorageBackendFactory.create_backend(kind, HiCacheStorageConfig(**config), pool)

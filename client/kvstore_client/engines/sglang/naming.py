@@ -1,6 +1,7 @@
 """The engine's namespace. SGLang's keys cover only the tokens, images, salt and an adapter's id."""
 
 import logging
+import os
 import uuid
 from importlib.metadata import version
 from typing import Any
@@ -12,28 +13,30 @@ from kvstore_client.engines import identity
 
 log = logging.getLogger(__name__)
 
-# Loaders that read the weights from the model's path.
+WIDTH = "tp_size"  # a field that only some engines have in their keys
+
+# Loaders that read the weights from the model's path. The usual ones give the same tensors for the
+# same files, at any width.
+_USUAL_FORMATS = ("auto", "fastsafetensors", "mistral", "npcache", "pt", "safetensors")
 _FILE_FORMATS = (
-    "auto",
+    *_USUAL_FORMATS,
     "bitsandbytes",
-    "fastsafetensors",
-    "gguf",
-    "layered",
-    "mistral",
-    "npcache",
-    "pt",
-    "safetensors",
-    "sharded_state",
-)
+    "gguf", "layered", "sharded_state")
 _MODEL = (
     "context_length",
     "dtype",
     "indexer_kv_cache_dtype",
+    "inkling2_loop_num_passes",
+    "inkling2_loop_share_cache",
+    "is_embedding",
     "json_model_override_args",
     "kv_cache_dtype",
+    "model_config_parser",
     "model_impl",
     "modelopt_quant",
+    "qsa_indexer_dtype",
     "quantization",
+    "training_free_loop",
 )
 _MODEL_FILES = (
     "decrypted_config_file",
@@ -48,25 +51,25 @@ _DRAFT = (
 )
 
 
-def namespace(config: Any, revision: str | None, *, attached_late: bool) -> Namespace:
-    """What all of a rank's pools share. `config` is a HiCacheStorageConfig."""
-    model = context.get_model()
-    # SGLang's keys have an adapter's id. One given at start gets its id from its name and path, so
-    # its content must be hashed here. One loaded later gets a random id, and needs nothing.
-    adapters = {
-        adapter.lora_id: _weights(adapter.lora_path)
-        for adapter in context.get_lora().lora_paths or ()
-    }
-    return Namespace(
-        model.model_path,
+def identify(config: Any, *, attached_late: bool) -> tuple[Namespace, dict[str, Any]]:
+    """What all ranks and pools share, and the settings behind its `layout`.
+
+    `config` is a HiCacheStorageConfig.
+    """
+    model, settings = context.get_model(), _settings(config)
+    space = Namespace(
+        identity.model_name(_served_name()),
         model.kv_cache_dtype if model.kv_cache_dtype != "auto" else model.dtype,
         block_tokens=1,  # each pool has its own
-        revision=revision or _model_weights(model, attached_late),
-        layout=identity.digest(_settings(config, model)),
-        tp_size=config.tp_size,
-        tp_rank=config.tp_rank,
-        lora=identity.digest(adapters),
+        revision=config.extra_config.get("revision") or _model_weights(model, attached_late),
+        layout=identity.digest(settings),
     )
+    return space, settings
+
+
+def _served_name() -> str:
+    name: str = context.get_serving().served_model_name or context.get_model().model_path
+    return name
 
 
 def _model_weights(model: Any, attached_late: bool) -> str:
@@ -82,30 +85,70 @@ def _model_weights(model: Any, attached_late: bool) -> str:
             else "its forward hooks may change them",
         )
         return uuid.uuid4().hex
-    return _weights(model.model_path, model.revision)
+    return _weights(model.model_path, model.revision, model.load_format)
 
 
-def _weights(path: str, revision: str | None = None) -> str:
-    return identity.weights(path, revision, context.get_model().download_dir)
+def _weights(path: str, revision: str | None = None, load_format: str | None = None) -> str:
+    model = context.get_model()
+    return identity.weights(
+        path,
+        revision,
+        model.download_dir,
+        load_format="hf" if load_format == "auto" else load_format,  # as vLLM calls SGLang's rule
+        remote_code=model.trust_remote_code,
+    )
 
 
-def _settings(config: Any, model: Any) -> dict[str, Any]:
-    drafting = context.get_spec()
+def _settings(config: Any) -> dict[str, Any]:
+    """Those that are unset are None."""
+    model, drafting = context.get_model(), context.get_spec()
     draft = drafting.speculative_draft_model_path
+    draft_format = drafting.speculative_draft_load_format or model.load_format
     files = identity.pick(model, _MODEL_FILES)
     hooks = context.get_observability().forward_hooks
+    # SGLang's keys have an adapter's id. One given at start gets its id from its name and path, so
+    # its content must be hashed here. One loaded later gets a random id, and needs nothing.
+    adapters = {
+        adapter.lora_id: _weights(adapter.lora_path)
+        for adapter in context.get_lora().lora_paths or ()
+    }
+    loader = model.load_format, model.model_loader_extra_config
+    is_unusual = model.load_format in _FILE_FORMATS and model.load_format not in _USUAL_FORMATS
+    # Then a head's bytes may depend on the width, by more than rounding.
+    by_width = (
+        is_unusual  # each rank may read a file of its own, or quantise its own share
+        or _quantises_as_it_loads(model)
+        or model.quantization_param_path  # which has scales for each rank
+        or hooks
+        or config.attn_cp_size > 1
+    )
     return {
-        "sglang": version("sglang"),
-        "format": config.model_name,  # which ends in the page format and the resolved KV dtype
-        "zero copy": bool(config.extra_config.get("interface_v1")),  # orders the bytes differently
-        "pipeline": (config.pp_rank, config.pp_size),
-        "context": (config.attn_cp_rank, config.attn_cp_size),
-        "media": context.get_mm().mm_process_config,
+        "engine": f"sglang {version('sglang')}",
+        # SGLang adds the page format and the resolved KV dtype to the model's name.
+        "page format": config.model_name.removeprefix(_served_name()).removeprefix("-"),
+        # The copying calls order the bytes differently.
+        "interface_v1": bool(config.extra_config.get("interface_v1")),
+        WIDTH: config.tp_size if by_width else None,
+        "pp_size": config.pp_size,
+        "layers by stage": os.getenv("SGLANG_PP_LAYER_PARTITION") if config.pp_size > 1 else None,
+        "attn_cp_size": config.attn_cp_size,
+        "loader": loader if is_unusual else None,
+        "lora_paths": adapters or None,
+        "forward_hooks": hooks or None,
+        "mm_process_config": context.get_mm().mm_process_config or None,
+        "mamba_ssm_dtype": context.get_exec().mamba.mamba_ssm_dtype,
         "weight_version": context.get_serving().weight_version,
-        "draft": draft and _weights(draft, drafting.speculative_draft_model_revision),
+        "draft": draft and _weights(draft, drafting.speculative_draft_model_revision, draft_format),
         **{name: path and identity.fingerprint(path) for name, path in files.items()},
         **identity.pick(model, _MODEL),
         **identity.pick(context.get_exec().kernel, _KERNELS),
         **identity.pick(drafting, _DRAFT),
-        **({"hooks": hooks} if hooks else {}),
     }
+
+
+def _quantises_as_it_loads(model: Any) -> bool:
+    """Each rank then picks the scales for its own share of the weights."""
+    if model.modelopt_quant or not model.quantization:
+        return bool(model.modelopt_quant)
+    in_files = getattr(context.process_model_config().hf_config, "quantization_config", None)
+    return not isinstance(in_files, dict) or in_files.get("quant_method") != model.quantization

@@ -1,4 +1,4 @@
-"""One of SGLang's host pools, as the buffers of each page."""
+"""One of SGLang's host pools, as the blocks of each page: one for each KV head, or else just one."""
 
 import ctypes
 from collections.abc import Iterator
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
-from kvstore import Namespace
+from kvstore import Keys, Namespace
+from kvstore.arrays import Mask
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Paged
 from kvstore_client.engines import identity
+from kvstore_client.engines.sglang import heads
 
 # Whichever of these a pool has. Two pools may differ in them and still have pages of one size.
 _GEOMETRY = (
@@ -22,45 +24,91 @@ _GEOMETRY = (
     "storage_format_tag",
     "dtype",
     "temporal_dtype",
-    "start_layer",
-    "end_layer",
-    "head_num",
     "head_dim",
+    "v_head_dim",
     "kv_lora_rank",
     "page_unified_layout",
 )
+_LAYERS = ("start_layer", "end_layer", "layer_num")
 # Pools give addresses. Slicing one view of all memory is far quicker than wrapping each of them.
 _FIRST_ADDRESS = 1  # a view cannot start at 0
 _MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_ADDRESS)).cast("B")
 
 
 class PoolPages:
-    def __init__(self, name: str, pool: Any, engine: Namespace, replicated: bool) -> None:
+    """`config` is a HiCacheStorageConfig."""
+
+    def __init__(self, name: str, pool: Any, engine: Namespace, config: Any) -> None:
         self._pool = pool
         self.span = l3_page_span(pool)  # tokens in a page
         sizes = self._probe(name)
-        self.page_bytes = sum(sizes)
-        geometry = {field: getattr(pool, field, None) for field in _GEOMETRY}
         # With MLA all ranks hold the same bytes, and SGLang has only one write them.
-        sharded = not replicated or name == PoolName.MAMBA or _is_mha_draft(name, pool)
-        self.space = replace(
+        sharded = (
+            not config.is_rank_replicated or name == PoolName.MAMBA or _is_mha_draft(name, pool)
+        )
+        self._heads = None
+        if sharded and config.extra_config.get("interface_v1"):
+            self._heads = heads.of_rank(name, pool, config.tp_rank, config.tp_size)
+        self.is_per_rank = sharded and not self._heads
+        self.per_page = len(self._heads.held) if self._heads else 1
+        self.block_bytes = sum(sizes) // self.per_page
+        self.fields = {
+            "pool": type(pool).__name__,
+            "page_size": self.span,
+            "KV heads": self._heads.total if self._heads else getattr(pool, "head_num", None),
+            **{f"pool.{field}": getattr(pool, field, None) for field in _GEOMETRY},
+        }
+        layers = [getattr(pool, field, None) for field in _LAYERS]
+        stage = config.pp_rank, config.attn_cp_rank, layers
+        self._space = replace(
             engine,
             block_tokens=self.span,
-            tp_rank=engine.tp_rank if sharded else 0,
-            part=identity.digest([name, type(pool).__name__, geometry, sizes]),
+            part=identity.digest(
+                [name, self.fields, stage, self.block_bytes if self._heads else sizes]
+            ),
         )
+        if self.is_per_rank:
+            self._space = replace(self._space, tp_size=config.tp_size, tp_rank=config.tp_rank)
         self._paged: Paged | None = None
-        self._map_layers(sizes)
+        if self._heads:
+            self._paged = heads.paged(pool)
+        else:
+            self._map_layers(sizes)
 
-    def buffers(self, indices: Any) -> Paged | list[list[memoryview]]:
-        """The pages with these slots, in the pool's own memory."""
+    def keys(self, names: list[str], salt: str) -> Keys:
+        """`per_page` keys for each of SGLang's names."""
+        if self._heads:
+            names = [f"{name} {head}" for name in names for head in self._heads.held]
+        return (replace(self._space, salt=salt) if salt else self._space).named(names)
+
+    def whole(self, blocks: Mask) -> Mask:
+        """The pages that have all of their blocks."""
+        return np.asarray(blocks.reshape(-1, self.per_page).all(axis=1))
+
+    def buffers(self, indices: Any) -> Paged | list[list[memoryview]] | None:
+        """The blocks with these slots, in the pool's own memory. None unless they are its pages."""
         slots = indices.reshape(-1, self.span)
+        if self._heads:
+            return self._heads_of(slots)
         if (paged := self._as_paged(slots)) is not None:
             return paged
         return [
             [_MEMORY[at - _FIRST_ADDRESS : at - _FIRST_ADDRESS + size] for at, size in extents]
             for extents in map(self._extents, slots)
         ]
+
+    def _heads_of(self, slots: Any) -> Paged | None:
+        if not self._paged or self._paged.map.layers[0].data_ptr() != self._pool.k_buffer.data_ptr():
+            self._paged = heads.paged(self._pool)  # its memory has moved
+        if (ids := self._page_ids(slots)) is None:
+            return None
+        return self._paged[(ids[:, None] * self.per_page + np.arange(self.per_page)).ravel()]
+
+    def _page_ids(self, slots: Any) -> NDArray[np.int64] | None:
+        """None unless each row of slots starts a page of the pool."""
+        ids, into_page = np.divmod(slots[:, 0].cpu().numpy(), self.span)
+        outside = (ids < 0) | (ids >= self._pool.size // self.span)
+        return None if into_page.any() or outside.any() else ids
 
     def _map_layers(self, sizes: list[int]) -> None:
         """Makes a `Paged` of a pool that keeps its layers apart, if it is one.
@@ -82,10 +130,7 @@ class PoolPages:
 
     def _as_paged(self, slots: Any) -> Paged | None:
         """These pages of the `Paged`. None unless the pool confirms the furthest one's address."""
-        if self._paged is None or not len(slots):
-            return None
-        ids, into_page = np.divmod(slots[:, 0].cpu().numpy(), self.span)
-        if into_page.any() or ids.max() >= len(self._paged):
+        if self._paged is None or not len(slots) or (ids := self._page_ids(slots)) is None:
             return None
         expected = self._starts + ids.max() * self._strides
         agrees = np.array_equal(self._addresses(slots[ids.argmax()]), expected)

@@ -1,4 +1,4 @@
-"""The calls of SGLang's storage threads. A page is one block, however many buffers it spans."""
+"""The calls of SGLang's storage threads. A page counts only if all of its blocks do."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ from kvstore.arrays import Mask, leading
 from kvstore.keys import fingerprints
 from kvstore.names import UNKNOWN
 from kvstore.protocol import MAX_KEYS
-from kvstore_client.engines import common
+from kvstore_client.engines import common, identity
 from kvstore_client.engines.sglang import naming
 from kvstore_client.engines.sglang.pages import PoolPages
 from kvstore_client.engines.sglang.watch import watcher
@@ -49,10 +49,8 @@ class KVStoreStorage(HiCacheStorage):
                 "kvstore supports neither decode context parallelism nor the unified key scheme"
             )
         self._client = common.connect(config.extra_config, _SETTINGS)
-        self._engine = naming.namespace(
-            config, config.extra_config.get("revision"), attached_late=watcher().began_late
-        )
-        self._replicated = config.is_rank_replicated
+        self._config = config
+        self._engine, self._fields = naming.identify(config, attached_late=watcher().began_late)
         self._pools: dict[str, PoolPages] = {}
         self._epoch = ""
         self._stale = False
@@ -63,19 +61,24 @@ class KVStoreStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         name = str(host_pool_name)
-        self._pools[name] = PoolPages(name, host_pool, self._engine, self._replicated)
+        self._pools[name] = PoolPages(name, host_pool, self._engine, self._config)
+
+    def on_host_pools_registered(self) -> None:
+        self._describe_cache()
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         """The node is shown the pages before these too, so that it keeps the prompt in order."""
         if self._is_stale():
             return 0
-        before = _pages_before(extra_info)
-        if not before or len(keys) >= MAX_KEYS:
-            return self._client.match(self._keys(_KV, keys))
-        before = before[len(keys) - MAX_KEYS :]  # as many as fit in one request
-        held = np.zeros(len(before) + len(keys), bool)
-        self._client.match(self._keys(_KV, before + keys), cached=len(before), held=held)
-        return leading(held[len(before) :])
+        pages = self._pools[_KV]
+        room = MAX_KEYS // pages.per_page - len(keys)  # for earlier pages, in one request
+        before = (_pages_before(extra_info) or [])[-room:] if room > 0 else []
+        if not before:
+            return self._client.match(self._keys(_KV, keys)) // pages.per_page
+        blocks = self._keys(_KV, before + keys)
+        held = np.zeros(len(blocks), bool)
+        self._client.match(blocks, cached=len(before) * pages.per_page, held=held)
+        return leading(pages.whole(held)[len(before) :])
 
     def batch_get_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
@@ -99,9 +102,8 @@ class KVStoreStorage(HiCacheStorage):
                 continue  # which is a miss for that pool alone
             trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
             window = max(len(transfer.keys or ()), 1) if trailing else stored
-            whole = _whole_windows(
-                self._client.contains(self._keys(transfer.name, keys[:stored])), window
-            )
+            held = self._client.contains(self._keys(transfer.name, keys[:stored]))
+            whole = _whole_windows(self._pools[transfer.name].whole(held), window)
             hits[transfer.name] = _longest(whole)
             usable &= whole
         hits = {name: count for name, count in hits.items() if count}
@@ -147,9 +149,20 @@ class KVStoreStorage(HiCacheStorage):
     def clear(self) -> None:
         """Moves to keys of its own. It deletes nothing, as other engines may use the pages."""
         self._epoch = secrets.token_hex(16)
+        self._describe_cache()
 
     def close(self) -> None:
         self._client.close()
+
+    def _describe_cache(self) -> None:
+        """All ranks give the same description, and the first logs it."""
+        config = self._config
+        fields = self._fields | self._pools[_KV].fields | {"cleared": bool(self._epoch) or None}
+        if any(pages.is_per_rank for pages in self._pools.values()):
+            fields[naming.WIDTH] = config.tp_size
+        space = replace(self._engine, layout=identity.digest(fields))
+        ranks = config.tp_rank, config.pp_rank, config.attn_cp_rank, config.dp_rank
+        common.describe_cache(self._client, space, fields, quiet=any(ranks))
 
     def _move_pools(self, move: Move, transfers: Any) -> dict[str, list[bool]]:
         moved: dict[str, list[bool]] = {}
@@ -162,24 +175,24 @@ class KVStoreStorage(HiCacheStorage):
         self, move: Move, pool: str, names: list[str], indices: Any, extra_info: Any = None
     ) -> list[bool]:
         pages = self._pools[pool]
-        if indices is None or len(indices) != len(names) * pages.span:
+        fits = indices is not None and len(indices) == len(names) * pages.span
+        if not fits or (buffers := pages.buffers(indices)) is None:
             return [False] * len(names)  # as SGLang's own back ends answer
-        return self._move(move, pool, names, pages.buffers(indices), extra_info)
+        return self._move(move, pool, names, buffers, extra_info)
 
     def _move(
         self, move: Move, pool: str, names: list[str], buffers: Any, extra_info: Any = None
     ) -> list[bool]:
         if self._is_stale():
             return [False] * len(names)
-        keys = self._keys(pool, names)
+        pages, keys = self._pools[pool], self._keys(pool, names)
         # With more pools, a page also depends on their pages, of which its parent says nothing.
         if len(self._pools) == 1 and (before := _pages_before(extra_info)) is not None:
-            _link(keys, self._keys(pool, before[-1:]), len(before))
-        return list(common.in_calls(move, keys, buffers, self._pools[pool].page_bytes).tolist())
+            _link(keys, self._keys(pool, before[-1:])[-1:], len(before) * pages.per_page)
+        return list(pages.whole(common.in_calls(move, keys, buffers, pages.block_bytes)).tolist())
 
     def _keys(self, pool: str, names: list[str]) -> Keys:
-        space = self._pools[pool].space
-        keys = (replace(space, salt=self._epoch) if self._epoch else space).named(names)
+        keys = self._pools[pool].keys(names, self._epoch)
         # A request's salt is hidden inside SGLang's hash. This makes `kvstore clear --salt` fail,
         # since it cannot tell whose these blocks are.
         keys.lineage["salt"] = UNKNOWN
