@@ -20,11 +20,11 @@ pytestmark = pytest.mark.long
 # A block is named by its page and by some words that only it has there.
 NOT_RUN = {
     ("README", "make demo"): "it runs these tests",
+    ("adapters", "import weights"): "needs a model",
     ("cli", "kvstore bench"): "a benchmark; tests/cli/commands runs a shorter one",
     ("gpu", "import torch"): "needs a GPU",
     ("gpu", "pytest -m gpu"): "needs a GPU",
     ("lmcache", "lmcache server"): "needs the engines",
-    ("lmcache", "import weights"): "needs a model",
     ("load", "a first look"): "takes minutes; tests/cli/load runs shorter ramps",
     ("offloading", "vllm serve"): "needs the engine and a GPU",
     ("operations", "compose up"): "needs Docker",

@@ -54,7 +54,9 @@ def filled(pool):
 
 def configure(model, kv_heads, **more):
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-    (model / "config.json").write_text(json.dumps(config | {"num_key_value_heads": kv_heads} | more))
+    (model / "config.json").write_text(
+        json.dumps(config | {"num_key_value_heads": kv_heads} | more)
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)

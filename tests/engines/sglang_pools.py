@@ -47,7 +47,9 @@ def mha(layout="page_first", heads=2, dtype=torch.bfloat16, shape=None, page=PAG
 
     device, drafts = on_device(layers), [on_device(1)] * more.get("drafts", 0)
     sizes = PAGED | {"device_capacity_tokens": tokens, "end_layer": layers}
-    return get_mha_host_pool_cls(device)(device, page_size=page, layout=layout, draft_buffer_infos=drafts, **sizes)
+    return get_mha_host_pool_cls(device)(
+        device, page_size=page, layout=layout, draft_buffer_infos=drafts, **sizes
+    )
 
 
 def mla(layout="page_first"):

@@ -43,9 +43,11 @@ def lmcache_log(caplog):
 
 
 def test_by_default_only_chunks_with_a_label_are_shared(start_node, tier, lmcache_log):
-    def labelled(**fields):
+    def labelled(path="org/model", served_name="a+b@v2", **fields):
         label = lmcache_labels.label(Namespace("model", "bfloat16", 1, **fields))
-        return chunk_keys(1, model_name="org/model+kvstore", cache_salt=label)
+        return chunk_keys(
+            1, model_name=lmcache_labels.model_text(path, served_name), cache_salt=label
+        )
 
     node, plain = start_node(), chunk_keys(2)
     assert tier(node).store(plain[:1], chunks(1))
@@ -56,6 +58,8 @@ def test_by_default_only_chunks_with_a_label_are_shared(start_node, tier, lmcach
 
     assert l2.store(labelled(), chunks(1))
     assert l2.lookup(labelled()) == tier(node).lookup(labelled()) == [True]
+    assert l2.lookup(labelled(path="/models/c++")) == [True]
+    assert l2.lookup(labelled(served_name="c+b@v2")) == [False]
     assert l2.lookup(labelled(revision="new")) == l2.lookup(labelled(lora="a")) == [False]
     assert l2.lookup(chunk_keys(1, cache_salt=labelled()[0].cache_salt)) == [False]
 

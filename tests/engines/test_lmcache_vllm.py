@@ -1,6 +1,7 @@
 """Real vLLM engines, through a real `lmcache server`, to a node with tokens and TLS."""
 
 import re
+import shutil
 from functools import partial
 
 from PIL import Image
@@ -21,6 +22,8 @@ OUR_CONNECTOR = {
 
 def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_store, tmp_path):
     node, model = secure_store, models.save_vision_model(tmp_path / "vision")
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "README.md").write_text("One more file.")
     prompt = new_prompt(2 * CHUNK_TOKENS + 40)
     with_image = [*new_prompt(300), models.IMAGE, *new_prompt(100)]
     adapter = {
@@ -38,12 +41,13 @@ def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_
         picture = Image.new("RGB", (48, 48), colour)
         return {"multi_modal_data": {"image": picture}, "multi_modal_uuids": {"image": "mine"}}
 
-    def start(name, hash_seed):
+    def start(name, hash_seed, folder):
         # vLLM fails to start its worker in a process that has imported LMCache.
         env = {"PYTHONHASHSEED": hash_seed, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         options = models.OPTIONS | {"skip_tokenizer_init": False, "enable_lora": True}
+        options["served_model_name"] = "served"
         transfers = server.connector | OUR_CONNECTOR
-        return Engine(model, tmp_path / name, env=env, kv_transfer_config=transfers, **options)
+        return Engine(folder, tmp_path / name, env=env, kv_transfer_config=transfers, **options)
 
     def serve(engine, tokens=prompt, *, reads, stores, **request):
         """One request, with nothing in the engine's cache or in LMCache's. Counts are of chunks."""
@@ -58,7 +62,7 @@ def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_
 
     with LMCacheServer(adapter, tmp_path / "lmcache", "--l1-size-gb 0.2") as server:
         server.wait()
-        with start("a", "1") as a, start("b", "2") as b:
+        with start("a", "1", model) as a, start("b", "2", copy) as b:
             computes = partial(serve, reads=0, stores=2)
             loads = partial(serve, reads=2, stores=0)
             goes_without = partial(serve, reads=0, stores=0)
@@ -82,7 +86,7 @@ def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_
             assert differ(computes(a), computed)
             computes(a)  # after a reset of its cache, which may follow a write that was not seen
             assert_same_logits(loads(b), computed)
-            assert node.as_admin("clear", "--model", model)["blocks"] == 11
+            assert node.as_admin("clear", "--model", "served")["blocks"] == 11
 
             node.kill()
             b.forget()

@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import shutil
 import signal
 import sys
 import types
@@ -180,6 +181,20 @@ def test_models_that_differ_share_nothing(checked, monkeypatch):
         patch.setattr(naming.transformers, "__version__", "99")
         assert model(ids) == Usage(0, 32)
     assert model(ids) == Usage(32, 0)
+
+
+def test_a_copy_of_a_model_shares_under_the_same_name(checked, tmp_path):
+    def load(folder, **options):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        return checked(model, **options)(prompt(40))
+
+    tiny(seed=1).save_pretrained(tmp_path / "first")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    (tmp_path / "copy/README.md").write_text("One more file.")
+    tiny(seed=2).save_pretrained(tmp_path / "tuned")
+    assert load("first") == load("copy") == Usage(0, 32)
+    assert load("copy", name=str(tmp_path / "first")) == Usage(32, 0)
+    assert load("tuned", name=str(tmp_path / "first")) == Usage(0, 32)
 
 
 def test_new_weights_at_the_same_path_or_in_place_miss(checked, tmp_path):

@@ -168,10 +168,11 @@ class _Naming:
         return common.unlinked(Keys.join(self._run_keys(*owner, run) for owner, run in runs))
 
     def _run_keys(self, model: str, salt: str, names: Iterable[str]) -> Keys:
-        plain = model.removesuffix(lmcache_labels.MODEL_SUFFIX)
-        if plain == model:
+        if not model.endswith(lmcache_labels.MODEL_SUFFIX):
             return self._described(identity.model_name(model), salt=salt).named(names)
-        keys = self._labelled(identity.model_name(plain)).named(names)
+        # The label names the weights, so the model's path stays out of the key.
+        space = self._labelled(lmcache_labels.served_name(model))
+        keys = space.named(name.removeprefix(model) for name in names)
         keys.lineage["salt"] = lmcache_labels.salt_tag(salt)
         return keys
 

@@ -18,10 +18,7 @@ WIDTH = "tp_size"  # a field that only some engines have in their keys
 # Loaders that read the weights from the model's path. The usual ones give the same tensors for the
 # same files, at any width.
 _USUAL_FORMATS = ("auto", "fastsafetensors", "mistral", "npcache", "pt", "safetensors")
-_FILE_FORMATS = (
-    *_USUAL_FORMATS,
-    "bitsandbytes",
-    "gguf", "layered", "sharded_state")
+_FILE_FORMATS = (*_USUAL_FORMATS, "bitsandbytes", "gguf", "layered", "sharded_state")
 _MODEL = (
     "context_length",
     "dtype",

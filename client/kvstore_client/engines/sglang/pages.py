@@ -98,7 +98,10 @@ class PoolPages:
         ]
 
     def _heads_of(self, slots: Any) -> Paged | None:
-        if not self._paged or self._paged.map.layers[0].data_ptr() != self._pool.k_buffer.data_ptr():
+        if (
+            not self._paged
+            or self._paged.map.layers[0].data_ptr() != self._pool.k_buffer.data_ptr()
+        ):
             self._paged = heads.paged(self._pool)  # its memory has moved
         if (ids := self._page_ids(slots)) is None:
             return None

@@ -37,7 +37,13 @@ class StoredModel:
     """A model, or a PEFT model, whose `generate` shares its prefills through the store."""
 
     def __init__(
-        self, model: Any, store: Client, *, block_tokens: int = 64, trust_hooks: bool = False
+        self,
+        model: Any,
+        store: Client,
+        *,
+        block_tokens: int = 64,
+        trust_hooks: bool = False,
+        name: str | None = None,
     ) -> None:
         self.last = Usage()
         self._model = model
@@ -45,7 +51,7 @@ class StoredModel:
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_argument = cache_argument(self._base) or ""
         self._store = store.forgiving()
-        self._namespaces = NamespaceBuilder(self._base, block_tokens)
+        self._namespaces = NamespaceBuilder(self._base, block_tokens, name)
         self._probed_space: Namespace | None = None  # the one that `_layout` was found for
         self._warned: set[str] = set()
         if self._base is not model and model.active_peft_config.is_prompt_learning:

@@ -21,8 +21,8 @@ _HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
 
 
 class NamespaceBuilder:
-    def __init__(self, model: Any, block_tokens: int) -> None:
-        self._model = model
+    def __init__(self, model: Any, block_tokens: int, name: str | None = None) -> None:
+        self._model, self._name = model, name
         self._block_tokens = block_tokens
         self._hashes: dict[tuple[Any, ...], str] = {}
 
@@ -37,7 +37,7 @@ class NamespaceBuilder:
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         }
         return Namespace(
-            model.name_or_path or model.config.model_type,
+            self._name or model.name_or_path or model.config.model_type,
             str(model.dtype).removeprefix("torch."),
             self._block_tokens,
             revision=self._weights(),
@@ -85,7 +85,9 @@ def _describe(module: Any) -> tuple[Any, ...]:
     settings = [
         (name, value)
         for name, value in vars(module).items()
-        if isinstance(value, int | float | str) and not name.startswith("_")
+        if isinstance(value, int | float | str)
+        and not name.startswith("_")
+        and name != "name_or_path"
     ]
     kind: type = type(module)
     return _code(kind), sorted(settings)

@@ -29,9 +29,9 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if role != KVConnectorRole.SCHEDULER:
-            self.worker_adapter.model_name += lmcache_labels.MODEL_SUFFIX
+            _name_model(self.worker_adapter, vllm_config)
             return
-        self.scheduler_adapter.model_name += lmcache_labels.MODEL_SUFFIX
+        _name_model(self.scheduler_adapter, vllm_config)
         settings = vllm_config.kv_transfer_config.kv_connector_extra_config
         common.refuse_unknown((name for name in settings if name.startswith(_PREFIX)), _SETTINGS)
         unsupported.check(vllm_config, kv_cache_config)
@@ -62,6 +62,12 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
         self._space = replace(self._space, part=uuid.uuid4().hex)
         for tracker in self.request_trackers.values():  # these would mix old and new weights
             tracker.cache_salt, tracker.max_offload_tokens = self._unique_label(), 0
+
+
+def _name_model(adapter: Any, config: Any) -> None:
+    path = adapter.model_name
+    interleaving = path.removeprefix(config.model_config.model)  # LMCache's own suffix, if any
+    adapter.model_name = lmcache_labels.model_text(path, naming.model_name(config) + interleaving)
 
 
 # MultiConnector finds the class behind a child's metrics by its name alone.
