@@ -23,6 +23,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.utils import torch_memory_saver_adapter
 
+from tests.client.test_caches import wait_until_described
 from tests.engines import sglang_pools
 from tests.engines.sglang_pools import (
     LAYERS,
@@ -346,7 +347,7 @@ def test_a_copy_of_the_model_shares_under_the_same_served_name(attach, model, tm
     assert attach(mha(), flags=copy).batch_exists(KEYS) == 0
 
 
-def test_engines_that_share_describe_one_cache_and_log_it_once(attach, caplog):
+def test_engines_that_share_describe_one_cache_and_log_it_once(attach, connect, node, caplog):
     def caches(backends):
         return {backend._client.cache_tag for backend in backends}
 
@@ -367,6 +368,12 @@ def test_engines_that_share_describe_one_cache_and_log_it_once(attach, caplog):
     longer = attach(rank_pool(1, page=32))
     assert '"page_size": "32"' in lines()[3]
     assert len(caches([*alike, *hybrids, *stages, longer]) - {0}) == len(lines()) == 4
+
+    assert all(all(store_all(backend)) for backend in alike)
+    wait_until_described(client := connect(node), 4)
+    [used] = [each for each in client.stats()[node.address]["caches"] if each["held_bytes"]]
+    assert used["held_bytes"] == 4 * PAGE * rank_pool(1).size_per_token
+    assert used["descriptions"][0]["fields"]["KV heads"] == "4"
 
 
 def test_a_lora_is_known_by_its_content(attach, tmp_path):

@@ -122,7 +122,7 @@ class PageMap:
         blocks, copies = Axis(len(rows), self.block_bytes), []
         for group, cache, columns in zip(self._groups, caches, self._columns, strict=True):
             place = Region(group.place.start, (blocks, *group.place.axes))
-            copies.append((cache, rows[:, columns], view(stage, place, self._word)))
+            copies.append((cache, rows[:, columns], view(stage, place, cache.itemsize)))
         return PageCopier(stage, rows, copies)
 
     def views(self, ids: PageIds) -> Views:
@@ -140,7 +140,7 @@ class PageMap:
 
     @cached_property
     def _arrays(self) -> list[Array]:
-        return [self._array_at(group.rows, self._word) for group in self._groups]
+        return [self._array_at(group.rows, self._host_word(group)) for group in self._groups]
 
     @cached_property
     def _tensors(self) -> list[Any]:
@@ -162,12 +162,17 @@ class PageMap:
         memory = self._array_at(Region(lowest, (Axis(highest - lowest, 1),)), 1).data
         return memory, starts - lowest, strides, sizes
 
+    def _host_word(self, group: _Group) -> int:
+        """NumPy copies a page of many short pieces sooner if each piece is a single item."""
+        _rows, *outer, last = group.rows.axes
+        return last.length if outer else self._word
+
     def _array_at(self, region: Region, word: int) -> Array:
         shape, strides = region.in_words(word)
         interface = {
             "version": 3,
             "data": (region.start, self.read_only),
-            "typestr": f"<u{word}",
+            "typestr": _item_type(word),
             "shape": tuple(shape),
             "strides": tuple(strides),
         }
@@ -320,9 +325,13 @@ def _reach(page_strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, 
     return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
 
 
+def _item_type(word: int) -> str:
+    return f"<u{word}" if word in (1, 2, 4, 8) else f"|V{word}"
+
+
 def _array_in(run: Bytes, region: Region, word: int) -> Array:
     shape, strides = region.in_words(word)
-    return np.ndarray(shape, f"<u{word}", run.data, region.start, strides)
+    return np.ndarray(shape, _item_type(word), run.data, region.start, strides)
 
 
 def _tensor_in(run: Any, region: Region, word: int) -> Any:

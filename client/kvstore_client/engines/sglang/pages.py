@@ -1,4 +1,4 @@
-"""One of SGLang's host pools, as the blocks of each page: one for each KV head, or else just one."""
+"""One of SGLang's host pools, as the blocks of each page: one for each KV head, or just one."""
 
 import ctypes
 from collections.abc import Iterator
