@@ -12,6 +12,8 @@ from lmcache.v1.distributed.l2_adapters import native_plugin_l2_adapter
 from kvstore import Namespace
 from kvstore_client.engines import common, lmcache_labels
 from kvstore_client.engines.lmcache import KVStorePlugin
+from tests.blocks import figures
+from tests.client.test_caches import wait_until_described
 from tests.engines.lmcache_tier import DESCRIPTION, SETTINGS, Tier, chunk_keys, plugin_config
 
 CHUNK_BYTES = 100_000
@@ -62,6 +64,31 @@ def test_by_default_only_chunks_with_a_label_are_shared(start_node, tier, lmcach
     assert l2.lookup(labelled(served_name="c+b@v2")) == [False]
     assert l2.lookup(labelled(revision="new")) == l2.lookup(labelled(lora="a")) == [False]
     assert l2.lookup(chunk_keys(1, cache_salt=labelled()[0].cache_salt)) == [False]
+
+
+def test_each_chunk_of_a_batch_counts_for_its_engines_cache(start_node, tier, connect, lmcache_log):
+    def labelled(count, **fields):
+        label = lmcache_labels.label(Namespace("model", "bfloat16", 16, **fields))
+        model = lmcache_labels.model_text("/path", "org/model")
+        return chunk_keys(count, model_name=model, cache_salt=label)
+
+    node, weights = start_node(), "ab" * 32
+    first = labelled(1, revision=weights) + labelled(1, revision=weights, salt="s", lora="l")
+    keys = first + labelled(3, revision="my/own" * 50, tp_size=2) + chunk_keys(4)
+    l2, client = tier(node), connect(node)
+    assert l2.store(keys, chunks(9)) and l2.load(first, chunks(2)) == [True, True]
+
+    wait_until_described(client, 3)
+    caches = sorted(figures(client)["caches"], key=lambda cache: cache["blocks"])
+    assert [(c["model"], c["blocks"], c["hits"]) for c in caches] == [
+        ("org/model", 2, 2),
+        ("org/model", 3, 0),
+        ("org/model", 4, 0),
+    ]
+    hashed, given, trusted = (cache["descriptions"][0]["fields"] for cache in caches)
+    assert hashed["weights"] == weights[:12] and trusted["given engine"] == "vllm 1"
+    assert {n for n in hashed if hashed[n] != given[n]} == {"weights", "tensor_parallel_size"}
+    assert all(lmcache_log.text.count(c["descriptions"][0]["id"]) == 1 for c in caches[:2])
 
 
 def test_another_server_finds_loads_and_deletes_chunks(start_node, tier, monkeypatch):

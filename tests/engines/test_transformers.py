@@ -28,6 +28,8 @@ from kvstore_client.engines.transformers import (
 )
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache
 from kvstore_client.local import LocalNode
+from tests.blocks import figures
+from tests.client.test_caches import wait_until_described
 from tests.engines.transformers_models import ATTENTION, RECURRENT, prompt, tiny, with_image
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -530,3 +532,16 @@ def test_a_new_process_answers_from_anothers_prefill_of_smollm2(start_node, conn
     assert (first.usage, second.usage) == (Usage(0, shared), Usage(shared, 0))
     figures = connect(node).stats()[node.address]
     assert figures["stored_bytes"] == figures["read_bytes"] == shared * 46_080 > 0
+
+
+def test_the_store_shows_why_two_models_do_not_share(start_node, connect):
+    client, ids = connect(start_node()), prompt(2 * BLOCK + 1)
+    models = [Checked(model, client) for model in (tiny(), tiny(), tiny(seed=1))]
+    assert [each(ids).restored_tokens for each in models] == [0, 2 * BLOCK, 0]
+    wait_until_described(client, 2)
+    caches = sorted(figures(client)["caches"], key=lambda cache: cache["hits"])
+    assert [(cache["blocks"], cache["hits"]) for cache in caches] == [(2, 0), (2, 2)]
+    first, second = (cache["descriptions"][0]["fields"] for cache in caches)
+    assert [name for name in first if first[name] != second[name]] == ["weights"]
+    assert first["engine"] == f"transformers {transformers.__version__}"
+    assert client.cache_tag == 0  # the caller's own puts are not the model's

@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from importlib.metadata import version
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import numpy as np
 
 from kvstore import Keys, Namespace
 from kvstore.arrays import Mask
+from kvstore_client import Client
 from kvstore_client.engines import common, identity, lmcache_labels
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _DESCRIPTION = {
     "lora": "'none' if no request uses one, or 'salted' if its cache_salt names its adapter",
 }
 _READ_THREADS = 4
+_DESCRIBED_CACHES = 32  # of those that were last stored to
 
 
 class Completion(NamedTuple):
@@ -48,6 +50,7 @@ class KVStorePlugin:
         common.log_through(logging.getLogger(_LMCACHE_LOG))
         self._naming = _Naming(settings)
         self._client = common.connect(settings, ["trust_settings", *_DESCRIPTION])
+        self._client_for = lru_cache(_DESCRIBED_CACHES)(self._describing_client)
         # Separate pools, so that a lookup never waits behind a load, nor a load behind a save.
         self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
         self._loads = ThreadPoolExecutor(_READ_THREADS, "kvstore-load")
@@ -68,10 +71,11 @@ class KVStorePlugin:
         return self._submit(self._lookups, names, self._look_up)
 
     def submit_batch_get(self, names: list[str], buffers: list[memoryview]) -> int:
-        return self._submit(self._loads, names, _mover(self._client.get_into, buffers))
+        return self._submit(self._loads, names, partial(_move, self._client.get_into, buffers))
 
     def submit_batch_set(self, names: list[str], buffers: list[memoryview]) -> int:
-        return self._submit(self._writes, names, _mover(self._client.put, buffers), needs_all=True)
+        store = partial(self._store, names, buffers)
+        return self._submit(self._writes, names, store, needs_all=True)
 
     def submit_batch_delete(self, names: list[str]) -> int:
         return self._submit(self._writes, names, self._client.delete)
@@ -119,6 +123,24 @@ class KVStorePlugin:
         self._client.match(keys, held=(held := np.zeros(len(keys), bool)))
         return held
 
+    def _store(self, names: list[str], buffers: list[memoryview], keys: Keys) -> Mask:
+        """One server may have engines of several caches, and one batch the chunks of several."""
+        stored, run = np.zeros(len(keys), bool), slice(0, 0)
+        for cache, its_names in itertools.groupby(names, _cache_of):
+            run = slice(run.stop, run.stop + len(list(its_names)))
+            stored[run] = _move(self._client_for(*cache).put, buffers[run], keys[run])
+            if not stored[run].all():
+                break
+        return stored
+
+    def _describing_client(self, model: str, summary: str) -> Client:
+        client = self._client.forgiving()
+        if summary:
+            common.describe_cache(client, *lmcache_labels.described(model, summary))
+        elif not model.endswith(lmcache_labels.MODEL_SUFFIX):
+            common.describe_cache(client, *self._naming.trusted_cache(model))
+        return client
+
 
 class _Naming:
     """Turns LMCache's names for chunks into keys."""
@@ -138,6 +160,10 @@ class _Naming:
         if settings["lora"] not in ("none", "salted"):
             raise ValueError(f"kvstore's 'lora' must be {_DESCRIPTION['lora']}")
         self._needs_salt = settings["lora"] == "salted"
+        self._fields = {
+            "engine": f"lmcache {version('lmcache')}",
+            "given engine": settings["engine"],
+        }
         self._described = partial(
             Namespace,
             dtype=settings["dtype"],
@@ -163,6 +189,10 @@ class _Naming:
             )
         return not salts
 
+    def trusted_cache(self, model: str) -> tuple[Namespace, dict[str, Any]]:
+        """What to give `describe_cache` for chunks with no label."""
+        return self._described(identity.model_name(model)), self._fields
+
     def keys(self, names: list[str]) -> Keys:
         runs = itertools.groupby(names, _model_and_salt)
         return common.unlinked(Keys.join(self._run_keys(*owner, run) for owner, run in runs))
@@ -183,5 +213,12 @@ def _model_and_salt(name: str) -> tuple[str, str]:
     return model, "".join(salt)
 
 
-def _mover(move: Callable[[Keys, Any], Mask], buffers: list[memoryview]) -> Callable[[Keys], Mask]:
-    return lambda keys: common.in_calls(move, keys, buffers, [view.nbytes for view in buffers])
+def _cache_of(name: str) -> tuple[str, str]:
+    """Its model, and its label's summary if it has one."""
+    model, salt = _model_and_salt(name)
+    labelled = model.endswith(lmcache_labels.MODEL_SUFFIX)
+    return model, lmcache_labels.summary_in(salt) if labelled else ""
+
+
+def _move(move: Callable[[Keys, Any], Mask], buffers: list[memoryview], keys: Keys) -> Mask:
+    return common.in_calls(move, keys, buffers, [view.nbytes for view in buffers])

@@ -5,9 +5,14 @@ for the model is its path. That gets the served name and a suffix, which no requ
 salt is replaced with a *label*.
 """
 
+import re
+from importlib.metadata import version
+from typing import Any
 from urllib.parse import quote, unquote
 
 from kvstore import Namespace
+from kvstore.caches import ID_DIGITS
+from kvstore_client.engines.identity import digest
 
 MODEL_SUFFIX = "+kvstore"
 
@@ -22,9 +27,41 @@ def served_name(model_text: str) -> str:
 
 
 def label(space: Namespace) -> str:
-    """A hash of the namespace, and the tag by which `kvstore clear --salt` finds its blocks."""
+    """The namespace's hash, its summary, and the tag by which `kvstore clear --salt` finds it."""
     keys = space.named(["label"])
-    return f"{keys[0].hex()}.{keys.lineage['salt'][0]:x}"
+    return f"{keys[0].hex()}.{summary(space)}.{keys.lineage['salt'][0]:x}"
+
+
+def summary(space: Namespace) -> str:
+    """As much of an engine's identity as fits in a salt, which may have 128 characters."""
+    weights = str(space.revision)
+    if re.fullmatch("[0-9a-f]{32,}", weights):
+        weights = weights[:ID_DIGITS]
+    else:
+        weights = f"given-{digest(weights)[:ID_DIGITS]}"
+    settings = digest((space.layout, space.part))[:ID_DIGITS]
+    return f"{weights}:{settings}:{space.dtype}:{space.block_tokens}:{space.tp_size}"
+
+
+def summary_in(label: str) -> str:
+    """It is empty in the label of an older connector."""
+    return label.partition(".")[2].rpartition(".")[0]
+
+
+def described(model: str, summary: str) -> tuple[Namespace, dict[str, Any]]:
+    """What to give `describe_cache`. Both sides use this, so they give a cache the same id."""
+    weights, settings, dtype, block_tokens, width = summary.split(":")
+    engine = f"lmcache {version('lmcache')}"
+    space = Namespace(
+        served_name(model),
+        dtype,
+        int(block_tokens),
+        revision=weights,
+        layout=digest((engine, settings)),
+        tp_size=int(width),
+    )
+    sizes = {"block_size": block_tokens, "tensor_parallel_size": width}
+    return space, {"engine": engine, "vllm settings": settings, **sizes}
 
 
 def salt_tag(label: str) -> int:

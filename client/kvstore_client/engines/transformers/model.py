@@ -12,6 +12,7 @@ import torch
 from kvstore import Namespace
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Client
+from kvstore_client.engines.common import describe_cache
 from kvstore_client.engines.transformers import hooks, unsupported
 from kvstore_client.engines.transformers.caches import Layout, PrefillCache, cache_argument
 from kvstore_client.engines.transformers.layer_blocks import LayerBlocks
@@ -121,6 +122,7 @@ class StoredModel:
         if space != self._probed_space:
             self._layout = self._probe(space)
             self._probed_space = space
+            describe_cache(self._store, space, self._namespaces.fields)
         return space
 
     def _probe(self, space: Namespace) -> Layout:

@@ -22,6 +22,7 @@ _HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
 
 class NamespaceBuilder:
     def __init__(self, model: Any, block_tokens: int, name: str | None = None) -> None:
+        self.fields: dict[str, Any] = {}  # the settings behind the last namespace, for people
         self._model, self._name = model, name
         self._block_tokens = block_tokens
         self._hashes: dict[tuple[Any, ...], str] = {}
@@ -35,6 +36,11 @@ class NamespaceBuilder:
             "attention": model.config.get_text_config()._attn_implementation,
             "device": device,
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        }
+        self.fields = {
+            "engine": f"transformers {transformers.__version__}",
+            "block_tokens": self._block_tokens,
+            **{name: value for name, value in settings.items() if name != "transformers"},
         }
         return Namespace(
             self._name or model.name_or_path or model.config.model_type,

@@ -13,11 +13,13 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.engine.core import EngineCore
 
+from kvstore import Namespace
 from kvstore_client.engines import common, lmcache_labels
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.intercept import find_on_stack
 from kvstore_client.engines.vllm import naming, unsupported
 from kvstore_client.engines.vllm.connector import recompute_failed_loads
+from kvstore_client.engines.vllm.metrics import logger
 from kvstore_client.engines.vllm.namer import RequestNamer, kernels
 from kvstore_client.engines.vllm.scheduler import may_save
 
@@ -38,6 +40,7 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
         recompute_failed_loads()
         space = naming.namespace(vllm_config, settings.get("kvstore.revision"), "kvstore.revision")
         self._space = replace(space, layout=digest((space.layout, kernels(vllm_config))))
+        _log_cache(self.scheduler_adapter.model_name, self._space, vllm_config)
         self._namer = RequestNamer(
             vllm_config,
             find_on_stack(EngineCore),
@@ -62,6 +65,13 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
         self._space = replace(self._space, part=uuid.uuid4().hex)
         for tracker in self.request_trackers.values():  # these would mix old and new weights
             tracker.cache_salt, tracker.max_offload_tokens = self._unique_label(), 0
+
+
+def _log_cache(model: str, space: Namespace, config: Any) -> None:
+    """The plugin describes it to the store, but knows the settings only by their hash."""
+    common.log_through(logger)
+    cache, fields = lmcache_labels.described(model, lmcache_labels.summary(space))
+    common.describe_cache(None, cache, fields | naming.described(config))
 
 
 def _name_model(adapter: Any, config: Any) -> None:
