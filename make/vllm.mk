@@ -3,8 +3,9 @@
 # scheduler and config import with those of the oldest, though it cannot run a model.
 VLLM_NEWEST := .venv-vllm-newest
 VLLM_NEWEST_SETUP := $(VLLM_NEWEST)/.installed
-VLLM_NEWEST_TESTS := $(addprefix tests/engines/test_vllm_,async.py config.py codec.py deciding.py guest.py \
-	handover.py keeping.py keys.py media.py offloading.py weights.py widths.py)
+VLLM_NEWEST_TESTS := $(addprefix tests/engines/test_vllm_,async.py codec.py config.py \
+	deciding.py events.py guest.py handover.py keeping.py keys.py media.py offloading.py weights.py \
+	widths.py)
 
 .PHONY: test-vllm-newest
 

@@ -31,7 +31,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 # Quick to start, and not slowed by other processes as spinning threads are.
-_QUICK = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+QUICK = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 _SLOW_IMPORTS = [
     "vllm.entrypoints.llm",
     "vllm.v1.worker.cpu_worker",
@@ -80,7 +80,7 @@ class Engine:
         context = multiprocessing.get_context("forkserver" if quick and not env else "spawn")
         context.set_forkserver_preload(_SLOW_IMPORTS)
         self._pipe, theirs = context.Pipe()
-        env = {**os.environ, **ENVIRONMENT, **(_QUICK if quick else {}), **(env or {})}
+        env = {**os.environ, **ENVIRONMENT, **(QUICK if quick else {}), **(env or {})}
         options = {"model": str(model), "enforce_eager": quick, **options}
         self._process = context.Process(target=serve, args=(theirs, self.log, env, options))
         with theirs, mock.patch.dict(os.environ, env):

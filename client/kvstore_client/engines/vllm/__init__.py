@@ -16,7 +16,8 @@ A save: the scheduler plans one for the blocks that a step will fill, and holds 
 that vLLM cannot reuse them. Each worker stores its share once the device has finished that step,
 and the last report ends the hold.
 
-keeping.py answers the requests that ask for their prompt to be kept.
+keeping.py answers the requests that ask for their prompt to be kept, and events.py tells routers
+which blocks this host holds.
 
 Neither half waits for the store while the engine has work to do. A key must cover all that changes
 a block's bytes: the tokens (chain.py), the images (media.py), the settings (naming.py) and the

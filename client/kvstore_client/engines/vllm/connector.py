@@ -16,12 +16,13 @@ from vllm.v1.request import Request
 from kvstore_client.engines import common
 from kvstore_client.engines.intercept import before, calling_frames, find_on_stack
 from kvstore_client.engines.vllm import unsupported
+from kvstore_client.engines.vllm.events import Announcer, start_announcer
 from kvstore_client.engines.vllm.keeping import KeepRequests
 from kvstore_client.engines.vllm.lookup import LookupRunner
 from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.messages import StepPlan, WorkerReport
 from kvstore_client.engines.vllm.metrics import Metrics, Stats, logger
-from kvstore_client.engines.vllm.scheduler import SchedulerHalf
+from kvstore_client.engines.vllm.scheduler import SchedulerHalf, may_save
 from kvstore_client.engines.vllm.watch import before_worker_calls
 from kvstore_client.engines.vllm.worker import WorkerHalf
 
@@ -48,15 +49,17 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         common.log_through(logger)
         client = self._client = common.connect(settings, _SETTINGS)
         self._half: SchedulerHalf | WorkerHalf
+        self._announcer: Announcer | None = None
         if role == KVConnectorRole.SCHEDULER:
             unsupported.check(vllm_config, kv_cache_config)
             recompute_failed_loads()
             self._core = find_on_stack(EngineCore)
             trust_ids = common.flag(settings, "trust_media_ids")
+            self._lookups = LookupRunner(vllm_config, client, settings)
             self._half = self._scheduler = SchedulerHalf(
                 vllm_config,
                 kv_cache_config,
-                LookupRunner(vllm_config, client, settings),
+                self._lookups,
                 MediaNamer(vllm_config, self._core, trust_ids=trust_ids),
                 KeepRequests(client, allowed=common.flag(settings, "allow_keep")),
                 always_load=settings.get("always_load") is True,
@@ -65,6 +68,8 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
             self._half = self._worker = WorkerHalf(vllm_config, kv_cache_config, client)
 
     def shutdown(self) -> None:
+        if self._announcer:
+            self._announcer.close()
         self._half.close()
         self._client.close()
 
@@ -72,6 +77,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._scheduler.bind(kv_cache_manager)
+        self._announcer = start_announcer(
+            *(self._vllm_config, self._kv_cache_config, kv_cache_manager),
+            *(self._client, self._lookups, self._scheduler.epoch),
+        )
         if self._core:
             before_worker_calls(self._core, self.reset_cache)
             # Whoever writes to the weights by other means must do this for vLLM's own sake.
@@ -103,6 +112,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
         reply = self._scheduler.reply_to(request)
+        # The announcer remembers tokens, so it gets no request that has opted out of being stored.
+        if self._announcer and may_save(request) and (found := self._scheduler.found(request)):
+            self._announcer.add(found)
         self._scheduler.remove(request)
         return False, reply  # saves hold their own blocks
 

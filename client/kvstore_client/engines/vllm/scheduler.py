@@ -209,6 +209,11 @@ class SchedulerHalf:
             for tracked in self._tracked.values():
                 tracked.saved_tokens = 0
 
+    def found(self, request: Request) -> PrefixLookup | None:
+        """The request's lookup, if that has ended."""
+        tracked = self._tracked.get(request.request_id)
+        return tracked.found if tracked else None
+
     def reply_to(self, request: Request) -> dict[str, Any] | None:
         """The `kv_transfer_params` for a request that has ended."""
         promise = self._promise(request)
