@@ -80,6 +80,23 @@ def test_any_stored_prefix_gives_the_same_logits(checked, family):
     assert first(torch.cat([prompt(40), prompt(30, seed=1)], 1)) == Usage(32, 32)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_the_codec_gives_the_same_logits_from_fewer_bytes(start_node, connect, family):
+    store, model = connect(start_node(), timeout=20), tiny(family).to(torch.bfloat16)
+    logits, stored_bytes = [], [0]
+    for codec in None, "lossless":
+        stored = StoredModel(model, store, codec=codec)
+        for usage in Usage(0, 192), Usage(192, 0):
+            output = stored.generate(prompt(200), **GREEDY)
+            assert stored.last == usage
+        logits.append(torch.stack(output.logits))
+        stored_bytes.append(figures(store)["stored_bytes"] - stored_bytes[-1])
+    _, plain, coded = stored_bytes
+    assert torch.equal(*logits) and coded < 0.9 * plain
+    with pytest.raises(ValueError, match="codec must be 'lossless' or else left out, not 'zstd'"):
+        StoredModel(model, store, codec="zstd")
+
+
 def test_a_block_is_each_layers_keys_and_then_its_values(shared_client):
     """Other versions of the adapter read these bytes under the same keys."""
     cache, keys = PrefillCache(), Namespace("order", "any", 1).keys(range(2))

@@ -38,13 +38,16 @@ class AttendingModel(StoredModel):
         chunk_tokens: int = 1024,
         block_tokens: int = 64,
         trust_hooks: bool = False,
+        name: str | None = None,
     ) -> None:
         if not 0 < block_tokens <= chunk_tokens:
             raise ValueError(f"block_tokens must be from 1 to chunk_tokens, not {block_tokens}")
         self.kv, self.reply_tokens = _checked(kv), reply_tokens
         self._max_cache_bytes, self._chunk = max_cache_bytes, chunk_tokens // block_tokens
         self._rates: costs.Rates | None = None
-        super().__init__(model, store, block_tokens=block_tokens, trust_hooks=trust_hooks)
+        super().__init__(
+            model, store, block_tokens=block_tokens, trust_hooks=trust_hooks, name=name
+        )
 
     @contextlib.contextmanager
     def _prefilled(

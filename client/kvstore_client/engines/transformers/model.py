@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvstore import Namespace
+from kvstore.namespace import check_codec
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore_client import Client
 from kvstore_client.engines.common import describe_cache
@@ -45,14 +46,16 @@ class StoredModel:
         block_tokens: int = 64,
         trust_hooks: bool = False,
         name: str | None = None,
+        codec: str | None = None,
     ) -> None:
+        check_codec(codec)  # before the weights are hashed
         self.last = Usage()
         self._model = model
         self._trust_hooks = trust_hooks
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_argument = cache_argument(self._base) or ""
         self._store = store.forgiving()
-        self._namespaces = NamespaceBuilder(self._base, block_tokens, name)
+        self._namespaces = NamespaceBuilder(self._base, block_tokens, name, codec)
         self._probed_space: Namespace | None = None  # the one that `_layout` was found for
         self._warned: set[str] = set()
         if self._base is not model and model.active_peft_config.is_prompt_learning:

@@ -21,10 +21,12 @@ _HASH_THREADS = 4  # each may hold a copy of a tensor from the GPU
 
 
 class NamespaceBuilder:
-    def __init__(self, model: Any, block_tokens: int, name: str | None = None) -> None:
+    def __init__(
+        self, model: Any, block_tokens: int, name: str | None = None, codec: str | None = None
+    ) -> None:
         self.fields: dict[str, Any] = {}  # the settings behind the last namespace, for people
         self._model, self._name = model, name
-        self._block_tokens = block_tokens
+        self._block_tokens, self._codec = block_tokens, codec
         self._hashes: dict[tuple[Any, ...], str] = {}
 
     def namespace(self) -> Namespace:
@@ -49,6 +51,7 @@ class NamespaceBuilder:
             revision=self._weights(),
             layout=identity.digest(settings),
             lora=identity.digest(self._adapters()),
+            codec=self._codec,
         )
 
     def _weights(self) -> str:
