@@ -29,7 +29,8 @@ def by_the_book(block, size=None, planes=None):
     """As docs/compression.md specifies it, with zstd's own default settings."""
     even = block[: len(block) // 2 * 2]
     segments = [even[start : start + 256 * KIB] for start in range(0, len(block), 256 * KIB)]
-    planes = planes or [zstandard.compress(s[byte::2]) for s in segments for byte in (0, 1)]
+    halves = [segment[byte::2] for segment in segments for byte in (0, 1)]
+    planes = planes or [min(half, zstandard.compress(half), key=len) for half in halves]
     header = MAGIC + struct.pack("<IQ", size or len(block), xxh3_64_intdigest(block))
     lengths = b"".join(struct.pack("<I", len(plane)) for plane in planes)
     return header + lengths + b"".join(planes) + block[len(even) :]
@@ -66,6 +67,10 @@ def test_a_block_that_does_not_shrink_does_not_grow(size):
 @pytest.mark.parametrize("size", [32 * KIB, 2 * MIB])
 def test_bfloat16_shrinks(size):
     assert size / len(encode(floats(1, size).tobytes())) > 1.43
+
+
+def test_a_block_that_only_begins_with_noise_shrinks():
+    assert len(encode(contents(1, 16 * KIB).tobytes() + bytes(240 * KIB))) < 64 * KIB
 
 
 def test_a_stored_block_keeps_opening():

@@ -15,6 +15,7 @@ import zstandard
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
+from kvstore.arrays import Bytes
 from kvstore.protocol import MAX_BLOCK_BYTES
 from kvstore.views import copy
 from kvstore_client.deadline import Deadline
@@ -24,6 +25,7 @@ _HEADER = struct.Struct("<8sIQ")  # the magic, and the size and the hash of the 
 _PLANE_BYTES = 128 << 10  # zstd's largest block; a segment's two planes stay in the CPU's cache
 _SEGMENT_BYTES = 2 * _PLANE_BYTES
 _MOST_GAIN = _PLANE_BYTES // 4  # a plane's length alone takes four bytes
+_SAMPLE_BYTES, _SAMPLED_FROM_BYTES = 2 << 10, 32 << 10
 _HUFFMAN_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST,
     min_match=7,
@@ -53,17 +55,35 @@ _zstd = _Zstd()
 
 def encode(block: memoryview, deadline: Deadline) -> Stored:
     """A block that would not shrink is stored as it is, unless it could pass for an encoded one."""
-    hasher = xxh3_64()
-    planes: list[bytes] = []
+    table, hasher, lengths = _length_table(len(block)), xxh3_64(), []
+    end = _HEADER.size + table.size
+    stored = np.empty(end + len(block), np.uint8)
     for segment, words in _segments(block, deadline):
         hasher.update(segment)
-        planes += (_zstd.compress(half.astype(np.uint8).data) for half in (words, words >> 8))
-    lengths = struct.pack(f"<{len(planes)}I", *map(len, planes))
-    header = _HEADER.pack(_MAGIC, len(block), hasher.intdigest())
-    parts: list[Stored] = [header, lengths, *planes, _odd_byte(block)]
-    if sum(map(len, parts)) >= len(block) and not is_encoded(block):
+        for half in words, words >> 8:
+            plane = stored[end : end + len(words)]
+            plane[:] = half
+            lengths.append(_compress_in_place(plane))
+            end += lengths[-1]
+    if len(block) % 2:
+        stored[end], end = block[-1], end + 1
+    if end >= len(block) and not is_encoded(block):
         return block
-    return b"".join(parts)
+    _HEADER.pack_into(stored.data, 0, _MAGIC, len(block), hasher.intdigest())
+    table.pack_into(stored.data, _HEADER.size, *lengths)
+    return stored.data[:end]
+
+
+def _compress_in_place(plane: Bytes) -> int:
+    """Returns its new length. Half of all planes are noise, which a sample shows sooner."""
+    if len(plane) >= _SAMPLED_FROM_BYTES:
+        sample = plane[:: len(plane) // _SAMPLE_BYTES | 1].tobytes()  # odd, to meet every channel
+        if len(_zstd.compress(sample)) >= len(sample):
+            return len(plane)
+    frame = _zstd.compress(plane.data)
+    if len(frame) < len(plane):
+        plane.data[: len(frame)] = frame
+    return min(len(frame), len(plane))
 
 
 def is_encoded(stored: Stored) -> bool:
@@ -99,8 +119,7 @@ def _merge_planes(stored: memoryview, out: memoryview, deadline: Deadline) -> in
         out[-1] = stored[-1]
     for segment, words in _segments(out, deadline):
         low, high = (_decompress(next(planes), len(words)) for _ in range(2))
-        words[:] = high
-        words <<= 8
+        np.multiply(high, np.uint16(256), out=words, dtype=np.uint16)
         words |= low
         hasher.update(segment)
     return hasher.intdigest()
@@ -116,21 +135,23 @@ def _segments(
         yield segment, np.frombuffer(segment, "<u2", len(segment) // 2)
 
 
-def _odd_byte(block: memoryview) -> memoryview:
-    return block[len(block) - len(block) % 2 :]
+def _length_table(size: int) -> struct.Struct:
+    return struct.Struct(f"<{2 * -(-size // _SEGMENT_BYTES)}I")
 
 
 def _planes(stored: memoryview, size: int) -> Iterator[memoryview]:
-    lengths = struct.Struct(f"<{2 * -(-size // _SEGMENT_BYTES)}I")
-    first = _HEADER.size + lengths.size
-    bounds = list(accumulate(lengths.unpack_from(stored, _HEADER.size), initial=first))
+    table = _length_table(size)
+    first = _HEADER.size + table.size
+    bounds = list(accumulate(table.unpack_from(stored, _HEADER.size), initial=first))
     if bounds[-1] + size % 2 != len(stored):
         raise _MalformedError
     return (stored[start:stop] for start, stop in pairwise(bounds))
 
 
-def _decompress(frame: memoryview, size: int) -> NDArray[np.uint8]:
+def _decompress(plane: memoryview, size: int) -> Bytes:
+    if len(plane) == size:
+        return np.frombuffer(plane, np.uint8)
     # zstandard allocates whatever a frame says, even if it is given a smaller limit.
-    if zstandard.frame_content_size(frame) != size:
+    if zstandard.frame_content_size(plane) != size:
         raise _MalformedError
-    return np.frombuffer(_zstd.decompress(frame), np.uint8)
+    return np.frombuffer(_zstd.decompress(plane), np.uint8)
