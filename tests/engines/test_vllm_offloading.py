@@ -6,6 +6,7 @@ See vllm_stand_in.py. Its forward pass checks each slot it reads, so a wrong hit
 import time
 from queue import Queue
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from vllm.v1.request import Request
 from kvstore import Namespace
 from kvstore.keys import fingerprints
 from kvstore_cli.erasure import erase
+from kvstore_client.engines.vllm import kernels
 from kvstore_client.engines.vllm.offloading import layout
 from kvstore_client.engines.vllm.offloading.keys import Chunking, RequestKeys
 from tests.blocks import eventually
@@ -29,6 +31,7 @@ from tests.engines import vllm_stand_in_worker as workers
 from tests.engines.test_vllm_media import item, received
 from tests.engines.vllm_models import new_prompt, save_adapter
 from tests.engines.vllm_offloading import offloading, start_with_tiers, tier, tiering_manager
+from tests.engines.vllm_pages import attention_layer
 from tests.engines.vllm_stand_in_worker import MINOR, StandInWorker
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -135,6 +138,8 @@ def test_the_hash_seed_and_function_do_not_matter(start, monkeypatch):
         {"settings": {"revision": "other"}},
         {"engine_options": {"hf_overrides": {"rms_norm_eps": 0.5}}},
         {"layout": "LBNHC"},
+        {"backend": "ROCM_ATTN"},  # which vLLM picks by itself, so no setting shows it
+        {"kernels": "plug_in.attention"},  # under the name FLASH_ATTN
         {"ranks": 2, "layers": 2},
     ],
     ids=str,
@@ -143,14 +148,46 @@ def test_chunks_of_the_same_size_but_another_meaning_are_not_shared(start, optio
     assert not shares(start(), start(**options))
 
 
+def test_a_window_that_began_in_the_engines_own_cache_leaves_no_gap(start):
+    one, other = start(window=40), start(window=40)
+    computed(one, prompt := new_prompt(145), kv_transfer_params={"max_offload_tokens": 0})
+    computed(one, prompt + new_prompt(5))
+    computed(other, prompt[:129])  # its window begins before the blocks that the last one had
+    assert computed(start(window=40), prompt) == 1
+
+
+def test_a_kernel_with_smaller_blocks_has_other_keys():
+    def fields(*shape):
+        layer = attention_layer("FLASHINFER", kv_cache=torch.empty(shape))
+        core = MagicMock()
+        core.vllm_config.cache_config.kv_cache_layout = "LBHNC"
+        core.vllm_config.compilation_config.static_forward_context = {"attn": layer}
+        core.model_executor.collective_rpc = lambda report: [report(core)]
+        return kernels.of_workers(core)
+
+    assert fields(4, 2, 128, 8) == fields(9, 1, 128, 8) != fields(8, 2, 64, 8)
+
+
+def test_the_codec_gives_the_same_bytes_from_fewer(start, store):
+    stored, prompt = {}, new_prompt(161)
+    for codec in None, "lossless":
+        with store.traffic() as traffic:
+            assert computed(start({"codec": codec}), prompt) == len(prompt)
+        assert computed(start({"codec": codec}), prompt) == 1
+        stored[codec] = traffic.stored
+    assert 0 < stored["lossless"] < stored[None]
+
+
 def test_only_a_canonical_or_single_copy_leaves_the_width_out():
-    def width(*, canonical=False, agnostic=False, replicated=False):
+    def width(*, canonical=False, agnostic=False, replicated=False, module="flash_attn"):
         parallel = SimpleNamespace(tp_size=4, is_parallelism_agnostic=agnostic)
         config = SimpleNamespace(parallel=parallel, canonical_layout=canonical)
-        return layout._width(SimpleNamespace(config=config, replicated_layout=replicated))
+        spec = SimpleNamespace(config=config, replicated_layout=replicated)
+        return layout._width(spec, [f"vllm.v1.attention.backends.{module}"])
 
     assert width() == width(canonical=True) == width(agnostic=True) == 4
     assert width(canonical=True, agnostic=True) is None
+    assert width(canonical=True, agnostic=True, module="rocm_attn") == 4
     assert width(replicated=True) == 1
 
 
@@ -357,6 +394,10 @@ def test_refusals(start, tmp_path):
         start(beside=[files])
     with pytest.raises(ValueError, match="no setting 'tagret'"):
         start({"tagret": "x"})
+    with pytest.raises(ValueError, match=r"codec must be .* not 'zip'"):
+        start({"codec": "zip"})
+    with pytest.raises(ValueError, match="set blocks_per_chunk to 1"):
+        start(window=40, vllm={"blocks_per_chunk": 4})
     assert shares(start({"trust_other_tiers": True}, beside=[files]), start())
 
     one_host = {"nnodes_within_dp": 1, "use_ray": False, "world_size": 2}
@@ -367,7 +408,7 @@ def test_refusals(start, tmp_path):
     ]:
         config = SimpleNamespace(parallel_config=SimpleNamespace(**one_host | parallel))
         with pytest.raises(ValueError, match=reason):
-            layout.check(config, SimpleNamespace(kv_bytes_per_chunk=chunk_bytes))
+            layout.check(config, SimpleNamespace(kv_bytes_per_chunk=chunk_bytes), None)
 
 
 def request_keys(count, step, lookahead, seed=0):
@@ -379,7 +420,7 @@ def request_keys(count, step, lookahead, seed=0):
     chunking = Chunking(groups, 4, has_tails=True, looks_ahead=lookahead)
     hashes = [b"%d %d" % (seed, n) for n in range(count)]
     request = SimpleNamespace(all_token_ids=range(4 * count), mm_features=[], block_hashes=hashes)
-    return RequestKeys(Namespace("m", "t", 4), request, chunking), groups
+    return RequestKeys(Namespace("m", "t", 4, codec="lossless"), request, chunking), groups
 
 
 @given(st.integers(4, 300), st.integers(1, 4), st.booleans(), st.randoms())
@@ -389,6 +430,7 @@ def test_keys_have_their_lineage_in_whatever_order_they_are_asked(count, step, l
     assert full.lineage["depth"].tolist() == [*range(count // step)]
     assert full.lineage["parent"].tolist() == [0, *fingerprints(full.digests[:-1]).tolist()]
     assert not window.lineage["parent"].any()
+    assert full.codec == window.codec == "lossless"
     assert (window.lineage["route"] == full.lineage["route"]).all()
 
     def entries(runs):

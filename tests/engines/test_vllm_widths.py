@@ -200,7 +200,7 @@ def test_tokens_and_heads_keep_their_places_between_any_two_caches(store):
 
 
 def test_the_known_back_ends_are_modules_of_this_vllm():
-    for module in pages._HEAD_BY_HEAD_BACKENDS:
+    for module in pages.HEAD_BY_HEAD_BACKENDS:
         source = Path(vllm.__file__).parents[1] / f"{module.replace('.', '/')}.py"
         assert re.search(r"^class \w+Impl\(", source.read_text(), re.MULTILINE), module
 

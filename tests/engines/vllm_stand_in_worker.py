@@ -21,6 +21,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -266,7 +267,7 @@ class _Rank:
             args, kwargs = pickle.loads(pickled)
             try:
                 with torch.inference_mode():
-                    answer.set_result(getattr(self.worker, method)(*args, **kwargs))
+                    answer.set_result(run_method(self.worker, method, args, kwargs))
             except Exception as error:  # noqa: BLE001  # the caller raises it
                 answer.set_exception(error)
 

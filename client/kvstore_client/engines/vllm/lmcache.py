@@ -17,10 +17,10 @@ from kvstore import Namespace
 from kvstore_client.engines import common, lmcache_labels
 from kvstore_client.engines.identity import digest
 from kvstore_client.engines.intercept import find_on_stack
-from kvstore_client.engines.vllm import naming, unsupported
+from kvstore_client.engines.vllm import kernels, naming, unsupported
 from kvstore_client.engines.vllm.connector import recompute_failed_loads
 from kvstore_client.engines.vllm.metrics import logger
-from kvstore_client.engines.vllm.namer import RequestNamer, kernels
+from kvstore_client.engines.vllm.namer import RequestNamer
 from kvstore_client.engines.vllm.scheduler import may_save
 
 _PREFIX = "kvstore."
@@ -39,11 +39,12 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
         unsupported.check(vllm_config, kv_cache_config)
         recompute_failed_loads()
         space = naming.namespace(vllm_config, settings.get("kvstore.revision"), "kvstore.revision")
-        self._space = replace(space, layout=digest((space.layout, kernels(vllm_config))))
+        core = find_on_stack(EngineCore)
+        self._space = replace(space, layout=digest((space.layout, kernels.of_workers(core))))
         _log_cache(self.scheduler_adapter.model_name, self._space, vllm_config)
         self._namer = RequestNamer(
             vllm_config,
-            find_on_stack(EngineCore),
+            core,
             trust_media_ids=common.flag(settings, "kvstore.trust_media_ids"),
             on_weights_change=self._go_private,
         )

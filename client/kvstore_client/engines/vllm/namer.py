@@ -17,7 +17,6 @@ from kvstore_client.engines.intercept import before
 from kvstore_client.engines.vllm import naming
 from kvstore_client.engines.vllm.media import MediaNamer
 from kvstore_client.engines.vllm.metrics import logger
-from kvstore_client.engines.vllm.pages import kernel_family
 from kvstore_client.engines.vllm.watch import before_worker_calls
 
 _SLEEP_THAT_DROPS_WEIGHTS = 2
@@ -93,13 +92,3 @@ class RequestNamer:
         )
         self.weights_may_have_changed = True
         self._on_weights_change()
-
-
-def kernels(config: Any) -> dict[str, Any]:
-    """What decides the order of a block's bytes, as far as the scheduler can see it."""
-    return {
-        "device": kernel_family(),
-        "attention_backend": config.attention_config.backend,
-        "kv_cache_layout": config.cache_config.kv_cache_layout,
-        "conv_state_layout": envs.VLLM_SSM_CONV_STATE_LAYOUT,
-    }

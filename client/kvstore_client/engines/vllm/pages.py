@@ -36,7 +36,7 @@ _PLAIN_BACKENDS = frozenset(
     )
 )
 # Besides those, these pack the tokens of a block, but each head in memory of its own.
-_HEAD_BY_HEAD_BACKENDS = _PLAIN_BACKENDS | {_STOCK_BACKENDS + "cpu_attn"}
+HEAD_BY_HEAD_BACKENDS = _PLAIN_BACKENDS | {_STOCK_BACKENDS + "cpu_attn"}
 
 
 class Rank(NamedTuple):
@@ -75,7 +75,7 @@ class _Layer(NamedTuple):
 
     @property
     def splits_by_head(self) -> bool:
-        if self.is_dense and self.kernels in _HEAD_BY_HEAD_BACKENDS:
+        if self.is_dense and self.kernels in HEAD_BY_HEAD_BACKENDS:
             return self.kernels in _PLAIN_BACKENDS or self.cache[0, 0, 0].is_contiguous()
         return self.is_latent
 
@@ -201,8 +201,12 @@ def _layers(config: Any, cache_config: Any, caches: dict[str, torch.Tensor]) -> 
             ]
             cache = _by_block(caches[name], strides[name])
             backend = module.get_attn_backend().get_name()
-            kernels = type(module.impl).__module__ if hasattr(module, "impl") else ""
-            yield _Layer(name, index, cache, spec, backend, kernels, scales)
+            yield _Layer(name, index, cache, spec, backend, kernels_of(module), scales)
+
+
+def kernels_of(layer: Any) -> str:
+    """The module that calls the layer's kernels. Empty for a recurrent layer."""
+    return type(layer.impl).__module__ if hasattr(layer, "impl") else ""
 
 
 def _replicas(layers: list[_Layer], models: Iterable[Any], width: int) -> int:

@@ -102,7 +102,7 @@ class RequestKeys:
             # The fingerprint of a sum is the sum of the fingerprints.
             before = self._offload_keys(group, places[parents != 0] - step)
             parents[parents != 0] += fingerprints(_digests(before))
-            keys = Keys(keys.digests + _digests(offload_keys), keys.lineage)
+            keys = Keys(keys.digests + _digests(offload_keys), keys.lineage, keys.codec)
         return Run(offload_keys, keys)
 
     def _offload_keys(self, group: Any, places: Positions) -> list[bytes]:

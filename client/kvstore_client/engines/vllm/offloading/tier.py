@@ -37,7 +37,7 @@ from kvstore_client.engines.vllm.offloading.transfers import (
 )
 from kvstore_client.engines.vllm.scheduler import may_save
 
-_SETTINGS = ("revision", "trust_media_ids", "trust_other_tiers", "locality")
+_SETTINGS = ("revision", "codec", "trust_media_ids", "trust_other_tiers", "locality")
 # vLLM passes these among our settings. They differ between its versions, as does the next class.
 _VLLM_ARGUMENTS = tuple(inspect.signature(SecondaryTierManager).parameters)
 _Preferences = getattr(tiering, "SecondaryTierRequestContext", base.RequestOffloadingContext)
@@ -63,17 +63,18 @@ class KVStoreTier(SecondaryTierManager):
             raise unsupported.UnsupportedError("the tier works only within vLLM's engine core")
         config = core.vllm_config
         unsupported.check(config, find_on_stack(SchedulerInterface).kv_cache_config)
-        layout.check(config, offloading_spec)
+        chunking = layout.chunking(config, connector.config)
+        layout.check(config, offloading_spec, chunking)
         if not common.flag(settings, "trust_other_tiers"):
             _refuse_other_tiers(offloading_spec, self.tier_type)
         trust_ids = common.flag(settings, "trust_media_ids")
-        slot_layout = layout.slot_layout(config, offloading_spec)
-        space = layout.namespace(config, slot_layout, settings.get("revision"))
+        slot_layout = layout.slot_layout(core, offloading_spec)
+        space = layout.namespace(config, slot_layout, settings)
 
         self._client = common.connect(settings, _SETTINGS)
         common.describe_cache(self._client, space, slot_layout | naming.described(config))
         self._namer = RequestNamer(config, core, trust_media_ids=trust_ids)
-        buffer, chunking = self._primary_kv_view, layout.chunking(config, connector.config)
+        buffer = self._primary_kv_view
         self._transfers = Transfers(self._client, buffer, self._namer, space, chunking)
         self._full_groups = {g.group_idx for g in chunking.groups if needs_all(g)}
         self._requests: dict[str, TrackedRequest] = {}
