@@ -15,7 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
 from kvstore_client.deadline import Deadline
-from kvstore_client.engines.vllm import events
+from kvstore_client.engines.vllm import announced, events
 from kvstore_client.node import queries
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
@@ -73,10 +73,11 @@ def start(stand_in, monkeypatch):
     monkeypatch.setattr(events, "_REST_S", REST_S)
     with contextlib.ExitStack() as stack:
 
-        def start(target, *args, **options):
+        def start(target, *args, block_size=BLOCK_TOKENS, **options):
             endpoint = f"inproc://{uuid.uuid4()}"
             config = KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint)
-            engine = stand_in(target, *args, engine_options={"kv_events_config": config}, **options)
+            engine_options = {"kv_events_config": config, "block_size": block_size}
+            engine = stand_in(target, *args, engine_options=engine_options, **options)
             socket = stack.enter_context(zmq.Context.instance().socket(zmq.SUB))
             socket.subscribe(b"")
             socket.connect(endpoint)
@@ -153,6 +154,26 @@ def test_a_block_counts_only_with_every_ranks_part(start, start_node):
     router.expect(prompt, BLOCKS)
 
 
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_eviction_of_parts_that_another_width_stored_shows_without_an_audit(
+    start, start_node, monkeypatch, codec
+):
+    monkeypatch.setattr(announced, "_AUDIT_KEYS", 0)
+    node = start_node("--ram=4MiB", kind=Store)
+    common = {"settings": {"always_load": True, "codec": codec}, "kv_heads": 2, "head_size": 64}
+    other, _ = start(node.address, **common)
+    wide = {"ranks": 2, "block_size": 64, **common}
+    engine, router = start(node.address, **wide)
+    prompts = []
+    while node.figure("evicted_blocks") < node.figure("blocks") / 2 or not prompts:
+        prompts.append(serve(engine, serve(other, new_prompt(4 * 64 + 1))))
+    # Another engine says what can be loaded, as a reset would have this one announce all anew.
+    checker, _ = start(node.address, "kv_consumer", **wide)
+    loaded = [(len(prompt) - checker.generate(prompt).computed_tokens) // 64 for prompt in prompts]
+    assert min(loaded) < max(loaded) == 4
+    eventually(lambda: list(map(router.blocks, prompts)) == loaded, 5)
+
+
 @pytest.mark.parametrize("flags", [[], ["--shards=2"]], ids=["one process", "shards"])
 def test_an_idle_engine_follows_a_node_that_stops_and_returns(start, start_node, drives, flags):
     node = start_node(*drives(2), *flags, kind=Store)
@@ -178,6 +199,14 @@ def test_or_that_refuses_its_token(start, secure_store):
     with secure_store.refusing():
         router.expect(prompt, 0)
     router.expect(prompt, BLOCKS)
+
+
+def test_a_model_that_is_switched_off_is_withdrawn_until_it_is_on(start, secure_store):
+    engine, router = start(secure_store.address)
+    router.expect(prompt := serve(engine), BLOCKS)
+    for mode, blocks in ("off", 0), ("on", BLOCKS):
+        secure_store.as_admin("mode", "stand-in", mode)
+        router.expect(prompt, blocks)
 
 
 def test_asking_is_no_use_and_does_not_put_off_expiry(start, start_node):
@@ -230,16 +259,17 @@ def test_there_is_no_thread_without_events_or_without_loads(start, stand_in, sto
     assert threads() == 0
 
 
+@pytest.mark.parametrize("codec", [None, "lossless"])
 def test_a_remote_store_is_announced_only_as_far_as_a_near_cache_has_it(
-    start, start_node, elsewhere
+    start, start_node, elsewhere, codec
 ):
     far, near = start_node(kind=elsewhere), start_node(kind=Store)
-    engine, router = start(far.address)
+    engine, router = start(far.address, settings={"codec": codec})
     prompt = serve(engine)
     some_rounds()
     assert far.figure("blocks") and router.blocks(prompt) == 0
 
-    engine, router = start(far.address, settings={"near": near.address})
+    engine, router = start(far.address, settings={"near": near.address, "codec": codec})
     computed = serve(engine)
     router.expect(serve(engine, prompt), BLOCKS)
     assert router.blocks(computed) == 0
