@@ -34,7 +34,7 @@ from tests.engines.vllm_models import LLAMA_BLOCK_BYTES, OPTIONS, new_prompt, sa
 
 REQUESTS = 1000
 OWN_BLOCKS = 256  # in the engine's cache
-COST_S = 30
+COST_S = 60
 _UNSAVED = transfer(kvstore_save=False)
 
 
@@ -86,13 +86,15 @@ class Rig:
         tokens = random.integers(1 << 16, size=(count, 1, BLOCK_TOKENS), dtype=np.uint32)
         assert self.client.put(keys, np.zeros((len(keys), 16), np.uint8), timeout=60).all()
         prompts = [
-            announced.Prompt(hashes[n], tokens[n], keys[n * parts : (n + 1) * parts])
+            announced.Prompt(
+                hashes[n], tokens[n], keys[n * parts : (n + 1) * parts], record._leaves
+            )
             for n in range(count)
         ]
         with self.switch.off():
             changes = [change for each in prompts for change in record.add(each) if change]
             self.announcer._stream.send(changes)
-        eventually(lambda: len(record._with_announced) == count, 60)
+        eventually(lambda: len(record._sentinels.segments) == count, 60)
         return [(each.tokens[0].tolist(), each.keys) for each in prompts[:: count // 16]]
 
 
@@ -202,7 +204,7 @@ def removals(stack: contextlib.ExitStack) -> None:
 
 
 def cost(stack: contextlib.ExitStack, *, full: bool) -> None:
-    """Requests take turns with all events on, vLLM's own too, and with all of them off."""
+    """Requests take turns with no events, with vLLM's own, and with the store's as well."""
     rig = Rig(stack, "--ram=2GiB")
     connector, pool = rig.scheduler.connector, rig.scheduler.kv_cache_manager.block_pool
     if full:
@@ -210,15 +212,17 @@ def cost(stack: contextlib.ExitStack, *, full: bool) -> None:
     rig.switch.off_s = 0.0
     thread_clock = time.pthread_getcpuclockid(rig.announcer._thread.ident)
 
-    def first_token_s(on: bool) -> float:
-        pool.enable_kv_cache_events, connector._announcer = on, rig.announcer if on else None
-        with contextlib.nullcontext() if on else rig.switch.off():
+    def first_token_s(events: str) -> float:
+        pool.enable_kv_cache_events = events != "none"
+        connector._announcer = rig.announcer if events == "all" else None
+        with contextlib.nullcontext() if events == "all" else rig.switch.off():
             return float(rig.engine.generate(new_prompt(2 * BLOCK_TOKENS + 1), 1).first_token_s)
 
-    pairs, began, thread_s = [], time.monotonic(), time.clock_gettime(thread_clock)
+    arms = "none", "vLLM's", "all"
+    turns, began, thread_s = [], time.monotonic(), time.clock_gettime(thread_clock)
     while time.monotonic() < began + COST_S:
-        times = {on: first_token_s(on) for on in dice.sample([False, True], 2)}
-        pairs.append((times[False], times[True]))
+        times = {arm: first_token_s(arm) for arm in dice.sample(arms, len(arms))}
+        turns.append([times[arm] for arm in arms])
     on_s = time.monotonic() - began - rig.switch.off_s
     thread_s, connector._announcer = time.clock_gettime(thread_clock) - thread_s, rig.announcer
     node = psutil.Process(rig.store.process.pid)
@@ -226,12 +230,17 @@ def cost(stack: contextlib.ExitStack, *, full: bool) -> None:
     node.cpu_percent()
     time.sleep(5)
     # Means, since a median would hide the few requests that meet a round.
-    off, on = np.array(pairs).T
-    error = (on - off).std() / np.sqrt(len(pairs)) / off.mean()
+    none, own, both = np.array(turns).T
+
+    def added(after: Any, before: Any) -> str:
+        shares = (after - before) / before.mean()
+        return f"{shares.mean():+.1%} ± {shares.std() / np.sqrt(len(shares)):.1%}"
+
     cells = {
         "prompts remembered": f"{len(rig.announcer._announced._segments):,}",
-        "first token, events off": f"{off.mean() * 1e3:.1f} ms",
-        "events add": f"{on.mean() / off.mean() - 1:+.1%} ± {error:.1%}",
+        "first token, no events": f"{none.mean() * 1e3:.1f} ms",
+        "vLLM's own add": added(own, none),
+        "the store's add to that": added(both, own),
         "the thread's share of a core": f"{thread_s / on_s:.1%}",
         "the idle node's": f"{node.cpu_percent():.1f}%",
     }

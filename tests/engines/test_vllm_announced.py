@@ -9,14 +9,15 @@ from kvstore import Namespace
 from kvstore_client.engines.vllm import announced
 from kvstore_client.engines.vllm.announced import Announced, Prompt, Removed
 
-PARTS = 2
+PARTS = 3
+LEAVES = [1, 2]
 
 
 def prompt_of(tokens, files="old"):
     """Each token is a block. `files` changes the keys but not the hashes, as a LoRA's do."""
     hashes = [hash(tuple(tokens[:end])) % 2**64 for end in range(1, len(tokens) + 1)]
     keys = Namespace(files, "uint8", 1).keys(np.repeat(tokens, PARTS))
-    return Prompt(np.array(hashes, "u8"), np.array(tokens)[:, None], keys)
+    return Prompt(np.array(hashes, "u8"), np.array(tokens)[:, None], keys, LEAVES)
 
 
 class World:
@@ -85,14 +86,14 @@ def test_after_a_round_the_router_knows_what_can_be_loaded(data):
     assert not world.routed and not world.record.size_bytes
 
 
-@pytest.mark.parametrize(("lost", "left"), [(slice(-5, None), 97), (slice(3), 0), (slice(None), 0)])
+@pytest.mark.parametrize(("lost", "left"), [(slice(-7, None), 97), (slice(3), 0), (slice(None), 0)])
 def test_eviction_expiry_and_clears_show_without_an_audit(monkeypatch, lost, left):
     monkeypatch.setattr(announced, "_AUDIT_KEYS", 0)
     world = World()
     keys = world.serve(range(100))
     world.round()
     world.round()
-    assert (len(world.routed), world.asked) == (100, 1 + PARTS)
+    assert (len(world.routed), world.asked) == (100, 1 + len(LEAVES))
     world.held.difference_update(keys[lost])
     world.round()
     assert len(world.routed) == left
@@ -104,7 +105,11 @@ def test_past_a_limit_the_prompt_served_longest_ago_is_removed(monkeypatch, limi
     for tokens in [1, 1], [1, 2], [1, 3], [1, 2]:
         world.serve(tokens)
     world.round()
-    now = {"MOST_BYTES": world.record.size_bytes, "MOST_SEGMENTS": 3, "_MOST_SENTINELS": 3 * PARTS}
+    now = {
+        "MOST_BYTES": world.record.size_bytes,
+        "MOST_SEGMENTS": 3,
+        "_MOST_SENTINELS": 3 * len(LEAVES),
+    }
     monkeypatch.setattr(announced, limit, now[limit])
     world.serve([1, 4])
     world.round()

@@ -11,8 +11,9 @@ Routers count the announcements of a block, so each is announced once and remove
 
 Asking about every key would take too long. Eviction takes a prompt's last blocks, expiry its first,
 and a clear or a restart all of them. So a *round* asks about each segment's *sentinels*: its first
-key, and the keys of its last announced block. It asks about all keys only where a sentinel is gone,
-and in a few segments in turn. That *audit* finds a block that was lost from the middle.
+key, and those keys of its last announced block that eviction takes first. It asks about all keys
+only where a sentinel is gone, and in a few segments in turn. That *audit* finds a block that was
+lost from the middle.
 """
 
 import math
@@ -58,6 +59,7 @@ class Prompt(NamedTuple):
     hashes: Array
     tokens: Array  # a row for each block
     keys: Keys  # those of the first block, then those of the second, and so on
+    leaves: list[int]  # which of a block's keys eviction takes first
     extra_keys: list[Any] | None = None  # for each block: its LoRA, images and salt
     scope: Scope = Scope()
 
@@ -90,7 +92,6 @@ class _Segment:
     branch: int  # how many of the parent's blocks come before this segment
     children: "dict[BlockHash, _Segment]" = field(default_factory=dict)
     announced: int = 0
-    sentinels: bytes = b""
     wanted_at: float = 0.0  # when it was last served, or not known to be absent
 
     @property
@@ -107,6 +108,10 @@ class _Segment:
         width = len(self.keys) // len(self.hashes)
         return self.keys[block * width : (block + 1) * width]
 
+    def sentinels(self, leaves: list[int]) -> bytes:
+        last, size = self.keys_of(self.announced - 1), _KEY.itemsize
+        return self.keys[:size] + b"".join([last[n * size : (n + 1) * size] for n in leaves])
+
     def descendants(self, after: int) -> "list[_Segment]":
         """Those that need more than so many of its blocks. Children come before their parents."""
         found = [child for child in self.children.values() if child.branch > after]
@@ -117,7 +122,6 @@ class _Segment:
     def announce(self, count: int) -> Change:
         """Makes so many of its blocks the announced ones."""
         start, self.announced = self.announced, count
-        self.sentinels = self.keys[: _KEY.itemsize] + self.keys_of(count - 1) if count else b""
         if count < start:
             return Removed(self.hashes[count:start].tolist())
         parent_hash = None
@@ -130,8 +134,46 @@ class _Segment:
         return Stored(hashes, parent_hash, tokens.tolist(), extra_keys, self.scope)
 
 
+class _Sentinels:
+    """Those of all segments with announced blocks, in one table.
+
+    So a round runs no Python for a segment that has lost nothing.
+    """
+
+    def __init__(self) -> None:
+        self.segments: list[_Segment] = []
+        self._rows: dict[_Segment, int] = {}
+        self._table = bytearray()
+        self._row_bytes = 0
+
+    def set(self, segment: _Segment, keys: bytes) -> None:
+        self._row_bytes = len(keys)
+        if (row := self._rows.setdefault(segment, len(self.segments))) == len(self.segments):
+            self.segments.append(segment)
+        self._table[self._bytes_of(row, row + 1)] = keys
+
+    def remove(self, segment: _Segment) -> None:
+        """The last row takes its place."""
+        row, last = self._rows.pop(segment), self.segments.pop()
+        if last is not segment:
+            self.segments[row], self._rows[last] = last, row
+            self._table[self._bytes_of(row, row + 1)] = self._table[-self._row_bytes :]
+        del self._table[-self._row_bytes :]
+
+    def batches(self, rows: int) -> Iterator[tuple[list[_Segment], bytes]]:
+        """From the end, so that a removal meanwhile makes this skip no row."""
+        end = len(self.segments)
+        while end := min(end, len(self.segments)):
+            start = max(end - rows, 0)
+            yield self.segments[start:end], bytes(self._table[self._bytes_of(start, end)])
+            end = start
+
+    def _bytes_of(self, start: int, end: int) -> slice:
+        return slice(start * self._row_bytes, end * self._row_bytes)
+
+
 class Announced:
-    """It does no I/O of its own. All prompts must have equally many keys for a block."""
+    """It does no I/O of its own. All prompts must agree on a block's count of keys and leaves."""
 
     def __init__(self, holds: Callable[[Keys], Mask | None], clock: Callable[[], float]) -> None:
         """`holds` says which keys this host has, or None if its nodes do not answer."""
@@ -140,33 +182,33 @@ class Announced:
         self._holds, self._clock = holds, clock
         # The least recently served first. So a parent comes after its children.
         self._segments: OrderedDict[BlockHash, _Segment] = OrderedDict()
-        # Ordered sets. A segment that is partly announced is in both.
-        self._with_announced: dict[_Segment, None] = {}
-        self._with_unannounced: dict[_Segment, None] = {}
+        self._sentinels = _Sentinels()
+        self._with_unannounced: dict[_Segment, None] = {}  # an ordered set
         self._unaudited: list[BlockHash] = []
         self._parts = 1  # keys for a block
+        self._leaves: list[int] = []
 
     def add(self, prompt: Prompt) -> Steps:
         """The next round announces what the host has of it. This only removes, to make room."""
-        self._parts = len(prompt.keys) // len(prompt.hashes)
+        self._parts, self._leaves = len(prompt.keys) // len(prompt.hashes), prompt.leaves
         root = self._segments.get(prompt.hashes.item(0))
         if root and root.keys[:KEY_BYTES] != prompt.keys[0]:
             yield from self._forget(root)  # vLLM's hashes go by a LoRA's name; its files changed
         path: list[_Segment] = []
         start = shared = 0
         while start < len(prompt.hashes):
-            segment = self._segments.get(prompt.hashes.item(start))
-            segment = segment or self._new_segment(
-                prompt, start, path[-1] if path else None, shared
-            )
+            if segment := self._segments.get(prompt.hashes.item(start)):
+                rest = prompt.hashes[start : start + len(segment.hashes)]
+                shared = leading(segment.hashes[: len(rest)] == rest)
+            else:
+                segment = self._new_segment(prompt, start, path[-1] if path else None, shared)
+                shared = len(segment.hashes)
             path.append(segment)
-            rest = prompt.hashes[start : start + len(segment.hashes)]
-            shared = leading(segment.hashes[: len(rest)] == rest)
             start += shared
         for segment in reversed(path):
             segment.wanted_at = self._clock()
             self._segments.move_to_end(segment.name)
-        most_segments = min(MOST_SEGMENTS, _MOST_SENTINELS // self._parts)
+        most_segments = min(MOST_SEGMENTS, _MOST_SENTINELS // len(self._leaves))
         while self.size_bytes > MOST_BYTES or len(self._segments) > most_segments:
             yield from self._forget(next(iter(self._segments.values())))
         yield None
@@ -177,9 +219,10 @@ class Announced:
 
     def note_wipe(self) -> None:
         """Routers have dropped all that was announced, so the next rounds announce it again."""
-        for segment in self._with_announced:
+        for segment in self._sentinels.segments:
             segment.announced = 0
-        self._with_announced, self._with_unannounced = {}, dict.fromkeys(self._segments.values())
+        self._sentinels = _Sentinels()
+        self._with_unannounced = dict.fromkeys(self._segments.values())
 
     def round(self) -> Steps:
         """Compares what is announced with what the host holds."""
@@ -189,11 +232,10 @@ class Announced:
         yield from self._find_gains()
 
     def _find_losses(self) -> Steps:
-        for segments in self._for_each_call(list(self._with_announced)):
-            segments = [segment for segment in segments if segment.announced]
-            held = self._ask([segment.sentinels for segment in segments])
-            held, shortened = held.reshape(-1, 1 + self._parts), []
-            for row in np.flatnonzero(~held.all(axis=1)).tolist():
+        width = 1 + len(self._leaves)
+        for segments, keys in self._sentinels.batches(max(_CALL_KEYS // width, 1)):
+            held, shortened = self._ask(keys).reshape(-1, width), []
+            for row in np.unique(np.flatnonzero(~held) // width).tolist():
                 if held[row, 0]:
                     shortened.append(segments[row])
                 else:
@@ -204,7 +246,9 @@ class Announced:
     def _find_gains(self) -> Steps:
         """Also forgets the segments that have been absent for long."""
         grown, absent, now = [], [], self._clock()
-        for segments in self._for_each_call(list(reversed(self._with_unannounced))):
+        waiting, count = list(reversed(self._with_unannounced)), max(_CALL_KEYS // self._parts, 1)
+        for start in range(0, len(waiting), count):
+            segments = waiting[start : start + count]
             held = self._whole_blocks([segment.keys_of(segment.announced) for segment in segments])
             for segment, has_next in zip(segments, held.tolist(), strict=True):
                 # A node that does not answer may come back with its blocks.
@@ -238,25 +282,24 @@ class Announced:
                 some.append(queue.popleft())
                 keys += len(some[-1].hashes) * self._parts
             most_keys -= keys
-            held = self._whole_blocks([segment.keys for segment in some])
+            # A byte for each block, since NumPy is slow to start on each of many short runs.
+            held, end = self._whole_blocks([segment.keys for segment in some]).tobytes(), 0
             for segment in some:
-                its, held = held[: len(segment.hashes)], held[len(segment.hashes) :]
-                before, count = segment.announced, leading(its) if segment.reachable else 0
-                yield from self._announce(segment, count)
+                start, end = end, end + len(segment.hashes)
+                present = len(held[start:end].partition(b"\0")[0])
+                before, count = segment.announced, present if segment.reachable else 0
+                if count != before:
+                    yield from self._announce(segment, count)
                 if count > before:
                     queue += (c for c in segment.children.values() if before < c.branch <= count)
             yield None
 
-    def _for_each_call(self, segments: list[_Segment]) -> Iterator[list[_Segment]]:
-        count = max(_CALL_KEYS // (1 + self._parts), 1)
-        return (segments[start : start + count] for start in range(0, len(segments), count))
-
     def _whole_blocks(self, pieces: list[bytes]) -> Mask:
-        return np.asarray(self._ask(pieces).reshape(-1, self._parts).all(axis=1))
+        return np.asarray(self._ask(b"".join(pieces)).reshape(-1, self._parts).all(axis=1))
 
-    def _ask(self, pieces: list[bytes]) -> Mask:
+    def _ask(self, packed: bytes) -> Mask:
         """Which of these keys the host has. After one silence, a round waits no more."""
-        keys = np.frombuffer(b"".join(pieces), _KEY)
+        keys = np.frombuffer(packed, _KEY)
         if self.answering and len(keys):
             if (held := self._holds(Keys(keys["digest"], keys["lineage"]))) is not None:
                 return held
@@ -269,10 +312,16 @@ class Announced:
         for each in *cut_off, segment:
             blocks = count if each is segment else 0
             if blocks != each.announced:
-                _include(self._with_announced, each, blocks > 0)
-                _include(self._with_unannounced, each, blocks < len(each.hashes))
-                each.wanted_at = self._clock()
-                yield each.announce(blocks)
+                change, each.wanted_at = each.announce(blocks), self._clock()
+                if blocks:
+                    self._sentinels.set(each, each.sentinels(self._leaves))
+                else:
+                    self._sentinels.remove(each)
+                if blocks < len(each.hashes):
+                    self._with_unannounced[each] = None
+                else:
+                    del self._with_unannounced[each]
+                yield change
 
     def _forget(self, segment: _Segment) -> Steps:
         """With its descendants."""
@@ -292,7 +341,7 @@ class Announced:
         its = prompt.keys[run.start * self._parts : run.stop * self._parts]
         keys = np.empty(len(its), _KEY)
         keys["digest"], keys["lineage"] = its.digests, its.lineage
-        sentinel_bytes = (1 + self._parts) * _KEY.itemsize
+        sentinel_bytes = (1 + len(self._leaves)) * _KEY.itemsize
         size_bytes = _OVERHEAD_BYTES + hashes.nbytes + tokens.nbytes + keys.nbytes + sentinel_bytes
         if extra_keys := prompt.extra_keys and prompt.extra_keys[run]:
             size_bytes += len(repr(extra_keys)) + 64 * len(extra_keys)  # about
@@ -304,10 +353,3 @@ class Announced:
         self._segments[segment.name], self._with_unannounced[segment] = segment, None
         self.size_bytes += size_bytes
         return segment
-
-
-def _include(members: dict[_Segment, None], segment: _Segment, wanted: bool) -> None:
-    if wanted:
-        members[segment] = None
-    else:
-        members.pop(segment, None)

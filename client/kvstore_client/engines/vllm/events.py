@@ -11,7 +11,8 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -36,6 +37,7 @@ from kvstore_client.engines.vllm.epoch import Epoch
 from kvstore_client.engines.vllm.groups import Group, cache_groups
 from kvstore_client.engines.vllm.lookup import LookupRunner, PrefixLookup
 from kvstore_client.engines.vllm.metrics import logger
+from kvstore_client.engines.vllm.parts import block_by_block, last_rows
 from kvstore_client.routing.this_host import ThisHost
 from kvstore_client.threads import surviving
 
@@ -47,6 +49,7 @@ _TURN_S = 0.0005
 _PAUSE_RATIO = 4
 _LONGEST_PAUSE_S = 0.01
 _MOST_QUEUED = 16_384  # requests
+_BATCH_TOKENS = 16_384  # about. Making keys has a fixed cost, which short prompts share.
 # Dynamo's workers put this before each salt. vLLM names a salt only with a prompt's first block,
 # but Dynamo takes a stored block to have none unless its own event names it. Other routers would
 # take a repeated salt for part of the block's hash.
@@ -110,7 +113,7 @@ class Announcer:
         host: ThisHost,
         epoch: Epoch,
         stream: EventStream,
-        describe: Callable[[PrefixLookup], Prompt | None],
+        describe: Callable[[list[PrefixLookup]], Iterator[Prompt]],
     ) -> None:
         self._host, self._epoch, self._stream, self._describe = host, epoch, stream, describe
         self._announced = Announced(
@@ -142,11 +145,16 @@ class Announcer:
         if (epoch := self._epoch.name) not in (None, self._announced_epoch):
             yield from self._announced.forget_all()  # the engine can no longer load them
             self._announced_epoch = epoch
-        for _ in range(count):
-            served = self._served.popleft()
-            loadable = served.epoch == self._announced_epoch and self._host.has_a_node
-            if loadable and (prompt := self._describe(served)):
-                yield from self._announced.add(prompt)
+        while count:
+            batch, tokens = [], 0
+            while count and tokens < _BATCH_TOKENS:
+                served, count = self._served.popleft(), count - 1
+                if served.epoch == self._announced_epoch:
+                    batch.append(served)
+                    tokens += served.request.num_tokens
+            if self._host.has_a_node:
+                for prompt in self._describe(batch):
+                    yield from self._announced.add(prompt)
 
     def _send_in_turns(self, steps: Steps) -> None:
         changes: list[Change] = []
@@ -188,23 +196,36 @@ def start_announcer(
         reason = "the scheduler has no publisher of events"
     else:
         kind, _window = cache_manager.kv_cache_event_metadata[group.index]
-        hash_tokens = cache_manager.block_pool.hash_block_size
-
-        def describe(served: PrefixLookup) -> Prompt | None:
-            request, size = served.request, group.block_tokens
-            hashes = kv_cache_utils.resolve_block_hashes(request.block_hashes, hash_tokens, size)
-            if not (count := len(hashes)):
-                return None
-            keys = lookups.keys(served.chain, group, slice(0, count))
-            return _prompt(request, hashes[:count], size, keys)
-
+        describe = partial(_prompts, lookups, group, cache_manager.block_pool.hash_block_size)
         stream = EventStream(publisher, group, kind)
         return Announcer(ThisHost(client._router), epoch, stream, describe)
     logger.warning("kvstore: routers will not hear of the store's blocks: %s", reason)
     return None
 
 
-def _prompt(request: Request, hashes: list[bytes], block_tokens: int, keys: Keys) -> Prompt:
+def _prompts(
+    lookups: LookupRunner, group: Group, hash_tokens: int, batch: list[PrefixLookup]
+) -> Iterator[Prompt]:
+    """Those of the requests that fill a block."""
+    size, requests, spans = group.block_tokens, [], []
+    for served in batch:
+        hashes = kv_cache_utils.resolve_block_hashes(served.request.block_hashes, hash_tokens, size)
+        if count := len(hashes):
+            requests.append((served.request, hashes[:count]))
+            spans.append(group.keys(served.chain, 0, count))
+    if not requests:
+        return
+    parts, per_block, end = lookups.parts(group), lookups.keys_per_block(group), 0
+    keys = block_by_block(parts, Keys.join(spans), sum(len(hashes) for _, hashes in requests))
+    leaves = last_rows(parts)
+    for request, hashes in requests:
+        start, end = end, end + len(hashes) * per_block
+        yield _prompt(request, hashes, size, keys[start:end], leaves)
+
+
+def _prompt(
+    request: Request, hashes: list[bytes], block_tokens: int, keys: Keys, leaves: list[int]
+) -> Prompt:
     """With all that vLLM's own events would say of these blocks."""
     shown = list(map(kv_cache_utils.maybe_convert_block_hash, hashes))
     dtype = np.dtype("u8" if isinstance(shown[0], int) else f"V{len(shown[0])}")
@@ -222,6 +243,7 @@ def _prompt(request: Request, hashes: list[bytes], block_tokens: int, keys: Keys
         np.array(shown, dtype),
         tokens,
         keys,
+        leaves,
         kv_cache_utils.to_event_extra_keys(extra_keys),
         Scope(lora and lora.adapter_id, lora and lora.name, request.cache_salt),
     )

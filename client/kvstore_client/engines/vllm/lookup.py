@@ -87,6 +87,9 @@ class LookupRunner:
         spans = group.keys(chain, blocks.start, blocks.stop)
         return block_by_block(self._parts[group], spans, blocks.stop - blocks.start)
 
+    def parts(self, group: Group) -> list[Parts]:
+        return self._parts[group]
+
     def keys_per_block(self, group: Group) -> int:
         return sum(parts.per_block for parts in self._parts[group])
 

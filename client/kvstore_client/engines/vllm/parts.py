@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable
 from functools import cache
 from hashlib import sha256
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,14 @@ def block_by_block(parts: list[Parts], spans: Keys, blocks: int) -> Keys:
     keys = Keys.join(each.keys(spans, blocks) for each in parts)
     numbers = np.concatenate([np.arange(blocks).repeat(each.per_block) for each in parts])
     return keys if len(parts) == 1 else keys[numbers.argsort(kind="stable")]
+
+
+def last_rows(parts: list[Parts]) -> list[int]:
+    """Where among a block's keys each rank's chain may end, whatever the width that stored it."""
+    ends = accumulate(each.per_block for each in parts)
+    return [
+        n for each, end in zip(parts, ends, strict=True) for n in range(end - len(each.held), end)
+    ]
 
 
 @cache
