@@ -1,9 +1,10 @@
 """Times a vLLM worker's loads and saves in parts that all widths share, beside whole blocks.
 
 A whole block is what the connector moves for an attention back end that it does not know.
-See docs/vllm.md.
+Give `tcp` to time that lane. See docs/vllm.md.
 """
 
+import sys
 from statistics import median
 
 import torch
@@ -27,10 +28,13 @@ CACHES = [("FLASH_ATTN", 16, "LBNHC"), ("FLASH_ATTN", 16, "LBHNC"), ("FLASH_ATTN
 CACHES += [("FLASH_ATTN", 64, "LBHNC"), ("CPU_ATTN", 128, "LBHNC")]
 
 
-def main() -> None:
+def main(lane: str = "shm") -> None:
     torch.set_num_threads(1)  # its spinning threads would take the cores from the node
     rows = []
-    with LocalNode("--ram", "512MiB") as node, Client(node.address, timeout=60) as client:
+    with (
+        LocalNode("--ram", "512MiB") as node,
+        Client(node.address, timeout=60, lane=lane) as client,
+    ):
         for backend, block_tokens, layout in CACHES:
             for shape, tokens in PROMPTS:
                 caches = [
@@ -48,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

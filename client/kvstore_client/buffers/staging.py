@@ -44,7 +44,7 @@ from kvstore_client.buffers.host import (
     checked_size,
     hash_segments,
 )
-from kvstore_client.buffers.page_map import PageCopier, RowNumbers
+from kvstore_client.buffers.page_map import PageCopier, PageIds, RowNumbers
 from kvstore_client.buffers.paged import Paged
 from kvstore_client.buffers.shared import Extent, extent_of
 from kvstore_client.deadline import Deadline
@@ -52,6 +52,7 @@ from kvstore_client.deadline import Deadline
 HOST_STAGE_BYTES = 2 << 20  # so that a run stays in the CPU's cache
 
 _MAX_HOST_STAGE_BYTES = 8 << 20  # a larger block's copy would hold up the deadline
+_BLOCKS_INDEXED_TOGETHER = 1024
 _MAX_SEGMENTS = 16  # a strided view in more is quicker to copy with a kernel of its own
 
 
@@ -79,7 +80,8 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
     if not isinstance(given, Paged):
         return as_blocks(given, count, deadline, writable=writable)
     sizes = _page_sizes(given, count, writable)
-    if given.block_bytes >= given.map.pieces * IN_PLACE_BYTES:
+    # A read's threads take turns with the GIL after each piece, so it needs larger ones.
+    if given.block_bytes >= given.map.pieces * IN_PLACE_BYTES * (2 if writable else 1):
         return PagesInPlace(given, sizes)
     if given.block_bytes <= _MAX_HOST_STAGE_BYTES:
         return HostPages(given, sizes, writable)
@@ -155,18 +157,27 @@ class HostPages(HostStaged):
     def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
         pages, size = self.paged.map, self.paged.block_bytes
         run_blocks = max(min(HOST_STAGE_BYTES // size, len(which)), 1)
-        ids, stage = self.paged.ids.take(which), np.empty(run_blocks * size, np.uint8)
-        copier = pages.copier(stage, pages.rows(ids[:run_blocks]))
-        for start in range(0, len(ids), run_blocks):
-            if (count := min(run_blocks, len(ids) - start)) < run_blocks:
-                copier = pages.copier(stage, copier.rows[:count])
-            copier.rows[:] = pages.rows(ids[run := slice(start, start + count)])
+        stage, copier = np.empty(run_blocks * size, np.uint8), None
+        for run, rows in self._runs(self.paged.ids.take(which), run_blocks):
+            count = len(rows)
+            if copier is None or count < run_blocks:
+                copier = pages.copier(stage, rows)
+            copier.rows[:] = rows
             if self._writable:
                 hashes = move_stage(move, stage.data, [size] * count)
                 copier.scatter()
             else:
                 hashes = move_stage(move, copier.gather().data, [size] * count)
             yield run, hashes
+
+    def _runs(self, ids: PageIds, run_blocks: int) -> Iterator[tuple[slice, RowNumbers]]:
+        """Each with its index. Making one hands the GIL over, so many are made at once."""
+        step = round_up(_BLOCKS_INDEXED_TOGETHER, run_blocks)
+        for start in range(0, len(ids), run_blocks):
+            if not start % step:
+                indexed = self.paged.map.rows(ids[start : start + step])
+            rows = indexed[start % step :][:run_blocks]
+            yield slice(start, start + len(rows)), rows
 
 
 class DeviceBlocks(Staged):
