@@ -26,11 +26,9 @@ CHUNKED = {
     "max_num_seqs": 8,
     "block_size": 128,
 }
-
-
-def tolerance_of(family, dtype="float32"):
-    # Even in float32 and without a store, the CPU's MLA moves logits by 0.03 if a prefill is split.
-    return TOLERANCE if dtype == "float32" and family != "deepseek_v3" else COARSE_TOLERANCE
+# With the CPU's own RoPE kernel, MLA's logits are wrong even without a store, and differently so at
+# each width. With PyTorch's they are those of Transformers.
+PLAIN_ROPE = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def start(start_engine, store, tmp_path):
     def start(family, count=2, changes=None, **options):
         if not (model := tmp_path / family).exists():
             save_model(model, family, **changes or {})
-        options = OPTIONS | ({} if family == "deepseek_v3" else CHUNKED) | options
+        options = OPTIONS | (PLAIN_ROPE if family == "deepseek_v3" else CHUNKED) | options
         options.setdefault("kv_transfer_config", connector(store.address))
         return [start_engine(model, **options) for _ in range(count)]
 
@@ -53,7 +51,7 @@ def start(start_engine, store, tmp_path):
 )
 def test_a_new_engine_gives_the_same_logits(family, dtype, start, store):
     first, second = start(family, dtype=dtype)
-    tolerance = tolerance_of(family, dtype)
+    tolerance = TOLERANCE if dtype == "float32" else COARSE_TOLERANCE
     prompt = new_prompt(900)
     computed = store.serve(first, prompt, logits=True)
     loaded = store.serve(second, prompt, logits=True)
@@ -162,7 +160,7 @@ def test_two_widths_load_each_others_blocks(family, changes, blocks, copies_read
             own.append(engine.generate(prompt, 1, logits=True, params=transfer(kvstore_save=False)))
         apart = np.abs(own[0].logits[0] - own[1].logits[0]).max()
         assert_same_logits(loaded, own[1], 2 * apart)
-        assert_same_logits(loaded, computed, tolerance_of(family))
+        assert_same_logits(loaded, computed)
     assert len(sizes) == 1, "no rank may overwrite or repeat another"
 
     store.serve(narrow, prompt := new_prompt(900))
@@ -170,7 +168,7 @@ def test_two_widths_load_each_others_blocks(family, changes, blocks, copies_read
     wide.look_up()
     store.restart()
     answer = wide.answer(request)
-    assert_same_logits(answer, narrow.generate(prompt, logits=True), tolerance_of(family))
+    assert_same_logits(answer, narrow.generate(prompt, logits=True))
     assert wide.metrics()["vllm:kvstore_failed_loads"] == 2
 
 
@@ -196,12 +194,12 @@ def test_ranks_that_keep_their_width(family, parallel, blocks, share_read, start
     loaded = store.serve(engine, prompt, logits=True)
     assert engine.metrics()["vllm:kvstore_hit_tokens"] == 896
     assert loaded.read == share_read * computed.stored
-    assert_same_logits(loaded, computed, tolerance_of(family))
+    assert_same_logits(loaded, computed)
 
     request = engine.submit(prompt, logits=True)
     engine.look_up()
     store.restart()
-    assert_same_logits(engine.answer(request), computed, tolerance_of(family))
+    assert_same_logits(engine.answer(request), computed)
     assert engine.metrics()["vllm:kvstore_failed_loads"] == 2
 
 

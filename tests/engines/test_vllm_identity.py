@@ -1,7 +1,11 @@
 """Engines and requests that would compute different bytes never share a block."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -29,6 +33,16 @@ def start(start_engine, store):
     return lambda model, **options: start_engine(model, **defaults | options)
 
 
+def caches_in_status(store, model):
+    command = [Path(sys.executable).with_name("kvstore"), "status", "--target", store.address]
+    (node,) = json.loads(subprocess.check_output([*command, "--json"])).values()
+    return [
+        cache
+        for cache in node["caches"]
+        if any(each["model"] == model for each in cache["descriptions"])
+    ]
+
+
 def test_settings_that_change_the_bytes_miss(start, model, store):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     changes = [
@@ -46,6 +60,12 @@ def test_settings_that_change_the_bytes_miss(start, model, store):
         served = store.serve(engine, prompt)
         assert (served.read, bool(served.stored)) == (0, True), change
         assert engine.metrics()["vllm:kvstore_hit_tokens"] == 0, change
+
+    caches = caches_in_status(store, str(model))
+    assert len(caches) == len(changes)
+    causes = {"dtype", "block_size", "config.rope_parameters.rope_theta", "random weights"}
+    for cache in caches:
+        assert cache["held_bytes"] and causes <= set(cache["descriptions"][0]["differs_in"])
 
 
 def test_each_dtype_of_the_cache_has_keys_of_its_own(model):
@@ -93,6 +113,8 @@ def test_a_hub_model_shares_with_a_copy_of_its_folder_whatever_else_is_in_it(
     assert serve(copy) == (block_bytes, 0)
     (copy / "README.ours.md").write_text("Our copy.")
     assert serve(copy) == (block_bytes, 0)
+    (cache,) = caches_in_status(store, SMOL)
+    assert (cache["held_bytes"], len(cache["descriptions"])) == (block_bytes, 1)
 
 
 def test_weights_updated_in_place_miss(start, model, store, tmp_path):

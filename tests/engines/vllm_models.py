@@ -14,7 +14,7 @@ VOCABULARY = 256
 WINDOW = 160  # not a whole number of blocks
 # How far logits may be apart, since prefills of different lengths round differently.
 TOLERANCE = 1e-3
-COARSE_TOLERANCE = 0.1  # for 16 bits, and for MLA
+COARSE_TOLERANCE = 0.1  # for 16 bits
 IMAGE = 3  # the token that stands for one
 LLAMA_BLOCK_BYTES = 128 * 4 * 2 * 2 * 32 * 4  # tokens, layers, K and V, heads, width, float32
 
