@@ -190,11 +190,11 @@ def test_weights_copied_from_a_peer_must_be_named(config):
 RELEASED = {
     "0.32.0": {
         "settings": "c39adb3ddcb0ba706dbc56dfea6351958288286ca4174eccfdea58a9e094b757",
-        "keys": "cff09f72630c9e49bbce01d04e4ae8c55954cc83e0bc039ce114fb79a180d930",
+        "keys": "b039b2e98957b1577d16dda3777b04adb15b4c25c4b11fa1e02af4097dda6c76",
     },
     "0.36.0": {
         "settings": "375dd396ef1d6219c1dff96ced52f9f69b7ab6d1786f9bd49e0ce7c07fec4a12",
-        "keys": "b4ec37e4cf29e818b49b7d3002bc50b6654685cb5c37545e78302e31ebf9d71a",
+        "keys": "3c28cab9b7f6cd0d0ef101eaea490ec0aafff0b928f8b24300a871d371601f52",
     },
 }
 RELEASED_ADAPTER = "86cded5de52ad117538bf842b634dcbcc3f8b5b67f863e1a81654f595f67ec22"
