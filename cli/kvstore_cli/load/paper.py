@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kvstore_cli.load.text import show_gain, show_most
 from kvstore_cli.load.users import Workload
 from kvstore_cli.output import Report, ratio
 
@@ -37,7 +38,7 @@ def compare(report: Report) -> list[Report]:
 
 def _rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
     steps, most = report["steps"], report["most_users"]["p50"]
-    without, ours = most["without_store"], most["with_store"]
+    without = most["without_store"]
     if without["limit"] == "latency":
         yield (
             "users under 1 s, without",
@@ -53,11 +54,10 @@ def _rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
             f"{replies_per_s * WORKLOAD.interval_s:.0f} users",
             "The prefill rate was fitted to this, over a long step.",
         )
-    floor = "" if ours["limit"] == "latency" else "at least "
     yield (
         "users under 1 s, with",
         f"{COMPARED_USERS} (1.7x)",
-        f"{floor}{ours['users']}" + (f" ({most['ratio']:.1f}x)" if most["ratio"] else ""),
+        show_most(most["with_store"]) + (f" ({show_gain(most)})" if most["ratio"] else ""),
         "The paper's GPUs were 49% busy at 240 users, so its limit lay in software that this model "
         "lacks. Here only the GPUs, the store and the copy to a GPU can set the limit.",
     )

@@ -62,7 +62,8 @@ def show_gain(most: Report) -> str:
         return f"{most['ratio']:.1f}x"
     # The users with the store are only a floor. To keep the gain a floor too, divide by the most
     # that the other side could have served: the step that it missed.
-    return f"over {most['with_store']['users'] / most['without_store']['missed_at']:.1f}x"
+    tenths = 10 * most["with_store"]["users"] // most["without_store"]["missed_at"]
+    return f"over {tenths / 10}x" if tenths > 10 else "unknown"
 
 
 def step_line(step: Report, modelled: bool) -> str:

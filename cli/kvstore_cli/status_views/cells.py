@@ -18,6 +18,8 @@ from kvstore_cli.output import Report, printable
 _STYLES = dict.fromkeys(("up", "ok", "open", "on"), "green") | dict.fromkeys(
     ("draining", "stalled", "returning", "restarting", "paced", "read-only", "off"), "yellow"
 )
+# These are counters, and "stored" would read as the space that is held now.
+_HEADINGS = {"stored_bytes": "put so far", "stored_blocks": "blocks put so far"}
 
 
 def state(word: str) -> Text:
@@ -117,6 +119,7 @@ def share(part: float, whole: float) -> str:
 
 def label(name: str) -> str:
     """A figure's name as a heading. The unit is dropped, since `show` puts it in the value."""
+    name = _HEADINGS.get(name, name)
     return printable(re.sub(r"_bytes(_per_s)?$|(?<!_per)_s$", "", name).replace("_", " "))
 
 

@@ -16,7 +16,7 @@ _MODEL_COUNTERS = (
 )
 _NODE_COUNTERS = (*_MODEL_COUNTERS, "refused_blocks", "evicted_blocks", "corrupt_blocks")
 _DRIVE_COUNTERS = "read_bytes", "written_bytes", "errors"
-_TRAFFIC = "read", "stored", "matched", "RAM/s", "flash/s", "miss/s"
+_TRAFFIC = "read", "put", "matched", "RAM/s", "flash/s", "miss/s"
 
 
 def with_rates(nodes: Report, last: Report) -> Report:

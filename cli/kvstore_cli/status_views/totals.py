@@ -62,7 +62,7 @@ def _models(nodes: list[Report]) -> Iterator[RenderableType]:
         for name, parts in cells.by_model(nodes).items()
     ]
     if rows:
-        headers = "model", "mode", "matched", "RAM hits", "flash hits", "misses", "stored"
+        headers = "model", "mode", "matched", "RAM hits", "flash hits", "misses", "put so far"
         yield output.table(headers, rows, labels=2, fold_first=True)
 
 

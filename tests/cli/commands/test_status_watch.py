@@ -90,6 +90,7 @@ def test_the_admin_sees_every_tenant_and_a_tenant_only_itself(
     assert re.search(
         rf"{node.address}/b +up +shm +3 (?s:.*)\nb: test +on", status(secrets.admin).stdout
     )
+    assert "1 of 1 up" in status(secrets.admin).stdout  # nodes, however many tenants they have
     assert re.search("3 blocks(?s:.*)tenant +b", status(secrets.admin, "--tenant=b").stdout)
 
     assert "test" not in (own := status(secrets.a).stdout) and re.search("tenant +a", own)

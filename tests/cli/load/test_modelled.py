@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kvstore_cli.load import figures, paper, report
+from kvstore_cli.load import figures, paper, report, text
 from kvstore_cli.load.gpu import GpuModel
 from kvstore_cli.load.gpu_sender import GpuSender
 from kvstore_cli.load.modelled import WithoutStore, with_store
@@ -124,6 +124,18 @@ def test_the_papers_rows_follow_the_run():
     here = {row["figure"]: row["here"] for row in paper.compare(ran)}
     assert here["users under 1 s, with"] == "140 (1.0x)"
     assert here["tokens a second at 240 users"] == "1.00x"
+
+
+@pytest.mark.parametrize(("missed_at", "gain"), [(160, "over 1.5x"), (240, "unknown")])
+def test_the_papers_row_and_the_verdict_give_one_gain(missed_at, gain):
+    without = {"users": 140, "limit": "latency", "missed_at": missed_at}
+    ours = {"users": 240, "limit": "not reached", "missed_at": None}
+    most = {"without_store": without, "with_store": ours, "ratio": 240 / 140}
+    light = {"users": 140, "with_store": {"first_token": {"p50_s": None}}}
+    ran = {"steps": [light], "most_users": {"p50": most}}
+    here = {row["figure"]: row["here"] for row in paper.compare(ran)}
+    assert text.show_gain(most) == gain
+    assert here["users under 1 s, with"] == f"at least 240 ({gain})"
 
 
 @pytest.mark.parametrize(
