@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import Mask
-from kvstore_client import Client, Paged
+from kvstore.arrays import Array, Mask
+from kvstore_client import Client
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines.common import in_calls
 from kvstore_client.engines.vllm.backoff import Backoff
@@ -71,7 +71,7 @@ class Transfers:
         # Once a transfer is in here, nothing touches its slots again.
         self.finished: SimpleQueue[Lookup | Transfer] = SimpleQueue()
         self._client = client
-        self._slots = Paged([np.asarray(buffer)], range(len(buffer)))
+        self._slots = np.asarray(buffer)
         self._namer = namer
         self._space = space
         self._chunking = chunking
@@ -149,7 +149,7 @@ class Transfers:
                 break
 
     def _move(self, transfer: Transfer, call: Callable[..., Mask], run: Run) -> bool:
-        def watched(keys: Keys, blocks: Paged) -> Mask:
+        def watched(keys: Keys, blocks: list[Array]) -> Mask:
             deadline = self._client.deadline()
             moved = call(keys, blocks, timeout=deadline)
             if deadline.remaining_s <= 0 and not moved.all():
@@ -159,10 +159,10 @@ class Transfers:
             return moved
 
         slot_of = dict(zip(transfer.job.keys, transfer.job.chunk_ids.tolist(), strict=True))
-        slots = self._slots[[slot_of[key] for key in run.offload_keys]]
-        moved = in_calls(watched, run.keys, slots, slots.block_bytes)
+        slots = [self._slots[slot_of[key]] for key in run.offload_keys]
+        moved = in_calls(watched, run.keys, slots, slot_bytes := self._slots[0].nbytes)
         transfer.done += compress(run.offload_keys, moved.tolist())
-        transfer.moved_bytes += int(moved.sum()) * slots.block_bytes
+        transfer.moved_bytes += int(moved.sum()) * slot_bytes
         return bool(moved.all())
 
 
