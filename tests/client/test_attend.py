@@ -56,7 +56,7 @@ def three():
 @pytest.mark.parametrize(("lane", "dtype"), [*zip(LANES, ITEM_BYTES, strict=True)])
 def test_attention_covers_all_the_blocks_or_misses(node, connect, stored, lane, dtype):
     client, shape = connect(node, lane=lane, timeout=20), replace(SHAPE, dtype=dtype)
-    keys, numbers = stored(client, 1200, shape)  # several steps
+    keys, numbers = stored(client, 1200, shape)  # for several threads
     assert_attends(client.attend(keys, QUERIES, shape), numbers, QUERIES)
     rows = [5, 3, 3]
     assert_attends(client.attend(keys[rows], QUERIES, shape, scale=2), numbers[rows], QUERIES, 2)

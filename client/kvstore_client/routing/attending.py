@@ -58,12 +58,12 @@ class Attending:
     def over(self, keys: Keys) -> Attention | None:
         if keys.codec:
             raise ValueError("a node cannot attend to compressed blocks; use keys without a codec")
-        parts = [Attention.over_nothing(self._queries)]
+        parts: list[Attention] = []
         for some in parts_of(keys):
             if (found := self._parts(keys[some])) is None:
                 return None
             parts += found
-        output, sums = Attention.merge(parts)
+        output, sums = Attention.merge(parts or [Attention.over_nothing(self._queries)])
         return Attention(output.reshape(self._given_shape), sums.reshape(self._given_shape[:2]))
 
     def _parts(self, keys: Keys) -> list[Attention] | None:

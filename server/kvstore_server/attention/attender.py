@@ -3,13 +3,13 @@
     look up -> refuse what would be late -> wait for a turn -> get a step, scan, verify -> merge
 
 Each *step* is an ordinary get, so flash, the tenant's quota, eviction and the counters treat it as
-a read. A call holds only the blocks of the steps that are under way, and none while it waits.
+a read. Its blocks are shared out among the threads. A call holds only the blocks of one step, and
+none while it waits for its turn.
 """
 
 import asyncio
 import logging
 import math
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,10 +18,11 @@ from time import thread_time
 import numpy as np
 
 from kvstore import checksums, system
-from kvstore.arrays import Digests, Hashes, Mask
+from kvstore.arrays import Digests, Hashes
 from kvstore.attention import Attention, BlockShape, Floats
 from kvstore.protocol import SIZE
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.views import Views
 from kvstore_server import checks
 from kvstore_server.admission.control import Caller
 from kvstore_server.attention.scan import scan
@@ -36,7 +37,7 @@ _MOST_CALLS = 64  # with those that wait
 # *Work* is counted in stored numbers that are scanned for a few queries.
 _QUERIES_THAT_DOUBLE_IT = 16  # for each KV head
 _BLOCK_WORK = 4096  # a block's fixed cost
-_LEAST_STEP_WORK, _MOST_STEP_WORK = 1 << 20, 8 << 20
+_LEAST_SHARE_WORK, _MOST_SHARE_WORK = 1 << 20, 16 << 20  # for one thread in one step
 _FIRST_WORK_PER_S = 2e9  # until a step has been timed
 
 
@@ -48,8 +49,7 @@ class _Call:
     model: int
     caller: Caller
     deadline: float
-    whole: Attention  # over the blocks that are `scanned`
-    scanned: Mask
+    scanned: int = 0  # blocks
 
     @cached_property
     def block_work(self) -> float:
@@ -57,11 +57,13 @@ class _Call:
         return self.shape.numbers * heavier + _BLOCK_WORK
 
     def steps(self) -> list[slice]:
-        count = len(self.digests)
-        most = max(int(_MOST_STEP_WORK / self.block_work), 1)
-        rounds = math.ceil(count / most / _THREADS)  # so that the threads end together
-        size = math.ceil(max(count / rounds / _THREADS, _LEAST_STEP_WORK / self.block_work))
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        most = _THREADS * max(int(_MOST_SHARE_WORK / self.block_work), 1)
+        return _even_slices(len(self.digests), math.ceil(len(self.digests) / most))
+
+    def shares(self, count: int) -> list[slice]:
+        """Of so many blocks, one for each thread that is worth waking."""
+        worth = math.ceil(count * self.block_work / _LEAST_SHARE_WORK)
+        return _even_slices(count, min(worth, _THREADS, count))
 
 
 class Attender:
@@ -80,76 +82,68 @@ class Attender:
             store.lookups.count_unread(model, missing=refused.missing.count(1))
             return refused
         timeout_s, caller = checks.timeout_s(request), Caller(caller.id)  # no block uses the link
-        call = _Call(
-            digests,
-            shape,
-            queries,
-            model,
-            caller,
-            store.clock() + timeout_s,
-            Attention.over_nothing(queries),
-            np.zeros(len(digests), bool),
-        )
+        call = _Call(digests, shape, queries, model, caller, store.clock() + timeout_s)
         if not len(digests):
-            return call.whole.to_reply()
+            return Attention.over_nothing(queries).to_reply()
         if len(self._admitted) >= _MOST_CALLS or self._least_seconds(call) > timeout_s:
             store.lookups.count_unread(model, late=len(digests))
             return pb.AttendReply(late=True)
         self._admitted[id(call)] = call
         try:
-            async with asyncio.timeout(timeout_s), self._turns, asyncio.TaskGroup() as workers:
-                todo = iter(steps := call.steps())
-                for _ in steps[:_THREADS]:
-                    workers.create_task(self._work_through(call, todo))
+            async with asyncio.timeout(timeout_s), self._turns:
+                if whole := await self._over_all(call):
+                    return whole.to_reply()
         except TimeoutError:
             pass
         finally:
             del self._admitted[id(call)]
-        if call.scanned.all():
-            return call.whole.to_reply()
         return checks.unreadable(store.lookups.sizes(digests), shape) or pb.AttendReply(late=True)
 
     def _least_seconds(self, call: _Call) -> float:
         """For the threads, behind the calls that came before, and for the drives and the quota."""
         calls = *self._admitted.values(), call
-        work = sum(np.count_nonzero(~each.scanned) * each.block_work for each in calls)
+        work = sum((len(each.digests) - each.scanned) * each.block_work for each in calls)
         *_, reading_s = self._store.lookups.estimate(call.digests, call.caller)
-        return max(float(work) / (self._work_per_s or _FIRST_WORK_PER_S) / _THREADS, reading_s)
+        return max(work / (self._work_per_s or _FIRST_WORK_PER_S) / _THREADS, reading_s)
 
-    async def _work_through(self, call: _Call, steps: Iterator[slice]) -> None:
-        for step in steps:
-            await self._take_step(call, step)
-            if not call.scanned[step].all():
-                list(steps)  # leaves none for the other workers, since a part is of no use
+    async def _over_all(self, call: _Call) -> Attention | None:
+        """None unless every block was read, and was intact."""
+        store, parts = self._store, list[Attention]()
+        for step in call.steps():
+            digests = call.digests[step]
+            with store.get(
+                digests,
+                timeout_s=call.deadline - store.clock(),
+                sizes=np.full(len(digests), call.shape.block_bytes, SIZE),
+                caller=call.caller,
+                model=call.model,
+            ) as get:
+                while call.scanned < step.stop:
+                    if not (part := await get.next_part()).bytes:
+                        return None
+                    shares, hashes = await self._on_threads(call, get.views(part))
+                    keys = digests[part.positions]
+                    if (damaged := checksums.bind(hashes, keys) != part.checksums).any():
+                        log.warning("dropping %d blocks that fail their checksums", damaged.sum())
+                        store.delete(keys[damaged], corrupt=True)
+                        return None
+                    parts = [Attention.merge([*parts, *shares])]
+                    call.scanned += len(keys)
+        return parts[0]
 
-    async def _take_step(self, call: _Call, step: slice) -> None:
+    async def _on_threads(self, call: _Call, runs: Views) -> tuple[list[Attention], Hashes]:
         """If this is cancelled, a thread may go on reading freed space. Nobody sees its result."""
-        store, size = self._store, call.shape.block_bytes
-        digests, loop = call.digests[step], asyncio.get_running_loop()
-        with store.get(
-            digests,
-            timeout_s=call.deadline - store.clock(),
-            sizes=np.full(len(digests), size, SIZE),
-            caller=call.caller,
-            model=call.model,
-        ) as get:
-            while (part := await get.next_part()).bytes:
-                runs = get.views(part)
-                blocks = [run[at : at + size] for run in runs for at in range(0, len(run), size)]
-                its, hashes = await loop.run_in_executor(self._threads, self._scan, call, blocks)
-                keys = digests[part.positions]
-                if (damaged := checksums.bind(hashes, keys) != part.checksums).any():
-                    log.warning("dropping %d blocks that fail their checksums", damaged.sum())
-                    store.delete(keys[damaged], corrupt=True)
-                    return
-                call.whole = Attention.merge([call.whole, its])
-                call.scanned[step][part.positions] = True
+        size, start = call.shape.block_bytes, asyncio.get_running_loop().run_in_executor
+        blocks = [run[at : at + size] for run in runs for at in range(0, len(run), size)]
+        shares = (blocks[share] for share in call.shares(len(blocks)))
+        done = await asyncio.gather(*(start(self._threads, self._scan, call, s) for s in shares))
+        return [attention for attention, _ in done], np.concatenate([hashes for _, hashes in done])
 
-    def _scan(self, call: _Call, blocks: list[memoryview]) -> tuple[Attention, Hashes]:
+    def _scan(self, call: _Call, blocks: Views) -> tuple[Attention, Hashes]:
         """On a thread."""
         began, work = thread_time(), len(blocks) * call.block_work
         result = scan(blocks, call.shape, call.queries)
-        if work >= _LEAST_STEP_WORK and (seconds := thread_time() - began) > 0:
+        if work >= _LEAST_SHARE_WORK and (seconds := thread_time() - began) > 0:
             self._work_per_s = max(self._work_per_s, work / seconds)
         return result
 
@@ -157,3 +151,7 @@ class Attender:
     def _threads(self) -> ThreadPoolExecutor:
         """Each tenant has its own, from its first call, so none waits behind another's scans."""
         return ThreadPoolExecutor(_THREADS, "scan")
+
+
+def _even_slices(length: int, count: int) -> list[slice]:
+    return [slice(length * n // count, length * (n + 1) // count) for n in range(count)]

@@ -1,7 +1,8 @@
 """The arithmetic of attention over blocks, for a thread. NumPy releases the GIL in each step.
 
-It goes a *tile* at a time: as many blocks as stay in the CPU's cache while they are hashed, widened
-to float32 and multiplied. So each byte comes from RAM once.
+It goes a *tile* at a time: some blocks that stay in the CPU's last cache while they are widened to
+float32, hashed and multiplied. So each byte comes from RAM once. Smaller tiles would fit a quicker
+cache, but the threads would lose more than that in passing the GIL to and fro.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,10 @@ from kvstore import checksums
 from kvstore.arrays import Hashes
 from kvstore.attention import FLOAT, Attention, BlockShape, Floats
 
-_TILE_NUMBERS = 256 << 10  # of keys and values, and again of scores
-# The bits of a 16-bit number are moved into place as an integer, which NumPy does with vector
-# instructions. Its own conversion of float16 takes seven times as long, and it has no bfloat16.
-_STORED_AS = {"bfloat16": "<i2", "float16": "<i2", "float32": "<i4"}
+_TILE_NUMBERS = 1 << 20  # of keys and values, and again of scores
+# A 16-bit number is moved to the upper half of a float32 as an integer, which NumPy does with
+# vector instructions. It converts float16 seven times as slowly, and has no bfloat16.
+_STORED_AS = {"bfloat16": "<u2", "float16": "<u2", "float32": "<u4"}
 _FLOAT16_BITS = np.uint32(0x8FFFE000).astype(np.int32)  # the sign, then exponent and fraction
 _FLOAT16_BIAS = np.float32(2.0 ** (127 - 15))
 _FLOAT16_INFINITY = 2.0**16  # what its exponent comes to, read as any other
@@ -32,26 +33,27 @@ def scan(
     heads, tokens, width = shape.kv_heads, shape.block_tokens, shape.head_dim
     scores_each = heads * queries.shape[1] * tokens
     step = min(max(_TILE_NUMBERS // max(shape.numbers, scores_each), 1), len(blocks))
-    room, stored_as = np.empty(step * shape.numbers, "<i4"), np.dtype(_STORED_AS[shape.dtype])
+    room, stored_as = np.empty(step * shape.numbers + 1, "<i4"), np.dtype(_STORED_AS[shape.dtype])
+    # A 16-bit integer that is widened two bytes off fills the upper half of one word, and zeroes
+    # the lower half of the next. So the copy into the tile is also the shift.
+    room[0], offset = 0, room.itemsize - stored_as.itemsize
     softmax, hashes = _Softmax(queries), []
     with np.errstate(all="ignore"):  # stored numbers may be anything
         for start in range(0, len(blocks), step):
             some = blocks[start : start + step]
-            tile = room[: len(some) * shape.numbers].reshape(2 * heads, len(some), -1)
-            hashes.append(checksums.hash_each(some))
+            tile = np.ndarray((2 * heads, len(some), tokens * width), "<u4", room, offset)
             for number, block in enumerate(some):
                 tile[:, number] = np.ndarray((2 * heads, tokens * width), stored_as, block)
-            softmax.add(*_as_float32(tile, shape.dtype).reshape(2, heads, -1, width))
+            hashes.append(checksums.hash_each(some))
+            softmax.add(*_as_float32(room[: tile.size], shape.dtype).reshape(2, heads, -1, width))
         return softmax.result(), np.concatenate(hashes)
 
 
 def _as_float32(bits: NDArray[np.int32], dtype: str) -> Floats:
-    """In place."""
+    """In place. A bfloat16 is the upper half of a float32 already."""
     numbers = bits.view(FLOAT)
-    if dtype == "bfloat16":
-        bits <<= 16
-    elif dtype == "float16":
-        bits <<= 13
+    if dtype == "float16":
+        bits >>= 3
         bits &= _FLOAT16_BITS
         numbers *= _FLOAT16_BIAS
         if max(numbers.max(), -numbers.min()) >= _FLOAT16_INFINITY:
