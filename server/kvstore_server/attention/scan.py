@@ -15,6 +15,7 @@ from kvstore.arrays import Hashes
 from kvstore.attention import FLOAT, Attention, BlockShape, Floats
 
 _TILE_NUMBERS = 1 << 20  # of keys and values, and again of scores
+_FEW_ROWS = 4  # so many are quicker to multiply one by one
 # A 16-bit number is moved to the upper half of a float32 as an integer, which NumPy does with
 # vector instructions. It converts float16 seven times as slowly, and has no bfloat16.
 _STORED_AS = {"bfloat16": "<u2", "float16": "<u2", "float32": "<u4"}
@@ -61,6 +62,13 @@ def _as_float32(bits: NDArray[np.int32], dtype: str) -> Floats:
     return numbers
 
 
+def _product(rows: Floats, matrices: Floats) -> Floats:
+    """For each head. BLAS repacks a matrix to multiply it by several rows, but not by one."""
+    if rows.shape[1] > _FEW_ROWS:
+        return rows @ matrices
+    return (rows[:, :, None] @ matrices[:, None])[:, :, 0]
+
+
 class _Softmax:
     """Running sums, each relative to the highest score so far, so that none overflows."""
 
@@ -70,13 +78,13 @@ class _Softmax:
         self._weights, self._values = np.zeros_like(self._highest), np.zeros_like(queries)
 
     def add(self, keys: Floats, values: Floats) -> None:
-        scores = self._queries @ keys.transpose(0, 2, 1)
+        scores = _product(self._queries, keys.transpose(0, 2, 1))
         highest = np.maximum(scores.max(axis=2, keepdims=True), self._highest)
         scores -= highest
         weights, shrink = np.exp(scores, out=scores), np.exp(self._highest - highest)
         self._weights = self._weights * shrink + weights.sum(axis=2, keepdims=True)
         self._values *= shrink
-        self._values += weights @ values
+        self._values += _product(weights, values)
         self._highest = highest
 
     def result(self) -> Attention:
