@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import peft
@@ -148,6 +149,8 @@ def test_its_cache_cannot_be_used_again_and_the_model_is_left_as_it_was(checked)
         plain.generate(output.sequences, past_key_values=output.past_key_values, max_new_tokens=1)
     with pytest.raises(ZeroDivisionError):
         model(prompt(50), streamer=MidAnswer(lambda: 1 / 0))
+    with ThreadPoolExecutor() as threads, pytest.raises(RuntimeError, match="busy on another"):
+        model(prompt(50), streamer=MidAnswer(lambda: threads.submit(model, prompt(50)).result()))
     assert plain.config._attn_implementation == "sdpa"
 
 

@@ -7,6 +7,7 @@ round trip and a scan in each layer. The rest of the model's work is the same ei
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from statistics import median
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -16,12 +17,14 @@ import torch
 from transformers import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kvstore_client.engines.transformers.document import Part
 from kvstore_client.engines.transformers.layer_blocks import LayerBlocks, keys_and_values
 
 _SAMPLE_BYTES = 32 << 20  # the most that is scanned or read, of one layer
 _SAMPLE_TOKENS = 32
 _ENOUGH_S = 0.01  # a read that lasts this long shows the link's rate
-_TRIES = 2  # each on another layer, so that none finds its blocks in a CPU's cache
+_TRIES = 3  # each on another layer, so that none finds its blocks in a CPU's cache
+_NUMBERS_FOR_ALL_THREADS = 1 << 20
 _FRESH_S = 60.0
 _MEMORY_SHARE = 0.5  # of what is free; the rest is for the model's own work
 
@@ -98,14 +101,21 @@ class _Trials:
         shape = self._blocks.shape
         size = shape.kv_heads, self._group * tokens, shape.head_dim
         queries = self._blocks.samples[0].new_zeros(size, dtype=torch.float32)
-        return self._best(lambda: self._blocks.attend(self._layer, length, queries)[0])
+        question = queries.new_zeros(shape.kv_heads, _SAMPLE_TOKENS, shape.head_dim)
+
+        def attend() -> Any:
+            output, sums = self._blocks.attend(self._layer, length, queries)
+            own = Part.over(queries, question, question)
+            return own.merge(Part(output, sums.unsqueeze(-1))).output
+
+        return self._seconds(attend)
 
     def read(self, length: int) -> float:
         def load() -> Any:
             read = self._blocks.read(self._layer, 0, length)
             return DynamicLayer().update(*keys_and_values(read))[0]
 
-        return self._best(load, tries=1)
+        return self._seconds(load, tries=1)
 
     def on_device(self, length: int, tokens: int) -> float:
         shape, zeros = self._blocks.shape, self._blocks.samples[0].new_zeros
@@ -118,15 +128,18 @@ class _Trials:
             mask = keys.new_ones(1, 1, tokens, keys.shape[2], dtype=bool) if tokens > 1 else None
             return sdpa_attention_forward(module, queries, keys, values, mask)[0]
 
-        return self._best(attend)
+        return self._seconds(attend)
 
-    def _best(self, work: Callable[[], Any], tries: int = _TRIES) -> float:
+    def _seconds(self, work: Callable[[], Any], tries: int = _TRIES) -> float:
         times = []
         for _ in range(tries):
+            # In a real pass, torch's threads have just worked and still spin. That slows a node on
+            # the same host, so the trial must have it too.
+            self._blocks.samples[0].new_zeros(_NUMBERS_FOR_ALL_THREADS)
             self._layer, began = (self._layer + 1) % self._blocks.layers, monotonic()
             work().flatten()[0].item()  # which waits for the device
             times.append(monotonic() - began)
-        return min(times)
+        return median(times)
 
 
 def fits(samples: list[Any], tokens: int, most_bytes: int | None) -> bool:

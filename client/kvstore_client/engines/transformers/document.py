@@ -10,6 +10,7 @@ block, the layer's parts are thrown away, what is lost is computed again, and th
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import reduce
@@ -29,12 +30,14 @@ from kvstore_client.engines.transformers.layer_blocks import (
 log = logging.getLogger(__name__)
 
 _IMPLEMENTATION = "kvstore"
+_BUSY = "this model is busy on another thread, with a prompt that was left in kvstore"
 _NOT_COMPUTED = ("attention_mask", "position_bias", "s_aux", "sliding_window", "softcap")
 # A store that keeps failing is trusted with less and less, so that every call ends.
 _MISSES_TO_STREAM, _MISSES_TO_STOP_SAVING, _MISSES_TO_GIVE_UP = 2, 3, 4
 
 # The layer whose attention comes next, and its cache. Transformers tells an attention neither.
 _next: ContextVar[tuple["DocumentCache", int] | None] = ContextVar("next")
+_switching = threading.Lock()  # so that two calls never both take over a model's attention
 
 
 class OtherAttentionError(ValueError):
@@ -183,9 +186,12 @@ class DocumentCache(PrefillCache):
 @contextlib.contextmanager
 def attending(model: Any) -> Iterator[None]:
     """Meanwhile the model runs only on this thread, and only with a `DocumentCache`."""
-    own, token = model.config._attn_implementation, _next.set(None)
-    try:
+    with _switching:
+        if (own := model.config._attn_implementation) == _IMPLEMENTATION:
+            raise RuntimeError(_BUSY)
         model.set_attn_implementation(_IMPLEMENTATION)
+    token = _next.set(None)
+    try:
         if model.config._attn_implementation != _IMPLEMENTATION:
             raise OtherAttentionError("it does not use Transformers' attention interface")
         yield
@@ -197,7 +203,9 @@ def attending(model: Any) -> Iterator[None]:
 def _attention(
     _: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> tuple[Any, None]:
-    if not (expected := _next.get(None)):
+    if (expected := _next.get(False)) is False:
+        raise RuntimeError(_BUSY)
+    if not isinstance(expected, tuple):
         raise OtherAttentionError("its attention runs without the cache that kvstore gave it")
     _next.set(None)
     cache, layer = expected
