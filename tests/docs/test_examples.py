@@ -19,6 +19,7 @@ pytestmark = pytest.mark.long
 
 # A block is named by its page and by some words that only it has there.
 NOT_RUN = {
+    ("attention", "AttendingModel"): "needs the engine",
     ("README", "make demo"): "it runs these tests",
     ("adapters", "import weights"): "needs a model",
     ("cli", "kvstore bench"): "a benchmark; tests/cli/commands runs a shorter one",
@@ -48,6 +49,7 @@ NOT_RUN = {
 # What the text around a block takes to be there already.
 _MEMBER = "serve kvstore-server $SECURE --listen"
 GIVEN = {
+    ("attention", "store.attend"): "serve kvstore-server",
     ("client", "store.match(keys)"): "serve kvstore-server",
     ("cli", "kvstore trace"): "serve kvstore-server",
     ("cli", "kvstore replay"): "gzip --keep trace.jsonl",
