@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub import ResolvedRevision
 from huggingface_hub._local_folder import write_download_metadata
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -185,6 +186,52 @@ def test_an_adapter_is_its_config_and_its_tensors(tmp_path):
         assert weights(str(write(tmp_path / file, files | {file: "other"}))) != name
 
 
+@pytest.mark.parametrize("loaded", ["adapter_model.bin", "adapter_model.pt"])
+@pytest.mark.parametrize("beside", ["new_embeddings.safetensors", "non_lora_trainables.bin"])
+def test_no_file_beside_an_adapter_hides_its_tensors(tmp_path, loaded, beside):
+    files = {"adapter_config.json": {"r": 8}, beside: ""}
+    assert len({weights(str(write(tmp_path / n, files | {loaded: n}))) for n in "ab"}) == 2
+
+
+def test_a_gguf_file_counts_for_a_model_that_prefers_it(tmp_path):
+    files = {"config.json": {"architectures": ["FlintForCausalLM"]}, "model.safetensors": ""}
+    assert len({name_of(write(tmp_path / n, files | {"nvfp4.gguf": n})) for n in "ab"}) == 2
+
+
+def test_every_sub_folder_counts_for_a_model_with_no_weights_at_its_top(tmp_path):
+    files = {"config.json": CONFIG, "vision/config.json": CONFIG, "text/model.safetensors": ""}
+    folders = (write(tmp_path / n, files | {"vision/model.safetensors": n}) for n in "ab")
+    assert len(set(map(name_of, folders))) == 2
+
+
+@pytest.mark.parametrize("entry", ["text_model_id", "audio_model_id", "mm_vision_tower"])
+@pytest.mark.parametrize("local", [False, True])
+def test_a_model_that_the_config_names_as_a_part_counts(tmp_path, entry, local):
+    config = {entry: str(tmp_path / "part") if local else "org/part"}
+    folder = write(tmp_path / "model", {"config.json": config, "model.safetensors": ""})
+    names = {name_of(folder)}
+    for commit in "ab":
+        part = {"config.json": {}, "model.safetensors": commit}
+        write(tmp_path / "part", part)
+        download(tmp_path / "hub", part, commit, "org/part")
+        names.add(name_of(folder))
+    assert len(names) == 3
+
+
+def test_a_config_may_name_a_part_by_a_path_within_the_model(tmp_path):
+    files = {"config.json": {"mm_vision_tower": "./vit/clip"}, "model.safetensors": ""}
+    assert name_of(write(tmp_path / "model", files))
+
+
+def test_the_commit_that_the_engine_resolved_counts_though_the_branch_has_moved(tmp_path):
+    loaded, _ = (
+        download(tmp_path / "hub", {"config.json": {}, "model.safetensors": commit}, commit)
+        for commit in "ab"
+    )
+    revision = ResolvedRevision(resolved=loaded.name)
+    assert name_of("org/toy", revision=revision) == name_of(loaded) != name_of("org/toy")
+
+
 def test_a_gguf_file_is_named_by_all_its_parts_and_by_no_other_model(tmp_path):
     def name(stem, second, other):
         parts = {f"{stem}-00001-of-00002.gguf": "first", f"{stem}-00002-of-00002.gguf": second}
@@ -231,6 +278,30 @@ def test_a_download_to_a_folder_is_not_read_until_it_is_edited(tmp_path):
     assert start(folder) == (name, 0)
     fine_tune(folder / "model.safetensors")
     assert name not in (start(folder)[0], start(shutil.copytree(folder, tmp_path / "copy"))[0])
+
+
+@pytest.mark.parametrize("joined_by", ["a link to the weights", "a copy of all but the weights"])
+def test_a_downloads_hash_is_not_taken_for_an_older_file(tmp_path, joined_by):
+    tuned = write(tmp_path / "tuned", {"config.json": {}, "model.safetensors": LARGE + b"tuned"})
+    name = name_of(shutil.copytree(tuned, tmp_path / "reference"))
+    if joined_by != "a link to the weights":
+        time.sleep(file_hashes._NOTED_WITHIN_S)
+    folder = write(tmp_path / "download", ONE_FILE)
+    write_download_metadata(
+        folder, "model.safetensors", "a" * 40, hashlib.sha256(LARGE).hexdigest()
+    )
+    (folder / "model.safetensors").unlink()
+    if joined_by == "a link to the weights":
+        (folder / "model.safetensors").symlink_to(tuned / "model.safetensors")
+    else:
+        folder = shutil.copytree(folder, tuned, dirs_exist_ok=True)
+    assert name_of(folder) == name
+
+
+def test_a_files_name_stays_text_in_the_log(tmp_path, caplog):
+    caplog.set_level("INFO")
+    name_of(write(tmp_path / "two\nlines\x1b", ONE_FILE))
+    assert [message.isprintable() for message in caplog.messages] == [True]
 
 
 def test_a_folder_is_read_once_for_all_hosts_and_again_when_it_changes(tmp_path, monkeypatch):

@@ -154,6 +154,26 @@ def test_an_edit_to_a_class_of_your_own_changes_the_key(
     assert len(set(keys)) == 3 and keys[1] == keys[3]
 
 
+def test_a_draft_from_another_branch_of_the_model_changes_the_key(config, monkeypatch):
+    monkeypatch.setattr(identity, "weights", lambda model, revision, *_, **__: f"{revision}")
+    keys = {key(config)}
+    for revision in "draft-1", "draft-2":
+        draft = SimpleNamespace(model=config.model_config.model, revision=revision)
+        config.speculative_config.draft_model_config = draft
+        keys.add(key(config))
+    assert len(keys) == 3
+
+
+def test_a_draft_is_named_by_the_files_that_are_loaded(config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("draft")
+    config.speculative_config.draft_model_config = SimpleNamespace(model=str(folder), revision=None)
+    keys = []
+    for file in "model.safetensors", "pytorch_model.bin":
+        (folder / file).touch()
+        keys.append(key(config))
+    assert keys[0] == keys[1]
+
+
 def test_a_draft_that_inherits_the_models_quantization_adds_nothing(config):
     config.model_config.quantization = "fp8"
     before = key(config)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 SMALL_BYTES = 10 << 20
 _SHA256 = re.compile("[0-9a-f]{64}")
 _SECOND_NS = 10**9
+_NOTED_WITHIN_S = 2  # the hub's client writes its note as soon as the file is in place
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
 _SLOWEST_BYTES_PER_S = 5e6  # a process that hashes more slowly is taken to be stuck
 # Whoever builds such an image chooses its times, so two images may differ in content alone.
@@ -63,11 +64,11 @@ def _read(file: Path, version: _Version) -> str:
     if abs(age_s) < tick_s:
         time.sleep(tick_s - age_s)
     if version.size > SMALL_BYTES:
-        log.info("kvstore: reading %s to identify it (%.1f GB)", file, version.size / 1e9)
+        log.info("kvstore: reading %r to identify it (%.1f GB)", str(file), version.size / 1e9)
     with file.open("rb") as stream:
         found = hashlib.file_digest(stream, "sha256").hexdigest()
     if _version(_stat(file)) != version:
-        raise OSError(f"{file} changed while it was being read")
+        raise OSError(f"{str(file)!r} changed while it was being read")
     return found
 
 
@@ -92,7 +93,7 @@ def _name_in_hub_cache(file: Path, version: _Version) -> str | None:
 def _hash_of_download(file: Path, version: _Version) -> str | None:
     """`hf download --local-dir` notes each file's commit, hash and time of download."""
     # Run again, it renews the note of a file that was replaced by one with an old mtime.
-    if version.ctime_ns - version.mtime_ns > 10 * _SECOND_NS:
+    if file.is_symlink() or version.ctime_ns - version.mtime_ns > 10 * _SECOND_NS:
         return None
     for folder in file.parents[:2]:
         note = folder / f".cache/huggingface/download/{file.relative_to(folder)}.metadata"
@@ -100,7 +101,10 @@ def _hash_of_download(file: Path, version: _Version) -> str | None:
             _commit, found, downloaded_s = note.read_text().split()
             noted = note.stat()  # by the file server's clock, which may lag the downloader's
             untouched = version.ctime_ns <= min(float(downloaded_s) * _SECOND_NS, noted.st_mtime_ns)
-            if untouched and noted.st_uid in _trusted_users(file) and _SHA256.fullmatch(found):
+            # An older file is not the download: it was mounted there, or the note was copied to it.
+            is_its_note = noted.st_ctime_ns - version.ctime_ns < _NOTED_WITHIN_S * _SECOND_NS
+            is_trusted = noted.st_uid in _trusted_users(file)
+            if untouched and is_its_note and is_trusted and _SHA256.fullmatch(found):
                 return found
     return None
 
@@ -125,7 +129,7 @@ def _recall_or_read(file: Path, version: _Version) -> str:
             except (OSError, NotImplementedError):  # it is read-only, or has no locks
                 continue
             return _recall(folder / name) or _record(folder / name, _read(file, version))
-    log.warning("kvstore: no folder can keep the hash of %s, so each process reads it", file)
+    log.warning("kvstore: no folder can keep the hash of %r, so each process reads it", str(file))
     return _read(file, version)
 
 
@@ -149,7 +153,7 @@ def _record(record: Path, found: str) -> str:
         record.touch(0o644)
         record.write_text(f"{found} {_text_hash(record.name + found)}\n")
     except OSError as error:
-        log.warning("kvstore: cannot keep a hash in %s: %s", record.parent, error)
+        log.warning("kvstore: cannot keep a hash in %r: %s", str(record.parent), error)
     return found
 
 

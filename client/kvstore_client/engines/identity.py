@@ -66,6 +66,9 @@ def weights(
         return (
             folders[-1].name if _SNAPSHOT.fullmatch(model) or not is_local else fingerprint(model)
         )
+    for entry, part in model_files.parts_elsewhere(files).items():
+        its_files = model_files.of_folder(_part_listing(part, cache_dir), load_format, False)
+        files |= {f"{entry}--{name}": file for name, file in its_files.items()}
     for repo in model_files.code_in_other_repos(files) if remote_code else ():
         code = _listing(_snapshots(repo, None, None))
         files |= {f"{repo}--{name}": code[name] for name in code if name.endswith(".py")}
@@ -118,12 +121,22 @@ def _snapshots(repo: str, revision: str | None, cache_dir: str | None) -> list[P
     """An engine with a `cache_dir` puts the weights there, but the config in the usual cache."""
     from huggingface_hub import try_to_load_from_cache  # it is slow to import
 
+    # vLLM loads the commit that it resolved as it started, though the branch may have moved since.
+    revision = getattr(revision, "resolved", revision)
     found = (
         try_to_load_from_cache(repo, name, cache_dir=cache, revision=revision)
         for cache in dict.fromkeys([None, cache_dir])
         for name in _SIGNS_OF_A_MODEL
     )
     return list(dict.fromkeys(Path(file).parent for file in found if isinstance(file, str)))
+
+
+def _part_listing(part: str, cache_dir: str | None) -> Files:
+    """Empty unless `part` is a folder or is in the hub's cache."""
+    try:
+        return _listing([Path(part)] if os.path.isdir(part) else _snapshots(part, None, cache_dir))
+    except ValueError:  # no repository could have this name
+        return {}
 
 
 def _listing(folders: list[Path]) -> Files:

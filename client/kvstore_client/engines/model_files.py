@@ -29,6 +29,7 @@ _PATTERNS_BY_LOAD_FORMAT = {
     "pt": ("*.pt",),
 }
 _INDEX, _MISTRAL_INDEX = "model.safetensors.index.json", "consolidated.safetensors.index.json"
+_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _TRAINING_STATE = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*")
 _SECOND_FORMATS = ("pytorch_model*", "consolidated*", "*.gguf")
 _NEVER_LOADED_FOLDERS = ("original", "checkpoint*", "global_step*", "onnx", "openvino", "coreml")
@@ -44,6 +45,9 @@ _READ_BESIDE_WEIGHTS = (
 )
 # These are read only if config.json does not describe the quantisation.
 _QUANTIZATION = ("*quant_config.json", "*quantize_config.json", "*quantization_config.json")
+# Entries of a config that give the folder or repository of a part, as Ultravox's and LLaVA's do.
+_PARTS_ELSEWHERE = ("text_model_id", "audio_model_id", "mm_vision_tower")
+_PREFERS_GGUF = "FlintForCausalLM"  # it loads a GGUF file in its folder, whatever the load format
 _GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
@@ -57,7 +61,7 @@ def of_folder(files: Files, load_format: str | None, remote_code: bool) -> Files
     """Those of a folder's `files` that count. Empty if its weights are not all there."""
     top = [name for name in files if "/" not in name]
     weights = _weights(files, top, load_format)
-    parts = _parts(files)
+    parts = _parts(files, has_own_weights=bool(weights))
     if not (weights or parts) or not files.keys() >= weights:
         return {}
     names = weights | parts | _matching(top, _READ_BESIDE_WEIGHTS)
@@ -88,6 +92,12 @@ def code_in_other_repos(files: Files) -> set[str]:
     return {name.partition("--")[0] for name in _remote_classes(files, files) if "--" in name}
 
 
+def parts_elsewhere(files: Files) -> dict[str, str]:
+    """The other models that are loaded as parts of this one, by their entries in its config."""
+    config = read_json(files.get("config.json"))
+    return {entry: str(config[entry]) for entry in _PARTS_ELSEWHERE if config.get(entry)}
+
+
 def read_json(file: Path | None) -> dict[str, Any]:
     """Empty unless the file holds a JSON object. If that matters, the engine reports it."""
     try:
@@ -100,15 +110,18 @@ def read_json(file: Path | None) -> dict[str, Any]:
 def _weights(files: Files, top: list[str], load_format: str | None) -> set[str]:
     """The files that the loader takes from the top of the folder, and their index."""
     tensors = _tensors(top)
-    # An adapter's loader does not depend on the model's, and prefers safetensors too.
+    # vLLM takes the first of an adapter's own files that it finds, and SGLang goes by the suffix.
     if "adapter_config.json" in files and "config.json" not in files:
-        load_format = "hf"
+        unread = _ADAPTER[1:] if _ADAPTER[0] in files else ()
+        return tensors.difference(unread)
     patterns = _PATTERNS_BY_LOAD_FORMAT.get(load_format or "", ())
     pattern = next((each for each in patterns if _matching(tensors, [each])), None)
     names = _matching(tensors, [pattern]) if pattern else tensors
     if pattern == _SAFETENSORS and _INDEX in files:
         # Other files that the index omits still count. Some models read them, as mtp.safetensors.
         names -= _matching(names, [_MISTRAL])
+    if _PREFERS_GGUF in (read_json(files.get("config.json")).get("architectures") or ()):
+        names |= _matching(tensors, ["*.gguf"])
     for index in _indexes(names) & files.keys():
         names |= {index, *map(str, read_json(files[index]).get("weight_map", {}).values())}
     return names
@@ -120,9 +133,10 @@ def _indexes(weights: set[str]) -> set[str]:
     return {_MISTRAL_INDEX if fnmatchcase(name, _MISTRAL) else _INDEX for name in safetensors}
 
 
-def _parts(files: Files) -> set[str]:
+def _parts(files: Files, has_own_weights: bool) -> set[str]:
     """The tensors and configs of sub-folders that may be part of the model, as an encoder is."""
-    kind = read_json(files.get("config.json")).get("model_type")
+    # An encoder may have its model's type. So only beside other weights does that mark a copy.
+    kind = has_own_weights and read_json(files.get("config.json")).get("model_type")
     tensors: dict[str, set[str]] = {}
     for name in _tensors(files) - _matching(files, ["*.gguf"]):
         tensors.setdefault(os.path.dirname(name), set()).add(name)

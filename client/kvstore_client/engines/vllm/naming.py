@@ -206,8 +206,12 @@ def _special_cases(config: Any) -> Iterator[tuple[str, Any]]:
     if scales := getattr(model.multimodal_config, "mm_encoder_fp8_scale_path", None):
         yield "encoder scales", identity.fingerprint(scales)
     # A draft model's layers are in the cache too.
-    if (draft := drafting and drafting.draft_model_config) and draft.model != model.model:
-        yield "draft", identity.weights(draft.model, draft.revision, load.download_dir)
+    draft = drafting and drafting.draft_model_config
+    if draft and (draft.model, draft.revision) != (model.model, model.revision):
+        # Not every runner heeds a draft's own load config, so with one, all formats count.
+        load_format = None if drafting.draft_load_config else load.load_format
+        where = draft.model, draft.revision, load.download_dir
+        yield "draft", identity.weights(*where, load_format=load_format)
     if drafting and drafting.quantization not in (None, model.quantization):
         yield "draft quantization", drafting.quantization
     if current_platform.is_rocm() and envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT:
