@@ -240,6 +240,23 @@ def test_widths_load_each_others_pages_and_store_nothing_new(
     assert client.stats()[node.address]["stored_bytes"] == 2 * sum(map(len, heads))
 
 
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_head"])
+def test_with_the_codec_pages_come_back_exact_and_take_less_room(attach, connect, node, layout):
+    coded = {"settings": {"codec": "lossless"}}
+    source, targets = rank_pool(1, layout=layout), [rank_pool(2, layout=layout) for _ in range(2)]
+    source.kv_buffer.normal_()
+    info = HiCacheStorageExtraInfo(prefix_keys=["earlier"])
+    assert all(attach(source, **coded).batch_set_v1(KEYS, slots(source, 0, 1, 2, 3), info))
+    for reader in ranks(attach, targets, **coded):
+        assert reader.batch_exists(KEYS, info) == 4
+        assert all(reader.batch_get_v1(KEYS, slots(source, 7, 2, 4, 1)))
+    loaded = [head for target in targets for head in heads_of(target, 7, 2, 4, 1)]
+    assert loaded == heads_of(source, 0, 1, 2, 3)
+    assert attach(source).batch_exists(KEYS) == 0
+    stored_bytes = connect(node).stats()[node.address]["stored_bytes"]
+    assert 0 < stored_bytes < 0.8 * 4 * PAGE * source.size_per_token
+
+
 def test_ranks_with_the_same_head_may_store_it_at_once(attach, model):
     configure(model, kv_heads=1)
     backends = ranks(attach, [rank_pool(4, 1) for _ in range(4)])
@@ -592,6 +609,7 @@ def test_what_it_cannot_store_is_refused_at_start_up(attach):
         ("unified key scheme", mha(), {"unified_suffixes": ["a"]}),
         ("context parallelism", mla(), {"tp_size": 2, "dcp_size": 2, "logical_page_size": 32}),
         ('setting "revision"', mha(), {"flags": {"load_format": "remote_instance"}}),
+        ("codec must be 'lossless'", mha(), {"settings": {"codec": "zstd"}}),
         ("no setting 'taget'", mha(), {"settings": {"taget": "x"}}),
     ):
         with pytest.raises(ValueError, match=complaint):

@@ -12,7 +12,7 @@ from lmcache.v1.distributed.l2_adapters import native_plugin_l2_adapter
 from kvstore import Namespace
 from kvstore_client.engines import common, lmcache_labels
 from kvstore_client.engines.lmcache import KVStorePlugin
-from tests.blocks import figures
+from tests.blocks import figures, floats
 from tests.client.test_caches import wait_until_described
 from tests.engines.lmcache_tier import DESCRIPTION, SETTINGS, Tier, chunk_keys, plugin_config
 
@@ -102,6 +102,22 @@ def test_another_server_finds_loads_and_deletes_chunks(start_node, tier, monkeyp
     assert (out[:5] == data[:5]).all()
     reader.l2.delete(keys[1:2])
     assert reader.lookup(keys[:3]) == [True, False, True]
+
+
+def test_with_the_codec_chunks_come_back_exact_and_take_less_room(start_node, tier, connect):
+    label = lmcache_labels.label(Namespace("model", "bfloat16", 16))
+    model = lmcache_labels.model_text("/path", "org/model")
+    keys = chunk_keys(2, model_name=model, cache_salt=label) + chunk_keys(2)
+    node, data, loaded = start_node(), floats(4, CHUNK_BYTES), chunks(4)
+    assert tier(node, codec="lossless").store(keys, data)
+    assert tier(node, codec="lossless").load(keys, loaded) == [True] * 4
+    assert np.array_equal(loaded, data)
+    assert tier(node).lookup(keys) == [False] * 4
+
+    wait_until_described(client := connect(node), 2)
+    assert 0 < figures(client)["stored_bytes"] < 0.8 * data.nbytes
+    caches = figures(client)["caches"]
+    assert [cache["descriptions"][0]["fields"]["codec"] for cache in caches] == ["lossless"] * 2
 
 
 def test_chunks_of_another_identity_miss(start_node, tier):
@@ -197,6 +213,7 @@ def test_a_batch_that_raises_still_completes(start_node):
         *(({name: ""}, f"needs the text setting '{name}'") for name in DESCRIPTION),
         ({"trust_settings": "false"}, "must be true or false"),
         ({"lora": "yes"}, "'lora' must be 'none'"),
+        ({"codec": "zstd", "trust_settings": False}, "codec must be 'lossless'"),
         ({"host": "x"}, "no setting 'host'"),
     ],
 )

@@ -70,8 +70,10 @@ def test_engines_share_only_what_they_would_compute_and_outlive_the_node(secure_
             assert_same_logits(loads(b), computed)
             (cache,) = node.figure("caches")
             assert (cache["held_bytes"], cache["hits"]) == (2 * CHUNK, 2)
-            logged = f"kvstore: cache {cache['descriptions'][0]['id']} of"
-            assert [program.log.read_text().count(logged) for program in (a, b, server)] == [1] * 3
+            (described,) = cache["descriptions"]
+            assert server.log.read_text().count(f"kvstore: cache {described['id']} of") == 1
+            logged = f"kvstore: vllm settings {described['fields']['vllm settings']}: {{"
+            assert [engine.log.read_text().count(logged) for engine in (a, b)] == [1, 1]
 
             goes_without(a, new_prompt(len(prompt)), params=transfer(kvstore_save=False))
             computes(b, cache_salt="alice@example.com")

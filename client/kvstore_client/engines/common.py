@@ -41,7 +41,7 @@ def connect(settings: Mapping[str, Any], own: Iterable[str]) -> Client:
 
 
 def describe_cache(
-    client: Client | None, space: Namespace, fields: Mapping[str, Any], *, quiet: bool = False
+    client: Client, space: Namespace, fields: Mapping[str, Any], *, quiet: bool = False
 ) -> int:
     """Says which cache this engine uses, so that `kvstore status` can show why others differ.
 
@@ -63,7 +63,7 @@ def describe_cache(
     Every client that puts must know the cache. Where each rank knows the identity, each calls this,
     with `quiet` in all but one. Where only a scheduler does, it sends its workers the number that
     this returns, and they set `client.cache_tag` to it. A client serves one cache at a time; for
-    several, describe each to a `client.forgiving()` of its own. With no client, this only logs.
+    several, describe each to a `client.forgiving()` of its own.
     """
     try:
         identity = space.dtype, space.block_tokens, space.revision, space.layout, space.tp_size
@@ -74,14 +74,17 @@ def describe_cache(
         _add_fields(cache, {**own, **fields})
         if not quiet:
             _log_once(cache.id, cache.model, json.dumps(dict(cache.fields), sort_keys=True))
-        if client:
-            client._describe(cache)
-        return caches.cache_tag(cache.id)
+        client._describe(cache)
     except Exception as error:  # noqa: BLE001 (an engine's settings may be any objects)
         log.warning("kvstore: `kvstore status` will not describe this engine's cache: %r", error)
-        if client:
-            client.cache_tag = 0
-        return 0
+        client.cache_tag = 0
+    return client.cache_tag
+
+
+def for_log(fields: Mapping[str, Any]) -> str:
+    """Settings as `describe_cache` logs them, without what may be secret."""
+    _add_fields(cache := pb.CacheDescription(), fields)
+    return json.dumps(dict(cache.fields), sort_keys=True)
 
 
 @lru_cache(caches.MAX_DESCRIPTIONS)

@@ -19,6 +19,7 @@ import numpy as np
 
 from kvstore import Keys, Namespace
 from kvstore.arrays import Mask
+from kvstore.namespace import check_codec
 from kvstore_client import Client
 from kvstore_client.engines import common, identity, lmcache_labels
 
@@ -49,7 +50,7 @@ class KVStorePlugin:
     def __init__(self, **settings: Any) -> None:
         common.log_through(logging.getLogger(_LMCACHE_LOG))
         self._naming = _Naming(settings)
-        self._client = common.connect(settings, ["trust_settings", *_DESCRIPTION])
+        self._client = common.connect(settings, ["codec", "trust_settings", *_DESCRIPTION])
         self._client_for = lru_cache(_DESCRIBED_CACHES)(self._describing_client)
         # Separate pools, so that a lookup never waits behind a load, nor a load behind a save.
         self._lookups = ThreadPoolExecutor(_READ_THREADS, "kvstore-lookup")
@@ -136,7 +137,8 @@ class KVStorePlugin:
     def _describing_client(self, model: str, summary: str) -> Client:
         client = self._client.forgiving()
         if summary:
-            common.describe_cache(client, *lmcache_labels.described(model, summary))
+            cache = lmcache_labels.described(model, summary, self._naming.codec)
+            common.describe_cache(client, *cache)
         elif not model.endswith(lmcache_labels.MODEL_SUFFIX):
             common.describe_cache(client, *self._naming.trusted_cache(model))
         return client
@@ -146,9 +148,11 @@ class _Naming:
     """Turns LMCache's names for chunks into keys."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
+        self.codec = settings.get("codec")
+        check_codec(self.codec)
         # A block's length in tokens is unknown, but a chunk's hash covers it.
         self._labelled = partial(
-            Namespace, dtype="labelled", block_tokens=1, layout=version("lmcache")
+            Namespace, dtype="labelled", block_tokens=1, layout=version("lmcache"), codec=self.codec
         )
         self._trusts = common.flag(settings, "trust_settings")
         self._warned = False
@@ -170,6 +174,7 @@ class _Naming:
             block_tokens=1,
             revision=settings["revision"],
             layout=identity.digest({"lmcache": version("lmcache"), "engine": settings["engine"]}),
+            codec=self.codec,
         )
 
     def identifies(self, names: list[str]) -> bool:

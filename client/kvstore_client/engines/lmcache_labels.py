@@ -39,17 +39,19 @@ def summary(space: Namespace) -> str:
         weights = weights[:ID_DIGITS]
     else:
         weights = f"given-{digest(weights)[:ID_DIGITS]}"
-    settings = digest((space.layout, space.part))[:ID_DIGITS]
-    return f"{weights}:{settings}:{space.dtype}:{space.block_tokens}:{space.tp_size}"
+    return f"{weights}:{settings_hash(space)}:{space.dtype}:{space.block_tokens}:{space.tp_size}"
+
+
+def settings_hash(space: Namespace) -> str:
+    return digest((space.layout, space.part))[:ID_DIGITS]
 
 
 def summary_in(label: str) -> str:
-    """It is empty in the label of an older connector."""
     return label.partition(".")[2].rpartition(".")[0]
 
 
-def described(model: str, summary: str) -> tuple[Namespace, dict[str, Any]]:
-    """What to give `describe_cache`. Both sides use this, so they give a cache the same id."""
+def described(model: str, summary: str, codec: str | None) -> tuple[Namespace, dict[str, Any]]:
+    """What to give `describe_cache`."""
     weights, settings, dtype, block_tokens, width = summary.split(":")
     engine = f"lmcache {version('lmcache')}"
     space = Namespace(
@@ -59,6 +61,7 @@ def described(model: str, summary: str) -> tuple[Namespace, dict[str, Any]]:
         revision=weights,
         layout=digest((engine, settings)),
         tp_size=int(width),
+        codec=codec,
     )
     sizes = {"block_size": block_tokens, "tensor_parallel_size": width}
     return space, {"engine": engine, "vllm settings": settings, **sizes}

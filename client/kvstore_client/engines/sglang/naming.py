@@ -60,6 +60,7 @@ def identify(config: Any, *, attached_late: bool) -> tuple[Namespace, dict[str, 
         block_tokens=1,  # each pool has its own
         revision=config.extra_config.get("revision") or _model_weights(model, attached_late),
         layout=identity.digest(settings),
+        codec=config.extra_config.get("codec"),
     )
     return space, settings
 

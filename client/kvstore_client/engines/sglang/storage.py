@@ -18,6 +18,7 @@ from kvstore import Keys
 from kvstore.arrays import Mask, leading
 from kvstore.keys import fingerprints
 from kvstore.names import UNKNOWN
+from kvstore.namespace import check_codec
 from kvstore.protocol import MAX_KEYS
 from kvstore_client.engines import common, identity
 from kvstore_client.engines.sglang import naming
@@ -31,6 +32,7 @@ Move = Callable[[Keys, Any], Mask]
 _KV = PoolName.KV.value
 _SETTINGS = (
     "revision",
+    "codec",
     "backend_name",
     "module_path",
     "class_name",
@@ -48,6 +50,7 @@ class KVStoreStorage(HiCacheStorage):
             raise ValueError(
                 "kvstore supports neither decode context parallelism nor the unified key scheme"
             )
+        check_codec(config.extra_config.get("codec"))  # before the weights are read
         self._client = common.connect(config.extra_config, _SETTINGS)
         self._config = config
         self._engine, self._fields = naming.identify(config, attached_late=watcher().began_late)

@@ -41,7 +41,8 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
         space = naming.namespace(vllm_config, settings.get("kvstore.revision"), "kvstore.revision")
         core = find_on_stack(EngineCore)
         self._space = replace(space, layout=digest((space.layout, kernels.of_workers(core))))
-        _log_cache(self.scheduler_adapter.model_name, self._space, vllm_config)
+        common.log_through(logger)
+        _log_settings(self._space, vllm_config)
         self._namer = RequestNamer(
             vllm_config,
             core,
@@ -68,11 +69,10 @@ class KVStoreLMCacheConnector(LMCacheMPConnector):
             tracker.cache_salt, tracker.max_offload_tokens = self._unique_label(), 0
 
 
-def _log_cache(model: str, space: Namespace, config: Any) -> None:
-    """The plugin describes it to the store, but knows the settings only by their hash."""
-    common.log_through(logger)
-    cache, fields = lmcache_labels.described(model, lmcache_labels.summary(space))
-    common.describe_cache(None, cache, fields | naming.described(config))
+def _log_settings(space: Namespace, config: Any) -> None:
+    """The plugin describes the cache to the store, but knows these only by their hash."""
+    fields = common.for_log(naming.described(config))
+    logger.info("kvstore: vllm settings %s: %s", lmcache_labels.settings_hash(space), fields)
 
 
 def _name_model(adapter: Any, config: Any) -> None:
