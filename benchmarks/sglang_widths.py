@@ -22,6 +22,7 @@ from tests.engines import sglang_pools as pools
 ROUNDS = 15  # after one to warm up
 LAYERS, HEADS, CHANNELS = 32, 8, 128  # of Llama-3.1-8B
 PAGE_TOKENS, LOAD_BYTES = 64, 64 << 20
+POOL_TOKENS = 1024  # SGLang cannot make a `page_head` pool with fewer pages than layers
 HEAD_AXIS = {"page_first": -2, "layer_first": -2, "page_first_direct": -2, "page_head": 2}
 WIDTHS = [(2, 1), (1, 2)]  # of the engine that stores, and of the one that loads
 
@@ -46,7 +47,8 @@ def row(target: str, layout: str, widths: tuple[int, int]) -> list[str]:
             yield made
 
     def new_pool(width: int) -> Any:
-        return pools.mha(layout, shape=(LAYERS, tokens, HEADS // width, CHANNELS), page=PAGE_TOKENS)
+        shape = LAYERS, POOL_TOKENS, HEADS // width, CHANNELS
+        return pools.mha(layout, shape=shape, page=PAGE_TOKENS)
 
     def pages(pool: Any) -> Iterator[Any]:
         for page in order:

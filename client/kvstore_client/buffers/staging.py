@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import Hashes, Positions, Sizes, batches, round_up, run_starts, total
-from kvstore.moves import Move, move_stage
+from kvstore.moves import Move, move_large, move_stage
 from kvstore.protocol import SIZE
 from kvstore.views import Views
 from kvstore_client.buffers import channel
@@ -145,6 +145,14 @@ class PagesInPlace(Blocks):
         views, pieces = self.views(which), self._paged.map.pieces
         blocks = (views[start : start + pieces] for start in range(0, len(views), pieces))
         return np.fromiter(map(hash_segments, blocks), "<u8")
+
+    def transfer(self, which: Positions, move: Move) -> Iterator[tuple[slice, Hashes]]:
+        """For blocks that move one by one. Finding the pieces of each alone would slow them."""
+        pieces = self._paged.map.pieces
+        for run in batches(self.sizes.take(which), _MAX_HOST_STAGE_BYTES):
+            views = self.views(which[run])
+            blocks = (views[start : start + pieces] for start in range(0, len(views), pieces))
+            yield run, np.array([move_large(block, move) for block in blocks], "<u8")
 
 
 class HostPages(HostStaged):

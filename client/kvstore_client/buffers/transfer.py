@@ -11,7 +11,7 @@ from kvstore.views import Cursor, Views
 from kvstore_client.buffers import shared
 from kvstore_client.buffers.host import Blocks, Staged
 from kvstore_client.buffers.shared import Extent
-from kvstore_client.buffers.staging import Batch, DeviceBlocks, Subset
+from kvstore_client.buffers.staging import Batch, DeviceBlocks, PagesInPlace, Subset
 from kvstore_client.deadline import Deadline
 
 
@@ -40,6 +40,9 @@ def move_and_hash(blocks: Batch, which: Positions, move: Move) -> Iterator[tuple
         yield from blocks.transfer(which, move)
         return
     sizes = blocks.sizes.take(which)
+    if isinstance(blocks, PagesInPlace) and np.all(sizes > PIECE_BYTES // 2):
+        yield from blocks.transfer(which, move)
+        return
     for run in batches(sizes, PIECE_BYTES):
         views = blocks.views(which[run])
         if sizes.item(run.start) <= PIECE_BYTES:
