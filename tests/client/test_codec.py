@@ -91,6 +91,20 @@ def test_damage_gives_a_miss_or_the_block(data):
     assert not codec.decode(bytes(stored), memoryview(out), Deadline(60)) or out == block
 
 
+@pytest.mark.parametrize("kind", ["floats", "noise"])
+def test_decoding_stops_within_a_block(kind):
+    class Ending(Deadline):
+        def check(self):
+            if out[:KIB].any():
+                self.cancel()
+            return super().check()
+
+    stored, out = encode(KINDS[kind](4 * MIB)), np.zeros(4 * MIB, np.uint8)
+    with pytest.raises(TimeoutError):
+        codec.decode(stored, out.data, Ending(60))
+    assert not out[MIB:].any()
+
+
 def unsized(data):
     return zstandard.ZstdCompressor(write_content_size=False).compress(data)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from kvstore import Keys, Namespace
+from kvstore import Keys, Namespace, checksums
 from kvstore_client import AsyncClient, Paged, shared_buffer
 from tests.blocks import KIB, MIB, chain, coded_chain, contents, eventually, figures, floats, holds
 from tests.paged import cache_plans, page_ids
@@ -152,6 +152,19 @@ def test_a_block_that_cannot_be_decoded_misses_and_can_be_put_again(store, metho
     assert holds(store, keys, blocks).all()
 
 
+def test_damage_is_not_blamed_on_the_buffer(store, monkeypatch):
+    keys, blocks = coded_chain(1), floats(1, 8 * KIB)
+    store.put(keys, blocks)
+
+    def zeroed(sizes, move):
+        move([memoryview(bytearray(sum(sizes)))])
+        return (damaged := list(map(bytes, sizes))), checksums.hash_each(damaged)
+
+    monkeypatch.setattr("kvstore_client.node.reads._as_bytes", zeroed)
+    assert not holds(store, keys, blocks).any()
+    assert figures(store)["client"] == {"corrupt": 1}
+
+
 def test_held_blocks_are_not_encoded_again(store, monkeypatch):
     keys, blocks = coded_chain(4), floats(4, 64 * KIB)
     store.put(keys, blocks)
@@ -170,6 +183,17 @@ def test_coding_stops_at_the_deadline(start_node, connect):
     assert not store.put(keys, blocks, timeout=0.05).all()
     assert not store.get_into(zeros, [large] * len(zeros), timeout=0.05).all()
     assert monotonic() - began < 1
+
+
+def test_a_late_put_copies_no_more_pages(start_node, connect):
+    store = connect(start_node("--ram=1GiB"))
+    pages = Paged([floats(1, 32 * KIB).copy() for _ in range(256)], [0] * 2000)
+    store.put(coded_chain(1, "first"), pages[:1])
+
+    began = monotonic()
+    assert not store.put(coded_chain(len(pages)), pages, timeout=0.2).all()
+    assert monotonic() - began < 0.7
+    assert "timeouts" in figures(store)["client"]
 
 
 def test_blocks_come_back_from_flash_after_a_restart(start_node, connect, drives):

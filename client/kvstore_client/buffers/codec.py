@@ -103,7 +103,8 @@ def decode(stored: Stored, out: memoryview, deadline: Deadline) -> bool:
     if not 0 < decoded_size(stored) == len(out):
         return False
     if not is_encoded(stored):
-        copy(out, memoryview(stored))
+        for span in _spans(len(out), deadline):
+            copy(out[span], memoryview(stored)[span])
         return True
     try:
         stated: int = _HEADER.unpack_from(stored)[2]
@@ -129,10 +130,16 @@ def _segments(
     block: memoryview, deadline: Deadline
 ) -> Iterator[tuple[memoryview, NDArray[np.uint16]]]:
     """Each as bytes, and as words, which leave out an odd last byte."""
-    for start in range(0, len(block), _SEGMENT_BYTES):
-        deadline.check()
-        segment = block[start : start + _SEGMENT_BYTES]
+    for span in _spans(len(block), deadline):
+        segment = block[span]
         yield segment, np.frombuffer(segment, "<u2", len(segment) // 2)
+
+
+def _spans(size: int, deadline: Deadline) -> Iterator[slice]:
+    """Where each segment lies, for as long as there is time."""
+    for start in range(0, size, _SEGMENT_BYTES):
+        deadline.check()
+        yield slice(start, start + _SEGMENT_BYTES)
 
 
 def _length_table(size: int) -> struct.Struct:

@@ -24,6 +24,7 @@ _STAGE_BYTES = 2 << 20
 def encode_blocks(source: Batch, which: Positions, deadline: Deadline) -> Scattered:
     encoded: list[codec.Stored] = []
     for run in batches(source.sizes.take(which), _STAGE_BYTES):
+        deadline.check()  # pages are copied to their stage before a move looks at it
         if (blocks := _in_place(source, which[run])) is None:
             blocks = _new_stage(source.sizes.take(which[run]))
             hash_all(source, which[run], _copy_to(blocks, deadline))

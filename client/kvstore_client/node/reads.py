@@ -54,7 +54,8 @@ _LEAST_SAMPLE_BYTES = 4 << 20  # a smaller read shows latency, not bandwidth
 _FIRST = np.zeros(1, np.intp)
 
 _Found = list[Any] | Mask  # the blocks, or else whether each is in the caller's buffer
-# From some positions and their stored bytes to their entries in that; None if one is malformed.
+# From some positions and their stored bytes to their entries in that. An entry is None if its
+# block is malformed, and False if its buffer has another size.
 _Decode = Callable[[Positions, list[bytes]], list[Any]]
 
 
@@ -174,7 +175,6 @@ class _Read:
         def decode(which: Positions, stored: list[bytes]) -> list[Any]:
             sizes = np.fromiter(map(codec.decoded_size, stored), SIZE, len(stored))
             fits = (sizes == out.sizes.take(which)) | (sizes == 0)  # `decode` refuses the latter
-            self._node.note_wrong_sizes(len(fits) - int(fits.sum()))
             good = coded.decode_into(list(compress(stored, fits)), out, which[fits], self._deadline)
             return [next(good) or None if fit else False for fit in fits.tolist()]
 
@@ -196,7 +196,8 @@ class _Read:
 
         def take(reply: _Reply) -> None:
             if reply.arena is None or not reply.lent:
-                return self._copy(reply, found)
+                self._copy(reply, found)
+                return
             extents = zip(reply.offsets.tolist(), reply.sizes.tolist(), strict=True)
             views = [reply.arena[start : start + size] for start, size in extents]
             blocks, rows = Scattered(views, reply.sizes), np.arange(len(views))
@@ -207,7 +208,7 @@ class _Read:
                 hashed[stream] = True
 
             self._node.in_parallel(hash_some, self._streams(reply), self._deadline)
-            return self._keep(reply, hashes, hashed, views, found)
+            self._keep(reply, hashes, hashed, views, found)
 
         lender = self._node.run(self._request(take, borrow=True), self._deadline, keep=True)
         mine = slice(self._first, self._first + len(self._digests))
@@ -285,17 +286,19 @@ class _Read:
         try:
             self._node.in_parallel(fill, self._streams(reply), self._deadline)
         finally:  # what arrived before a deadline or a failure still counts
-            self._keep(reply, hashes, moved, blocks, found)
+            good = self._keep(reply, hashes, moved, blocks, found)
+            if decode:  # a damaged block may state any size
+                self._node.note_wrong_sizes(list(compress(blocks, good)).count(False))
 
     def _keep(
         self, reply: _Reply, hashes: Hashes, moved: Mask, blocks: list[Any], found: _Found
-    ) -> None:
-        good = self._verify(reply, hashes, moved)
-        for position, block, ok in zip(
-            reply.positions.tolist(), blocks, good.tolist(), strict=True
-        ):
+    ) -> list[bool]:
+        """Returns which blocks had their checksums."""
+        good: list[bool] = self._verify(reply, hashes, moved).tolist()
+        for position, block, ok in zip(reply.positions.tolist(), blocks, good, strict=True):
             if ok:
                 found[self._first + position] = block
+        return good
 
     def _verify(self, reply: _Reply, hashes: Hashes, moved: Mask) -> Mask:
         digests = self._digests
