@@ -307,6 +307,32 @@ def test_a_node_in_trouble_gives_misses_and_then_hits_again(start, store, fault)
         assert time.monotonic() - began < 30
 
 
+def test_queued_lookups_are_brief_once_one_has_timed_out(start, store):
+    engine = start({"timeout": 1.0})
+    ours = tiering_manager(engine).secondary_tiers[0]
+    with store.frozen():
+        engine.generate(new_prompt(17), kv_transfer_params={"kvstore_save": False})
+        for _ in range(48):
+            engine.add(new_prompt(17), kv_transfer_params={"kvstore_save": False})
+        engine.step()
+        began = time.monotonic()
+        while any(tracked.asking for tracked in ours._requests.values()):
+            ours._receive(ours._transfers.finished.get())
+        assert time.monotonic() - began < 0.7  # four at a time, they would take the whole timeout
+    engine.settle()
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_prompt_that_is_larger_than_the_host_buffer_loads_what_fits(start, window):
+    one, other = start(window=window), start(window=window, vllm={"host_bytes": 8 * 4096})
+    room = len(tiering_manager(other).primary_tier.get_kv_memoryview())
+    computed(one, prompt := new_prompt(16 * (room + 4) + 1))
+    answer = other.add(prompt)
+    other.run(lambda: answer.finished, timeout_s=10)
+    other.settle()
+    assert window or answer.computed_tokens == 16 * 4 + 1
+
+
 def test_slots_are_left_alone_once_their_load_has_failed(start, store):
     one, other = start(), start({"timeout": 0.3})
     computed(one, prompt := new_prompt(161))

@@ -113,7 +113,10 @@ class KVStoreTier(SecondaryTierManager):
             return _MISS
         if (stored := tracked.stored) is None:
             return self._defer(tracked, key)
-        return _HIT if key in stored else _MISS
+        if key not in stored or key in tracked.spent:
+            return _MISS
+        tracked.offered.add(key)
+        return _HIT
 
     def submit_load(self, job_metadata: Any) -> None:
         # From vLLM 0.36 on, a load gets its slots only now, and there may be none.
@@ -207,10 +210,15 @@ class KVStoreTier(SecondaryTierManager):
     def _receive(self, task: Lookup | Transfer) -> None:
         if isinstance(task, Lookup):
             task.tracked.stored, task.tracked.asking = task.stored, False
+            task.tracked.offered, task.tracked.spent = set(), set()
             return
         self._open_jobs -= 1
         job = task.job
-        task.tracked.open_loads -= job.is_promotion
+        if job.is_promotion:
+            task.tracked.open_loads -= 1
+            # A chunk gets one chance. If a prompt is larger than the buffer, vLLM 0.32 would evict
+            # its start to load its end, then its end to load its start, and so on for ever.
+            task.tracked.spent |= task.tracked.offered
         if job.is_promotion and self._namer.weights_may_have_changed:
             task.done = []
         success = len(task.done) == len(job.keys)
@@ -220,7 +228,7 @@ class KVStoreTier(SecondaryTierManager):
         self._results.append(JobResult(job.job_id, success, loaded, task.seconds, task.moved_bytes))
 
     def _note_failed_load(self, failed: TrackedRequest, loaded: list[bytes]) -> None:
-        """vLLM loads a chunk again for as long as we say that we have it."""
+        """The request computes the chunks that did not arrive, and must then save them."""
         failed.stored, failed.has_failed_load = set(loaded), True
         # Others may wait for the same chunks, and each in turn would wait for a load of its own.
         # One that has had a failure keeps its answer, or two could restart each other for ever.

@@ -33,6 +33,8 @@ class TrackedRequest:
     stored: set[bytes] | None = None  # vLLM's keys that the store has; None until it has answered
     asking: bool = False
     first_asked: dict[int, bytes] = field(default_factory=dict)  # by group, since the lookup began
+    offered: set[bytes] = field(default_factory=set)  # the hits that vLLM has been told of
+    spent: set[bytes] = field(default_factory=set)  # those of them from before a load ended
     open_loads: int = 0
     has_failed_load: bool = False
 
@@ -102,11 +104,11 @@ class Transfers:
         return tracked.keys
 
     def _look_up(self, lookup: Lookup) -> None:
-        timeout_s = lookup.queued_at + self._timeout_s - monotonic()
+        timeout_s = lookup.queued_at + self._backoff.limit(self._timeout_s) - monotonic()
         if timeout_s <= 0 or not (keys := self._keys_of(lookup.tracked)):
             return
         runs = [(group, keys.chunks(group)) for group in self._chunking.groups]
-        deadline = Deadline(self._backoff.limit(timeout_s))
+        deadline = Deadline(timeout_s)
         cached_tokens = keys.end_token(lookup.first_missing) - 1
         sparse = [run for group, run in runs if not needs_all(group)]
         for group, run in runs:
