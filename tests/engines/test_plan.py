@@ -45,7 +45,8 @@ def test_keys_that_are_left_out_mean_what_they_do_to_transformers(family, change
     assert Weights.of(ours) == Weights.of(full)
 
     windows = [layer.get("sliding_window") for layer in get_layer_types_and_kwargs(real)[1]]
-    assert Cache.of(ours).layers == {window: windows.count(window) for window in windows}
+    layers = {layer.window: count for layer, count in Cache.of(ours).layers.items()}
+    assert layers == {window: windows.count(window) for window in windows}
     with torch.device("meta"):
         model, has_head = build(real)
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -113,4 +114,4 @@ def test_each_gpu_holds_the_heads_that_vllm_gives_it(family, gpus):
         values = theirs.get_head_size()
     else:
         values = 2 * theirs.get_head_size() * max(theirs.get_total_num_kv_heads() // gpus, 1)
-    assert ours.kv_heads * ours.head_values * ours.copies_on_gpus(gpus) == values * gpus
+    assert ours.bytes_to_resume(1, gpus) == 2 * values * gpus * real.num_hidden_layers

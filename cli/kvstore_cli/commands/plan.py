@@ -7,16 +7,21 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from kvstore.protocol import split_address
 from kvstore_cli import options, output
 from kvstore_cli.errors import CommandError, PlanError
-from kvstore_cli.plan import text
-from kvstore_cli.plan.cache import Cache
-from kvstore_cli.plan.config import complete
+from kvstore_cli.plan import launch, text
 from kvstore_cli.plan.engine import EngineModel
-from kvstore_cli.plan.inputs import GPUS, Demand, Prices, StoreHardware
+from kvstore_cli.plan.inputs import (
+    DRIVE_SIZES,
+    GPUS,
+    Demand,
+    Prices,
+    StoreHardware,
+    usual_drive_price,
+)
+from kvstore_cli.plan.model import Model
 from kvstore_cli.plan.report import report
-from kvstore_cli.plan.source import read_config
-from kvstore_cli.plan.weights import Weights
 
 _NEW_SHARE = 0.08  # the share of writes in Samsung's white paper
 _REPLY_TOKENS = 256
@@ -50,6 +55,22 @@ def _parsed(parse: Callable[[str], float], metavar: str, description: str) -> An
     return Option(parser=parse, metavar=metavar, help=description)
 
 
+def _addresses(given: list[str]) -> list[tuple[str, int]]:
+    """A node also takes the port after its own, for the `tcp` lane."""
+    addresses: list[tuple[str, int]] = []
+    for address in given:
+        try:
+            host, port = split_address(address)
+        except ValueError as error:
+            raise BadParameter(f"--address {error}") from None
+        if not 0 < port < 65535:
+            raise BadParameter(f"--address {address!r} needs a port from 1 to 65534")
+        if any(host == other and abs(port - taken) < 2 for other, taken in addresses):
+            raise BadParameter(f"--address {address!r} is taken: a node uses the next port too")
+        addresses.append((host, port))
+    return addresses
+
+
 def plan(
     model: Annotated[
         str,
@@ -66,8 +87,14 @@ def plan(
         int | None, _count("TOKENS", "A reply. Default: 256, or --new-tokens if less.")
     ] = None,
     busy_hours: Annotated[float, _number("HOURS", "A day, at this load.", 0.1, 24)] = 8,
+    sticky: Annotated[
+        float, _number("SHARE", "Turns that a sticky router sends to their last engine.", 0, 1)
+    ] = 0.9,
+    kv_bytes_per_token: Annotated[
+        int | None, _count("BYTES", "In all layers together. Default: from the config.")
+    ] = None,
     kv_dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16", "fp8"],
+        Literal["auto", "float32", "bfloat16", "float16", "fp8", "nvfp4"],
         Option(case_sensitive=False, help="With auto, as vLLM chooses."),
     ] = "auto",
     codec: Annotated[
@@ -88,10 +115,24 @@ def plan(
     gpu_watts: Annotated[float | None, _number("WATTS", "Overrides --gpu.")] = None,
     host_price: Annotated[float, _number("PRICE", "A host for 8 GPUs, without them.")] = 20_000,
     host_watts: Annotated[float, _number("WATTS", "That host's power.")] = 600,
+    medium: Annotated[
+        Literal["ram", "flash"] | None,
+        Option(case_sensitive=False, help="Default: flash with --drive-size, or else the cheaper."),
+    ] = None,
+    near: Annotated[
+        bool | None,
+        Option("--near/--no-near", help="A near cache on each GPU host. Default: if it pays."),
+    ] = None,
+    ram_price: Annotated[float, _number("PRICE", "Of a GB.")] = 10,
+    most_ram: Annotated[int, _size("For caches, in one node or GPU host.")] = "1TiB",  # type: ignore[assignment]
     drive_bandwidth: Annotated[int, _rate("Of one drive.")] = "14.5GB/s",  # type: ignore[assignment]
-    drive_size: Annotated[int, _size("Of one drive.")] = "15.36TB",  # type: ignore[assignment]
+    drive_size: Annotated[
+        int | None, _size("Of one drive. Default: the best from 1.92TB to 15.36TB.")
+    ] = None,
     drive_dwpd: Annotated[float, _number("X", "Its rated full writes a day.", 0.01)] = 1,
-    drive_price: Annotated[float, _number("PRICE", "Of one drive.")] = 2_500,
+    drive_price: Annotated[
+        float | None, _number("PRICE", "Of one of --drive-size, or of 15.36TB. Default: by size.")
+    ] = None,
     drive_watts: Annotated[float, _number("WATTS", "Of one drive.")] = 25,
     link_speed: Annotated[int, _rate("Of one link.", of_link=True)] = "200Gbit/s",  # type: ignore[assignment]
     node_cores: Annotated[int, _count("N", "The cores of one node.", 4096)] = 32,
@@ -100,7 +141,7 @@ def plan(
         int | None,
         _rate("What one node moves, from `kvstore bench`. Default: by its shards and cores."),
     ] = None,
-    node_price: Annotated[float, _number("PRICE", "A node's cores, RAM and links.")] = 5_000,
+    node_price: Annotated[float, _number("PRICE", "A node's cores and links.")] = 5_000,
     node_watts: Annotated[float, _number("WATTS", "Their power.")] = 200,
     headroom: Annotated[float, _number("X", "Bandwidth, over the average.", 1, 100)] = 2,
     replicas: Annotated[int, _count("N", "Copies of each block.", 16)] = 1,
@@ -112,6 +153,10 @@ def plan(
     secrets: Annotated[
         Path, Option(metavar="FOLDER", help="For the command: its tokens and certificates.")
     ] = Path("/etc/kvstore"),
+    address: Annotated[
+        list[str] | None,
+        Option(metavar="HOST:PORT", help="For the commands: a node's. Repeatable. Default: DNS."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Size and price the GPUs, drives, nodes and links for a load.
@@ -133,15 +178,22 @@ def plan(
         "watts": gpu_watts,
     }
     card = replace(GPUS[gpu.lower()], **{k: v for k, v in overrides.items() if v is not None})
-    workload = Demand(users, context, interval, new_tokens, output_tokens, busy_hours)
+    workload = Demand(users, context, interval, new_tokens, output_tokens, busy_hours, sticky)
+    sizes = [drive_size] if drive_size else DRIVE_SIZES
+    drives = {size: usual_drive_price(size) for size in sizes}
+    if drive_price is not None:
+        drives = {sizes[-1]: drive_price}
     parts = StoreHardware(
+        medium=medium or ("flash" if drive_size else None),
+        near=near,
         drive_bytes_per_s=drive_bandwidth,
-        drive_bytes=drive_size,
+        drive_bytes=sizes[-1],
         drive_writes_per_day=drive_dwpd,
-        drive_price=drive_price,
+        drive_price=drives[sizes[-1]],
         drive_watts=drive_watts,
         link_bytes_per_s=link_speed,
         node_cores=node_cores,
+        most_ram_bytes=most_ram,
         tls=tls,
         node_bytes_per_s=node_bandwidth,
         node_price=node_price,
@@ -150,17 +202,15 @@ def plan(
         replicas=replicas,
         codec=codec,
     )
-    money = Prices(years, kwh_price, host_price, host_watts)
+    money = Prices(years, kwh_price, host_price, host_watts, ram_price)
+    site = launch.Site(mount, secrets, _addresses(address or []))
     try:
-        config = complete(read_config(model))
-        cache = Cache.of(config, kv_dtype)
-        engine = EngineModel.fitted(
-            cache, Weights.of(config, weights), workload, card, tensor_parallel
-        )
-        result = report(config, engine, gpus, parts, money, mount, secrets)
+        sized = Model.read(model, kv_dtype, kv_bytes_per_token, weights)
+        engine = EngineModel.fitted(sized.cache, sized.weights, workload, card, tensor_parallel)
+        result = report(sized, engine, gpus, parts, drives, money, site)
     except PlanError as error:
         raise CommandError(str(error)) from None
     output.emit(result, text.render, as_json)
     if not as_json:  # not through Rich, which would wrap the lines
-        for command in result["secrets_command"], result["command"]:
-            print(output.printable(command))
+        for line in text.script(result):
+            print(output.printable(line))

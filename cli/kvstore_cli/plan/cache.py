@@ -1,112 +1,115 @@
-"""The shape of a model's KV cache, and so its size."""
+"""A model's whole KV cache: its size, and how GPUs divide it."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from kvstore_cli.errors import PlanError
+from kvstore_cli.plan import mixers, quantization
 from kvstore_cli.plan.config import Config
+from kvstore_cli.plan.mixers import LayerCache
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+# The vLLM connector stores a block for so many tokens, and for each of up to so many heads.
+_BLOCK_TOKENS, _MOST_COLUMNS = 16, 8
 
 
 @dataclass(frozen=True)
 class Cache:
     dtype: str
-    heads: int
-    kv_heads: int
-    head_values: int  # for one token in one layer: a key and a value, or MLA's one latent
-    attended_values: int  # multiplied for each pair of tokens, by one head
-    latent: bool
-    layers: dict[int | None, int]  # how many keep a window of so many tokens; None is all
+    heads: int  # of the queries
+    layers: dict[LayerCache, int]  # how many there are of each
 
     @classmethod
     def of(cls, config: Config, dtype: str = "auto") -> Self:
-        heads = config.num_attention_heads
-        dtype = _dtype(config) if dtype == "auto" else dtype
-        layers = dict(Counter(_layer_windows(config)))
-        if config.kv_lora_rank:
-            attended = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
-            values = config.kv_lora_rank + config.qk_rope_head_dim
-            return cls(dtype, heads, 1, values, attended, True, layers)
-        kv_heads = config.num_key_value_heads or heads
-        values = 2 * (config.head_dim or config.hidden_size // heads)
-        if heads % kv_heads or not values:
-            raise PlanError(
-                f"the config's {heads} heads do not suit its {kv_heads} KV heads or hidden_size"
-            )
-        return cls(dtype, heads, kv_heads, values, values, False, layers)
+        if config.unsupported:
+            raise PlanError(f"{config.model_type!r} has {config.unsupported[0]}")
+        if config.compress_ratios:
+            dtype = "fp8"  # vLLM has no other for it
+        elif dtype == "auto":
+            dtype = quantization.kv_dtype(config)
+        layers = Counter(each for mixer in mixers.of_layers(config, dtype) for each in mixer.caches)
+        cache = cls(dtype, config.num_attention_heads, dict(layers))
+        if not cache.bytes_to_resume(1):
+            raise PlanError("none of the config's layers has a cache")
+        return cache
+
+    @classmethod
+    def given(cls, token_bytes: int, config: Config | None, dtype: str) -> Self:
+        """So many bytes for every token, divided as the config's heads are if it has any."""
+        heads = config.num_attention_heads if config else 64
+        kv_heads = config and (1 if config.kv_lora_rank else config.num_key_value_heads)
+        kv_heads = math.gcd(heads, kv_heads or heads)
+        layer = LayerCache(
+            "latent" if config and config.kv_lora_rank else "attention",
+            kv_heads,
+            token_bytes / kv_heads,
+            pair_flops=4 * config.hidden_size * config.num_hidden_layers if config else 0,
+        )
+        return cls("bfloat16" if dtype == "auto" else dtype, heads, {layer: 1})
+
+    @property
+    def latent(self) -> bool:
+        return any(layer.kind == "latent" for layer in self.layers)
+
+    @property
+    def kv_heads(self) -> int:
+        return max((layer.heads for layer in self.layers if layer.token_bytes), default=0)
 
     @property
     def bytes_per_token(self) -> int:
-        return self.bytes_to_resume(1)
+        return self._total(lambda layer: layer.token_bytes)
 
-    def bytes_to_resume(self, tokens: int) -> int:
-        """One copy of what a conversation of this length needs to go on."""
-        kept = sum(count * min(tokens, window or tokens) for window, count in self.layers.items())
-        return kept * self.kv_heads * self.head_values * DTYPE_BYTES[self.dtype]
+    @property
+    def state_bytes(self) -> int:
+        return self._total(lambda layer: layer.state_bytes)
+
+    def bytes_to_resume(self, tokens: int, gpus: int = 1) -> int:
+        """What a conversation of this length needs to go on, on so many GPUs together."""
+        return self._total(lambda layer: layer.bytes_at(tokens), gpus)
+
+    def bytes_saved(self, new_tokens: int, gpus: int = 1) -> int:
+        """In a turn: every new token, in windowed layers too, and one state."""
+        return self._total(lambda layer: layer.state_bytes + new_tokens * layer.token_bytes, gpus)
+
+    def bytes_attended(self, tokens: int, gpus: int = 1) -> int:
+        """What decoding reads for one token."""
+        return self._total(lambda layer: layer.bytes_at(min(tokens, layer.reach or tokens)), gpus)
+
+    def _total(self, size: Callable[[LayerCache], float], gpus: int = 1) -> int:
+        """Tensor parallelism gives each GPU at least one whole head."""
+        layers = self.layers.items()
+        return round(sum(n * size(layer) * max(gpus / layer.heads, 1) for layer, n in layers))
 
     def splits_over(self, gpus: int) -> bool:
-        return not self.heads % gpus and not (self.kv_heads % gpus and gpus % self.kv_heads)
+        uneven = any(layer.heads % gpus and gpus % layer.heads for layer in self.layers)
+        return not uneven and not (self.kv_heads and self.heads % gpus)
 
-    def copies_on_gpus(self, gpus: int) -> int:
-        """Tensor parallelism gives each GPU at least one whole KV head."""
-        return max(gpus // self.kv_heads, 1)
+    def readers(self, gpus: int) -> int:
+        """How many of an engine's GPUs load each stored byte.
 
-    def copies_stored(self, gpus: int) -> int:
-        """vLLM tells its connectors that ranks hold the same bytes only for MLA."""
-        return 1 if self.latent else self.copies_on_gpus(gpus)
+        The connector stores one copy for GPUs whose caches are alike in every layer. It cannot
+        tell that of states, of NVFP4, or of an index beside ordinary attention.
+        """
+        kinds = {layer.kind for layer in self.layers}
+        if "state" in kinds or (not self.latent and ("index" in kinds or self.dtype == "nvfp4")):
+            return 1
+        return math.gcd(*(max(gpus // layer.heads, 1) for layer in self.layers))
+
+    def blocks(self, tokens: int, gpus: int) -> int:
+        """At most so many are stored for a conversation.
+
+        vLLM groups the layers, as many to a group as there are of the rarest kind.
+        """
+        groups = math.ceil(sum(self.layers.values()) / min(self.layers.values()))
+        columns = max(min(self.kv_heads, _MOST_COLUMNS), gpus // self.readers(gpus))
+        return math.ceil(tokens / _BLOCK_TOKENS) * groups * columns
 
     def attention_flops(self, tokens: int) -> float:
         """To compute a prompt of this length from its start."""
-        pairs = 0.0
-        for window, count in self.layers.items():
-            reach = min(tokens, window or tokens)
-            pairs += count * reach * (tokens - reach / 2)
-        return 2 * pairs * self.heads * self.attended_values
-
-
-def _dtype(config: Config) -> str:
-    """As vLLM chooses it, which runs float32 models in 16 bits."""
-    quantization = config.quantization_config or {}
-    scheme = quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")
-    if not scheme:
-        return "float16" if config.dtype == "float16" else "bfloat16"
-    if scheme == "FP8" or (isinstance(scheme, dict) and scheme.get("num_bits") == 8):
-        return "fp8"
-    raise PlanError(f"the planner does not understand the KV cache scheme {scheme!r}")
-
-
-def _layer_windows(config: Config) -> list[int | None]:
-    kinds = config.layer_types or [_layer_type(config, n) for n in range(config.num_hidden_layers)]
-    if len(kinds) != config.num_hidden_layers:
-        raise PlanError(
-            f"the config has {config.num_hidden_layers} layers, but {len(kinds)} layer_types"
-        )
-    # A chunked layer keeps up to one chunk.
-    windows = {
-        "sliding_attention": config.sliding_window,
-        "chunked_attention": config.attention_chunk_size,
-    }
-    for kind in sorted(set(kinds) - {"full_attention"}):
-        if kind not in windows:
-            raise PlanError(f"the planner does not understand layers of type {kind!r}")
-        if not windows[kind]:
-            raise PlanError(f"the config has {kind} layers, but no size for their window")
-    return [windows.get(kind) for kind in kinds]
-
-
-def _layer_type(config: Config, layer: int) -> str:
-    if config.attention_chunk_size:
-        chunked = (layer + 1) % config.no_rope_layer_interval != 0
-        if config.no_rope_layers:
-            chunked = any(config.no_rope_layers[layer : layer + 1])
-        return "chunked_attention" if chunked else "full_attention"
-    pattern = config.sliding_window_pattern
-    full = (
-        not config.sliding_window
-        or config.use_sliding_window is False
-        or layer < config.max_window_layers
-        or (pattern and (layer + 1) % pattern == 0)
-    )
-    return "full_attention" if full else "sliding_attention"
+        flops = 0.0
+        for layer, count in self.layers.items():
+            reach = min(tokens, layer.window or tokens, layer.reach or tokens)
+            flops += count * layer.pair_flops * reach * (tokens - reach / 2)
+        return flops

@@ -1,15 +1,20 @@
-"""What a token costs, in money and energy, on the same GPUs with and without the store."""
+"""What a token costs, in money and energy, on the same GPUs: with the store, and in other ways."""
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from kvstore_cli.plan.engine import EngineModel
-from kvstore_cli.plan.inputs import Prices
-from kvstore_cli.plan.storage import Storage, count_up
+from kvstore_cli.plan.inputs import GPUS_PER_HOST, RAM_WATTS_PER_GB, count_up
+from kvstore_cli.plan.storage import USABLE_SHARE, Storage
 
-GPUS_PER_HOST = 8
 IDLE_POWER_SHARE = 0.2
+
+# Turns go to any engine; or back to their last one; and that also offloads to its host's RAM; or
+# there is a store.
+Case = Literal["without_offload", "sticky_routing", "host_ram", "with_offload"]
+CASES: tuple[Case, ...] = get_args(Case)
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Costs:
     most_users: float
     gpu_load: float
     tokens_per_s: float
+    cache_price: float  # of the store, or of the hosts' further RAM
     price: float
     watts: float
     cost_per_million_tokens: float
@@ -30,7 +36,6 @@ class Deployment:
     engine: EngineModel
     engines: int
     storage: Storage
-    money: Prices
 
     @property
     def gpus(self) -> int:
@@ -40,43 +45,74 @@ class Deployment:
     def hosts(self) -> int:
         return count_up(self.gpus / GPUS_PER_HOST)
 
-    def costs(self, users: int, offload: bool) -> Costs:
-        engine, work, store, money = self.engine, self.engine.workload, self.storage, self.money
-        hit_rate = 1.0 if offload else engine.own_hit_rate(users)
-        users_per_engine = engine.most_users(hit_rate)
-        most_users = gpu_users = self.engines * users_per_engine
-        price = self.gpus * engine.gpu.price + self.hosts * money.host_price
-        watts = self.hosts * money.host_watts
-        if offload:
+    def host_ram_bytes(self, users: int, engines: int) -> float:
+        """What all the hosts take to offload their conversations, as far as they have room."""
+        hosts = count_up(engines * self.engine.tensor_parallel / GPUS_PER_HOST)
+        return min(users * self._offloaded_bytes, hosts * self.storage.parts.most_ram_bytes)
+
+    @property
+    def _offloaded_bytes(self) -> float:
+        return self.engine.room_bytes * self.engine.host_copies / USABLE_SHARE
+
+    def hit_rate(self, case: Case, users: int, engines: int) -> float:
+        """Without a store, a turn must land on an engine that still holds its conversation."""
+        if case == "with_offload":
+            return 1
+        if case == "without_offload":
+            return min(self.engine.conversations / users, 1)
+        held: float = engines * self.engine.conversations
+        if case == "host_ram":
+            held = max(held, self.host_ram_bytes(users, engines) / self._offloaded_bytes)
+        stays = self.engine.workload.stay_share(engines) * min(held / users, 1)
+        return max(stays, self.hit_rate("without_offload", users, engines))
+
+    def costs(self, users: int, case: Case) -> Costs:
+        engine, work, store = self.engine, self.engine.workload, self.storage
+        money = store.money
+        most_users = gpu_users = self._gpu_users(case, users, self.engines)
+        cache_price = cache_watts = 0.0
+        if case == "with_offload":
             most_users = min(gpu_users, work.users / max(store.loads.values()))
-            parts = store.parts
-            price += store.drives_to_buy * parts.drive_price + store.nodes * parts.node_price
-            watts += store.drives_to_buy * parts.drive_watts + store.nodes * parts.node_watts
+            cache_price, cache_watts = store.price, store.watts
+        elif case == "host_ram":
+            gigabytes = self.host_ram_bytes(users, self.engines) / 1e9
+            cache_price = round(gigabytes * money.ram_price)
+            cache_watts = gigabytes * RAM_WATTS_PER_GB
         served = min(users, most_users)
         load = served / gpu_users
-        watts += self.gpus * engine.gpu.watts * (IDLE_POWER_SHARE + (1 - IDLE_POWER_SHARE) * load)
+        price = self.gpus * engine.gpu.price + self.hosts * money.host_price + cache_price
+        watts = self.gpus * engine.gpu.watts * (IDLE_POWER_SHARE + (1 - IDLE_POWER_SHARE) * load)
+        watts += self.hosts * money.host_watts + cache_watts
         tokens_per_s = served * work.output_tokens / work.interval_s
-        hours = money.years * 365 * work.busy_hours
-        cost_per_hour = price / hours + watts / 1000 * money.kwh_price
+        cost_per_s = money.cost_per_hour(price, watts, work.busy_hours) / 3600
         return Costs(
-            hit_rate=hit_rate,
-            gpus_needed=count_up(users / users_per_engine) * engine.tensor_parallel,
+            hit_rate=self.hit_rate(case, users, self.engines),
+            gpus_needed=self._engines_needed(case, users) * engine.tensor_parallel,
             most_users=most_users,
             gpu_load=load,
             tokens_per_s=tokens_per_s,
+            cache_price=cache_price,
             price=price,
             watts=watts,
-            cost_per_million_tokens=cost_per_hour / (tokens_per_s * 3600) * 1e6,
+            cost_per_million_tokens=cost_per_s / tokens_per_s * 1e6,
             joules_per_token=watts / tokens_per_s,
         )
 
+    def _gpu_users(self, case: Case, users: int, engines: int) -> float:
+        return engines * self.engine.most_users(self.hit_rate(case, users, engines))
+
+    def _engines_needed(self, case: Case, users: int) -> int:
+        counts = range(*(count_up(users / self.engine.most_users(hits)) for hits in (1, 0)))
+        enough = bisect_left(counts, users, key=lambda n: self._gpu_users(case, users, n) + 1e-6)
+        return counts.start + enough
+
     def break_even_users(self) -> int | None:
-        """From this many on, a token costs less with the store, up to all that it can serve."""
+        """From this many on, a token costs less with the store than with no offload at all."""
 
         def pays(users: int) -> bool:
-            with_store, without = (self.costs(users, offload) for offload in (True, False))
-            return with_store.cost_per_million_tokens < without.cost_per_million_tokens
+            with_store = self.costs(users, "with_offload").cost_per_million_tokens
+            return with_store < self.costs(users, "without_offload").cost_per_million_tokens
 
-        counts = range(1, math.ceil(self.costs(1, offload=True).most_users) + 1)
+        counts = range(1, math.ceil(self.costs(1, "with_offload").most_users) + 1)
         first = bisect_left(counts, True, key=pays)
         return counts[first] if first < len(counts) else None

@@ -6,7 +6,7 @@ from typing import Self
 
 from kvstore_cli.errors import PlanError
 from kvstore_cli.plan.cache import Cache
-from kvstore_cli.plan.inputs import Demand, GpuSpec
+from kvstore_cli.plan.inputs import GPUS_PER_HOST, Demand, GpuSpec, count_up
 from kvstore_cli.plan.weights import Weights
 
 OVERHEAD_BYTES = 4e9  # on each GPU
@@ -14,7 +14,7 @@ BANDWIDTH_SHARE = 0.7
 COMPUTE_SHARE = 0.5
 _MIN_STREAMS = 4
 _MAX_STREAMS = 1024
-_TENSOR_PARALLEL = 1, 2, 4, 8, 16
+_TENSOR_PARALLEL = 1, 2, 4, 8, 16, 32
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,37 @@ class EngineModel:
 
     @property
     def conversation_bytes_per_gpu(self) -> int:
-        one_copy = self.cache.bytes_to_resume(self.workload.context_tokens)
-        return one_copy * self.cache.copies_on_gpus(self.tensor_parallel) // self.tensor_parallel
+        gpus = self.tensor_parallel
+        return max(self.cache.bytes_to_resume(self.workload.context_tokens, gpus) // gpus, 1)
+
+    @property
+    def readers(self) -> int:
+        """How many of its GPUs load each stored byte."""
+        return self.cache.readers(self.tensor_parallel)
+
+    def stored_bytes(self, tokens: int) -> int:
+        """Of a conversation of this length."""
+        return self.cache.bytes_to_resume(tokens, self.tensor_parallel) // self.readers
+
+    @property
+    def saved_bytes(self) -> int:
+        """In each turn."""
+        return (
+            self.cache.bytes_saved(self.workload.new_tokens, self.tensor_parallel) // self.readers
+        )
+
+    @property
+    def room_bytes(self) -> int:
+        """For a conversation in a cache. The windows and states that a turn supersedes stay for an
+        interval, as until then they look as recent as what other users still need."""
+        work = self.workload
+        history = self.stored_bytes(work.context_tokens - work.new_tokens)
+        return max(history + self.saved_bytes, self.stored_bytes(work.context_tokens))
+
+    @property
+    def host_copies(self) -> int:
+        """How many of its hosts need each stored byte."""
+        return count_up(self.readers / GPUS_PER_HOST)
 
     @property
     def conversations(self) -> int:
@@ -74,8 +103,8 @@ class EngineModel:
 
     def step_s(self, streams: int) -> float:
         """The time to decode one token for each of so many streams."""
-        read = self.weights.step_bytes(streams) / self.tensor_parallel
-        read += streams * self.conversation_bytes_per_gpu
+        attended = self.cache.bytes_attended(self.workload.context_tokens, self.tensor_parallel)
+        read = (self.weights.step_bytes(streams) + streams * attended) / self.tensor_parallel
         compute_s = streams * 2 * self.weights.active_parameters / self._flops
         return max(read / (self.gpu.bytes_per_s * BANDWIDTH_SHARE), compute_s)
 
@@ -96,10 +125,6 @@ class EngineModel:
         batches = range(1, min(self.conversations, _MAX_STREAMS) + 1)
         streams = bisect_right(batches, interval_s, key=lambda n: self.round_s(n, hit_rate)) or 1
         return interval_s * streams / self.round_s(streams, hit_rate)
-
-    def own_hit_rate(self, users: int) -> float:
-        """Without a store, a turn must land on the engine that still holds its conversation."""
-        return min(self.conversations / users, 1)
 
     @property
     def _flops(self) -> float:

@@ -1,7 +1,7 @@
-"""The architectures that are understood, and what each means by a key that its config leaves out.
+"""What a config means by a key that it leaves out, or spells in a way of its own.
 
-A family is here only if tests/engines/test_plan.py finds the same cache and weights in the real
-model. Any other is refused: unknown keys may change the cache in ways that the usual ones hide.
+A model need not be named here. A family is here only for the defaults that transformers gives it,
+which tests/engines/test_plan.py compares.
 """
 
 from typing import Any
@@ -115,39 +115,53 @@ WRAPPERS = {
 }
 
 ALIASES = {
+    "attention_head_dim": "head_dim",
+    "compression_config": "quantization_config",
+    "conv_kernel": "mamba_d_conv",
+    "dense_intermediate_size": "intermediate_size_mlp",
+    "expand": "mamba_expand",
+    "expert_ffn_hidden_size": "moe_intermediate_size",
+    "ffn_hidden_size": "intermediate_size",
+    "interleave_moe_layer_step": "decoder_sparse_step",
+    "kv_channels": "head_dim",
+    "layers_block_type": "layer_types",
+    "mamba_head_dim": "mamba_d_head",
+    "mamba_num_heads": "mamba_n_heads",
+    "mamba_ssm_cache_dtype": "mamba_ssm_dtype",
+    "moe_k": "num_experts_per_tok",
+    "moe_num_experts": "num_experts",
+    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+    "moe_top_k": "num_experts_per_tok",
+    "moe_topk": "num_experts_per_tok",
+    "multi_query_group_num": "num_key_value_heads",
     "n_embd": "hidden_size",
+    "n_groups": "mamba_n_groups",
     "n_head": "num_attention_heads",
     "n_inner": "intermediate_size",
     "n_layer": "num_hidden_layers",
     "n_positions": "max_position_embeddings",
     "n_routed_experts": "num_experts",
+    "num_attention_groups": "num_key_value_heads",
+    "num_dense_layers": "first_k_dense_replace",
+    "num_experts_per_token": "num_experts_per_tok",
+    "num_kv_heads": "num_key_value_heads",
     "num_local_experts": "num_experts",
-    "interleave_moe_layer_step": "decoder_sparse_step",
+    "num_shared_experts": "n_shared_experts",
+    "padded_vocab_size": "vocab_size",
+    "share_expert_dim": "shared_expert_intermediate_size",
+    "shared_intermediate_size": "shared_expert_intermediate_size",
+    "ssm_state_size": "mamba_d_state",
+    "state_size": "mamba_d_state",
+    "top_k_experts": "num_experts_per_tok",
     "torch_dtype": "dtype",
 }
 
-# Keys that show a cache which is not so many bytes for each token.
+# Keys that show a cache for which there is no rule here.
 UNSUPPORTED = {
     "is_encoder_decoder": "an encoder and a decoder",
     "cross_attention_layers": "cross-attention layers",
     "add_cross_attention": "cross-attention layers",
-    "num_kv_shared_layers": "layers that share a KV cache",
     "use_cla": "layers that share a KV cache",
-    "use_bidirectional_attention": "attention to later tokens",
-    "index_topk": "sparse attention with an indexer",
-    "compress_ratios": "compressed attention",
-    "block_configs": "layers of differing shapes",
-    "per_layer_config": "layers of differing shapes",
-    **dict.fromkeys(
-        (
-            "conv_L_cache",
-            "hybrid_override_pattern",
-            "linear_attn_config",
-            "linear_conv_kernel_dim",
-            "lru_width",
-            "mamba_d_state",
-            "state_size",
-        ),
-        "recurrent or hybrid layers",
-    ),
+    "lru_width": "recurrent layers of an unknown kind",
+    "hybrid_layer_ids": "attention that several layers share",
 }

@@ -1,6 +1,11 @@
 """What a plan starts from."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
+
+GPUS_PER_HOST = 8
+RAM_WATTS_PER_GB = 0.1
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,11 @@ class Demand:
     new_tokens: int  # of the context, those that a turn adds
     output_tokens: int
     busy_hours: float
+    sticky_share: float  # of the turns, those that a sticky router sends back to their last engine
+
+    def stay_share(self, engines: int) -> float:
+        """With sticky routing. The other turns go to any engine, which may be the same one."""
+        return self.sticky_share + (1 - self.sticky_share) / engines
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class GpuSpec:
 class StoreHardware:
     """What the store is built from."""
 
+    medium: Literal["ram", "flash"] | None  # None for the cheaper
+    near: bool | None  # whether GPU hosts have near caches; None for the cheaper
     drive_bytes_per_s: float
     drive_bytes: int
     drive_writes_per_day: float
@@ -34,6 +46,7 @@ class StoreHardware:
     drive_watts: float
     link_bytes_per_s: float
     node_cores: int
+    most_ram_bytes: int  # for caches, in a node or a GPU host
     tls: bool
     node_bytes_per_s: float | None  # as measured, or None to model it
     node_price: float
@@ -49,6 +62,10 @@ class Prices:
     kwh_price: float
     host_price: float
     host_watts: float
+    ram_price: float  # of a GB
+
+    def cost_per_hour(self, price: float, watts: float, busy_hours: float) -> float:
+        return price / (self.years * 365 * busy_hours) + watts / 1000 * self.kwh_price
 
 
 # The makers' nominal figures, and round prices.
@@ -64,3 +81,16 @@ GPUS = {
         GpuSpec("rtx-5090", 32e9, 1792e9, 209e12, 575, 2_500),
     )
 }
+
+
+DRIVE_SIZES = 1_920 * 10**9, 3_840 * 10**9, 7_680 * 10**9, 15_360 * 10**9
+
+
+def usual_drive_price(size_bytes: int) -> float:
+    """2,500 for 15.36 TB. Smaller drives cost more for each TB."""
+    return round(200 + 2_300 * size_bytes / DRIVE_SIZES[-1], -1)
+
+
+def count_up(count: float) -> int:
+    """Rounds up to 1 or more. A float that is only a rounding error over 3 still gives 3."""
+    return max(math.ceil(count - 1e-9), 1)

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from kvstore_cli.plan.inputs import StoreHardware
-from kvstore_server.sharding import sizing
+import numpy as np
 
-# What the loop and GIL of each of five shards allow, from `benchmarks.server`: TLS, 8% writes, and
-# prompts of 1 GiB in blocks of 2 MiB.
-SHARD_RAM_BYTES_PER_S = 6.4e9
-SHARD_FLASH_BYTES_PER_S = 3.4e9
+from kvstore_cli.plan.inputs import StoreHardware
+from kvstore_server.sharding.sizing import SHARD_CORES
+
+# What the loops and GILs of so many shards allow together, from `benchmarks.server`: TLS, 8% writes
+# and prompts of 1 GiB. Each is the least that was measured at any size of block.
+SHARDS = 0, 5, 10
+RAM_BYTES_PER_S = 0, 32e9, 44e9
+FLASH_BYTES_PER_S = 0, 17e9, 24e9
 # The CPU time of all a node's threads, for gets on the `tcp` lane, from `make bench ONLY=node`.
 TLS_CORE_S_PER_GB = 0.42
 PLAIN_CORE_S_PER_GB = 0.15
@@ -20,23 +23,30 @@ class NodeModel:
     flash_share: float  # of the bytes that it moves. The rest come from RAM.
 
     @property
-    def shard_bytes_per_s(self) -> float:
-        flash, ram = self.flash_share, 1 - self.flash_share
-        return 1 / (flash / SHARD_FLASH_BYTES_PER_S + ram / SHARD_RAM_BYTES_PER_S)
+    def most_shards(self) -> int:
+        return min(max(self.parts.node_cores // SHARD_CORES, 1), SHARDS[-1])
 
     @property
     def core_s_per_gb(self) -> float:
         return TLS_CORE_S_PER_GB if self.parts.tls else PLAIN_CORE_S_PER_GB
 
-    def shards(self, drives: int, ram_bytes: int) -> int:
-        return sizing.usual_count([drives], self.parts.node_cores, ram_bytes)
+    def shards_bytes_per_s(self, shards: int) -> float:
+        flash = np.interp(shards, SHARDS, FLASH_BYTES_PER_S)
+        ram = np.interp(shards, SHARDS, RAM_BYTES_PER_S)
+        return float(1 / (self.flash_share / flash + (1 - self.flash_share) / ram))
+
+    def shards_for(self, bytes_per_s: float) -> int:
+        """The fewest that move this, or else all that it has cores for."""
+        counts = range(1, self.most_shards)
+        enough = (count for count in counts if self.shards_bytes_per_s(count) >= bytes_per_s)
+        return next(enough, self.most_shards)
 
     def limits(self, shards: int) -> dict[str, float]:
         """In bytes a second. A figure that the user has measured replaces the model."""
         if self.parts.node_bytes_per_s:
             return {"--node-bandwidth": self.parts.node_bytes_per_s}
         return {
-            "shards": shards * self.shard_bytes_per_s,
+            "shards": self.shards_bytes_per_s(shards),
             "cores": self.parts.node_cores / self.core_s_per_gb * 1e9,
         }
 

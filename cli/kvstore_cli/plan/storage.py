@@ -1,202 +1,187 @@
-"""Sizes the store for a workload."""
+"""One way to build the store: the fewest nodes that carry the traffic, in RAM or on one drive."""
 
 import math
-import shlex
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from functools import cached_property
 
-from kvstore_cli.plan.engine import EngineModel
-from kvstore_cli.plan.inputs import StoreHardware
+from kvstore_cli.plan.inputs import RAM_WATTS_PER_GB, Prices, StoreHardware, count_up
 from kvstore_cli.plan.node import NodeModel
+from kvstore_cli.plan.traffic import Traffic
 from kvstore_server.index import BYTES_PER_BLOCK
-from kvstore_server.sharding.sizing import SHARD_DRIVES, SHARD_RAM_BYTES
+from kvstore_server.sharding import sizing
 
 WRITE_AMPLIFICATION = 1.12  # the most that the node's moves add
 WARRANTY_YEARS = 5
-USABLE_SHARE = 0.9
-MAX_DRIVES_PER_NODE = 12
-_FILE_SYSTEM_SHARE = 0.93  # ext4 keeps 5% for root, and some for itself
-_BLOCK_TOKENS = 16  # vLLM's default, and the smallest in use
+USABLE_SHARE = 0.9  # of a drive, or of RAM that holds the whole cache
+MAX_DRIVES_PER_NODE = 24
+MAX_LINKS_PER_NODE = 4
 _BUFFER_S = 1
-# What the `lossless` codec gains, by the KV's dtype, and the CPU time that it takes for a GB of KV.
-# docs/compression.md has the measurements.
-_COMPRESSION = {"bfloat16": 1.45, "float16": 1.15, "fp8": 1.16, "float32": 1.11}
-_DECODE_S_PER_GB, _ENCODE_S_PER_GB = 0.6, 1.0
+_INDEX_MARGIN = 2  # on a drive, blocks outlast their users
+_USUAL_BLOCKS, _MOST_BLOCKS = (256 << 20) // BYTES_PER_BLOCK, 2**31 - 2
 
 
 @dataclass(frozen=True)
 class Storage:
+    traffic: Traffic
     parts: StoreHardware
-    compression: float  # of all the bytes below, which are as stored
-    codec_cores: float  # on all the GPU hosts together
-    conversation_bytes: int
-    capacity_bytes: int
-    read_bytes_per_s: float
-    write_bytes_per_s: float
-    link_bytes_per_s: float  # in the busier direction
-    written_bytes_a_day: float
-    blocks: int
-    years: float
+    money: Prices
+    flash: bool
+    busy_hours: float
+    gpu_hosts: int
 
-    @classmethod
-    def of(cls, engine: EngineModel, parts: StoreHardware, years: float) -> Self:
-        cache, work = engine.cache, engine.workload
-        copies = cache.copies_stored(engine.tensor_parallel)
-        turns_per_s = work.users / work.interval_s
-        conversation = cache.bytes_to_resume(work.context_tokens) * copies
-        reads = turns_per_s * cache.bytes_to_resume(work.context_tokens - work.new_tokens)
-        # Every new token is saved in every layer, windowed or not.
-        writes = turns_per_s * cache.bytes_per_token * work.new_tokens * copies * parts.replicas
-        # vLLM stores a block for each group of layers. A group has as many layers as the rarest
-        # kind of layer does.
-        groups = math.ceil(sum(cache.layers.values()) / min(cache.layers.values()))
-        blocks = math.ceil(work.context_tokens / _BLOCK_TOKENS) * groups
-        ranks = 1 if cache.latent else engine.tensor_parallel
-        # Ranks that share one stored copy share its read from flash, but each is sent it.
-        sent = reads * cache.copies_on_gpus(engine.tensor_parallel)
-        compression, codec_cores = 1.0, 0.0
-        if parts.codec:
-            compression = _COMPRESSION[cache.dtype]
-            codec_cores = (sent * _DECODE_S_PER_GB + writes * _ENCODE_S_PER_GB) / 1e9
-            conversation = round(conversation / compression)
-            reads, writes, sent = reads / compression, writes / compression, sent / compression
-        return cls(
-            parts,
-            compression,
-            codec_cores,
-            conversation,
-            capacity_bytes=work.users * conversation * parts.replicas,
-            read_bytes_per_s=reads * copies,
-            write_bytes_per_s=writes,
-            link_bytes_per_s=max(sent, writes),
-            written_bytes_a_day=writes * WRITE_AMPLIFICATION * work.busy_hours * 3600,
-            blocks=work.users * blocks * ranks * parts.replicas,
-            years=years,
-        )
+    # What the traffic needs.
 
     @property
-    def average_bytes_per_s(self) -> float:
-        return self.read_bytes_per_s + self.write_bytes_per_s
+    def peak_bytes_per_s(self) -> float:
+        """Through the nodes."""
+        return self.traffic.served_bytes_per_s * self.parts.headroom
 
     @property
-    def provisioned_bytes_per_s(self) -> float:
-        return self.average_bytes_per_s * self.parts.headroom
+    def written_bytes_a_day(self) -> float:
+        return self.traffic.write_bytes_per_s * WRITE_AMPLIFICATION * self.busy_hours * 3600
 
     @property
     def drive_needs(self) -> dict[str, float]:
         """How many drives each demand would take by itself."""
-        parts = self.parts
-        rated_bytes_a_day = parts.drive_bytes * parts.drive_writes_per_day
-        wear = self.written_bytes_a_day * self.years / (rated_bytes_a_day * WARRANTY_YEARS)
+        parts, traffic = self.parts, self.traffic
+        rated_bytes = parts.drive_bytes * parts.drive_writes_per_day * WARRANTY_YEARS
         return {
-            "drive bandwidth": self.provisioned_bytes_per_s / parts.drive_bytes_per_s,
-            "drive capacity": self.capacity_bytes / (parts.drive_bytes * USABLE_SHARE),
-            "drive endurance": wear,
+            "drive bandwidth": traffic.drive_bytes_per_s * parts.headroom / parts.drive_bytes_per_s,
+            "drive capacity": traffic.room_bytes / (parts.drive_bytes * USABLE_SHARE),
+            "drive endurance": self.written_bytes_a_day * self.money.years / rated_bytes,
         }
 
     @property
-    def link_need(self) -> float:
-        return self.link_bytes_per_s * self.parts.headroom / self.parts.link_bytes_per_s
-
-    @property
-    def peak_bytes_per_s(self) -> float:
-        """Through the nodes. It is over what the drives move if several GPUs load one copy."""
-        return max(self.average_bytes_per_s, self.link_bytes_per_s) * self.parts.headroom
-
-    @property
-    def node(self) -> NodeModel:
-        return NodeModel(self.parts, self.provisioned_bytes_per_s / self.peak_bytes_per_s)
-
-    @property
     def drives(self) -> int:
+        """That the traffic needs on flash, whether or not this design has any."""
         return max(count_up(max(self.drive_needs.values())), self.parts.replicas)
 
     @property
-    def nodes(self) -> int:
-        """The fewest, if each may have as many drives as its shards need."""
-        most_shards = self.node.shards(MAX_DRIVES_PER_NODE, MAX_DRIVES_PER_NODE * SHARD_RAM_BYTES)
-        return max(
-            count_up(self.peak_bytes_per_s / self.node.bytes_per_s(most_shards)),
-            count_up(self.drives / MAX_DRIVES_PER_NODE),
-            self.parts.replicas,
-        )
+    def link_need(self) -> float:
+        return self.traffic.link_bytes_per_s * self.parts.headroom / self.parts.link_bytes_per_s
 
     @property
-    def shards_needed(self) -> int:
-        """On each node."""
-        if self.parts.node_bytes_per_s:
-            return 1
-        return count_up(self.peak_bytes_per_s / self.nodes / self.node.shard_bytes_per_s)
+    def node(self) -> NodeModel:
+        share = self.traffic.drive_bytes_per_s / self.traffic.served_bytes_per_s
+        return NodeModel(self.parts, share * self.flash)
+
+    @cached_property
+    def node_needs(self) -> dict[str, int]:
+        """How many nodes each demand would take by itself."""
+        fastest = self.node.bytes_per_s(self.node.most_shards)
+        most_ram = max(self.parts.most_ram_bytes >> 30, 1) * 2**30 * USABLE_SHARE
+        bays = MAX_DRIVES_PER_NODE - MAX_DRIVES_PER_NODE % self.node.most_shards
+        room = (
+            {"drive bays": self.drives / bays}
+            if self.flash
+            else {"RAM": self.traffic.room_bytes / most_ram}
+        )
+        needs = {"bandwidth": self.peak_bytes_per_s / fastest} | room
+        needs |= {"links": self.link_need / MAX_LINKS_PER_NODE, "replicas": self.parts.replicas}
+        return {name: count_up(need) for name, need in needs.items()}
+
+    # What is bought.
+
+    @property
+    def nodes(self) -> int:
+        return max(self.node_needs.values())
+
+    @cached_property
+    def shards_per_node(self) -> int:
+        """Enough to carry the traffic, and among such counts the one that takes fewest drives."""
+        least = self.node.shards_for(self.peak_bytes_per_s / self.nodes)
+        return min(range(least, self.node.most_shards + 1), key=self._drives_for)
 
     @property
     def drives_per_node(self) -> int:
-        for_shards = self.shards_needed * SHARD_DRIVES if self.shards_needed > 1 else 1
-        return max(count_up(self.drives / self.nodes), for_shards)
+        return self._drives_for(self.shards_per_node)
+
+    def _drives_for(self, shards: int) -> int:
+        """Shards get equal traffic, so each needs as many drives of its own as any other."""
+        return count_up(self.drives / self.nodes / shards) * shards * self.flash
 
     @property
-    def shards_per_node(self) -> int:
-        return self.node.shards(self.drives_per_node, self.ram_bytes_per_node)
+    def drives_to_buy(self) -> int:
+        return self.nodes * self.drives_per_node
 
     @property
     def links_per_node(self) -> int:
         return count_up(self.link_need / self.nodes)
 
     @property
-    def drives_to_buy(self) -> int:
-        """So that all nodes are alike, and have enough shards."""
-        return self.nodes * self.drives_per_node
+    def ram_bytes_per_node(self) -> int:
+        """Its share of the cache, or with drives a second of peak traffic."""
+        total = self.traffic.room_bytes / USABLE_SHARE
+        if self.flash:
+            total = self.peak_bytes_per_s * _BUFFER_S
+        for_shards = self.shards_per_node * sizing.SHARD_RAM_BYTES
+        return _whole_gib(max(total / self.nodes, 2 * self.traffic.conversation_bytes, for_shards))
 
     @property
-    def ram_bytes_per_node(self) -> int:
-        """For a second of peak traffic, two conversations, four times the index, or the shards."""
-        passing = self.provisioned_bytes_per_s * _BUFFER_S / self.nodes
-        index = self.blocks / self.nodes * BYTES_PER_BLOCK
-        least = max(
-            passing, 2 * self.conversation_bytes, 4 * index, self.shards_needed * SHARD_RAM_BYTES
-        )
-        return 1 << math.ceil(math.log2(least))
+    def max_blocks(self) -> int:
+        return _max_blocks(self.traffic.blocks / self.nodes)
+
+    @property
+    def near_ram_bytes(self) -> int:
+        """On each GPU host; 0 without near caches."""
+        each = self.traffic.near_bytes / self.gpu_hosts / USABLE_SHARE
+        return _whole_gib(max(each, 2 * self.traffic.conversation_bytes)) if each else 0
+
+    @property
+    def near_max_blocks(self) -> int:
+        return _max_blocks(self.traffic.blocks * self.near_ram_bytes / self.traffic.room_bytes)
+
+    @property
+    def all_ram_bytes(self) -> int:
+        """Of the nodes and the near caches, with their indexes."""
+        node = self.ram_bytes_per_node + self.max_blocks * BYTES_PER_BLOCK
+        near = self.near_ram_bytes and self.near_ram_bytes + self.near_max_blocks * BYTES_PER_BLOCK
+        return self.nodes * node + self.gpu_hosts * near
+
+    @property
+    def prices(self) -> dict[str, float]:
+        return {
+            "nodes": self.nodes * self.parts.node_price,
+            "drives": self.drives_to_buy * self.parts.drive_price,
+            "ram": round(self.all_ram_bytes / 1e9 * self.money.ram_price),
+        }
+
+    @property
+    def price(self) -> float:
+        return sum(self.prices.values())
+
+    @property
+    def watts(self) -> float:
+        parts, ram_watts = self.parts, self.all_ram_bytes / 1e9 * RAM_WATTS_PER_GB
+        return self.nodes * parts.node_watts + self.drives_to_buy * parts.drive_watts + ram_watts
+
+    # How full that is.
 
     @property
     def node_limits(self) -> dict[str, float]:
         """The bytes a second that each of a node's parts allows it, with this mix of traffic."""
-        peak = self.peak_bytes_per_s
-        return {
-            "drives": peak * self.drives_per_node / self.drive_needs["drive bandwidth"],
-            "links": peak * self.links_per_node / self.link_need,
-        } | self.node.limits(self.shards_per_node)
+        peak, limits = self.peak_bytes_per_s, {}
+        if self.flash:
+            limits["drives"] = peak * self.drives_per_node / self.drive_needs["drive bandwidth"]
+        limits["links"] = peak * self.links_per_node / self.link_need
+        return limits | self.node.limits(self.shards_per_node)
 
-    @property
+    @cached_property
     def loads(self) -> dict[str, float]:
         """The share of each resource that is taken, headroom included."""
-        return {name: need / self.drives_to_buy for name, need in self.drive_needs.items()} | {
-            "links": self.link_need / (self.nodes * self.links_per_node),
-            "nodes": self.peak_bytes_per_s
-            / self.nodes
-            / self.node.bytes_per_s(self.shards_per_node),
-        }
-
-    def command(self, mount: str, secrets: Path) -> str:
-        """Starts one node."""
-        size = int(self.parts.drive_bytes * _FILE_SYSTEM_SHARE)
-        drive_size = f"{size // 10**9}GB" if size > 10**11 else f"{size // 10**6}MB"
-        link_megabits = self.links_per_node * self.parts.link_bytes_per_s * 8 / 1e6
-        flags = [
-            ("listen", "0.0.0.0:7400"),
-            ("tcp-port", "7401"),
-            ("ram", f"{self.ram_bytes_per_node >> 30}GiB"),
-            *(("drive", f"{mount}{n}/kvstore:{drive_size}") for n in range(self.drives_per_node)),
-            ("shards", str(self.shards_per_node)),
-            ("link-speed", f"{link_megabits / 1000:.3f}".rstrip("0").rstrip(".") + "Gbit/s"),
-            ("headroom", f"{self.parts.headroom:g}"),
-            ("tenants", str(secrets / "tenants.toml")),
-        ]
-        words = (word for name, value in flags for word in (f"--{name}", value))
-        tls = ["--tls-cert", str(secrets / "node.pem"), "--tls-key", str(secrets / "node.key")]
-        privacy = tls if self.parts.tls else ["--allow-unencrypted"]
-        return shlex.join(["kvstore-server", *words, *privacy])
+        if self.flash:
+            loads = {name: need / self.drives_to_buy for name, need in self.drive_needs.items()}
+        else:
+            usable = self.nodes * self.ram_bytes_per_node * USABLE_SHARE
+            loads = {"RAM": self.traffic.room_bytes / usable}
+        rate = self.nodes * self.node.bytes_per_s(self.shards_per_node)
+        links = self.nodes * self.links_per_node
+        return loads | {"links": self.link_need / links, "nodes": self.peak_bytes_per_s / rate}
 
 
-def count_up(count: float) -> int:
-    """Rounds up to 1 or more. A float that is only a rounding error over 3 still gives 3."""
-    return max(math.ceil(count - 1e-9), 1)
+def _whole_gib(size_bytes: float) -> int:
+    return math.ceil(size_bytes / 2**30) << 30
+
+
+def _max_blocks(needed: float) -> int:
+    return min(max(math.ceil(needed * _INDEX_MARGIN), _USUAL_BLOCKS), _MOST_BLOCKS)

@@ -1,8 +1,12 @@
+import contextlib
 import http.server
+import itertools
 import json
+import math
+import os
 import random
-import re
 import shlex
+import socket
 import subprocess
 import sys
 import threading
@@ -12,13 +16,10 @@ import psutil
 import pytest
 from pytest import approx
 
-from kvstore import system
-from kvstore_cli.plan import node
+from kvstore import Namespace
+from kvstore_cli.plan import launch, node
+from kvstore_client import Client
 from kvstore_client.local import LocalNode
-from kvstore_server.host import numa
-from kvstore_server.security import tenants
-from kvstore_server.settings import Settings
-from kvstore_server.sharding import layout
 from tests.cli.plan import configs
 
 # 3 GB for each of 240 users
@@ -53,6 +54,26 @@ def test_the_white_papers_figures_follow_from_its_inputs(plan):
     assert r["write_bytes_per_s"] / r["average_bytes_per_s"] == approx(0.08, rel=0.01)
     assert (r["drives"], r["drives_set_by"]) == (5, "drive bandwidth")
     assert r["with_offload"]["most_users"] >= 240 > r["without_offload"]["most_users"]
+
+
+def test_a_small_hot_cache_is_kept_in_ram_and_a_large_cool_one_on_flash(plan):
+    hot = plan("--gpus", 8)
+    assert (hot["medium"], hot["nodes"], hot["drives_to_buy"]) == ("ram", 2, 0)
+    assert 1 < hot["nodes"] * hot["ram_bytes_per_node"] / hot["capacity_bytes"] < 1.2
+    assert plan("--medium=flash")["drive_bytes"] < 4e12
+    assert plan("--users=5000", "--interval=1800")["medium"] == "flash"
+    assert plan("--ram-price=100")["medium"] == "flash"
+
+
+def test_the_store_is_compared_with_sticky_routing_and_host_ram(plan):
+    r = plan("--gpus", 8)
+    cases = [r[case] for case in ("without_offload", "sticky_routing", "host_ram", "with_offload")]
+    assert all(a["hit_rate"] < b["hit_rate"] for a, b in itertools.pairwise(cases))
+    assert all(a["gpus_needed"] >= b["gpus_needed"] for a, b in itertools.pairwise(cases))
+    assert r["host_ram"]["cache_price"] == approx(720 / 0.9 * 10, rel=0.001)
+    assert r["cheapest"] == "host_ram"
+    assert plan("--gpus=8", "--users=340", "--most-ram=256GiB")["cheapest"] == "with_offload"
+    assert plan("--users=10")["cheapest"] == "without_offload"
 
 
 def test_the_codec_shrinks_the_store_and_leaves_the_gpus_as_they_are(plan, invoke, model):
@@ -90,7 +111,7 @@ def test_in_the_small_rack_the_network_is_the_limit(plan):
     ],
 )
 def test_the_largest_demand_sets_the_drives(plan, flags, cause, drives):
-    r = plan(*flags)
+    r = plan("--drive-size=15.36TB", *flags)
     assert (r["drives_set_by"], r["drives"]) == (cause, drives)
     assert r["drive_life_years"] >= 3
     assert all(resource["most_users"] >= 240 for resource in r["resources"].values())
@@ -101,7 +122,7 @@ def test_what_multiplies_the_bytes(plan):
     capacity = plain["capacity_bytes"]
     assert plan("--kv-dtype=fp8")["capacity_bytes"] == capacity / 2
     assert plan("--tensor-parallel=8")["capacity_bytes"] == capacity
-    assert plan("--tensor-parallel=16")["capacity_bytes"] == 2 * capacity == twice["capacity_bytes"]
+    assert plan("--tensor-parallel=16")["capacity_bytes"] == capacity == twice["capacity_bytes"] / 2
     assert twice["read_bytes_per_s"] == plain["read_bytes_per_s"]
     assert twice["write_bytes_per_s"] == 2 * plain["write_bytes_per_s"]
 
@@ -110,11 +131,17 @@ def test_a_latent_cache_is_on_every_gpu_but_stored_once(plan):
     r = plan("--gpu=h200", config=configs.DEEPSEEK_V3)
     assert r["gpu"]["tensor_parallel"] == 8
     assert r["gpu"]["conversation_bytes"] == r["conversation_bytes"] == 22_888 * 70_272
-    assert r["nodes"] * r["node_bytes_per_s"] >= 2 * 8 * r["read_bytes_per_s"]
-    # Seven of its eight loads come from RAM.
-    shard_rate = r["node_limits"]["shards"] / r["shards_per_node"]
-    flash, ram = node.SHARD_FLASH_BYTES_PER_S, node.SHARD_RAM_BYTES_PER_S
-    assert (flash + ram) / 2 < shard_rate < ram
+    assert r["readers"] == 8
+
+
+def test_near_caches_spare_the_nodes_where_gpus_load_the_same_bytes(plan):
+    load = "--gpu=h200", "--users=1000", "--context=32000"
+    near, far = (plan(*load, *more, config=configs.DEEPSEEK_V3) for more in ([], ["--no-near"]))
+    assert far["sent_bytes_per_s"] == approx(8 * far["read_bytes_per_s"])
+    assert near["near_caches"] * near["near_ram_bytes"] > near["capacity_bytes"]
+    assert near["nodes"] <= 10 and far["nodes"] > 40
+    assert not plan(*load, "--sticky=0", config=configs.DEEPSEEK_V3)["near_caches"]
+    assert not plan()["near_caches"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +149,7 @@ def test_a_latent_cache_is_on_every_gpu_but_stored_once(plan):
     [
         (["--node-cores=7", "--no-tls", "--drive-bandwidth=100GB/s"], "shards"),
         (["--node-cores=1"], "cores"),
-        (["--drive-bandwidth=1GB/s"], "drives"),
+        (["--drive-bandwidth=1GB/s", "--medium=flash"], "drives"),
         (["--users=2", "--link-speed=10Gbit/s"], "links"),
     ],
 )
@@ -142,38 +169,61 @@ def test_tls_takes_cores(plan):
 
 
 def test_a_measured_bandwidth_replaces_the_model(plan):
-    r = plan("--node-bandwidth=25GB/s", "--node-cores=1")
+    r = plan("--node-bandwidth=25GB/s", "--node-cores=1", "--drive-size=15.36TB")
     assert (r["nodes"], r["drives_to_buy"], r["node_limit"]) == (3, 6, "--node-bandwidth")
     assert r["inputs"]["store"]["node_bytes_per_s"] == r["node_bytes_per_s"] == 25e9
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_nodes_carry_the_load_with_the_shards_that_they_would_pick(plan, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_every_line_follows_from_those_above_it(plan, invoke, model, seed):
     pick = random.Random(seed).choice
-    cores, config = pick([1, 4, 8, 20, 64]), pick([configs.LLAMA_8B, configs.DEEPSEEK_V3])
-    load = f"--users={pick([1, 30, 240, 5000])}", f"--interval={pick([5, 20, 3600])}"
-    parts = f"--drive-size={pick(['100GB', '15TB'])}", f"--replicas={pick([1, 2])}"
-    r = plan("--gpu=h200", f"--node-cores={cores}", *load, *parts, config=config)
+    config = pick(
+        [
+            configs.LLAMA_8B,
+            configs.DEEPSEEK_V3,
+            configs.GEMMA_3_4B,
+            configs.DELTA_NET,
+            configs.COMPRESSED,
+        ]
+    )
+    flags = "--gpu=h200", f"--node-cores={pick([1, 4, 8, 20, 64])}", f"--replicas={pick([1, 2])}"
+    flags += f"--users={pick([1, 30, 240, 5000])}", f"--interval={pick([5, 20, 3600])}"
+    flags += (pick(["--drive-size=100GB", "--medium=ram", "--medium=flash", "--no-tls"]),)
+    r = plan(*flags, config=config)
+    assert invoke("plan", *model(config), *PAPER, *flags).exit_code == 0
     assert all(resource["load"] <= 1 + 1e-6 for resource in r["resources"].values())
-    assert r["drives_per_node"] <= 12
-    assert f" --shards {r['shards_per_node']} " in r["command"]
-
-    monkeypatch.setattr(system, "usable_cores", lambda: cores)
-    monkeypatch.setattr(numa, "nodes", list)
-    drives = re.findall(r"--drive (\S+)", r["command"])
-    settings = Settings(ram=r["ram_bytes_per_node"], drive=drives)
-    assert len(layout.divide(settings, tenants.divide(settings, None))) == r["shards_per_node"]
+    sent = r["read_bytes_per_s"] * r["cluster_share"] * r["readers"]
+    assert r["peak_bytes_per_s"] == approx(2 * (sent + r["write_bytes_per_s"]))
+    assert r["nodes"] == max(r["node_needs"].values())
+    assert r["node_needs"]["bandwidth"] == math.ceil(
+        r["peak_bytes_per_s"] / r["fastest_node_bytes_per_s"]
+    )
+    assert r["nodes"] * r["node_bytes_per_s"] >= r["peak_bytes_per_s"] * (1 - 1e-6)
+    room = r["drives_to_buy"] * r["drive_bytes"] or r["nodes"] * r["ram_bytes_per_node"]
+    assert room > r["room_bytes"] >= r["capacity_bytes"] * (1 - 1e-6)
+    assert r["drives_per_node"] <= 24 and r["drives_per_node"] % r["shards_per_node"] == 0
+    assert r["with_offload"]["cache_price"] == sum(r["store_prices"].values())
+    assert r["command"].count("--drive ") == r["drives_per_node"]
 
 
 def test_the_store_pays_from_the_break_even_on(plan):
-    free = "--gpus=8", "--node-price=0", "--node-watts=0", "--drive-bandwidth=100GB/s"
+    free = (
+        "--gpus=8",
+        "--medium=flash",
+        "--ram-price=0",
+        "--node-cores=4",
+        "--link-speed=800Gbit/s",
+        "--node-price=0",
+        "--node-watts=0",
+        "--drive-bandwidth=100GB/s",
+    )
     free += "--drive-dwpd=10", "--drive-price=50000", "--node-bandwidth=100GB/s"  # always one drive
     even = plan(*free)["break_even_users"]
     for users, pays in (even - 1, False), (even, True):
         r = plan(*free, "--users", users)
         costs = [r[case]["cost_per_million_tokens"] for case in ("with_offload", "without_offload")]
         assert (costs[0] < costs[1]) == pays
-    assert plan("--drive-price=1000000")["break_even_users"] is None
+    assert plan("--node-price=1000000")["break_even_users"] is None
 
 
 def test_a_model_that_does_not_fit_still_gets_its_store(plan, invoke, model):
@@ -193,6 +243,9 @@ def test_a_model_that_does_not_fit_still_gets_its_store(plan, invoke, model):
         ("--new-tokens=99999", "--new-tokens"),
         ("--gpu=h900", "--gpu"),
         ("--tensor-parallel=3", "--tensor-parallel"),
+        ("--address=a", "--address"),
+        ("--address=a:7400", "only 1 have an --address"),
+        ("--most-ram=1GiB", "--most-ram"),
     ],
 )
 def test_bad_flags_are_named(invoke, model, flag, named):
@@ -200,42 +253,67 @@ def test_bad_flags_are_named(invoke, model, flag, named):
     assert result.exit_code and named in f"{result.stderr}{result.exception}"
 
 
+def free_addresses(count):
+    """On loopback, each with the port after it free too."""
+    with contextlib.ExitStack() as held:
+        while count:
+            port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            with contextlib.suppress(OSError):
+                held.enter_context(socket.create_server(("127.0.0.1", port + 1)))
+                count -= 1
+                yield f"127.0.0.1:{port}"
+
+
 @pytest.mark.parametrize(
-    ("more", "shards"),
+    ("more", "nodes", "shards"),
     [
-        ([], 0),
-        (
-            [
-                "--interval=0.01",
-                "--users=4",
-                "--no-tls",
-                "--drive-dwpd=1e9",
-                "--drive-bandwidth=3GB/s",
-            ],
-            4,
-        ),
+        (["--medium=ram", "--replicas=2", "--near"], 2, 1),
+        (["--drive-size=16MB", "--drive-dwpd=1e9", "--interval=0.01", "--no-tls"], 1, 2),
     ],
 )
-def test_the_printed_commands_start_a_node(kvstore, model, tmp_path, more, shards):
-    places = "--mount", tmp_path / "it's $HOME [b]", "--secrets", tmp_path / "a b"
-    small = "--users=2", "--context=100", "--drive-size=16MB", "--drive-dwpd=1000"
-    text = kvstore.run("plan", *model(), *small, *places, *more).stdout
-    make_secrets, start = text.splitlines()[-2:]
-    path = {"PATH": str(Path(sys.executable).parent)}
-    subprocess.run(make_secrets, shell=True, check=True, env=path, capture_output=True)
-    program, *flags = shlex.split(start)
-    assert program == "kvstore-server"
-    with LocalNode(*flags, "--listen=127.0.0.1:0", "--tcp-port=0", "--ram=16MiB") as started:
-        assert len(psutil.Process(started.process.pid).children()) == shards
-        assert (tmp_path / "it's $HOME [b]0/kvstore/kvstore.data").exists()
+def test_the_printed_commands_start_the_planned_cluster(
+    invoke, model, tmp_path, monkeypatch, more, nodes, shards
+):
+    near, *addresses = free_addresses(nodes + 1)
+    monkeypatch.setattr(launch, "NEAR_ADDRESS", near)
+    flags = *model(), "--users=2", "--context=100", *more, *(f"--address={a}" for a in addresses)
+    flags += "--mount", tmp_path / "it's $HOME [b]", "--secrets", tmp_path / "a b"
+    r = json.loads(invoke("plan", *flags, "--json").stdout)
+    assert (r["nodes"], r["shards_per_node"]) == (nodes, shards)
+    script = invoke("plan", *flags).stdout.partition("# Once")[2].splitlines()[1:]
+    make_secrets, *servers, export, status, engine = (s for s in script if s[0] != "#")
+
+    def shell(command):
+        path = os.environ | {"PATH": str(Path(sys.executable).parent)}
+        return subprocess.check_output(command, shell=True, env=path)
+
+    shell(make_secrets)
+    with contextlib.ExitStack() as running:
+        started = [running.enter_context(LocalNode(*shlex.split(s)[1:])) for s in servers]
+        assert len(psutil.Process(started[0].process.pid).children()) == shards * (shards > 1)
+        assert list(json.loads(shell(f"{export}; {status} --json"))) == sorted(addresses)
+        for setting in shlex.split(export)[1:]:
+            monkeypatch.setenv(*setting.split("=", 1))
+        settings = json.loads(shlex.split(engine)[-1])["kv_connector_extra_config"]
+        store = running.enter_context(Client(**settings, timeout=20))
+        keys = Namespace("m", "uint8", 1).keys(range(8))
+        assert store.put(keys, [b"a"] * 8).all() and store.get(keys) == [b"a"] * 8
+        stats = store.stats()
+    assert stats.keys() == {*addresses, *[near] * r["near_caches"]}
+    for address in addresses:
+        assert stats[address]["blocks"] == 8
+        assert len(stats[address]["drives"]) == r["drives_per_node"]
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        name = self.path.split("/")[2]
-        self.body = json.dumps(configs.LLAMA_8B).encode()
-        self.send_response({"open": 200, "GatedRepo": 401}.get(name, 404))
-        for header in {"X-Error-Code": name, "X-Repo-Commit": "0" * 40, "ETag": "1"}.items():
+        name, file = self.path.split("/")[2], self.path.rpartition("/")[2]
+        quantised = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+        self.body = json.dumps(configs.LLAMA_8B if file == "config.json" else quantised).encode()
+        if name == "open" and file != "config.json":
+            name = "EntryNotFound"
+        self.send_response({"open": 200, "small": 200, "GatedRepo": 401}.get(name, 404))
+        for header in {"X-Error-Code": name, "X-Repo-Commit": "0" * 40, "ETag": len(file)}.items():
             self.send_header(*header)
         self.send_header("Content-Length", str(len(self.body)))
         self.end_headers()
@@ -254,6 +332,7 @@ def test_a_name_is_fetched_from_the_hub(kvstore, tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
         assert kvstore.report("plan", "--model=a/open", *PAPER)["kv_bytes_per_token"] == 131_072
+        assert kvstore.report("plan", "--model=a/small", *PAPER)["kv_bytes_per_token"] == 65_536
         assert "is gated" in kvstore.refusal("plan", "--model=a/GatedRepo", *PAPER)
         assert "is not a path" in kvstore.refusal("plan", "--model=a/RepoNotFound", *PAPER)
         hub.shutdown()
