@@ -18,7 +18,7 @@ QUANTISED = {
 MODELS = {
     "DeepseekV3ForCausalLM": configs.LATENT | NO_EXPERTS | {"model_type": "deepseek_v3"},
     "DeepseekV32ForCausalLM": configs.SPARSE | NO_EXPERTS | {"model_type": "deepseek_v32"},
-    "Qwen3NextForCausalLM": configs.DELTA_NET | {"num_experts": 0},
+    "Qwen3NextForCausalLM": configs.DELTA_NET | {"num_experts": 4, "num_experts_per_tok": 2},
     "NemotronHForCausalLM": configs.MAMBA_HYBRID | {"head_dim": 64},
     "Gemma4ForCausalLM": configs.TWO_SHAPES | {"hidden_size_per_layer_input": 0},
 }

@@ -103,7 +103,7 @@ class Deployment:
 
     def _engines_needed(self, case: Case, users: int) -> int:
         counts = range(*(count_up(users / self.engine.most_users(hits)) for hits in (1, 0)))
-        enough = bisect_left(counts, users, key=lambda n: self._gpu_users(case, users, n) + 1e-6)
+        enough = bisect_left(counts, True, key=lambda n: self._gpu_users(case, users, n) >= users)
         return counts.start + enough
 
     def break_even_users(self) -> int | None:

@@ -91,9 +91,9 @@ def _bits(scheme: Any) -> float:
             return PLAIN_BITS
         case _ if not scheme:
             return PLAIN_BITS
-    name = isinstance(scheme, dict) and (scheme.get("quant_algo") or scheme.get("quant_method"))
+    method = isinstance(scheme, dict) and (scheme.get("quant_algo") or scheme.get("quant_method"))
     raise PlanError(
-        f"the planner cannot size weights quantised by {name or scheme!r:.80}; "
+        f"the planner cannot size weights quantised by {method or scheme!r:.80}; "
         "give their size with --weights"
     )
 

@@ -330,6 +330,7 @@ def test_a_name_is_fetched_from_the_hub(kvstore, tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         }
         assert kvstore.report("plan", "--model=a/open", *PAPER)["kv_bytes_per_token"] == 131_072
         assert kvstore.report("plan", "--model=a/small", *PAPER)["kv_bytes_per_token"] == 65_536
