@@ -76,6 +76,17 @@ def test_any_cache_moves_the_bytes_of_its_list_of_views(store, path, monkeypatch
     check()
 
 
+def test_neighbouring_pages_of_one_piece_are_copied_together(store):
+    size, ids, keys = 128 * KIB, [4, 5, 6, 0, 3, 2], chain(6, next(_salts))
+    source, target = contents(len(ids), size), np.zeros((8, size), np.uint8)
+    blocks = staging.as_batch(Paged([target], ids), len(ids), Deadline(1), writable=True)
+    assert [len(view) // size for view in blocks.views(np.arange(6))] == [3, 1, 1, 1]
+    held = np.arange(6) != 1
+    assert store.put(keys[held], source[held]).all()
+    assert (store.get_into(keys, Paged([target], ids)) == held).all()
+    assert np.array_equal(target[ids][held], source[held]) and not target[[1, 5, 7]].any()
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (0, 2, 1, 3), (3, 2, 1, 0)])
 def test_several_axes_of_pages_count_as_if_flattened(store, path, order):
     shaped = (layer.reshape(4, 3, 5, 8) for layer in layers_of(2, 12, 40))

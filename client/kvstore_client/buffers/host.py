@@ -119,6 +119,27 @@ class Rows(Blocks):
             self._prepared = run, [memory[start : start + size] for start in starts]
 
 
+class ScatteredRows(Blocks):
+    """Blocks of one size, each anywhere in one buffer."""
+
+    def __init__(self, memory: memoryview, starts: list[int], size: int) -> None:
+        self._memory, self._starts, self._size = memory, starts, size
+        self.sizes = np.full(len(starts), size, SIZE)
+
+    def views(self, which: Positions) -> Views:
+        """Neighbours are joined, since a read's threads trade the GIL at every copy."""
+        extents: list[list[int]] = []
+        for start in map(self._starts.__getitem__, which.tolist()):
+            if not extents or extents[-1][1] != start:
+                extents.append([start, start])
+            extents[-1][1] += self._size
+        return [self._memory[start:end] for start, end in extents]
+
+    def hashes(self, which: Positions) -> Hashes:
+        starts = map(self._starts.__getitem__, which.tolist())
+        return hash_each(self._memory[start : start + self._size] for start in starts)
+
+
 class Scattered(Blocks):
     """Blocks in separate buffers. Block `n` is the next `counts[n]` segments, or else just one."""
 

@@ -132,6 +132,11 @@ class PageMap:
         bounds = map(slice, starts.ravel().tolist(), (starts + sizes).ravel().tolist())
         return list(map(memory.__getitem__, bounds))
 
+    def starts(self, ids: PageIds) -> tuple[memoryview, list[int]]:
+        """If a page is one piece: a view that spans them all, and where these start in it."""
+        memory, starts, strides, _ = self._pieces
+        return memory, (self._places(ids) @ strides + starts).ravel().tolist()
+
     def _places(self, ids: PageIds) -> PageIds:
         """A row for each page, with its place along each axis of pages."""
         if len(self.shape) == 1:

@@ -39,6 +39,7 @@ from kvstore_client.buffers.host import (
     IN_PLACE_BYTES,
     Blocks,
     HostStaged,
+    ScatteredRows,
     Staged,
     Strided,
     checked_size,
@@ -82,6 +83,8 @@ def as_batch(given: Any, count: int, deadline: Deadline, *, writable: bool) -> B
     sizes = _page_sizes(given, count, writable)
     # A read's threads take turns with the GIL after each piece, so it needs larger ones.
     if given.block_bytes >= given.map.pieces * IN_PLACE_BYTES * (2 if writable else 1):
+        if given.map.pieces == 1:
+            return ScatteredRows(*given.map.starts(given.ids), given.block_bytes)
         return PagesInPlace(given, sizes)
     if given.block_bytes <= _MAX_HOST_STAGE_BYTES:
         return HostPages(given, sizes, writable)
