@@ -3,6 +3,7 @@
 See vllm_stand_in.py. Its forward pass checks each slot it reads, so a wrong hit fails `settle`.
 """
 
+import threading
 import time
 from queue import Queue
 from types import SimpleNamespace
@@ -365,6 +366,20 @@ def test_only_an_idle_engine_pauses_for_the_store(start, store, monkeypatch, sta
         for _ in range(3):
             engine.step()
         assert (time.monotonic() - began >= 0.5) == (state == "idle")
+    engine.settle()
+
+
+def test_a_request_that_arrives_ends_the_pause(start, store, monkeypatch):
+    monkeypatch.setattr("kvstore_client.engines.vllm.offloading.tier._LONGEST_PAUSE_S", 30)
+    monkeypatch.setattr(EngineCore, "input_queue", sent := Queue(), raising=False)
+    engine = start({"timeout": 30})
+    with store.frozen():
+        engine.add(new_prompt(161))
+        engine.step()
+        began = time.monotonic()
+        threading.Timer(0.3, sent.put_nowait, ["request"]).start()
+        engine.step()
+        assert 0.3 <= time.monotonic() - began < 5
     engine.settle()
 
 

@@ -21,6 +21,19 @@ def before(owner: Any, name: str, notify: Callable[..., object]) -> Callable[[],
     return partial(setattr, owner, name, method)
 
 
+def after(owner: Any, name: str, notify: Callable[[], object]) -> None:
+    """Calls `notify` whenever a method has returned."""
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        notify()
+        return result
+
+    setattr(owner, name, wrapper)
+
+
 def calling_frames() -> Iterator[FrameType]:
     """From the nearest outwards."""
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -6,7 +6,7 @@ where in the request the chunk ends. Our key is made from the tokens themselves;
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -34,6 +34,11 @@ class Run(NamedTuple):
 
     offload_keys: list[bytes]
     keys: Keys
+
+    def only(self, wanted: Container[bytes]) -> "Run":
+        """Those with these keys of vLLM's, once each."""
+        rows = {key: row for row, key in enumerate(self.offload_keys) if key in wanted}
+        return Run([*rows], self.keys[np.fromiter(rows.values(), np.intp)])
 
 
 def needs_all(group: Any) -> bool:

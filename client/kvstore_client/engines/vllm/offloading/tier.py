@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
@@ -21,9 +21,8 @@ from vllm.v1.kv_offload.tiering import base as tiering
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 from vllm.v1.request import RequestStatus
 
-from kvstore_client.deadline import Deadline
 from kvstore_client.engines import common
-from kvstore_client.engines.intercept import before, find_on_stack
+from kvstore_client.engines.intercept import after, before, find_on_stack
 from kvstore_client.engines.vllm import naming, unsupported
 from kvstore_client.engines.vllm.metrics import logger
 from kvstore_client.engines.vllm.namer import RequestNamer
@@ -43,7 +42,6 @@ _VLLM_ARGUMENTS = tuple(inspect.signature(SecondaryTierManager).parameters)
 _Preferences = getattr(tiering, "SecondaryTierRequestContext", base.RequestOffloadingContext)
 _HIT, _MISS, _RETRY = LookupResult.HIT, LookupResult.MISS, LookupResult.RETRY
 _LONGEST_PAUSE_S = 0.05  # another connector may have work that needs a step
-_POLL_S = 0.001
 _ASK_AGAIN = None, False  # from `get_num_new_matched_tokens`
 
 
@@ -84,7 +82,8 @@ class KVStoreTier(SecondaryTierManager):
         self._may_pause = config.parallel_config.data_parallel_size == 1
         self._has_paused = False  # in this step
         # An engine in its caller's process has no such queue, and gets nothing during a step.
-        self._engine_input: Any = getattr(core, "input_queue", SimpleQueue())
+        self._engine_input: Any = getattr(core, "input_queue", Queue())
+        after(self._engine_input, "put", partial(self._transfers.finished.put, None))
         self._arriving: Any = None
         before(connector, "on_new_request", partial(setattr, self, "_arriving"))
         connector.get_num_new_matched_tokens = partial(
@@ -176,11 +175,9 @@ class KVStoreTier(SecondaryTierManager):
 
         An idle engine would take an empty step every millisecond, and each holds the GIL.
         """
-        deadline = Deadline(_LONGEST_PAUSE_S)
-        while self._engine_input.empty() and deadline.remaining_s > 0:
+        if self._engine_input.empty():
             with suppress(Empty):
-                self._receive(self._transfers.finished.get(timeout=_POLL_S))
-                return
+                self._receive(self._transfers.finished.get(timeout=_LONGEST_PAUSE_S))
 
     def _defer(self, tracked: TrackedRequest, key: bytes) -> LookupResult:
         """Starts one lookup for the whole request, and has vLLM ask again in a later step."""
@@ -207,10 +204,13 @@ class KVStoreTier(SecondaryTierManager):
         while not self._transfers.finished.empty():
             self._receive(self._transfers.finished.get())
 
-    def _receive(self, task: Lookup | Transfer) -> None:
+    def _receive(self, task: Lookup | Transfer | None) -> None:
+        if task is None:
+            return
         if isinstance(task, Lookup):
-            task.tracked.stored, task.tracked.asking = task.stored, False
-            task.tracked.offered, task.tracked.spent = set(), set()
+            tracked = task.tracked
+            tracked.stored, tracked.looked_up, tracked.asking = task.stored, task.runs, False
+            tracked.offered, tracked.spent = set(), set()
             return
         self._open_jobs -= 1
         job = task.job

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from kvstore import Keys, Namespace
-from kvstore.arrays import Array, Mask
-from kvstore_client import Client
+from kvstore.arrays import Mask
+from kvstore_client import Client, Paged
 from kvstore_client.deadline import Deadline
 from kvstore_client.engines.common import in_calls
 from kvstore_client.engines.vllm.backoff import Backoff
@@ -31,6 +31,7 @@ class TrackedRequest:
     keys: RequestKeys | None = None  # the first thread that needs them makes them
     # Only the scheduler's thread writes the rest.
     stored: set[bytes] | None = None  # vLLM's keys that the store has; None until it has answered
+    looked_up: list[Run] = field(default_factory=list)  # so that a load need not make keys again
     asking: bool = False
     first_asked: dict[int, bytes] = field(default_factory=dict)  # by group, since the lookup began
     offered: set[bytes] = field(default_factory=set)  # the hits that vLLM has been told of
@@ -48,7 +49,12 @@ class Lookup:
     tracked: TrackedRequest
     first_missing: bytes  # the engine has the chunks before this one
     queued_at: float = field(default_factory=monotonic)
+    runs: list[Run] = field(default_factory=list)  # all that the store was asked about
     stored: set[bytes] = field(default_factory=set)
+
+    def note(self, run: Run, held: Mask) -> None:
+        self.runs.append(run)
+        self.stored.update(compress(run.offload_keys, held.tolist()))
 
 
 @dataclass(slots=True)
@@ -70,10 +76,10 @@ class Transfers:
         space: Namespace,
         chunking: Chunking,
     ) -> None:
-        # Once a transfer is in here, nothing touches its slots again.
-        self.finished: SimpleQueue[Lookup | Transfer] = SimpleQueue()
+        # Once a transfer is in here, nothing touches its slots again. None only wakes the reader.
+        self.finished: SimpleQueue[Lookup | Transfer | None] = SimpleQueue()
         self._client = client
-        self._slots = np.asarray(buffer)
+        self._slots = Paged([np.asarray(buffer)], range(len(buffer)))
         self._namer = namer
         self._space = space
         self._chunking = chunking
@@ -116,7 +122,7 @@ class Transfers:
                 size, held = group.tokens_per_chunk, np.zeros(len(run.keys), bool)
                 cached = cached_tokens // size
                 matched = self._client.match(run.keys, cached=cached, held=held, timeout=deadline)
-                lookup.stored.update(compress(run.offload_keys, held.tolist()))
+                lookup.note(run, held)
                 if self._chunking.has_tails:
                     # A prompt that ended here may also have been continued, by one whole chunk.
                     last = max(matched, cached) * size
@@ -124,8 +130,7 @@ class Transfers:
                     sparse += [keys.tails(each, *span) for each, _ in runs]
         if sparse:
             run = _joined(sparse)
-            held = self._client.contains(run.keys, timeout=deadline)
-            lookup.stored.update(compress(run.offload_keys, held.tolist()))
+            lookup.note(run, self._client.contains(run.keys, timeout=deadline))
         if deadline.remaining_s > 0:
             self._backoff.end()
         else:
@@ -139,8 +144,9 @@ class Transfers:
             move(transfer, keys)
         transfer.seconds = monotonic() - began
 
-    def _load(self, transfer: Transfer, keys: RequestKeys) -> None:
-        self._move(transfer, self._client.get_into, _joined([*keys.runs(transfer.job.keys)]))
+    def _load(self, transfer: Transfer, _keys: RequestKeys) -> None:
+        run = _joined(transfer.tracked.looked_up).only({*transfer.job.keys})
+        self._move(transfer, self._client.get_into, run)
 
     def _save(self, transfer: Transfer, keys: RequestKeys) -> None:
         """One put for each group, since the node takes a put for a run of one prompt."""
@@ -151,7 +157,7 @@ class Transfers:
                 break
 
     def _move(self, transfer: Transfer, call: Callable[..., Mask], run: Run) -> bool:
-        def watched(keys: Keys, blocks: list[Array]) -> Mask:
+        def watched(keys: Keys, blocks: Paged) -> Mask:
             deadline = self._client.deadline()
             moved = call(keys, blocks, timeout=deadline)
             if deadline.remaining_s <= 0 and not moved.all():
@@ -161,10 +167,10 @@ class Transfers:
             return moved
 
         slot_of = dict(zip(transfer.job.keys, transfer.job.chunk_ids.tolist(), strict=True))
-        slots = [self._slots[slot_of[key]] for key in run.offload_keys]
-        moved = in_calls(watched, run.keys, slots, slot_bytes := self._slots[0].nbytes)
+        slots = self._slots[[slot_of[key] for key in run.offload_keys]]
+        moved = in_calls(watched, run.keys, slots, slots.block_bytes)
         transfer.done += compress(run.offload_keys, moved.tolist())
-        transfer.moved_bytes += int(moved.sum()) * slot_bytes
+        transfer.moved_bytes += int(moved.sum()) * slots.block_bytes
         return bool(moved.all())
 
 
