@@ -25,11 +25,13 @@ from tests.engines.vllm_stand_in import BLOCK_TOKENS, stand_in_engines
 from tests.engines.vllm_store import Store
 
 ROUNDS = 5  # after one to warm up
-# A model's layers, the values of its keys for one token and layer, and the blocks in a chunk.
+# A model's layers, the values of its keys for one token and layer, the blocks in a chunk, and
+# whether the buffer gives out its slots in a random order. A new buffer gives them out in a row.
 CACHES = [
-    ("Llama-3.1-8B", 32, 1024, 1),
-    ("SmolLM2-135M", 30, 192, 1),
-    ("SmolLM2-135M", 30, 192, 16),
+    ("Llama-3.1-8B", 32, 1024, 1, False),
+    ("SmolLM2-135M", 30, 192, 1, False),
+    ("SmolLM2-135M", 30, 192, 1, True),
+    ("SmolLM2-135M", 30, 192, 16, False),
 ]
 TOKENS = 4096  # of every prompt
 REQUESTS, AT_ONCE = 48, 4  # for the scheduler's time
@@ -110,7 +112,16 @@ def forget(engine: Any) -> None:
     engine.settle()
 
 
-def load_row(store: Store, name: str, layers: int, width: int, per_chunk: int) -> list[str]:
+def shuffle_slots(engine: Any) -> None:
+    """Of an empty buffer. This is the worst that evictions could do."""
+    buffer = tiering_manager(engine).primary_tier
+    buffer._free_list[:] = _random.permutation(buffer._num_chunks).tolist()
+    buffer._num_allocated_chunks = buffer._num_chunks
+
+
+def load_row(
+    store: Store, name: str, layers: int, width: int, per_chunk: int, shuffled: bool
+) -> list[str]:
     prompt, size = new_prompt(), per_chunk * block_bytes(layers, width)
     keys = Namespace("benchmark", "bfloat16", per_chunk * BLOCK_TOKENS).keys(prompt)
     array = _random.integers(0, 256, (len(keys), size), np.uint8)
@@ -132,17 +143,18 @@ def load_row(store: Store, name: str, layers: int, width: int, per_chunk: int) -
         assert client.put(keys, array).all()
         tiers = tier(store.address), in_ram, on_drive
         loads = [
-            timed_load(start(each, TOKENS, layers, width, per_chunk), prompt) for each in tiers
+            timed_load(start(each, TOKENS, layers, width, per_chunk), prompt, shuffled)
+            for each in tiers
         ]
         loads.insert(1, plain_load)
         seconds = np.array([[load() for load in loads] for _ in range(1 + ROUNDS)])
     erase(store.address, everything=True)
     rates = array.nbytes / np.median(seconds[1:], axis=0) / 1e9
     cells = (f"{transfer:.1f} / {request:.1f}" for transfer, request in rates)
-    return [name, f"{len(keys)} x {show_size(size)}", *cells]
+    return [name, f"{len(keys)} x {show_size(size)}" + ", shuffled" * shuffled, *cells]
 
 
-def timed_load(engine: Any, prompt: list[int]) -> Callable[[], Seconds]:
+def timed_load(engine: Any, prompt: list[int], shuffled: bool) -> Callable[[], Seconds]:
     """Stores the prompt. Each call then times a request that loads it."""
     engine.generate(prompt)
     engine.settle()
@@ -158,6 +170,8 @@ def timed_load(engine: Any, prompt: list[int]) -> Callable[[], Seconds]:
 
     def load() -> Seconds:
         forget(engine)
+        if shuffled:
+            shuffle_slots(engine)
         answer = engine.generate(prompt)
         engine.settle()
         assert answer.computed_tokens == 1, "the tier has not loaded the whole prompt"
