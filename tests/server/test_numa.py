@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from kvstore import cgroups
 from kvstore_server.errors import SetupError
 from kvstore_server.host import numa, room
 from tests.server.hosts import TwoSockets, write
@@ -74,9 +75,9 @@ V1 = "memory.usage_in_bytes", "total_active_file {0}\ntotal_inactive_file {0}"
     ],
 )
 def test_a_cgroups_limit_counts(tmp_path, monkeypatch, membership, limit_file, version):
-    monkeypatch.setattr(room, "MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(room, "CGROUPS", tmp_path)
-    write(room.MEMBERSHIP, membership)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    write(cgroups.MEMBERSHIP, membership)
     limit = tmp_path / limit_file
     write(limit, 100 * MIB)
     write(limit.with_name(version[0]), 50 * MIB)
