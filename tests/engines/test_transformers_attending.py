@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from examples import demo_llm
+from kvstore import cgroups
 from kvstore_client import Client
 from kvstore_client.engines.transformers import AttendingModel, UnsupportedModelError, Usage, costs
 from kvstore_client.engines.transformers.caches import PrefillCache
@@ -120,6 +122,21 @@ def test_other_ways_to_generate(checked):
     assert checked(peft.get_peft_model(tiny(), lora).eval())(prompt(100)) == left(96, saved=96)
 
 
+@pytest.mark.parametrize("kv", ["store", "auto"])
+def test_under_autocast(checked, kv):
+    plain = tiny()
+    with torch.autocast("cpu"):
+        model = checked(plain, kv=kv)
+        assert model(prompt(150), tolerance=0.1).saved_tokens == 144
+        assert 144 in model(prompt(150), tolerance=0.1)
+
+
+def test_a_reply_in_which_the_model_would_drop_its_cache_is_loaded(checked):
+    model = checked(tiny("phi3", original_max_position_embeddings=60))
+    assert model(prompt(50)) == left(48, saved=48)
+    assert model(prompt(58), max_new_tokens=6) == Usage(48, 0)
+
+
 def test_the_engine_never_holds_more_than_a_chunk(checked, monkeypatch):
     model = checked(tiny(max_position_embeddings=2048), chunk_tokens=320)
     ids = torch.cat([prompt(500, seed) for seed in range(3)], 1)
@@ -142,6 +159,24 @@ def test_the_engine_never_holds_more_than_a_chunk(checked, monkeypatch):
     assert max(cached) == 1500 - 1488 + 3 and not read
 
 
+def test_a_long_pass_has_no_large_array_of_scores(checked):
+    """The heap keeps such arrays' holes, so the engine would grow with the document."""
+    model = checked(tiny(max_position_embeddings=2048), chunk_tokens=960)
+    ids = torch.cat([prompt(500, seed) for seed in range(4)], 1)
+    sizes = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if torch.is_tensor(result := function(*arguments, **options or {})):
+                sizes.append(result.nbytes)
+            return result
+
+    with Noting():
+        model.attending.generate(ids, max_new_tokens=1)
+    assert max(sizes) <= 4 << 20
+    assert model(ids) == left(1984, saved=1984)
+
+
 def test_its_cache_cannot_be_used_again_and_the_model_is_left_as_it_was(checked):
     model = checked(plain := tiny())
     output = model.attending.generate(prompt(50), **GREEDY)
@@ -152,6 +187,29 @@ def test_its_cache_cannot_be_used_again_and_the_model_is_left_as_it_was(checked)
     with ThreadPoolExecutor() as threads, pytest.raises(RuntimeError, match="busy on another"):
         model(prompt(50), streamer=MidAnswer(lambda: threads.submit(model, prompt(50)).result()))
     assert plain.config._attn_implementation == "sdpa"
+
+
+def test_a_pass_on_another_thread_never_runs_without_its_mask(checked):
+    model, ids = checked(plain := tiny()), prompt(20)
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(20) > 5).long()[None]}
+    masked, ended, passes = threading.Event(), threading.Event(), []
+
+    def pause(*_):
+        if threading.current_thread() is not threading.main_thread():
+            masked.set()
+            ended.wait(10)
+
+    def begin_a_pass():
+        plain.model.layers[0].register_forward_pre_hook(pause)
+        passes.append(threads.submit(plain, **inputs))
+        passes[0].add_done_callback(lambda _: masked.set())
+        masked.wait(10)
+
+    with ThreadPoolExecutor() as threads:
+        model(prompt(50), streamer=MidAnswer(begin_a_pass))
+        ended.set()
+    with pytest.raises(RuntimeError, match="busy on another"):
+        passes[0].result()
 
 
 @pytest.mark.parametrize("lost", [[0], [9], [3, 22], [23]])
@@ -233,7 +291,7 @@ def test_the_choice_follows_the_rates_the_reply_and_the_memory(checked, monkeypa
     assert model(prompt(200)) == Usage(192, 0)
     cache_bytes = 204 * 2 * 2 * 2 * 16 * 4
     assert checked(tiny(), kv="auto", max_cache_bytes=cache_bytes - 1)(prompt(200)) == left(192)
-    monkeypatch.setattr(costs, "_free_bytes", lambda _: cache_bytes)
+    monkeypatch.setattr(cgroups, "memory_limits", lambda: [cgroups.Limit(cache_bytes, 1 << 30)])
     assert model(prompt(200)) == left(192)
 
 

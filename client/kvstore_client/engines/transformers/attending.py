@@ -79,12 +79,16 @@ class AttendingModel(StoredModel):
         # Guidance runs the model with a second cache, and so needs the model's own attention.
         if not blocks.length or settings.guidance_scale not in (None, 1):
             return True
-        if self.kv != "auto":
-            return self.kv == "engine"
         tokens, block_tokens = prompt.ids.shape[1], blocks.block_tokens
         longest = settings.max_new_tokens or _DEFAULT_REPLY_TOKENS
         if not settings.max_new_tokens and settings.max_length:
             longest = max(settings.max_length - tokens, longest)
+        # Phi-3 and its kin drop their cache on passing this length, and compute it all again.
+        switch = getattr(self._base.config, "original_max_position_embeddings", None) or 0
+        if blocks.length * block_tokens <= switch < tokens + longest - 1:
+            return True
+        if self.kv != "auto":
+            return self.kv == "engine"
         copies = max(settings.num_beams or 1, settings.num_return_sequences or 1)
         if not costs.fits(self._samples, copies * (tokens + longest), self._max_cache_bytes):
             return False
@@ -137,7 +141,9 @@ class AttendingModel(StoredModel):
             document.complete()
             tail = whole | {"input_ids": ids[:, blocks.length * space.block_tokens :]}
             ours = self._forward(tail, document.new_cache()).logits[0, -1].float()
-        tolerance = 0.01 if self._samples[0].dtype == torch.float32 else 0.25
+        is_float32 = self._samples[0].dtype == torch.float32
+        autocast = torch.is_autocast_enabled(self._base.device.type)
+        tolerance = 0.01 if is_float32 and not autocast else 0.25
         if not (ours - own).std() <= tolerance * own.std():
             raise OtherAttentionError("its attention is not the plain, causal kind")
 

@@ -17,6 +17,7 @@ import torch
 from transformers import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kvstore import cgroups
 from kvstore_client.engines.transformers.document import Part
 from kvstore_client.engines.transformers.layer_blocks import LayerBlocks, keys_and_values
 
@@ -154,6 +155,7 @@ def fits(samples: list[Any], tokens: int, most_bytes: int | None) -> bool:
 
 def _free_bytes(device: Any) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        limited = [limit.free_bytes for limit in cgroups.memory_limits()]
+        return min([psutil.virtual_memory().available, *limited])
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + unused)

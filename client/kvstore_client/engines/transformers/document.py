@@ -17,7 +17,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvstore.arrays import leading
 from kvstore_client.engines.transformers.caches import PrefillCache
@@ -34,6 +34,8 @@ _BUSY = "this model is busy on another thread, with a prompt that was left in kv
 _NOT_COMPUTED = ("attention_mask", "position_bias", "s_aux", "sliding_window", "softcap")
 # A store that keeps failing is trusted with less and less, so that every call ends.
 _MISSES_TO_STREAM, _MISSES_TO_STOP_SAVING, _MISSES_TO_GIVE_UP = 2, 3, 4
+# Scores at once on a CPU. Larger arrays outgrow its cache, and leave large holes in the heap.
+_TILE_SCORES = 1 << 20
 
 # The layer whose attention comes next, and its cache. Transformers tells an attention neither.
 _next: ContextVar[tuple["DocumentCache", int] | None] = ContextVar("next")
@@ -52,12 +54,20 @@ class Part(NamedTuple):
 
     @classmethod
     def over(cls, queries: Any, keys: Any, values: Any, hidden: Any = None) -> "Part":
-        scores = queries @ keys.float().mT
-        if hidden is not None:
-            scores.masked_fill_(hidden, -torch.inf)
-        highest = scores.amax(-1, keepdim=True)
-        sums = scores.sub_(highest).exp_().sum(-1, keepdim=True)
-        return cls(scores @ values.float() / sums, highest + sums.log())
+        keys, values, count = keys.float().mT, values.float(), queries.shape[-2]
+        scores_each = queries.shape[:-2].numel() * keys.shape[-1]
+        step = max(_TILE_SCORES // scores_each, 1) if queries.is_cpu else count
+        part = cls(torch.empty_like(queries), queries.new_empty(*queries.shape[:-1], 1))
+        with torch.autocast(queries.device.type, enabled=False):
+            for start in range(0, count, step):
+                scores = queries[..., (rows := slice(start, start + step)), :] @ keys
+                if hidden is not None:
+                    scores.masked_fill_(hidden[rows], -torch.inf)
+                highest = scores.amax(-1, keepdim=True)
+                sums = scores.sub_(highest).exp_().sum(-1, keepdim=True)
+                part.output[..., rows, :] = scores @ values / sums
+                part.log_sum_exp[..., rows, :] = highest + sums.log()
+        return part
 
     def merge(self, other: "Part") -> "Part":
         both = torch.logaddexp(self.log_sum_exp, other.log_sum_exp)
@@ -200,6 +210,12 @@ def attending(model: Any) -> Iterator[None]:
         _next.reset(token)
 
 
+def _mask(*_: Any, **__: Any) -> None:
+    """Ours needs none. Another thread's pass would go on without one once this call had ended."""
+    if _next.get(False) is False:
+        raise RuntimeError(_BUSY)
+
+
 def _attention(
     _: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> tuple[Any, None]:
@@ -226,3 +242,4 @@ def _attention(
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
