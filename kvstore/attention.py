@@ -93,11 +93,12 @@ class Attention(NamedTuple):
     def merge(cls, parts: Iterable["Attention"]) -> "Attention":
         """The attention of the same queries over all these parts' keys."""
         whole, *others = parts
-        with np.errstate(invalid="ignore"):  # stored numbers may be anything
+        with np.errstate(all="ignore"):  # stored numbers may be anything
             for part in others:
                 both = np.logaddexp(whole.log_sum_exp, part.log_sum_exp)
-                share = np.exp(part.log_sum_exp - np.where(both == -np.inf, 0, both))
-                whole = cls(whole.output + (part.output - whole.output) * share[..., None], both)
+                lead = np.where(both == -np.inf, 0, part.log_sum_exp - whole.log_sum_exp)[..., None]
+                output = whole.output / (1 + np.exp(lead)) + part.output / (1 + np.exp(-lead))
+                whole = cls(output, both)
         return whole
 
     @classmethod

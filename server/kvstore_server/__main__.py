@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     # Attention has threads of its own, and those of NumPy's BLAS would spin on every core. BLAS
     # reads this when NumPy is first imported. Shards inherit it.
-    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     from kvstore.system import why_no_node
 
     if obstacle := why_no_node():

@@ -143,6 +143,15 @@ def test_a_scan_that_cannot_end_in_time_is_refused_at_once(node, connect, stored
     assert after["admission"]["refused_blocks"]["deadline"] == 16_000
 
 
+def test_a_slow_first_scan_does_not_get_quick_ones_refused(start_node, connect, stored):
+    client, narrow = connect(start_node(), timeout=20), BlockShape("float32", 1, 1024, 1)
+    keys, _ = stored(client, 2, narrow)
+    assert client.attend(keys, some_queries(1, 4096, narrow), narrow)  # nearly all exponentials
+    keys, _ = stored(client, 2, LARGE, scattered)
+    client.attend(keys[np.arange(8000) % 2], QUERIES[:1, :1], LARGE, timeout=1)
+    assert figures(client)["ram_hits"] > 2  # it began, though a busy host may not end it
+
+
 @pytest.mark.long
 def test_the_node_answers_others_during_a_scan_and_has_no_torch(start_node, connect, stored):
     keys, _ = stored(client := connect(node := start_node(), timeout=60), 30, LARGE)

@@ -38,7 +38,8 @@ _MOST_CALLS = 64  # with those that wait
 _QUERIES_THAT_DOUBLE_IT = 16  # for each KV head
 _BLOCK_WORK = 4096  # a block's fixed cost
 _LEAST_SHARE_WORK, _MOST_SHARE_WORK = 1 << 20, 16 << 20  # for one thread in one step
-_FIRST_WORK_PER_S = 2e9  # until a step has been timed
+_MOST_SHARE_BLOCKS = 256  # small ones never release the GIL, and each costs the loop a view
+_LEAST_WORK_PER_S = 2e9  # taken for granted, since an odd shape may be timed first
 
 
 @dataclass
@@ -57,7 +58,7 @@ class _Call:
         return self.shape.numbers * heavier + _BLOCK_WORK
 
     def steps(self) -> list[slice]:
-        most = _THREADS * max(int(_MOST_SHARE_WORK / self.block_work), 1)
+        most = _THREADS * min(max(int(_MOST_SHARE_WORK / self.block_work), 1), _MOST_SHARE_BLOCKS)
         return _even_slices(len(self.digests), math.ceil(len(self.digests) / most))
 
     def shares(self, count: int) -> list[slice]:
@@ -73,7 +74,7 @@ class Attender:
         self._admitted: dict[int, _Call] = {}
         # The best that a thread has done. A mean could sink so low that no call were let in to
         # correct it.
-        self._work_per_s = 0.0
+        self._work_per_s = _LEAST_WORK_PER_S
 
     async def attend(self, request: pb.AttendRequest, caller: Caller) -> pb.AttendReply:
         store, digests = self._store, checks.digests(request)
@@ -104,7 +105,7 @@ class Attender:
         calls = *self._admitted.values(), call
         work = sum((len(each.digests) - each.scanned) * each.block_work for each in calls)
         *_, reading_s = self._store.lookups.estimate(call.digests, call.caller)
-        return max(work / (self._work_per_s or _FIRST_WORK_PER_S) / _THREADS, reading_s)
+        return max(work / self._work_per_s / _THREADS, reading_s)
 
     async def _over_all(self, call: _Call) -> Attention | None:
         """None unless every block was read, and was intact."""

@@ -20,8 +20,10 @@ _FEW_ROWS = 4  # so many are quicker to multiply one by one
 # vector instructions. It converts float16 seven times as slowly, and has no bfloat16.
 _STORED_AS = {"bfloat16": "<u2", "float16": "<u2", "float32": "<u4"}
 _FLOAT16_BITS = np.uint32(0x8FFFE000).astype(np.int32)  # the sign, then exponent and fraction
-_FLOAT16_BIAS = np.float32(2.0 ** (127 - 15))
-_FLOAT16_INFINITY = 2.0**16  # what its exponent comes to, read as any other
+# Its exponent keeps its own bias, so it reads as so many times too small. The other factor of each
+# product, which has far fewer numbers, makes up for that.
+_FLOAT16_GAIN = 2.0 ** (127 - 15)
+_FLOAT16_INFINITY = 2.0**16 / _FLOAT16_GAIN  # what its exponent comes to, read as any other
 
 
 def scan(
@@ -38,7 +40,7 @@ def scan(
     # A 16-bit integer that is widened two bytes off fills the upper half of one word, and zeroes
     # the lower half of the next. So the copy into the tile is also the shift.
     room[0], offset = 0, room.itemsize - stored_as.itemsize
-    softmax, hashes = _Softmax(queries), []
+    softmax, hashes = _Softmax(queries, _FLOAT16_GAIN if shape.dtype == "float16" else 1), []
     with np.errstate(all="ignore"):  # stored numbers may be anything
         for start in range(0, len(blocks), step):
             some = blocks[start : start + step]
@@ -54,10 +56,12 @@ def _as_float32(bits: NDArray[np.int32], dtype: str) -> Floats:
     """In place. A bfloat16 is the upper half of a float32 already."""
     numbers = bits.view(FLOAT)
     if dtype == "float16":
+        # Before the shift, an infinity or a NaN reads as 2**121 or more, so its square overflows.
+        # That takes one pass to see, and the exact test takes two.
+        has_large = not np.isfinite(numbers.dot(numbers))
         bits >>= 3
         bits &= _FLOAT16_BITS
-        numbers *= _FLOAT16_BIAS
-        if max(numbers.max(), -numbers.min()) >= _FLOAT16_INFINITY:
+        if has_large and max(numbers.max(), -numbers.min()) >= _FLOAT16_INFINITY:
             bits[abs(numbers) >= _FLOAT16_INFINITY] |= 0x7F800000
     return numbers
 
@@ -72,17 +76,24 @@ def _product(rows: Floats, matrices: Floats) -> Floats:
 class _Softmax:
     """Running sums, each relative to the highest score so far, so that none overflows."""
 
-    def __init__(self, queries: Floats) -> None:
-        self._queries = queries
+    def __init__(self, queries: Floats, gain: float) -> None:
+        """The keys and values that it is given are `gain` times too small."""
+        self._gain = np.float32(gain)
+        self._would_overflow = float(abs(queries).max()) * gain > float(np.finfo(FLOAT).max)
+        self._queries = queries if self._would_overflow else queries * self._gain
         self._highest = np.full((*queries.shape[:2], 1), np.finfo(FLOAT).min)
         self._weights, self._values = np.zeros_like(self._highest), np.zeros_like(queries)
 
     def add(self, keys: Floats, values: Floats) -> None:
+        if self._would_overflow:
+            keys = keys * self._gain
         scores = _product(self._queries, keys.transpose(0, 2, 1))
         highest = np.maximum(scores.max(axis=2, keepdims=True), self._highest)
         scores -= highest
         weights, shrink = np.exp(scores, out=scores), np.exp(self._highest - highest)
         self._weights = self._weights * shrink + weights.sum(axis=2, keepdims=True)
+        if self._gain != 1:
+            weights *= self._gain
         self._values *= shrink
         self._values += _product(weights, values)
         self._highest = highest
