@@ -9,7 +9,7 @@ from kvstore_cli.plan.inputs import StoreHardware
 # What the `lossless` codec gains, by the KV's dtype, and the CPU time that it takes for a GB of KV.
 # docs/compression.md has the measurements.
 _COMPRESSION = {"bfloat16": 1.45, "float16": 1.15, "fp8": 1.16, "float32": 1.11}
-_DECODE_S_PER_GB, _ENCODE_S_PER_GB = 0.6, 1.0
+_DECODE_S_PER_GB, _ENCODE_S_PER_GB = 0.65, 1.2
 
 
 @dataclass(frozen=True)
