@@ -93,5 +93,6 @@ def test_each_model_has_its_own_counters(node, connect, lane, space):
         "stored_bytes": 3 * KIB,
         "matched_blocks": 3,
         "unmatched_blocks": 2,
+        "held_bytes": 3 * KIB,
     } in models
     assert figures(client)["misses"] == sum(model["misses"] for model in models)

@@ -72,7 +72,7 @@ def test_keys_follow_the_documented_derivation(tokens):
 def test_every_field_changes_every_key():
     changes = {
         "model": "x", "dtype": "x", "block_tokens": 1, "revision": "x", "layout": "x",
-        "tp_size": 4, "tp_rank": 0, "part": "x", "lora": "x", "salt": "x",
+        "tp_size": 4, "tp_rank": 0, "part": "x", "lora": "x", "salt": "x", "codec": "lossless",
     }  # fmt: skip
     assert changes.keys() == {field.name for field in dataclasses.fields(Namespace)}
     spaces = [FULL, *(dataclasses.replace(FULL, **{k: v}) for k, v in changes.items())]
