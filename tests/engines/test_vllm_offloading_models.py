@@ -3,7 +3,7 @@
 import pytest
 
 from tests.blocks import eventually
-from tests.engines.test_vllm_families import CHUNKED, tolerance_of
+from tests.engines.test_vllm_families import CHUNKED, PLAIN_ROPE
 from tests.engines.vllm_models import OPTIONS, assert_same_logits, differ, new_prompt, save_model
 from tests.engines.vllm_offloading import offloading, tier
 
@@ -19,7 +19,7 @@ def start(start_engine, store, tmp_path):
             served_model_name=family,
             kv_transfer_config=offloading(tier(store.address), **vllm or {}),
             worker_extension_cls="tests.engines.vllm_offloading.Extension",
-            **OPTIONS | ({} if family == "deepseek_v3" else CHUNKED) | options,
+            **OPTIONS | (PLAIN_ROPE if family == "deepseek_v3" else CHUNKED) | options,
         )
 
     return start
@@ -69,4 +69,4 @@ def test_widths_share(start, store, family, canonical):
         computed, _ = serve(store, writer, prompt := new_prompt(900))
         loaded, read = serve(store, reader, prompt)
         assert read > 0
-        assert_same_logits(loaded, computed, tolerance_of(family))
+        assert_same_logits(loaded, computed)
