@@ -44,7 +44,7 @@ def main() -> None:
     workload = ON_A_GPU if options.device == "cuda" else ON_A_CPU
     workload = replace(workload, model=options.model or workload.model)
     try:
-        if set(workload.cache.layers) != {None}:
+        if not workload.has_full_attention:
             parser.error("the model must have full attention in every layer")
     except PlanError as error:
         parser.error(str(error))

@@ -62,11 +62,12 @@ def measure(workload: Workload) -> Copies:
 def _default_cache(workload: Workload, pages: int) -> list[torch.Tensor]:
     """As vLLM 0.36 lays it out: each layer has a storage of its own, and a page is in one piece."""
     cache, dtype = workload.cache, getattr(torch, workload.dtype)
-    shape = pages, BLOCK_TOKENS, cache.kv_heads, cache.head_values
-    return [
-        torch.empty(shape, dtype=dtype, device=workload.device)
-        for _ in range(sum(cache.layers.values()))
+    shapes = [
+        (pages, BLOCK_TOKENS, layer.heads, int(layer.head_bytes) // dtype.itemsize)
+        for layer, count in cache.layers.items()
+        for _ in range(count)
     ]
+    return [torch.empty(shape, dtype=dtype, device=workload.device) for shape in shapes]
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

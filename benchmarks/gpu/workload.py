@@ -40,6 +40,12 @@ class Workload:
         return Cache.of(complete(read_config(self.model)), self.dtype)
 
     @property
+    def has_full_attention(self) -> bool:
+        """In every layer."""
+        kinds = "attention", "latent"
+        return all(layer.kind in kinds and not layer.window for layer in self.cache.layers)
+
+    @property
     def prompt_bytes(self) -> int:
         return self.cache.bytes_per_token * self.prompt_tokens
 

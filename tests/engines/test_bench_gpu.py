@@ -26,6 +26,7 @@ def save_byte_tokenizer(folder):
 def report(tmp_path_factory):
     save_byte_tokenizer(model := save_model(tmp_path_factory.mktemp("model")))
     workload = replace(ON_A_CPU, model=str(model), quick=True)
+    assert workload.has_full_attention
     return measure(workload, tmp_path_factory.mktemp("logs"))
 
 
