@@ -30,9 +30,11 @@ _NOTICE_S = 3 * PROBE_EVERY_S  # for every client to stop putting here
 
 def undo(node: RemoteNode) -> bool:
     """Has the node take puts again. Returns whether it had left, and so starts again empty."""
+    # Ask first as well: once it has stopped draining, any client's sync has it start afresh.
+    before = ask(node, queries.sync(pb.SyncRequest()))
     _set_draining(node, False)
-    reply = ask(node, queries.sync(pb.SyncRequest()))  # at which such a node drops its blocks
-    return cluster.has_left(reply.record, reply.hello)
+    after = ask(node, queries.sync(pb.SyncRequest()))  # at which such a node drops its blocks
+    return any(cluster.has_left(reply.record, reply.hello) for reply in (before, after))
 
 
 class Drain(Sweep):

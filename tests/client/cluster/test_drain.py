@@ -2,8 +2,11 @@
 
 import pytest
 
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client
+from kvstore_client.node import queries
 from kvstore_client.routing import draining
+from kvstore_client.routing.sweep import ask
 from tests.blocks import KIB, contents, eventually, holds
 from tests.client.cluster.nodes import copies, holders, scattered, sees, start_nodes, target
 
@@ -50,6 +53,19 @@ def test_a_node_that_has_left_comes_back_empty(three, drain, join, way_back):
         lambda: client.put(keys := next(fresh), BLOCKS).all() and holders(three[:1], keys).any()
     )
     assert not holders(three[:1], KEYS).any() and holds(client, KEYS, BLOCKS).all()
+
+
+def test_undo_reports_the_emptying_that_another_client_has_set_off(three, drain, monkeypatch):
+    def then_another_client_syncs(node, is_draining):
+        before = set_draining(node, is_draining)
+        sync = queries.sync(pb.SyncRequest())
+        eventually(lambda: ask(node, sync).hello.ledger_id != before.ledger_id)
+
+    fill(three)
+    assert drain(three).status == 0
+    set_draining = draining._set_draining
+    monkeypatch.setattr(draining, "_set_draining", then_another_client_syncs)
+    assert drain(three, "--undo").report["emptied"]
 
 
 def test_with_too_few_other_nodes_it_copies_what_it_can_and_says_so(three, drain):
