@@ -57,9 +57,10 @@ def test_a_node_that_has_left_comes_back_empty(three, drain, join, way_back):
 
 def test_undo_reports_the_emptying_that_another_client_has_set_off(three, drain, monkeypatch):
     def then_another_client_syncs(node, is_draining):
-        before = set_draining(node, is_draining)
         sync = queries.sync(pb.SyncRequest())
-        eventually(lambda: ask(node, sync).hello.ledger_id != before.ledger_id)
+        ledger_id = ask(node, sync).hello.ledger_id
+        set_draining(node, is_draining)
+        eventually(lambda: ask(node, sync).hello.ledger_id != ledger_id)
 
     fill(three)
     assert drain(three).status == 0
