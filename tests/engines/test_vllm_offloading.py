@@ -18,6 +18,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.base import LookupResult
 from vllm.v1.request import Request
 
 from kvstore import Namespace
@@ -427,6 +428,32 @@ def test_crowded_engines_read_nothing_wrong(start, store, window):
             engine.settle()
             assert not tiering_manager(engine).secondary_tiers[0]._requests
     assert traffic.read > 0
+
+
+@pytest.mark.skipif(MINOR >= 36, reason="a load gets its slots only after the walk")
+def test_a_load_may_evict_a_hit_of_its_own_request(start, store):
+    """With holes in the store, vLLM begins to load windows that it then passes over."""
+    engine = start(window=40, blocks=96, vllm={"host_bytes": 80 * 4096})
+    connector = engine.scheduler.connector.connector_scheduler
+    buffer, texts = tiering_manager(engine).primary_tier, [new_prompt(300) for _ in range(5)]
+    walk, lookup, prepare_write, hits = connector._lookup, buffer.lookup, buffer.prepare_write, []
+
+    def note_hit(key, *args, **kwargs):
+        if (result := lookup(key, *args, **kwargs)) is LookupResult.HIT:
+            hits.append(key)
+        return result
+
+    def evict_the_first_hit(keys, context, **kwargs):
+        buffer.touch([key for key in buffer._policy.chunks if key not in hits[:1]], context)
+        return prepare_write(keys, context, **kwargs)
+
+    connector._lookup = lambda *args, **kwargs: hits.clear() or walk(*args, **kwargs)
+    buffer.lookup, buffer.prepare_write = note_hit, evict_the_first_hit
+    for _ in range(250):
+        answer = engine.add(dice.choice(texts)[: dice.randrange(60, 300)], 1)
+        engine.settle()
+        assert answer.finished and engine.scheduler.reset_prefix_cache()
+        store.lose(0.2)
 
 
 def test_refusals(start, tmp_path):

@@ -49,16 +49,17 @@ def test_another_engine_loads_the_same_logits(start, store, family, options):
     computed, _ = serve(store, first, prompt)
     loaded, read = serve(store, second, prompt)
     assert read > 0
-    assert second.metrics()["vllm:external_prefix_cache_hits"] == 896
+    # With recurrent layers, the prompt's last part of a chunk is stored too.
+    hits = 944 if family == "lfm2" else 896
+    assert second.metrics()["vllm:external_prefix_cache_hits"] == hits
     assert_same_logits(loaded, computed)
     if family == "llama":
         tuned, read = serve(store, start(family, seed=1), prompt)
         assert read == 0 and differ(tuned, computed)
     if family == "lfm2":
-        # With recurrent layers, vLLM waits for a part of a chunk if it has found no whole one.
         computed, _ = serve(store, first, prompt := new_prompt(100))
         assert_same_logits(serve(store, second, prompt)[0], computed)
-        assert second.metrics()["vllm:external_prefix_cache_hits"] == 896 + 96
+        assert second.metrics()["vllm:external_prefix_cache_hits"] == hits + 96
 
 
 @pytest.mark.parametrize(("family", "canonical"), [("llama", True), ("deepseek_v3", False)])

@@ -20,6 +20,7 @@ from kvstore_client.node import queries
 from kvstore_client.node.dialer import Dialer
 from kvstore_client.node.remote import RemoteNode
 from tests.blocks import eventually
+from tests.chance import dice
 
 
 class Store(LocalNode):
@@ -41,11 +42,18 @@ class Store(LocalNode):
 
     def keep_only(self, keys):
         """Deletes every other block, as if it had been evicted."""
+        spared = set(keys)
+        self._delete(lambda key: key not in spared)
+
+    def lose(self, share):
+        """Deletes this share of the blocks, at random."""
+        self._delete(lambda _: dice.random() < share)
+
+    def _delete(self, chosen):
         with contextlib.closing(RemoteNode(self.address, Dialer.of())) as node:
             stored = queries.scan(0).ask(node, Deadline(20)).keys
-        spared = set(keys)
         with self.client() as client:
-            client.delete(stored[[key not in spared for key in stored]], timeout=20)
+            client.delete(stored[list(map(chosen, stored))], timeout=20)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

@@ -81,6 +81,7 @@ class KVStoreTier(SecondaryTierManager):
         # With data parallelism, even an idle rank must run a dummy batch that the others wait for.
         self._may_pause = config.parallel_config.data_parallel_size == 1
         self._has_paused = False  # in this step
+        self._has_offered = False  # a chunk, in this walk over a request's chunks
         # An engine in its caller's process has no such queue, and gets nothing during a step.
         self._engine_input: Any = getattr(core, "input_queue", Queue())
         after(self._engine_input, "put", partial(self._transfers.finished.put, None))
@@ -115,6 +116,7 @@ class KVStoreTier(SecondaryTierManager):
         if key not in stored or key in tracked.spent:
             return _MISS
         tracked.offered.add(key)
+        self._has_offered = True
         return _HIT
 
     def submit_load(self, job_metadata: Any) -> None:
@@ -159,7 +161,17 @@ class KVStoreTier(SecondaryTierManager):
         While the request waits for us, vLLM would repeat that walk in every step only to defer it
         again. That slows the other requests, and keeps the GIL from the load.
         """
-        return _ASK_AGAIN if self._is_waiting(request) else ask(request, *args, **kwargs)
+        if self._is_waiting(request):
+            return _ASK_AGAIN
+        self._has_offered = False
+        answer = ask(request, *args, **kwargs)
+        if self._has_offered and answer[0]:
+            # The slot for a chunk of ours may be that of a hit from earlier in the same walk. vLLM
+            # does not wait for a chunk outside the window that it settles on, and would crash.
+            tracked = self._requests[request.request_id]
+            tracked.spent |= tracked.offered
+            return _ASK_AGAIN
+        return answer
 
     def _is_waiting(self, request: Any) -> bool:
         self._receive_all()
