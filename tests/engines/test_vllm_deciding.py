@@ -142,6 +142,15 @@ def test_latency_and_waits_for_flash_do_not_lower_the_rate(load):
     assert rate.declines(1000, 9.0, 0.1, now=0.0), "the store says that it would be slow"
 
 
+def test_one_stalled_load_does_not_lower_the_rate_but_two_do():
+    rate = LoadRate()
+    rate.observe(8, 0.01, 0.0, now=0.0)
+    rate.observe(8, 2.0, 0.0, now=0.0)
+    assert not rate.declines(8, 0.0, 0.1, now=0.0)
+    rate.observe(8, 2.0, 0.0, now=0.0)
+    assert rate.declines(8, 0.0, 0.1, now=0.0)
+
+
 def all_up(client):
     return all(node["up"] for node in client.stats().values())
 

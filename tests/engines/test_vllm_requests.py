@@ -23,9 +23,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def options(store):
     return OPTIONS | {
-        # Some tests freeze the node, and a call must still be waiting when it thaws. Such a
-        # load would teach the engine to compute the next hits, whose loads would then go untested.
-        "kv_transfer_config": connector(store.address, timeout=30, always_load=True),
+        # Some tests freeze the node, and a call must still be waiting when it thaws.
+        "kv_transfer_config": connector(store.address, timeout=30),
         "max_num_batched_tokens": 200,  # chunks that end inside blocks
         "max_num_seqs": 16,
         "num_gpu_blocks_override": CACHE_BLOCKS,

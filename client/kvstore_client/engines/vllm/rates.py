@@ -43,13 +43,17 @@ class LoadRate:
 
     def __init__(self) -> None:
         self._block_s: float | None = None  # for one block of one cache group
+        self._was_quick = False  # the last load
         self._tried_at = 0.0
         self._too_slow = 0  # loads in a row that this rate has argued against
 
     def observe(self, blocks: int, seconds: float, forecast_s: float, now: float) -> None:
         before, sample = self._block_s or 0.0, seconds / max(blocks, 1)
         # A wait for flash says nothing about the next load, which gets a forecast of its own.
-        shows_our_limit = seconds > max(_NEGLIGIBLE_S, 2 * forecast_s)
+        is_slow = seconds > max(_NEGLIGIBLE_S, 2 * forecast_s)
+        # Nor does one slow load after a quick one: the node may have stalled for a moment.
+        shows_our_limit = is_slow and not self._was_quick
+        self._was_quick = seconds <= _NEGLIGIBLE_S
         # A quicker load replaces the estimate. A slower one moves it only half of the way.
         self._block_s = min(sample, (before + sample) / 2 if shows_our_limit else before)
         self._tried_at = now
