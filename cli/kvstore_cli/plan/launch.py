@@ -97,8 +97,6 @@ def _server(store: Storage, site: Site, *flags: tuple[str, object]) -> str:
 def _vllm(model: Model, engine: EngineModel, client: dict[str, Any]) -> str:
     transfer: dict[str, Any] = {"kv_connector": "KVStoreConnector", "kv_role": "kv_both"}
     if model.needs_the_tier:
-        if "codec" in client:
-            raise PlanError("this model needs vLLM's own offloading, whose tier has no --codec")
         tier = {"type": "KVStoreTier", "module_path": f"{_CONNECTOR}.offloading"} | client
         # Every load passes through this buffer, so it holds all that the engine can run at once.
         running = min(engine.conversations, engine.workload.users) or 1
