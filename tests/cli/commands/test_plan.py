@@ -87,6 +87,12 @@ def test_the_codec_shrinks_the_store_and_leaves_the_gpus_as_they_are(plan, invok
     assert "1.45x" in invoke("plan", *model(), *PAPER, "--codec=lossless").stdout
 
 
+def test_a_model_that_needs_the_tier_gets_the_codec_there(plan):
+    command = plan("--codec=lossless", config=configs.COMPRESSED)["engine_command"]
+    (tier,) = json.loads(shlex.split(command)[-1])["kv_connector_extra_config"]["secondary_tiers"]
+    assert (tier["type"], tier["codec"]) == ("KVStoreTier", "lossless")
+
+
 def test_the_published_rules_for_a_server(plan):
     r = plan("--gpu-bandwidth=1790GB/s", "--gpu-memory=96GB", config=configs.LLAMA_70B_AWQ)
     assert r["gpu"]["weight_bytes"] == approx(40e9, rel=0.01)
